@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,15 @@ def grow_to(etcd: EtcdCluster, megabytes: int) -> int:
         # Half of what is missing, since pages take more room than the values in them.
         fill(etcd, max(0.5, (megabytes * MB - size) / 2 / 2**20), seed)
     return size
+
+
+def cache_databases(etcd: EtcdCluster) -> None:
+    """Have each member's file in the page cache. A machine may drop what lay unread during a long case."""
+    with open(os.devnull, "wb") as nowhere:
+        for member in etcd.members:
+            with (member.data_dir / "member" / "snap" / "db").open("rb") as file:
+                while os.sendfile(nowhere.fileno(), file.fileno(), None, 1 << 30):
+                    pass
 
 
 def check_snapshot(file: Path, least_size: int) -> None:

@@ -55,16 +55,19 @@ class Timings(dict[str, Timing]):
         return above.median / below.median
 
 
-def interleaved(cases: Sequence[Case], runs: int, *, rest: float = 0) -> Timings:
+def interleaved(
+    cases: Sequence[Case], runs: int, *, rest: float = 0, before: Callable[[], object] = lambda: None
+) -> Timings:
     """Time the cases in turn, `runs` times over, so that a drift in the machine's speed hits all alike.
 
-    At least `rest` seconds pass between the end of one case and the start of the next.
+    At least `rest` seconds pass between the end of one case and the start of the next. `before` is not timed.
     """
     spans: dict[str, list[tuple[float, float]]] = {case.name: [] for case in cases}
     for number in range(1, runs + 1):
         # Every other pass goes backwards, so that no case always inherits the same predecessor's state.
         for case in cases if number % 2 else reversed(cases):
             os.sync()  # Or this case would pay for the writes of the last.
+            before()
             started = time.monotonic()
             result = case.run()
             ended = time.monotonic()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks.data import grow_to
+from benchmarks.data import cache_databases, grow_to
 from benchmarks.measure import MB, Case, Options, Timing, Timings, interleaved, peak_megabytes
 from benchmarks.probes import Samples, etcd_write, health_check, probing
 from benchmarks.report import Figure, Report, table
@@ -71,7 +71,10 @@ def _measure(rig: Rig, megabytes: int, runs: int) -> Step:
         probing(partial(etcd_write, rig.etcd[one[0]].client_url, rig.etcd.client)) as writes,
     ):
         timings = interleaved(
-            cases, min(runs, LARGE_RUNS) if megabytes >= LARGE_MB else runs, rest=REST_SECONDS
+            cases,
+            min(runs, LARGE_RUNS) if megabytes >= LARGE_MB else runs,
+            rest=REST_SECONDS,
+            before=partial(cache_databases, rig.etcd),
         )
     peak = peak_megabytes(service.instance.pid)
     rig.kill_instances()
