@@ -29,10 +29,6 @@ KEY = f"prod/{NAME}"
 both_sizes = pytest.mark.parametrize("content", [SMALL, LARGE], ids=["small", "large"])
 
 
-def unfinished(minio, bucket):
-    return minio.client.list_multipart_uploads(Bucket=bucket, Prefix=KEY).get("Uploads", [])
-
-
 @both_sizes
 async def test_objects_carry_the_types_and_labels_of_k3s(make_s3, minio, bucket, put, content):
     def described(key):
@@ -132,7 +128,7 @@ async def test_a_failing_part_gets_three_attempts_and_the_upload_is_aborted(
     fault = proxy.reset(lambda r: r.query.get("partNumber") == "3")
     with pytest.raises(TransientError, match=f"UploadPart of s3://{bucket}/{KEY}.*reset"):
         await put(proxied(), LARGE)
-    assert (fault.hits, unfinished(minio, bucket), minio.keys(bucket)) == (3, [], [])
+    assert (fault.hits, minio.unfinished_uploads(bucket), minio.keys(bucket)) == (3, [], [])
 
 
 @pytest.mark.parametrize("ending", [DamagedError, asyncio.CancelledError])
@@ -142,11 +138,11 @@ async def test_an_upload_that_ends_early_is_aborted(proxied, proxy, open_spool, 
         spool.write(LARGE)
         task = asyncio.create_task(proxied().put(NAME, spool, STAMP))
         await async_wait_until(lambda: stall.hits)
-        assert unfinished(minio, bucket)
+        assert minio.unfinished_uploads(bucket)
         task.cancel() if ending is asyncio.CancelledError else spool.fail(DamagedError("bad trailer"))
         with pytest.raises(ending):
             await task
-    assert (unfinished(minio, bucket), minio.keys(bucket)) == ([], [])
+    assert (minio.unfinished_uploads(bucket), minio.keys(bucket)) == ([], [])
 
 
 async def test_an_upload_cancelled_before_it_has_an_id_is_aborted(proxied, proxy, put, minio, bucket):
@@ -157,7 +153,7 @@ async def test_an_upload_cancelled_before_it_has_an_id_is_aborted(proxied, proxy
     hold.release()
     with pytest.raises(asyncio.CancelledError):
         await task
-    assert unfinished(minio, bucket) == []
+    assert minio.unfinished_uploads(bucket) == []
 
 
 @both_sizes
@@ -179,7 +175,7 @@ async def test_a_k3s_copy_that_wins_the_race_keeps_no_sidecar_of_ours(
     hold.release()
     with pytest.raises(NameTakenError):
         await task
-    assert (minio.keys(bucket), unfinished(minio, bucket)) == ([KEY], [])
+    assert (minio.keys(bucket), minio.unfinished_uploads(bucket)) == ([KEY], [])
     assert minio.read(bucket, KEY) == other_bytes(content)
 
 
