@@ -13,6 +13,7 @@ from coordinator.model.errors import CoordinatorError
 from coordinator.model.names import StoreKind
 from coordinator.model.reports import Action, Report, Verdict
 from coordinator.stores.base import Store, copies_of
+from coordinator.stores.noted import hold_on
 
 _ASKED = "deleted on request"
 _REMEDY = "'coordinator release' ends that"
@@ -33,7 +34,7 @@ class Deleter:
             if store.kind == "local" or (store.kind in kinds and not for_peer):
                 # A store that cannot tell fails later by itself, and must not stop the other.
                 with contextlib.suppress(CoordinatorError):
-                    if hold := await self._remover.hold_on(snapshot, store):
+                    if hold := await hold_on(snapshot, store, self._remover.stores):
                         reason = f"{hold.reason}; {_REMEDY}"
                         return Report(copies=[self._verdict(store, snapshot, "failed", reason)], refused=True)
         return None

@@ -22,6 +22,7 @@ from coordinator.model.sidecars import Origin, Stamp
 from coordinator.model.times import now
 from coordinator.stores.base import Store
 from coordinator.stores.local import LocalStore
+from coordinator.stores.noted import hold_on
 
 log = structlog.get_logger()
 
@@ -38,7 +39,6 @@ class LateWork:
         outcomes: Outcomes,
         encryption: Encryption,
     ) -> None:
-        self.pending_uploads = 0
         self._intents = intents
         self._local = local
         self._s3 = s3
@@ -46,50 +46,70 @@ class LateWork:
         self._outcomes = outcomes
         self._encryption = encryption
         self._setbacks: Counter[Path] = Counter()
+        self._owed: set[Path] = set()
         self._last_error = ""
+
+    @property
+    def pending_uploads(self) -> int:
+        return len(self._owed)
 
     async def catch_up(self) -> bool:
         """One pass; whether nothing is left. S3 is left alone after its first error."""
         paths = await self._intents.paths()
         self._setbacks = Counter({path: self._setbacks[path] for path in paths})
-        error, uploads, left = "", 0, 0
+        # Counted first: a pass can take long, and meanwhile the status must say what waits.
+        self._owed = {path for path in paths if await self._owes_upload(path)}
+        error, left = "", 0
         # Those that failed go last, so that one hopeless upload holds up no other.
         for path in sorted(paths, key=self._setbacks.__getitem__):
             async with self._intents.adopt(path) as intent:
                 if intent is None:
+                    self._owed.discard(path)
                     continue
-                source = None
                 try:
-                    source = await self._finish_locally(intent)
+                    if source := await self._finish_locally(intent):
+                        self._owed.add(path)  # Its save may have been under way at the count.
                     if not (intent.done or error):
-                        # A pass can take long, and until it ends the status must not say that none waits.
-                        self.pending_uploads = max(self.pending_uploads, uploads + bool(source))
                         await self._finish_in_s3(intent, source)
                 except CoordinatorError as problem:
                     error = error or str(problem)
                     self._setbacks[path] += 1
                 left += not intent.done
-                uploads += bool(source) and not intent.done
-        self.pending_uploads = uploads
+                if intent.done:
+                    self._owed.discard(path)
         if error and not self._last_error:
             log.warning(
-                "unfinished work waits for its store, and will be retried", uploads=uploads, error=error
+                "unfinished work waits for its store, and will be retried",
+                uploads=self.pending_uploads,
+                error=error,
             )
         self._last_error = error
         return not left
 
+    async def _owes_upload(self, path: Path) -> bool:
+        async with self._intents.adopt(path) as intent:
+            if intent and self._s3 and "s3" in intent.task.names:
+                with contextlib.suppress(CoordinatorError):  # The pass reports it.
+                    return await self._source(intent) is not None
+        return False
+
+    async def _source(self, intent: Intent) -> Copy | None:
+        """The local copy that S3 is owed, if there is one."""
+        task = intent.task
+        if not (task.round and task.names.get("local")) or await intent.withdrawn():
+            return None
+        copy = await self._local.stat(intent.name_in("local"))
+        # A save that died early may have lost its name to another.
+        return copy if copy and copy.origin and copy.origin.round == task.round else None
+
     async def _finish_locally(self, intent: Intent) -> Copy | None:
-        """Gives the local copy that S3 is owed, if there is one."""
-        task, source = intent.task, None
+        task = intent.task
         for name in task.names.get("local", []):
             await self._local.clear_remains(name, task.round)
-            if task.round and not await intent.withdrawn():
-                copy = await self._local.stat(name)
-                # A save that died early may have lost its name to another.
-                source = copy if copy and copy.origin and copy.origin.round == task.round else None
+        source = await self._source(intent)
         given_up = source is None and now() - intent.began > _CLEANUP_PATIENCE
         intent.done = self._s3 is None or "s3" not in task.names or given_up
-        return source
+        return None if intent.done else source
 
     async def _finish_in_s3(self, intent: Intent, source: Copy | None) -> None:
         assert self._s3
@@ -107,7 +127,7 @@ class LateWork:
                 and (copy := await s3.stat(intent.name_in("s3")))
                 and copy.origin
                 and copy.origin.round == task.round
-                and not ((hold := await s3.notes.get(Hold, label_of(copy.name))) and hold.applies(s3.now()))
+                and not await hold_on(copy.name, s3, {"local": self._local, "s3": s3})
             ):
                 await s3.delete(copy.name)
                 if catalog:

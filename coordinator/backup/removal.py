@@ -15,10 +15,10 @@ from coordinator.model.copies import Copy
 from coordinator.model.drills import Drill
 from coordinator.model.errors import CoordinatorError, TransientError
 from coordinator.model.names import StoreKind
-from coordinator.model.notes import Deletion, Hold, label_of
+from coordinator.model.notes import Deletion, label_of
 from coordinator.model.reports import Verdict, verdict_on
 from coordinator.stores.base import Store
-from coordinator.stores.noted import hold_clock
+from coordinator.stores.noted import hold_on
 
 log = structlog.get_logger()
 
@@ -39,14 +39,6 @@ class Remover:
         self._catalog = catalog
         self._observe = observe
 
-    async def hold_on(self, name: str, store: Store) -> Hold | None:
-        """A local hold covers the S3 copy too, since S3 may have been down when it was set."""
-        for holder in {"local": self.stores["local"], store.kind: store}.values():
-            hold = await holder.notes.get(Hold, label_of(name))
-            if hold and hold.applies(hold_clock(self.stores.values())):
-                return hold
-        return None
-
     async def mark_deleted(self, store: Store, snapshots: Iterable[str]) -> None:
         """Before the removal, so that a late upload on any node sees it."""
         listed = sorted({names.snapshot_of(name) for name in snapshots})
@@ -66,7 +58,7 @@ class Remover:
             if outage := next((error for _, error in failures if isinstance(error, TransientError)), None):
                 return verdict_on(copy, "failed", f"not tried, after: {outage}")
             try:
-                if hold := await self.hold_on(copy.name, store):  # It may be newer than the plan.
+                if hold := await hold_on(copy.name, store, self.stores):  # It may be newer than the plan.
                     return verdict_on(copy, "kept", hold.reason)
                 await store.delete(copy.name)
             except CoordinatorError as error:

@@ -1,12 +1,13 @@
 """Copies together with the notes on them."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
 
 from coordinator.model.copies import Copy
 from coordinator.model.drills import Drill
+from coordinator.model.names import StoreKind
 from coordinator.model.notes import Hold, label_of
 from coordinator.stores.base import Store
 
@@ -14,6 +15,15 @@ from coordinator.stores.base import Store
 def hold_clock(stores: Iterable[Store]) -> datetime:
     """The time by which holds end: the earliest, so that one clock that runs ahead ends none."""
     return min(store.now() for store in stores)
+
+
+async def hold_on(name: str, store: Store, stores: Mapping[StoreKind, Store]) -> Hold | None:
+    """A local hold covers the S3 copy too, since S3 may have been down when it was set."""
+    for holder in {"local": stores["local"], store.kind: store}.values():
+        hold = await holder.notes.get(Hold, label_of(name))
+        if hold and hold.applies(hold_clock(stores.values())):
+            return hold
+    return None
 
 
 async def list_with_notes(store: Store, others: Iterable[Store] = ()) -> list[Copy]:

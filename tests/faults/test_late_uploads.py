@@ -55,12 +55,14 @@ async def test_what_a_command_could_not_upload_is_sent_by_the_next_service(rig, 
     assert on_disk == in_s3
 
 
-async def test_an_upload_counts_as_waiting_while_it_is_under_way(here, proxy, owed):
-    here.late.pending_uploads = 0  # As after a restart.
+async def test_all_uploads_count_as_waiting_from_the_start_of_the_first_pass(here, proxy):
+    proxy.answer(403, "AccessDenied", lambda request: request.method in ("PUT", "POST"))
+    await save(here)
+    proxy.clear()
     hold = proxy.hold(makes_copy_appear)
     late = asyncio.create_task(here.late.catch_up())
     await async_wait_until(lambda: hold.hits)
-    assert metric(here, "pending_uploads") == 1
+    assert metric(here, "pending_uploads") == 3
     hold.release()
     assert await late
     assert metric(here, "pending_uploads") == 0
@@ -171,5 +173,15 @@ async def test_a_hold_that_is_seen_too_late_fails_the_delete_and_keeps_the_copy(
     report = await here.keeper.delete(owed, "s3")
     assert outage.hits and report.refused and report.status != "ok"
     assert "'coordinator release'" in report.copies[-1].reason
+    assert await here.late.catch_up()
+    assert await here.storage.s3.stat(owed)
+
+
+async def test_a_local_hold_keeps_the_s3_copy_from_a_late_upload_that_finds_it_deleted(proxy, here, owed):
+    proxy.answer(403, "AccessDenied", makes_copy_appear, response=True)
+    assert not await here.late.catch_up()
+    proxy.clear()
+    await here.storage.local.notes.put(owed, Hold())
+    assert await here.intents.withdraw(owed)
     assert await here.late.catch_up()
     assert await here.storage.s3.stat(owed)
