@@ -8,11 +8,12 @@ import structlog
 
 from coordinator.backup.roster import Roster
 from coordinator.config.recipients import parse_recipient
+from coordinator.etcd.members import Membership
 from coordinator.journal.outbox import Outbox
 from coordinator.journal.recorder import Recorder
 from coordinator.journal.shelf import Shelf
 from coordinator.model.copies import Copy
-from coordinator.model.errors import CoordinatorError, PermanentError
+from coordinator.model.errors import CoordinatorError, PermanentError, TransientError
 from coordinator.model.journal_status import Writing
 from coordinator.model.moments import to_milliseconds
 from coordinator.model.rounds import SaveRequest
@@ -147,6 +148,7 @@ class JournalService:
 
     async def _save_base(self) -> None:
         coordinator = self._coordinator
+        await self._require_quorum()
         request = SaveRequest(name=self._settings.etcd_snapshot_name)
         started = await coordinator.rounds.start(request, tick=now(), for_journal=True)
         round_ = await coordinator.rounds.get(started.id, wait=None)
@@ -155,6 +157,14 @@ class JournalService:
                 next((copy.error for copy in round_.snapshots if copy.error), "there is no quorum")
             )
         await coordinator.keeper.apply_retention(round_)
+
+    async def _require_quorum(self) -> None:
+        """A copy without it is no base and is followed by no pruning, so each retry would add to the pile."""
+        etcd, roster = self._coordinator.etcd, await self._coordinator.rosters.current()
+        if not (roster.own and isinstance(roster.membership, Membership)):
+            await etcd.member_with_quorum()
+        elif not (await etcd.prepare(roster.members[roster.own], roster.membership)).quorum:
+            raise TransientError(f"the member on {roster.own} has no quorum")
 
     async def _tidy(self, shelf: Shelf, recorder: Recorder) -> bool:
         if (tip := recorder.tip) is None:

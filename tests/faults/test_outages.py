@@ -7,7 +7,9 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from coordinator.etcd import cluster
+from coordinator.model.errors import TransientError
 from coordinator.service import upkeep
+from coordinator.service.journal import JournalService
 from tests.faults.helpers import contents, healed, metric, serving, uploads
 from tests.support.catalog import assert_agreement, failure_records, ready_records, stored
 from tests.support.hosts import write
@@ -162,3 +164,16 @@ async def test_a_chore_outlives_its_own_bug(monkeypatch):
     await async_wait_until(lambda: len(calls) > 1)
     task.cancel()
     await asyncio.wait([task])
+
+
+@pytest.mark.parametrize("scope", ["cluster", "node"])
+async def test_without_quorum_the_journal_piles_up_no_copies(etcd, tmp_path, monkeypatch, scope):
+    monkeypatch.setattr(cluster, "QUORUM_SECONDS", 1)
+    monkeypatch.setattr(cluster, "DISCOVERY_SECONDS", 1)
+    settings = {**etcd.settings(), "etcd-snapshot-dir": tmp_path / "snapshots", "node-name": "n1"}
+    async with coordinator_with(settings | {"scope": scope, "api-token": "a-shared-token"}) as coordinator:
+        for node in ("n2", "n3"):
+            etcd[node].freeze()
+        with pytest.raises(TransientError, match="quorum"):
+            await JournalService(coordinator)._save_base()
+        assert await coordinator.storage.local.list() == []
