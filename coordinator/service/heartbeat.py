@@ -29,13 +29,9 @@ class Heartbeat:
         self._due: asyncio.Queue[None] = asyncio.Queue(1)
 
     def after(self, round_: Round, request: SaveRequest) -> None:
-        """A peer's part of a round says nothing of the whole."""
-        if (
-            round_.outcome == "ok"
-            and round_.catalog != "pending"
-            and request.fan_out
-            and not self._due.full()
-        ):
+        """A peer's part of a round, or a save of chosen nodes, says nothing of the whole."""
+        whole = request.fan_out and not request.nodes
+        if whole and round_.outcome == "ok" and round_.catalog != "pending" and not self._due.full():
             self._due.put_nowait(None)
 
     @contextlib.asynccontextmanager

@@ -75,16 +75,18 @@ async def test_the_heartbeat_follows_only_fully_good_rounds(settings, minio, mon
             settings |= {"heartbeat-url": url, "etcd-s3-endpoint": proxy.endpoint}
             refusal = proxy.answer(403, "AccessDenied")
             async with coordinator_with(settings) as coordinator:
-                assert (await save(coordinator, nodes=["n1"])).status == "partial"
-            assert calls == []
+                assert (await save(coordinator)).status == "partial"
             refusal.release()
             async with coordinator_with(settings) as coordinator:
                 assert (await save(coordinator, nodes=["n1"])).status == "ok"
+            assert calls == []
+            async with coordinator_with(settings) as coordinator:
+                assert (await save(coordinator)).status == "ok"
             assert calls == ["/secret-path"]
 
             status = 500
             async with coordinator_with(settings) as coordinator:
-                assert (await save(coordinator, nodes=["n1"])).status == "ok"
+                assert (await save(coordinator)).status == "ok"
                 await async_wait_until(lambda: b"heartbeat_failures_total 1" in coordinator.metrics.render())
     finally:
         await runner.cleanup()
