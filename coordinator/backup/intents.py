@@ -53,9 +53,12 @@ class Intent:
         with contextlib.suppress(OSError):
             await in_thread(self._append)
 
-    async def withdrawn(self) -> bool:
-        """Whether the snapshot was deleted on purpose meanwhile."""
-        return self._descriptor is not None and await in_thread(_mark_of(self._path).exists)
+    async def withdrawn(self) -> datetime | None:
+        """When the snapshot was deleted on purpose, if it was."""
+        if self._descriptor is not None:
+            with contextlib.suppress(FileNotFoundError):
+                return datetime.fromtimestamp((await in_thread(_mark_of(self._path).stat)).st_mtime, UTC)
+        return None
 
     def _create(self) -> None:
         make_private_directory(self._path.parent)

@@ -1,7 +1,7 @@
 """Finishing what a failure or a crash left open: late uploads, and the remains of saves and deletes."""
 
 import contextlib
-from collections import Counter
+import time
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -45,7 +45,7 @@ class LateWork:
         self._claims = claims
         self._outcomes = outcomes
         self._encryption = encryption
-        self._setbacks: Counter[Path] = Counter()
+        self._failed_at: dict[Path, float] = {}
         self._owed: set[Path] = set()
         self._last_error = ""
 
@@ -56,12 +56,12 @@ class LateWork:
     async def catch_up(self) -> bool:
         """One pass; whether nothing is left. S3 is left alone after its first error."""
         paths = await self._intents.paths()
-        self._setbacks = Counter({path: self._setbacks[path] for path in paths})
+        self._failed_at = {path: self._failed_at.get(path, 0) for path in paths}
         # Counted first: a pass can take long, and meanwhile the status must say what waits.
         self._owed = {path for path in paths if await self._owes_upload(path)}
         error, left = "", 0
-        # Those that failed go last, so that one hopeless upload holds up no other.
-        for path in sorted(paths, key=self._setbacks.__getitem__):
+        # The latest to fail goes last, so that one hopeless upload holds up no other.
+        for path in sorted(paths, key=self._failed_at.__getitem__):
             async with self._intents.adopt(path) as intent:
                 if intent is None:
                     self._owed.discard(path)
@@ -73,7 +73,7 @@ class LateWork:
                         await self._finish_in_s3(intent, source)
                 except CoordinatorError as problem:
                     error = error or str(problem)
-                    self._setbacks[path] += 1
+                    self._failed_at[path] = time.monotonic()
                 left += not intent.done
                 if intent.done:
                     self._owed.discard(path)
@@ -107,7 +107,7 @@ class LateWork:
         for name in task.names.get("local", []):
             await self._local.clear_remains(name, task.round)
         source = await self._source(intent)
-        given_up = source is None and now() - intent.began > _CLEANUP_PATIENCE
+        given_up = source is None and now() - (await intent.withdrawn() or intent.began) > _CLEANUP_PATIENCE
         intent.done = self._s3 is None or "s3" not in task.names or given_up
         return None if intent.done else source
 
@@ -121,36 +121,39 @@ class LateWork:
             if source and source.origin and not await self._is_deleted(s3, intent):
                 await self._upload(s3, intent, source, source.origin)
             # Asked again afterwards: a delete that ran meanwhile found nothing to remove.
-            deleted = await self._is_deleted(s3, intent)
-            if (
-                deleted
-                and (copy := await s3.stat(intent.name_in("s3")))
-                and copy.origin
-                and copy.origin.round == task.round
-                and not await hold_on(copy.name, s3, {"local": self._local, "s3": s3})
-            ):
-                await s3.delete(copy.name)
-                if catalog:
-                    catalog.changed(copy)
+            if deleted := await self._is_deleted(s3, intent):
+                await self._take_back(s3, intent)
             if catalog and (deleted or intent.name_in("s3") != first_name):
                 with contextlib.suppress(CoordinatorError):  # The failure record would expire anyway.
                     await catalog.forget(first_name, ["s3"], [])
         intent.done = True
 
+    async def _take_back(self, s3: Store, intent: Intent) -> None:
+        copy = await s3.stat(intent.name_in("s3"))
+        if not (copy and copy.origin and copy.origin.round == intent.task.round):
+            return
+        if await hold_on(copy.name, s3, {"local": self._local, "s3": s3}):
+            return
+        try:
+            await s3.delete(copy.name)
+        finally:  # A delete that fails may have taken the copy all the same.
+            if catalog := self._outcomes.catalog:
+                catalog.removed(copy)
+
     async def _upload(self, s3: Store, intent: Intent, source: Copy, origin: Origin) -> None:
-        started = now()
+        started, sent = now(), None
         # An earlier try may have got through, and encrypting again would not give the same bytes.
         with contextlib.suppress(PermanentError):
             sent = await s3.stat(intent.name_in("s3"))
-            if sent and sent.origin == origin:
-                self._outcomes.report(sent, 0, [])
-                return
+        if sent and sent.origin == origin:
+            await self._pass_hold_on(source, s3, sent.name)
+            self._outcomes.report(sent, 0, [])
+            return
         if (name := self._encryption.name_in_s3(intent.name_in("s3"))) != intent.name_in("s3"):
             await intent.rename("s3", name)  # encrypt-to has changed since.
         try:
             async with self._local.reopen(source) as plain, self._encryption.for_s3(plain) as spool:
-                if hold := await self._local.notes.get(Hold, label_of(source.name)):
-                    await s3.notes.put(label_of(intent.name_in("s3")), hold)
+                await self._pass_hold_on(source, s3, name)
                 copy = await deliver(
                     s3,
                     spool,
@@ -177,7 +180,13 @@ class LateWork:
             failure = Failure(missing, f"the upload is given up: {error}", now())
             self._outcomes.report(failure, 0, [])
             return
+        if copy.name != name:
+            await self._pass_hold_on(source, s3, copy.name)
         self._outcomes.report(copy, (now() - started).total_seconds(), [])
+
+    async def _pass_hold_on(self, source: Copy, s3: Store, name: str) -> None:
+        if hold := await self._local.notes.get(Hold, label_of(source.name)):
+            await s3.notes.put(label_of(name), hold)
 
     async def _is_deleted(self, s3: Store, intent: Intent) -> bool:
         if await intent.withdrawn():

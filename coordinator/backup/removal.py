@@ -63,13 +63,15 @@ class Remover:
                 await store.delete(copy.name)
             except CoordinatorError as error:
                 failures.append((copy, error))
+                if self._catalog:
+                    self._catalog.changed(copy)
                 return verdict_on(copy, "failed", str(error))
             with contextlib.suppress(CoordinatorError):  # The sweep finds it.
                 if copy.drill or await store.notes.get(Drill, label_of(copy.name)):
                     await store.notes.delete(Drill, label_of(copy.name))
             log.info("snapshot removed", name=copy.name, store=copy.store, reason=reason)
             if self._catalog:
-                receipts.append(self._catalog.changed(copy))
+                receipts.append(self._catalog.removed(copy))
             return verdict_on(copy, "removed", reason)
 
         async def work() -> None:

@@ -1,7 +1,7 @@
 """What the queue holds. Items name things and the writer reads their state, so a late one does no harm."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from coordinator.kube.catalog import Event
 from coordinator.model.copies import Copy, Failure
@@ -17,6 +17,7 @@ class Sync:
     name: str
     records: frozenset[str] = frozenset()  # Where to look: a gone copy cannot tell its record's name.
     just_stored: Copy | None = None  # Believed only if the store refuses to be read.
+    removed: bool = False  # So an earlier `just_stored` no longer holds.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,8 @@ def lane_of(work: Work) -> str:
 
 def merged(old: Work, new: Work) -> Work:
     if isinstance(old, Sync) and isinstance(new, Sync):
-        return Sync(new.store, new.name, old.records | new.records, new.just_stored or old.just_stored)
+        last_word = new if new.just_stored or new.removed else old
+        return replace(last_word, records=old.records | new.records)
     if isinstance(old, Project) and isinstance(new, Project):
         both = {key: names | old.keys.get(key, frozenset()) for key, names in new.keys.items()}
         return Project({**old.keys, **both}, old.everything or new.everything)

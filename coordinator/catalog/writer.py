@@ -36,8 +36,11 @@ class Catalog:
     def failed(self, failure: Failure) -> Receipt:
         return self.queue.put(Fail(failure))
 
+    def removed(self, copy: Copy) -> Receipt:
+        return self.queue.put(Sync(copy.store, copy.name, frozenset({name_of_record(copy)}), removed=True))
+
     def changed(self, copy: Copy) -> Receipt:
-        """It was removed, or drilled."""
+        """It was drilled, or a removal failed and may have taken it all the same."""
         return self.queue.put(Sync(copy.store, copy.name, frozenset({name_of_record(copy)})))
 
     def warn(self, copy: Copy, reason: str, message: str) -> Receipt:

@@ -4,7 +4,7 @@ import pytest
 
 from coordinator.catalog import queue as queue_module
 from coordinator.catalog.queue import WorkQueue
-from coordinator.catalog.work import Sync
+from coordinator.catalog.work import Sync, merged
 from coordinator.model.errors import TransientError
 from coordinator.runtime.tasks import background
 from tests.support.waiting import async_wait_until
@@ -87,3 +87,10 @@ async def test_flush_hurries_what_is_delayed_and_ends_despite_failures():
         queue.put(sync("bad"))
         await asyncio.wait_for(queue.flush(), 20)
     assert done == ["late"]
+
+
+def test_only_a_removal_ends_the_belief_in_a_copy_that_was_just_stored():
+    stored, removed = Sync("s3", "a", just_stored="the copy"), Sync("s3", "a", removed=True)
+    assert merged(stored, sync("a")).just_stored == merged(removed, stored).just_stored == "the copy"
+    assert merged(stored, removed).just_stored is None
+    assert merged(stored, merged(removed, sync("a"))).just_stored is None

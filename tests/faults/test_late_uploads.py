@@ -6,6 +6,7 @@ import pytest
 
 from coordinator.model.notes import Hold
 from coordinator.model.reports import HoldRequest
+from coordinator.stores.noted import list_with_notes
 from tests.faults.helpers import contents, healed, metric, pending, serving, uploads
 from tests.stores.helpers import makes_copy_appear
 from tests.support.catalog import failure_records, stored
@@ -36,6 +37,12 @@ async def owed(here, proxy):
     assert not await here.late.catch_up()
     proxy.clear()
     return local.name
+
+
+async def lose_the_answer_to_the_upload(proxy, here):
+    proxy.answer(403, "AccessDenied", makes_copy_appear, response=True)
+    assert not await here.late.catch_up()
+    proxy.clear()
 
 
 async def test_what_a_command_could_not_upload_is_sent_by_the_next_service(rig, proxy):
@@ -79,6 +86,49 @@ async def test_a_hold_follows_the_copy(here, owed):
     await here.keeper.hold(owed, HoldRequest())
     assert await here.late.catch_up()
     assert await here.storage.s3.notes.get(Hold, owed)
+
+
+@pytest.mark.parametrize("history", ["answer lost", "name taken"])
+async def test_a_hold_that_s3_missed_reaches_the_copy_however_it_got_there(rig, proxy, here, owed, history):
+    if history == "answer lost":
+        await lose_the_answer_to_the_upload(proxy, here)
+    else:
+        rig.minio.client.put_object(Bucket=rig.bucket, Key=f"{rig.folder}/{owed}", Body=b"theirs")
+    await here.storage.local.notes.put(owed, Hold())
+    assert await here.late.catch_up()
+    [ours] = [copy for copy in await list_with_notes(here.storage.s3) if copy.origin]
+    assert ours.hold
+
+
+async def test_an_upload_that_always_fails_takes_turns_with_one_that_failed_more_often(proxy, here, owed):
+    proxy.answer(403, "AccessDenied", lambda request: request.method in ("PUT", "POST"))
+    for _ in range(3):
+        assert not await here.late.catch_up()
+    hopeless, _ = (await save(here, nodes=["n2"])).snapshots
+    proxy.clear()
+    proxy.answer(403, "AccessDenied", lambda request: hopeless.name in request.path)
+    for _ in range(2):
+        assert not await here.late.catch_up()
+    assert await here.storage.s3.stat(owed)
+
+
+async def test_an_old_upload_that_lands_after_its_delete_does_not_stay(rig, proxy, here, owed):
+    await lose_the_answer_to_the_upload(proxy, here)
+    [intent] = pending(rig)
+    intent.rename(intent.with_name("1700000000000000000-long-ago.json"))
+    assert await here.intents.withdraw(owed)
+    assert await here.late.catch_up()
+    assert not await here.storage.s3.stat(owed)
+
+
+async def test_a_delete_that_fails_halfway_leaves_no_record_of_the_copy_that_went(rig, proxy, here):
+    _, copy = (await save(here, nodes=["n1"])).snapshots
+    proxy.answer(
+        403, "AccessDenied", lambda request: request.method == "DELETE" and "/.metadata/" in request.path
+    )
+    assert (await here.keeper.delete(copy.name, "s3")).status != "ok"
+    assert not await here.storage.s3.stat(copy.name)
+    await async_wait_until(lambda: copy.location not in {r["spec"]["location"] for r in rig.kube.records()})
 
 
 async def test_a_name_taken_meanwhile_is_left_to_its_owner(rig, here, owed):
@@ -165,9 +215,7 @@ async def test_losing_the_state_directory_loses_no_copy(rig, here, owed):
 
 async def test_a_hold_that_is_seen_too_late_fails_the_delete_and_keeps_the_copy(rig, proxy, here, owed):
     """The first look for a hold meets an outage. The upload got through, but its answer did not."""
-    proxy.answer(403, "AccessDenied", makes_copy_appear, response=True)
-    assert not await here.late.catch_up()
-    proxy.clear()
+    await lose_the_answer_to_the_upload(proxy, here)
     await here.storage.s3.notes.put(owed, Hold())
     outage = proxy.answer(403, "AccessDenied", times=1)
     report = await here.keeper.delete(owed, "s3")
@@ -178,9 +226,7 @@ async def test_a_hold_that_is_seen_too_late_fails_the_delete_and_keeps_the_copy(
 
 
 async def test_a_local_hold_keeps_the_s3_copy_from_a_late_upload_that_finds_it_deleted(proxy, here, owed):
-    proxy.answer(403, "AccessDenied", makes_copy_appear, response=True)
-    assert not await here.late.catch_up()
-    proxy.clear()
+    await lose_the_answer_to_the_upload(proxy, here)
     await here.storage.local.notes.put(owed, Hold())
     assert await here.intents.withdraw(owed)
     assert await here.late.catch_up()
