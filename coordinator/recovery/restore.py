@@ -11,7 +11,7 @@ from coordinator.model.errors import PermanentError, UsageError
 from coordinator.model.moments import Moment
 from coordinator.model.names import StoreKind
 from coordinator.model.summary import TESTED_ETCD_VERSIONS, Summary
-from coordinator.recovery import loading
+from coordinator.recovery import finishing, loading
 from coordinator.recovery.datadir import Layout, unpack_with_tool
 from coordinator.recovery.outputs import Draft, draft_in, require_free_name
 from coordinator.recovery.points import load_point
@@ -105,12 +105,12 @@ class Restorer:
                 "'coordinator fetch' gives the snapshot unchanged",
                 version=summary.etcd_version,
             )
-        revision = (choices.bump_to or loading.bumped_revision(summary)) if choices.bump else None
+        revision = (choices.bump_to or finishing.bumped_revision(summary)) if choices.bump else None
         if revision is not None and revision <= summary.revision:
             raise UsageError(f"--bump-to must be above the snapshot's revision, {summary.revision}")
         if revision is not None:
-            await loading.shed_history(draft, loaded)
-        await loading.make_restorable(draft, revision)
+            await finishing.shed_history(draft, loaded)
+        await finishing.make_restorable(draft, revision)
         return source, Written(
             source=source.location,
             path=str(target),
@@ -146,6 +146,6 @@ def _require_same_result_everywhere(snapshot: str, choices: Choices) -> None:
         )
     if choices.bump and not choices.bump_to:
         raise UsageError(
-            f"every member needs the same revision; pass --bump-to {loading.revision_by_clock()} on each "
+            f"every member needs the same revision; pass --bump-to {finishing.revision_by_clock()} on each "
             "host, or leave out --name to make all the directories here"
         )

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pyrage
@@ -22,26 +21,21 @@ _TRAILER_BYTES = 32
 Write = Callable[[bytes], None]
 
 
-@dataclass(frozen=True)
-class Unpacked:
-    size: int
-    opened: bool = True  # False if it is encrypted, and only the stored bytes were checked.
-
-
 async def unpack(
     source: Source, keys: Sequence[Any], write: Write | None, on_progress: Callable[[int], None] | None = None
-) -> Unpacked:
+) -> bool:
     """Give the plain snapshot to `write`, in a thread.
 
-    Without `write` it only checks, and then needs no key.
+    Without `write` it only checks, and then needs no key. False if, for want of one, only the stored
+    bytes were checked.
     """
     expected = source.copy.sha256 if source.copy else ""
 
-    def work(feed: Feed) -> Unpacked:
+    def work(feed: Feed) -> bool:
         with contextlib.closing(_Content(write)) as content:
             return check(feed, content)
 
-    def check(feed: Feed, content: _Content) -> Unpacked:
+    def check(feed: Feed, content: _Content) -> bool:
         stored = _Hashed(feed)
         encrypted = feed.peek(64).startswith(age.MAGICS)
         if encrypted and not keys and (write or not expected):
@@ -58,7 +52,9 @@ async def unpack(
             )
         if problem:
             raise DamagedError(f"it cannot be decrypted: {problem}")
-        return Unpacked(content.finish()) if keys or not encrypted else Unpacked(0, opened=False)
+        if opened := bool(keys) or not encrypted:
+            content.finish()
+        return opened
 
     try:
         async with contextlib.aclosing(source.read()) as chunks:
@@ -127,11 +123,11 @@ class _Content:
     def close(self) -> None:
         self._relay.close()
 
-    def finish(self) -> int:
+    def finish(self) -> None:
         self._relay.drain()
         if isinstance(self._target, unzip.Unzipper):
             self._target.finish()
-        return self._snapshot.finish()
+        self._snapshot.finish()
 
 
 class _Snapshot:
@@ -158,7 +154,7 @@ class _Snapshot:
         self._digest.update(memoryview(data)[:-_TRAILER_BYTES])
         self._last = data[-_TRAILER_BYTES:]
 
-    def finish(self) -> int:
+    def finish(self) -> None:
         if self._size < 512 or self._size % 512 != _TRAILER_BYTES:
             hint = (
                 "; for a member's own db file, use 'coordinator rescue'"
@@ -168,4 +164,3 @@ class _Snapshot:
             raise DamagedError(f"it ends after {self._size} bytes without a SHA-256 trailer{hint}")
         if self._digest.digest() != self._last:
             raise DamagedError("it does not match its SHA-256 trailer")
-        return self._size

@@ -10,7 +10,7 @@ from coordinator.model.drills import Depth, Drill, Result
 from coordinator.model.errors import CoordinatorError, DamagedError, PermanentError, UsageError
 from coordinator.model.summary import Summary
 from coordinator.model.times import now
-from coordinator.recovery import loading
+from coordinator.recovery import finishing, loading
 from coordinator.recovery.datadir import Identity, unpack_with_tool
 from coordinator.recovery.identities import NoKeyError
 from coordinator.recovery.outputs import Draft, draft_in
@@ -76,7 +76,7 @@ async def examine(
 async def _checksum(source: Source, toolkit: Toolkit, finding: Finding) -> None:
     keys = await toolkit.keys()
     try:
-        opened = (await unpack(source, keys, None)).opened
+        opened = await unpack(source, keys, None)
     except NoKeyError:  # An older copy may be for an older key. Its sidecar's hash has matched by now.
         if not (source.copy and source.copy.sha256):
             raise
@@ -109,8 +109,8 @@ async def booted(
     tool = await find_restore_tool(toolkit.etcd_binary, space, summary.etcd_version)
     from coordinator.recovery.temporary import server  # Loads gRPC, which the lesser depths do without.
 
-    revision = loading.bumped_revision(summary) if bump else summary.revision
-    await loading.make_restorable(draft, revision if bump else None)
+    revision = finishing.bumped_revision(summary) if bump else summary.revision
+    await finishing.make_restorable(draft, revision if bump else None)
     assert draft.path
     member = Identity(server.MEMBER_NAME, server.PEER_URL, f"{server.MEMBER_NAME}={server.PEER_URL}")
     await unpack_with_tool(tool, draft.path, server.data_directory(space), member, space)

@@ -75,7 +75,7 @@ class Keeper:
         name = names.check_snapshot_name(name)
         if store and store not in self._storage.stores:
             raise UsageError("there is no S3 store to delete from; set etcd-s3-bucket")
-        for_peer, has_peers = self._rosters.per_node and not fan_out, self._rosters.per_node and fan_out
+        for_peer, has_peers = self._is_for_peer(fan_out), self._rosters.per_node and fan_out
         kinds = [store] if store else list(self._storage.stores)
         if refusal := await self._deleter.refusal(name, kinds, for_peer=for_peer):
             return self._answer(name, [refusal])
@@ -123,8 +123,10 @@ class Keeper:
 
     def _stores(self, fan_out: bool) -> list[Store]:
         """S3 is shared, so it falls to the instance that was asked first."""
-        for_peer = self._rosters.per_node and not fan_out
-        return [self._storage.local] if for_peer else list(self._storage.stores.values())
+        return [self._storage.local] if self._is_for_peer(fan_out) else list(self._storage.stores.values())
+
+    def _is_for_peer(self, fan_out: bool) -> bool:
+        return self._rosters.per_node and not fan_out
 
     async def _ask_peers(
         self, fan_out: bool, ask: Callable[[ApiClient], Awaitable[Report]], roster: Roster | None = None

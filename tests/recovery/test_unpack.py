@@ -32,8 +32,7 @@ async def plain(data, chunk=1 << 20, keys=()):
             yield data[offset : offset + chunk]
 
     written = []
-    result = await unpacking.unpack(source_of(read), keys, written.append)
-    assert result.size == sum(map(len, written))
+    assert await unpacking.unpack(source_of(read), keys, written.append)
     return b"".join(written)
 
 
