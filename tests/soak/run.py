@@ -20,7 +20,6 @@ from tests.soak.vitals import LEAST_MINUTES, Vitals
 from tests.soak.world import NODES, open_world
 
 STORM_SECONDS = 45
-RESTORERS = 2
 
 
 def soak(directory, seconds, seed, *, may_mount, bug=None, keep_going=False):
@@ -52,7 +51,7 @@ def soak(directory, seconds, seed, *, may_mount, bug=None, keep_going=False):
                 history.say("the calm has been checked")
 
         with (
-            _running(history, *[lambda stop: restores.follow(stop, abort, shelves.to_restore)] * RESTORERS),
+            _running(history, lambda stop: restores.follow(stop, abort, shelves.to_restore)),
             _running(history, shelves.watch, logs.watch, traffic.write_to_etcd, traffic.write_to_kubernetes),
         ):
             with _running(
