@@ -90,10 +90,16 @@ def _notes(evidence: Evidence) -> Iterator[tuple[str, str]]:
         yield "The copies are on local disk only, and would be lost with it.", "Set etcd-s3-bucket."
     if not evidence.schedule:
         yield "The schedule is off. A copy counts for 24 hours.", "Set etcd-snapshot-schedule-cron."
-    drills = [own.copy.drill for own in evidence.own if own.copy.drill]
-    if (last := max(drills, key=lambda drill: drill.time, default=None)) and last.result == "inconclusive":
-        yield f"The last drill was inconclusive: {last.detail}", "Run 'coordinator verify latest'."
-    elif evidence.own and not any(drill.proven == "boot" for drill in drills):
+    copies = sorted((own.copy for own in evidence.own), key=lambda copy: copy.created)
+    # By store, since a local copy that passes says nothing of an S3 copy that cannot be read.
+    newest = {copy.store: copy.drill for copy in copies if copy.drill}
+    unclear = {store: drill for store, drill in newest.items() if drill.result == "inconclusive"}
+    for store, drill in unclear.items():
+        yield (
+            f"The last drill was inconclusive {_PLACES[store]}: {drill.detail}",
+            "Run 'coordinator verify latest'.",
+        )
+    if copies and not unclear and not any(copy.drill and copy.drill.proven == "boot" for copy in copies):
         yield "No stored copy has been restored in a drill yet.", "Run 'coordinator verify latest'."
     if others := len(evidence.copies) - len(evidence.own):
         yield (

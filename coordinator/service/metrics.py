@@ -50,6 +50,7 @@ class Metrics:
             "depth",
         )
         self._newest: dict[tuple[str, str], datetime] = {}
+        self._failed: set[tuple[str, str]] = set()
         self._drilled: set[tuple[str, str, str]] = set()
         self.events = 0  # Counts saves and drills, so that a listing can tell that it was overtaken.
         self.last_success = self._gauge(
@@ -104,7 +105,9 @@ class Metrics:
         labels = copy.node, copy.store
         self.events += not copy.error
         self.failures.labels(*labels).inc(1 if copy.error else 0)
-        if not copy.error:
+        if copy.error:
+            self._failed.add(labels)
+        else:
             self.duration.labels(*labels).observe(copy.seconds)
         # A late upload must not turn the time back.
         if not copy.error and copy.quorum and copy.created >= self._newest.get(labels, copy.created):
@@ -117,6 +120,13 @@ class Metrics:
         if drill.result == "good":
             self.events += 1
             self._set_drilled((copy.taken_from, copy.store, drill.depth), drill.time)
+
+    def observe_unknown_store(self, store: StoreKind, nodes: Collection[str]) -> None:
+        """Alerts need a series. Only a failed save makes one, since a key with put rights cannot list."""
+        for node in nodes:
+            self.failures.labels(node, store)
+            if (node, store) in self._failed - self._newest.keys():
+                self._set_newest(node, store, None, now())
 
     def observe_store(
         self, store: StoreKind, copies: Sequence[Copy], nodes: Collection[str], time: datetime
@@ -136,10 +146,7 @@ class Metrics:
         for depth, result in itertools.product(DEPTHS, get_args(Result)):
             self.drills.labels(store, depth, result)
         for node in nodes:
-            copy = newest.get(node)
-            self._newest[node, store] = min(copy.created, time) if copy else datetime.fromtimestamp(0, UTC)
-            self.last_success.labels(node, store).set(copy.created.timestamp() if copy else 0)
-            self.size.labels(node, store).set(copy.size if copy else 0)
+            self._set_newest(node, store, newest.get(node), time)
             self.failures.labels(node, store)
         passed = {
             (copy.taken_from, store, depth): when
@@ -150,6 +157,11 @@ class Metrics:
             self.last_good_drill.remove(*series)
         for series, when in passed.items():
             self._set_drilled(series, when)
+
+    def _set_newest(self, node: str, store: StoreKind, copy: Copy | None, time: datetime) -> None:
+        self._newest[node, store] = min(copy.created, time) if copy else datetime.fromtimestamp(0, UTC)
+        self.last_success.labels(node, store).set(copy.created.timestamp() if copy else 0)
+        self.size.labels(node, store).set(copy.size if copy else 0)
 
     def _set_drilled(self, series: tuple[str, str, str], time: datetime) -> None:
         self._drilled.add(series)

@@ -115,17 +115,20 @@ async def _measure(coordinator: Coordinator, store: Store) -> bool:
     """
     metrics, rosters = coordinator.metrics, coordinator.rosters
     roster, events = await rosters.current(), metrics.events
+    nodes = list(filter(None, [roster.own]) if rosters.per_node else roster.members)
     try:
         copies = await own_copies(store, roster, rosters.node, per_node=rosters.per_node)
     except CoordinatorError as error:
         log.debug("a store could not be measured", store=store.kind, error=str(error))
+        metrics.observe_unknown_store(store.kind, nodes if roster.members else [rosters.node])
         return not isinstance(error, TransientError)
     if metrics.events != events:
         return False
-    if not roster.members:  # Without etcd there is no telling which nodes count, or which objects are ours.
-        if store.kind == "local":
-            metrics.observe_store("local", copies, {copy.taken_from for copy in copies}, store.now())
-        return True
-    nodes = list(filter(None, [roster.own]) if rosters.per_node else roster.members)
-    metrics.observe_store(store.kind, copies, nodes, store.now())
+    # Without etcd there is no telling which nodes count, or which objects are ours.
+    if roster.members:
+        metrics.observe_store(store.kind, copies, nodes, store.now())
+    elif store.kind == "local" and copies:
+        metrics.observe_store("local", copies, {copy.taken_from for copy in copies}, store.now())
+    else:
+        metrics.observe_unknown_store(store.kind, [rosters.node])
     return True

@@ -5,7 +5,7 @@ groups:
       - alert: EtcdSnapshotCoordinatorDown
         expr: |
           absent(coordinator_next_run_timestamp_seconds)
-          or (up == 0 and on (job, instance) last_over_time(coordinator_next_run_timestamp_seconds[1d]))
+          or (up == 0 and on (job, instance) last_over_time(coordinator_next_run_timestamp_seconds[30d]))
         for: 15m
         labels: {severity: critical}
         annotations:
@@ -60,6 +60,13 @@ groups:
         annotations:
           summary: "A drill found a damaged copy in the {{ $labels.store }} store."
           remedy: Find it with 'coordinator ls -o wide', check that store, save again and delete the copy.
+
+      - alert: EtcdSnapshotDrillInconclusive
+        expr: increase(coordinator_drills_total{result="inconclusive"}[1d]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A drill could not read or start a copy in the {{ $labels.store }} store."
+          remedy: The status page gives the cause. Check identity-file and etcd-s3-storage-class.
 
       - alert: EtcdSnapshotUnproven
         expr: |

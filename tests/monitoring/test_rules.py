@@ -30,13 +30,14 @@ HEALTHY = {
 SUCCESS = f"coordinator_last_success_timestamp_seconds{{{COPY}}}"
 # For each alert, the one thing that goes wrong.
 FAULTS = {
-    "EtcdSnapshotCoordinatorDown": {"up{}": "0" + STEADY},
+    "EtcdSnapshotCoordinatorDown": {**dict.fromkeys(HEALTHY, "1 stale"), "up{}": "1 0" + STEADY},
     "EtcdSnapshotMissed": {SUCCESS: "1" + STEADY},
     "EtcdSnapshotNone": {SUCCESS: "0" + STEADY},
     "EtcdSnapshotStale": {SUCCESS: "1" + STEADY, "coordinator_last_tick_timestamp_seconds{}": "0" + STEADY},
     "EtcdSnapshotFailed": {f"coordinator_snapshot_failures_total{{{COPY}}}": RISING},
     "EtcdSnapshotUploadsWaiting": {"coordinator_pending_uploads{}": "2" + STEADY},
     "EtcdSnapshotDamaged": {'coordinator_damaged_copies{store="s3"}': "1" + STEADY},
+    "EtcdSnapshotDrillInconclusive": {'coordinator_drills_total{store="s3",result="inconclusive"}': RISING},
     "EtcdSnapshotUnproven": {
         f'coordinator_last_good_drill_timestamp_seconds{{{COPY},depth="boot"}}': "1" + STEADY
     },

@@ -4,12 +4,14 @@ import pytest
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
+from coordinator.etcd import cluster
 from coordinator.model.drills import Drill
 from coordinator.model.errors import UsageError
 from coordinator.model.times import now
 from coordinator.rig.instance import Instance
 from coordinator.service import heartbeat
 from coordinator.stores.noted import record_drill
+from tests.faults.helpers import serving
 from tests.support.fault_proxy import FaultProxy
 from tests.support.inprocess import coordinator_with, save
 from tests.support.waiting import async_wait_until, wait_until
@@ -56,6 +58,24 @@ async def test_last_success_and_last_drill_are_right_after_a_restart(settings, t
         assert instance.stop() == 0
     lines = [json.loads(line) for line in instance.log.splitlines()]
     assert {"event": "listening", "level": "info", "node": "n1"}.items() <= lines[0].items()
+
+
+@pytest.mark.parametrize("down", ["s3", "etcd"])
+async def test_what_fails_from_the_start_has_series_for_the_alerts(settings, minio, monkeypatch, down):
+    monkeypatch.setattr(cluster, "DISCOVERY_SECONDS", 0.2 if down == "etcd" else 5)
+    settings |= {"etcd-snapshot-reconcile-interval": "1s", "etcd-snapshot-schedule-cron": "off"}
+    with FaultProxy(minio.url) as proxy:
+        proxy.answer(403, "AccessDenied")
+        settings |= {"etcd-s3-endpoint": proxy.endpoint}
+        if down == "etcd":
+            settings |= {"etcd-endpoints": proxy.endpoint}
+        async with serving(settings) as coordinator:
+            labels = b'{node="n1",store="%s"} 0.0' % (b"s3" if down == "s3" else b"local")
+            render = coordinator.metrics.render
+            await async_wait_until(lambda: b"snapshot_failures_total" + labels in render())
+            assert b"last_success_timestamp_seconds" + labels not in render()
+            await save(coordinator)
+            await async_wait_until(lambda: b"last_success_timestamp_seconds" + labels in render())
 
 
 async def test_the_heartbeat_follows_only_fully_good_rounds(settings, minio, monkeypatch):

@@ -21,6 +21,8 @@ TICK = datetime(2025, 3, 10, 12, tzinfo=UTC)
 HOUR = timedelta(hours=1)
 NODES, STORES = ("n1", "n2"), ("local", "s3")
 DAMAGED = Drill(result="damaged", detail="bad trailer")
+SHUT = Drill(result="inconclusive", detail="wrong key", time=TICK)
+PASSED_LATER = Drill(result="good", depth="boot", time=TICK + HOUR)
 
 
 def copies(time=TICK, nodes=NODES, stores=STORES, drill=None, **origin):
@@ -64,6 +66,11 @@ CASES = {
     "no S3": ({"stores": ["local"], "copies": LOCAL}, "protected", "local disk only"),
     "nothing yet": ({"copies": []}, "unprotected", "no good copy in S3 from n1, n2"),
     "damaged": ({"copies": copies(drill=DAMAGED)}, "unprotected", "is damaged"),
+    "only the local copy opens": (
+        {"copies": copies(stores=["s3"], drill=SHUT) + copies(stores=["local"], drill=PASSED_LATER)},
+        "protected",
+        "inconclusive in S3: wrong key",
+    ),
     "no quorum": ({"copies": copies(quorum=False)}, "unprotected", "without quorum"),
     "future": ({"copies": copies(TICK + 9 * HOUR)}, "unprotected", "in the future"),
     "overdue": ({"copies": OLD}, "unprotected", "overdue"),
