@@ -67,11 +67,14 @@ def remember_secret(settings: Settings, values: dict[str, str]) -> None:
     _remember(_secret_memory(settings), values, True)
 
 
+def remember_node_args(settings: Settings, found: NodeArgs, make_state: bool = True) -> None:
+    """Blocking."""
+    _remember(_node_args_memory(settings), {"node": found.node, "flags": found.flags}, make_state)
+
+
 async def _with_node_args(configuration: Configuration, make_state: bool) -> Configuration:
     settings, cluster = configuration.settings, configuration.cluster
     assert cluster
-    # The flags can move the state directory, so they are kept where it is without them.
-    path = settings.state_directory / "node-args.json"
     found, problem = None, ""
     if settings.has_credentials:
         member = "" if "node-name" in settings.sources.own else cluster.member_name
@@ -80,10 +83,10 @@ async def _with_node_args(configuration: Configuration, make_state: bool) -> Con
         except CoordinatorError as error:
             problem = str(error)
     if found:
-        document = {"node": found.node, "flags": found.flags}
-        await asyncio.to_thread(_remember, path, document, make_state)
-    elif (known := await asyncio.to_thread(_recall, path)).keys() == {"node", "flags"}:
-        found = NodeArgs(**known)
+        await asyncio.to_thread(remember_node_args, settings, found, make_state)
+    else:
+        known = await asyncio.to_thread(lambda: _recall(_node_args_memory(settings)))
+        found = NodeArgs(**known) if known.keys() == {"node", "flags"} else None
     if problem:
         outcome = "using them as last seen" if found else "only its files count, so copies may go elsewhere"
         log.warning(f"cannot read the flags of the {settings.distribution} server; {outcome}", error=problem)
@@ -101,6 +104,13 @@ async def _asking(settings: Settings) -> AsyncIterator["KubeApi"]:
             yield api
     except TimeoutError:
         raise UnreachableError("the API server does not answer; check that it runs") from None
+
+
+def _node_args_memory(settings: Settings) -> Path:
+    """Blocking. The flags can move the state directory, so they are kept where it is without them."""
+    if settings.sources.node_args:
+        settings = replace(settings.sources, node_args=None).resolve().settings
+    return settings.state_directory / "node-args.json"
 
 
 def _secret_memory(settings: Settings) -> Path:

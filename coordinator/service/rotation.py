@@ -8,7 +8,12 @@ import structlog
 
 from coordinator.config.settings import Settings
 from coordinator.model.errors import CoordinatorError, UsageError
-from coordinator.service.cluster_settings import ask_for_node_args, ask_for_secret, remember_secret
+from coordinator.service.cluster_settings import (
+    ask_for_node_args,
+    ask_for_secret,
+    remember_node_args,
+    remember_secret,
+)
 from coordinator.service.storage import Storage
 
 log = structlog.get_logger()
@@ -21,7 +26,7 @@ class Rotation:
         self._settings = settings
         self._storage = storage
         self._problem = ""
-        self._flags = settings.sources.node_args
+        self._flags = self._remembered_flags = settings.sources.node_args
         self._running: asyncio.Event | None = None
 
     async def run(self) -> None:
@@ -57,5 +62,8 @@ class Rotation:
         if not current.uses_s3 or current.etcd_s3_config_secret != started.etcd_s3_config_secret:
             raise UsageError("the cluster has turned S3 off or changed its Secret's name; restart to follow")
         await self._storage.configure(current)
+        if self._flags and self._flags != self._remembered_flags:
+            await asyncio.to_thread(remember_node_args, started, self._flags)
+            self._remembered_flags = self._flags
         if secret:
             await asyncio.to_thread(remember_secret, started, secret)

@@ -122,13 +122,17 @@ def test_the_servers_flags_count_even_on_a_wrecked_host(rig, root, node_args):
 
 
 async def test_a_running_service_follows_the_server_to_another_folder(rig, root, node_args):
-    write(Host(root).join(rig).config, rig.minio.settings(rig.bucket, "old"))
+    host = Host(root).join(rig)
+    write(host.config, rig.minio.settings(rig.bucket, "old"))
     node_args("server", "--etcd-s3-folder", "old")
     configuration = await complete(load({"node-name": "n1"}, {}), make_state=True)
     async with open_coordinator(configuration.settings) as coordinator:
         node_args("server", "--etcd-s3-folder", "new")
         name = (await save(coordinator, nodes=["n1"])).snapshots[0].name
     assert (in_bucket(rig, "old"), in_bucket(rig, "new")) == (set(), {name})
+    cut_off_api_server(rig, host)
+    recalled = await complete(load({"node-name": "n1"}, {}), make_state=False)
+    assert recalled.settings.etcd_s3_folder == "new"
 
 
 async def test_the_secret_is_followed_remembered_and_never_shown(rig, root, put_secret, minio_tls, capfd):
