@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from coordinator.etcd import cluster
-from coordinator.model.errors import TransientError
+from coordinator.model.errors import PermanentError, TransientError
 from coordinator.service import upkeep
 from coordinator.service.journal import JournalService
 from tests.faults.helpers import contents, healed, metric, serving, uploads
@@ -177,3 +177,14 @@ async def test_without_quorum_the_journal_piles_up_no_copies(etcd, tmp_path, mon
         with pytest.raises(TransientError, match="quorum"):
             await JournalService(coordinator)._save_base()
         assert await coordinator.storage.local.list() == []
+
+
+@pytest.mark.parametrize("code", ["", "NoSuchBucket"], ids=["a proxy's", "no bucket"])
+async def test_a_404_that_is_not_about_the_object_does_not_pass_for_its_absence(rig, proxy, code):
+    async with coordinator_with(rig.settings(etcd_s3_endpoint=proxy.endpoint)) as coordinator:
+        _, copy = (await save(coordinator, nodes=["n1"])).snapshots
+        proxy.answer(404, code)
+        with pytest.raises(PermanentError, match="HTTP 404"):
+            await coordinator.storage.s3.stat(copy.name)
+        assert (await coordinator.keeper.release(copy.name)).status != "ok"
+        assert (await coordinator.keeper.delete(copy.name)).status != "ok"

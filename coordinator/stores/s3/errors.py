@@ -107,7 +107,9 @@ def _answered(error: boto.ClientError, operation: str) -> tuple[str, _Verdict]:
         return f"{error.operation_name}: {cause}", (kind, "check the AWS role or profile")
     if code in _CODES:
         return cause, _CODES[code]
-    if code == "NoSuchKey" or (status == 404 and operation in ("HeadObject", "GetObject", "DeleteObject")):
+    # A 404 without S3's error document may be a proxy's. Only the answer to a HEAD never has one.
+    absent = operation == "HeadObject" or (operation in ("GetObject", "DeleteObject") and code != str(status))
+    if code == "NoSuchKey" or (status == 404 and absent):
         return cause, (NotFoundError, "'coordinator ls' shows what exists")
     if status == 412:
         return cause, (ExistsError, "another writer changed the object, so try again")

@@ -1,5 +1,6 @@
 """Finding copies: pages of plain ListObjectsV2, then requests only for what the cache lacks."""
 
+import contextlib
 from collections.abc import Callable
 from urllib.parse import unquote_plus
 from xml.parsers import expat
@@ -59,7 +60,10 @@ async def list_copies(objects: Objects, cache: Cache) -> list[Copy]:
 
 async def stat_copy(objects: Objects, cache: Cache, name: str) -> Copy | None:
     await cache.load()
-    head = await objects.head(name)
+    if (head := await objects.head(name)) is None:
+        # Only a GET's answer tells an absent key from an absent bucket or a proxy's 404.
+        with contextlib.suppress(DeniedError):
+            await objects.small(name)
     if not (head and head.size):
         cache.forget([name])
         return None
