@@ -36,7 +36,7 @@ class Heartbeat:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        await asyncio.to_thread(self._url)
+        await asyncio.to_thread(heartbeat_url, self._settings)
         async with background(self._run()):
             yield
             with contextlib.suppress(TimeoutError):
@@ -56,7 +56,7 @@ class Heartbeat:
 
     async def _call(self) -> str:
         try:
-            if not (url := await asyncio.to_thread(self._url)):
+            if not (url := await asyncio.to_thread(heartbeat_url, self._settings)):
                 return ""
             timeout = aiohttp.ClientTimeout(total=CALL_SECONDS)
             async with (
@@ -69,9 +69,11 @@ class Heartbeat:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             return type(error).__name__
 
-    def _url(self) -> str:
-        url = self._settings.secret("heartbeat-url")
-        with contextlib.suppress(ValueError):
-            if not url or ((parts := urlsplit(url)).scheme in ("http", "https") and parts.hostname):
-                return url
-        raise UsageError("heartbeat-url: expected a URL that starts with https:// or http://")
+
+def heartbeat_url(settings: Settings) -> str:
+    """Blocking."""
+    url = settings.secret("heartbeat-url")
+    with contextlib.suppress(ValueError):
+        if not url or ((parts := urlsplit(url)).scheme in ("http", "https") and parts.hostname):
+            return url
+    raise UsageError("heartbeat-url: expected a URL that starts with https:// or http://")

@@ -6,7 +6,7 @@ import socket
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from coordinator.web.credentials import Tokens
+from coordinator.service.credentials import Tokens
 from coordinator.web.problems import problem
 
 OPEN_PATHS = frozenset({"/healthz", "/readyz", "/metrics", "/openapi.json"})

@@ -17,11 +17,11 @@ from coordinator.recovery.identities import load_identities
 from coordinator.runtime.memory import give_memory_back
 from coordinator.runtime.tasks import background, on_stop_signal
 from coordinator.service.core import Coordinator, open_coordinator
+from coordinator.service.credentials import Certificate, Tokens, certificate_of
 from coordinator.service.peers import require_reachable
 from coordinator.service.presence import hold_state_directory
 from coordinator.service.unattended import unattended
 from coordinator.web.access import require_token
-from coordinator.web.credentials import Certificate, Tokens
 from coordinator.web.problems import MAX_BODY_BYTES, report_problems
 from coordinator.web.routes import COORDINATOR, routes
 
@@ -32,7 +32,7 @@ _GIVE_BACK_SECONDS = 60
 
 async def serve(settings: Settings) -> None:
     """Run until SIGTERM or SIGINT. A second signal abandons running rounds at once."""
-    tls = _certificate(settings)
+    tls = certificate_of(settings)
     if settings.identity_file:
         load_identities(settings.identity_file)  # A bad one should stop the start, not spoil the drills.
     signals: asyncio.Queue[None] = asyncio.Queue(2)
@@ -103,14 +103,3 @@ async def _listening(
             yield
     finally:
         await runner.cleanup()
-
-
-def _certificate(settings: Settings) -> Certificate | None:
-    if settings.api_tls_cert is None or settings.api_tls_key is None:
-        if not (settings.listens_on_loopback or settings.api_insecure):
-            raise UsageError(
-                f"api-listen {settings.api_listen} is not on loopback, so the token would travel in "
-                "the clear; set api-tls-cert and api-tls-key, or api-insecure"
-            )
-        return None
-    return Certificate(settings.api_tls_cert, settings.api_tls_key)

@@ -9,8 +9,8 @@ from coordinator.etcd import cluster
 from coordinator.rig.instance import write_config
 from coordinator.service.check import disk
 from coordinator.service.check.tools import check_tools
+from coordinator.service.credentials import Tokens
 from coordinator.web.access import require_token
-from coordinator.web.credentials import Tokens
 from coordinator.web.problems import problem
 from tests.check.helpers import checked, configured, having
 from tests.support.restoring import invoke
@@ -37,6 +37,21 @@ def test_a_sound_setup_passes_and_nothing_is_left_behind(rig, tmp_path):
     ]
     assert {("ok", check) for check in tried} <= by_status
     assert not rig.minio.keys(rig.bucket) and not rig.scratch.exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "check"),
+    [
+        ({"api-listen": "0.0.0.0:9579"}, "certificate"),
+        ({"api-tls-cert": "/absent.crt", "api-tls-key": "/absent.key"}, "certificate"),
+        ({"api-token": "a-secret-used-twice", "api-save-token": "a-secret-used-twice"}, "save token"),
+        ({"heartbeat-url": "monitor/a-secret"}, "heartbeat"),
+    ],
+)
+async def test_what_would_stop_serve_fails_the_check(etcd, tmp_path, settings, check):
+    findings = await checked(etcd.settings() | {"etcd-snapshot-dir": tmp_path / "s"} | settings)
+    assert having(findings, "failed").keys() == {f"serve: {check}"}
+    assert "a-secret" not in str(findings)
 
 
 def test_dead_servers_fail_only_their_own_findings(rig, tmp_path):

@@ -8,7 +8,8 @@ from coordinator.model.errors import UsageError
 from coordinator.rig import network, process
 from coordinator.rig.certificates import Authority
 from coordinator.rig.instance import ApiClient
-from coordinator.web import credentials, server
+from coordinator.service import credentials
+from coordinator.web import server
 from tests.support import wait_until
 from tests.support.services import coordinator_on
 

@@ -24,6 +24,7 @@ from coordinator.service.check.kubernetes import (
 )
 from coordinator.service.check.members import check_members, check_peers
 from coordinator.service.check.schedule import check_schedules
+from coordinator.service.check.serving import check_serving
 from coordinator.service.check.tools import check_tools
 from coordinator.service.storage import open_storage
 
@@ -40,7 +41,8 @@ async def run_checks(configuration: Configuration) -> list[Finding]:
             permissions = group.create_task(_check_kubernetes(configuration, kube))
     s3_findings, place = s3.result()
     built_in = check_built_in(configuration, place)
-    return [*etcd.result(), *s3_findings, *permissions.result(), *schedules, *built_in]
+    serving = await in_thread(check_serving, settings)
+    return [*etcd.result(), *s3_findings, *permissions.result(), *schedules, *serving, *built_in]
 
 
 async def _connect(configuration: Configuration, stack: contextlib.AsyncExitStack) -> KubeApi | Finding:

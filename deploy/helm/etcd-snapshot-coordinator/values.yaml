@@ -21,7 +21,8 @@ host:
 
 # The coordinator's settings by name, such as etcd-s3-bucket. They go into a ConfigMap, so no secrets.
 settings: {}
-# Secret settings, each from a key of an existing Secret. They reach the pod as files. For example:
+# Secret settings, each from a key of an existing Secret. They reach the pod as files. They are
+# etcd-s3-access-key, etcd-s3-secret-key, etcd-s3-session-token, heartbeat-url, and identity (the age key):
 #   etcd-s3-access-key: {name: s3-keys, key: access-key}
 secretSettings: {}
 

@@ -19,16 +19,19 @@ Rights = Literal["all", "save"]
 CERTIFICATE_POLL_SECONDS = 1.0
 
 
+def save_token(settings: Settings, full: str) -> str:
+    """Blocking."""
+    if (token := settings.secret("api-save-token")) and token == full:
+        raise UsageError("api-save-token equals api-token, so it would limit nobody; give it another value")
+    return token
+
+
 class Tokens:
     def __init__(self, settings: Settings) -> None:
         """Blocking."""
         self._settings = settings
         self._full = api_token(settings, create=True)
-        self._save = settings.secret("api-save-token")
-        if self._save == self._full:
-            raise UsageError(
-                "api-save-token equals api-token, so it would limit nobody; give it another value"
-            )
+        self._save = save_token(settings, self._full)
 
     async def rights_of(self, offered: bytes) -> Rights | None:
         if self._settings.api_token_file or self._settings.api_save_token_file:
@@ -89,3 +92,15 @@ class Certificate:
                 f"{describe(error)}; name a PEM certificate and its unencrypted key"
             ) from None
         return context
+
+
+def certificate_of(settings: Settings) -> Certificate | None:
+    """Blocking."""
+    if settings.api_tls_cert is None or settings.api_tls_key is None:
+        if not (settings.listens_on_loopback or settings.api_insecure):
+            raise UsageError(
+                f"api-listen {settings.api_listen} is not on loopback, so the token would travel in "
+                "the clear; set api-tls-cert and api-tls-key, or api-insecure"
+            )
+        return None
+    return Certificate(settings.api_tls_cert, settings.api_tls_key)
