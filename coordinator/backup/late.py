@@ -185,7 +185,11 @@ class LateWork:
         self._outcomes.report(copy, (now() - started).total_seconds(), [])
 
     async def _pass_hold_on(self, source: Copy, s3: Store, name: str) -> None:
+        """It never shortens one that another machine has set in S3 meanwhile."""
         if hold := await self._local.notes.get(Hold, label_of(source.name)):
+            with contextlib.suppress(PermanentError):  # A key with put rights alone.
+                if (theirs := await s3.notes.get(Hold, label_of(name))) and not hold.outlasts(theirs):
+                    return
             await s3.notes.put(label_of(name), hold)
 
     async def _is_deleted(self, s3: Store, intent: Intent) -> bool:

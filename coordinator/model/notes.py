@@ -51,6 +51,9 @@ class Hold(Note):
     def applies(self, now: datetime) -> bool:
         return self.until is None or now < self.until
 
+    def outlasts(self, other: "Hold") -> bool:
+        return other.until is not None and self.applies(other.until)
+
     @property
     def reason(self) -> str:
         return f"held until {format_time(self.until) if self.until else 'released'}"

@@ -31,7 +31,7 @@ async def hold_for_second_thoughts(source: Source, stores: Mapping[StoreKind, St
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 for copy in _worth_holding(await list_with_notes(store), source.copy, store):
-                    if not copy.hold or (copy.hold.until and hold.applies(copy.hold.until)):
+                    if not copy.hold or hold.outlasts(copy.hold):
                         await store.notes.put(label_of(copy.name), hold)
                     held.append(copy.location)
         except (CoordinatorError, TimeoutError) as error:

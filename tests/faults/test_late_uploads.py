@@ -6,6 +6,7 @@ import pytest
 
 from coordinator.model.notes import Hold
 from coordinator.model.reports import HoldRequest
+from coordinator.model.times import now
 from coordinator.stores.noted import list_with_notes
 from tests.faults.helpers import contents, healed, metric, pending, serving, uploads
 from tests.stores.helpers import makes_copy_appear
@@ -98,6 +99,13 @@ async def test_a_hold_that_s3_missed_reaches_the_copy_however_it_got_there(rig, 
     assert await here.late.catch_up()
     [ours] = [copy for copy in await list_with_notes(here.storage.s3) if copy.origin]
     assert ours.hold
+
+
+async def test_a_local_hold_does_not_shorten_one_in_s3(here, owed):
+    await here.storage.local.notes.put(owed, Hold(until=now()))
+    await here.storage.s3.notes.put(owed, Hold())
+    assert await here.late.catch_up()
+    assert await here.storage.s3.notes.get(Hold, owed) == Hold()
 
 
 async def test_an_upload_that_always_fails_takes_turns_with_one_that_failed_more_often(proxy, here, owed):
