@@ -6,7 +6,8 @@ from datetime import timedelta
 from coordinator.journal.shelf import Shelf
 from coordinator.model.copies import Copy
 from coordinator.model.journal_status import JOURNAL_DRILL_LABEL, JournalDrill, JournalReport
-from coordinator.model.windows import needed_bases, windows
+from coordinator.model.moments import Moment
+from coordinator.model.windows import needed_bases, window_for, windows
 from coordinator.stores.base import Store
 
 
@@ -16,9 +17,10 @@ async def report_on(store: Store, copies: Sequence[Copy]) -> JournalReport | Non
     if not segments:
         return None
     found = windows(segments, [copy for copy in copies if copy.store == store.kind])
+    end = window_for(Moment(), found, store.now()).end if found else None
     return JournalReport(
         windows=[window.report() for window in found],
-        lag_seconds=max(0, round((store.now() - found[-1].end).total_seconds(), 3)) if found else None,
+        lag_seconds=max(0, round((store.now() - end).total_seconds(), 3)) if end else None,
         drill=await store.notes.get(JournalDrill, JOURNAL_DRILL_LABEL),
     )
 

@@ -77,6 +77,7 @@ class Shelf:
             except DamagedError as error:
                 if not onward:
                     raise
+                self.damaged.add(segment)
                 damage = error  # An overlapping segment may do.
             except NotFoundError:
                 if (relistings := relistings + 1) > _RELISTINGS:

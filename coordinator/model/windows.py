@@ -131,6 +131,15 @@ def window_for(moment: Moment, known: Sequence[Window], now: datetime) -> Window
     return chosen
 
 
+def windows_before(final: Window, known: Sequence[Window], now: datetime) -> list[Window]:
+    """Oldest first. One that a wrong clock ended in the future counts by its start."""
+
+    def place(window: Window) -> int:
+        return window.span.until if window.end <= now + CLOCK_TOLERANCE else window.span.since
+
+    return sorted((w for w in known if w is not final and place(w) < final.span.until), key=place)
+
+
 def needed_bases(window: Window, now: datetime, retention: timedelta) -> list[Copy]:
     """The one that opens the window, and a few that will in turn, so that it can move on."""
     cutoff = now - retention

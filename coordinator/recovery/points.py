@@ -1,8 +1,8 @@
 """Getting the cluster's state at a moment into a file: a snapshot, rolled on through the journal."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from typing import Any
 
 import structlog
@@ -15,6 +15,7 @@ from coordinator.model.errors import CoordinatorError, DamagedError, NotFoundErr
 from coordinator.model.latest import best_first
 from coordinator.model.moments import Moment, format_exactly, from_milliseconds, to_milliseconds
 from coordinator.model.names import StoreKind
+from coordinator.model.retention import CLOCK_TOLERANCE
 from coordinator.model.times import now
 from coordinator.model.windows import Window, revision_of, window_for, windows
 from coordinator.recovery import loading
@@ -26,6 +27,8 @@ from coordinator.stores.base import Store
 from coordinator.stores.noted import list_with_notes
 
 log = structlog.get_logger()
+
+_USUAL_LAG = timedelta(seconds=60)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,11 @@ class Journal:
             copies = [copy for store in stores.values() for copy in await list_with_notes(store)]
         else:
             copies = [source.copy for source in await find(snapshot, stores) if source.copy and source.store]
+            if not copies:
+                raise UsageError(
+                    f"{snapshot} is a file outside the stores, and the journal needs a stored copy; "
+                    "name the copy from another directory, or by its s3:// URL"
+                )
         segments = await shelf.segments()
         found = windows(segments, copies)
         if found:
@@ -69,13 +77,27 @@ class Journal:
                 "later changes are left out, since a gap or a restore parts them from this snapshot",
                 until=format_exactly(from_milliseconds(self.recorded_until)),
             )
-        if newer := [
-            c.name for c in self.copies if (c.created - window.end).total_seconds() > 60 and not c.damaged
-        ]:
+        if newer := self.taken_after(window.end):
             log.warning(
-                "the journal stopped before this snapshot was taken, which 'latest' would use", name=newer[-1]
+                "the journal stopped before this snapshot was taken, which 'latest' would use",
+                name=newer.name,
             )
         return window, window.span.last
+
+    def taken_after(self, time: datetime) -> Copy | None:
+        """The newest sound snapshot, if it is clearly from after that time."""
+        sound = (
+            c for c in self.copies if c.quorum and not c.damaged and c.created <= now() + CLOCK_TOLERANCE
+        )
+        newest = max(sound, key=lambda copy: copy.created, default=None)
+        return newest if newest and newest.created > time + _USUAL_LAG else None
+
+    async def around_damage(self) -> "Journal | None":
+        """Without the segments that proved damaged, if a snapshot beyond them leads to the same end."""
+        segments = [segment for segment in await self.shelf.segments() if segment not in self.shelf.damaged]
+        rest = windows(segments, self.copies)
+        met = any(not self.shelf.damaged.isdisjoint(window.segments) for window in self.windows)
+        return replace(self, windows=rest) if met and rest and rest[-1].end >= self.windows[-1].end else None
 
     async def load(
         self,

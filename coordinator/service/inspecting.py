@@ -9,10 +9,12 @@ import structlog
 
 from coordinator.config.settings import Settings
 from coordinator.model.errors import NotFoundError, UsageError
-from coordinator.model.moments import Moment
+from coordinator.model.moments import Moment, format_exactly
 from coordinator.model.names import StoreKind
 from coordinator.model.objects import Ref, Selection
+from coordinator.model.times import now
 from coordinator.model.undeleting import deleted_with_namespace, is_lasting
+from coordinator.model.windows import window_for
 from coordinator.recovery.objects import history, views
 from coordinator.recovery.objects.at_rest import AtRest
 from coordinator.recovery.objects.history import Version
@@ -61,8 +63,9 @@ class Inspector:
         return found
 
     async def history(self, selection: Selection, until: Moment | None) -> list[history.Change]:
-        return await history.changes(
-            await Journal.open(self._stores), selection.includes, until, await self._toolkit.keys()
+        journal, keys = await Journal.open(self._stores), await self._toolkit.keys()
+        return await history.despite_damage(
+            journal, lambda sound: history.changes(sound, selection.includes, until, keys)
         )
 
     async def at_rest(self) -> AtRest:
@@ -78,19 +81,20 @@ class Inspector:
         def wanted(ref: Ref) -> bool:
             return selection.includes(ref) or ref.resource == "namespaces"
 
-        journal = None if point else await Journal.open(self._stores)
+        journal = None if point else await self._current_journal()
         versions: dict[Ref, Version | None]
-        if journal and journal.windows:
+        if journal:
+            keys = await self._toolkit.keys()
             async with workspace(self._toolkit.work_directory) as space, draft_in(space.directory) as draft:
-                gone = await history.departures(journal, wanted, at_rest, await self._toolkit.keys(), draft)
+                gone = await history.despite_damage(
+                    journal, lambda sound: history.departures(sound, wanted, at_rest, keys, draft)
+                )
             chosen = {ref for ref in gone if selection.includes(ref)}
             if not selection.items:
                 chosen = _last_accident(selection.namespace, {ref: gone[ref] for ref in chosen})
             versions = {ref: departure.version for ref, departure in gone.items()}
             where = "deleted in the journal"
         else:
-            if point is None:
-                log.warning("there is no journal, so the objects come from the latest snapshot")
             point = point or Point()
             versions = dict(
                 await views.view(
@@ -101,6 +105,21 @@ class Inspector:
         chosen = _one_of_each(selection, chosen, where)
         chosen |= {Ref.of_namespace(ref.namespace) for ref in chosen} & versions.keys()
         return {ref: versions[ref] for ref in chosen}
+
+    async def _current_journal(self) -> Journal | None:
+        """One that stopped long ago would bring back what was deleted then, with the contents of then."""
+        journal = await Journal.open(self._stores)
+        if not journal.windows:
+            log.warning("there is no journal, so the objects come from the latest snapshot")
+            return None
+        end = window_for(Moment(), journal.windows, now()).end
+        if journal.taken_after(end + self._settings.journal_interval):
+            log.warning(
+                "the journal has stopped, so the objects come from the latest snapshot",
+                at=format_exactly(end),
+            )
+            return None
+        return journal
 
 
 def _last_accident(namespace: str, gone: Mapping[Ref, history.Departure]) -> set[Ref]:

@@ -98,6 +98,11 @@ async def test_a_snapshot_of_another_history_is_no_base_though_its_sidecar_fits(
     assert await site.restored_state(last) == truth
 
 
+async def test_a_file_outside_the_stores_is_refused_as_a_base_for_that_reason(site):
+    with pytest.raises(UsageError, match="outside the stores"):
+        await site.restore(2, base=str(snapshot(site)))
+
+
 async def test_a_damaged_or_missing_segment_is_never_stepped_over(site):
     async with site.journaling() as coordinator:
         before, hit, after = [await site.write(coordinator, key) for key in (b"/a", b"/b", b"/c")]

@@ -2,15 +2,18 @@
 
 import random
 from datetime import UTC, datetime, timedelta
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from coordinator.journal.overview import report_on
+from coordinator.journal.shelf import Shelf
 from coordinator.model.copies import Copy
 from coordinator.model.errors import UsageError
 from coordinator.model.moments import Moment, from_milliseconds
 from coordinator.model.segments import MAX_MERGED_BYTES, Segment, Stretch, merges, runs
 from coordinator.model.sidecars import Origin
-from coordinator.model.windows import expired_segments, needed_bases, window_for, windows
+from coordinator.model.windows import expired_segments, needed_bases, window_for, windows, windows_before
 
 MINUTE, HOUR = 60_000, 3_600_000
 STRETCH = Stretch(0, "e", "0", "a")
@@ -91,6 +94,21 @@ def test_only_a_fresh_snapshot_from_within_the_run_is_a_base():
     ]
     assert windows(run, unfit) == []
     assert windows(run, [*unfit, base(15, HOUR)])[0].bases == [base(15, HOUR)]
+
+
+async def test_a_window_that_a_wrong_clock_ended_in_the_future_hides_neither_history_nor_lag(monkeypatch):
+    again, time = HOUR + MINUTE, from_milliseconds(3 * HOUR)
+    segments = [
+        Segment(STRETCH, 10, 20, 0, 25 * HOUR),
+        Segment(Stretch(again, "e", "0", "b"), 30, 40, again, 2 * HOUR),
+    ]
+    copies = [base(10, 0), base(30, again)]
+    present, wrong = known = windows(segments, copies)
+    assert windows_before(present, known, time) == [wrong]
+
+    monkeypatch.setattr(Shelf, "segments", AsyncMock(return_value=segments))
+    store = Mock(kind="s3", now=lambda: time, notes=AsyncMock(**{"get.return_value": None}))
+    assert (await report_on(store, copies)).lag_seconds == 3600
 
 
 def test_after_a_quick_restore_each_history_keeps_its_own_base_and_a_refusal_names_it():

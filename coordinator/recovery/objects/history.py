@@ -1,22 +1,22 @@
 """What the journal saw happen to objects."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import structlog
 
 from coordinator.journal.replay import Replay, replay
-from coordinator.model.errors import PermanentError
+from coordinator.model.errors import DamagedError, PermanentError
 from coordinator.model.moments import Moment, format_exactly, from_milliseconds, to_milliseconds
 from coordinator.model.objects import Ref
 from coordinator.model.stored import is_terminating
 from coordinator.model.times import now
 from coordinator.model.undeleting import When
-from coordinator.model.windows import Window, window_for
+from coordinator.model.windows import Window, window_for, windows_before
 from coordinator.recovery.objects.at_rest import AtRest
 from coordinator.recovery.objects.views import Row, read_objects, row_of
 from coordinator.recovery.outputs import Draft
@@ -25,6 +25,8 @@ from coordinator.runtime.threads import in_thread
 from coordinator.snapfile import mvcc
 
 log = structlog.get_logger()
+
+T = TypeVar("T")
 
 
 class Change(Row):
@@ -51,6 +53,18 @@ class Departure:
     version: Version | None  # From before its deletion began: finalizers and more go after that.
     began: When
     back: When | None = None  # When it was created again. Then `version` is the newest.
+
+
+async def despite_damage(journal: Journal, read: Callable[[Journal], Awaitable[T]]) -> T:
+    """A damaged segment from yesterday must not hide today's deletion."""
+    while True:
+        try:
+            return await read(journal)
+        except DamagedError as error:
+            if (rest := await journal.around_damage()) is None:
+                raise
+            log.warning("changes from a damaged segment to the next snapshot are left out", error=str(error))
+            journal = rest
 
 
 async def changes(
@@ -144,5 +158,5 @@ async def _spans(journal: Journal, until: Moment | None, keys: Sequence[Any]) ->
     final, last = (
         await journal.locate(until, keys) if until else (window_for(Moment(), journal.windows, now()), 0)
     )
-    earlier = [(window, window.span.last) for window in journal.windows if window.end < final.end]
-    return [*earlier, (final, last or final.span.last)]
+    earlier = windows_before(final, journal.windows, now())
+    return [*((window, window.span.last) for window in earlier), (final, last or final.span.last)]
