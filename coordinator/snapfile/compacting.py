@@ -20,9 +20,8 @@ def write_compacted(database: Database, descriptor: int) -> bool:
     if any(flags for bucket in others for _, _, flags in database.items(bucket)):
         return False
     newest: dict[bytes, bytes] = {}
-    entry = mvcc.KeyValue()
     for key, value, _ in database.items(buckets[b"key"]):
-        entry.ParseFromString(value)
+        entry = mvcc.decode(value)
         if mvcc.is_deletion(key):
             newest.pop(entry.key, None)
         elif value:

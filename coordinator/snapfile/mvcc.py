@@ -1,6 +1,7 @@
 """How etcd lays out its history in the bucket `key`."""
 
 import struct
+from collections.abc import Callable
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -47,3 +48,5 @@ def _key_value_class() -> Any:
 
 
 KeyValue = _key_value_class()
+# A new message each time: one that is parsed into again keeps all that it ever held in memory.
+decode: Callable[[bytes], Any] = KeyValue.FromString

@@ -75,7 +75,6 @@ class Roll:
         writer.commit(trailer=False)
 
     def _items(self, revisions: Iterable[Revision], file_revision: int) -> Iterator[Item]:
-        entry = mvcc.KeyValue()
         for number, _, events in revisions:
             items = [
                 (mvcc.revision_key(number, sub) + (mvcc.TOMBSTONE if deleted else b""), data, 0)
@@ -83,8 +82,7 @@ class Roll:
             ]
             if number > file_revision:
                 for _, data in events:
-                    entry.ParseFromString(data)
-                    self._track(entry)
+                    self._track(mvcc.decode(data))
                 yield from items
             elif number == self._last and not {item[:2] for item in items}.issuperset(self._last_entries):
                 raise UnfitBaseError(

@@ -70,13 +70,13 @@ def _read_history(
 ) -> tuple[int, int, list[str]]:
     live: set[int] = set()  # Hashes, since the keys themselves could take gigabytes.
     bootstrap: set[bytes] = set()
-    revision, entry = 0, mvcc.KeyValue()
+    revision = 0
     for key, value, flags in items:
         if stop.is_set():
             raise InterruptedError
         revision = mvcc.main_revision(key)
         try:
-            entry.ParseFromString(value)
+            entry = mvcc.decode(value)
         except DecodeError:
             raise damaged(f"revision {revision} cannot be decoded") from None
         name = entry.key

@@ -73,10 +73,9 @@ async def changes(
     found: dict[tuple[Ref, int, str, bytes], Change] = {}
 
     def collect(revisions: Replay) -> None:
-        entry = mvcc.KeyValue()
         for number, seen, events in revisions:
             for deleted, data in events:
-                entry.ParseFromString(data)
+                entry = mvcc.decode(data)
                 if wanted(ref := Ref.of_key(entry.key)):
                     value = entry.value
                     live: Literal["created", "changed"] = "created" if entry.version == 1 else "changed"
@@ -112,10 +111,9 @@ async def departures(
             known.version, known.back = version, known.back or when
 
     def follow(revisions: Replay, present: dict[Ref, Version], leaving: set[Ref]) -> None:
-        entry = mvcc.KeyValue()
         for number, seen, events in revisions:
             for deleted, data in events:
-                entry.ParseFromString(data)
+                entry = mvcc.decode(data)
                 if not wanted(ref := Ref.of_key(entry.key)):
                     continue
                 version = None if deleted else Version.of(entry)

@@ -69,10 +69,10 @@ def row_of(ref: Ref) -> dict[str, Any]:
 def read_objects(draft: Draft, wanted: Callable[[Ref], bool], take: Callable[[Any], T]) -> dict[Ref, T]:
     """`take` gets each version's KeyValue, and the last one's result stays. Blocking."""
     found: dict[Ref, T] = {}
-    database, entry = Database(draft.descriptor), mvcc.KeyValue()
+    database = Database(draft.descriptor)
     bucket = database.bucket(b"key")
     for key, value, _ in database.items(bucket) if bucket else ():
-        entry.ParseFromString(value)
+        entry = mvcc.decode(value)
         if value and wanted(ref := Ref.of_key(entry.key)):
             if mvcc.is_deletion(key):
                 found.pop(ref, None)
