@@ -15,9 +15,10 @@ pytestmark = [pytest.mark.endurance, pytest.mark.timeout(600)]
 KEY = b"/registry/secrets/shop/x"
 VALUE, COUNT = bytes(100_000), 1200
 
-MEASURED = r"""
-import atexit, re
-atexit.register(lambda: print(re.search(r"VmHWM:\s*(\d+)", open("/proc/self/status").read())[1]))
+MEASURED = """
+import atexit, os
+from benchmarks.measure import MB, peak_megabytes
+atexit.register(lambda: print(round(peak_megabytes(os.getpid()) * MB)))
 """
 COMMAND = "from coordinator.__main__ import run; run()"
 # The part of undelete that needs no API server.
@@ -40,7 +41,7 @@ asyncio.run(main(loaded(json.loads(sys.argv[1]))))
 
 
 def peak_of(program, *arguments):
-    return int(run([sys.executable, "-c", MEASURED + program, *arguments]).stdout.split()[-1]) * 1024
+    return int(run([sys.executable, "-c", MEASURED + program, *arguments]).stdout.split()[-1])
 
 
 def peaks(site):
@@ -74,5 +75,4 @@ async def test_memory_does_not_grow_with_the_values_that_are_read(site):
         await asyncio.to_thread(fill, site)  # As much again, so that a restore sheds the history.
         await site.caught_up(coordinator)
     grown = {name: peak - small[name] for name, peak in peaks(site).items()}
-    print(grown)
     assert {name: more for name, more in grown.items() if more > len(VALUE) * COUNT / 2} == {}
