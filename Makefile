@@ -10,7 +10,7 @@ PROMTOOL := $(abspath $(VENV))/promtool/usr/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 UV := $(or $(shell command -v uv),$(BIN)/uv)
 
-.PHONY: help demo servers test test-endurance test-browser test-alerts test-etcd-3.5 soak bench lint lint-containers lock docs
+.PHONY: help demo servers test test-endurance test-browser test-alerts test-etcd-3.5 test-released soak bench lint lint-containers lock docs
 
 help:
 	@echo "make demo             real servers and a short tour (ARGS: --once, --scope node)"
@@ -19,7 +19,8 @@ help:
 	@echo "make test-browser     the status page in Chromium, which must be on PATH"
 	@echo "make test-alerts      the alert rules in Debian's promtool (needs apt)"
 	@echo "make test-etcd-3.5    the etcd-facing tests on Debian's etcd 3.5 (needs apt)"
-	@echo "make soak             30 minutes of random faults (ARGS: --minutes, --seed, --bug)"
+	@echo "make test-released    the present code against the released commit (needs the git history)"
+	@echo "make soak             30 minutes of random faults (ARGS: --minutes, --seed, --bug, --script)"
 	@echo "make bench            benchmarks"
 	@echo "make lint             ruff, mypy and import-linter"
 	@echo "make lint-containers  compose.yaml and the Dockerfiles"
@@ -36,13 +37,17 @@ servers: $(READY)
 	$(BIN)/python -c 'from coordinator.rig import binaries; binaries.fetch(tools=True)'
 
 test: servers
-	$(PYTEST) -m 'not endurance and not browser and not promtool' $(ARGS)
+	$(PYTEST) -m 'not endurance and not browser and not promtool and not released' $(ARGS)
 
 test-endurance: servers
 	$(PYTEST) -m endurance $(ARGS)
 
 test-browser: servers
 	$(PYTEST) -m browser $(ARGS)
+
+# The tests of one file share what takes long to make, so each file stays on one worker.
+test-released: servers
+	$(PYTEST) --dist=loadfile -m released tests/released $(ARGS)
 
 test-etcd-3.5: servers $(ETCD_35)/etcdutl
 	COORDINATOR_RIG_BIN=$(ETCD_35) $(PYTEST) -m etcd_versions $(ARGS)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import journal, listing, restore, save, scale
+from benchmarks import journal, listing, released, restore, save, scale
 from benchmarks.measure import Options
 from benchmarks.report import Report, machine
 from coordinator.model.errors import CoordinatorError
@@ -21,7 +21,10 @@ BENCHMARKS: dict[str, Callable[[Options, Path], Report]] = {
     "listing": listing.run,
     "restore": restore.run,
     "journal": journal.run,
+    "released": released.run,
 }
+# It needs the git history, and runs only when it is named.
+BY_DEFAULT = [name for name in BENCHMARKS if name != "released"]
 
 
 @click.command()
@@ -29,8 +32,7 @@ BENCHMARKS: dict[str, Callable[[Options, Path], Report]] = {
 @click.option(
     "--megabytes",
     type=click.IntRange(1, 1500),  # etcd's default quota is 2 GiB.
-    default=300,
-    show_default=True,
+    show_default=f"300, and {released.MEGABYTES} for released",
     help="The size of etcd's database, except for scale. The targets are set for the default.",
 )
 @click.option(
@@ -49,19 +51,26 @@ BENCHMARKS: dict[str, Callable[[Options, Path], Report]] = {
     show_default=True,
     help="The copies in the bucket, for listing. The targets are set for the default.",
 )
-@click.option("--runs", type=click.IntRange(1), default=5, show_default=True, help="Timed runs of each case.")
-def main(names: tuple[str, ...], megabytes: int, sizes: tuple[int, ...], copies: int, runs: int) -> None:
-    """Run the named benchmarks, or all of them."""
+@click.option(
+    "--runs",
+    type=click.IntRange(1),
+    show_default=f"5, and {released.RUNS} for released",
+    help="Timed runs of each case.",
+)
+def main(
+    names: tuple[str, ...], megabytes: int | None, sizes: tuple[int, ...], copies: int, runs: int | None
+) -> None:
+    """Run the named benchmarks, or all but released."""
     forget_aws_settings()  # The baselines' clients run in this process.
     click.echo(machine())
     met = True
-    for name in dict.fromkeys(names or BENCHMARKS):
+    for name in dict.fromkeys(names or BY_DEFAULT):
+        usual_size, usual_runs = (released.MEGABYTES, released.RUNS) if name == "released" else (300, 5)
+        options = Options(megabytes or usual_size, runs or usual_runs, copies, sorted(set(sizes)))
         load_before = os.getloadavg()[0]
         try:
             with tempfile.TemporaryDirectory(prefix=f"coordinator-bench-{name}-") as directory:
-                report = BENCHMARKS[name](
-                    Options(megabytes, runs, copies, sorted(set(sizes))), Path(directory)
-                )
+                report = BENCHMARKS[name](options, Path(directory))
         except CoordinatorError as error:
             click.echo(f"{name}: {error}", err=True)
             sys.exit(2)

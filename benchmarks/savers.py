@@ -16,6 +16,7 @@ from benchmarks.measure import Case, InvalidRunError
 from coordinator.etcd.channels import Credentials
 from coordinator.rig.cluster import Rig
 from coordinator.rig.network import Reply
+from tests.released.versions import PRESENT, Version, VersionedInstance
 
 ZIP_LEVEL = 5
 TIMEOUT = 1800
@@ -94,17 +95,29 @@ class Baseline:
 
 
 class Service:
-    """A coordinator with its catalog on. It has a node and a bucket to itself, so two do not interfere."""
+    """A coordinator with its catalog on. Its directories and bucket are its own, so two do not interfere."""
 
-    def __init__(self, rig: Rig, node: str, size: int, *, compress: bool) -> None:
+    def __init__(
+        self, rig: Rig, node: str, size: int, *, compress: bool, version: Version = PRESENT, **more: Any
+    ) -> None:
         self._rig = rig
         self._size = size
         self._compress = compress
-        self._directory = rig.snapshot_dir(node)
         self._bucket = rig.minio.create_bucket()
-        self.instance = rig.serve(
-            node, catalog="on", etcd_s3_bucket=self._bucket, etcd_snapshot_compress=compress
+        home = rig.scratch / self._bucket
+        self._directory = home / "snapshots"
+        settings = rig.settings(
+            node,
+            catalog="on",
+            etcd_s3_bucket=self._bucket,
+            etcd_snapshot_compress=compress,
+            etcd_snapshot_dir=self._directory,
+            state_dir=home / "state",
+            **more,
         )
+        self.instance = VersionedInstance(version, home, settings)
+        rig.instances.append(self.instance)
+        self.instance.start()
         self.stored = 0  # The size of the last copy.
 
     def case(self, name: str, nodes: Sequence[str]) -> Case:

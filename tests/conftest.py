@@ -1,6 +1,7 @@
 """Real servers for every test. Each starts when first asked for, once per pytest worker."""
 
 import os
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -82,7 +83,7 @@ def make_rig(tmp_path_factory):
     with ExitStack() as stack:
 
         def make(**options):
-            rig = stack.enter_context(Rig(tmp_path_factory.mktemp("private-rig"), **options))
+            rig = stack.enter_context(Rig(_directory(stack, tmp_path_factory, "private-rig"), **options))
             stack.callback(_end_instances, rig)
             return rig
 
@@ -99,7 +100,21 @@ def private_rig(make_rig):
 def make_etcd(tmp_path_factory):
     """Starts etcd clusters for this test alone, with EtcdCluster's options."""
     with ExitStack() as stack:
-        yield lambda **options: stack.enter_context(EtcdCluster(tmp_path_factory.mktemp("etcd"), **options))
+        yield lambda **options: stack.enter_context(
+            EtcdCluster(_directory(stack, tmp_path_factory, "etcd"), **options)
+        )
+
+
+def _directory(stack, tmp_path_factory, name):
+    """For servers that the stack stops. Their logs stay, but not the 128 MB that each member preallocates."""
+    directory = tmp_path_factory.mktemp(name)
+
+    @stack.callback
+    def remove_write_ahead_logs():
+        for wal in list(directory.glob("**/member/wal")):
+            shutil.rmtree(wal, ignore_errors=True)
+
+    return directory
 
 
 def _end_instances(rig):

@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Sequence
 
 import pyrage
 
-from coordinator.backup.space import append_if_room
+from coordinator.backup.spare_spools import SpareDirectory
+from coordinator.backup.spool_writer import SpoolWriter
 from coordinator.config.recipients import parse_recipient
 from coordinator.model import names
 from coordinator.model.errors import CoordinatorError, PermanentError, describe
 from coordinator.runtime.feed import Feed
 from coordinator.runtime.tasks import background
-from coordinator.runtime.threads import in_thread
 from coordinator.stores.local import LocalStore
 from coordinator.stores.spool import Spool
 
@@ -30,12 +30,18 @@ class Encryption:
         return names.snapshot_of(name) + (names.AGE_SUFFIX if self.on else "")
 
     @contextlib.asynccontextmanager
-    async def for_s3(self, plain: Spool) -> AsyncIterator[Spool]:
-        """A spool that is sealed only after `plain` is, and fails if that does."""
+    async def for_s3(self, plain: Spool, place: SpareDirectory | None = None) -> AsyncIterator[Spool]:
+        """A spool that is sealed only after `plain` is, and fails if that does.
+
+        It lies in the snapshot directory, unless another `place` is given.
+        """
         if not self.on:
             yield plain
             return
-        async with self._local.open_spool() as encrypted, background(self._encrypt(plain, encrypted)):
+        async with (
+            (place or self._local).open_spool() as encrypted,
+            background(self._encrypt(plain, encrypted)),
+        ):
             yield encrypted
 
     async def _encrypt(self, plain: Spool, encrypted: Spool) -> None:
@@ -44,8 +50,9 @@ class Encryption:
             try:
                 pyrage.encrypt_io(feed, output, self._recipients)
                 output.drain()
+                output.writer.flush()
             except Exception as error:  # It turns our own errors into text, so those are kept aside.
-                raise feed.error or output.error or error from None
+                raise feed.error or output.writer.error or error from None
             return output.digest.hexdigest()
 
         try:
@@ -53,16 +60,16 @@ class Encryption:
         except CoordinatorError as error:
             encrypted.fail(error)
         except Exception as error:
+            place = encrypted.file.disk.directory
             encrypted.fail(
-                PermanentError(f"encrypt the snapshot: {describe(error)}; check etcd-snapshot-dir's disk")
+                PermanentError(f"encrypt the snapshot: {describe(error)}; check the disk of {place}")
             )
 
 
 class _Output:
     def __init__(self, spool: Spool) -> None:
         self.digest = hashlib.sha256()
-        self.error: Exception | None = None
-        self._spool = spool
+        self.writer = SpoolWriter(spool)
         self._pending = bytearray()
 
     def write(self, data: bytes) -> int:
@@ -77,17 +84,13 @@ class _Output:
     def drain(self) -> None:
         data, self._pending = bytes(self._pending), bytearray()
         self.digest.update(data)
-        try:
-            append_if_room(self._spool, data)
-        except Exception as error:
-            self.error = error
-            raise
+        self.writer.write(data)
 
 
 async def _follow(spool: Spool) -> AsyncIterator[bytes]:
     offset = 0
     while (size := await spool.grown_to(offset + _CHUNK)) > offset:
-        chunk = await in_thread(spool.read, offset, min(_CHUNK, size - offset))
+        chunk = await spool.file.run(spool.read, offset, min(_CHUNK, size - offset))
         if not chunk:
             raise PermanentError("the local copy shrank while it was encrypted; check its disk")
         offset += len(chunk)

@@ -1,6 +1,5 @@
 """Choosing the second in a snapshot's name, so that no two saves of a node share one."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -12,7 +11,9 @@ import structlog
 
 from coordinator.model.errors import describe
 from coordinator.model.names import with_time
+from coordinator.runtime.checkpoints import checkpoint
 from coordinator.runtime.files import locked
+from coordinator.stores.disks import DiskHungError, disk_at
 from coordinator.stores.naming import checked_time
 
 log = structlog.get_logger()
@@ -24,33 +25,51 @@ _MEMORY_SECONDS = 600  # Covers a clock that steps back; beyond that, the stores
 class NameClaims:
     def __init__(self, state_directory: Path) -> None:
         self._path = state_directory / "names.json"
+        self._disk = disk_at(state_directory)
         self._lock = threading.Lock()
         self._claimed: set[tuple[str, int]] = set()
 
     async def after(self, name: str, node: str) -> str:
         """The same name at the next free second."""
         taken = int(checked_time(name).timestamp())
-        return with_time(name, await asyncio.to_thread(self.claim, node, taken + 1))
+        return with_time(name, await self.next_free(node, taken + 1))
+
+    async def next_free(self, node: str, now: int) -> int:
+        """Claim the first free second from `now` on; in memory alone if the state directory hangs."""
+        try:
+            return await self._disk.run_briefly(self.claim, node, now)
+        except DiskHungError as error:
+            log.warning("cannot use the state directory", path=str(self._path), error=str(error))
+            return self._choose(node, now, set(), lambda _: False)[0]
 
     def claim(self, node: str, now: int, is_taken: Callable[[int], bool] = lambda _: False) -> int:
         """The first free second from `now` on. Blocking."""
-        with self._lock, contextlib.ExitStack() as stack:
-            descriptor = None
+        with contextlib.ExitStack() as stack:
+            descriptor, stored = None, set()
             try:
                 descriptor = stack.enter_context(locked(self._path))
-                self._claimed |= _decode(os.pread(descriptor, 1 << 20, 0))
+                stored = _decode(os.pread(descriptor, 1 << 20, 0))
             except OSError as error:  # No reason to go without a backup: the stores never overwrite.
                 log.warning("cannot use the state directory", path=str(self._path), error=describe(error))
-            self._claimed = {claim for claim in self._claimed if claim[1] >= now - _MEMORY_SECONDS}
+            checkpoint()
+            second, claimed = self._choose(node, now, stored, is_taken)
+            if descriptor is not None:
+                content = json.dumps({"version": FORMAT_VERSION, "claimed": claimed}).encode()
+                with contextlib.suppress(OSError):
+                    os.ftruncate(descriptor, os.pwrite(descriptor, content, 0))
+            return second
+
+    def _choose(
+        self, node: str, now: int, stored: set[tuple[str, int]], is_taken: Callable[[int], bool]
+    ) -> tuple[int, list[tuple[str, int]]]:
+        """Return the second, and all claims that are still worth remembering."""
+        with self._lock:
+            self._claimed = {claim for claim in self._claimed | stored if claim[1] >= now - _MEMORY_SECONDS}
             second = now
             while (node, second) in self._claimed or is_taken(second):
                 second += 1
             self._claimed.add((node, second))
-            if descriptor is not None:
-                content = json.dumps({"version": FORMAT_VERSION, "claimed": sorted(self._claimed)}).encode()
-                with contextlib.suppress(OSError):
-                    os.ftruncate(descriptor, os.pwrite(descriptor, content, 0))
-            return second
+            return second, sorted(self._claimed)
 
 
 def _decode(content: bytes) -> set[tuple[str, int]]:

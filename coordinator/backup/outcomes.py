@@ -7,17 +7,24 @@ import structlog
 from coordinator.catalog.queue import Receipt
 from coordinator.catalog.writer import Catalog
 from coordinator.model.copies import Copy, Failure
+from coordinator.model.notes import label_of
 from coordinator.model.rounds import CatalogState, CopyResult
 
 log = structlog.get_logger()
+
+_REMEMBERED_SUSPECTS = 1000
 
 
 class Outcomes:
     def __init__(self, catalog: Catalog | None, observe: Callable[[CopyResult], None]) -> None:
         self.catalog = catalog
         self._observe = observe
+        self._suspects: dict[str, str] = {}  # Reasons by label, for a late upload of the same snapshot.
 
-    def report(self, outcome: Copy | Failure, seconds: float, receipts: list[Receipt]) -> CopyResult:
+    def report(
+        self, outcome: Copy | Failure, seconds: float, receipts: list[Receipt], *, compared: bool = True
+    ) -> CopyResult:
+        """Report a copy or a failure. A copy that is not yet `compared` reaches the metrics by `confirm`."""
         copy, error = (outcome, None) if isinstance(outcome, Copy) else (outcome.copy, outcome.message)
         result = CopyResult(
             name=copy.name,
@@ -29,6 +36,7 @@ class Outcomes:
             error=error,
             quorum=copy.quorum,
             seconds=round(seconds, 3),
+            suspect=None if error else self.why_suspect(copy),
         )
         if error:
             log.error("snapshot failed", name=copy.name, store=copy.store, error=error)
@@ -38,10 +46,26 @@ class Outcomes:
             )
         else:
             log.info("snapshot saved", name=copy.name, store=copy.store, size=copy.size)
-        self._observe(result)
+        if error:
+            self._observe(result)
+        elif compared:
+            self.confirm(result)
         if catalog := self.catalog:
             receipts.append(catalog.stored(outcome) if isinstance(outcome, Copy) else catalog.failed(outcome))
         return result
+
+    def confirm(self, copy: CopyResult) -> None:
+        """Count a stored copy as a success, unless it is suspect."""
+        if copy.suspect:
+            log.error("snapshot is suspect", name=copy.name, store=copy.store, reason=copy.suspect)
+            self._suspects[label_of(copy.name)] = copy.suspect
+            if len(self._suspects) > _REMEMBERED_SUSPECTS:
+                del self._suspects[next(iter(self._suspects))]
+        else:
+            self._observe(copy)
+
+    def why_suspect(self, copy: Copy) -> str | None:
+        return copy.suspicion.reason if copy.suspicion else self._suspects.get(label_of(copy.name))
 
     async def catalog_state(self, receipts: list[Receipt]) -> CatalogState:
         if self.catalog is None:

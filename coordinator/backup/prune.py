@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 import structlog
 
@@ -9,13 +10,17 @@ from coordinator.backup.outcomes import Outcomes
 from coordinator.backup.removal import Remover
 from coordinator.catalog.queue import Receipt
 from coordinator.model.copies import Copy
-from coordinator.model.errors import CoordinatorError, TransientError
+from coordinator.model.errors import CoordinatorError, PermanentError, TransientError
+from coordinator.model.former import plan_former
+from coordinator.model.histories import HistoryStart
+from coordinator.model.identity import same_snapshot
 from coordinator.model.names import StoreKind
 from coordinator.model.notes import Hold, label_of
 from coordinator.model.ownership import Cluster
 from coordinator.model.reports import PruneRequest, Report, verdict_on
 from coordinator.model.retention import Plan, Policy, Situation, plan
 from coordinator.stores.base import Store
+from coordinator.stores.history_notes import starts_in
 from coordinator.stores.noted import hold_clock, list_with_notes
 
 log = structlog.get_logger()
@@ -23,25 +28,57 @@ log = structlog.get_logger()
 Needed = Callable[[Store, Sequence[Copy]], Awaitable[dict[str, str]]]  # Why others need a copy, by its name.
 
 
+Decide = Callable[[Sequence[Copy], Policy, Situation], Plan]
+
+
 class Pruner:
     def __init__(
-        self, remover: Remover, outcomes: Outcomes, policies: Mapping[StoreKind, Policy], needed: Needed
+        self,
+        remover: Remover,
+        outcomes: Outcomes,
+        policies: Mapping[StoreKind, Policy],
+        needed: Needed,
+        confirm: Callable[[Cluster], Awaitable[Cluster]] | None = None,
     ) -> None:
+        """`confirm` asks a member with quorum who the cluster is now."""
+        # Writes the notes that a store still lacks, or raises: an unmarked suspect copy would count as good.
+        self.flush_notes: Callable[[StoreKind], Awaitable[None]] | None = None
         self._remover = remover
         self._outcomes = outcomes
         self._policies = policies
         self._needed = needed
+        self._confirm = confirm
 
     async def prune(
-        self, request: PruneRequest, cluster: Cluster, stores: Collection[StoreKind], just_saved: str = ""
+        self,
+        request: PruneRequest,
+        cluster: Cluster,
+        stores: Collection[StoreKind],
+        just_saved: str = "",
+        decide: Decide = plan,
     ) -> Report:
         """`just_saved` is the scheduled round that this follows; without one, somebody asked for it."""
         receipts: list[Receipt] = []
 
         async def prune_store(store: Store) -> Report:
             try:
-                planned = await self._plan(store, request, cluster, just_saved)
-                return await self._follow(planned, store, request, receipts, asked=not just_saved)
+                copies, situation = await self._look(store, request, cluster, just_saved)
+                if request.former:
+                    planned = await asyncio.to_thread(plan_former, copies, situation)
+                else:
+                    planned = await asyncio.to_thread(decide, copies, self._policies[store.kind], situation)
+                unnoted = False
+                try:
+                    await self._note_start(store, planned, request)
+                except PermanentError:  # A full disk must not stop the pruning that would free it.
+                    planned, unnoted = _sparing_start(planned), True
+                report = await self._follow(planned, store, request, receipts, asked=not just_saved)
+                if unnoted:
+                    try:
+                        await self._note_start(store, planned, request)
+                    except CoordinatorError as error:
+                        report.errors.append(f"cannot note where the present history began: {error}")
+                return report
             except CoordinatorError as error:
                 log.warning(
                     "nothing is pruned from a store that cannot be read", store=store.kind, error=str(error)
@@ -54,20 +91,45 @@ class Pruner:
         report.catalog = await self._outcomes.catalog_state(receipts)
         return report
 
-    async def _plan(self, store: Store, request: PruneRequest, cluster: Cluster, just_saved: str) -> Plan:
+    async def _look(
+        self, store: Store, request: PruneRequest, cluster: Cluster, just_saved: str
+    ) -> tuple[list[Copy], Situation]:
         if store.kind == "s3" and not cluster.etcd_id:
             raise TransientError("etcd does not answer, so this cluster's copies cannot be told from others'")
+        if self.flush_notes:
+            await self.flush_notes(store.kind)
         stores = self._remover.stores
+        local = stores["local"]
         copies = await list_with_notes(store, stores.values())
-        pinned = await self._needed(store, copies) | {
-            copy.name: copy.hold.reason for copy in copies if copy.hold
-        }
-        if store.kind == "s3" and (local_holds := await stores["local"].notes.all(Hold)):
-            time = hold_clock(stores.values())
-            holds = ((copy.name, local_holds.get(label_of(copy.name))) for copy in copies)
-            pinned |= {name: hold.reason for name, hold in holds if hold and hold.applies(time)}
-        situation = Situation(store.now(), cluster, request.prefix, just_saved, pinned)
-        return await asyncio.to_thread(plan, copies, self._policies[store.kind], situation)
+        starts = await starts_in(store)
+        # The journal of a history that is given up needs no base.
+        pinned = {} if request.former else await self._needed(store, copies)
+        pinned |= {copy.name: copy.hold.reason for copy in copies if copy.hold}
+        elsewhere: list[Copy] = []
+        if store is not local:
+            try:
+                local_holds, time = await local.notes.all(Hold), hold_clock(stores.values())
+            except CoordinatorError as error:
+                raise TransientError(f"local holds cover its copies, and cannot be read: {error}") from error
+            elsewhere, starts = await local.list(), starts + await starts_in(local)
+            holds = {label: hold for label, hold in local_holds.items() if hold.applies(time)}
+            pinned |= await asyncio.to_thread(_held_locally, copies, elsewhere, holds)
+
+        if self._confirm:
+            cluster = await self._confirm(cluster)
+        if request.former and not cluster.revision:
+            raise TransientError(
+                "no etcd member answers with quorum, so the present history cannot be told from former ones; "
+                "repair etcd first, or name the copies to 'coordinator delete'"
+            )
+        situation = Situation(store.now(), cluster, request.prefix, just_saved, pinned, starts, elsewhere)
+        return copies, situation
+
+    async def _note_start(self, store: Store, planned: Plan, request: PruneRequest) -> None:
+        """Write down where the present history began, before the copies that show it are removed."""
+        start = None if request.dry_run else planned.start
+        if start and await store.notes.get(HistoryStart, start.label) != start:
+            await store.notes.put(start.label, start)
 
     async def _follow(
         self, planned: Plan, store: Store, request: PruneRequest, receipts: list[Receipt], *, asked: bool
@@ -83,8 +145,29 @@ class Pruner:
                     await self._remover.mark_deleted(store, (copy.name for copy, _ in doomed))
                 except CoordinatorError as error:
                     report.warnings.append(f"a late upload could bring a pruned copy back: {error}")
-            report.copies = await self._remover.remove(store, doomed, receipts)
+            report.copies = await self._remover.remove(store, doomed, receipts, report.warnings)
         report.copies += [verdict_on(d.copy, "kept", d.reason) for d in planned.decisions if d.keep]
         order = {decision.copy.name: index for index, decision in enumerate(planned.decisions)}
         report.copies.sort(key=lambda verdict: order[verdict.name])
         return report
+
+
+def _held_locally(copies: Sequence[Copy], local: Sequence[Copy], holds: Mapping[str, Hold]) -> dict[str, str]:
+    """Why a local hold keeps an S3 copy: it has the held name, or is the held snapshot under a later one."""
+    held = [(mine, hold) for mine in local if (hold := holds.get(label_of(mine.name)))]
+    renamed = {copy.name: hold.reason for mine, hold in held for copy in copies if same_snapshot(mine, copy)}
+    return renamed | {copy.name: hold.reason for copy in copies if (hold := holds.get(label_of(copy.name)))}
+
+
+def _sparing_start(planned: Plan) -> Plan:
+    """Keep the round that shows where the present history began."""
+    decisions = [
+        replace(decision, keep=True, reason="it shows where the present history began")
+        if not decision.keep
+        and (origin := decision.copy.origin)
+        and planned.start
+        and origin.round == planned.start.round
+        else decision
+        for decision in planned.decisions
+    ]
+    return replace(planned, decisions=decisions)

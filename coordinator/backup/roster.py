@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from coordinator.etcd.cluster import EtcdCluster, LearnerError
 from coordinator.etcd.members import Member, Membership
@@ -23,8 +23,16 @@ class Roster:
 
     @property
     def cluster(self) -> Cluster:
-        etcd_id = self.membership.cluster_id if isinstance(self.membership, Membership) else ""
-        return Cluster(etcd_id, self.facts.uid, frozenset(self.members))
+        known = self.membership if isinstance(self.membership, Membership) else Membership("", ())
+        uid = self.uid_given(known.uid)
+        return Cluster(known.cluster_id, uid or "", frozenset(self.members), uid_absent=uid == "")
+
+    def uid_given(self, in_etcd: str | None) -> str | None:
+        """The cluster's UID, given what etcd holds. Empty if there is none, and None if that is not known.
+
+        The API server counts only if it has just answered: what it said before may be from before a wipe.
+        """
+        return in_etcd or (self.facts.uid if self.facts.uid_is_current else in_etcd)
 
 
 class Rosters:
@@ -45,6 +53,15 @@ class Rosters:
             self._member_here = await self._etcd.member_on_this_host() or self._member_here
             return self._roster(membership, facts)
         return roster
+
+    async def confirmed(self, cluster: Cluster) -> Cluster:
+        """The cluster with its revision and UID from a member with quorum, if one answers at once."""
+        try:
+            etcd_id, revision, in_etcd = await self._etcd.position()
+        except CoordinatorError:
+            return cluster
+        uid = self.last_seen().uid_given(in_etcd)
+        return replace(cluster, etcd_id=etcd_id, uid=uid or "", uid_absent=uid == "", revision=revision)
 
     def last_seen(self) -> Roster:
         """For those who cannot wait for an answer."""

@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from coordinator.backup.lanes import MAX_WAITING, Lane
 from coordinator.backup.outcomes import Outcomes
@@ -14,13 +14,32 @@ from coordinator.catalog.queue import Receipt
 from coordinator.etcd.members import Member, Membership
 from coordinator.model import names
 from coordinator.model.copies import Copy, Failure
-from coordinator.model.errors import BusyError, CoordinatorError, NothingToSaveError, UsageError
-from coordinator.model.rounds import Progress, Round, SaveRequest
+from coordinator.model.errors import (
+    BusyError,
+    CoordinatorError,
+    NothingToSaveError,
+    TransientError,
+    UsageError,
+)
+from coordinator.model.rounds import CopyResult, Progress, Round, SaveRequest
 from coordinator.model.sidecars import Origin, Stamp
 from coordinator.runtime.interrupts import AbandonedError
 
 # Has the instance on a member's node do its part of a round, and gives that part when it has ended.
 AskPeer = Callable[[Member, SaveRequest, Progress], Awaitable[Round]]
+
+MAX_SCHEDULED_UPLOADS = 3  # For each member. Each holds memory, descriptors and a spool file.
+
+
+@dataclass
+class RoundState:
+    """How far a round has come, for the comparison that runs beside it."""
+
+    roster: Roster | None = None
+    own_copies: list[CopyResult] = field(default_factory=list)  # Without those of the peers.
+    changed: asyncio.Event = field(default_factory=asyncio.Event)  # Set at each outcome, and at the end.
+    stored_locally: asyncio.Event = field(default_factory=asyncio.Event)  # Each local copy is made or failed.
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class RoundRunner:
@@ -32,7 +51,11 @@ class RoundRunner:
         *,
         ask_peer: AskPeer,
         token_hash: Callable[[], Awaitable[str]],
+        refresh_settings: Callable[[Round], Awaitable[None]] = lambda _: asyncio.sleep(0),
     ) -> None:
+        self.streams = 0  # Saves that have not yet made their local copy.
+        self._refresh_settings = refresh_settings
+        self._scheduled_uploads: Counter[int] = Counter()
         self._rosters = rosters
         self._saver = saver
         self._outcomes = outcomes
@@ -40,26 +63,46 @@ class RoundRunner:
         self._token_hash = token_hash
         self._lanes: dict[int, Lane] = defaultdict(Lane)
 
-    async def run(self, round_: Round, request: SaveRequest, on_admitted: Callable[[], None]) -> None:
-        """Fill in `round_` as copies are made. Only a refusal raises, and only before `on_admitted`."""
-        started = time.monotonic()
-        roster, token_hash = await asyncio.gather(self._rosters.current(), self._token_hash())
-        members = self._admit(roster, request, scheduled=round_.trigger == "scheduled")
+    async def run(
+        self,
+        round_: Round,
+        request: SaveRequest,
+        on_admitted: Callable[[], None],
+        state: RoundState | None = None,
+    ) -> None:
+        """Fill in `round_` as copies are made. Only a refusal raises, and only before `on_admitted`.
+
+        A caller that gives a `state` compares the members, and confirms each copy to `Outcomes` afterwards.
+        """
+        started, compared, state = time.monotonic(), state is None, state or RoundState()
+        roster, token_hash, _ = await asyncio.gather(
+            self._rosters.current(), self._token_hash(), self._refresh_settings(round_)
+        )
+        state.roster = roster
+        members = self._admit(roster, request, scheduled=round_.trigger != "on-demand")
         on_admitted()
         origin = Origin(
             prefix=request.name,
             node=self._rosters.node,
             round=round_.id,
             trigger=round_.trigger,
-            cluster_uid=roster.facts.uid,
+            cluster_uid=roster.uid_given(None) or "",
             token_hash=token_hash,
             members=tuple(roster.members),
         )
         receipts: list[Receipt] = []
         parts: list[Round] = []
+        streaming = {node for node in members if self._is_ours(node, roster)}
 
         def on_outcome(outcome: Copy | Failure) -> None:
-            round_.snapshots.append(self._outcomes.report(outcome, time.monotonic() - started, receipts))
+            result = self._outcomes.report(outcome, time.monotonic() - started, receipts, compared=compared)
+            round_.snapshots.append(result)
+            state.own_copies.append(result)
+            if result.store == "local":
+                streaming.discard(result.node)
+            if not streaming:
+                state.stored_locally.set()
+            state.changed.set()
 
         def save_of(node: str) -> Save:
             progress = Progress(node=node, uploaded=0 if "s3" in self._saver.stores else None)
@@ -74,6 +117,7 @@ class RoundRunner:
                 parts.append(theirs)
                 round_.snapshots += theirs.snapshots
                 round_.progress.remove(save.progress)
+                state.changed.set()
             except (CoordinatorError, AbandonedError) as error:
                 await self._saver.fail(save, error)
 
@@ -89,8 +133,10 @@ class RoundRunner:
                         group.create_task(delegate(save_of(node), member))
 
         round_.snapshots.sort(key=lambda copy: (copy.node, copy.store))
-        state = await self._outcomes.catalog_state(receipts)
-        round_.catalog = "pending" if any(part.catalog == "pending" for part in parts) else state
+        for event in (state.stored_locally, state.ended, state.changed):
+            event.set()
+        catalog = await self._outcomes.catalog_state(receipts)
+        round_.catalog = "pending" if any(part.catalog == "pending" for part in parts) else catalog
 
     def _is_ours(self, node: str, roster: Roster) -> bool:
         return not self._rosters.per_node or node == roster.own
@@ -129,8 +175,36 @@ class RoundRunner:
         return members
 
     async def _save(self, save: Save, member: Member, membership: Membership) -> None:
-        lane = self._lanes[member.id]
+        """Save one member. If too many scheduled uploads still run, leave this one to the late upload."""
+        lane, report, cut_off = self._lanes[member.id], save.on_outcome, asyncio.timeout(None)
+        streaming, uploading = True, False
+
+        def on_outcome(outcome: Copy | Failure) -> None:
+            nonlocal streaming, uploading
+            report(outcome)
+            if streaming and "local" in save.settled:
+                streaming = False
+                self.streams -= 1
+                if save.stamp.origin.trigger != "scheduled" or save.settled == self._saver.stores.keys():
+                    return
+                if self._scheduled_uploads[member.id] >= MAX_SCHEDULED_UPLOADS:
+                    cut_off.reschedule(0)
+                else:
+                    uploading = True
+                    self._scheduled_uploads[member.id] += 1
+
+        save.on_outcome = on_outcome
+        self.streams += 1
         try:
-            await self._saver.save(save, member, membership, lane)
+            async with cut_off:
+                await self._saver.save(save, member, membership, lane)
+        except TimeoutError:
+            text = (
+                f"the uploads of {MAX_SCHEDULED_UPLOADS} earlier rounds are still running, so the local copy "
+                "is uploaded later; check the connection to S3"
+            )
+            await self._saver.fail(save, TransientError(text))
         finally:
             lane.saves -= 1
+            self.streams -= streaming
+            self._scheduled_uploads[member.id] -= uploading

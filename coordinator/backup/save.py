@@ -1,21 +1,23 @@
 """Saving one member to every store. Whatever goes wrong comes back as a value, one for each store."""
 
-import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import structlog
 
-from coordinator.backup.capture import capture
+from coordinator.backup.capture import SpoolError, capture
 from coordinator.backup.delivery import deliver
 from coordinator.backup.encryption import Encryption
 from coordinator.backup.intents import Intent, Intents, Task
 from coordinator.backup.lanes import Lane
 from coordinator.backup.naming import NameClaims
 from coordinator.backup.space import SpaceBudget
+from coordinator.backup.spare_spools import NoSpareSpoolError, SpareDirectory, SpareSpools
 from coordinator.etcd.cluster import EtcdCluster, Source, UnreachableError
 from coordinator.etcd.members import Member, Membership
 from coordinator.model import names
@@ -26,7 +28,9 @@ from coordinator.model.rounds import Progress
 from coordinator.model.sidecars import Stamp
 from coordinator.model.times import now
 from coordinator.runtime.interrupts import AbandonedError, Interrupter
+from coordinator.runtime.tasks import task_group
 from coordinator.stores.base import Store
+from coordinator.stores.disks import DiskHungError
 from coordinator.stores.local import LocalStore
 from coordinator.stores.spool import Spool
 
@@ -44,6 +48,8 @@ class Save:
     on_outcome: Callable[[Copy | Failure], None]
     name: str = ""
     settled: set[StoreKind] = field(default_factory=set)
+    streamed: bool = False  # Whether bytes may exist under its name.
+    device: int | None = None  # Of the snapshot directory, once a spool was opened there.
 
     def settle(self, outcome: Copy | Failure) -> None:
         self.settled.add(outcome.store if isinstance(outcome, Copy) else outcome.copy.store)
@@ -61,7 +67,9 @@ class Saver:
         encryption: Encryption,
         *,
         compress: bool,
+        spare_directories: Sequence[Path] = (),
     ) -> None:
+        """`spare_directories` may hold the spool of an upload when the snapshot directory cannot."""
         self.stores: Mapping[StoreKind, Store] = {store.kind: store for store in (local, s3) if store}
         self.interrupter = Interrupter()
         self._etcd = etcd
@@ -70,7 +78,8 @@ class Saver:
         self._claims = claims
         self._intents = intents
         self._encryption = encryption
-        self._space = SpaceBudget(local.directory)
+        self.space = SpaceBudget(local.directory)
+        self._spares = SpareSpools(spare_directories, local.disk_reserve)
         self._compress = compress
 
     async def save(self, save: Save, member: Member, membership: Membership, lane: Lane) -> None:
@@ -82,7 +91,10 @@ class Saver:
                     raise UnreachableError(f"{error}; {_RESCUE_HINT}") from None
                 save.stamp = _stamped(save.stamp, source)
                 save.progress.total = source.size
-                await self._stream_and_store(save, source, lane)
+                try:
+                    await self._stream_and_store(save, source, lane)
+                except SpoolError as error:
+                    await self._upload_from_elsewhere(save, source, lane, error)
         except Exception as error:
             await self.fail(save, error)
 
@@ -94,34 +106,104 @@ class Saver:
                 save.settle(_failure(save.stamp, self._name_in(store.kind, save.name), store, error))
 
     async def _stream_and_store(self, save: Save, source: Source, lane: Lane) -> None:
+        """Raises `SpoolError` if the snapshot directory keeps the copy from every store."""
         async with contextlib.AsyncExitStack() as stack:
             async with lane.turn():
                 save.name = await self._claim(save)
-                spool = await stack.enter_async_context(self._local.open_spool())
-                await stack.enter_async_context(
-                    self._space.reserve(
-                        spool, source.size, compressed=self._compress, encrypted=self._encryption.on
-                    )
-                )
-                task = Task(
-                    round=save.stamp.origin.round,
-                    names={kind: [self._name_in(kind, save.name)] for kind in self.stores},
-                )
-                intent = await stack.enter_async_context(self._intents.begin(task))
+                spool = await self._reserve_spool(stack, save, source)
+                intent = await stack.enter_async_context(self._begin(save, self.stores))
                 # The upload outlives the turn, so that a slow S3 delays no further local copy.
-                group = await stack.enter_async_context(asyncio.TaskGroup())
-                uploads = (
-                    [group.create_task(self._deliver(save, self._s3, spool, intent))] if self._s3 else []
-                )
-                try:
-                    await capture(source, save.name, spool, save.progress)
-                except TransientError as error:
-                    raise error if source.quorum else type(error)(f"{error}; {_RESCUE_HINT}") from None
-            stored = [await self._deliver(save, self._local, spool, intent)]
-            stored += [await upload for upload in uploads]
-            intent.done = all(stored) and not await intent.withdrawn()
+                group = await stack.enter_async_context(task_group())
+                upload = group.create_task(self._upload(save, spool, intent)) if self._s3 else None
+                await self._capture(save, source, spool)
+            stored = await self._deliver(save, self._local, spool, intent)
+            save.settle(stored)
+            outcomes = [stored, await upload] if upload else [stored]
+            if isinstance(hang := outcomes[-1], DiskHungError):
+                # With a local copy the upload is made late. Without one it needs another spool.
+                raise hang if isinstance(stored, Copy) else SpoolError(str(hang), hung=True)
+            intent.done = all(isinstance(o, Copy) for o in outcomes) and not await intent.withdrawn()
 
-    async def _deliver(self, save: Save, store: Store, spool: Spool, intent: Intent) -> bool:
+    async def _reserve_spool(self, stack: contextlib.AsyncExitStack, save: Save, source: Source) -> Spool:
+        try:
+            spool = await stack.enter_async_context(self._local.open_spool())
+            save.device = (await spool.file.run(os.fstat, spool.descriptor)).st_dev
+            await stack.enter_async_context(
+                self.space.reserve(
+                    spool,
+                    source.size,
+                    compressed=self._compress,
+                    encrypted=self._encryption.on,
+                    origin=save.stamp.origin,
+                )
+            )
+        except (CoordinatorError, OSError) as error:
+            raise SpoolError(describe(error), hung=isinstance(error, DiskHungError)) from None
+        return spool
+
+    async def _upload(self, save: Save, spool: Spool, intent: Intent) -> Copy | Failure | DiskHungError:
+        """Report the upload's outcome, unless the spool's disk hung: that may yet be made good."""
+        assert self._s3
+        outcome: Copy | Failure
+        try:
+            outcome = await self._put(save, self._s3, spool, intent)
+        except DiskHungError as error:
+            return error
+        except Exception as error:
+            outcome = _failure(save.stamp, intent.name_in("s3"), self._s3, error)
+        save.settle(outcome)
+        return outcome
+
+    async def _upload_from_elsewhere(self, save: Save, source: Source, lane: Lane, cause: SpoolError) -> None:
+        """Report the local copy as failed, and read the member again for S3 alone."""
+        if not self._s3 or "s3" in save.settled:
+            raise cause
+        if "local" not in save.settled:
+            save.settle(_failure(save.stamp, save.name, self._local, cause))
+        async with contextlib.AsyncExitStack() as stack:
+            async with lane.turn():
+                try:
+                    spool, place = await stack.enter_async_context(
+                        self._spares.reserve(
+                            source.size,
+                            compressed=self._compress,
+                            encrypted=self._encryption.on,
+                            not_on=None if cause.hung else save.device,
+                        )
+                    )
+                except NoSpareSpoolError as error:
+                    raise SpoolError(f"{cause}; {error}") from None
+                if save.streamed:  # The first try may still appear locally, with other bytes.
+                    save.name = await self._claim(save)
+                intent = await stack.enter_async_context(self._begin(save, ["s3"]))
+                group = await stack.enter_async_context(task_group())
+                upload = group.create_task(self._deliver(save, self._s3, spool, intent, place))
+                await self._capture(save, source, spool)
+            save.settle(outcome := await upload)
+            intent.done = isinstance(outcome, Copy) and not await intent.withdrawn()
+
+    def _begin(self, save: Save, stores: Iterable[StoreKind]) -> AbstractAsyncContextManager[Intent]:
+        names_in = {kind: [self._name_in(kind, save.name)] for kind in stores}
+        return self._intents.begin(Task(round=save.stamp.origin.round, names=names_in))
+
+    async def _capture(self, save: Save, source: Source, spool: Spool) -> None:
+        save.streamed = True
+        try:
+            await capture(source, save.name, spool, save.progress)
+        except TransientError as error:
+            raise error if source.quorum else type(error)(f"{error}; {_RESCUE_HINT}") from None
+
+    async def _deliver(
+        self, save: Save, store: Store, spool: Spool, intent: Intent, place: SpareDirectory | None = None
+    ) -> Copy | Failure:
+        try:
+            return await self._put(save, store, spool, intent, place)
+        except Exception as error:
+            return _failure(save.stamp, intent.name_in(store.kind), store, error)
+
+    async def _put(
+        self, save: Save, store: Store, spool: Spool, intent: Intent, place: SpareDirectory | None = None
+    ) -> Copy:
         def on_progress(size: int) -> None:
             if store.kind == "s3":
                 save.progress.uploaded = size
@@ -129,16 +211,10 @@ class Saver:
         async def next_name(_: str) -> str:
             return self._name_in(store.kind, await self._claim(save))
 
-        try:
-            async with (
-                self._encryption.for_s3(spool) if store.place else contextlib.nullcontext(spool) as content
-            ):
-                copy = await deliver(store, content, save.stamp, intent, next_name, on_progress)
-        except Exception as error:
-            save.settle(_failure(save.stamp, intent.name_in(store.kind), store, error))
-            return False
-        save.settle(copy)
-        return True
+        async with (
+            self._encryption.for_s3(spool, place) if store.place else contextlib.nullcontext(spool) as content
+        ):
+            return await deliver(store, content, save.stamp, intent, next_name, on_progress)
 
     def _name_in(self, store: StoreKind, name: str) -> str:
         return self._encryption.name_in_s3(name) if store == "s3" else name
@@ -146,18 +222,23 @@ class Saver:
     async def _claim(self, save: Save) -> str:
         origin = save.stamp.origin
 
-        def name_at(second: int) -> str:
-            return names.snapshot_name(origin.prefix, origin.node, second, compressed=self._compress)
-
-        def is_taken(second: int) -> bool:
-            return os.path.lexists(self._local.directory / name_at(second))
-
-        return name_at(await asyncio.to_thread(self._claims.claim, origin.node, int(time.time()), is_taken))
+        second = int(time.time())
+        while True:
+            second = await self._claims.next_free(origin.node, second)
+            name = names.snapshot_name(origin.prefix, origin.node, second, compressed=self._compress)
+            with contextlib.suppress(DiskHungError):  # The stores refuse a name that is taken.
+                if await self._local.disk.run_briefly(os.path.lexists, self._local.directory / name):
+                    continue
+            return name
 
 
 def _stamped(stamp: Stamp, source: Source) -> Stamp:
     origin = replace(
         stamp.origin,
+        cluster_uid=source.uid or stamp.origin.cluster_uid,
+        uid_absent=source.uid == "" and not stamp.origin.cluster_uid,
+        read_began=source.read_began,
+        read_ended=source.read_ended,
         etcd_cluster_id=source.cluster_id,
         etcd_version=source.version,
         revision_at_least=source.revision,

@@ -2,9 +2,12 @@
 
 from datetime import timedelta
 
+from coordinator.backup.announcements import sweep_announcements
 from coordinator.model.drills import Drill
-from coordinator.model.names import is_snapshot_name
-from coordinator.model.notes import MARKER_LIFETIME, Deletion, Hold, label_of
+from coordinator.model.histories import HistoryStart
+from coordinator.model.moments import to_milliseconds
+from coordinator.model.names import is_snapshot_name, time_in_name
+from coordinator.model.notes import MARKER_LIFETIME, Deletion, Hold, Suspicion, label_of
 from coordinator.stores.base import Store, copies_of
 
 REMAINS_LIFETIME = timedelta(hours=24)  # Longer than any upload that is still alive.
@@ -22,7 +25,20 @@ async def sweep(store: Store) -> None:
         if await store.notes.get(Hold, label) == hold:
             await store.notes.delete(Hold, label)
     # Notes before copies, so that no copy is newer than the listing in which it seems to be missing.
-    if drilled := await store.notes.all(Drill):
-        for label in drilled.keys() - {label_of(copy.name) for copy in await store.list()}:
-            await store.notes.delete(Drill, label)
+    drilled, suspect = await store.notes.all(Drill), await store.notes.all(Suspicion)
+    starts = await store.notes.all(HistoryStart)
+    copies = await store.list() if drilled or suspect or starts else []
+    stored = {label_of(copy.name) for copy in copies}
+    for label in drilled.keys() - stored:
+        await store.notes.delete(Drill, label)
+    # These two can concern a copy whose upload still waits on another node.
+    long_ago = store.now() - MARKER_LIFETIME
+    for label in suspect.keys() - stored:
+        if (time_in_name(label) or long_ago) <= long_ago:
+            await store.notes.delete(Suspicion, label)
+    oldest = min([long_ago, *(copy.created for copy in copies)])
+    for label, start in starts.items():
+        if copies and start.began < to_milliseconds(oldest - REMAINS_LIFETIME):
+            await store.notes.delete(HistoryStart, label)
+    await sweep_announcements(store)
     await store.sweep(store.now() - REMAINS_LIFETIME)

@@ -86,7 +86,9 @@ class WorkQueue:
             self._flushing = False
 
     async def run(self) -> None:
-        """The consumer. Runs until it is cancelled."""
+        """The consumer. Runs until it is cancelled. After a crash it can run again, and loses no work."""
+        while self._running:
+            self._accept(self._running.popitem()[1], is_retry=True)
         async with asyncio.TaskGroup() as group:
             while True:
                 while not self._queue.empty():
@@ -134,6 +136,9 @@ class WorkQueue:
         lane = lane_of(job.work)
         try:
             await self._perform(job.work)
+        except asyncio.CancelledError:
+            self._accept(job, is_retry=True)
+            raise
         except InvalidError as error:
             self.on_error()
             log.error("the API server refuses a catalog write", error=str(error))

@@ -107,7 +107,7 @@ class RecordWriter:
 
     async def _look(self, work: Sync) -> Copy | None:
         try:
-            return await stat_with_drill(self._jurisdiction.stores[work.store], work.name)
+            return await stat_with_drill(self._jurisdiction.stores[work.store], work.name, work.just_stored)
         except PermanentError:
             if work.just_stored:  # A key with put rights alone still gets its records.
                 return work.just_stored

@@ -19,6 +19,7 @@ from coordinator.cli.restore import restore
 from coordinator.cli.save import save
 from coordinator.cli.serve import serve
 from coordinator.cli.shell import Program
+from coordinator.cli.status import status
 from coordinator.cli.undelete import undelete
 from coordinator.cli.verify import verify
 
@@ -28,6 +29,7 @@ from coordinator.cli.verify import verify
     commands=[
         serve,
         save,
+        status,
         ls,
         prune,
         delete,

@@ -9,7 +9,7 @@ from coordinator.config.sources import Configuration
 from coordinator.model.journal_status import JournalReport
 from coordinator.model.listing import HELD_UNTIL
 from coordinator.model.moments import format_exactly
-from coordinator.model.records import DRILL_DEPTH, DRILL_RESULT, DRILL_TIME, Record
+from coordinator.model.records import DRILL_DEPTH, DRILL_RESULT, DRILL_TIME, SUSPECT, WRONG_SIZE, Record
 from coordinator.model.sidecars import Origin
 from coordinator.model.times import format_time
 
@@ -32,7 +32,7 @@ def ls(configuration: Configuration, output: str) -> int:
             yaml.dump(listing.document(), Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper)), nl=False
         )
     elif output == "wide":
-        print_table(_COLUMNS + _WIDE_COLUMNS, (_row(record) + _wide_row(record) for record in records))
+        _print_wide(records)
         if listing.journal:
             _print_journal(listing.journal)
     else:
@@ -40,6 +40,23 @@ def ls(configuration: Configuration, output: str) -> int:
     for error in listing.errors:
         complain(error)
     return EXIT_CODES["ok" if not listing.errors else "partial" if records else "failed"]
+
+
+def _print_wide(records: list[Record]) -> None:
+    """The Warning column appears only if there is one, so that the last column is otherwise Drill."""
+    rows = [_row(record) + _wide_row(record) for record in records]
+    warnings = list(map(_warning, records))
+    if any(warnings):
+        warned = ((*row, warning or "-") for row, warning in zip(rows, warnings, strict=True))
+        print_table((*_COLUMNS, *_WIDE_COLUMNS, "Warning"), warned)
+    else:
+        print_table(_COLUMNS + _WIDE_COLUMNS, rows)
+
+
+def _warning(record: Record) -> str:
+    notes = record.annotations
+    labels = {SUSPECT: "suspect", WRONG_SIZE: "damaged"}
+    return "; ".join(f"{label}: {notes[key]}" for key, label in labels.items() if key in notes)
 
 
 def _print_journal(journal: JournalReport) -> None:

@@ -1,9 +1,14 @@
 """Results on stdout."""
 
+import errno
 import json
 from collections.abc import Iterable, Sequence
 
 import click
+
+from coordinator.model.errors import describe
+
+_LONGEST_LINE = 4000
 
 
 def printable(text: object) -> str:
@@ -25,3 +30,19 @@ def print_json(document: object) -> None:
 
 def complain(message: str, kind: str = "error") -> None:
     click.echo(f"{kind}: {printable(message)}", err=True)
+
+
+def print_error(text: str) -> None:
+    """Print the error that ends a command. A line that repeats a huge input loses its middle."""
+    half = _LONGEST_LINE // 2
+    for line in map(printable, f"error: {text}".split("\n")):
+        click.echo(line if len(line) <= _LONGEST_LINE else f"{line[:half]}...{line[-half:]}", err=True)
+
+
+def report_lost_output(error: OSError) -> None:
+    """Say that stdout could not be written. A reader that left by choice, like `head`, needs no message."""
+    if error.errno != errno.EPIPE:
+        cause = "it is closed" if error.errno == errno.EBADF else describe(error)
+        complain(
+            f"cannot write to stdout: {cause}; the command ran, but its output is lost, so send it elsewhere"
+        )

@@ -35,7 +35,8 @@ def run_for_each(
                 reports.append(await ask(keeper, name))
             except NotFoundError as error:
                 reports.append(Report(errors=[str(error)]))
-        return Report.joined(reports)
+        whole = Report.joined(reports)
+        return whole if len(reports) == 1 else whole.model_copy(update={"snapshot": None})
 
     return run(configuration, ask_each)
 

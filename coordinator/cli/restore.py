@@ -34,6 +34,7 @@ from coordinator.model.times import now
 @click.option(
     "--ignore-token", is_flag=True, help="Go on although the known token does not match the snapshot."
 )
+@click.option("--no-hold", is_flag=True, help="Hold no snapshot, for a look that is not a real restore.")
 @click.option("--name", default="", help="The member to make. Default: each one, in DIR/<name>.")
 @click.option(
     "--initial-cluster", "cluster", default="", metavar="NAME=URL,...", help="The new cluster's members."
@@ -53,6 +54,7 @@ def restore(
     no_bump: bool,
     bump_to: int | None,
     ignore_token: bool,
+    no_hold: bool,
     output: str,
     **member: Any,
 ) -> None:
@@ -74,7 +76,11 @@ def restore(
     settings = configuration.settings
     token = "" if ignore_token else settings.secret("token")
     choices = Choices(
-        not no_bump, bump_to, token_hash(token) if token else "", Moment.of(at_revision, at_time, now())
+        not no_bump,
+        bump_to,
+        token_hash(token) if token else "",
+        Moment.of(at_revision, at_time, now()),
+        hold=not no_hold,
     )
     layout = Layout.of(directory, **member) if directory else None
 

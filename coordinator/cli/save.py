@@ -33,8 +33,14 @@ def save(configuration: Configuration, name: str, nodes: tuple[str, ...], output
     for copy in round_.snapshots:
         if copy.error:
             complain(f"no {copy.store} copy of {copy.node}: {copy.error}")
+        elif copy.suspect:
+            complain(
+                f"{copy.location} is suspect, because {copy.suspect}; 'coordinator check' has the remedy"
+            )
         elif not copy.quorum:
             complain(f"{copy.location} was saved without quorum, and may lack recent writes", "warning")
+    if round_.comparison == "running":
+        complain("the members are still being compared; 'coordinator status' will show the result", "note")
     if round_.catalog == "pending":
         complain("Kubernetes does not show every record yet; 'serve' adds those of saved copies", "warning")
     return EXIT_CODES[round_.outcome]
@@ -43,6 +49,7 @@ def save(configuration: Configuration, name: str, nodes: tuple[str, ...], output
 async def _run(configuration: Configuration, request: SaveRequest) -> Round:
     from coordinator.cli.progress import progress_bars
     from coordinator.service import dispatch
+    from coordinator.service.client import ApiClient
 
     async with dispatch.operations(configuration) as operations:
         with progress_bars() as show:
@@ -51,4 +58,7 @@ async def _run(configuration: Configuration, request: SaveRequest) -> Round:
                 if show:
                     show(round_)
                 round_ = await operations.get_round(round_.id, wait=0.1 if show else 30)
+        # A service goes on comparing the members by itself. This process has to stay for it.
+        while round_.comparison == "running" and not isinstance(operations, ApiClient):
+            round_ = await operations.get_round(round_.id, wait=30)
         return round_

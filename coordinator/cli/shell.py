@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import traceback
 import typing
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -11,7 +12,8 @@ from typing import Any
 import click
 import structlog
 
-from coordinator.cli.output import complain, printable
+from coordinator.cli.output import complain, print_error, printable
+from coordinator.config.certificates import check_certificate_files
 from coordinator.config.s3 import settings_in_url
 from coordinator.config.settings import Settings
 from coordinator.config.sources import (
@@ -20,15 +22,18 @@ from coordinator.config.sources import (
     Configuration,
     load,
     misspelled_variables,
+    variable_name,
 )
 from coordinator.config.values import FALSE_WORDS, TRUE_WORDS
 from coordinator.model.durations import format_duration
 from coordinator.model.errors import CoordinatorError, UsageError
 from coordinator.model.rounds import Outcome
-from coordinator.runtime.logs import configure_logs
+from coordinator.runtime.logs import configure_logs, is_debugging, summarize
+from coordinator.runtime.streams import never_wait_for_stderr
 
 EXIT_CODES: Mapping[Outcome, int] = {"ok": 0, "failed": 1, "partial": 3}
 EXIT_USAGE = 2
+_API_CLIENTS = ("save", "ls", "prune", "delete", "hold", "release", "status")
 # What `k3s etcd-snapshot` takes, so that scripts carry over. Help leaves these out.
 _K3S_COMMANDS = {"list": "ls", "l": "ls"}
 _K3S_FLAGS = {
@@ -53,15 +58,36 @@ class Program(click.Group):
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
-            flag = error.option_name
-            raise click.UsageError(f"{flag} comes before the command; put flags after it", ctx) from None
+            print_error(f"{printable(error.option_name)} comes before the command; put flags after it")
+            ctx.exit(EXIT_USAGE)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except CoordinatorError as error:
-            click.echo("\n".join(map(printable, f"error: {error}".split("\n"))), err=True)
-            ctx.exit(EXIT_USAGE if isinstance(error, UsageError) else EXIT_CODES["failed"])
+        except (click.exceptions.Exit, click.exceptions.NoArgsIsHelpError, click.Abort):
+            raise
+        except Exception as error:
+            ctx.exit(_report(error, ctx))
+
+
+def _report(error: BaseException, ctx: click.Context) -> int:
+    """Print the error that ended a command, and return the exit code."""
+    cause = error
+    while isinstance(cause, BaseExceptionGroup):
+        cause = cause.exceptions[0]
+    if isinstance(cause, click.ClickException):
+        path = (getattr(cause, "ctx", None) or ctx).command_path
+        print_error(f"{' '.join(cause.format_message().split())} (see '{path} --help')")
+        return cause.exit_code
+    if isinstance(cause, CoordinatorError):
+        print_error(str(cause))
+        return EXIT_USAGE if isinstance(cause, UsageError) else EXIT_CODES["failed"]
+    if is_debugging():
+        traceback.print_exception(error)
+    print_error(
+        f"unexpected {summarize(cause)}; run it again with --log-level debug for a traceback, and report that"
+    )
+    return EXIT_CODES["failed"]
 
 
 class SettingOption(click.Option):
@@ -116,9 +142,17 @@ def command(function: Callable[..., int | None]) -> click.Command:
         named = [options.get("snapshot") or "", *options.get("sides", ())]
         if url := next((text for text in named if text.startswith("s3://")), None):
             flags |= settings_in_url(url)
+        # The settings are not known yet, but reading them can fail too.
+        level = str(flags.get("log-level") or os.environ.get(variable_name("log-level"))).lower()
+        configure_logs("debug" if level == "debug" else "info", tracebacks=False)
         configuration = load(flags, os.environ, config)
-        configure_logs(configuration.settings.log_level, configuration.settings.log_format)
-        configuration = _with_cluster(configuration, function.__name__)
+        settings, name = configuration.settings, function.__name__
+        # The service's log keeps its tracebacks, since nobody can run a past crash again.
+        configure_logs(settings.log_level, settings.log_format, tracebacks=name == "serve")
+        if name == "serve":
+            never_wait_for_stderr()
+        check_certificate_files(settings)
+        configuration = _with_cluster(configuration, name)
         click.get_current_context().exit(function(configuration, **options) or 0)
 
     made = click.command(function.__name__, cls=SettingsCommand)(run)
@@ -133,7 +167,7 @@ def command(function: Callable[..., int | None]) -> click.Command:
 def _with_cluster(configuration: Configuration, name: str) -> Configuration:
     """Adds what only the API server knows. `rescue` works on files alone."""
     saves, settings = name in ("save", "serve"), configuration.settings
-    is_client = bool(settings.api_url) and name in ("save", "ls", "prune", "delete", "hold", "release")
+    is_client = bool(settings.api_url) and name in _API_CLIENTS
     if is_client or name == "rescue":
         return configuration
     if configuration.cluster or settings.uses_s3_secret:

@@ -26,7 +26,8 @@ def verify(
     """Prove a snapshot's copies good, and record the result beside them.
 
     SNAPSHOT is a name, a path, an s3:// URL or 'latest'. The depths: checksum reads every byte; pages walks
-    the whole database; boot restores it into a temporary etcd.
+    the whole database; boot restores it into a temporary etcd. A copy is marked damaged only after a second
+    read has found the same damage.
     """
     from coordinator.cli.progress import download_bar
     from coordinator.service.verifying import verify_snapshot
@@ -58,6 +59,8 @@ def _lines(finding: "Finding") -> list[str]:
             "Members": ", ".join(member.name or member.id for member in summary.members) or "none",
         }
     facts["Token hash"] = ", ".join(finding.token_hashes) or "none"
+    if finding.suspicion:
+        facts["Suspect"] = finding.suspicion
     if finding.quota_backend_bytes:
         facts["Quota"] = finding.quota_backend_bytes
     return [f"{name + ':':14}{value}" for name, value in facts.items()]

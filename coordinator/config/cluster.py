@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from coordinator.config.files import read_small_file
 from coordinator.config.given import S3_KEYS, Given
 from coordinator.config.host import DataDirectory, Installation, data_directory
 from coordinator.config.server_config import REDACTED, S3_OPTIONS, read_config, with_flags
@@ -127,7 +128,7 @@ def _token(theirs: Mapping[str, Given], data: DataDirectory) -> dict[str, Given]
         return {"token": theirs["token"]}
     for item in (theirs.get("token-file"), Given(str(data.server / "token"), "the data directory")):
         with contextlib.suppress(OSError, ValueError):
-            token = Path(str(item.value).strip()).read_text("utf-8-sig").strip() if item else ""
+            token = read_small_file(Path(str(item.value).strip())).decode("utf-8-sig").strip() if item else ""
             if item and token and token.isprintable():
                 return {"token-file": item}
     return {}

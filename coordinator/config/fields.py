@@ -86,6 +86,12 @@ class Fields(BaseModel):
         "0 */12 * * *", "When to save, in k3s's cron dialect, or 'off'."
     )
     etcd_snapshot_compress: Switch = setting(False, "Zip each snapshot.")
+    disk_reserve: int = setting(
+        10,
+        "The percentage of the disk that saves and drills leave free, so that no pod is evicted.",
+        ge=0,
+        le=90,
+    )
     etcd_snapshot_reconcile_interval: Duration = setting(
         timedelta(minutes=10), "How often the catalog is checked against the stores."
     )
@@ -177,6 +183,20 @@ class Fields(BaseModel):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Choice] = setting(
         "info", "The least level that is logged."
     )
+
+    @field_validator(
+        "etcd_snapshot_retention",
+        "etcd_s3_retention",
+        "keep_hourly",
+        "keep_daily",
+        "keep_weekly",
+        "keep_monthly",
+    )
+    @classmethod
+    def _count(cls, count: int | None) -> int | None:
+        if count and abs(count) >= 2**63:  # The limit of k3s too.
+            raise UsageError("the number is too large; to keep everything, set the retention to 0")
+        return count
 
     @field_validator("node_name")
     @classmethod

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from coordinator.config.files import read_small_file
 from coordinator.config.given import Given
 from coordinator.config.server_config import config_files, read_config
 from coordinator.config.yamlfile import read_pairs
@@ -43,7 +44,7 @@ class DataDirectory:
     @property
     def member_name(self) -> str:
         try:
-            return (self.etcd / "name").read_text().strip()
+            return read_small_file(self.etcd / "name").decode().strip()
         except (OSError, UnicodeError):
             return ""
 
@@ -65,6 +66,8 @@ class DataDirectory:
 def data_directory(distribution: Distribution, *choices: Given | None) -> DataDirectory:
     chosen = next((item.value for item in choices if item and isinstance(item.value, str | Path)), None)
     path = str(chosen).strip() if chosen else ROOT / "var/lib/rancher" / distribution
+    if "\0" in str(path):
+        raise UsageError("data-dir: a path cannot hold a NUL character; remove it")
     return DataDirectory(absolute(path))
 
 

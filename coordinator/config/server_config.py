@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from coordinator.config.files import MAX_FILE_BYTES
 from coordinator.config.given import S3_KEYS, Given
 from coordinator.config.yamlfile import read_pairs
 from coordinator.model.errors import UsageError, describe
@@ -31,9 +32,13 @@ def config_files(path: Path) -> list[Path]:
     try:
         entries = sorted(folder.iterdir()) if folder.is_dir() else []
         drop_ins = [file for file in entries if file.name.lower().endswith((".yaml", ".yml"))]
-        return [file for file in (path, *drop_ins) if file.is_file()]
+        files = [file for file in (path, *drop_ins) if file.is_file()]
+        size = sum(file.stat().st_size for file in files if file != path)
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {describe(error)}; run as root") from None
+    if size > MAX_FILE_BYTES:
+        raise UsageError(f"the files in {folder} are larger than 1 MiB together; move out what is no setting")
+    return files
 
 
 def read_config(path: Path) -> dict[str, Given]:
@@ -96,7 +101,8 @@ def with_flags(config: dict[str, Given], flags: dict[str, Any], origin: str) -> 
 
 
 def _extended(earlier: Given, more: Any, origin: str) -> Given:
-    return Given(_as_list(earlier.value) + _as_list(more), f"{earlier.origin}, {origin}")
+    origins = earlier.origin if earlier.origin.endswith(origin) else f"{earlier.origin}, {origin}"
+    return Given(_as_list(earlier.value) + _as_list(more), origins)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 from pydantic import PrivateAttr, model_validator
 
 from coordinator.config.fields import Fields, schedule_of
+from coordinator.config.files import read_small_file
 from coordinator.config.s3 import S3Options, split_endpoint
 from coordinator.config.values import split_address
 from coordinator.model import names
@@ -108,7 +109,7 @@ class Settings(Fields):
         if path is None:
             return str(getattr(self, field).get_secret_value())
         try:
-            value = path.read_text("utf-8-sig").strip()
+            value = read_small_file(path).decode("utf-8-sig").strip()
         except (OSError, UnicodeError) as error:
             reason = error.strerror if isinstance(error, OSError) else "not UTF-8 text"
             raise UsageError(f"{name}-file: cannot read {path}: {reason}; fix the path or the file") from None

@@ -120,7 +120,7 @@ def _from_file(path: Path) -> dict[str, Given]:
     values = read_settings_file(path)
     for key in values:
         if key not in SETTING_NAMES:
-            close = difflib.get_close_matches(key.lower().replace("_", "-"), SETTING_NAMES, 1)
+            close = difflib.get_close_matches(key[:100].lower().replace("_", "-"), SETTING_NAMES, 1)
             hint = f"did you mean {close[0]}?" if close else "see 'coordinator serve --help' for the names"
             # Up to the colon only: with no space after it, YAML takes the value for part of the key.
             raise UsageError(f"{path}: unknown setting {key.partition(':')[0][:60]!r}; {hint}")

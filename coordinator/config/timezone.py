@@ -9,6 +9,7 @@ from datetime import UTC, tzinfo
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
+from coordinator.config.files import read_small_file
 from coordinator.model.errors import UsageError, describe
 
 _REMEDY = "set TZ to a name such as Europe/Berlin or UTC"
@@ -34,8 +35,7 @@ def system_zone(localtime: Path = Path("/etc/localtime")) -> tzinfo:
 def _from_file(path: Path) -> tzinfo:
     name = str(path.resolve()).rpartition("/zoneinfo/")[2]
     try:
-        with path.open("rb") as file:
-            return ZoneInfo.from_file(file, key=name)
+        return ZoneInfo.from_file(io.BytesIO(read_small_file(path)), key=name)
     except (OSError, ValueError, struct.error) as error:
         raise UsageError(f"cannot read the time zone in {path}: {describe(error)}; {_REMEDY}") from None
 

@@ -1,5 +1,6 @@
 """The kinds of value that settings take, each read as people write it."""
 
+import os
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,12 +14,23 @@ from coordinator.runtime.files import absolute
 
 TRUE_WORDS = ("true", "yes", "on", "1", "t", "y")
 FALSE_WORDS = ("false", "no", "off", "0", "f", "n")
+_MAX_PATH_BYTES = 4096
 
 
-def _text(value: Any) -> str:
+def _single(value: Any) -> str:
     if not isinstance(value, str):
         raise UsageError("expected one value, not a list or a mapping")
     return value.strip()
+
+
+def _text(value: Any) -> str:
+    if "\0" in (text := _single(value)):
+        raise UsageError("a value cannot hold a NUL character; remove it")
+    try:
+        text.encode()
+    except UnicodeError:
+        raise UsageError("the value is not UTF-8 text; type it again, in a UTF-8 locale") from None
+    return text
 
 
 def _secret(value: Any) -> str:
@@ -44,9 +56,11 @@ def _duration(value: Any) -> timedelta:
 
 
 def _path(value: Any) -> Path:
-    path = Path(value if isinstance(value, Path) else _text(value))
+    path = Path(value if isinstance(value, Path) else _single(value))
     if "\0" in str(path):
-        raise UsageError("a path cannot hold a NUL character")
+        raise UsageError("a path cannot hold a NUL character; remove it")
+    if len(os.fsencode(path)) >= _MAX_PATH_BYTES:
+        raise UsageError(f"expected a path, which is shorter than {_MAX_PATH_BYTES} bytes")
     return absolute(path)
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import yaml
 
+from coordinator.config.bounded_yaml import TextLoader, TooComplexError
+from coordinator.config.files import MAX_FILE_BYTES, read_small_file
 from coordinator.model.errors import UsageError, describe
 
-MAX_FILE_BYTES = 1 << 20
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -26,17 +27,16 @@ def read_pairs(path: Path) -> list[tuple[str, Any, int]]:
     Scalars stay text, or YAML would turn `off` into false and a folder `010` into 8.
     """
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+        content = read_small_file(path, MAX_FILE_BYTES)
     except OSError as error:
         raise UsageError(
             f"cannot read {path}: {describe(error)}; check the path and its permissions"
         ) from None
-    if len(content) > MAX_FILE_BYTES:
-        raise UsageError(f"{path} is larger than 1 MiB; is it the right file?")
     try:
         # A '---' at the end starts an empty document.
-        roots = [root for root in yaml.compose_all(content, yaml.BaseLoader) if _value(root) is not None]
+        roots = [root for root in yaml.compose_all(content, TextLoader) if _value(root) is not None]
+    except TooComplexError as error:
+        raise UsageError(f"cannot use {path}: {error}; write plain 'key: value' lines") from None
     except yaml.MarkedYAMLError as error:
         # Only the position: the parser's own text quotes the line, which may hold a secret.
         mark = error.problem_mark or error.context_mark
@@ -44,8 +44,8 @@ def read_pairs(path: Path) -> list[tuple[str, Any, int]]:
             f"{path}, line {mark.line + 1 if mark else 1}: not valid YAML; write 'key: value' lines, indent "
             "with spaces, and put quotes around a value that starts with * or @ or holds ': '"
         ) from None
-    except (yaml.YAMLError, RecursionError):
-        raise UsageError(f"{path} is not YAML text, or is nested too deeply; save it as UTF-8") from None
+    except (yaml.YAMLError, ValueError, OverflowError):
+        raise UsageError(f"{path} is not YAML text; check the path, and save it as UTF-8") from None
     if not roots:
         return []
     root, *others = roots

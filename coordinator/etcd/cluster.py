@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -12,14 +12,19 @@ from aetcd import rpc
 
 from coordinator.config.settings import Settings
 from coordinator.etcd.channels import Credentials, explain
+from coordinator.etcd.identity import read_uid
 from coordinator.etcd.members import THIS_HOST, Member, Membership
 from coordinator.model.errors import CoordinatorError, TransientError
+from coordinator.model.moments import to_milliseconds
+from coordinator.model.times import now
 
 T = TypeVar("T")
 
 DISCOVERY_SECONDS = 5.0
 QUORUM_SECONDS = 10.0  # Long enough for an election.
 _RETRY_PAUSE = 0.25
+_UID_SECONDS = 2.0
+_POSITION_SECONDS = 3.0
 
 
 class UnreachableError(TransientError):
@@ -41,6 +46,10 @@ class Source:
     size: int
     revision: int
     quorum: bool
+    uid: str | None = None  # As in `Membership`.
+    # The read that gave the revision began and ended at these Unix times, in milliseconds.
+    read_began: int = 0
+    read_ended: int = 0
 
 
 class EtcdCluster:
@@ -69,9 +78,11 @@ class EtcdCluster:
 
         async def ask(url: str) -> Membership:
             async with credentials.channel(url) as channel:
-                answer = await rpc.ClusterStub(channel).MemberList(
+                listing = rpc.ClusterStub(channel).MemberList(
                     rpc.MemberListRequest(), timeout=DISCOVERY_SECONDS
                 )
+                uid = await read_uid(channel, _UID_SECONDS)  # While the first call is under way.
+                answer = await listing
             cluster_id = f"{answer.header.cluster_id:x}"
             if url not in self.endpoints and known and cluster_id != known.cluster_id:
                 raise UnreachableError("it now belongs to another cluster")
@@ -79,7 +90,7 @@ class EtcdCluster:
                 Member(m.ID, m.name, tuple(m.clientURLs), m.isLearner, tuple(m.peerURLs))
                 for m in answer.members
             )
-            return Membership(cluster_id, tuple(sorted(members, key=lambda member: member.name)))
+            return Membership(cluster_id, tuple(sorted(members, key=lambda member: member.name)), uid)
 
         try:
             self.last_known = await _first_answer(
@@ -93,8 +104,8 @@ class EtcdCluster:
             ) from None
         return self.last_known
 
-    async def member_with_quorum(self) -> tuple[str, Credentials]:
-        """The URL of the first to answer a linearizable read."""
+    async def member_with_quorum(self, distrusted: Collection[int] = ()) -> tuple[str, Credentials]:
+        """The URL of the first to answer a linearizable read, other than the members with these ids."""
         membership, credentials = await self.discover(), await self.credentials()
 
         async def ask(url: str) -> str:
@@ -102,6 +113,10 @@ class EtcdCluster:
                 cluster_id, _ = await linearizable_read(channel, DISCOVERY_SECONDS)
             if cluster_id != membership.cluster_id:
                 raise UnreachableError("another cluster answers there")
+            if distrusted:
+                status = await _status(credentials, url, DISCOVERY_SECONDS)
+                if status.header.member_id in distrusted:
+                    raise UnreachableError("its data is suspect")
             return url
 
         urls = [*self.endpoints, *(url for member in membership.voters for url in member.client_urls)]
@@ -109,6 +124,22 @@ class EtcdCluster:
             return await _first_answer(urls, ask, DISCOVERY_SECONDS, retry=True), credentials
         except UnreachableError as error:
             raise UnreachableError(f"no etcd member answers with quorum: {error}") from None
+
+    async def position(self) -> tuple[str, int, str | None]:
+        """The cluster's id, its revision and its UID, from the first member to answer with quorum."""
+        credentials, known = await self.credentials(), self.last_known
+        if known is None:
+            raise UnreachableError("etcd does not answer")
+
+        async def ask(url: str) -> tuple[str, int, str | None]:
+            async with credentials.channel(url) as channel:
+                cluster_id, revision = await linearizable_read(channel, _POSITION_SECONDS)
+                if cluster_id != known.cluster_id:
+                    raise UnreachableError("another cluster answers there")
+                return cluster_id, revision, await read_uid(channel, _UID_SECONDS)
+
+        urls = [*self.endpoints, *(url for member in known.voters for url in member.client_urls)]
+        return await _first_answer(urls, ask, _POSITION_SECONDS, retry=False)
 
     async def member_on_this_host(self) -> int | None:
         """The id of the member behind the endpoint, if there is just one and it is on this host."""
@@ -138,7 +169,11 @@ class EtcdCluster:
             raise UnreachableError(
                 f"reach etcd member {member.name}: {error}; check that it runs and is reachable"
             ) from None
-        revision = await _linearizable_revision(credentials, url, deadline)
+        async with credentials.channel(url) as channel:
+            began = to_milliseconds(now())
+            revision = await _linearizable_revision(channel, deadline)
+            ended = to_milliseconds(now())
+            uid = await read_uid(channel, _UID_SECONDS)
         return Source(
             url=url,
             credentials=credentials,
@@ -147,6 +182,9 @@ class EtcdCluster:
             size=status.dbSize,
             revision=revision or status.header.revision,
             quorum=revision is not None,
+            uid=uid,
+            read_began=began,
+            read_ended=ended,
         )
 
 
@@ -162,17 +200,15 @@ async def _status(credentials: Credentials, url: str, seconds: float) -> Any:
         return await rpc.MaintenanceStub(channel).Status(rpc.StatusRequest(), timeout=seconds)
 
 
-async def _linearizable_revision(credentials: Credentials, url: str, deadline: float) -> int | None:
-    loop = asyncio.get_running_loop()
-    async with credentials.channel(url) as channel:
-        while True:
-            try:
-                _, revision = await linearizable_read(channel, 3)
-                return revision
-            except rpc.AioRpcError:
-                if loop.time() >= deadline:
-                    return None
-                await asyncio.sleep(_RETRY_PAUSE)
+async def _linearizable_revision(channel: Any, deadline: float) -> int | None:
+    while True:
+        try:
+            _, revision = await linearizable_read(channel, 3)
+            return revision
+        except rpc.AioRpcError:
+            if asyncio.get_running_loop().time() >= deadline:
+                return None
+            await asyncio.sleep(_RETRY_PAUSE)
 
 
 async def _first_answer(

@@ -25,6 +25,7 @@ class Member:
 class Membership:
     cluster_id: str
     members: tuple[Member, ...]
+    uid: str | None = None  # Of kube-system. Empty if etcd holds none, and None if that is not known.
 
     @property
     def voters(self) -> list[Member]:

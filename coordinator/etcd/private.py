@@ -4,7 +4,6 @@ It takes only a socket's path, so it cannot be aimed at a live member.
 """
 
 import contextlib
-import re
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -13,11 +12,11 @@ from aetcd import rpc
 
 from coordinator.etcd.channels import Credentials, explain
 from coordinator.etcd.cluster import Source
+from coordinator.etcd.limits import alarm_name, reported_quota
 from coordinator.model.errors import PermanentError
 
 _QUICK_SECONDS = 10
 _READ_SECONDS = 600
-_ALARMS = {1: "NOSPACE", 2: "CORRUPT"}
 _NEEDS_USER = (
     "this data has etcd's user authentication on, and we have no user; check a snapshot with "
     "'--depth pages', and rescue with 'etcdutl snapshot restore --skip-hash-check' on a copy of "
@@ -40,17 +39,7 @@ class PrivateEtcd:
 
     async def quota(self) -> int | None:
         """As its own metrics report it."""
-        timeout = aiohttp.ClientTimeout(total=_QUICK_SECONDS)
-        with contextlib.suppress(aiohttp.ClientError, OSError):
-            async with (
-                aiohttp.ClientSession(
-                    connector=aiohttp.UnixConnector(self._socket), timeout=timeout
-                ) as session,
-                session.get("http://localhost/metrics") as response,
-            ):
-                match = re.search(r"^etcd_server_quota_backend_bytes (\S+)", await response.text(), re.M)
-                return int(float(match[1])) if match else None
-        return None
+        return await reported_quota(aiohttp.UnixConnector(self._socket), "http://localhost", _QUICK_SECONDS)
 
     async def count_keys(self, revision: int) -> tuple[int, int]:
         """The revision that it serves, and the number of keys at `revision`."""
@@ -83,7 +72,7 @@ class PrivateEtcd:
                     action=rpc.AlarmRequest.DEACTIVATE, memberID=alarm.memberID, alarm=alarm.alarm
                 )
                 await rpc.MaintenanceStub(channel).Alarm(request, timeout=_READ_SECONDS)
-        return sorted({_ALARMS.get(alarm.alarm, str(alarm.alarm)) for alarm in alarms})
+        return sorted({alarm_name(alarm.alarm) for alarm in alarms})
 
     async def _alarms(self) -> list[Any]:
         async with self._channel("list the alarms") as channel:

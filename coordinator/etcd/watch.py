@@ -126,7 +126,7 @@ class Line:
 
 
 @contextlib.asynccontextmanager
-async def open_line(etcd: EtcdCluster) -> AsyncIterator[Line]:
-    url, credentials = await etcd.member_with_quorum()
+async def open_line(etcd: EtcdCluster, distrusted: Collection[int] = ()) -> AsyncIterator[Line]:
+    url, credentials = await etcd.member_with_quorum(distrusted)
     async with credentials.channel(url, streaming=True) as channel:
         yield Line(channel, url)

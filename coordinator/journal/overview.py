@@ -6,9 +6,11 @@ from datetime import timedelta
 from coordinator.journal.shelf import Shelf
 from coordinator.model.copies import Copy
 from coordinator.model.journal_status import JOURNAL_DRILL_LABEL, JournalDrill, JournalReport
-from coordinator.model.moments import Moment
-from coordinator.model.windows import needed_bases, window_for, windows
+from coordinator.model.moments import Moment, from_milliseconds
+from coordinator.model.windows import needed_bases, window_for, windows, windows_to_keep
 from coordinator.stores.base import Store
+
+_NEW_BASE_LIFETIME = timedelta(minutes=5)
 
 
 async def report_on(store: Store, copies: Sequence[Copy]) -> JournalReport | None:
@@ -27,6 +29,13 @@ async def report_on(store: Store, copies: Sequence[Copy]) -> JournalReport | Non
 
 async def pinned_bases(store: Store, copies: Sequence[Copy], retention: timedelta) -> dict[str, str]:
     """For retention: the reason to keep each, by its name."""
-    found = windows(await Shelf(store).segments(), copies)
-    bases = (base for window in found for base in needed_bases(window, store.now(), retention))
+    segments, now = await Shelf(store).segments(), store.now()
+    found = windows_to_keep(segments, copies)
+    bases = [base for window in found for base in needed_bases(window, now, retention)]
+    # A new base stays for a moment in any case: its first segment, or its upload, may still be on the way.
+    recorded = from_milliseconds(max((segment.until for segment in segments), default=0))
+    since = max(recorded - timedelta(seconds=1), now - min(retention, _NEW_BASE_LIFETIME))
+    bases += [
+        copy for copy in copies if copy.origin and copy.origin.is_journal_base and copy.created >= since
+    ]
     return {base.name: "the journal starts from it" for base in bases}

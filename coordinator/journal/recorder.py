@@ -105,7 +105,7 @@ class Recorder:
         self.tip = tip
         if tip.stretch.etcd_id != etcd_id or current < tip.revision:
             raise _BrokenError(
-                f"the cluster was restored: it is at revision {current}, and was at {tip.revision}"
+                f"the cluster was restored or wiped: it is at revision {current}, and was at {tip.revision}"
             )
         if tip.digest == UNKNOWN and current != tip.revision:
             raise _BrokenError(f"there is nothing by which to recognise revision {tip.revision}")
@@ -151,7 +151,8 @@ class Recorder:
             etcd_id, revision = await line.position()
             if etcd_id != before.stretch.etcd_id or revision < before.revision:
                 raise _BrokenError(
-                    f"the cluster was restored: it is at revision {revision}, and was at {before.revision}"
+                    f"the cluster was restored or wiped: it is at revision {revision}, "
+                    f"and was at {before.revision}"
                 )
             if self.joined:
                 self._probes.append((asked, revision))

@@ -14,6 +14,8 @@ from typing import Any
 import aiohttp
 from kubernetes_asyncio import client, config
 
+from coordinator.config.bounded_yaml import TooComplexError
+from coordinator.kube.kubeconfig import read_kubeconfig
 from coordinator.model.errors import (
     CoordinatorError,
     NotFoundError,
@@ -59,9 +61,8 @@ class KubeApi:
         configuration.disable_strict_ssl_verification = True  # Older clusters' CAs fail Python 3.13's rules.
         try:
             if self._kubeconfig:
-                await config.load_kube_config(
-                    str(self._kubeconfig), client_configuration=configuration, persist_config=False
-                )
+                document = await asyncio.to_thread(read_kubeconfig, self._kubeconfig)
+                await config.load_kube_config_from_dict(document, client_configuration=configuration)
             else:
                 config.load_incluster_config(client_configuration=configuration)
             named = (
@@ -75,7 +76,7 @@ class KubeApi:
             self._client, self._files, self._stamps = client.ApiClient(configuration), files, stamps
         except Exception as error:
             # The parser's text can quote the file, and so its keys.
-            safe = isinstance(error, OSError | config.ConfigException)
+            safe = isinstance(error, OSError | config.ConfigException | TooComplexError)
             reason = describe(error) if safe else "it is not a valid kubeconfig"
             source = self._kubeconfig or "the pod's service account"
             raise UsageError(

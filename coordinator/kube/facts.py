@@ -22,6 +22,7 @@ class Facts:
     extra_metadata: Mapping[str, str] = field(default_factory=dict)
     node_by_member: Mapping[str, str] = field(default_factory=dict)
     etcd_nodes: frozenset[str] | None = None  # None until they could be listed.
+    uid_is_current: bool = False  # Whether the API server gave the UID when it was last asked.
 
 
 class ClusterFacts:
@@ -60,8 +61,12 @@ class ClusterFacts:
         return frozenset(members)
 
     async def _read_uid(self) -> None:
-        if namespace := await self._api.get("/api/v1/namespaces/kube-system"):
-            self.known = replace(self.known, uid=namespace["metadata"]["uid"])
+        namespace = None
+        try:
+            namespace = await self._api.get("/api/v1/namespaces/kube-system")
+        finally:
+            uid = namespace["metadata"]["uid"] if namespace else self.known.uid
+            self.known = replace(self.known, uid=uid, uid_is_current=bool(namespace))
 
     async def _read_extra_metadata(self) -> None:
         configmap = await self._api.get(f"{CONFIGMAPS}/{self._distribution}-etcd-snapshot-extra-metadata")

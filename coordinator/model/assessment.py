@@ -23,15 +23,19 @@ _TOLERATED_LAG_SECONDS = 60
 
 def assess(evidence: Evidence) -> Status:
     failures = _failures(evidence)
-    reasons = protection.reasons(evidence, failures) + _journal_reasons(evidence)
+    reasons = [*protection.reasons(evidence, failures), *_journal_reasons(evidence), *evidence.reported]
+    reasons.sort(key=lambda reason: reason.level != "problem")
     schedule, drill_schedule = evidence.schedule, evidence.drill_schedule
     drills = (own.copy.drill for own in evidence.own if own.copy.drill)
+    lost = evidence.lineage.lost if evidence.lineage else None
     return Status(
         verdict=protection.verdict(evidence, reasons),
         reasons=reasons,
         time=evidence.now,
         node=evidence.node,
         scope=evidence.scope,
+        serving=evidence.serving,
+        emptied_after=lost.last_copy.name if lost else None,
         nodes=sorted(evidence.cluster.nodes),
         newest_good=max(evidence.newest_good.values(), default=None),
         last_good_drill=max(
@@ -39,8 +43,8 @@ def assess(evidence: Evidence) -> Status:
             default=None,
         ),
         schedule=schedule.text if schedule else None,
-        next_run=schedule.next_after(evidence.now) if schedule else None,
-        next_drill=drill_schedule.next_after(evidence.now) if drill_schedule else None,
+        next_run=schedule.next_after(evidence.now) if schedule and evidence.serving else None,
+        next_drill=drill_schedule.next_after(evidence.now) if drill_schedule and evidence.serving else None,
         running_rounds=evidence.running_rounds,
         pending_uploads=evidence.pending_uploads,
         stores=[_store(evidence, store) for store in evidence.stores],
@@ -121,6 +125,7 @@ def _rounds(evidence: Evidence, failures: list[FailureStatus]) -> list[RoundStat
                 size=copy.size,
                 drill=copy.drill,
                 hold=copy.hold,
+                flaw=copy.flaw,
             )
         )
     triggers = {round_.id: round_.trigger for round_ in evidence.history}

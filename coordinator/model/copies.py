@@ -6,9 +6,9 @@ from datetime import datetime
 from functools import cached_property
 
 from coordinator.model.drills import Drill
-from coordinator.model.names import StoreKind
-from coordinator.model.notes import Hold
-from coordinator.model.sidecars import SHA256_KEY, Origin
+from coordinator.model.names import AGE_SUFFIX, ZIP_SUFFIX, StoreKind
+from coordinator.model.notes import Hold, Suspicion
+from coordinator.model.sidecars import SHA256_KEY, SIZE_KEY, Origin
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,37 @@ class Copy:
     # From the store's notes, which only the functions in stores.noted read.
     drill: Drill | None = None
     hold: Hold | None = None
+    suspicion: Suspicion | None = None
+    version: str = field(default="", compare=False)  # Changes whenever the stored bytes are written again.
 
     @property
     def damaged(self) -> bool:
-        return self.drill is not None and self.drill.result == "damaged"
+        """Whether a drill found it damaged, or its size shows that it is."""
+        return self.wrong_size or (self.drill is not None and self.drill.result == "damaged")
+
+    @property
+    def wrong_size(self) -> bool:
+        """Whether its size contradicts its sidecar."""
+        if stated := self.metadata.get(SIZE_KEY):
+            return stated != str(self.size)
+        # Older sidecars give only the database's size, as it was a moment before the snapshot.
+        plain = not self.name.endswith((ZIP_SUFFIX, AGE_SUFFIX))
+        passed = self.drill is not None and self.drill.proven is not None
+        return plain and not passed and self.origin is not None and self.size < self.origin.database_size // 2
+
+    @property
+    def flaw(self) -> str:
+        """Why it is damaged or suspect. Empty if it is neither."""
+        if self.wrong_size:
+            return f"it has {self.size} bytes, which is not the size that its sidecar states"
+        if self.drill and self.damaged:
+            return self.drill.detail or "a drill found it so"
+        return self.suspicion.reason if self.suspicion else ""
+
+    @property
+    def trusted(self) -> bool:
+        """Whether nothing is known against it: it had quorum, and is neither damaged nor suspect."""
+        return self.quorum and not self.damaged and self.suspicion is None
 
     @cached_property
     def origin(self) -> Origin | None:

@@ -6,21 +6,33 @@ from datetime import datetime
 from coordinator.model import names
 from coordinator.model.copies import Copy
 from coordinator.model.drills import Depth
-from coordinator.model.retention import CLOCK_TOLERANCE
+from coordinator.model.times import CLOCK_TOLERANCE
 
 _MIB = 1 << 20
 _ZIP_RATIO = 10  # A cautious guess, for copies whose sidecar does not give the database's size.
 
 
 def newest_first(copies: Sequence[Copy], now: datetime) -> list[Copy]:
-    """The candidates for a full drill."""
-    sound = (c for c in copies if not c.damaged and c.created <= now + CLOCK_TOLERANCE)
-    return sorted(sound, key=lambda copy: (copy.quorum, copy.created), reverse=True)
+    """The candidates for a full drill. One of the wrong size is among them, so that it gets its verdict."""
+    unmarked = (c for c in copies if not (c.drill and c.drill.result == "damaged"))
+    present = (c for c in unmarked if c.created <= now + CLOCK_TOLERANCE)
+    return sorted(present, key=lambda c: (c.suspicion is None, c.quorum, c.created), reverse=True)
 
 
 def next_in_rotation(copies: Sequence[Copy]) -> Copy | None:
     """The copy that has gone longest without being read. Saving it counts as the first reading."""
     return min(copies, key=lambda copy: copy.drill.time if copy.drill else copy.created, default=None)
+
+
+def unconfirmed_damage(copies: Sequence[Copy]) -> list[Copy]:
+    """The copies that an older release marked damaged after a single read, the longest unread first."""
+    marked = [(c.drill, c) for c in copies if c.drill and c.drill.result == "damaged"]
+    return [copy for drill, copy in sorted(marked, key=lambda pair: pair[0].time) if not drill.copy_version]
+
+
+def rereading_depth(copy: Copy) -> Depth:
+    """The depth for an older copy: that which would clear its mark if it is damaged, else checksum."""
+    return copy.drill.depth if copy.drill and copy.drill.result == "damaged" else "checksum"
 
 
 def affordable_depth(copy: Copy, free_disk: int, free_memory: int) -> tuple[Depth, str]:

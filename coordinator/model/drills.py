@@ -22,16 +22,33 @@ class Drill(Note):
     detail: str = ""
     proven: Depth | None = None  # The deepest check that the copy has passed, and not failed since.
     proven_time: AwareDatetime | None = None
+    once_proven: Depth | None = None  # The deepest pass that a verdict of damage has since overruled.
+    copy_version: str = ""  # Of the bytes that were checked. The notes of older releases have none.
+
+    def is_about(self, copy_version: str) -> bool:
+        """Whether this applies to those stored bytes. A verdict lapses when they are written again."""
+        return not (self.copy_version and copy_version) or self.copy_version == copy_version
 
     def after(self, earlier: "Drill | None") -> "Drill":
         """A check cannot undo what a deeper one found, and one that failed to run undoes nothing."""
+        if earlier and not earlier.is_about(self.copy_version):
+            earlier = None
         if earlier and earlier.result == "damaged":
             shallower = DEPTHS.index(self.depth) < DEPTHS.index(earlier.depth)
             if self.result == "inconclusive" or shallower:
-                return earlier.model_copy(update={"time": self.time})
+                passed = _deepest(earlier.once_proven, self.depth if self.result == "good" else None)
+                return earlier.model_copy(update={"time": self.time, "once_proven": passed})
         proven, proven_time = (earlier.proven, earlier.proven_time) if earlier else (None, None)
+        once_proven = earlier.once_proven if earlier else None
         if self.result == "damaged":
+            once_proven = _deepest(proven, once_proven)
             proven, proven_time = None, None
         elif self.result == "good" and DEPTHS.index(self.depth) >= DEPTHS.index(proven or self.depth):
             proven, proven_time = self.depth, self.time
-        return self.model_copy(update={"proven": proven, "proven_time": proven_time})
+        return self.model_copy(
+            update={"proven": proven, "proven_time": proven_time, "once_proven": once_proven}
+        )
+
+
+def _deepest(*depths: Depth | None) -> Depth | None:
+    return max(filter(None, depths), key=DEPTHS.index, default=None)

@@ -8,13 +8,14 @@ from typing import Literal
 
 from coordinator.model.copies import Copy
 from coordinator.model.cron import Schedule
+from coordinator.model.histories import HistoryStart, Lineage, lineage
 from coordinator.model.journal_status import JournalReport
 from coordinator.model.names import StoreKind
 from coordinator.model.ownership import Cluster, why_not_ours
-from coordinator.model.retention import CLOCK_TOLERANCE
 from coordinator.model.rounds import Round
 from coordinator.model.sidecars import Origin
-from coordinator.model.status import CopyState
+from coordinator.model.status import CopyState, Reason
+from coordinator.model.times import CLOCK_TOLERANCE
 
 GRACE = timedelta(minutes=15)  # For a tick's round to end.
 UNSCHEDULED_LIFETIME = timedelta(hours=24)
@@ -44,6 +45,13 @@ class Evidence:
     running_rounds: int = 0
     journal: JournalReport | None = None
     journal_interval: timedelta | None = None  # None while it is off.
+    reported: Sequence[Reason] = ()  # What the members, the keys and the background jobs add.
+    starts: Sequence[HistoryStart] = ()
+    serving: bool = True  # False if no service runs, and a command has gathered this.
+
+    @cached_property
+    def lineage(self) -> Lineage | None:
+        return lineage(self.copies, self.now, self.cluster, self.starts) if self.cluster.etcd_id else None
 
     @cached_property
     def due(self) -> datetime:
@@ -55,10 +63,12 @@ class Evidence:
     @cached_property
     def own(self) -> list[OwnCopy]:
         """The oldest first. Any file in a store is listed as a copy, so only ours are known to be whole."""
+        histories = [*self.lineage.earlier, *self.lineage.others] if self.lineage else []
+        former = {(copy.store, copy.name) for history in histories for copy in history.copies}
         return [
             OwnCopy(copy, copy.origin, self._state(copy, copy.origin))
             for copy in sorted(self.copies, key=lambda copy: (copy.created, copy.name, copy.store))
-            if copy.origin and not self._is_foreign(copy, copy.origin)
+            if copy.origin and not ((copy.store, copy.name) in former or self._is_foreign(copy, copy.origin))
         ]
 
     @cached_property
@@ -80,6 +90,8 @@ class Evidence:
     def _state(self, copy: Copy, origin: Origin) -> CopyState:
         if copy.damaged:
             return "damaged"
+        if copy.suspicion:
+            return "suspect"
         if not origin.quorum:
             return "no-quorum"
         if copy.created > self.now + CLOCK_TOLERANCE:

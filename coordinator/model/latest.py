@@ -2,31 +2,54 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from datetime import datetime
 
 from coordinator.model.copies import Copy
 from coordinator.model.errors import NotFoundError, UsageError
-from coordinator.model.retention import CLOCK_TOLERANCE
+from coordinator.model.histories import HistoryStart, Lineage, lineage
+from coordinator.model.identity import same_snapshot
+from coordinator.model.ownership import Cluster
+from coordinator.model.times import CLOCK_TOLERANCE
 
 
-def best_first(copies: Sequence[Copy], now: datetime) -> tuple[list[Copy], list[str]]:
+def best_first(
+    copies: Sequence[Copy], now: datetime, starts: Iterable[HistoryStart] = ()
+) -> tuple[list[Copy], list[str]]:
     """The copies in the order in which to try them, and what the user should know about that choice."""
     if not copies:
         raise NotFoundError(
             "there are no snapshots; check etcd-snapshot-dir, etcd-s3-bucket and etcd-s3-folder"
         )
-    warnings = _require_one_cluster(copies)
+    line = lineage(copies, now, Cluster(), starts)
+    refuse_emptied(line)
+    copies = without_emptied(copies, line)
+    warnings = require_one_cluster(copies)
+    if line and line.earlier and not warnings:
+        before = line.earlier[-1].last_copy.name
+        warnings.append(f"the cluster was restored after {before!r}; 'latest' takes what came since")
 
-    def standing(copy: Copy) -> tuple[bool, bool]:
-        return copy.created <= now + CLOCK_TOLERANCE, copy.quorum
+    # One store may not have taken its note yet.
+    suspect = [copy for copy in copies if copy.suspicion]
+    copies = [
+        next(
+            (replace(copy, suspicion=other.suspicion) for other in suspect if same_snapshot(copy, other)),
+            copy,
+        )
+        for copy in copies
+    ]
+
+    def standing(copy: Copy) -> tuple[bool, bool, bool]:
+        return copy.created <= now + CLOCK_TOLERANCE, copy.suspicion is None, copy.quorum
 
     ordered = sorted(
         copies, key=lambda copy: (standing(copy), copy.created, copy.store == "local"), reverse=True
     )
-    newest = max(copies, key=lambda copy: copy.created)
-    if newest.created > ordered[0].created:
+    newest = max(copies, key=lambda copy: (copy.created, copy.suspicion is not None))
+    if standing(newest) < standing(ordered[0]) and (newest.created > ordered[0].created or newest.suspicion):
         why = "was saved without quorum" if standing(newest)[0] else "is dated in the future"
+        why = f"is suspect because {newest.suspicion.reason}" if newest.suspicion else why
         warnings.append(f"passing over {newest.name!r}, which {why}; name it to use it")
     attributed = {copy.name for copy in copies if _names_its_cluster(copy)}
     if attributed and ordered[0].name not in attributed:
@@ -35,11 +58,34 @@ def best_first(copies: Sequence[Copy], now: datetime) -> tuple[list[Copy], list[
     return ordered, warnings
 
 
+def refuse_emptied(line: Lineage | None) -> None:
+    """Raise if the newest copies are of a cluster that looks emptied."""
+    if line and (lost := line.lost):
+        raise UsageError(
+            "the cluster looks emptied, so the snapshots are like those of 2 clusters, and 'latest' would be "
+            f"a guess; name one. The last from before: {lost.last_copy.name}. "
+            f"The newest of the emptied cluster: {line.current.last_copy.name}. If the journal was on, "
+            "--at-time with a time before the wipe also brings back the changes after that snapshot"
+        )
+
+
+def without_emptied(copies: Sequence[Copy], line: Lineage | None) -> list[Copy]:
+    """Leave out the copies from the time between a wipe and the restore that ended it."""
+    if not (line and line.current.uid):
+        return list(copies)
+    back = next((i for i, history in enumerate(line.earlier) if history.uid == line.current.uid), None)
+    between = (
+        [] if back is None else [h for h in line.earlier[back:] if h.uid not in (line.current.uid, None)]
+    )
+    emptied = {copy.location for history in between for copy in history.copies}
+    return [copy for copy in copies if copy.location not in emptied]
+
+
 def _names_its_cluster(copy: Copy) -> bool:
     return bool(copy.stated_uid or (copy.origin and copy.origin.etcd_cluster_id))
 
 
-def _require_one_cluster(copies: Sequence[Copy]) -> list[str]:
+def require_one_cluster(copies: Sequence[Copy]) -> list[str]:
     """A restore changes etcd's id and keeps the UID. So does a clone, but it saves beside the original."""
     by_etcd: dict[str, list[Copy]] = defaultdict(list)
     by_uid: dict[str, list[Copy]] = defaultdict(list)

@@ -4,9 +4,10 @@ import hashlib
 from datetime import datetime, timedelta
 from typing import ClassVar, Self, TypeVar
 
-from pydantic import AwareDatetime, BaseModel
+from pydantic import AwareDatetime, BaseModel, ConfigDict
 
 from coordinator.model.names import NOTE_PREFIX, snapshot_of
+from coordinator.model.sidecars import Origin
 from coordinator.model.times import format_time
 
 MARKER_LIFETIME = timedelta(days=7)
@@ -17,6 +18,33 @@ def label_of(name: str) -> str:
     name = snapshot_of(name)
     encoded = name.encode(errors="surrogateescape")
     return name if len(encoded) <= 200 else hashlib.sha256(encoded).hexdigest()
+
+
+class SnapshotId(BaseModel):
+    """What tells a snapshot from others of the same name. An empty value is not known."""
+
+    model_config = ConfigDict(frozen=True)
+
+    etcd_cluster_id: str = ""
+    cluster_uid: str = ""
+    round: str = ""
+    read_began: int = 0
+
+    @classmethod
+    def of(cls, origin: Origin) -> Self:
+        return cls(
+            etcd_cluster_id=origin.etcd_cluster_id,
+            cluster_uid=origin.cluster_uid,
+            round=origin.round,
+            read_began=origin.read_began,
+        )
+
+    def agrees_with(self, other: "SnapshotId") -> bool:
+        """Whether no value that both know differs."""
+        return all(
+            not (ours and theirs) or ours == theirs
+            for (_, ours), (_, theirs) in zip(self, other, strict=True)
+        )
 
 
 class Note(BaseModel):
@@ -47,6 +75,7 @@ class Hold(Note):
 
     kind = "hold"
     until: AwareDatetime | None = None
+    id: str = ""  # Random. A writer that takes its hold back knows by this that nobody has replaced it.
 
     def applies(self, now: datetime) -> bool:
         return self.until is None or now < self.until
@@ -59,9 +88,33 @@ class Hold(Note):
         return f"held until {format_time(self.until) if self.until else 'released'}"
 
 
+class Suspicion(Note):
+    """Marks a snapshot whose member disagreed with the others, or was under etcd's CORRUPT alarm."""
+
+    kind = "suspect"
+    reason: str = "its member may hold corrupt data"  # A clause that can follow "because".
+    round: str = ""  # The note applies only to a copy of this round, if one is named.
+
+
 class Deletion(Note):
     """Snapshots that were deleted on purpose, so that no late upload brings them back."""
 
     kind = "deleted"
     names: tuple[str, ...] = ()
     time: AwareDatetime | None = None
+    snapshots: dict[str, SnapshotId] = {}  # By name. A name without an entry stands for any snapshot.
+
+    def covers(self, name: str, snapshot: SnapshotId) -> bool:
+        name = snapshot_of(name)
+        return name in self.names and self.snapshots.get(name, SnapshotId()).agrees_with(snapshot)
+
+
+class Removal(Note):
+    """Announces that these snapshots' copies are being removed from the store that holds the note."""
+
+    kind = "removing"
+    names: tuple[str, ...] = ()
+    until: AwareDatetime | None = None  # After this, no request of the remover can still take effect.
+
+    def applies(self, now: datetime) -> bool:
+        return bool(self.names) and self.until is not None and now < self.until

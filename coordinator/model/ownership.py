@@ -21,12 +21,14 @@ class Cluster:
     etcd_id: str = ""
     uid: str = ""
     nodes: frozenset[str] = frozenset()
+    uid_absent: bool = False  # etcd was asked, and holds no kube-system namespace.
+    revision: int = 0  # From a read with quorum, made after the copies were listed.
 
 
 def node_of(copy: Copy, prefix: str | None, cluster: Cluster) -> str | None:
-    """The node that a copy was taken from, if it has this prefix; None asks for our scheduled copies."""
+    """The node that a copy was taken from, if it has this prefix; None asks for those taken unasked."""
     if origin := copy.origin:
-        matches = origin.trigger == "scheduled" if prefix is None else origin.prefix == prefix
+        matches = origin.trigger != "on-demand" if prefix is None else origin.prefix == prefix
         return origin.node if matches else None
     if prefix is None or not copy.name.startswith(f"{prefix}-"):
         return None
@@ -41,7 +43,7 @@ def why_not_ours(copy: Copy, node: str, cluster: Cluster) -> str | None:
     origin = copy.origin
     if origin and copy.store == "local":
         return None
-    if copy.stated_uid and cluster.uid and copy.stated_uid != cluster.uid:
+    if copy.stated_uid and (cluster.uid or cluster.uid_absent) and copy.stated_uid != cluster.uid:
         return "from another cluster: the kube-system UID differs"
     if origin:
         if not cluster.etcd_id:
@@ -85,10 +87,7 @@ def _patience(
     theirs: Sequence[Copy], cluster: Cluster, by_node: Mapping[str, Sequence[Copy]], now: datetime
 ) -> timedelta:
     """How long a node may be silent and still count as saving."""
-    times = [copy.created for copy in theirs[-_RECENT_COPIES:]]
-    two_turns = 2 * max(
-        (later - earlier for earlier, later in itertools.pairwise(times)), default=timedelta(0)
-    )
+    two_turns = two_intervals([copy.created for copy in theirs])
     origin = theirs[-1].origin
     if origin is None or cluster.nodes.isdisjoint(origin.members):
         return max(two_turns, STRANGER_PATIENCE)
@@ -98,3 +97,9 @@ def _patience(
         default=now,
     )
     return max(two_turns, now - latest)
+
+
+def two_intervals(times: Sequence[datetime]) -> timedelta:
+    """Twice the longest of the last gaps between these times, which are in order."""
+    gaps = (later - earlier for earlier, later in itertools.pairwise(times[-_RECENT_COPIES:]))
+    return 2 * max(gaps, default=timedelta(0))

@@ -3,12 +3,18 @@
 from collections.abc import Iterator, Sequence
 
 from coordinator.model.evidence import Evidence
+from coordinator.model.histories import History
+from coordinator.model.moments import format_exactly
 from coordinator.model.status import FailureStatus, Protection, Reason
 from coordinator.model.times import format_time
+
+NOTHING_RUNS = "Nothing is running the schedule: no service holds state-dir, and api-url is not set."
+START_SERVICE = "Start 'coordinator serve'. If it runs elsewhere, set api-url."
 
 _PLACES = {"local": "on disk", "s3": "in S3"}
 _FLAWS = {
     "damaged": ("is damaged", "Save now, and check that store's hardware."),
+    "suspect": ("is suspect", "Repair or replace that member, then save."),
     "no-quorum": ("was saved without quorum, so it may be stale", "Repair etcd, then save."),
     "future": ("is dated in the future", "Fix the clock, then delete that copy."),
 }
@@ -25,11 +31,53 @@ def verdict(evidence: Evidence, reasons: Sequence[Reason]) -> Protection:
 
 def reasons(evidence: Evidence, failures: Sequence[FailureStatus]) -> list[Reason]:
     """`failures` has the newest first."""
-    problems = [*_blind_spots(evidence), *_gaps(evidence), *_flaws(evidence), *_setbacks(evidence, failures)]
+    problems = [
+        *_emptied(evidence),
+        *_unattended(evidence),
+        *_blind_spots(evidence),
+        *_gaps(evidence),
+        *_flaws(evidence),
+        *_setbacks(evidence, failures),
+    ]
     return [
         *(Reason(level="problem", text=text, remedy=remedy) for text, remedy in problems),
         *(Reason(level="note", text=text, remedy=remedy) for text, remedy in _notes(evidence)),
     ]
+
+
+def _emptied(evidence: Evidence) -> Iterator[tuple[str, str]]:
+    if evidence.lineage and (lost := evidence.lineage.lost):
+        last = lost.last_copy
+        assert last.origin
+        yield (
+            f"The cluster looks emptied: etcd no longer holds the data of the earlier snapshots. "
+            f"The last round from before is {last.origin.round}, of {format_time(last.created)}, "
+            f"with {last.name}.",
+            f"To get the data back, run {_restore_command(evidence, lost)}. If the cluster "
+            "was emptied on purpose, 'coordinator prune --former' removes the earlier snapshots.",
+        )
+
+
+def _restore_command(evidence: Evidence, lost: History) -> str:
+    """By way of the journal, if that has later changes and ends before the emptied cluster begins."""
+    assert evidence.lineage
+    last, names = lost.last_copy, {copy.name for copy in lost.copies}
+    plain = f"'coordinator restore {last.name} --to restored.db'"
+    emptied = min(
+        h.began for h in (*evidence.lineage.earlier, evidence.lineage.current) if h.began > lost.began
+    )
+    for window in reversed(evidence.journal.windows if evidence.journal else []):
+        if window.base in names and last.created < window.end < emptied:
+            return (
+                f"'coordinator restore --at-time {format_exactly(window.end)} --to restored.db', which "
+                f"includes the journal's later changes, or {plain} for that snapshot alone"
+            )
+    return plain
+
+
+def _unattended(evidence: Evidence) -> Iterator[tuple[str, str]]:
+    if evidence.schedule and not evidence.serving:
+        yield NOTHING_RUNS, START_SERVICE
 
 
 def _blind_spots(evidence: Evidence) -> Iterator[tuple[str, str]]:
@@ -43,6 +91,8 @@ def _blind_spots(evidence: Evidence) -> Iterator[tuple[str, str]]:
 
 
 def _gaps(evidence: Evidence) -> Iterator[tuple[str, str]]:
+    if evidence.lineage and evidence.lineage.lost:  # Saving an emptied cluster is no remedy.
+        return
     for store in evidence.stores:
         newest = {
             node: evidence.newest_good.get((node, store))
@@ -50,7 +100,10 @@ def _gaps(evidence: Evidence) -> Iterator[tuple[str, str]]:
             if evidence.sees(node, store)
         }
         if missing := [node for node, time in newest.items() if time is None]:
-            yield f"There is no good copy {_PLACES[store]} from {', '.join(missing)}.", "Save now."
+            yield (
+                f"There is no good copy {_PLACES[store]} from {', '.join(missing)}.",
+                "Run 'coordinator save'.",
+            )
         if late := {node: time for node, time in newest.items() if time and time < evidence.due}:
             yield (
                 f"The copies {_PLACES[store]} from {', '.join(late)} are overdue: "
@@ -64,6 +117,7 @@ def _flaws(evidence: Evidence) -> Iterator[tuple[str, str]]:
     for (node, store), own in sorted(newest.items()):
         if own.state in _FLAWS and node in evidence.cluster.nodes:
             flaw, remedy = _FLAWS[own.state]
+            flaw += f": {own.copy.flaw}" if own.copy.flaw else ""
             yield f"The newest copy {_PLACES[store]} from {node}, {own.copy.name}, {flaw}.", remedy
 
 
@@ -88,6 +142,8 @@ def _setbacks(evidence: Evidence, failures: Sequence[FailureStatus]) -> Iterator
 def _notes(evidence: Evidence) -> Iterator[tuple[str, str]]:
     if "s3" not in evidence.stores:
         yield "The copies are on local disk only, and would be lost with it.", "Set etcd-s3-bucket."
+    if not (evidence.schedule or evidence.serving):
+        yield NOTHING_RUNS, START_SERVICE
     if not evidence.schedule:
         yield "The schedule is off. A copy counts for 24 hours.", "Set etcd-snapshot-schedule-cron."
     copies = sorted((own.copy for own in evidence.own), key=lambda copy: copy.created)
@@ -103,9 +159,9 @@ def _notes(evidence: Evidence) -> Iterator[tuple[str, str]]:
         yield "No stored copy has been restored in a drill yet.", "Run 'coordinator verify latest'."
     if others := len(evidence.copies) - len(evidence.own):
         yield (
-            f"Copies that do not count, being from another cluster, from before a restore "
+            f"Copies that do not count, being from another cluster, from before a restore or a wipe, "
             f"or not made by the coordinator: {others}.",
-            "'coordinator ls' shows them.",
+            "'coordinator ls' shows them, and 'coordinator prune --former --dry-run' those that may go.",
         )
     if evidence.scope == "node":
         yield "With scope node, the other nodes' disks are not seen from here.", "Ask each instance."

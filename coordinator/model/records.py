@@ -22,9 +22,12 @@ DRILL_DEPTH = ANNOTATION_PREFIX + "drill-depth"
 DRILL_TIME = ANNOTATION_PREFIX + "drill-time"
 DRILL_DETAIL = ANNOTATION_PREFIX + "drill-detail"
 PROVEN_DEPTH = ANNOTATION_PREFIX + "proven-depth"
+SUSPECT = ANNOTATION_PREFIX + "suspect"
+WRONG_SIZE = ANNOTATION_PREFIX + "wrong-size"
 
 Document = dict[str, Any]
 
+_WRONG_SIZE_REASON = "its size contradicts its sidecar"
 _QUANTITY = re.compile(r"([+-]?[0-9.]+(?:[eE][+-]?[0-9]{1,2})?)([kMGTPE]|[KMGTPE]i)?")
 
 
@@ -131,6 +134,10 @@ def record_of(copy: Copy, distribution: Distribution) -> Record:
         "labels": {storage_label(distribution): "s3" if copy.store == "s3" else copy.node},
     }
     facts = {token_annotation(distribution): copy.token_hash, NOT_READY: _why_not_ready(copy)}
+    if copy.suspicion:
+        facts[SUSPECT] = copy.suspicion.reason[:MAX_MESSAGE_LENGTH]
+    if copy.wrong_size:
+        facts[WRONG_SIZE] = _WRONG_SIZE_REASON
     if drill := copy.drill:
         facts |= {
             DRILL_RESULT: drill.result,
@@ -157,7 +164,8 @@ def record_of(copy: Copy, distribution: Distribution) -> Record:
 def _why_not_ready(copy: Copy) -> str:
     """Rancher removes the live database before k3s would find that it cannot use the file."""
     if copy.damaged:
-        return "a drill found it damaged"
+        drilled = copy.drill and copy.drill.result == "damaged"
+        return "a drill found it damaged" if drilled else _WRONG_SIZE_REASON
     if copy.name.endswith(names.AGE_SUFFIX):
         return "it is encrypted, and k3s cannot read that; use 'coordinator restore' with the age key"
     return ""

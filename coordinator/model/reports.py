@@ -9,6 +9,7 @@ from coordinator.model.copies import Copy
 from coordinator.model.durations import parse_duration
 from coordinator.model.errors import UsageError
 from coordinator.model.names import StoreKind
+from coordinator.model.notes import SnapshotId
 from coordinator.model.rounds import FAN_OUT, ON_DEMAND_PREFIX, CatalogState, Outcome, Prefix
 
 Action = Literal["kept", "removed", "would-remove", "held", "released", "failed"]
@@ -25,6 +26,7 @@ class PruneRequest(BaseModel):
 
     name: Prefix | None = Field(None, description="The prefix of the snapshots to prune. Default: on-demand.")
     scheduled: bool = Field(False, description="Prune this cluster's scheduled snapshots instead.")
+    former: bool = Field(False, description="Remove the copies of former histories instead.")
     dry_run: bool = Field(False, description="Only say what would be removed.")
     fan_out: bool = FAN_OUT
 
@@ -32,6 +34,8 @@ class PruneRequest(BaseModel):
     def _one_choice(self) -> Self:
         if self.scheduled and self.name is not None:
             raise UsageError("name and scheduled each choose what to prune; give one")
+        if self.former and (self.scheduled or self.name is not None):
+            raise UsageError("former, name and scheduled each choose what to prune; give one")
         return self
 
     @property
@@ -79,7 +83,12 @@ class Report(BaseModel):
     errors: list[str] = Field(default_factory=list, description="Stores and peers that could not be asked.")
     warnings: list[str] = Field(default_factory=list)
     catalog: CatalogState = "off"
-    refused: bool = Field(False, description="A hold stopped a delete.")
+    refused: bool = Field(
+        False, description="A delete was stopped by a hold, or because the copy is another cluster's."
+    )
+    snapshot: SnapshotId | None = Field(
+        None, description="For delete, hold and release: which snapshot the local copy of that name is."
+    )
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -95,6 +104,7 @@ class Report(BaseModel):
         for report in reports:
             whole.copies += report.copies
             whole.refused |= report.refused
+            whole.snapshot = whole.snapshot or report.snapshot
             whole.errors += [error for error in report.errors if error not in whole.errors]
             whole.warnings += [warning for warning in report.warnings if warning not in whole.warnings]
             if report.catalog == "pending" or whole.catalog == "off":

@@ -1,5 +1,6 @@
 """Which copies of one store stay, and why. Pure, so a dry run prints the very plan that pruning follows."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,10 +8,13 @@ from datetime import UTC, datetime, timedelta
 
 from coordinator.model.copies import Copy
 from coordinator.model.drills import DEPTHS
+from coordinator.model.histories import History, HistoryStart, Lineage, lineage
 from coordinator.model.ownership import Cluster, node_of, strangers, twins, why_not_ours
+from coordinator.model.times import CLOCK_TOLERANCE, format_time
 
-CLOCK_TOLERANCE = timedelta(minutes=5)
+FORMER_LOCAL_LIFETIME = timedelta(days=30)  # From a restore until the local copies from before it go.
 FOREIGN_ROUND_SPAN = timedelta(seconds=60)
+_FORMER = "from before a restore or a wipe, so it stays until 'prune --former'"
 
 _PERIODS: Mapping[str, Callable[[datetime], Hashable]] = {
     "hourly": lambda time: (time.date(), time.hour),
@@ -36,6 +40,8 @@ class Situation:
     prefix: str | None = None  # None means our scheduled copies, whatever their prefix.
     just_saved: str = ""  # A round's id.
     pinned: Mapping[str, str] = field(default_factory=dict)  # Why a copy must stay, by its name.
+    starts: Sequence[HistoryStart] = ()
+    elsewhere: Sequence[Copy] = ()  # Another store's copies, which may show where a history ended.
 
 
 @dataclass(frozen=True)
@@ -49,9 +55,11 @@ class Decision:
 class Plan:
     decisions: list[Decision]  # One for each copy that has the prefix, oldest first.
     warnings: list[str]
+    start: HistoryStart | None = None  # It must be in the store before any copy is removed.
 
 
 def plan(copies: Sequence[Copy], policy: Policy, situation: Situation) -> Plan:
+    """Say which copies stay and why. A good copy goes only if later good ones of its history displace it."""
     cluster, horizon = situation.cluster, situation.now + CLOCK_TOLERANCE
     nodes = {
         copy.name: node for copy in copies if (node := node_of(copy, situation.prefix, cluster)) is not None
@@ -61,7 +69,6 @@ def plan(copies: Sequence[Copy], policy: Policy, situation: Situation) -> Plan:
     )
     kept = {copy.name: why for copy in matched if (why := why_not_ours(copy, nodes[copy.name], cluster))}
     ours = [copy for copy in matched if copy.name not in kept]
-
     # Whatever is being pruned, it is a clone's scheduled copies that show it to be alive.
     scheduled = [
         copy
@@ -78,25 +85,26 @@ def plan(copies: Sequence[Copy], policy: Policy, situation: Situation) -> Plan:
     }
     ours = [copy for copy in ours if copy.name not in kept]
 
-    damaged = [copy for copy in ours if copy.damaged]
-    ours = [copy for copy in ours if not copy.damaged]
-    unquorate = [copy for copy in ours if not copy.quorum]
-    rounds = _rounds((copy for copy in ours if copy.quorum), nodes)
-    kept |= {
-        copy.name: why for index, why in _rounds_to_keep(rounds, policy).items() for copy in rounds[index]
-    }
+    line = lineage([*copies, *situation.elsewhere], situation.now, cluster, situation.starts)
+    former = _former(ours, line)
+    current = [copy for copy in ours if copy.name not in former]
+    # The journal's bases count toward no policy, so that turning it on shortens nothing.
+    bases = [copy for copy in current if _is_base(copy) and copy.quorum]
+    rounds = _rounds((copy for copy in current if copy.quorum and not _is_base(copy)), nodes)
+    counted = [any(map(_counts, round_)) for round_ in rounds]
+    for index, why in _rounds_to_keep(rounds, policy, counted).items():
+        kept |= {copy.name: _place_of(copy, why) for copy in rounds[index]}
     for copy in _newest_drilled(rounds):
         kept.setdefault(copy.name, "in the newest round that passed a drill")
-    counted = rounds[: policy.rounds]
-    counted_ids = {copy.origin.round for round_ in counted for copy in round_ if copy.origin}
-    for copy in damaged:
-        # It stays to be looked at for as long as it would have stayed if it were sound.
-        recent = len(counted) < policy.rounds or (counted and copy.created >= counted[-1][0].created)
-        if recent or (copy.origin and copy.origin.round in counted_ids):
-            kept[copy.name] = "damaged, so not counted"
-    for copy in {nodes[copy.name]: copy for copy in unquorate}.values():
+    for copy in _newest_without_quorum(current, nodes):
         kept[copy.name] = "its node's newest copy without quorum"
-    for copy in (*ours, *damaged):
+    for copy in _newest_bases(bases, current, nodes):
+        kept[copy.name] = "a base of the journal, and no later round is good"
+    expired = (
+        _expired(ours, former, line, policy, situation.now, nodes) if situation.prefix is None else set()
+    )
+    kept |= dict.fromkeys(former.keys() - expired, _FORMER)
+    for copy in ours:
         if copy.origin and copy.origin.round == situation.just_saved:
             kept.setdefault(copy.name, "just saved")
 
@@ -105,14 +113,106 @@ def plan(copies: Sequence[Copy], policy: Policy, situation: Situation) -> Plan:
             return Decision(copy, True, why)
         if policy.rounds < 1:
             return Decision(copy, True, "retention is off")
-        if copy.damaged:
-            return Decision(copy, False, "damaged, and the newer rounds that stay are sound")
+        if copy.name in expired:
+            return Decision(copy, False, f"from before a restore over {FORMER_LOCAL_LIFETIME.days} days ago")
         if not copy.quorum:
             return Decision(copy, False, "saved without quorum, and its node has a newer such copy")
+        if _is_base(copy):
+            return Decision(copy, False, "a base that the journal no longer needs")
         return Decision(copy, False, f"older than the newest {_count(policy.rounds, 'round')}")
 
-    sharers = clones | twins(matched, ours, cluster, horizon)
-    return Plan([decide(copy) for copy in matched], _warnings(rounds, ahead, sharers))
+    warnings = _warnings(rounds, ahead, clones | twins(matched, ours, cluster, horizon))
+    if line and (lost := line.lost):
+        warnings.append(
+            f"the cluster looks emptied; its copies up to {format_time(lost.last_copy.created)} stay until "
+            "'coordinator prune --former'"
+        )
+    return Plan([decide(copy) for copy in matched], warnings, start_to_note(line, cluster))
+
+
+def start_to_note(line: Lineage | None, cluster: Cluster) -> HistoryStart | None:
+    """The present history's start, if there is another history, and a member with quorum has shown it."""
+    shown = line and (cluster.revision or any(copy.quorum for copy in line.current.copies))
+    if line and shown and (line.earlier or line.others):
+        return line.start
+    return None
+
+
+def _names_etcd(copy: Copy) -> bool:
+    return copy.origin is not None and bool(copy.origin.etcd_cluster_id)
+
+
+def _is_base(copy: Copy) -> bool:
+    return copy.origin is not None and copy.origin.trigger == "journal"
+
+
+def _counts(copy: Copy) -> bool:
+    """A base that an earlier release saved as a scheduled round keeps its place, but displaces nothing."""
+    return copy.trusted and not (copy.origin and copy.origin.is_journal_base)
+
+
+def _place_of(copy: Copy, why: str) -> str:
+    if _counts(copy):
+        return why
+    flaw = "damaged" if copy.damaged else "suspect" if copy.suspicion else "a base of the journal"
+    return f"{flaw}, so not counted; it keeps its place as {why}"
+
+
+def _former(ours: Sequence[Copy], line: Lineage | None) -> dict[str, History | None]:
+    """The names of those that are not of the present history, each with its own if that is known."""
+    if line is None:
+        return {}
+    histories = {(c.store, c.name): h for h in (*line.earlier, *line.others) for c in h.copies}
+    return {
+        copy.name: histories.get((copy.store, copy.name))
+        for copy in ours
+        # Copies that name no etcd, as k3s's own, go by their time.
+        if (copy.store, copy.name) in histories
+        or (not _names_etcd(copy) and line.earlier and copy.created < line.current.began)
+    }
+
+
+def _expired(
+    ours: Sequence[Copy],
+    former: Mapping[str, History | None],
+    line: Lineage | None,
+    policy: Policy,
+    now: datetime,
+    nodes: Mapping[str, str],
+) -> set[str]:
+    """The local copies from before a restore that is long past."""
+    if line is None or line.lost or not any(_counts(copy) for copy in ours if copy.name not in former):
+        return set()
+    # The days count from the restore, and not from a wipe before it.
+    same = [h for h in (*line.earlier, line.current) if h.uid and h.uid == line.current.uid]
+    over = [old for old, new in itertools.pairwise(same) if now - new.began > FORMER_LOCAL_LIFETIME]
+    # A clock that jumps back looks like a restore, and must not cost what the tiers would have kept.
+    mine = (
+        c
+        for c in ours
+        if c.quorum and not _is_base(c) and former.get(c.name, line.current) in (*over, line.current)
+    )
+    rounds = _rounds(mine, nodes)
+    tiers = _in_tiers(rounds, policy, [any(map(_counts, round_)) for round_ in rounds]) if over else {}
+    spared = {copy.name for index in tiers for copy in rounds[index]}
+    return {c.name for c in ours if c.store == "local" and former.get(c.name) in over} - spared
+
+
+def _newest_without_quorum(copies: Sequence[Copy], nodes: Mapping[str, str]) -> Iterable[Copy]:
+    """Neither a base nor a copy with a verdict against it takes the place of another."""
+    return {
+        (nodes[copy.name], _is_base(copy), copy.damaged or copy.suspicion is not None): copy
+        for copy in copies
+        if not copy.quorum
+    }.values()
+
+
+def _newest_bases(bases: Sequence[Copy], current: Sequence[Copy], nodes: Mapping[str, str]) -> Iterator[Copy]:
+    """The bases that no good round or base follows."""
+    newest = max((copy.created for copy in current if copy.trusted), default=None)
+    for round_ in _rounds(bases, nodes):
+        if newest is None or round_[-1].created >= newest:
+            yield from round_
 
 
 def _rounds(copies: Iterable[Copy], nodes: Mapping[str, str]) -> list[list[Copy]]:
@@ -137,27 +237,43 @@ def _rounds(copies: Iterable[Copy], nodes: Mapping[str, str]) -> list[list[Copy]
 
 
 def _newest_drilled(rounds: Sequence[Sequence[Copy]]) -> Iterator[Copy]:
-    """For each depth, the newest round with a copy that passed it or a deeper one."""
+    """For each depth, the newest good round that passed it, and later ones that passed but are not good."""
     for index in range(len(DEPTHS)):
-        passed = (r for r in rounds if any(c.drill and c.drill.proven in DEPTHS[index:] for c in r))
-        yield from next(passed, ())
+        depths = set(DEPTHS[index:])
+        for round_ in rounds:
+            drills = [(copy, copy.drill) for copy in round_ if copy.drill]
+            if any(depths & {drill.proven, drill.once_proven} for _, drill in drills):
+                yield from round_
+            if any(_counts(copy) and drill.proven in depths for copy, drill in drills):
+                break
 
 
-def _rounds_to_keep(rounds: Sequence[Sequence[Copy]], policy: Policy) -> dict[int, str]:
+def _rounds_to_keep(
+    rounds: Sequence[Sequence[Copy]], policy: Policy, counted: Sequence[bool] | None = None
+) -> dict[int, str]:
+    """A round that is not `counted` stays where it would have, and displaces no other."""
     if policy.rounds < 1:
         return {}
-    reasons = {
-        index: f"round {index + 1} of the newest {policy.rounds}"
-        for index in range(min(policy.rounds, len(rounds)))
-    }
+    counted = [True] * len(rounds) if counted is None else counted
+    reasons = _in_tiers(rounds, policy, counted)
+    for index, newer in enumerate(itertools.accumulate(counted[:-1], initial=0)):
+        if rounds and newer < policy.rounds:
+            reasons[index] = f"round {newer + 1} of the newest {policy.rounds}"
+    return reasons
+
+
+def _in_tiers(rounds: Sequence[Sequence[Copy]], policy: Policy, counted: Sequence[bool]) -> dict[int, str]:
+    reasons: dict[int, str] = {}
     for tier, period_of in _PERIODS.items():
         # Only periods that have a round count, so neither downtime nor a clock's jump uses a tier up.
-        newest: dict[Hashable, int] = {}
+        limit, filled = getattr(policy, tier), set[Hashable]()
         for index, round_ in enumerate(rounds):
-            newest.setdefault(period_of(round_[-1].created.astimezone(UTC)), index)
-        limit = getattr(policy, tier)
-        for rank, index in enumerate(list(newest.values())[:limit], 1):
-            reasons.setdefault(index, f"{tier} {rank} of {limit}")
+            if len(filled) >= limit:
+                break
+            if (period := period_of(round_[-1].created.astimezone(UTC))) not in filled:
+                reasons.setdefault(index, f"{tier} {len(filled) + 1} of {limit}")
+                if counted[index]:
+                    filled.add(period)
     return reasons
 
 

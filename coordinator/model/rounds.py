@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from coordinator.model.comparison import ComparisonResult
 from coordinator.model.names import StoreKind, check_prefix
 from coordinator.model.sidecars import Trigger
 
@@ -58,6 +59,11 @@ class CopyResult(BaseModel):
     error: str | None = None
     quorum: bool = Field(True, description="False if the member had no quorum, so the copy may be stale.")
     seconds: float = Field(0, description="From the start of the save until this copy was stored.")
+    suspect: str | None = Field(None, description="Why its member may hold corrupt data, if it may.")
+
+    @property
+    def good(self) -> bool:
+        return not self.error and self.quorum and not self.suspect
 
 
 class Progress(BaseModel):
@@ -76,18 +82,22 @@ class Round(BaseModel):
     started: datetime
     snapshots: list[CopyResult] = Field(default_factory=list)
     progress: list[Progress] = Field(default_factory=list, description="While the round is running.")
+    comparison: ComparisonResult | Literal["running"] = Field(
+        "not-compared",
+        description="Of the members' data. While it is running, a status of ok may still turn into partial.",
+    )
+    comparison_detail: str = Field("", description="Who agreed with whom, and who was left out and why.")
 
     @property
     def outcome(self) -> Outcome:
-        saved = [copy for copy in self.snapshots if not copy.error]
-        if not saved:
+        if all(copy.error for copy in self.snapshots):
             return "failed"
-        return "ok" if len(saved) == len(self.snapshots) and all(copy.quorum for copy in saved) else "partial"
+        return "ok" if all(copy.good for copy in self.snapshots) else "partial"
 
     @property
     def protected_stores(self) -> set[StoreKind]:
         """Those that got at least one good, fresh copy."""
-        return {copy.store for copy in self.snapshots if not copy.error and copy.quorum}
+        return {copy.store for copy in self.snapshots if copy.good}
 
     @property
     def protects(self) -> bool:

@@ -8,9 +8,10 @@ from typing import Literal
 FORMAT_VERSION = "1"
 NAMESPACE = "coordinator."
 SHA256_KEY = NAMESPACE + "sha256"
+SIZE_KEY = NAMESPACE + "size"
 MAX_SIDECAR_BYTES = 2 << 20  # Its source, a ConfigMap, holds 1 MiB; escaping can add to that.
 
-Trigger = Literal["scheduled", "on-demand"]
+Trigger = Literal["scheduled", "on-demand", "journal"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,15 @@ class Origin:
     token_hash: str = ""
     members: tuple[str, ...] = ()  # The nodes of all voting members.
     database_size: int = 0
+    uid_absent: bool = False  # etcd was asked, and held no kube-system namespace.
+    # The read that gave the revision began and ended at these Unix times, in milliseconds.
+    read_began: int = 0
+    read_ended: int = 0
+
+    @property
+    def is_journal_base(self) -> bool:
+        """Whether the journal took it for itself. Older sidecars show that only in the round's id."""
+        return self.trigger == "journal" or (self.trigger == "scheduled" and "-journal-" in self.round)
 
     def to_metadata(self) -> dict[str, str]:
         values = {
@@ -45,6 +55,9 @@ class Origin:
             "token-hash": self.token_hash,
             "members": ",".join(self.members),
             "database-size": str(self.database_size or ""),
+            "cluster-uid-absent": "true" if self.uid_absent else "",
+            "read-began": str(self.read_began or ""),
+            "read-ended": str(self.read_ended or ""),
         }
         return {NAMESPACE + key: value for key, value in values.items() if value}
 
@@ -60,11 +73,12 @@ class Origin:
 
         if not (value("format") and value("round") and value("node")):
             return None
+        triggers: dict[str, Trigger] = {"scheduled": "scheduled", "journal": "journal"}
         return cls(
             prefix=value("prefix"),
             node=value("node"),
             round=value("round"),
-            trigger="scheduled" if value("trigger") == "scheduled" else "on-demand",
+            trigger=triggers.get(value("trigger"), "on-demand"),
             cluster_uid=value("cluster-uid"),
             etcd_cluster_id=value("etcd-cluster-id"),
             etcd_version=value("etcd-version"),
@@ -73,19 +87,23 @@ class Origin:
             quorum=value("quorum") != "false",
             token_hash=value("token-hash"),
             members=tuple(filter(None, value("members").split(","))),
+            uid_absent=value("cluster-uid-absent") == "true",
+            read_began=number("read-began"),
+            read_ended=number("read-ended"),
         )
 
 
 @dataclass(frozen=True, slots=True)
 class Stamp:
-    """All that a store writes about a new copy, but for the hash, which is known last."""
+    """All that a store writes about a new copy, but for its hash and size, which are known last."""
 
     origin: Origin
     extra: Mapping[str, str]
 
-    def metadata(self, sha256: str = "") -> dict[str, str]:
+    def metadata(self, sha256: str = "", size: int = 0) -> dict[str, str]:
         extra = {key: value for key, value in self.extra.items() if not key.startswith(NAMESPACE)}
-        return extra | self.origin.to_metadata() | ({SHA256_KEY: sha256} if sha256 else {})
+        content = {SHA256_KEY: sha256, SIZE_KEY: str(size or "")}
+        return extra | self.origin.to_metadata() | {key: value for key, value in content.items() if value}
 
 
 def encode_sidecar(metadata: Mapping[str, str]) -> bytes:

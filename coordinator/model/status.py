@@ -12,7 +12,7 @@ from coordinator.model.notes import Hold
 from coordinator.model.sidecars import Trigger
 
 Protection = Literal["protected", "at-risk", "unprotected", "unknown"]
-CopyState = Literal["good", "damaged", "no-quorum", "future", "unchecked", "failed"]
+CopyState = Literal["good", "damaged", "suspect", "no-quorum", "future", "unchecked", "failed"]
 
 
 class Reason(BaseModel):
@@ -26,13 +26,15 @@ class CopyStatus(BaseModel):
     node: str = Field(description="The node whose member it was taken from.")
     store: StoreKind
     state: CopyState = Field(
-        description="future: dated ahead of the clock. unchecked: etcd has not said which cluster this is."
+        description="suspect: its member disagreed with the others, or was under a CORRUPT alarm. "
+        "future: dated ahead of the clock. unchecked: etcd has not said which cluster this is."
     )
     created: datetime
     size: int = 0
     error: str | None = None
     drill: Drill | None = None
     hold: Hold | None = None
+    flaw: str = Field("", description="Why it is damaged or suspect.")
 
 
 class RoundStatus(BaseModel):
@@ -75,6 +77,10 @@ class Status(BaseModel):
     time: datetime
     node: str = Field(description="The node of the instance that answers.")
     scope: Literal["cluster", "node"]
+    serving: bool = Field(True, description="False if no service runs, and a command read the stores itself.")
+    emptied_after: str | None = Field(
+        None, description="While the cluster looks emptied: the last snapshot from before that."
+    )
     nodes: list[str] = Field(description="The voting members.")
     newest_good: datetime | None = Field(description="The newest good copy, even if it is overdue.")
     last_good_drill: datetime | None

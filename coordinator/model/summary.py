@@ -22,3 +22,4 @@ class Summary(BaseModel):
         description="The fingerprints of the tokens that open k3s's bootstrap data."
     )
     leases: int
+    cluster_uid: str = Field("", description="Of the kube-system namespace. Empty if it cannot be read.")

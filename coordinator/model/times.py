@@ -1,6 +1,8 @@
 """Times as Kubernetes writes them."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+
+CLOCK_TOLERANCE = timedelta(minutes=5)  # A copy that is dated further ahead is from a wrong clock.
 
 
 def now() -> datetime:

@@ -1,7 +1,7 @@
 """What can be restored: where a run of segments has a snapshot to start from."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from pydantic import BaseModel
@@ -9,12 +9,14 @@ from pydantic import BaseModel
 from coordinator.model.copies import Copy
 from coordinator.model.errors import UsageError
 from coordinator.model.moments import Moment, format_exactly, from_milliseconds, to_milliseconds
-from coordinator.model.retention import CLOCK_TOLERANCE
 from coordinator.model.segments import Segment, Stretch, runs
+from coordinator.model.times import CLOCK_TOLERANCE
 
 _SECOND = timedelta(seconds=1)  # The time in a snapshot's name is cut to this.
 _NAMES_AHEAD = timedelta(seconds=70)  # A name may run ahead of the clock when saves crowd.
 _BASES_PER_RETENTION = 4
+# For one window: the base that opens it, and one for each period that the retention touches.
+MOST_BASES = _BASES_PER_RETENTION + 2
 
 
 class WindowReport(BaseModel):
@@ -72,21 +74,24 @@ def revision_of(base: Copy) -> int:
     return base.origin.revision_at_least if base.origin else 0
 
 
-def could_start(copy: Copy, stretch: Stretch, after: int) -> bool:
+def could_start(copy: Copy, stretch: Stretch, after: int, *, despite_notes: bool = False) -> bool:
     """By what its sidecar says. A restore also compares the file with the journal."""
     origin = copy.origin
     return (
         origin is not None
         and origin.quorum
-        and not copy.damaged
+        and (despite_notes or not copy.damaged)
+        and copy.suspicion is None
         and origin.etcd_cluster_id == stretch.etcd_id
         and origin.revision_at_least >= after
         and copy.created + _SECOND > from_milliseconds(stretch.started)
     )
 
 
-def windows(segments: Iterable[Segment], copies: Sequence[Copy]) -> list[Window]:
-    """By their end, oldest first."""
+def windows(
+    segments: Iterable[Segment], copies: Sequence[Copy], *, despite_notes: bool = False
+) -> list[Window]:
+    """By their end, oldest first. `despite_notes` also takes the copies that were found damaged."""
     found, pieces = [], runs(segments)
     starts = {run[0].stretch.started for run in pieces}
     for run in pieces:
@@ -99,13 +104,19 @@ def windows(segments: Iterable[Segment], copies: Sequence[Copy]) -> list[Window]
         bases = [
             copy
             for copy in copies
-            if could_start(copy, span.stretch, span.after)
+            if could_start(copy, span.stretch, span.after, despite_notes=despite_notes)
             and revision_of(copy) <= span.last
             and copy.created <= latest
         ]
         if bases:
             found.append(Window(run, span, sorted(bases, key=lambda copy: (revision_of(copy), copy.created))))
     return sorted(found, key=lambda window: window.span.until)
+
+
+def windows_to_keep(segments: Sequence[Segment], copies: Sequence[Copy]) -> list[Window]:
+    """The windows, and those that there would be without any verdict, so that a verdict removes nothing."""
+    unjudged = [replace(copy, suspicion=None) for copy in copies]
+    return windows(segments, copies) + windows(segments, unjudged, despite_notes=True)
 
 
 def window_for(moment: Moment, known: Sequence[Window], now: datetime) -> Window:

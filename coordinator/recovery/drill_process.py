@@ -99,12 +99,13 @@ async def examine_here(job: Job) -> Finding | None:
         from coordinator.stores.s3 import S3Store
 
         store = S3Store(job.place, job.distribution)
+    s3 = None if isinstance(job.place, Path) else job.place
     try:
         if isinstance(job.subject, Expected):
-            return await examine_journal(store, job.subject, job.depth, job.toolkit)
+            return await examine_journal(store, job.subject, job.depth, job.toolkit, s3)
         if (copy := await store.stat(job.subject)) is None:
             return None
-        finding = await examine(Source.of(copy, store), job.depth, job.toolkit, insist=False)
+        finding = await examine(Source.of(copy, store), job.depth, job.toolkit, insist=False, s3=s3)
         return finding if finding.result == "good" or await store.stat(job.subject) else None
     except CoordinatorError as error:
         return Finding(location=store.location(str(job.subject)), result="inconclusive", detail=str(error))

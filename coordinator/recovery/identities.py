@@ -5,10 +5,10 @@ from typing import Any
 
 import pyrage
 
+from coordinator.config.files import read_small_file
 from coordinator.model.errors import UsageError, describe
 
 MAGICS = (b"age-encryption.org/v1", b"-----BEGIN AGE ENCRYPTED FILE-----")
-_MAX_BYTES = 1 << 20
 
 
 class NoKeyError(UsageError):
@@ -18,8 +18,7 @@ class NoKeyError(UsageError):
 def load_identities(path: Path) -> list[Any]:
     """Blocking. No error repeats anything of the file."""
     try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_BYTES)
+        content = read_small_file(path)
     except OSError as error:
         raise UsageError(f"identity-file: cannot read {path}: {describe(error)}; fix the path") from None
     try:

@@ -2,20 +2,27 @@
 
 from dataclasses import dataclass
 
+from coordinator.config.s3 import S3Options
+from coordinator.journal.frames import Frame, frames_of
 from coordinator.journal.shelf import Shelf
 from coordinator.model.drills import Depth
-from coordinator.model.errors import CoordinatorError, DamagedError
+from coordinator.model.errors import CoordinatorError, DamagedError, PermanentError
 from coordinator.model.moments import Moment
 from coordinator.model.names import AGE_SUFFIX
+from coordinator.model.segments import SEGMENT_PREFIX, Segment
 from coordinator.model.summary import Summary
 from coordinator.model.times import now
 from coordinator.model.windows import window_for, windows
+from coordinator.recovery.confirming import UnreliableReadError, confirm_blob
 from coordinator.recovery.outputs import Draft, draft_in
 from coordinator.recovery.points import Journal
+from coordinator.recovery.readings import Reading
+from coordinator.recovery.sources import Source
 from coordinator.recovery.temporary.tools import NoToolError, minor_version
 from coordinator.recovery.temporary.workspace import Workspace, workspace
 from coordinator.recovery.toolkit import Toolkit
-from coordinator.recovery.verify import Finding, booted
+from coordinator.recovery.verify import Finding, booted, examine
+from coordinator.runtime.threads import in_thread
 from coordinator.stores.base import Store
 from coordinator.stores.noted import list_with_notes
 
@@ -31,8 +38,59 @@ class Expected:
     etcd_version: str = ""
 
 
-async def examine_journal(store: Store, expected: Expected, depth: Depth, toolkit: Toolkit) -> Finding:
-    finding, shelf = Finding(location=location_of(store)), Shelf(store)
+class _RecordingShelf(Shelf):
+    """Remembers what was read of each segment that proved damaged."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self.failed_reads: dict[str, Reading] = {}
+
+    async def read(self, segment: Segment) -> list[Frame]:
+        name = SEGMENT_PREFIX + segment.label
+        content = await self.store.blobs.read(name)
+        try:
+            return await in_thread(frames_of, segment, content)
+        except DamagedError:
+            self.failed_reads[name] = await in_thread(Reading.of, content)
+            raise
+
+
+async def examine_journal(
+    store: Store, expected: Expected, depth: Depth, toolkit: Toolkit, s3: S3Options | None = None
+) -> Finding:
+    """Check the journal. It is damaged only if a second read gives the same bytes, and they fail again."""
+    shelf, bases = _RecordingShelf(store), dict[str, Source]()
+    finding = await _examine_once(shelf, expected, depth, toolkit, bases)
+    if finding.result != "damaged":
+        return finding
+    try:
+        for name, first in shelf.failed_reads.items():
+            await confirm_blob(store, name, first, s3)
+        if finding.summary is None:  # Every base that was tried may have been misread.
+            for base in bases.values():
+                checked = await examine(base, "checksum", toolkit, insist=False, s3=s3)
+                if checked.result == "inconclusive":
+                    raise PermanentError(checked.detail)
+        again = await _examine_once(Shelf(store), expected, depth, toolkit, {})
+        if again.result == "inconclusive":
+            return again
+        if (again.result, again.depth) != (finding.result, finding.depth):
+            raise UnreliableReadError(finding.location, "a second check did not find the same damage")
+    except CoordinatorError as error:
+        finding.result, finding.detail = "inconclusive", str(error)
+    return finding
+
+
+async def _examine_once(
+    shelf: Shelf, expected: Expected, depth: Depth, toolkit: Toolkit, bases: dict[str, Source]
+) -> Finding:
+    """Adds each base that it reads to `bases`."""
+
+    def on_progress(base: Source, _: int) -> None:
+        bases[base.location] = base
+
+    store = shelf.store
+    finding = Finding(location=location_of(store))
     try:
         segments = [s for s in await shelf.segments() if str(s.stretch) == expected.stretch]
         copies = await list_with_notes(store)
@@ -50,7 +108,8 @@ async def examine_journal(store: Store, expected: Expected, depth: Depth, toolki
                 draft_in(space.directory, named=True) as draft,
             ):
                 finding.depth = "pages"
-                finding.summary = (await journal.load(window, expected.revision, keys, draft, None)).summary
+                loaded = await journal.load(window, expected.revision, keys, draft, on_progress)
+                finding.summary = loaded.summary
                 if depth == "boot" and finding.summary:
                     finding.depth = "boot"
                     finding.detail = await _compare(draft, finding.summary, expected, toolkit, space)
@@ -71,7 +130,7 @@ async def _compare(
 ) -> str:
     async with booted(draft, summary, toolkit, space, bump=False) as (etcd, version):
         if expected.hash is None:
-            return "not compared with a live member, which is out of reach or has compacted that revision"
+            return "not compared with a live member, which is suspect, is down or has compacted that revision"
         if minor_version(version) != minor_version(expected.etcd_version):
             return "not compared with a live member, which runs another version of etcd"
         found, compacted = await etcd.hash_at(expected.revision, expected.compacted)

@@ -2,24 +2,28 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import structlog
 
-from coordinator.model.drills import Depth, Drill
+from coordinator.model import belonging
+from coordinator.model.drills import Depth
 from coordinator.model.errors import CoordinatorError, DamagedError, NotFoundError
+from coordinator.model.identity import same_snapshot
 from coordinator.model.summary import Summary
+from coordinator.recovery.keyring import record_proof
 from coordinator.recovery.outputs import Draft, writing_in
-from coordinator.recovery.sources import Source
-from coordinator.recovery.unpack import unpack
+from coordinator.recovery.sources import NAMESAKE_REMEDY, Source
+from coordinator.recovery.unpack import Write, unpack
 from coordinator.runtime.threads import in_own_thread, in_thread
 from coordinator.snapfile.reader import Database
 from coordinator.snapfile.survey import Visit, survey
-from coordinator.stores.noted import record_drill
 
 log = structlog.get_logger()
+
+_OTHER_COPIES = "'coordinator ls -o wide' shows the other copies"
 
 OnProgress = Callable[[Source, int], None]
 
@@ -40,7 +44,19 @@ async def load(
     source: Source, keys: Sequence[Any], draft: Draft, on_progress: OnProgress | None = None
 ) -> None:
     await in_thread(draft.clear)
-    await unpack(source, keys, draft.write, (lambda size: on_progress(source, size)) if on_progress else None)
+    await read_checked(
+        source, keys, draft.write, (lambda size: on_progress(source, size)) if on_progress else None
+    )
+
+
+async def read_checked(
+    source: Source, keys: Sequence[Any], write: Write | None, on_progress: Callable[[int], None] | None = None
+) -> bool:
+    """Unpack a source as `unpack` does, and note in the bucket which keys have proved to open it."""
+    recipients: list[str] = []
+    opened = await unpack(source, keys, write, on_progress, recipients.extend)
+    await record_proof(source, recipients)
+    return opened
 
 
 async def check_pages(draft: Draft, location: str, visit: Visit | None = None) -> Summary:
@@ -61,37 +77,85 @@ async def load_first_sound(
     on_progress: OnProgress | None,
     *,
     pages: bool,
+    before_reading: Callable[[Source], Awaitable[None]] | None = None,
 ) -> Loaded:
-    """Only damage and absence lead on to the next source: any other error could hide the newest data."""
+    """Load the first source that is sound as it is read now. No verdict is consulted, and none is written.
+
+    Only damage and absence lead on to the next source: any other error could hide the newest data.
+    """
     problems: list[CoordinatorError] = []
     for source in sources:
-        copy = source.copy
-        if copy and copy.drill and copy.damaged:
-            problems.append(DamagedError(copy.drill.detail or f"{source.location} is damaged"))
-            log.warning("passing over a copy that a drill found damaged", location=source.location)
-            continue
         try:
+            _refuse_unless_exact(source, await misnaming(source))
+            if before_reading:
+                await before_reading(source)
             await load(source, keys, draft, on_progress)
             summary = await check_pages(draft, source.location) if pages else None
-            if copy and not copy.quorum:
-                log.warning("this snapshot was saved without quorum, and may lack the last writes before it")
-            return Loaded(source, summary, list(map(str, problems)))
+            if source.copy and summary:
+                _refuse_unless_exact(source, belonging.content_mismatch(source.copy, summary))
         except (DamagedError, NotFoundError) as error:
             problems.append(error)
             if source is not sources[-1]:
                 log.warning("passing over a copy that cannot be used", error=str(error))
-            if isinstance(error, DamagedError):
-                await _note_damage(source, error)
+        else:
+            _warn_about(source, sources)
+            return Loaded(source, summary, list(map(str, problems)))
     more = f", and {len(problems) - 1} more cannot be used either" if len(problems) > 1 else ""
-    raise type(problems[0])(f"{problems[0]}{more}; 'coordinator ls -o wide' shows the other copies")
+    namesakes = sources[0].namesakes
+    remedy = "; ".join([*namesakes, NAMESAKE_REMEDY]) if namesakes else _OTHER_COPIES
+    raise type(problems[0])(f"{problems[0]}{more}; {remedy}")
 
 
 def depth_of(error: DamagedError) -> Depth:
     return "pages" if isinstance(error, PagesDamagedError) else "checksum"
 
 
-async def _note_damage(source: Source, error: DamagedError) -> None:
-    if source.store and source.copy:
-        drill = Drill(result="damaged", depth=depth_of(error), time=source.store.now(), detail=str(error))
-        with contextlib.suppress(CoordinatorError):  # A key that may only read is enough to restore.
-            await record_drill(source.store, source.copy.name, drill)
+async def misnaming(source: Source) -> str:
+    """Why a copy and its sidecar cannot belong under their name. Empty if they can."""
+    if (copy := source.copy) is None:
+        return ""
+    if mismatch := belonging.name_mismatch(copy):
+        return mismatch
+    if source.store:
+        with contextlib.suppress(CoordinatorError):  # Without the right to list, S3 refuses absent names.
+            for name in belonging.likelier_names(copy):
+                other = await source.store.stat(name)
+                if other and other.sha256 == copy.sha256 and same_snapshot(copy, other):
+                    return f"it and its sidecar are duplicates of {name}"
+    return ""
+
+
+def suspicion_of(source: Source, sources: Sequence[Source]) -> str:
+    """Why a snapshot is suspect, by the note on any of its copies. Empty if it is not."""
+    if (copy := source.copy) is None:
+        return ""
+    copies = [copy, *(s.copy for s in sources if s.copy and s.copy.suspicion and same_snapshot(copy, s.copy))]
+    return next((other.suspicion.reason for other in copies if other.suspicion), "")
+
+
+def warn_of_suspicion(source: Source, reason: str) -> None:
+    if reason:
+        log.warning(
+            f"THIS SNAPSHOT IS SUSPECT, because {reason}; prefer another member's snapshot of that round",
+            location=source.location,
+        )
+
+
+def _refuse_unless_exact(source: Source, mismatch: str) -> None:
+    """Whoever gives a path or a URL means those very bytes, whatever they are called."""
+    if not mismatch:
+        return
+    problem = f"{source.location} is not the snapshot that its name says: {mismatch}"
+    if not source.exact:
+        raise DamagedError(f"{problem} (its path or URL would use it all the same)")
+    log.warning(problem)
+
+
+def _warn_about(source: Source, sources: Sequence[Source]) -> None:
+    if (copy := source.copy) is None:
+        return
+    if not copy.quorum:
+        log.warning("this snapshot was saved without quorum, and may lack the last writes before it")
+    if mismatch := belonging.time_mismatch(copy):
+        log.warning(f"this snapshot may have been renamed: {mismatch}", location=source.location)
+    warn_of_suspicion(source, suspicion_of(source, sources))

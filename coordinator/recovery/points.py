@@ -1,6 +1,6 @@
 """Getting the cluster's state at a moment into a file: a snapshot, rolled on through the journal."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any
@@ -12,11 +12,12 @@ from coordinator.journal.replay import Replay, replay
 from coordinator.journal.shelf import Shelf
 from coordinator.model.copies import Copy
 from coordinator.model.errors import CoordinatorError, DamagedError, NotFoundError, UsageError
-from coordinator.model.latest import best_first
+from coordinator.model.histories import Lineage, lineage
+from coordinator.model.latest import refuse_emptied, require_one_cluster, without_emptied
 from coordinator.model.moments import Moment, format_exactly, from_milliseconds, to_milliseconds
 from coordinator.model.names import StoreKind
-from coordinator.model.retention import CLOCK_TOLERANCE
-from coordinator.model.times import now
+from coordinator.model.ownership import Cluster
+from coordinator.model.times import CLOCK_TOLERANCE, now
 from coordinator.model.windows import Window, revision_of, window_for, windows
 from coordinator.recovery import loading
 from coordinator.recovery.outputs import Draft, writing_in
@@ -24,11 +25,14 @@ from coordinator.recovery.sources import LATEST, Source, find
 from coordinator.snapfile.reader import Database
 from coordinator.snapfile.rolling import Roll, UnfitBaseError
 from coordinator.stores.base import Store
+from coordinator.stores.history_notes import history_starts
 from coordinator.stores.noted import list_with_notes
 
 log = structlog.get_logger()
 
 _USUAL_LAG = timedelta(seconds=60)
+
+BeforeReading = Callable[[Source], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,22 @@ class Journal:
     copies: Sequence[Copy]
     windows: Sequence[Window]
     recorded_until: int = 0  # Also where no snapshot leads.
+    lineage: Lineage | None = None
 
     @classmethod
-    async def open(cls, stores: Mapping[StoreKind, Store], snapshot: str = LATEST) -> "Journal":
-        """With a `snapshot`, only what can be reached from it. Else it must all be of one cluster."""
+    async def open(
+        cls,
+        stores: Mapping[StoreKind, Store],
+        snapshot: str = LATEST,
+        *,
+        despite_notes: bool = False,
+        by_time: bool = False,
+    ) -> "Journal":
+        """With a `snapshot`, only what can be reached from it. Else it must all be of one cluster.
+
+        With `despite_notes`, a copy that a note calls damaged is a base too, and is judged when it is read.
+        With `by_time`, a cluster and those that it has replaced count as one, since a time tells them apart.
+        """
         shelf = Shelf(stores.get("s3") or stores["local"])
         if snapshot == LATEST:
             copies = [copy for store in stores.values() for copy in await list_with_notes(store)]
@@ -55,14 +71,19 @@ class Journal:
                     "name the copy from another directory, or by its s3:// URL"
                 )
         segments = await shelf.segments()
-        found = windows(segments, copies)
+        found = windows(segments, copies, despite_notes=despite_notes)
+        line = lineage(copies, now(), Cluster(), await history_starts(stores.values()))
         if found:
-            best_first([base for window in found for base in window.bases], now())
+            bases = without_emptied([base for window in found for base in window.bases], line)
+            if not (by_time and line and line.earlier and not line.others):
+                require_one_cluster(bases)
         elif snapshot != LATEST:
             raise UsageError(
                 f"the journal does not continue {snapshot}; leave it out, and one that fits is picked"
             )
-        return cls(stores, shelf, copies, found, max((segment.until for segment in segments), default=0))
+        return cls(
+            stores, shelf, copies, found, max((segment.until for segment in segments), default=0), line
+        )
 
     async def locate(self, moment: Moment, keys: Sequence[Any]) -> tuple[Window, int]:
         """The window and the revision that a moment stands for."""
@@ -71,6 +92,7 @@ class Journal:
             return window, moment.revision
         if moment.time is not None:
             return window, max(window.first_revision, await self._revision_at(window, moment.time, keys))
+        refuse_emptied(self.lineage)
         log.info("the journal ends here", time=format_exactly(window.end), revision=window.span.last)
         if self.recorded_until > window.span.until:
             log.warning(
@@ -86,9 +108,7 @@ class Journal:
 
     def taken_after(self, time: datetime) -> Copy | None:
         """The newest sound snapshot, if it is clearly from after that time."""
-        sound = (
-            c for c in self.copies if c.quorum and not c.damaged and c.created <= now() + CLOCK_TOLERANCE
-        )
+        sound = (c for c in self.copies if c.trusted and c.created <= now() + CLOCK_TOLERANCE)
         newest = max(sound, key=lambda copy: copy.created, default=None)
         return newest if newest and newest.created > time + _USUAL_LAG else None
 
@@ -106,15 +126,21 @@ class Journal:
         keys: Sequence[Any],
         draft: Draft,
         on_progress: loading.OnProgress | None,
+        before_reading: BeforeReading | None = None,
     ) -> loading.Loaded:
         """From the nearest base that proves sound and of the same history."""
         bases = [base for base in window.bases if revision_of(base) <= revision]
         problems: list[CoordinatorError] = []
         # One from after the journal's end comes last: the cluster may have been restored in between.
         bases.sort(key=lambda base: (base.created <= window.end, revision_of(base), base.store == "local"))
+        damage: DamagedError | None = None
         for base in reversed(bases):
+            if damage and revision_of(base) <= self._damage_ends(window, revision):
+                continue
             source, roll = Source.of(base, self.stores[base.store]), Roll(revision)
             try:
+                if before_reading:
+                    await before_reading(source)
                 await loading.load(source, keys, draft, on_progress)
                 saved = await loading.check_pages(draft, source.location, roll.visit)
             except (DamagedError, NotFoundError) as error:
@@ -122,12 +148,23 @@ class Journal:
             else:
                 try:
                     await self._roll(roll, window, revision, saved.revision, keys, draft)
-                    rolled = await loading.check_pages(draft, "the rolled snapshot")
-                    return loading.Loaded(source, rolled, list(map(str, problems)), saved)
                 except UnfitBaseError as error:
                     problems.append(UnfitBaseError(f"{source.location} cannot be the base: {error}"))
+                except DamagedError as error:
+                    if not self._damage_ends(window, revision):
+                        raise
+                    problems.append(damage := error)  # A base that is still to be tried may lie beyond it.
+                    continue
+                else:
+                    rolled = await loading.check_pages(draft, "the rolled snapshot")
+                    return loading.Loaded(source, rolled, list(map(str, problems)), saved)
             log.warning("passing over a base", error=str(problems[-1]))
-        raise problems[0]
+        raise damage or problems[0]
+
+    def _damage_ends(self, window: Window, revision: int) -> int:
+        """The last revision in the segments that proved damaged on the way to `revision`, or 0."""
+        met = (s for s in self.shelf.damaged if s.stretch == window.span.stretch and s.after < revision)
+        return max((segment.last for segment in met), default=0)
 
     async def _roll(
         self, roll: Roll, window: Window, revision: int, saved: int, keys: Sequence[Any], draft: Draft
@@ -170,11 +207,12 @@ async def load_point(
     keys: Sequence[Any],
     draft: Draft,
     on_progress: loading.OnProgress | None = None,
+    before_reading: BeforeReading | None = None,
 ) -> loading.Loaded:
     """A snapshot as it is or, with a moment, the state then. Either way its pages are checked."""
     if moment is None:
         return await loading.load_first_sound(
-            await find(snapshot, stores), keys, draft, on_progress, pages=True
+            await find(snapshot, stores), keys, draft, on_progress, pages=True, before_reading=before_reading
         )
-    journal = await Journal.open(stores, snapshot)
-    return await journal.load(*await journal.locate(moment, keys), keys, draft, on_progress)
+    journal = await Journal.open(stores, snapshot, despite_notes=True, by_time=moment.time is not None)
+    return await journal.load(*await journal.locate(moment, keys), keys, draft, on_progress, before_reading)

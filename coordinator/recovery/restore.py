@@ -15,7 +15,7 @@ from coordinator.recovery import finishing, loading
 from coordinator.recovery.datadir import Layout, unpack_with_tool
 from coordinator.recovery.outputs import Draft, draft_in, require_free_name
 from coordinator.recovery.points import load_point
-from coordinator.recovery.safeguard import hold_for_second_thoughts
+from coordinator.recovery.safeguard import RestoreHolds
 from coordinator.recovery.sources import LATEST, Source, find
 from coordinator.recovery.temporary.tools import find_restore_tool
 from coordinator.recovery.temporary.workspace import workspace
@@ -32,6 +32,7 @@ class Choices:
     bump_to: int | None = None
     token_hash: str = ""  # Of the cluster's token, if it is known and should be checked.
     moment: Moment | None = None
+    hold: bool = True
 
 
 class Written(BaseModel):
@@ -66,10 +67,10 @@ class Restorer:
 
     async def to_file(self, snapshot: str, target: Path, choices: Choices) -> Written:
         await in_thread(require_free_name, target)
-        async with draft_in(target.parent) as draft:
-            source, written = await self._prepare(snapshot, draft, target, choices)
+        async with self._holds(choices) as holds, draft_in(target.parent) as draft:
+            source, written = await self._prepare(snapshot, draft, target, choices, holds)
             # The result appears last, so that a run that was stopped can simply be repeated.
-            written.held = await hold_for_second_thoughts(source, self._stores)
+            written.held = await holds.extend(source)
             await in_thread(draft.publish, target)
         return written
 
@@ -79,23 +80,32 @@ class Restorer:
         await in_thread(layout.require_free)
         # Inside a directory that exists, since it may be a file system of its own.
         parent = layout.directory if await in_thread(layout.directory.is_dir) else layout.directory.parent
-        async with workspace(parent) as space, draft_in(space.directory, named=True) as draft:
+        async with (
+            self._holds(choices) as holds,
+            workspace(parent) as space,
+            draft_in(space.directory, named=True) as draft,
+        ):
             await find_restore_tool(self._toolkit.etcd_binary, space, "")  # Before a long download.
-            source, written = await self._prepare(snapshot, draft, layout.directory, choices)
+            source, written = await self._prepare(snapshot, draft, layout.directory, choices, holds)
             assert written.snapshot and draft.path
             tool = await find_restore_tool(self._toolkit.etcd_binary, space, written.snapshot.etcd_version)
             built = space.directory / "built"
             for below, member in layout.members.items():
                 await unpack_with_tool(tool, draft.path, built / below, member, space)
-            written.held = await hold_for_second_thoughts(source, self._stores)
+            written.held = await holds.extend(source)
             await in_thread(layout.publish, built)
         return written
 
+    def _holds(self, choices: Choices) -> RestoreHolds:
+        return RestoreHolds(self._stores if choices.hold else {})
+
     async def _prepare(
-        self, snapshot: str, draft: Draft, target: Path, choices: Choices
+        self, snapshot: str, draft: Draft, target: Path, choices: Choices, holds: RestoreHolds
     ) -> tuple[Source, Written]:
         keys = await self._toolkit.keys()
-        loaded = await load_point(snapshot, choices.moment, self._stores, keys, draft, self._on_progress)
+        loaded = await load_point(
+            snapshot, choices.moment, self._stores, keys, draft, self._on_progress, holds.before_reading
+        )
         source, summary = loaded.source, loaded.summary
         assert summary
         _check_token(source, summary, choices.token_hash)

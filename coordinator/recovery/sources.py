@@ -1,9 +1,10 @@
 """From a name, a path or `latest` to the bytes that it stands for."""
 
 import asyncio
+import contextlib
 import os
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import structlog
@@ -15,15 +16,20 @@ from coordinator.model.errors import CoordinatorError, NotFoundError, PermanentE
 from coordinator.model.latest import best_first
 from coordinator.model.names import StoreKind
 from coordinator.model.times import now
+from coordinator.recovery.by_name import Named, describe_namesake, look_up
+from coordinator.recovery.readings import Reading
 from coordinator.runtime.files import absolute
-from coordinator.runtime.threads import entered_in_thread, in_thread
-from coordinator.stores.base import Store, copies_of
+from coordinator.runtime.threads import in_thread
+from coordinator.stores.base import Store
+from coordinator.stores.disks import disk_at
+from coordinator.stores.history_notes import history_starts
 from coordinator.stores.local import LocalStore
-from coordinator.stores.noted import list_with_notes
+from coordinator.stores.noted import list_with_notes, with_suspicion
 
 log = structlog.get_logger()
 
 LATEST = "latest"
+NAMESAKE_REMEDY = "to use that copy all the same, give its URL"
 _CHUNK = 1 << 20
 
 
@@ -34,6 +40,9 @@ class Source:
     location: str
     copy: Copy | None = None  # For a file elsewhere, what a sidecar beside it says.
     store: Store | None = None
+    exact: bool = False  # It was given by its path or URL.
+    namesakes: tuple[str, ...] = ()  # Says which other copies have its name, and cannot stand in for it.
+    reading: Reading | None = None  # Records what each read delivers.
 
     @classmethod
     def of(cls, copy: Copy, store: Store) -> "Source":
@@ -41,8 +50,10 @@ class Source:
 
     def read(self) -> AsyncGenerator[bytes, None]:
         if self.store and self.copy:
-            return self.store.read(self.copy.name)
-        return _read_file(Path(self.location.removeprefix("file://")))
+            chunks = self.store.read(self.copy.name)
+        else:
+            chunks = _read_file(Path(self.location.removeprefix("file://")))
+        return self.reading.follow(chunks) if self.reading else chunks
 
 
 async def find(text: str, stores: Mapping[StoreKind, Store]) -> list[Source]:
@@ -59,31 +70,40 @@ async def find(text: str, stores: Mapping[StoreKind, Store]) -> list[Source]:
             raise UsageError(
                 f"{text} is not in the S3 folder in use; 'coordinator fetch' it, and name the file"
             )
-        return await _named(name, [s3])
-    path = await in_thread(absolute, text.removeprefix("file://"))
-    if "/" in text or not names.is_snapshot_name(text) or await in_thread(os.path.isfile, path):
-        return [await _file(path, stores.get("local"))]
-    return await _named(text, list(stores.values()))
+        named = await look_up(name, {"s3": s3})
+        return [replace(source, exact=True) for source in await sources_of(named, named.copies, stores)]
+    if not await is_name(text):
+        path = await in_thread(absolute, text.removeprefix("file://"))
+        return [replace(await _file(path, stores.get("local")), exact=True)]
+    named = await look_up(text, stores)
+    if not named.copies:
+        raise no_copy_of(named)
+    return await sources_of(named, named.copies, stores)
 
 
-async def _named(name: str, stores: Sequence[Store]) -> list[Source]:
-    sources: list[Source] = []
-    errors: list[CoordinatorError] = []
-    for store in stores:
-        try:
-            # Also without its suffix, which is easily left out.
-            copies = await copies_of(store, name) or await copies_of(store, names.other_form(name))
-            sources += [Source.of(copy, store) for copy in copies]
-        except CoordinatorError as error:
-            errors.append(error)
-    if errors and not sources:
-        raise errors[0]
-    for problem in errors:
-        log.warning("a store cannot be read, so its copy is left out", error=str(problem))
-    if not sources:
-        places = " or ".join(store.location("") for store in stores)
-        raise NotFoundError(f"there is no snapshot {name!r} in {places}; 'coordinator ls' shows the names")
-    return sources
+async def is_name(text: str) -> bool:
+    """Whether this is a snapshot's name, rather than 'latest', a URL or a file."""
+    if "/" in text or not names.is_snapshot_name(text):
+        return False
+    return not await in_thread(os.path.isfile, await in_thread(absolute, text))
+
+
+async def sources_of(named: Named, copies: Iterable[Copy], stores: Mapping[StoreKind, Store]) -> list[Source]:
+    """The sources for copies that were found by name, with any suspicion on them."""
+    namesakes = tuple(describe_namesake(named.meant, other) for other in named.namesakes)
+    return [replace(await _stored(copy, stores[copy.store]), namesakes=namesakes) for copy in copies]
+
+
+def no_copy_of(named: Named, where: str = "left") -> NotFoundError:
+    namesakes = [describe_namesake(named.meant, other) for other in named.namesakes]
+    remedy = NAMESAKE_REMEDY if namesakes else "'coordinator ls' shows the copies"
+    return NotFoundError("; ".join([f"there is no copy of {named.meant.name!r} {where}", *namesakes, remedy]))
+
+
+async def _stored(copy: Copy, store: Store) -> Source:
+    with contextlib.suppress(CoordinatorError):  # A note that cannot be read must not stop a restore.
+        copy = await with_suspicion(store, copy)
+    return Source.of(copy, store)
 
 
 async def _latest(stores: Mapping[StoreKind, Store]) -> list[Source]:
@@ -94,7 +114,7 @@ async def _latest(stores: Mapping[StoreKind, Store]) -> list[Source]:
             if not (copies and isinstance(error, CoordinatorError)):
                 raise error
             log.warning("a store cannot be listed, and may hold a newer snapshot", error=str(error))
-    ordered, warnings = best_first(copies, now())
+    ordered, warnings = best_first(copies, now(), starts=await history_starts(stores.values()))
     for warning in warnings:
         log.warning(warning)
     return [Source.of(copy, stores[copy.store]) for copy in ordered]
@@ -107,7 +127,7 @@ async def _file(path: Path, local: Store | None) -> Source:
     if not names.is_snapshot_name(path.name):
         return Source(location)
     if local and local.location(path.name) == location and (copy := await local.stat(path.name)):
-        return Source.of(copy, local)
+        return await _stored(copy, local)
     try:
         return Source(location, await LocalStore(path.parent, "").stat(path.name))
     except CoordinatorError:
@@ -116,8 +136,8 @@ async def _file(path: Path, local: Store | None) -> Source:
 
 async def _read_file(path: Path) -> AsyncGenerator[bytes, None]:
     try:
-        async with entered_in_thread(lambda: path.open("rb")) as file:
-            while chunk := await in_thread(file.read, _CHUNK):
+        async with disk_at(path.parent).open(lambda: path.open("rb")) as (reader, file):
+            while chunk := await file.run(reader.read, _CHUNK):
                 yield chunk
     except OSError as error:
         raise PermanentError(

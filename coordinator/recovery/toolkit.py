@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from coordinator.config.settings import Settings
-from coordinator.recovery.identities import load_identities
+from coordinator.recovery.keyring import Keyring
 from coordinator.runtime.threads import in_thread
+from coordinator.stores.disks import DiskHungError, disk_at
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,12 @@ class Toolkit:
     def of(cls, settings: Settings) -> "Toolkit":
         """Blocking. A machine that has only the bucket gets no state directory made for it."""
         state = settings.state_directory
-        usable = os.path.isdir(state) and os.access(state, os.W_OK)
+        try:
+            usable = disk_at(state).run_blocking(lambda: os.path.isdir(state) and os.access(state, os.W_OK))
+        except DiskHungError:
+            usable = False
         work = settings.drill_dir or (state / "drills" if usable else Path(tempfile.gettempdir()))
         return cls(work, settings.etcd_binary, settings.etcd_arg, settings.identity_file)
 
     async def keys(self) -> list[Any]:
-        return await in_thread(load_identities, self.identity_file) if self.identity_file else []
+        return await in_thread(Keyring.load, self.identity_file) if self.identity_file else []

@@ -10,6 +10,7 @@ import pyrage
 from coordinator.model.errors import DamagedError, PermanentError, describe
 from coordinator.recovery import identities as age
 from coordinator.recovery import unzip
+from coordinator.recovery.keyring import HEAD_BYTES, recipients_that_open
 from coordinator.recovery.sources import Source
 from coordinator.runtime.feed import Feed
 from coordinator.runtime.threads import Relay
@@ -22,12 +23,16 @@ Write = Callable[[bytes], None]
 
 
 async def unpack(
-    source: Source, keys: Sequence[Any], write: Write | None, on_progress: Callable[[int], None] | None = None
+    source: Source,
+    keys: Sequence[Any],
+    write: Write | None,
+    on_progress: Callable[[int], None] | None = None,
+    on_opened: Callable[[list[str]], None] | None = None,
 ) -> bool:
     """Give the plain snapshot to `write`, in a thread.
 
     Without `write` it only checks, and then needs no key. False if, for want of one, only the stored
-    bytes were checked.
+    bytes were checked. `on_opened` gets the public halves of the keys that opened it.
     """
     expected = source.copy.sha256 if source.copy else ""
 
@@ -40,6 +45,7 @@ async def unpack(
         encrypted = feed.peek(64).startswith(age.MAGICS)
         if encrypted and not keys and (write or not expected):
             raise age.NoKeyError(f"{source.location} is encrypted; give its age key with --identity-file")
+        head = feed.peek(HEAD_BYTES) if encrypted and keys and on_opened else b""
         problem = _decrypt(stored, content, keys) if encrypted and keys else None
         while chunk := stored.read():
             if not encrypted:
@@ -54,6 +60,8 @@ async def unpack(
             raise DamagedError(f"it cannot be decrypted: {problem}")
         if opened := bool(keys) or not encrypted:
             content.finish()
+        if head and on_opened:
+            on_opened(recipients_that_open(head, keys))
         return opened
 
     try:

@@ -2,18 +2,24 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, Field
 
+from coordinator.config.s3 import S3Options
+from coordinator.model import belonging
+from coordinator.model.copies import Copy
 from coordinator.model.drills import Depth, Drill, Result
 from coordinator.model.errors import CoordinatorError, DamagedError, PermanentError, UsageError
 from coordinator.model.summary import Summary
 from coordinator.model.times import now
 from coordinator.recovery import finishing, loading
+from coordinator.recovery.confirming import UnreliableReadError, confirm_source
 from coordinator.recovery.datadir import Identity, unpack_with_tool
 from coordinator.recovery.identities import NoKeyError
 from coordinator.recovery.outputs import Draft, draft_in
+from coordinator.recovery.readings import Reading
 from coordinator.recovery.sources import Source
 from coordinator.recovery.temporary.tools import NoToolError, find_etcd, find_restore_tool
 from coordinator.recovery.temporary.workspace import Workspace, workspace
@@ -32,10 +38,16 @@ class Finding(BaseModel):
     token_hashes: list[str] = Field(default_factory=list)
     summary: Summary | None = None
     quota_backend_bytes: int | None = Field(None, description="As the temporary etcd reported it.")
+    copy_version: str = Field("", description="The size, and the ETag or time, of the bytes that were read.")
+    suspicion: str = Field("", description="Why its member's data is in doubt, even if the copy is good.")
 
     def as_drill(self) -> Drill:
         return Drill(
-            result=self.result, depth=self.depth, time=now().replace(microsecond=0), detail=self.detail
+            result=self.result,
+            depth=self.depth,
+            time=now().replace(microsecond=0),
+            detail=self.detail,
+            copy_version=self.copy_version,
         )
 
 
@@ -46,11 +58,38 @@ async def examine(
     *,
     insist: bool,
     on_progress: loading.OnProgress | None = None,
+    s3: S3Options | None = None,
 ) -> Finding:
-    """Without `insist`, a missing key or program ends it at a lesser depth, and the finding says so."""
-    stated = source.copy.token_hash if source.copy else ""
-    finding = Finding(location=source.location, token_hashes=[stated] if stated else [])
+    """Check a copy. It is damaged only if a second read gives the same bytes, and they fail again.
+
+    Without `insist`, a missing key or program ends it at a lesser depth, and the finding says so.
+    With `s3`, the second read of a copy in S3 uses a new connection and the store's own checksum.
+    """
+    first = Reading()
+    finding = await _examine_once(replace(source, reading=first), depth, toolkit, insist, on_progress)
+    if finding.result != "damaged":
+        return finding
     try:
+        await confirm_source(source, first, s3)
+        # The bytes are right, but this machine's memory or its work directory may have spoiled them.
+        again = await _examine_once(source, finding.depth, toolkit, insist, None)
+        if again.result == "inconclusive":
+            return again
+        if (again.result, again.depth) != (finding.result, finding.depth):
+            raise UnreliableReadError(source.location, "a second check did not find the same damage")
+    except CoordinatorError as error:
+        finding.result, finding.detail = "inconclusive", str(error)
+    return finding
+
+
+async def _examine_once(
+    source: Source, depth: Depth, toolkit: Toolkit, insist: bool, on_progress: loading.OnProgress | None
+) -> Finding:
+    finding = Finding(location=source.location)
+    if copy := source.copy:
+        finding.copy_version, finding.token_hashes = copy.version, list(filter(None, [copy.token_hash]))
+    try:
+        await _require_fitting_name(source)
         if depth == "checksum":
             await _checksum(source, toolkit, finding)
         else:
@@ -64,6 +103,8 @@ async def examine(
                     await unpack(source, [], None)
                 finding.depth = "checksum" if isinstance(error, NoKeyError) else "pages"
                 finding.detail = f"stopped at {finding.depth}: {error}"
+        if copy and (mismatch := belonging.size_mismatch(copy)):
+            raise DamagedError(f"{source.location} is damaged: {mismatch}")
     except DamagedError as error:
         finding.result, finding.depth, finding.detail = "damaged", loading.depth_of(error), str(error)
     except CoordinatorError as error:
@@ -73,10 +114,23 @@ async def examine(
     return finding
 
 
+async def _require_fitting_name(source: Source) -> None:
+    if source.copy and (mismatch := await loading.misnaming(source) or belonging.time_mismatch(source.copy)):
+        raise DamagedError(f"{source.location} is not the snapshot that its name says: {mismatch}")
+
+
+def _require_fitting_content(copy: Copy, summary: Summary, finding: Finding) -> None:
+    if mismatch := belonging.content_mismatch(copy, summary):
+        raise loading.PagesDamagedError(
+            f"{copy.location} is not the snapshot that its sidecar says: {mismatch}"
+        )
+    finding.detail = belonging.uid_mismatch(copy, summary)
+
+
 async def _checksum(source: Source, toolkit: Toolkit, finding: Finding) -> None:
     keys = await toolkit.keys()
     try:
-        opened = await unpack(source, keys, None)
+        opened = await loading.read_checked(source, keys, None)
     except NoKeyError:  # An older copy may be for an older key. Its sidecar's hash has matched by now.
         if not (source.copy and source.copy.sha256):
             raise
@@ -94,6 +148,8 @@ async def _open_and_check(
         finding.depth = "pages"
         summary = finding.summary = await loading.check_pages(draft, source.location)
         finding.token_hashes = summary.token_hashes or finding.token_hashes
+        if source.copy:
+            _require_fitting_content(source.copy, summary, finding)
         if depth == "boot":
             finding.depth = "boot"
             async with booted(draft, summary, toolkit, space, bump=True) as (etcd, _):

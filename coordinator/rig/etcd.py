@@ -102,7 +102,11 @@ class EtcdCluster(Started):
     def channel(self, node: str | None = None) -> grpc.Channel:
         """A blocking gRPC channel, for the stubs in `aetcd.rpc`. The caller closes it."""
         address = (self[node] if node else self.members[0]).address
-        options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+        options = [
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.use_local_subchannel_pool", 1),  # Or it could inherit a connection to a killed member.
+        ]
         if not self.client:
             return grpc.insecure_channel(address, options)
         pems = (path.read_bytes() for path in (self.client.ca, self.client.key, self.client.cert))

@@ -49,6 +49,7 @@ class Instance(process.Server, ApiClient):
 
     def __init__(self, directory: Path, settings: Mapping[str, Any]) -> None:
         process.Server.__init__(self, "coordinator", directory / "coordinator.log")
+        self.program: process.Command = COORDINATOR
         self.config_file = directory / "config.yaml"
         # A killed process leaves temporary files, such as its kubeconfig's certificates.
         (directory / "tmp").mkdir(parents=True, exist_ok=True)
@@ -67,14 +68,14 @@ class Instance(process.Server, ApiClient):
         return write_config(self.config_file, self.settings)
 
     def command(self) -> process.Command:
-        return [*COORDINATOR, "serve", "--config", self._write_config()]
+        return [*self.program, "serve", "--config", self._write_config()]
 
     def ready(self) -> bool:
         return network.answers(f"{self.url}/readyz")
 
     def run(self, command: str, *args: str | Path, timeout: float = 180) -> subprocess.CompletedProcess[str]:
         """A one-shot command with the same settings, whether or not the service runs. No exit code raises."""
-        line: process.Command = [*COORDINATOR, command, "--config", self._write_config(), *args]
+        line: process.Command = [*self.program, command, "--config", self._write_config(), *args]
         return process.run(line, env=self.env, check=False, timeout=timeout)
 
 

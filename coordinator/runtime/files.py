@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from coordinator.runtime.checkpoints import checkpoint
+
 TEMPORARY_PREFIX = ".coordinator-tmp-"
 
 
@@ -18,6 +20,16 @@ def absolute(path: str | Path) -> Path:
 
 def make_private_directory(path: Path) -> None:
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def is_in_memory(device: int) -> bool:
+    """Whether the file system with this device number keeps its files in memory."""
+    number = f"{os.major(device)}:{os.minor(device)}"
+    with contextlib.suppress(OSError):
+        for mount in map(str.split, Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()):
+            if mount[2] == number:
+                return mount[mount.index("-") + 1] in ("tmpfs", "ramfs")
+    return False
 
 
 def sync_directory(path: Path) -> None:
@@ -38,6 +50,7 @@ def link_open_file(descriptor: int, path: Path | None, target: Path) -> None:
     """`path` is None for an unnamed file. Raises FileExistsError rather than overwrite."""
     directory = os.open(target.parent, os.O_RDONLY | os.O_DIRECTORY)
     try:
+        checkpoint()
         # A directory descriptor makes Python call linkat, which follows the link in /proc.
         os.link(path or f"/proc/self/fd/{descriptor}", target.name, dst_dir_fd=directory)
     finally:
@@ -55,6 +68,7 @@ def write_file(path: Path, content: bytes, *, exclusive: bool = False, durable: 
             file.flush()
             if durable:
                 os.fsync(descriptor)
+            checkpoint()
             (os.link if exclusive else os.replace)(temporary, path)
     finally:
         Path(temporary).unlink(missing_ok=True)
@@ -65,6 +79,7 @@ def write_file(path: Path, content: bytes, *, exclusive: bool = False, durable: 
 def sweep_temporary_files(directory: Path) -> None:
     """Remove what `write_file` left when its process died."""
     for path in directory.glob(f"{TEMPORARY_PREFIX}*"):
+        checkpoint()
         with contextlib.suppress(OSError), path.open("r+b") as file:
             status = os.fstat(file.fileno())
             if status.st_size or time.time() - status.st_mtime > 60:  # An empty one may not be locked yet.

@@ -1,16 +1,25 @@
 """Logs go to stderr: a constant message and variable fields."""
 
+import contextlib
 import logging
 import sys
+import threading
+from typing import Any
 
 import structlog
 
+from coordinator.runtime.streams import guard_log_stream
 
-def configure_logs(level: str, form: str = "text") -> None:
+
+def configure_logs(level: str, form: str = "text", *, tracebacks: bool = True) -> None:
+    """Without `tracebacks`, a logged exception becomes one field, unless the level is debug."""
+    guard_log_stream()
     shared: list[structlog.typing.Processor] = [
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="%Y-%m-%dT%H:%M:%SZ", utc=True),
     ]
+    if not tracebacks and level != "debug":
+        shared.append(_without_traceback)
     # The plain formatter, because rich's would print local variables, and those can hold secrets.
     renderer = structlog.dev.ConsoleRenderer(
         colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback, sort_keys=False
@@ -35,11 +44,39 @@ def configure_logs(level: str, form: str = "text") -> None:
     )
 
 
+def is_debugging() -> bool:
+    return logging.getLogger("coordinator").level == logging.DEBUG
+
+
+def summarize(error: BaseException) -> str:
+    """Return the type and text of an unexpected exception, on one short line."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}".removesuffix(": ")
+
+
+def log_stray_errors() -> None:
+    """Send exceptions that end a thread or a finalizer to the log. Python would print their tracebacks."""
+
+    def report(stray: Any) -> None:
+        if isinstance(stray.exc_value, Exception):
+            logging.getLogger("coordinator").error("unexpected error", exc_info=stray.exc_value)
+
+    threading.excepthook = sys.unraisablehook = report
+
+
+def _without_traceback(_: object, __: str, event: structlog.typing.EventDict) -> structlog.typing.EventDict:
+    if given := event.pop("exc_info", None):
+        error = sys.exception() if given is True else given[1] if isinstance(given, tuple) else given
+        if isinstance(error, BaseException):
+            event["exception_summary"] = summarize(error)
+    return event
+
+
 class _CurrentStderr(logging.Handler):
     """Looks stderr up for each line, since progress bars swap it to keep lines above them."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        try:
-            print(self.format(record), file=sys.stderr, flush=True)
-        except OSError:
-            self.handleError(record)
+        with contextlib.suppress(OSError):  # There is nowhere left to report it.
+            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.flush()

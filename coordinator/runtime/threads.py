@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,10 +13,14 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _RELAY_DEPTH = 4
+_this_thread = threading.local()
 
 
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Like `asyncio.to_thread`, but a cancelled caller waits, so it may then close what the work used."""
+    """Like `asyncio.to_thread`, but a cancelled caller waits, so it may then close what the work used.
+
+    It has no deadline. Work in the snapshot directory or the state directory belongs in `stores.disks`.
+    """
     future = asyncio.get_running_loop().run_in_executor(None, lambda: work(*args, **kwargs))
     return await _outlast_cancellation(future, None)
 
@@ -32,12 +37,23 @@ async def entered_in_thread(make: Callable[[], AbstractContextManager[T]]) -> As
 
 async def in_own_thread(work: Callable[[], T], *, interrupt: Callable[[], object]) -> T:
     """Run long work outside the small shared pool. On cancellation, `interrupt` must make it end."""
-    pool = ThreadPoolExecutor(1)
+    interrupted = threading.Event()
+    pool = ThreadPoolExecutor(1, initializer=setattr, initargs=(_this_thread, "interrupted", interrupted))
+
+    def stop() -> None:
+        interrupted.set()
+        interrupt()
+
     try:
         future = asyncio.get_running_loop().run_in_executor(pool, work)
-        return await _outlast_cancellation(future, interrupt)
+        return await _outlast_cancellation(future, stop)
     finally:
         pool.shutdown(wait=False)
+
+
+def is_interrupted() -> bool:
+    """Whether this thread runs work for `in_own_thread` whose caller was cancelled."""
+    return hasattr(_this_thread, "interrupted") and bool(_this_thread.interrupted.is_set())
 
 
 async def _outlast_cancellation(future: asyncio.Future[T], interrupt: Callable[[], object] | None) -> T:

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import ssl
-from collections.abc import AsyncIterator, Collection, Mapping
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -22,10 +24,12 @@ from coordinator.model.errors import (
 )
 from coordinator.model.journal_status import JournalReport, Writing
 from coordinator.model.listing import Listing
+from coordinator.model.members import MemberHash, MemberState
 from coordinator.model.names import StoreKind
 from coordinator.model.records import Document
 from coordinator.model.reports import HoldRequest, PruneRequest, Report
 from coordinator.model.rounds import Round, SaveRequest
+from coordinator.model.status import Status
 from coordinator.service.presence import socket_path
 
 M = TypeVar("M", bound=BaseModel)
@@ -33,6 +37,9 @@ M = TypeVar("M", bound=BaseModel)
 CONNECT_SECONDS = 5.0
 ANSWER_SECONDS = 20.0  # For what the service can answer by itself.
 STORE_SECONDS = 600.0  # For what waits on S3, where the service has timeouts of its own.
+START_RETRY_SECONDS = 2.0  # Short, since a peer that is down holds up the reply for this long.
+POLL_RETRY_SECONDS = 10.0
+_RETRY_PAUSE = 0.25
 # A certificate that is made before the nodes are known, as the chart's is, holds this name for their
 # addresses.
 SHARED_NAME = "etcd-snapshot-coordinator"
@@ -46,6 +53,10 @@ _ERRORS: Mapping[int, type[CoordinatorError]] = {
     429: BusyError,
     503: UnavailableError,
 }
+
+
+class UnansweredError(UnavailableError):
+    """A request was sent, and its whole time passed without an answer."""
 
 
 class ApiClient:
@@ -81,11 +92,22 @@ class ApiClient:
     async def start_round(self, request: SaveRequest, key: str = "") -> Round:
         body = request.model_dump(exclude_defaults=True) | {"wait": False}
         headers = {"Idempotency-Key": key} if key else {}
-        return self._parse(Round, await self._request("POST", "/v1/snapshots", json=body, headers=headers))
+        start = functools.partial(self._request, "POST", "/v1/snapshots", json=body, headers=headers)
+        # With a key or a round id, asking again gives the same round and starts no second one.
+        retry = key or request.round
+        return self._parse(Round, await (_retried(start, START_RETRY_SECONDS) if retry else start()))
 
     async def get_round(self, round_id: str, wait: float) -> Round:
         path = f"/v1/rounds/{round_id}?wait={wait}"
-        return self._parse(Round, await self._request("GET", path, seconds=wait + ANSWER_SECONDS))
+        poll = functools.partial(self._request, "GET", path, seconds=wait + ANSWER_SECONDS)
+        return self._parse(Round, await _retried(poll, POLL_RETRY_SECONDS))
+
+    async def member_state(self) -> MemberState:
+        return self._parse(MemberState, await self._request("GET", "/v1/member"))
+
+    async def member_hash(self, revision: int, seconds: float) -> MemberHash:
+        path = f"/v1/member/hash?revision={revision}"
+        return self._parse(MemberHash, await self._request("GET", path, seconds=seconds))
 
     async def listing(self) -> Listing:
         document = await self._request("GET", "/v1/snapshots", seconds=STORE_SECONDS, partial={502})
@@ -93,6 +115,9 @@ class ApiClient:
             raise UnavailableError(f"{self.name} did not answer with a list; check api-url")
         journal = self._parse(JournalReport, document["journal"]) if document.get("journal") else None
         return Listing(document["items"], document.get("errors", []), journal)
+
+    async def status(self) -> Status:
+        return self._parse(Status, await self._request("GET", "/v1/status"))
 
     async def journal_state(self) -> Writing:
         return self._parse(Writing, await self._request("GET", "/v1/journal", seconds=CONNECT_SECONDS))
@@ -124,7 +149,8 @@ class ApiClient:
                 "set api-tls-ca to its CA, and use a host name that its certificate holds"
             ) from None
         except (aiohttp.ClientError, OSError) as error:
-            raise UnavailableError(
+            unanswered = isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ClientError)
+            raise (UnansweredError if unanswered else UnavailableError)(
                 f"cannot reach {self.name}: {describe(error)}; check that it runs"
             ) from None
         try:
@@ -159,6 +185,24 @@ class ApiClient:
             raise UnavailableError(
                 f"{self.name} does not answer like a coordinator; check the address"
             ) from None
+
+
+async def _retried(request: Callable[[], Awaitable[Document]], seconds: float) -> Document:
+    """Repeat a request that does not get through, for `seconds` after its first failure.
+
+    A try that itself went unanswered for `ANSWER_SECONDS` is not repeated.
+    """
+    deadline = None
+    while True:
+        try:
+            return await request()
+        except UnansweredError:
+            raise
+        except UnavailableError:
+            deadline = deadline or time.monotonic() + seconds
+            if time.monotonic() >= deadline:
+                raise
+        await asyncio.sleep(_RETRY_PAUSE)
 
 
 def _path_of(name: str) -> str:

@@ -16,6 +16,7 @@ from coordinator.config.settings import Settings
 from coordinator.config.sources import Configuration
 from coordinator.model.errors import CoordinatorError, UsageError, describe
 from coordinator.runtime.files import write_file
+from coordinator.stores.disks import disk_at
 
 if TYPE_CHECKING:
     from coordinator.kube.api import KubeApi
@@ -119,16 +120,15 @@ def _secret_memory(settings: Settings) -> Path:
 
 def _recall(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes())["values"])
+        return dict(json.loads(disk_at(path.parent).run_blocking(path.read_bytes))["values"])
     except (OSError, ValueError, TypeError, KeyError):
         return {}
 
 
 def _remember(path: Path, document: dict[str, Any], make_state: bool) -> None:
-    if (make_state or os.access(path.parent, os.W_OK)) and _recall(path) != document:
-        try:
-            write_file(path, json.dumps({"version": FORMAT_VERSION, "values": document}).encode())
-        except OSError as error:
-            log.warning(
-                "cannot keep the cluster's settings for an outage", path=str(path), error=describe(error)
-            )
+    run = disk_at(path.parent).run_blocking
+    try:
+        if (make_state or run(os.access, path.parent, os.W_OK)) and _recall(path) != document:
+            run(write_file, path, json.dumps({"version": FORMAT_VERSION, "values": document}).encode())
+    except OSError as error:
+        log.warning("cannot keep the cluster's settings for an outage", path=str(path), error=describe(error))

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
 
 import structlog
 
@@ -12,7 +14,6 @@ from coordinator.backup.late import LateWork
 from coordinator.backup.naming import NameClaims
 from coordinator.backup.outcomes import Outcomes
 from coordinator.backup.roster import Rosters
-from coordinator.backup.rounds import RoundRunner
 from coordinator.backup.save import Saver
 from coordinator.catalog.jurisdiction import Jurisdiction
 from coordinator.catalog.reconciler import Reconciler
@@ -22,19 +23,19 @@ from coordinator.etcd.cluster import EtcdCluster
 from coordinator.kube.api import KubeApi, open_api
 from coordinator.kube.catalog import CatalogApi
 from coordinator.kube.facts import ClusterFacts
-from coordinator.model import names
 from coordinator.model.errors import UsageError
 from coordinator.model.journal_status import Writing
 from coordinator.model.listing import Listing
 from coordinator.model.rounds import Round, SaveRequest
+from coordinator.model.status import Reason
 from coordinator.runtime.tasks import background
 from coordinator.service.heartbeat import Heartbeat
 from coordinator.service.history import History
+from coordinator.service.jobs import Jobs
 from coordinator.service.keeper import Keeper
 from coordinator.service.metrics import Metrics
-from coordinator.service.peers import Peers
 from coordinator.service.rotation import Rotation
-from coordinator.service.rounds import Rounds
+from coordinator.service.round_wiring import build_rounds
 from coordinator.service.storage import Storage, open_storage
 
 log = structlog.get_logger()
@@ -48,6 +49,9 @@ class Coordinator:
         self.settings = settings
         self.storage = storage
         self.metrics = Metrics()
+        self.jobs = Jobs(self.metrics)
+        # Each says what it knows to stand in the way of a restore. The status waits a few seconds for it.
+        self.status_sources: list[Callable[[], Awaitable[list[Reason]]]] = []
         loop = asyncio.get_running_loop()
         self.metrics.tasks.set_function(lambda: len(asyncio.all_tasks(loop)))
         self.journal_state: Callable[[], Writing] = lambda: Writing(state="off")
@@ -76,22 +80,17 @@ class Coordinator:
             self.intents,
             encryption,
             compress=settings.etcd_snapshot_compress,
+            spare_directories=[settings.state_directory, Path(os.environ.get("TMPDIR") or "/tmp")],
         )
         self.late = LateWork(self.intents, storage.local, storage.s3, claims, outcomes, encryption)
+        self.late.on_given_up = self.metrics.given_up_uploads.inc
         self.metrics.pending_uploads.set_function(lambda: self.late.pending_uploads)
         self.keeper = Keeper(settings, storage, self.rosters, self.intents, outcomes, self.metrics)
-        runner = RoundRunner(
-            self.rosters, self._saver, outcomes, ask_peer=Peers(settings).save, token_hash=self._token_hash
-        )
-        self.heartbeat = Heartbeat(settings, self.metrics.heartbeat_failures.inc)
-
-        async def run(round_: Round, request: SaveRequest, on_admitted: Callable[[], None]) -> None:
-            await self.rotation.refresh()
-            await runner.run(round_, request, on_admitted)
-            self.heartbeat.after(round_, request)
-
-        self.rotation = Rotation(settings, storage)
-        self.rounds = Rounds(run, history, self.metrics.observe_round, catalog=kube is not None)
+        self._saver.space.make_room = self.keeper.make_room
+        self.heartbeat = Heartbeat(settings, self.metrics.heartbeat_failures.inc, self.jobs)
+        self.rotation = Rotation(settings, storage, self.jobs)
+        self.rounds = build_rounds(self, self._saver, outcomes, history)
+        self.keeper.pruner.flush_notes = self.rounds.notes.flush
         self.metrics.running_rounds.set_function(lambda: self.rounds.running)
 
     async def start_round(self, request: SaveRequest, key: str = "") -> Round:
@@ -124,20 +123,14 @@ class Coordinator:
                     "catalog writes are left undone; 'serve' records copies when it starts", count=unwritten
                 )
 
-    async def _token_hash(self) -> str:
-        try:
-            token = await asyncio.to_thread(self.settings.secret, "token")
-        except UsageError as error:  # It is only advisory, so no reason to go without a backup.
-            log.warning("saving without the token's fingerprint", error=str(error))
-            return ""
-        return names.token_hash(token) if token else ""
-
 
 @contextlib.asynccontextmanager
-async def open_coordinator(settings: Settings, *, serving: bool = False) -> AsyncIterator[Coordinator]:
+async def open_coordinator(
+    settings: Settings, *, serving: bool = False, make_state: bool = True
+) -> AsyncIterator[Coordinator]:
     """Bad settings raise here. Servers that are down do not: nothing is asked of them yet."""
     async with contextlib.AsyncExitStack() as stack:
-        storage = await stack.enter_async_context(open_storage(settings))
+        storage = await stack.enter_async_context(open_storage(settings, make_state=make_state))
         kube = None
         if settings.catalog == "on" and not settings.has_catalog:
             raise UsageError("catalog is on, but there are no Kubernetes credentials; set kubeconfig")
@@ -148,10 +141,12 @@ async def open_coordinator(settings: Settings, *, serving: bool = False) -> Asyn
         coordinator = Coordinator(settings, storage, kube, history)
         await coordinator.etcd.credentials()
         await asyncio.to_thread(settings.secret, "token")
+        supervised = coordinator.jobs.supervised
         if coordinator.catalog:
-            await stack.enter_async_context(background(coordinator.catalog.queue.run()))
+            await stack.enter_async_context(background(supervised("catalog", coordinator.catalog.queue.run)))
         await stack.enter_async_context(coordinator.heartbeat.running())
         if serving:
-            await stack.enter_async_context(background(coordinator.rotation.run()))
+            coordinator.rounds.members.serving = True
+            await stack.enter_async_context(background(supervised("rotation", coordinator.rotation.run)))
         stack.push_async_callback(coordinator.finish)
         yield coordinator

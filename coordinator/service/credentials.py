@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import hmac
 import ssl
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 import structlog
 
+from coordinator.config.certificates import check_certificate_file
+from coordinator.config.files import read_small_file, require_small_file
 from coordinator.config.settings import Settings
 from coordinator.model.errors import UsageError, describe
 from coordinator.service.presence import api_token
@@ -17,6 +20,7 @@ log = structlog.get_logger()
 
 Rights = Literal["all", "save"]
 CERTIFICATE_POLL_SECONDS = 1.0
+_REREAD_SECONDS = 2.0
 
 
 def save_token(settings: Settings, full: str) -> str:
@@ -32,10 +36,15 @@ class Tokens:
         self._settings = settings
         self._full = api_token(settings, create=True)
         self._save = save_token(settings, self._full)
+        self._rereading: asyncio.Future[None] | None = None
 
     async def rights_of(self, offered: bytes) -> Rights | None:
         if self._settings.api_token_file or self._settings.api_save_token_file:
-            await asyncio.to_thread(self._reread)
+            # Callers share one read, so that they cannot use up the threads before their token is checked.
+            # If the file does not answer, the tokens that were last read count.
+            if self._rereading is None or self._rereading.done():
+                self._rereading = asyncio.get_running_loop().run_in_executor(None, self._reread)
+            await asyncio.wait([self._rereading], timeout=_REREAD_SECONDS)
         # The lesser first: if a rotation makes the two equal, nobody gains the right to delete.
         if self._save and hmac.compare_digest(offered, self._save.encode()):
             return "save"
@@ -59,10 +68,11 @@ class Certificate:
         self.context = self._newest = self._load()
         self.context.sni_callback = lambda connection, *_: setattr(connection, "context", self._newest)
 
-    async def follow(self) -> None:
+    async def follow(self, on_success: Callable[[], object] = lambda: None) -> None:
         while True:
             await asyncio.sleep(CERTIFICATE_POLL_SECONDS)
             await asyncio.to_thread(self.refresh)
+            on_success()
 
     def refresh(self) -> None:
         if (content := self._read()) == self._content:
@@ -77,12 +87,16 @@ class Certificate:
 
     def _read(self) -> list[bytes]:
         try:
-            return [path.read_bytes() for path in self._files]
+            for path in self._files:
+                require_small_file(path)
+            return [read_small_file(path) for path in self._files]
         except OSError:
             return []
 
     def _load(self) -> ssl.SSLContext:
         cert, key = self._files
+        check_certificate_file("api-tls-cert", cert)
+        check_certificate_file("api-tls-key", key)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             context.load_cert_chain(cert, key, password="")

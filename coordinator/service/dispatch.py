@@ -9,6 +9,7 @@ import structlog
 from coordinator.config.sources import Configuration
 from coordinator.model.errors import CoordinatorError, UsageError
 from coordinator.model.listing import Listing
+from coordinator.model.status import Status
 from coordinator.runtime.tasks import on_stop_signal
 from coordinator.service.client import ApiClient, connect_to_state_directory, connect_to_url
 from coordinator.service.operations import Operations
@@ -57,6 +58,18 @@ async def listing(configuration: Configuration) -> Listing:
             return await service.listing()
     async with open_storage(configuration.settings, make_state=False) as storage:
         return await storage.listing()
+
+
+async def status(configuration: Configuration) -> Status:
+    async with _service(configuration) as service:
+        if service:
+            return await service.status()
+
+    from coordinator.service.core import open_coordinator  # Slow to import, and a client needs none of it.
+    from coordinator.service.status import current_status
+
+    async with open_coordinator(configuration.settings, make_state=False) as coordinator:
+        return await current_status(coordinator, serving=False)
 
 
 @contextlib.asynccontextmanager

@@ -14,9 +14,16 @@ from coordinator.journal.shelf import Shelf
 from coordinator.model import names
 from coordinator.model.copies import Copy
 from coordinator.model.cron import Schedule
-from coordinator.model.drill_choice import affordable_depth, newest_first, next_in_rotation
-from coordinator.model.drills import Depth
-from coordinator.model.errors import CoordinatorError
+from coordinator.model.drill_choice import (
+    affordable_depth,
+    newest_first,
+    next_in_rotation,
+    rereading_depth,
+    unconfirmed_damage,
+)
+from coordinator.model.drills import DEPTHS, Depth
+from coordinator.model.errors import CoordinatorError, describe
+from coordinator.model.identity import same_snapshot
 from coordinator.model.journal_status import JOURNAL_DRILL_LABEL, JournalDrill
 from coordinator.model.moments import Moment
 from coordinator.model.names import StoreKind
@@ -30,10 +37,12 @@ from coordinator.runtime.space import spare_bytes, spare_memory
 from coordinator.service.core import Coordinator
 from coordinator.service.own_copies import own_copies
 from coordinator.service.scheduler import Scheduler
+from coordinator.stores.disks import disk_at
 from coordinator.stores.noted import list_with_notes, record_drill
 
 log = structlog.get_logger()
 
+JOB = "drills"
 MAX_STAGGER_SECONDS = 20 * 60
 _TRIES = 3  # After a damaged copy the next is drilled, so that a good one is known.
 
@@ -43,27 +52,48 @@ class Drills:
         self._coordinator = coordinator
         self._settings = coordinator.settings
         self._schedule = schedule
+        self._errors: list[str] = []  # What kept the present drill from a verdict.
 
     async def run(self) -> None:
         await Scheduler(self._schedule, self._on_tick, last_run=self._last_run).run()
 
     async def drill(self, roster: Roster) -> None:
+        """Run one drill, and report whether it had an error or ended without a verdict."""
+        self._errors.clear()
+        try:
+            await self._drill(roster)
+        except Exception as error:
+            self._errors.append(describe(error))
+            self._report()
+            raise
+        self._report()
+
+    def _report(self) -> None:
+        if self._errors:
+            self._coordinator.jobs.failed(JOB, self._errors[0])
+        else:
+            self._coordinator.jobs.succeeded(JOB)
+
+    async def _drill(self, roster: Roster) -> None:
         copies = await self._own_copies(roster)
         unread = {(copy.store, copy.name): copy for copy in copies}
 
-        async def examine(copy: Copy) -> Finding | None:
+        def unread_in(kind: StoreKind) -> list[Copy]:
+            return [copy for copy in unread.values() if copy.store == kind]
+
+        async def examine(copy: Copy, depth: Depth = "boot") -> Finding | None:
             del unread[copy.store, copy.name]
-            return await self._examine(copy, None)
+            return await self._examine(copy, depth)
 
         async def prove_newest(kind: StoreKind) -> bool:
-            for copy in newest_first([c for c in unread.values() if c.store == kind], now())[:_TRIES]:
+            for copy in newest_first(unread_in(kind), now())[:_TRIES]:
                 if (finding := await examine(copy)) is None:
                     continue
                 if finding.result != "damaged":
                     shut = copy.name.endswith(names.AGE_SUFFIX) and not finding.summary
                     return finding.result == "good" and not shut
                 # If it was broken when saved, so is the local copy, and no checksum would ever show that.
-                if twin := unread.get(("local", names.snapshot_of(copy.name))):
+                if twin := next((c for c in unread_in("local") if same_snapshot(c, copy)), None):
                     await examine(twin)
             return False
 
@@ -71,8 +101,10 @@ class Drills:
         if not await prove_newest("s3"):
             await prove_newest("local")
         for kind in self._coordinator.storage.stores:
-            if older := next_in_rotation([copy for copy in unread.values() if copy.store == kind]):
-                await self._examine(older, "checksum")
+            for marked in unconfirmed_damage(unread_in(kind))[:_TRIES]:
+                await examine(marked, rereading_depth(marked))
+            if older := next_in_rotation(unread_in(kind)):
+                await examine(older, rereading_depth(older))
         if self._coordinator.journal_state().state in ("writing", "failing"):
             await self.drill_journal()
 
@@ -96,6 +128,7 @@ class Drills:
                 copies += await own_copies(store, roster, node, per_node=per_node)
             except CoordinatorError as error:
                 log.warning("no drill in a store that cannot be listed", store=store.kind, error=str(error))
+                self._errors.append(str(error))
         return copies
 
     async def drill_journal(self) -> None:
@@ -106,41 +139,51 @@ class Drills:
             window = window_for(Moment(), found, store.now())
             expected = Expected(str(window.span.stretch), window.span.last)
             with contextlib.suppress(CoordinatorError):  # The rest of the drill needs no cluster.
-                async with open_line(self._coordinator.etcd) as line:
+                async with open_line(self._coordinator.etcd, await self._suspect_members()) as line:
                     if live := await line.hash_at(window.span.last):
                         expected = Expected(expected.stretch, expected.revision, *live)
-            finding = await self._run(expected, location_of(store), window.bases[-1], None)
+            finding = await self._run(expected, location_of(store), window.bases[-1], "boot")
             assert finding
             drill = JournalDrill(**finding.as_drill().model_dump())
             self._coordinator.metrics.journal_drills.labels(drill.result).inc()
             await store.notes.put(JOURNAL_DRILL_LABEL, drill)
         except CoordinatorError as error:
             log.warning("the journal could not be drilled", error=str(error))
+            self._errors.append(str(error))
 
-    async def _examine(self, copy: Copy, depth: Depth | None) -> Finding | None:
+    async def _suspect_members(self) -> list[int]:
+        """Their hashes would make a sound journal look damaged."""
+        roster = await self._coordinator.rosters.current()
+        suspects = await self._coordinator.rounds.members.known_suspects(roster)
+        return [roster.members[node].id for node in suspects]
+
+    async def _examine(self, copy: Copy, depth: Depth) -> Finding | None:
         coordinator = self._coordinator
         if (finding := await self._run(copy.name, copy.location, copy, depth)) is None:
             return None
+        finding.copy_version = finding.copy_version or copy.version
         drill = finding.as_drill()
         coordinator.metrics.observe_drill(copy, drill)
         try:
             await record_drill(coordinator.storage.stores[copy.store], copy.name, drill)
         except CoordinatorError as error:
             log.warning("a drill's result could not be recorded", location=copy.location, error=str(error))
+            self._errors.append(str(error))
         if coordinator.catalog:
             coordinator.catalog.changed(copy)
         return finding
 
-    async def _run(
-        self, subject: str | Expected, location: str, copy: Copy, depth: Depth | None
-    ) -> Finding | None:
-        """With no depth, as deep as the machine has room for, going by the size of `copy`."""
+    async def _run(self, subject: str | Expected, location: str, copy: Copy, depth: Depth) -> Finding | None:
+        """Check at `depth`, or as deep as the machine has room for, going by the size of `copy`."""
         settings, stepped_down = self._settings, ""
         toolkit = await asyncio.to_thread(Toolkit.of, settings)
-        if depth is None:
-            depth, stepped_down = affordable_depth(
-                copy, *await asyncio.to_thread(_room, toolkit.work_directory)
+        if depth != "checksum":
+            room = await disk_at(toolkit.work_directory).run(
+                _room, toolkit.work_directory, settings.disk_reserve
             )
+            affordable, why = affordable_depth(copy, *room)
+            if DEPTHS.index(affordable) < DEPTHS.index(depth):
+                depth, stepped_down = affordable, why
         place = self._coordinator.storage.s3_options if copy.store == "s3" else settings.snapshot_directory
         assert place
         logging = settings.log_level, settings.log_format
@@ -150,6 +193,8 @@ class Drills:
         if finding is None:
             return None
         finding.detail = "; ".join(filter(None, (finding.detail, stepped_down)))
+        if finding.result == "inconclusive":
+            self._errors.append(finding.detail)
         report = log.error if finding.result != "good" else log.warning if stepped_down else log.info
         report(
             "drill ended",
@@ -166,6 +211,6 @@ def stagger(own: str | None, nodes: Sequence[str], period: float) -> float:
     return sorted(nodes).index(own) * min(MAX_STAGGER_SECONDS, period / len(nodes)) if own else 0
 
 
-def _room(directory: Path) -> tuple[int, int]:
+def _room(directory: Path, disk_reserve: int) -> tuple[int, int]:
     existing = next(path for path in (directory, *directory.parents) if path.exists())
-    return spare_bytes(existing), spare_memory()
+    return spare_bytes(existing, disk_reserve), spare_memory()

@@ -12,6 +12,8 @@ from coordinator.config.settings import Settings
 from coordinator.model.errors import UsageError
 from coordinator.model.rounds import Round, SaveRequest
 from coordinator.runtime.tasks import background
+from coordinator.service.jobs import Jobs
+from coordinator.service.metrics import Metrics
 
 log = structlog.get_logger()
 
@@ -23,7 +25,10 @@ _LAST_CALL_SECONDS = 5
 class Heartbeat:
     """The URL is a secret, since whoever has it can hide an outage. No message repeats it."""
 
-    def __init__(self, settings: Settings, on_failure: Callable[[], object]) -> None:
+    def __init__(
+        self, settings: Settings, on_failure: Callable[[], object], jobs: Jobs | None = None
+    ) -> None:
+        self._jobs = jobs or Jobs(Metrics())
         self._settings = settings
         self._on_failure = on_failure
         self._due: asyncio.Queue[None] = asyncio.Queue(1)
@@ -37,7 +42,7 @@ class Heartbeat:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await asyncio.to_thread(heartbeat_url, self._settings)
-        async with background(self._run()):
+        async with background(self._jobs.supervised("heartbeat", self._run)):
             yield
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._due.join(), _LAST_CALL_SECONDS)
@@ -45,14 +50,20 @@ class Heartbeat:
     async def _run(self) -> None:
         while True:
             await self._due.get()
-            for pause in _PAUSES:
-                await asyncio.sleep(pause)
-                if not (problem := await self._call()):
-                    break
-            else:
-                log.warning("the heartbeat URL could not be called", error=problem)
-                self._on_failure()
-            self._due.task_done()
+            try:
+                await self._send()
+            finally:
+                self._due.task_done()
+
+    async def _send(self) -> None:
+        for pause in _PAUSES:
+            await asyncio.sleep(pause)
+            if not (problem := await self._call()):
+                self._jobs.succeeded("heartbeat")
+                return
+        log.warning("the heartbeat URL could not be called", error=problem)
+        self._on_failure()
+        self._jobs.failed("heartbeat", f"the heartbeat URL could not be called: {problem}")
 
     async def _call(self) -> str:
         try:

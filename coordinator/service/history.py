@@ -1,6 +1,5 @@
 """Recent rounds, kept in the state directory so that their ids and idempotency keys outlive a restart."""
 
-import asyncio
 import contextlib
 from collections import OrderedDict
 from pathlib import Path
@@ -10,7 +9,9 @@ from pydantic import BaseModel
 
 from coordinator.model.errors import describe
 from coordinator.model.rounds import Round
+from coordinator.runtime.checkpoints import checkpoint
 from coordinator.runtime.files import write_file
+from coordinator.stores.disks import disk_at
 
 log = structlog.get_logger()
 
@@ -32,7 +33,8 @@ class History:
         self._directory = directory
 
     async def load(self) -> None:
-        for entry in sorted(await asyncio.to_thread(self._read), key=lambda entry: entry.number):
+        known = await disk_at(self._directory.parent).run(self._read) if self._directory else []
+        for entry in sorted(known, key=lambda entry: entry.number):
             self.entries[entry.round.id] = entry
 
     async def add(self, entry: Entry) -> None:
@@ -43,13 +45,15 @@ class History:
             self.entries.popitem(last=False)[0] for _ in range(len(self.entries) - REMEMBERED_ROUNDS)
         ]
         try:
-            await asyncio.to_thread(self._write, entry, forgotten)
+            if self._directory:
+                await disk_at(self._directory.parent).run_briefly(self._write, entry, forgotten)
         except OSError as error:
             log.warning("cannot keep the round's result in the state directory", error=describe(error))
 
     def _read(self) -> list[Entry]:
         entries = []
         for path in self._directory.glob("*.json") if self._directory else ():
+            checkpoint()
             with contextlib.suppress(OSError, ValueError):
                 entries.append(Entry.model_validate_json(path.read_bytes()))
         return entries

@@ -63,7 +63,7 @@ class Inspector:
         return found
 
     async def history(self, selection: Selection, until: Moment | None) -> list[history.Change]:
-        journal, keys = await Journal.open(self._stores), await self._toolkit.keys()
+        journal, keys = await Journal.open(self._stores, despite_notes=True), await self._toolkit.keys()
         return await history.despite_damage(
             journal, lambda sound: history.changes(sound, selection.includes, until, keys)
         )
@@ -108,7 +108,7 @@ class Inspector:
 
     async def _current_journal(self) -> Journal | None:
         """One that stopped long ago would bring back what was deleted then, with the contents of then."""
-        journal = await Journal.open(self._stores)
+        journal = await Journal.open(self._stores, despite_notes=True)
         if not journal.windows:
             log.warning("there is no journal, so the objects come from the latest snapshot")
             return None

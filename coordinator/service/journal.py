@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from functools import partial
 
 import structlog
 
@@ -13,17 +14,19 @@ from coordinator.journal.outbox import Outbox
 from coordinator.journal.recorder import Recorder
 from coordinator.journal.shelf import Shelf
 from coordinator.model.copies import Copy
-from coordinator.model.errors import CoordinatorError, PermanentError, TransientError
+from coordinator.model.errors import CoordinatorError, PermanentError, TransientError, describe
 from coordinator.model.journal_status import Writing
 from coordinator.model.moments import to_milliseconds
 from coordinator.model.rounds import SaveRequest
 from coordinator.model.segments import Stretch, merges, runs, short_uid
 from coordinator.model.times import now
-from coordinator.model.windows import could_start, expired_segments, windows
+from coordinator.model.windows import could_start, expired_segments, windows, windows_to_keep
 from coordinator.runtime.tasks import background
 from coordinator.service.core import Coordinator
 from coordinator.service.peers import Peers
-from coordinator.service.upkeep import repeat
+from coordinator.service.status import present_lineage
+from coordinator.service.upkeep import repeat, reported
+from coordinator.stores.noted import list_with_notes
 
 log = structlog.get_logger()
 
@@ -45,12 +48,18 @@ class JournalService:
         self._last_base: tuple[Stretch, float] | None = None
 
     async def run(self) -> None:
-        while True:
-            self._coordinator.journal_state = lambda: Writing(state="standby")
-            self._metrics.follow_journal(None)
-            while not await self._is_our_turn():
-                await asyncio.sleep(ELECTION_SECONDS)
-            await self._write_during_our_turn()
+        try:
+            while True:
+                self._coordinator.journal_state = lambda: Writing(state="standby")
+                self._metrics.follow_journal(None)
+                while not await self._is_our_turn():
+                    await asyncio.sleep(ELECTION_SECONDS)
+                await self._write_during_our_turn()
+        except Exception as error:
+            # Until the restart, so that the status says so and another instance takes over.
+            crashed = Writing(state="failing", error=f"it crashed: {describe(error)}")
+            self._coordinator.journal_state = lambda: crashed
+            raise
 
     async def _write_during_our_turn(self) -> None:
         coordinator, interval = self._coordinator, self._settings.journal_interval.total_seconds()
@@ -71,15 +80,17 @@ class JournalService:
             lambda: (time.time() - (recorder.safe_until / 1000 or began), outbox.waiting_bytes)
         )
         log.info("this instance writes the journal", store=shelf.store.kind)
-        bases = repeat(lambda: self._ensure_base(shelf, recorder), TIDY_SECONDS, self._new_stretch)
+        base = reported(coordinator.jobs, "journal-base", partial(self._ensure_base, shelf, recorder))
+        tidy = reported(coordinator.jobs, "journal-tidy", partial(self._tidy, shelf, recorder))
+        bases = repeat(base, TIDY_SECONDS, self._new_stretch)
         try:
-            async with background(
-                recorder.run(), outbox.run(), bases, repeat(lambda: self._tidy(shelf, recorder), TIDY_SECONDS)
-            ):
+            async with background(recorder.run(), outbox.run(), bases, repeat(tidy, TIDY_SECONDS)):
                 while await self._is_our_turn():
                     await asyncio.sleep(ELECTION_SECONDS)
             log.info("another instance takes the journal over")
         finally:
+            for job in ("journal-base", "journal-tidy"):  # They no longer run here.
+                coordinator.jobs.succeeded(job)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(outbox.flush(), _LAST_FLUSH_SECONDS)
 
@@ -103,7 +114,7 @@ class JournalService:
         return self._roster[1]
 
     def _uid(self) -> str:
-        return self._coordinator.facts.known.uid if self._coordinator.facts else ""
+        return self._coordinator.rosters.last_seen().cluster.uid
 
     async def _ensure_base(self, shelf: Shelf, recorder: Recorder) -> bool:
         """A stretch needs a snapshot at its start, and newer ones so that its start can be let go."""
@@ -138,7 +149,7 @@ class JournalService:
             await self._save_base()
         except CoordinatorError as error:
             self._base_error = f"it has no snapshot to start from: {error}"
-            return False
+            raise TransientError(self._base_error) from None
         self._base_error = ""
         with contextlib.suppress(CoordinatorError):
             segments = await shelf.segments()
@@ -149,12 +160,13 @@ class JournalService:
     async def _save_base(self) -> None:
         coordinator = self._coordinator
         await self._require_quorum()
+        await self._require_trust()
         request = SaveRequest(name=self._settings.etcd_snapshot_name)
         started = await coordinator.rounds.start(request, tick=now(), for_journal=True)
         round_ = await coordinator.rounds.get(started.id, wait=None)
         if not round_.protected_stores:
             raise PermanentError(
-                next((copy.error for copy in round_.snapshots if copy.error), "there is no quorum")
+                next(filter(None, (c.error or c.suspect for c in round_.snapshots)), "there is no quorum")
             )
         await coordinator.keeper.apply_retention(round_)
 
@@ -165,6 +177,14 @@ class JournalService:
             await etcd.member_with_quorum()
         elif not (await etcd.prepare(roster.members[roster.own], roster.membership)).quorum:
             raise TransientError(f"the member on {roster.own} has no quorum")
+
+    async def _require_trust(self) -> None:
+        """A suspect copy is no base either. It is kept, so each retry would add to the pile."""
+        roster = await self._coordinator.rosters.current()
+        suspects = await self._coordinator.rounds.members.known_suspects(roster)
+        nodes = [roster.own] if roster.own else list(roster.members)
+        if nodes and all(node in suspects for node in nodes):
+            raise TransientError(f"its snapshot would be suspect, because {suspects[nodes[0]]}")
 
     async def _tidy(self, shelf: Shelf, recorder: Recorder) -> bool:
         if (tip := recorder.tip) is None:
@@ -177,18 +197,22 @@ class JournalService:
                 for s in await shelf.segments()
                 if s.stretch.etcd_id == tip.stretch.etcd_id or s.stretch.uid == uid != "0"
             ]
-            copies, errors = await self._coordinator.storage.copies()
-            if errors:
-                raise PermanentError(errors[0])
-            known = windows(ours, _copies_in(shelf, copies))
-            self._metrics.observe_windows(known)
+            # Only the journal's own store counts, so that a fault of the other one does not stop this.
+            copies = await list_with_notes(store, self._coordinator.storage.stores.values())
+            self._metrics.observe_windows(windows(ours, copies))
+            known = windows_to_keep(ours, copies)
             expired = set(expired_segments(ours, known, store.now(), self._settings.journal_retention))
+            if any(segment.stretch != tip.stretch for segment in expired):
+                line = await present_lineage(self._coordinator)
+                if line and (lost := line.lost):  # Its last changes are in no snapshot.
+                    expired = {segment for segment in expired if segment.stretch.started > lost.ended}
             for segment in sorted(expired):
                 await shelf.delete(segment)
             for group in merges(set(ours) - expired, to_milliseconds(now())):
                 await shelf.merge(group)
         except CoordinatorError as error:
             log.warning("the journal could not be merged and trimmed", error=str(error))
+            raise PermanentError(str(error)) from None  # The next turn is soon enough.
         return True
 
 

@@ -11,9 +11,8 @@ from coordinator.model.copies import Copy
 from coordinator.model.drills import DEPTHS, Drill, Result
 from coordinator.model.names import StoreKind
 from coordinator.model.reports import Verdict
-from coordinator.model.retention import CLOCK_TOLERANCE
 from coordinator.model.rounds import CopyResult, Round
-from coordinator.model.times import now
+from coordinator.model.times import CLOCK_TOLERANCE, now
 from coordinator.model.windows import Window
 
 _BY_COPY = ("node", "store")
@@ -24,26 +23,29 @@ class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
-        self.rounds = self._counter("rounds", "Rounds that ended.", "trigger", "status")
-        self.failures = self._counter("snapshot_failures", "Copies that could not be made.", *_BY_COPY)
-        self.skipped_ticks = self._counter("skipped_ticks", "Ticks that passed while a scheduled round ran.")
-        self.catalog_errors = self._counter("catalog_errors", "Catalog writes that failed.")
-        self.reconcile_errors = self._counter("reconcile_errors", "Reconciles that could not read something.")
-        self.differences = self._counter(
+        self.rounds = self.counter("rounds", "Rounds that ended.", "trigger", "status")
+        self.failures = self.counter("snapshot_failures", "Copies that could not be made.", *_BY_COPY)
+        self.skipped_ticks = self.counter(
+            "skipped_ticks", "Ticks that passed while the last one still worked on etcd or the disk."
+        )
+        self.catalog_errors = self.counter("catalog_errors", "Catalog writes that failed.")
+        self.reconcile_errors = self.counter("reconcile_errors", "Reconciles that could not read something.")
+        self.differences = self.counter(
             "reconcile_differences", "Differences between stores and catalog that reconciles found."
         )
-        self.removed = self._counter("removed_snapshots", "Copies that were pruned or deleted.", "store")
-        self.delete_failures = self._counter("delete_failures", "Copies that could not be removed.", "store")
-        self.prune_errors = self._counter("prune_errors", "Stores that could not be pruned.")
-        self.retention_warnings = self._gauge(
-            "retention_warnings", "Wrong clocks, clones and doubled instances that retention last saw."
+        self.removed = self.counter("removed_snapshots", "Copies that were pruned or deleted.", "store")
+        self.delete_failures = self.counter("delete_failures", "Copies that could not be removed.", "store")
+        self.prune_errors = self.counter("prune_errors", "Stores that could not be pruned.")
+        self.retention_warnings = self.gauge(
+            "retention_warnings",
+            "Kinds of trouble, such as a wrong clock or a clone, that retention last saw.",
         )
-        self.last_reconcile = self._gauge(
+        self.last_reconcile = self.gauge(
             "last_reconcile_timestamp_seconds", "When a reconcile last succeeded."
         )
-        self.pending_uploads = self._gauge("pending_uploads", "Local copies that wait to be sent to S3.")
-        self.drills = self._counter("drills", "Copies that drills read.", "store", "depth", "result")
-        self.last_good_drill = self._gauge(
+        self.pending_uploads = self.gauge("pending_uploads", "Local copies that wait to be sent to S3.")
+        self.drills = self.counter("drills", "Copies that drills read.", "store", "depth", "result")
+        self.last_good_drill = self.gauge(
             "last_good_drill_timestamp_seconds",
             "When a copy last passed a drill of this depth.",
             *_BY_COPY,
@@ -53,40 +55,47 @@ class Metrics:
         self._failed: set[tuple[str, str]] = set()
         self._drilled: set[tuple[str, str, str]] = set()
         self.events = 0  # Counts saves and drills, so that a listing can tell that it was overtaken.
-        self.last_success = self._gauge(
+        self.last_success = self.gauge(
             "last_success_timestamp_seconds", "When the newest good copy was taken.", *_BY_COPY
         )
-        self.size = self._gauge("snapshot_size_bytes", "The size of the newest good copy.", *_BY_COPY)
-        self.copies = self._gauge("copies", "Copies that this instance answers for.", "store")
-        self.stored = self._gauge("stored_bytes", "Their size.", "store")
-        self.damaged = self._gauge("damaged_copies", "Those that a drill found damaged.", "store")
-        self.heartbeat_failures = self._counter("heartbeat_failures", "Heartbeats that could not be sent.")
-        self.last_tick = self._gauge(
+        self.size = self.gauge("snapshot_size_bytes", "The size of the newest good copy.", *_BY_COPY)
+        self.copies = self.gauge("copies", "Copies that this instance answers for.", "store")
+        self.stored = self.gauge("stored_bytes", "Their size.", "store")
+        self.damaged = self.gauge("damaged_copies", "Those that a drill found damaged.", "store")
+        self.suspect = self.gauge(
+            "suspect_copies", "Copies of a member that disagreed with the others or was corrupt.", "store"
+        )
+        self.given_up_uploads = self.counter("given_up_uploads", "Late uploads that were given up.")
+        self.looks_emptied = self.gauge(
+            "cluster_looks_emptied", "1 while etcd lacks the data of the earlier snapshots, else 0."
+        )
+        self.heartbeat_failures = self.counter("heartbeat_failures", "Heartbeats that could not be sent.")
+        self.last_tick = self.gauge(
             "last_tick_timestamp_seconds", "The schedule's last tick; 0 if it is off."
         )
-        self.journal_writing = self._gauge(
+        self.journal_writing = self.gauge(
             "journal_writing", "1 on the instance that writes the journal, else 0."
         )
-        self.journal_lag = self._gauge(
+        self.journal_lag = self.gauge(
             "journal_lag_seconds", "The age of the oldest write that may not be stored yet."
         )
-        self.journal_waiting = self._gauge("journal_waiting_bytes", "Changes that wait in memory.")
-        self.journal_windows = self._gauge(
+        self.journal_waiting = self.gauge("journal_waiting_bytes", "Changes that wait in memory.")
+        self.journal_windows = self.gauge(
             "journal_windows", "The windows in which any point can be restored."
         )
-        self.journal_start = self._gauge(
+        self.journal_start = self.gauge(
             "journal_window_start_timestamp_seconds", "The newest window's start."
         )
-        self.journal_enabled = self._gauge("journal_enabled", "1 if the journal is on.")
-        self.journal_drills = self._counter("journal_drills", "Drills of the journal.", "result")
+        self.journal_enabled = self.gauge("journal_enabled", "1 if the journal is on.")
+        self.journal_drills = self.counter("journal_drills", "Drills of the journal.", "result")
         for result in get_args(Result):
             self.journal_drills.labels(result)
-        self.running_rounds = self._gauge("running_rounds", "Rounds that are running.")
-        self.tasks = self._gauge("tasks", "The event loop's tasks. Steady growth is a leak.")
-        self.queue_depth = self._gauge(
+        self.running_rounds = self.gauge("running_rounds", "Rounds that are running.")
+        self.tasks = self.gauge("tasks", "The event loop's tasks. Steady growth is a leak.")
+        self.queue_depth = self.gauge(
             "catalog_queue_depth", "Catalog writes that are waiting or being retried."
         )
-        self.next_run = self._gauge("next_run_timestamp_seconds", "The schedule's next tick; 0 if it is off.")
+        self.next_run = self.gauge("next_run_timestamp_seconds", "The schedule's next tick; 0 if it is off.")
         self.duration = Histogram(
             "coordinator_snapshot_duration_seconds",
             "From the start of a round until a copy was stored.",
@@ -129,14 +138,23 @@ class Metrics:
                 self._set_newest(node, store, None, now())
 
     def observe_store(
-        self, store: StoreKind, copies: Sequence[Copy], nodes: Collection[str], time: datetime
+        self,
+        store: StoreKind,
+        copies: Sequence[Copy],
+        nodes: Collection[str],
+        time: datetime,
+        doubts: Callable[[Copy], bool] = lambda _: False,
     ) -> None:
-        """Set the gauges from what a store holds, oldest first. Nodes that have left lose their series."""
+        """Set the gauges from what a store holds, oldest first. Nodes that have left lose their series.
+
+        A copy for which `doubts` is true counts as stored, but not as a success.
+        """
         self.copies.labels(store).set(len(copies))
         self.stored.labels(store).set(sum(copy.size for copy in copies))
         self.damaged.labels(store).set(sum(copy.damaged for copy in copies))
+        self.suspect.labels(store).set(sum(copy.suspicion is not None for copy in copies))
         good = [copy for copy in copies if not copy.damaged and copy.created <= time + CLOCK_TOLERANCE]
-        newest = {copy.taken_from: copy for copy in good if copy.quorum}
+        newest = {copy.taken_from: copy for copy in good if copy.trusted and not doubts(copy)}
         for labels in [labels for labels in self._newest if labels[1] == store and labels[0] not in nodes]:
             del self._newest[labels]
             self.last_success.remove(*labels)
@@ -183,10 +201,10 @@ class Metrics:
         self.removed.labels(verdict.store).inc(verdict.action == "removed")
         self.delete_failures.labels(verdict.store).inc(verdict.action == "failed")
 
-    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+    def counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(f"coordinator_{name}", text, labels, registry=self._registry)
 
-    def _gauge(self, name: str, text: str, *labels: str) -> Gauge:
+    def gauge(self, name: str, text: str, *labels: str) -> Gauge:
         return Gauge(f"coordinator_{name}", text, labels, registry=self._registry)
 
 

@@ -10,6 +10,7 @@ from coordinator.config.settings import Settings
 from coordinator.config.values import split_address
 from coordinator.etcd.members import THIS_HOST, Member
 from coordinator.model.errors import CoordinatorError, NotFoundError, UnavailableError, UsageError
+from coordinator.model.members import MemberHash, MemberState
 from coordinator.model.reports import Report
 from coordinator.model.rounds import Progress, Round, SaveRequest
 from coordinator.service.client import ApiClient, connect_to_url
@@ -30,6 +31,14 @@ class Peers:
                         setattr(progress, field, getattr(theirs, field))
                 part = await peer.get_round(part.id, _POLL_SECONDS)
         return part
+
+    async def member_state(self, member: Member) -> MemberState:
+        async with self._connect(member) as peer:
+            return await peer.member_state()
+
+    async def member_hash(self, member: Member, revision: int, seconds: float) -> MemberHash:
+        async with self._connect(member) as peer:
+            return await peer.member_hash(revision, seconds)
 
     async def check_alive(self, member: Member) -> None:
         async with self._connect(member) as peer:

@@ -14,9 +14,11 @@ from pathlib import Path
 import structlog
 from pydantic import SecretStr
 
+from coordinator.config.files import read_small_file
 from coordinator.config.settings import Settings
 from coordinator.model.errors import UsageError, describe
 from coordinator.runtime.files import make_private_directory, write_file
+from coordinator.stores.disks import BRIEF_SECONDS, Call, DiskHungError, disk_at
 
 log = structlog.get_logger()
 
@@ -47,42 +49,58 @@ def fingerprints(settings: Settings) -> dict[str, str]:
 def hold_state_directory(settings: Settings) -> Iterator[socket.socket]:
     """Yields the listening socket, which only this user can open."""
     directory = settings.state_directory
-    with contextlib.ExitStack() as stack:
-        try:
-            make_private_directory(directory)
-            lock = stack.enter_context(
-                open(os.open(directory / _LOCK, os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0)
+    disk, stack = disk_at(directory), contextlib.ExitStack()
+    try:
+        listener = disk.run_blocking(lambda: stack.enter_context(_held(settings)))
+    except OSError as error:
+        remedy = "" if isinstance(error, DiskHungError) else "; name a writable one"
+        raise UsageError(f"state-dir: cannot use {directory}: {describe(error)}{remedy}") from None
+    try:
+        yield listener
+    finally:
+        with contextlib.suppress(DiskHungError):  # The lock ends with the process.
+            Call(disk, stack.close, closes_after=set(), hung_seconds=BRIEF_SECONDS).start().wait()
+
+
+@contextlib.contextmanager
+def _held(settings: Settings) -> Iterator[socket.socket]:
+    directory = settings.state_directory
+    make_private_directory(directory)
+    with open(os.open(directory / _LOCK, os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as lock:
+        if not any(_try_lock(lock.fileno(), fcntl.LOCK_EX, pause) for pause in (0, 0.05, 0.2)):
+            raise UsageError(
+                f"another 'coordinator serve' holds {directory}; stop it, or set another state-dir"
             )
-            if not any(_try_lock(lock.fileno(), fcntl.LOCK_EX, pause) for pause in (0, 0.05, 0.2)):
-                raise UsageError(
-                    f"another 'coordinator serve' holds {directory}; stop it, or set another state-dir"
-                )
-            text = json.dumps({"version": FORMAT_VERSION, "settings": fingerprints(settings)}).encode()
-            try:
-                lock.truncate(lock.write(text))
-            except OSError as error:  # A full disk must not keep the service down.
-                log.warning("commands may not find this service in state-dir", error=describe(error))
-            path = stack.enter_context(socket_path(directory))
-            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+        text = json.dumps({"version": FORMAT_VERSION, "settings": fingerprints(settings)}).encode()
+        try:
+            lock.truncate(lock.write(text))
+        except OSError as error:  # A full disk must not keep the service down.
+            log.warning("commands may not find this service in state-dir", error=describe(error))
+        with socket_path(directory) as path, socket.socket(socket.AF_UNIX) as listener:
             Path(path).unlink(missing_ok=True)
             os.fchmod(listener.fileno(), 0o600)
             listener.bind(path)
-            stack.callback(Path(path).unlink, missing_ok=True)
-            listener.listen()
-        except OSError as error:
-            raise UsageError(
-                f"state-dir: cannot use {directory}: {describe(error)}; name a writable one"
-            ) from None
-        yield listener
+            try:
+                listener.listen()
+                yield listener
+            finally:
+                Path(path).unlink(missing_ok=True)
 
 
 def running_service(directory: Path) -> dict[str, str] | None:
     """The fingerprints of the settings of the service that holds this directory, if one does."""
-    try:
+
+    def look() -> dict[str, str] | None:
         with (directory / _LOCK).open("rb") as lock:
             if _try_lock(lock.fileno(), fcntl.LOCK_SH):
                 return None
             return dict(json.loads(lock.read())["settings"])
+
+    try:
+        return disk_at(directory).run_blocking(look)
+    except DiskHungError as error:
+        log.warning("cannot tell whether a service runs, so this command works by itself", error=str(error))
+        return None
     except (OSError, ValueError, KeyError):
         return None
 
@@ -101,15 +119,15 @@ def api_token(settings: Settings, *, create: bool) -> str:
     """The given token, or the one in the state directory. Blocking."""
     if given := settings.secret("api-token"):
         return given
-    path = settings.state_directory / "token"
+    path, disk = settings.state_directory / "token", disk_at(settings.state_directory)
     with contextlib.suppress(OSError, UnicodeError):
-        if token := path.read_text().strip():
+        if token := disk.run_blocking(read_small_file, path).decode().strip():
             return token
     if not create:
         raise UsageError("api-url is set, but there is no token; set api-token or api-token-file")
     token = secrets.token_urlsafe(32)
     try:
-        write_file(path, token.encode() + b"\n")
+        disk.run_blocking(write_file, path, token.encode() + b"\n")
     except OSError as error:
         raise UsageError(
             f"cannot write the API token to {path}: {describe(error)}; fix that, or set api-token"

@@ -14,7 +14,10 @@ from coordinator.service.cluster_settings import (
     remember_node_args,
     remember_secret,
 )
+from coordinator.service.jobs import Jobs
+from coordinator.service.metrics import Metrics
 from coordinator.service.storage import Storage
+from coordinator.stores.disks import DiskHungError, disk_at
 
 log = structlog.get_logger()
 
@@ -22,7 +25,8 @@ INTERVAL_SECONDS = 30.0
 
 
 class Rotation:
-    def __init__(self, settings: Settings, storage: Storage) -> None:
+    def __init__(self, settings: Settings, storage: Storage, jobs: Jobs | None = None) -> None:
+        self._jobs = jobs or Jobs(Metrics())
         self._settings = settings
         self._storage = storage
         self._problem = ""
@@ -43,10 +47,14 @@ class Rotation:
             try:
                 await self._read()
                 self._problem = ""
+                self._jobs.succeeded("rotation")
             except CoordinatorError as error:
                 if str(error) != self._problem:
                     log.warning("going on with the S3 settings as last seen", error=str(error))
                 self._problem = str(error)
+                self._jobs.failed("rotation", str(error))
+            except Exception as error:  # Each round waits for this, and must go on.
+                self._jobs.crashed("rotation", error)
             finally:
                 self._running = None
                 done.set()
@@ -62,8 +70,12 @@ class Rotation:
         if not current.uses_s3 or current.etcd_s3_config_secret != started.etcd_s3_config_secret:
             raise UsageError("the cluster has turned S3 off or changed its Secret's name; restart to follow")
         await self._storage.configure(current)
-        if self._flags and self._flags != self._remembered_flags:
-            await asyncio.to_thread(remember_node_args, started, self._flags)
-            self._remembered_flags = self._flags
-        if secret:
-            await asyncio.to_thread(remember_secret, started, secret)
+        state = disk_at(started.state_directory)
+        try:
+            if self._flags and self._flags != self._remembered_flags:
+                await state.run_briefly(remember_node_args, started, self._flags)
+                self._remembered_flags = self._flags
+            if secret:
+                await state.run_briefly(remember_secret, started, secret)
+        except DiskHungError as error:
+            log.warning("cannot keep the cluster's settings for an outage", error=str(error))

@@ -1,6 +1,7 @@
 """The owner of running rounds. A round belongs to the service, not to the request that started it."""
 
 import asyncio
+import contextlib
 import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -34,7 +35,10 @@ Run = Callable[[Round, SaveRequest, Callable[[], None]], Awaitable[None]]
 class _Running:
     entry: Entry
     decided: asyncio.Event = field(default_factory=asyncio.Event)
+    local_part_ended: asyncio.Event = field(default_factory=asyncio.Event)
+    answered: asyncio.Event = field(default_factory=asyncio.Event)  # Only its comparison may still run.
     refusal: Exception | None = None
+    suspect_nodes: set[str] | None = None  # None until the members are compared.
     task: asyncio.Task[None] = field(init=False)
 
 
@@ -46,6 +50,8 @@ class Rounds:
         self._on_end = on_end
         self._catalog = catalog
         self._running: dict[str, _Running] = {}
+        for entry in history.entries.values():
+            _end_comparison(entry.round)
 
     @property
     def running(self) -> int:
@@ -72,7 +78,7 @@ class Rounds:
                 id=scheduled_round_id(tick, for_journal=for_journal)
                 if tick
                 else request.round or new_round_id(now()),
-                trigger="scheduled" if tick else "on-demand",
+                trigger="journal" if for_journal else "scheduled" if tick else "on-demand",
                 catalog="pending" if self._catalog else "off",
                 started=now().replace(microsecond=0),
             )
@@ -93,6 +99,19 @@ class Rounds:
             return entry.round
         raise NotFoundError(f"no such round; the last {REMEMBERED_ROUNDS} that ended are remembered")
 
+    async def reply(self, round_id: str, wait: float | None = 0) -> Round:
+        """Like `get`, but a round that is still saving is given as soon as only its comparison is left."""
+        if (running := self._running.get(round_id)) and not running.answered.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(running.answered.wait(), wait)
+            return running.entry.round
+        return await self.get(round_id, 0 if wait is None else wait)
+
+    async def local_part(self, round_id: str) -> None:
+        """Wait until a round's local copies are made, compared and marked. Its uploads may still run."""
+        if running := self._running.get(round_id):
+            await running.local_part_ended.wait()
+
     async def drain(self) -> None:
         """Refuse new rounds, and wait for the running ones. Cancelling this cancels none of them."""
         self.accepting = False
@@ -104,6 +123,16 @@ class Rounds:
             running.task.cancel()
         await self.drain()
 
+    def _end_local_part(self, round_: Round) -> None:
+        self._running[round_.id].local_part_ended.set()
+
+    async def _answer_early(self, round_: Round) -> None:
+        """Give a round its status while its comparison goes on."""
+        running = self._running[round_.id]
+        round_.status, round_.progress = round_.outcome, []
+        await self.history.add(running.entry)
+        running.answered.set()
+
     def _by_key(self, key_hash: str) -> Entry | None:
         entries = [*(running.entry for running in self._running.values()), *self.history.entries.values()]
         return next((entry for entry in entries if entry.key_hash == key_hash), None)
@@ -111,7 +140,7 @@ class Rounds:
     def _launch(self, entry: Entry, request: SaveRequest) -> None:
         if not self.accepting:
             raise UnavailableError(_STOPPING)
-        if len(self._running) >= MAX_RUNNING and entry.round.trigger != "scheduled":
+        if len(self._running) >= MAX_RUNNING and entry.round.trigger == "on-demand":
             raise BusyError(f"{MAX_RUNNING} rounds are running already; try again when they are done")
         running = self._running[entry.round.id] = _Running(entry)
         running.task = asyncio.create_task(self._conduct(running, request))
@@ -132,6 +161,7 @@ class Rounds:
             else:
                 running.refusal = error
         finally:
+            _end_comparison(round_)
             round_.status, round_.progress = round_.outcome, []
             try:
                 if running.decided.is_set():
@@ -139,8 +169,14 @@ class Rounds:
                     self._on_end(round_)
                     await self.history.add(running.entry)
             finally:
-                running.decided.set()
+                for event in (running.decided, running.local_part_ended, running.answered):
+                    event.set()
                 del self._running[round_.id]
+
+
+def _end_comparison(round_: Round) -> None:
+    if round_.comparison == "running":
+        round_.comparison, round_.comparison_detail = "not-compared", "the round was cut short"
 
 
 def _fail_unreported(round_: Round, error: str) -> None:

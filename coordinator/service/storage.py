@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
 
 import structlog
 
@@ -15,6 +16,7 @@ from coordinator.model.errors import CoordinatorError
 from coordinator.model.listing import Listing
 from coordinator.model.names import StoreKind
 from coordinator.stores.base import Store
+from coordinator.stores.disks import DiskHungError, disk_at
 from coordinator.stores.local import LocalStore
 from coordinator.stores.noted import list_with_notes
 
@@ -44,6 +46,13 @@ class Storage:
         self.policies["s3"] = settings.retention("s3")
 
     @property
+    def cache_error(self) -> str:
+        """Why the S3 store could not write its cache file the last time, or empty."""
+        from coordinator.stores.s3 import S3Store
+
+        return self.s3.cache_error if isinstance(self.s3, S3Store) else ""
+
+    @property
     def journal_store(self) -> Store:
         return self.s3 or self.local
 
@@ -70,6 +79,13 @@ class Storage:
         return await asyncio.to_thread(Listing.of, copies, self._distribution, errors, journal)
 
 
+async def _exists(directory: Path) -> bool:
+    try:
+        return await disk_at(directory).run_briefly(os.path.isdir, directory)
+    except DiskHungError:
+        return False
+
+
 @contextlib.asynccontextmanager
 async def open_storage(settings: Settings, *, make_state: bool = True) -> AsyncIterator[Storage]:
     """Without `make_state`, a state directory is used only if it exists."""
@@ -78,9 +94,14 @@ async def open_storage(settings: Settings, *, make_state: bool = True) -> AsyncI
         from coordinator.stores.s3 import S3Store  # Slow to import, and not always needed.
 
         options = await asyncio.to_thread(settings.s3_options)
-        cached = make_state or await asyncio.to_thread(os.path.isdir, settings.state_directory)
+        cached = make_state or await _exists(settings.state_directory)
         s3 = S3Store(options, settings.distribution, settings.state_directory / "cache" if cached else None)
-    storage = Storage(settings, LocalStore(settings.snapshot_directory, settings.node), s3, options)
+    storage = Storage(
+        settings,
+        LocalStore(settings.snapshot_directory, settings.node, disk_reserve=settings.disk_reserve),
+        s3,
+        options,
+    )
     try:
         yield storage
     finally:

@@ -17,10 +17,16 @@ from coordinator.catalog.reconciler import Reconciler
 from coordinator.model.errors import CoordinatorError, TransientError
 from coordinator.runtime.files import sweep_temporary_files
 from coordinator.service.core import Coordinator
+from coordinator.service.jobs import Jobs
+from coordinator.service.key_proof import KeyProofGauge
 from coordinator.service.own_copies import own_copies
+from coordinator.service.status import present_lineage
 from coordinator.stores.base import Store
+from coordinator.stores.disks import disk_at
 
 log = structlog.get_logger()
+
+Chore = Callable[[], Awaitable[bool]]  # False asks for an early retry.
 
 _FIRST_RETRY = 1.0
 _SLOWEST_RETRY = 30.0
@@ -30,29 +36,59 @@ _JITTER = 0.05  # So that the nodes do not all list at once.
 
 def chores(coordinator: Coordinator) -> list[Coroutine[Any, Any, None]]:
     interval = coordinator.settings.etcd_snapshot_reconcile_interval.total_seconds()
-    work = [repeat(coordinator.late.catch_up, interval, coordinator.intents.left_open)]
+    jobs = coordinator.jobs
+    late = reported(
+        jobs, "late-work", coordinator.late.catch_up, unfinished=partial(_late_error, coordinator)
+    )
+    work = [repeat(late, interval, coordinator.intents.left_open)]
+    for kind, store in coordinator.storage.stores.items():
+        work += [
+            repeat(reported(jobs, f"sweep-{kind}", partial(_sweep, coordinator, store)), _SWEEP_SECONDS),
+            repeat(reported(jobs, f"measure-{kind}", partial(_measure, coordinator, store)), interval),
+        ]
+    keys = KeyProofGauge(coordinator.settings, coordinator.storage.stores, coordinator.metrics)
     work += [
-        repeat(partial(_sweep, coordinator, store), _SWEEP_SECONDS)
-        for store in coordinator.storage.stores.values()
-    ]
-    work += [
-        repeat(partial(_measure, coordinator, store), interval)
-        for store in coordinator.storage.stores.values()
+        repeat(reported(jobs, "measure-keys", keys.measure), interval),
+        repeat(reported(jobs, "measure-history", partial(_measure_history, coordinator)), interval),
     ]
     if coordinator.catalog and coordinator.reconciler:
-        work.append(
-            repeat(
-                _Reconciling(coordinator.reconciler, coordinator).once,
-                interval,
-                coordinator.catalog.overflowed,
-            )
-        )
+        reconcile = reported(jobs, "reconcile", _Reconciling(coordinator.reconciler, coordinator).once)
+        work.append(repeat(reconcile, interval, coordinator.catalog.overflowed))
     return work
 
 
-async def repeat(
-    chore: Callable[[], Awaitable[bool]], interval: float, wake: asyncio.Event | None = None
-) -> None:
+def reported(jobs: Jobs, name: str, chore: Chore, *, unfinished: Callable[[], str] | None = None) -> Chore:
+    """Wrap a chore so that `jobs` learns how each run ends, and only a passing error is retried soon.
+
+    A run that gives False is neither a success nor an error, unless `unfinished` gives the error's text.
+    """
+
+    async def run() -> bool:
+        try:
+            done = await chore()
+        except CoordinatorError as error:
+            log.debug("a chore failed", job=name, error=str(error))
+            jobs.failed(name, str(error))
+            return not isinstance(error, TransientError)  # A refusal can wait for the next turn.
+        except Exception as error:
+            jobs.crashed(name, error)
+            return False
+        if done:
+            jobs.succeeded(name)
+        elif unfinished:
+            jobs.failed(name, unfinished())
+        return done
+
+    return run
+
+
+def _late_error(coordinator: Coordinator) -> str:
+    if coordinator.late.pending_uploads:
+        return "an upload that failed earlier still cannot be made"
+    return "the remains of a failed save or delete cannot be removed yet"
+
+
+async def repeat(chore: Chore, interval: float, wake: asyncio.Event | None = None) -> None:
     """Now, then after each interval or when woken.
 
     A chore that gives False is retried sooner, with backoff.
@@ -70,7 +106,9 @@ async def repeat(
         await asyncio.sleep(pause)
         if done:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(wake.wait(), interval * random.uniform(1, 1 + _JITTER) - pause)
+                # Not wait_for, which on Python 3.11 loses a cancellation that comes with the result.
+                async with asyncio.timeout(interval * random.uniform(1, 1 + _JITTER) - pause):
+                    await wake.wait()
 
 
 class _Reconciling:
@@ -88,7 +126,7 @@ class _Reconciling:
             if not (passing and self._failing):
                 log.warning("reconciling failed and will be retried", error=str(error))
             self._failing = True
-            return not passing  # A refusal is not worth asking again before the next turn.
+            raise
         self._failing = False
         self._metrics.last_reconcile.set_to_current_time()
         return True
@@ -98,13 +136,18 @@ async def _sweep(coordinator: Coordinator, store: Store) -> bool:
     if store.kind == "local":
         state = coordinator.settings.state_directory
         for directory in (state, state / "rounds", state / "cache"):
-            await asyncio.to_thread(sweep_temporary_files, directory)
+            await disk_at(state).run(sweep_temporary_files, directory)
         await coordinator.intents.sweep()
-    try:
-        await sweep(store)
-    except CoordinatorError as error:  # Saves and reconciles report a store's trouble; this can wait.
-        log.debug("a store could not be swept", store=store.kind, error=str(error))
-        return not isinstance(error, TransientError)
+        if await coordinator.storage.local.volume_is_missing():
+            log.warning("the snapshot directory's volume is not mounted, so its sidecars are not swept")
+            return True
+    await sweep(store)
+    return True
+
+
+async def _measure_history(coordinator: Coordinator) -> bool:
+    line = await present_lineage(coordinator)
+    coordinator.metrics.looks_emptied.set(bool(line and line.lost))
     return True
 
 
@@ -113,22 +156,26 @@ async def _measure(coordinator: Coordinator, store: Store) -> bool:
 
     It also keeps the members known, so that peers can be called even when this node's member is dead.
     """
-    metrics, rosters = coordinator.metrics, coordinator.rosters
+    metrics, rosters, doubts = coordinator.metrics, coordinator.rosters, coordinator.rounds.doubts
     roster, events = await rosters.current(), metrics.events
     nodes = list(filter(None, [roster.own]) if rosters.per_node else roster.members)
     try:
         copies = await own_copies(store, roster, rosters.node, per_node=rosters.per_node)
-    except CoordinatorError as error:
-        log.debug("a store could not be measured", store=store.kind, error=str(error))
+    except CoordinatorError:
         metrics.observe_unknown_store(store.kind, nodes if roster.members else [rosters.node])
-        return not isinstance(error, TransientError)
+        raise
+    if store.kind == "s3":
+        if error := coordinator.storage.cache_error:
+            coordinator.jobs.failed("cache-s3", error)
+        else:
+            coordinator.jobs.succeeded("cache-s3")
     if metrics.events != events:
         return False
     # Without etcd there is no telling which nodes count, or which objects are ours.
     if roster.members:
-        metrics.observe_store(store.kind, copies, nodes, store.now())
+        metrics.observe_store(store.kind, copies, nodes, store.now(), doubts)
     elif store.kind == "local" and copies:
-        metrics.observe_store("local", copies, {copy.taken_from for copy in copies}, store.now())
+        metrics.observe_store("local", copies, {copy.taken_from for copy in copies}, store.now(), doubts)
     else:
         metrics.observe_unknown_store(store.kind, [rosters.node])
     return True

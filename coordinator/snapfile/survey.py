@@ -1,5 +1,6 @@
 """Walking every page of a snapshot, to check it and to say what it holds. Blocking."""
 
+import contextlib
 import json
 import threading
 from collections.abc import Callable, Iterable
@@ -7,12 +8,16 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from coordinator.model.errors import PermanentError
+from coordinator.model.stored import decode
 from coordinator.model.summary import MemberSummary, Summary
 from coordinator.snapfile import mvcc, pages
 from coordinator.snapfile.pages import Item, damaged
 from coordinator.snapfile.reader import MAX_DEPTH, Bucket, Database
 
 _BOOTSTRAP = b"/bootstrap/"  # Under it, k3s keeps its CAs, encrypted with the token whose hash is the key.
+# Under the API server's default --etcd-prefix, and under the one that OpenShift uses.
+_KUBE_SYSTEM = (b"/registry/namespaces/kube-system", b"/kubernetes.io/namespaces/kube-system")
 
 Visit = Callable[[int, bytes, bytes, Any], None]  # A change's revision, key, value and decoded KeyValue.
 
@@ -40,7 +45,7 @@ def survey(database: Database, stop: threading.Event | None = None, visit: Visit
     database.check_freelist(used)
     if history is None or database.bucket(b"meta") is None:
         raise damaged("it lacks etcd's buckets")
-    last_revision, keys, token_hashes = history
+    last_revision, keys, token_hashes, cluster_uid = history
     return Summary(
         revision=max(1, last_revision, mvcc.compacted_revision(database)),
         keys=keys,
@@ -49,6 +54,7 @@ def survey(database: Database, stop: threading.Event | None = None, visit: Visit
         members=[_member(key, value) for key, value in database.values(b"members").items()],
         token_hashes=token_hashes,
         leases=len(database.values(b"lease")),
+        cluster_uid=cluster_uid,
     )
 
 
@@ -67,9 +73,10 @@ def etcd_version(database: Database) -> str:
 
 def _read_history(
     items: Iterable[Item], stop: threading.Event, visit: Visit | None
-) -> tuple[int, int, list[str]]:
+) -> tuple[int, int, list[str], str]:
     live: set[int] = set()  # Hashes, since the keys themselves could take gigabytes.
     bootstrap: set[bytes] = set()
+    namespaces: dict[bytes, bytes] = {}
     revision = 0
     for key, value, flags in items:
         if stop.is_set():
@@ -87,15 +94,25 @@ def _read_history(
         if mvcc.is_deletion(key):
             live.discard(hash(name))
             bootstrap.discard(name)
+            namespaces.pop(name, None)
         elif value:  # An empty one is the mark of a revision bump.
             live.add(hash(name))
             if name.startswith(_BOOTSTRAP):
                 bootstrap.add(name)
+            elif name in _KUBE_SYSTEM:
+                namespaces[name] = entry.value
     return (
         revision,
         len(live),
         sorted(name.removeprefix(_BOOTSTRAP).decode(errors="replace") for name in bootstrap),
+        next((_uid(namespaces[key]) for key in _KUBE_SYSTEM if key in namespaces), ""),
     )
+
+
+def _uid(namespace: bytes) -> str:
+    with contextlib.suppress(PermanentError):  # It may be encrypted at rest.
+        return decode(namespace).uid[:64]
+    return ""
 
 
 def _member(key: bytes, value: bytes) -> MemberSummary:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from coordinator.model.errors import PermanentError, describe
+from coordinator.stores.disks import DiskHungError
 
 _REMEDIES = {
     errno.ENOSPC: "free some space, as with 'coordinator prune'",
@@ -20,6 +21,8 @@ _REMEDIES = {
 def explained(action: str, path: Path) -> Iterator[None]:
     try:
         yield
+    except DiskHungError as error:
+        raise DiskHungError(f"cannot {action} {path}: {error}") from None
     except OSError as error:
         culprit = error.filename2 or error.filename
         where = f" ({culprit})" if culprit and str(culprit) not in (str(path), path.name) else ""

@@ -6,6 +6,7 @@ import hashlib
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,8 +15,9 @@ from coordinator.model.errors import DamagedError, NotFoundError, PermanentError
 from coordinator.model.names import StoreKind
 from coordinator.model.sidecars import Stamp
 from coordinator.model.times import now
-from coordinator.runtime.threads import entered_in_thread, in_thread
+from coordinator.runtime.checkpoints import checkpoint
 from coordinator.stores.disk_errors import explained
+from coordinator.stores.disks import DiskHungError, disk_at
 from coordinator.stores.local_blobs import LocalBlobs
 from coordinator.stores.local_files import CopyFiles
 from coordinator.stores.local_notes import LocalNotes
@@ -23,17 +25,20 @@ from coordinator.stores.naming import checked_time, oldest_first
 from coordinator.stores.spool import Spool
 
 _CHUNK = 1 << 20
+_SLOWEST_FLUSH = 1 << 18  # Bytes a second. An fsync shows no progress, so its deadline grows with the file.
 
 
 class LocalStore:
     kind: StoreKind = "local"
     place = None
 
-    def __init__(self, directory: Path, node: str) -> None:
+    def __init__(self, directory: Path, node: str, *, disk_reserve: int | None = None) -> None:
+        self.disk_reserve = disk_reserve
         self._files = CopyFiles(directory, node)
         self.directory = self._files.directory
-        self.blobs = LocalBlobs(self._files.sidecars.directory)
-        self.notes = LocalNotes(self._files.sidecars.directory)
+        self.disk = disk_at(self.directory)
+        self.blobs = LocalBlobs(self._files.sidecars.directory, self.disk, disk_reserve)
+        self.notes = LocalNotes(self._files.sidecars.directory, self.disk)
 
     def now(self) -> datetime:
         return now()
@@ -43,8 +48,8 @@ class LocalStore:
 
     @contextlib.asynccontextmanager
     async def open_spool(self) -> AsyncIterator[Spool]:
-        async with entered_in_thread(self._files.open_spool_file) as (descriptor, path):
-            yield Spool(descriptor, path)
+        async with self.disk.open(self._files.open_spool_file) as ((descriptor, path), file):
+            yield Spool(descriptor, path, file=file, disk_reserve=self.disk_reserve)
 
     @contextlib.asynccontextmanager
     async def reopen(self, copy: Copy) -> AsyncIterator[Spool]:
@@ -57,8 +62,11 @@ class LocalStore:
         async def check() -> None:
             digest = hashlib.sha256()
             try:
-                while await in_thread(lambda: _hash_some(file, digest)):
+                while await file.run(_hash_some, reader, digest):
                     pass
+            except DiskHungError as error:
+                spool.fail(error)
+                return
             except OSError as error:
                 spool.fail(PermanentError(f"cannot read {path}: {describe(error)}; check its disk"))
                 return
@@ -69,10 +77,10 @@ class LocalStore:
                     DamagedError(f"{path} has changed since it was saved; check its disk, and save again")
                 )
 
-        with contextlib.ExitStack() as stack:
+        async with contextlib.AsyncExitStack() as stack:
             with explained("read", path):
-                file = await in_thread(lambda: stack.enter_context(path.open("rb")))
-            spool = Spool(file.fileno(), size=copy.size)
+                reader, file = await stack.enter_async_context(self.disk.open(lambda: path.open("rb")))
+            spool = Spool(reader.fileno(), size=copy.size, file=file)
             checking = asyncio.create_task(check())
             try:
                 yield spool
@@ -82,19 +90,24 @@ class LocalStore:
 
     async def clear_remains(self, name: str, round_id: str = "") -> None:
         with explained("clean up after", self._path(name)):
-            await in_thread(self._files.remove_lone_sidecar, name, round_id)
+            await self.disk.change(self._files.remove_lone_sidecar, name, round_id)
+
+    async def volume_is_missing(self) -> bool:
+        """Whether the directory used to be a file system of its own, and is not now."""
+        with explained("look at", self.directory):
+            return await self.disk.change(self._files.volume_is_missing)
 
     async def sweep(self, before: datetime) -> None:
         with explained("clean up", self._files.sidecars.directory):
-            await in_thread(self._files.sweep, before)
+            await self.disk.change(self._files.sweep, before)
 
     async def list(self) -> list[Copy]:
         with explained("list", self.directory):
-            return oldest_first(await in_thread(self._files.list))
+            return oldest_first(await self.disk.run(self._files.list))
 
     async def stat(self, name: str) -> Copy | None:
         with explained("look at", self._path(name)):
-            return await in_thread(self._files.stat, name)
+            return await self.disk.run(self._files.stat, name)
 
     async def put(
         self, name: str, spool: Spool, stamp: Stamp, on_progress: Callable[[int], None] | None = None
@@ -103,27 +116,29 @@ class LocalStore:
         seal = await spool.sealed()
         with explained("write", path):
             # The slow step stands alone, so that a cancellation during it still leaves no copy.
-            await in_thread(os.fsync, spool.descriptor)
-            copy = await in_thread(self._files.publish, name, spool, seal, stamp)
+            flush = partial(os.fsync, spool.descriptor)
+            await spool.file.start(flush, extra_seconds=seal.size / _SLOWEST_FLUSH).result()
+            publish = partial(self._files.publish, name, spool, seal, stamp)
+            copy = await spool.file.start(publish, changes=True).result()
         if on_progress:
             on_progress(seal.size)
         return copy
 
     async def read(self, name: str) -> AsyncGenerator[bytes, None]:
         path = self._path(name)
-        with explained("read", path), contextlib.ExitStack() as stack:
+        with explained("read", path):
             try:
-                if not await in_thread(self._files.size, name):
+                if not await self.disk.run(self._files.size, name):
                     raise FileNotFoundError
-                file = await in_thread(lambda: stack.enter_context(path.open("rb")))
+                async with self.disk.open(lambda: path.open("rb")) as (reader, file):
+                    while chunk := await file.run(reader.read, _CHUNK):
+                        yield chunk
             except FileNotFoundError:
                 raise NotFoundError(f"{path} does not exist; 'coordinator ls' shows what does") from None
-            while chunk := await in_thread(file.read, _CHUNK):
-                yield chunk
 
     async def delete(self, name: str) -> None:
         with explained("delete", self._path(name)):
-            await in_thread(self._files.delete, name)
+            await self.disk.change(self._files.delete, name)
 
     async def close(self) -> None:
         """Nothing stays open between calls."""
@@ -134,6 +149,9 @@ class LocalStore:
 
 
 def _hash_some(file: BinaryIO, digest: "hashlib._Hash") -> bool:
-    chunk = file.read(8 * _CHUNK)
-    digest.update(chunk)
-    return bool(chunk)
+    for _ in range(8):
+        checkpoint()
+        if not (chunk := file.read(_CHUNK)):
+            return False
+        digest.update(chunk)
+    return True

@@ -9,13 +9,16 @@ from datetime import datetime
 from pathlib import Path
 
 from coordinator.model.copies import Copy
-from coordinator.model.names import is_snapshot_name
+from coordinator.model.names import NOTE_PREFIX, is_snapshot_name
+from coordinator.model.notes import Note
 from coordinator.model.sidecars import SHA256_KEY, Origin, Stamp
+from coordinator.runtime.checkpoints import checkpoint
 from coordinator.runtime.files import (
     link_open_file,
     make_private_directory,
     sweep_temporary_files,
     sync_directory,
+    write_file,
 )
 from coordinator.stores.disk_errors import explained
 from coordinator.stores.naming import SIDECAR_DIRECTORY, checked_time, may_be_stale, name_taken, was_left_by
@@ -55,24 +58,30 @@ class CopyFiles:
 
     def size(self, name: str) -> int:
         """0 for all that is no copy: absent, empty or not a regular file."""
+        status = self._status(name)
+        return status.st_size if status else 0
+
+    def _status(self, name: str) -> os.stat_result | None:
+        checkpoint()
         try:
             status = os.lstat(os.path.join(self.directory, name))
         except FileNotFoundError:
-            return 0
-        return status.st_size if stat.S_ISREG(status.st_mode) else 0
+            return None
+        return status if stat.S_ISREG(status.st_mode) and status.st_size else None
 
     def stat(self, name: str) -> Copy | None:
-        size = self.size(name)
-        return self._copy(name, size) if size else None
+        status = self._status(name)
+        return self._copy(name, status) if status else None
 
-    def _copy(self, name: str, size: int) -> Copy:
+    def _copy(self, name: str, status: os.stat_result) -> Copy:
         metadata = self.sidecars.read(name)
         origin = Origin.from_metadata(metadata)
         return Copy(
             store="local",
             name=name,
             location=self.location(name),
-            size=size,
+            size=status.st_size,
+            version=f"{status.st_size}-{status.st_mtime_ns}",
             created=checked_time(name),
             node=self._node,
             metadata=metadata,
@@ -86,7 +95,7 @@ class CopyFiles:
         if os.path.lexists(path):
             self._require_same_bytes(name, seal)
         else:
-            claimed = self.sidecars.create(name, stamp.metadata(seal.sha256))
+            claimed = self.sidecars.create(name, stamp.metadata(seal.sha256, seal.size))
             if not claimed and self.sidecars.read(name).get(SHA256_KEY) != seal.sha256:
                 raise name_taken(self.location(name))
             try:
@@ -96,7 +105,7 @@ class CopyFiles:
                     self.sidecars.remove(name)
                 raise
         sync_directory(self.directory)
-        return self._copy(name, seal.size)
+        return self._copy(name, self._status(name) or os.fstat(spool.descriptor))
 
     def _link(self, name: str, spool: Spool, seal: Seal) -> None:
         try:
@@ -106,15 +115,30 @@ class CopyFiles:
 
     def _require_same_bytes(self, name: str, seal: Seal) -> None:
         if self.size(name) == seal.size > 0:
+            digest = hashlib.sha256()
             with (self.directory / name).open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() == seal.sha256:
-                    return
+                while chunk := file.read(1 << 20):
+                    checkpoint()
+                    digest.update(chunk)
+            if digest.hexdigest() == seal.sha256:
+                return
         raise name_taken(self.location(name))
+
+    def volume_is_missing(self) -> bool:
+        """The sidecars lie beside the directory, so they stay when its volume is not mounted."""
+        marker = self.sidecars.directory / f"{NOTE_PREFIX}volume.{self.directory.name[:50]}"
+        with contextlib.suppress(FileNotFoundError):
+            if self.directory.stat().st_dev != self.sidecars.directory.stat().st_dev:
+                if not marker.exists():
+                    write_file(marker, Note().encode())
+                return False
+        return marker.exists()
 
     def sweep(self, before: datetime) -> None:
         sweep_spool_files(self.directory)
         sweep_temporary_files(self.sidecars.directory)
         for path in self.sidecars.directory.glob("*"):
+            checkpoint()
             with contextlib.suppress(FileNotFoundError):
                 if may_be_stale(path.name, before) and path.stat().st_mtime < before.timestamp():
                     self.remove_lone_sidecar(path.name, "")
@@ -125,6 +149,7 @@ class CopyFiles:
         # Snapshot directories that stand side by side share one directory of sidecars.
         others = (path for path in self.directory.parent.iterdir() if path != self.sidecars.directory)
         if not any(os.path.lexists(other / name) for other in others):
+            checkpoint()
             self.sidecars.remove(name)
 
     def delete(self, name: str) -> None:

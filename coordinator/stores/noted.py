@@ -8,7 +8,7 @@ from datetime import datetime
 from coordinator.model.copies import Copy
 from coordinator.model.drills import Drill
 from coordinator.model.names import StoreKind
-from coordinator.model.notes import Hold, label_of
+from coordinator.model.notes import Hold, Suspicion, label_of
 from coordinator.stores.base import Store
 
 
@@ -32,19 +32,43 @@ async def list_with_notes(store: Store, others: Iterable[Store] = ()) -> list[Co
     if not copies:
         return copies
     drills, notes = await store.notes.all(Drill), await store.notes.all(Hold)
+    suspicions = await store.notes.all(Suspicion)
     now = hold_clock([store, *others])
     holds = {label: hold for label, hold in notes.items() if hold.applies(now)}
 
     def attach(copy: Copy) -> Copy:
-        drill, hold = drills.get(label_of(copy.name)), holds.get(label_of(copy.name))
-        return replace(copy, drill=drill, hold=hold) if drill or hold else copy
+        label = label_of(copy.name)
+        return _with_notes(copy, drills.get(label), suspicions.get(label), holds.get(label))
 
     return await asyncio.to_thread(lambda: list(map(attach, copies)))
 
 
-async def stat_with_drill(store: Store, name: str) -> Copy | None:
-    copy = await store.stat(name)
-    return replace(copy, drill=await store.notes.get(Drill, label_of(name))) if copy else None
+async def stat_with_drill(store: Store, name: str, just_stored: Copy | None = None) -> Copy | None:
+    """One copy with the notes that its record shows: its drill and any suspicion.
+
+    A save's reply waits for its records, so the suspicion of a copy that was `just_stored` is not read.
+    One that is noted later reaches the record with the next reconcile.
+    """
+    if (copy := await store.stat(name)) is None:
+        return None
+    label = label_of(name)
+    suspicion = just_stored.suspicion if just_stored else await store.notes.get(Suspicion, label)
+    return _with_notes(copy, await store.notes.get(Drill, label), suspicion)
+
+
+async def with_suspicion(store: Store, copy: Copy) -> Copy:
+    return _with_notes(copy, copy.drill, await store.notes.get(Suspicion, label_of(copy.name)), copy.hold)
+
+
+def _with_notes(
+    copy: Copy, drill: Drill | None, suspicion: Suspicion | None, hold: Hold | None = None
+) -> Copy:
+    """Attach the notes, but for those that are about other bytes or another round of that name."""
+    if drill and not drill.is_about(copy.version):
+        drill = None
+    if suspicion and copy.origin and suspicion.round not in ("", copy.origin.round):
+        suspicion = None
+    return replace(copy, drill=drill, hold=hold, suspicion=suspicion) if drill or hold or suspicion else copy
 
 
 async def record_drill(store: Store, name: str, drill: Drill) -> Drill:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coordinator.model.errors import CoordinatorError
+from coordinator.stores.disks import OpenFile, disk_at
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,21 @@ class Seal:
 class Spool:
     """Make it on the event loop. `write` and `read` block; all else belongs to the loop."""
 
-    def __init__(self, descriptor: int, path: Path | None = None, size: int = 0) -> None:
+    def __init__(
+        self,
+        descriptor: int,
+        path: Path | None = None,
+        size: int = 0,
+        file: OpenFile | None = None,
+        *,
+        disk_reserve: int | None = None,
+    ) -> None:
+        # Every blocking use of the descriptor goes through this, which gives it a deadline.
+        self.file = file or OpenFile(disk_at(path.parent if path else Path("/")))
         self.descriptor = descriptor
         self.path = path  # The temporary name, where the file system has no unnamed files.
         self.size = size
+        self.disk_reserve = disk_reserve  # The percentage of its disk that writing it must leave free.
         self._outcome: Seal | CoordinatorError | None = None
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 from coordinator.model.journal_status import JournalReport, Writing
+from coordinator.model.members import HashQuery, MemberHash, MemberState
 from coordinator.model.records import Document
 from coordinator.model.reports import DeleteOptions, HoldRequest, PruneRequest, ReleaseOptions, Report
 from coordinator.model.rounds import Round, SaveRequest
@@ -85,6 +86,21 @@ OPERATIONS = (
     Operation("release", "DELETE", f"{_SNAPSHOT}/hold", "End a hold.", _NAMED, query=ReleaseOptions),
     Operation("status", "GET", "/v1/status", "Am I protected? 200 whatever the verdict.", {200: Status}),
     Operation("journal", "GET", "/v1/journal", "This instance's part in the journal.", {200: Writing}),
+    Operation(
+        "member",
+        "GET",
+        "/v1/member",
+        "With scope node: the state of this node's etcd member.",
+        {200: MemberState, 404: Problem, 503: Problem},
+    ),
+    Operation(
+        "memberHash",
+        "GET",
+        "/v1/member/hash",
+        "With scope node: the hash of the keys of this node's etcd member.",
+        {200: MemberHash, 400: Problem, 404: Problem, 503: Problem},
+        query=HashQuery,
+    ),
     Operation("page", "GET", "/", "The status page.", {200: "text/html"}),
     Operation("health", "GET", "/healthz", "Whether the process answers.", {200: "text/plain"}),
     Operation("readiness", "GET", "/readyz", "503 while stopping.", {200: "text/plain", 503: Problem}),

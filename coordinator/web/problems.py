@@ -20,7 +20,7 @@ _STATUS = {UsageError: 400, NotFoundError: 404, BusyError: 429, UnavailableError
 _DETAIL = {
     404: "no such route",
     405: "this route does not take that method; the Allow header lists those it takes",
-    413: f"the body is larger than {MAX_BODY_BYTES >> 10} KiB",
+    413: f"the body is larger than {MAX_BODY_BYTES >> 10} KiB; send only the options, as JSON",
 }
 
 

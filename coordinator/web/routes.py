@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel
 
 from coordinator.model.errors import UnavailableError, UsageError
+from coordinator.model.members import HashQuery
 from coordinator.model.records import Document
 from coordinator.model.reports import DeleteOptions, HoldRequest, PruneRequest, ReleaseOptions, Report
 from coordinator.model.rounds import SaveRequest
@@ -31,7 +32,7 @@ async def save(request: web.Request) -> web.Response:
     round_ = await rounds.start(asked, key=key)
     status = 202
     if asked.wait:
-        round_ = await rounds.get(round_.id, wait=None)
+        round_ = await rounds.reply(round_.id, wait=None)
         status = 201 if round_.protects else 500
     return _reply(round_, status, Location=f"/v1/rounds/{round_.id}")
 
@@ -44,7 +45,7 @@ async def get_round(request: web.Request) -> web.Response:
         wait = -1
     if not 0 <= wait <= MAX_WAIT_SECONDS:
         raise UsageError(f"wait must be a number of seconds from 0 to {MAX_WAIT_SECONDS}")
-    return _reply(await request.app[COORDINATOR].get_round(request.match_info["id"], wait))
+    return _reply(await request.app[COORDINATOR].rounds.reply(request.match_info["id"], wait))
 
 
 @routes.get("/v1/snapshots")
@@ -100,6 +101,17 @@ async def get_journal(request: web.Request) -> web.Response:
     return _reply(request.app[COORDINATOR].journal_state())
 
 
+@routes.get("/v1/member")
+async def get_member(request: web.Request) -> web.Response:
+    return _reply(await request.app[COORDINATOR].rounds.members.own_state())
+
+
+@routes.get("/v1/member/hash")
+async def get_member_hash(request: web.Request) -> web.Response:
+    revision = read_query(request, HashQuery).revision
+    return _reply(await request.app[COORDINATOR].rounds.members.own_hash(revision))
+
+
 @routes.get("/")
 async def status_page(request: web.Request) -> web.Response:
     body = await asyncio.to_thread(page.render, await current_status(request.app[COORDINATOR]))
@@ -125,6 +137,7 @@ async def readiness(request: web.Request) -> web.Response:
 
 @routes.get("/metrics")
 async def metrics(request: web.Request) -> web.Response:
+    request.app[COORDINATOR].rounds.members.refresh_metrics()
     body = await asyncio.to_thread(request.app[COORDINATOR].metrics.render)
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 

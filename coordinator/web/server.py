@@ -5,7 +5,8 @@ import contextlib
 import gc
 import logging
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import get_args
 
 import structlog
 from aiohttp import web
@@ -15,13 +16,17 @@ from coordinator.config.values import split_address
 from coordinator.model.errors import UsageError, describe
 from coordinator.recovery.identities import load_identities
 from coordinator.runtime.memory import give_memory_back
+from coordinator.runtime.streams import never_wait_for_stderr
 from coordinator.runtime.tasks import background, on_stop_signal
 from coordinator.service.core import Coordinator, open_coordinator
 from coordinator.service.credentials import Certificate, Tokens, certificate_of
+from coordinator.service.jobs import Jobs
 from coordinator.service.peers import require_reachable
 from coordinator.service.presence import hold_state_directory
 from coordinator.service.unattended import unattended
 from coordinator.web.access import require_token
+from coordinator.web.connections import ConnectionPool, DropReason, connection_limit, listening_sockets
+from coordinator.web.limits import RequestLimits
 from coordinator.web.problems import MAX_BODY_BYTES, report_problems
 from coordinator.web.routes import COORDINATOR, routes
 
@@ -44,8 +49,11 @@ async def serve(settings: Settings) -> None:
             open_coordinator(settings, serving=True) as coordinator,
             _listening(coordinator, private_socket, tls),
         ):
+            lost = coordinator.metrics.counter("lost_log_lines", "Log lines that stderr did not take.")
+            never_wait_for_stderr(lost.inc)
             gc.freeze()  # What start-up made stays, so no collection need stop the loop to look at it.
-            async with unattended(coordinator), background(_stay_small()):
+            memory = coordinator.jobs.supervised("memory", lambda: _stay_small(coordinator.jobs))
+            async with background(memory), unattended(coordinator):
                 await signals.get()
             log.info("stopping", running_rounds=coordinator.rounds.running)
             async with asyncio.TaskGroup() as group:
@@ -57,10 +65,11 @@ async def serve(settings: Settings) -> None:
             await coordinator.end_rounds()  # While callers can still be told how theirs ended.
 
 
-async def _stay_small() -> None:
+async def _stay_small(jobs: Jobs) -> None:
     while True:
         await asyncio.sleep(_GIVE_BACK_SECONDS)
         await asyncio.to_thread(give_memory_back)
+        jobs.succeeded("memory")
 
 
 @contextlib.asynccontextmanager
@@ -72,34 +81,59 @@ async def _listening(
     if coordinator.rosters.per_node:
         await require_reachable(settings, coordinator.rosters)
 
-    app = web.Application(
-        middlewares=[report_problems, require_token(tokens)], client_max_size=MAX_BODY_BYTES
-    )
+    # Each listener has its own pool, so that callers from the network cannot keep commands out.
+    on_drop = _drop_counter(coordinator)
+    public = ConnectionPool(connection_limit(share=1 / 4), on_drop)
+    private = ConnectionPool(connection_limit(share=1 / 8), on_drop)
+    connections = coordinator.metrics.gauge("api_connections", "Open connections to the API.")
+    connections.set_function(lambda: len(public) + len(private))
+
+    middlewares = RequestLimits([public, private]).around(report_problems, require_token(tokens))
+    app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
     app[COORDINATOR] = coordinator
     app.add_routes(routes)
     # aiohttp logs a malformed request with a traceback and its bytes, which may hold a token.
     silent = logging.getLogger("aiohttp.server")
     silent.disabled = True
-    runner = web.AppRunner(app, access_log=None, logger=silent, shutdown_timeout=1)
+    # `read_body` unpacks a body, after the token was checked, and `RequestLimits` discards an unread one.
+    runner = web.AppRunner(
+        app, access_log=None, logger=silent, shutdown_timeout=1, auto_decompress=False, lingering_time=0
+    )
     await runner.setup()
-    try:
-        await web.SockSite(runner, private_socket).start()
+    assert runner.server
+    async with contextlib.AsyncExitStack() as stack:
+        for close in (private.close, public.close, runner.cleanup):  # They run in the reverse order.
+            stack.push_async_callback(close)
         host, port = split_address(settings.api_listen)
         try:
-            await web.TCPSite(runner, host, port, ssl_context=tls.context if tls else None).start()
-        except OSError as error:
+            listeners = await stack.enter_async_context(listening_sockets(host, port))
+        except (OSError, UnicodeError) as error:
             raise UsageError(
                 f"api-listen: cannot listen on {settings.api_listen}: {describe(error)}; pick another"
             ) from None
+        await stack.enter_async_context(private.accepting([private_socket], runner.server))
+        await stack.enter_async_context(
+            public.accepting(listeners, runner.server, tls.context if tls else None)
+        )
         address = f"[{host}]" if ":" in host else host
         log.info(
             "listening",
-            url=f"{'https' if tls else 'http'}://{address}:{runner.addresses[-1][1]}",
+            url=f"{'https' if tls else 'http'}://{address}:{listeners[-1].getsockname()[1]}",
             node=settings.node,
             stores=",".join(coordinator.storage.stores),
             catalog="on" if coordinator.catalog else "off",
         )
-        async with background(*([tls.follow()] if tls else [])):
-            yield
-    finally:
-        await runner.cleanup()
+        if tls:
+            jobs, name = coordinator.jobs, "certificate"
+            renewal = jobs.supervised(name, lambda: tls.follow(on_success=lambda: jobs.succeeded(name)))
+            await stack.enter_async_context(background(renewal))
+        yield
+
+
+def _drop_counter(coordinator: Coordinator) -> Callable[[DropReason], None]:
+    dropped = coordinator.metrics.counter(
+        "api_dropped_connections", "Connections that the API closed to stay within its limits.", "reason"
+    )
+    for reason in get_args(DropReason):
+        dropped.labels(reason)
+    return lambda reason: dropped.labels(reason).inc()

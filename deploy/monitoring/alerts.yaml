@@ -89,7 +89,7 @@ groups:
         expr: coordinator_retention_warnings > 0
         labels: {severity: warning}
         annotations:
-          summary: Retention sees a wrong clock, a clone of the cluster or a doubled instance.
+          summary: Retention sees a wrong clock, a clone, an emptied cluster or a doubled instance.
           remedy: Run 'coordinator prune --scheduled --dry-run', which says which.
 
       - alert: EtcdSnapshotCatalogBehind
@@ -122,3 +122,63 @@ groups:
         annotations:
           summary: A drill could not restore the journal, or got another result than the live member has.
           remedy: The status page gives the cause. Run 'coordinator save', which gives it a new start.
+
+      - alert: EtcdClusterLooksEmptied
+        expr: coordinator_cluster_looks_emptied == 1
+        labels: {severity: critical}
+        annotations:
+          summary: etcd no longer holds the data of the earlier snapshots, which are kept.
+          remedy: Run 'coordinator status', which names the last round from before.
+
+      - alert: EtcdMemberDisagrees
+        expr: coordinator_etcd_member_disagrees == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "The etcd member on {{ $labels.node }} holds other data than its peers, so its copies are suspect."
+          remedy: Run 'coordinator status', which says how to replace the member.
+
+      - alert: EtcdAlarmRaised
+        expr: coordinator_etcd_alarm == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "etcd has raised its {{ $labels.alarm }} alarm."
+          remedy: Run 'coordinator status', which gives the commands for that alarm.
+
+      - alert: EtcdMemberUnavailable
+        expr: coordinator_etcd_member_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The etcd member on {{ $labels.node }} does not answer, or has no quorum."
+          remedy: Bring it back. Until then it gives no good copy.
+
+      - alert: EtcdQuotaNearlyFull
+        expr: coordinator_etcd_database_bytes / coordinator_etcd_quota_bytes >= 0.8
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The etcd database on {{ $labels.node }} has reached 80% of its quota."
+          remedy: Compact and defragment it, or raise quota-backend-bytes, before etcd refuses writes.
+
+      - alert: EtcdSnapshotKeyUnproven
+        expr: coordinator_encryption_key_unproven == 1
+        for: 1d
+        labels: {severity: warning}
+        annotations:
+          summary: No encrypted copy has ever been opened with its key.
+          remedy: Run 'coordinator verify latest --store s3 --identity-file FILE' where the key is.
+
+      - alert: EtcdSnapshotUploadGivenUp
+        expr: increase(coordinator_given_up_uploads_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A snapshot will never reach S3, because its local copy is gone or damaged.
+          remedy: Run 'coordinator status' for the cause, then 'coordinator save'.
+
+      - alert: EtcdSnapshotJobFailing
+        expr: coordinator_background_job_failing == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The background job {{ $labels.name }} keeps failing."
+          remedy: Run 'coordinator status', and read the service's log.

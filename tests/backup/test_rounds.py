@@ -193,6 +193,7 @@ async def test_a_member_that_freezes_in_mid_stream_fails_with_all_that_wait_for_
     assert list((tmp_path / "snapshots").iterdir()) == []
 
 
+@pytest.mark.endurance
 async def test_a_slow_stream_may_outlast_the_stall_limit(make_etcd, tmp_path, monkeypatch):
     etcd = make_etcd(size=1)
     for number in range(10):
@@ -206,6 +207,7 @@ async def test_a_slow_stream_may_outlast_the_stall_limit(make_etcd, tmp_path, mo
     assert copy.seconds > stream.STALL_SECONDS
 
 
+@pytest.mark.endurance
 async def test_a_lagging_member_catches_up_before_it_is_saved(make_etcd, tmp_path):
     etcd = make_etcd()
     lagging = follower(etcd)
@@ -221,6 +223,7 @@ async def test_a_lagging_member_catches_up_before_it_is_saved(make_etcd, tmp_pat
     assert b"the last acknowledged write" in content(copy)
 
 
+@pytest.mark.endurance
 async def test_without_quorum_the_copy_is_made_and_marked(etcd, tmp_path, monkeypatch):
     monkeypatch.setattr(cluster, "QUORUM_SECONDS", 1)
     etcd["n2"].kill()

@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,11 +24,27 @@ from tests.support.catalog import (
 )
 from tests.support.fault_proxy import FaultProxy
 from tests.support.inprocess import coordinator_with, save
+from tests.support.samples import samples
 from tests.support.tcp_proxy import TcpProxy
 from tests.support.waiting import wait_until
 
 CONFIGMAP = f"{CONFIG_MAPS}/k3s-etcd-snapshots"
 CRD_FACTS = json.loads((Path(__file__).parents[1] / "data" / "crd-facts.json").read_text())
+START_UP_JOBS = {
+    "cache-s3",
+    "catalog",
+    "heartbeat",
+    "late-work",
+    "measure-history",
+    "measure-keys",
+    "measure-local",
+    "measure-s3",
+    "memory",
+    "reconcile",
+    "rotation",
+    "sweep-local",
+    "sweep-s3",
+}
 
 
 def test_twenty_simultaneous_saves_drop_nothing_while_another_client_edits(rig):
@@ -162,6 +179,7 @@ def test_saves_go_on_without_the_api_server_and_records_follow(rig, tmp_path):
         wait_for_agreement(rig, 6)
 
 
+@pytest.mark.endurance
 def test_records_that_a_crash_left_unwritten_are_published_at_start(rig, tmp_path):
     with TcpProxy(rig.kube.url) as proxy:
         proxy.cut()
@@ -190,6 +208,17 @@ async def test_the_configmap_is_patched_at_most_once_a_second(rig, monkeypatch):
     assert min(later - earlier for earlier, later in itertools.pairwise(times)) >= 1
 
 
+def jobs_in(metrics):
+    """A chore gets its series when its first run ends."""
+    return {sample.labels["name"] for sample in samples(metrics, "background_job_failing")}
+
+
+def has_settled(instance):
+    """The first scrape itself starts a survey of the members, which lists the Nodes after the reply."""
+    metrics = instance.get("/metrics").text
+    return jobs_in(metrics) >= START_UP_JOBS and samples(metrics, "etcd_member_up")
+
+
 @pytest.mark.endurance
 def test_a_cluster_without_snapshots_is_quiet(private_rig):
     """C3: the rig has an etcd-only node, a control-plane-only node and an agent."""
@@ -209,17 +238,13 @@ def test_a_cluster_without_snapshots_is_quiet(private_rig):
         instances = [
             rig.serve(node, etcd_s3_endpoint=s3.endpoint, log_level="debug") for node in ("n3", "cp1", "w1")
         ]
-        wait_until(
-            lambda: all("reconciled" in instance.log for instance in instances), "the first reconciles"
-        )
-        wait_until(lambda: sum("uploads" in r.query for r in s3.requests) >= 3, "each sweep's last request")
-        wait_until(
-            lambda: all(each.get("/metrics").text.count("coordinator_copies{") == 2 for each in instances),
-            "both stores to be measured",
-        )
+        for instance in instances:
+            wait_until(partial(has_settled, instance), "the end of the start-up work")
         before = requests(), len(s3.requests)
         time.sleep(6)  # Nothing is awaited: this is the span in which a retry loop would show.
         assert (requests(), len(s3.requests)) == before
+        for instance in instances:  # A job that is missing from the set was not waited for.
+            assert jobs_in(instance.get("/metrics").text) == START_UP_JOBS
     assert [instance.stop() for instance in instances] == [0, 0, 0]
     assert [complaints(instance) for instance in instances] == [[], [], []]
     assert rig.kube.call("GET", CONFIGMAP) is None

@@ -24,7 +24,8 @@ def test_a_sound_setup_passes_and_nothing_is_left_behind(rig, tmp_path):
     report = json.loads(done.stdout)
     assert report["status"] == "ok"
     by_status = {(f["status"], f["check"]) for f in report["findings"]}
-    assert {check for status, check in by_status if status not in ("ok", "skipped")} == {"snapshots cron"}
+    warned = {check for status, check in by_status if status not in ("ok", "skipped")}
+    assert warned == {"snapshots cron", "running"}
     tried = [
         "member n1",
         "member n3",
@@ -70,6 +71,7 @@ def test_dead_servers_fail_only_their_own_findings(rig, tmp_path):
     assert sum("has quorum" in line for line in lines) == 3
 
 
+@pytest.mark.endurance
 async def test_a_dead_member_and_a_lost_quorum_are_told_apart(make_etcd, tmp_path, monkeypatch):
     monkeypatch.setattr(cluster, "QUORUM_SECONDS", 1)
     etcd = make_etcd(size=2, tls=False, extra_args=("--heartbeat-interval=10", "--election-timeout=100"))
@@ -117,7 +119,7 @@ async def test_each_peer_and_its_token_are_tried(rig):
 def test_space_must_hold_a_round_and_should_hold_what_retention_keeps(
     tmp_path, monkeypatch, spare, stored, kept, status
 ):
-    monkeypatch.setattr(disk, "spare_bytes", lambda _: spare * MIB)
+    monkeypatch.setattr(disk, "spare_bytes", lambda *_: spare * MIB)
     with (tmp_path / "etcd-snapshot-n1-1700000000").open("wb") as file:
         file.truncate(stored * MIB)
     settings = configured({"etcd-snapshot-dir": tmp_path}).settings

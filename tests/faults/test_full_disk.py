@@ -22,7 +22,7 @@ MIB = 1 << 20
 
 @pytest.fixture
 def disk(monkeypatch):
-    """1,000 MiB, so its reserve is 50. What a spool holds is taken off `free`."""
+    """1,000 MiB, so `disk-reserve` is 100. What a spool holds is taken off `free`."""
     disk = SimpleNamespace(free=1000 * MIB, total=1000 * MIB)
 
     def status(descriptor):
@@ -51,19 +51,21 @@ async def test_a_save_that_does_not_fit_fails_cleanly(rig, large_etcd, disk, mon
                 lambda fd, data: (no_space if os.fstat(fd).st_size > 5 * MIB else write)(fd, data),
             )
         else:
-            disk.free = 55 * MIB
+            disk.free = 105 * MIB
         round_ = await save(coordinator)
         assert await coordinator.late.catch_up()
 
     assert round_.status == "failed"
     assert all("space" in copy.error for copy in round_.snapshots)
-    assert (str(rig.snapshot_dir()) in round_.snapshots[0].error) == (moment == "before")
+    assert (str(rig.snapshot_dir()) in round_.snapshots[0].error) == (not moment.startswith("zip"))
     assert (contents(rig), uploads(rig), pending(rig)) == (before, [], [])
     assert len(failure_records(rig)) == 2
     assert_agreement(rig, 2)
 
 
-async def test_full_for_several_ticks_prunes_nothing_and_then_each_tick_runs_once(rig, large_etcd, disk):
+async def test_full_for_several_ticks_keeps_the_last_round_and_then_each_tick_runs_once(
+    rig, large_etcd, disk
+):
     """D2"""
     settings = rig.settings("n1", large_etcd.settings(), s3=False, kube=False, etcd_snapshot_retention=1)
     async with coordinator_with(settings) as coordinator:
@@ -75,7 +77,8 @@ async def test_full_for_several_ticks_prunes_nothing_and_then_each_tick_runs_onc
 
     async with serving({**settings, "etcd-snapshot-schedule-cron": "@every 1s"}) as coordinator:
         await async_wait_until(lambda: metric(coordinator, "snapshot_failures_total") >= 3)
-        assert len(good) == 2 and set(rig.snapshot_dir().iterdir()) == good
+        # Retention would have removed the older one anyway.
+        assert len(good) == 2 and set(rig.snapshot_dir().iterdir()) == {max(good)}
         disk.free, freed = disk.total, now()
         await async_wait_until(lambda: good.isdisjoint(rig.snapshot_dir().iterdir()), "retention")
         saved = [entry.round for entry in coordinator.rounds.history.entries.values() if entry.round.protects]

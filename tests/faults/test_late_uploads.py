@@ -12,6 +12,8 @@ from tests.faults.helpers import contents, healed, metric, pending, serving, upl
 from tests.stores.helpers import makes_copy_appear
 from tests.support.catalog import failure_records, stored
 from tests.support.inprocess import coordinator_with, save
+from tests.support.interleaving import Gate, settle
+from tests.support.restoring import flipped
 from tests.support.waiting import async_wait_until
 
 
@@ -46,6 +48,7 @@ async def lose_the_answer_to_the_upload(proxy, here):
     proxy.clear()
 
 
+@pytest.mark.endurance
 async def test_what_a_command_could_not_upload_is_sent_by_the_next_service(rig, proxy):
     """S2"""
     proxy.answer(403, "AccessDenied")
@@ -239,3 +242,20 @@ async def test_a_local_hold_keeps_the_s3_copy_from_a_late_upload_that_finds_it_d
     assert await here.intents.withdraw(owed)
     assert await here.late.catch_up()
     assert await here.storage.s3.stat(owed)
+
+
+@pytest.mark.parametrize("step", ["status", "record"])
+async def test_giving_up_is_finished_after_a_stop_and_counted_once(rig, here, owed, step):
+    local = here.storage.local.directory / owed
+    local.write_bytes(flipped(local.read_bytes()))
+    gate = Gate(here.late._given_up, "add") if step == "status" else Gate(here.catalog, "forget")
+    stopped = asyncio.create_task(here.late.catch_up())
+    await gate.reached()
+    stopped.cancel()
+    await asyncio.wait([stopped])
+
+    assert await here.late.catch_up()
+    await settle(here)
+    [record] = failure_records(rig)
+    assert "the upload is given up" in record["status"]["error"]["message"]
+    assert metric(here, "given_up_uploads_total") == 1

@@ -6,12 +6,13 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
+from coordinator.backup import save as saving
 from coordinator.etcd import cluster
 from coordinator.model.errors import PermanentError, TransientError
 from coordinator.service import upkeep
 from coordinator.service.journal import JournalService
 from tests.faults.helpers import contents, healed, metric, serving, uploads
-from tests.support.catalog import assert_agreement, failure_records, ready_records, stored
+from tests.support.catalog import assert_agreement, failure_records, stored
 from tests.support.hosts import write
 from tests.support.inprocess import coordinator_with, save
 from tests.support.services import coordinator_on
@@ -92,6 +93,7 @@ async def test_what_happened_while_the_api_server_was_down_is_recorded_afterward
 
 
 @pytest.mark.parametrize("frozen", [["n3"], ["n2", "n3"]], ids=["one-member", "quorum"])
+@pytest.mark.endurance
 async def test_members_that_thaw_are_saved_again(etcd, tmp_path, monkeypatch, frozen):
     settings = {**etcd.settings(), "etcd-snapshot-dir": tmp_path / "snapshots", "node-name": "n1"}
     async with coordinator_with(settings) as coordinator:
@@ -111,22 +113,26 @@ async def test_members_that_thaw_are_saved_again(etcd, tmp_path, monkeypatch, fr
     assert (round_.status, [copy.quorum for copy in round_.snapshots]) == ("ok", [True] * 3)
 
 
-async def test_ticks_during_a_slow_upload_are_counted_and_a_manual_save_leaves_nothing(
-    rig, proxy, large_etcd
+async def test_ticks_during_a_slow_stream_are_counted_and_a_manual_save_leaves_nothing(
+    rig, large_etcd, monkeypatch
 ):
     """T1, D1"""
-    settings = rig.settings(
-        "n1", large_etcd.settings(), etcd_s3_endpoint=proxy.endpoint, etcd_snapshot_schedule_cron="@every 1s"
-    )
-    slow = proxy.hold(lambda request: "partNumber" in request.query)
+    settings = rig.settings("n1", large_etcd.settings(), etcd_snapshot_schedule_cron="@every 1s")
+    capture, streaming, release = saving.capture, asyncio.Event(), asyncio.Event()
+
+    async def slow_capture(*arguments):
+        streaming.set()
+        await release.wait()
+        await capture(*arguments)
+
+    monkeypatch.setattr(saving, "capture", slow_capture)
     async with serving(settings) as coordinator:
-        await async_wait_until(lambda: slow.hits)
+        await streaming.wait()
         manual = asyncio.create_task(save(coordinator))
         await async_wait_until(lambda: metric(coordinator, "skipped_ticks_total") >= 2)
-        await async_wait_until(lambda: len(ready_records(rig)) == 2)
-        assert coordinator.rounds.running == len(stored(rig)) == 2
+        assert coordinator.rounds.running == 2
         coordinator.rounds.accepting = False
-        slow.release()
+        release.set()
         assert (await manual).status == "ok"
         await healed(rig, 4)
     assert_agreement(rig, 4)

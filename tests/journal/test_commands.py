@@ -20,6 +20,7 @@ from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
 
 
+@pytest.mark.endurance
 def test_the_moment_before_a_mistake_comes_back_as_an_ordinary_snapshot(site):
     async def story():
         async with site.journaling() as coordinator:

@@ -10,6 +10,7 @@ from coordinator.journal.shelf import Shelf
 from coordinator.model.errors import DamagedError, UsageError
 from coordinator.model.times import now
 from coordinator.snapfile.rolling import UnfitBaseError
+from tests.journal.helpers import state_of
 from tests.support.drilling import save_one
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
@@ -27,6 +28,12 @@ async def past_the_second_of(window):
     await async_wait_until(lambda: (now() - window.bases[-1].created).total_seconds() > 1)
 
 
+async def past_the_journals_end(site):
+    """So that the next snapshot's name has a second that no segment has."""
+    ended = max(segment.until for segment in site.segments()) // 1000
+    await async_wait_until(lambda: now().timestamp() >= ended + 1, "a second after the journal's end")
+
+
 async def test_a_restart_resumes_the_stretch_until_etcd_has_compacted_past_it(site):
     async with site.journaling():
         pass
@@ -35,6 +42,7 @@ async def test_a_restart_resumes_the_stretch_until_etcd_has_compacted_past_it(si
     async with site.journaling() as coordinator:
         first = await site.caught_up(coordinator)
         assert (len(site.stretches()), len(first.bases)) == (1, 1)
+    await past_the_second_of(first)
     lost = site.live.put(b"/lost", b"1")
     site.live.compact(later := site.live.put(b"/lost", b"2"))
     async with site.journaling() as coordinator:
@@ -52,8 +60,7 @@ async def test_an_unbumped_restore_that_has_overtaken_the_journal_starts_a_new_s
         twice = await site.write(coordinator, b"/k", b"old")
         await past_the_second_of(await site.caught_up(coordinator))
         old, old_truth = await site.caught_up(coordinator), site.live.state()
-    ended = max(segment.until for segment in site.segments()) // 1000
-    await async_wait_until(lambda: now().timestamp() >= ended + 1, "a second that only the new base can have")
+    await past_the_journals_end(site)
     site.roll_cluster_back(earlier)
     assert site.live.put(b"/k", b"new") == twice
     new_truth = site.live.state()
@@ -119,6 +126,29 @@ async def test_a_damaged_or_missing_segment_is_never_stepped_over(site):
     with capture_logs() as logs:
         assert (await site.restore()).revision == before
     assert any("later changes are left out" in entry["event"] for entry in logs)
+
+
+@pytest.mark.parametrize("beyond", [True, False], ids=["beyond the damage", "within the damage"])
+async def test_a_base_from_after_the_journals_end_leads_around_damage(site, beyond):
+    """Such a base is tried last. One whose last change is in the damaged segment cannot be compared."""
+    async with site.journaling() as coordinator:
+        last = hit = await site.write(coordinator, b"/hit")
+        if beyond:
+            last = await site.write(coordinator, b"/after")
+    site.overwrite(site.key_holding(hit), b"rot")
+    await past_the_journals_end(site)
+    async with coordinator_with(site.settings()) as coordinator:
+        late = await save_one(coordinator)
+    if not beyond:
+        site.overwrite(f"f/{late}", b"rot")  # So that an attempt to use it would be logged.
+        with capture_logs() as logs, pytest.raises(DamagedError, match=f"up to revision {hit - 1}"):
+            await site.restore()
+        assert "passing over a base" not in [entry["event"] for entry in logs]
+        return
+    written = await site.restore()
+    assert (written.revision, written.source.endswith(late)) == (last, True)
+    assert [f"revisions {hit} to {hit} is cut short" in text for text in written.passed_over] == [True]
+    assert state_of(written.path) == site.live.state()
 
 
 @pytest.mark.parametrize("loss", ["segment", "base", "damage"])

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from coordinator.rig import binaries, process
-from coordinator.service.metrics import Metrics
+from tests.support.services import coordinator_on
 
 MONITORING = Path(__file__).parents[2] / "deploy" / "monitoring"
 RULES = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"][0]["rules"]
@@ -26,6 +26,9 @@ HEALTHY = {
     f"coordinator_last_success_timestamp_seconds{{{COPY}}}": TICKING,
     f'coordinator_last_good_drill_timestamp_seconds{{{COPY},depth="boot"}}': TICKING,
     "coordinator_pending_uploads{}": "0" + STEADY,
+    'coordinator_etcd_member_up{node="n1"}': "1" + STEADY,
+    'coordinator_etcd_database_bytes{node="n1"}': "79" + STEADY,
+    'coordinator_etcd_quota_bytes{node="n1"}': "100" + STEADY,
 }
 SUCCESS = f"coordinator_last_success_timestamp_seconds{{{COPY}}}"
 # For each alert, the one thing that goes wrong.
@@ -47,7 +50,22 @@ FAULTS = {
     "EtcdJournalNotRestorable": {"coordinator_journal_enabled{}": "1" + STEADY},
     "EtcdJournalDrillFailed": {'coordinator_journal_drills_total{result="damaged"}': RISING},
     "EtcdSnapshotCatalogBehind": {"coordinator_catalog_queue_depth{}": "3" + STEADY},
+    "EtcdClusterLooksEmptied": {"coordinator_cluster_looks_emptied{}": "1" + STEADY},
+    "EtcdMemberDisagrees": {'coordinator_etcd_member_disagrees{node="n1"}': "1" + STEADY},
+    "EtcdAlarmRaised": {'coordinator_etcd_alarm{alarm="NOSPACE"}': "1" + STEADY},
+    "EtcdMemberUnavailable": {'coordinator_etcd_member_up{node="n1"}': "0" + STEADY},
+    "EtcdQuotaNearlyFull": {'coordinator_etcd_database_bytes{node="n1"}': "80" + STEADY},
+    "EtcdSnapshotKeyUnproven": {"coordinator_encryption_key_unproven{}": "1" + STEADY},
+    "EtcdSnapshotUploadGivenUp": {"coordinator_given_up_uploads_total{}": RISING},
+    "EtcdSnapshotJobFailing": {'coordinator_background_job_failing{name="journal"}': "1" + STEADY},
 }
+
+
+@pytest.fixture
+def exported(etcd, tmp_path):
+    """A running service's metrics, since its parts each declare their own."""
+    with coordinator_on(etcd, tmp_path) as instance:
+        return instance.get("/metrics").text
 
 
 def promtool(*args):
@@ -96,12 +114,12 @@ def test_the_dashboards_queries_are_valid(tmp_path):
 
 
 @pytest.mark.promtool
-def test_the_metrics_follow_prometheus_conventions():
-    process.run([binaries.find("promtool"), "check", "metrics"], input=Metrics().render().decode())
+def test_the_metrics_follow_prometheus_conventions(exported):
+    process.run([binaries.find("promtool"), "check", "metrics"], input=exported)
 
 
-def test_rules_dashboard_and_docs_name_the_metrics_that_exist():
-    declared = set(re.findall(r"^# TYPE (coordinator_\w+)", Metrics().render().decode(), re.M))
+def test_rules_dashboard_and_docs_name_the_metrics_that_exist(exported):
+    declared = set(re.findall(r"^# TYPE (coordinator_\w+)", exported, re.M))
     declared = {name for name in declared if not name.endswith("_created")}
     used = set(re.findall(r"coordinator_\w+", " ".join([*QUERIES, *(rule["expr"] for rule in RULES)])))
     assert {re.sub("_(sum|count)$", "", name) for name in used} <= declared

@@ -2,7 +2,6 @@ import json
 
 import pytest
 from aiohttp import web
-from prometheus_client.parser import text_string_to_metric_families
 
 from coordinator.etcd import cluster
 from coordinator.model.drills import Drill
@@ -14,14 +13,12 @@ from coordinator.stores.noted import record_drill
 from tests.faults.helpers import serving
 from tests.support.fault_proxy import FaultProxy
 from tests.support.inprocess import coordinator_with, save
+from tests.support.samples import samples
 from tests.support.waiting import async_wait_until, wait_until
 
 
 def gauge(instance, name):
-    samples = (
-        s for family in text_string_to_metric_families(instance.get("/metrics").text) for s in family.samples
-    )
-    return {tuple(sorted(s.labels.values())): s.value for s in samples if s.name == f"coordinator_{name}"}
+    return {tuple(sorted(s.labels.values())): s.value for s in samples(instance.get("/metrics").text, name)}
 
 
 @pytest.fixture

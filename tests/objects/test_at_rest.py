@@ -90,3 +90,17 @@ def test_a_bad_config_is_refused_without_quoting_it(tmp_path, text):
     with pytest.raises(UsageError, match="is not the API server's") as caught:
         AtRest(path)
     assert "hidden" not in str(caught.value).replace(str(path), "")
+
+
+def test_an_endless_configuration_and_one_that_aliases_blow_up_are_refused(tmp_path):
+    path = tmp_path / "encryption.yaml"
+    path.write_text(
+        "k: &k {name: a, secret: YQ==}\n"
+        f"p: &p {{aescbc: {{keys: [{'*k,' * 100}]}}}}\n"
+        f"resources: [{{providers: [{'*p,' * 100}]}}]"
+    )
+    with pytest.raises(UsageError, match="encryption-config"):
+        AtRest(path)
+    os.truncate(path, 2 << 20)
+    with pytest.raises(UsageError, match="larger than 1 MiB"):
+        AtRest(path)

@@ -13,6 +13,7 @@ def changes(report):
     return [(row["change"], row["name"]) for row in report["changes"]]
 
 
+@pytest.mark.endurance
 def test_a_deleted_namespace_comes_back_the_same_and_nothing_else_is_touched(scene):
     space = scene.space(create=False)
     resources = ("deployments", "services", "configmaps", "secrets", "catalogues")

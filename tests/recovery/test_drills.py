@@ -30,6 +30,7 @@ def without_etcd(rig, tmp_path):
 
 
 @pytest.mark.etcd_versions
+@pytest.mark.endurance
 async def test_the_service_boots_the_newest_copy_on_schedule_in_a_humble_process(rig, monkeypatch):
     async with coordinator_with(rig.settings(etcd_snapshot_compress=True)) as coordinator:
         older, newest = await save_one(coordinator), await save_one(coordinator)
@@ -75,6 +76,7 @@ async def test_a_drill_whose_process_is_killed_blames_no_copy(rig, monkeypatch):
     assert "code -9" in events(rig, "ETCDSnapshotVerifyFailed")[0]["message"]
 
 
+@pytest.mark.endurance
 async def test_nodes_take_turns_and_each_drills_its_own_copies(rig, jobs, without_etcd, monkeypatch):
     async with coordinator_with(without_etcd) as coordinator:
         saved = {node: await save_one(coordinator, node) for node in ("n1", "n2", "n3")}
@@ -90,6 +92,7 @@ async def test_nodes_take_turns_and_each_drills_its_own_copies(rig, jobs, withou
     assert [stagger(node, list(saved), 60) for node in saved] == [0, 20, 40]
 
 
+@pytest.mark.endurance
 async def test_older_copies_are_read_in_rotation_and_without_etcd_the_newest_stops_at_pages(
     rig, jobs, without_etcd, monkeypatch
 ):
@@ -118,7 +121,7 @@ async def test_a_drill_steps_down_for_disk_or_memory_and_says_so(rig, jobs, monk
             (-5, 9999, "checksum", "of disk, and 0 MiB are free"),
             (9999, 50, "checksum", "of memory, and 50 MiB are free"),
         ):
-            monkeypatch.setattr(drills, "spare_bytes", lambda _, disk=disk: disk * MIB)
+            monkeypatch.setattr(drills, "spare_bytes", lambda *_, disk=disk: disk * MIB)
             monkeypatch.setattr(drills, "spare_memory", lambda memory=memory: memory * MIB)
             await drill(coordinator)
             record = shown(rig, "local", name)

@@ -15,7 +15,9 @@ from coordinator.recovery.identities import load_identities
 from coordinator.rig import binaries
 from coordinator.rig.etcd import EtcdCluster
 from coordinator.rig.s3 import Minio
+from coordinator.service.key_proof import KeyProofGauge
 from coordinator.stores.s3 import upload
+from tests.faults.helpers import metric
 from tests.support import FaultProxy
 from tests.support.drilling import damage, drill, drill_in_this_process, loaded, save_one, shown, verify
 from tests.support.inprocess import coordinator_with, save
@@ -69,6 +71,7 @@ async def test_the_age_tool_opens_a_copy_of_several_parts(rig, large_etcd, key_f
     assert (finding.result, finding.summary.keys) == ("good", 6)
 
 
+@pytest.mark.endurance
 async def test_all_but_looking_inside_works_without_the_private_key(rig, tmp_path, monkeypatch):
     drill_in_this_process(monkeypatch)
     settings = rig.settings(encrypt_to=PUBLIC, etcd_snapshot_retention=1, etcd_binary=tmp_path / "absent")
@@ -176,7 +179,7 @@ def test_keys_in_the_wrong_place_are_refused_and_not_repeated(key_file):
 
 @pytest.mark.parametrize(
     ("part_size", "sse", "kind"),
-    [(16, {"etcd-s3-sse": "aes256"}, "AES256"), (5, {"etcd-s3-sse-kms-key-id": "backups"}, "aws:kms")],
+    [(32, {"etcd-s3-sse": "aes256"}, "AES256"), (5, {"etcd-s3-sse-kms-key-id": "backups"}, "aws:kms")],
     ids=["single", "multipart"],
 )
 async def test_a_locked_bucket_takes_every_object_with_its_encryption_and_class(
@@ -203,3 +206,16 @@ async def test_a_locked_bucket_takes_every_object_with_its_encryption_and_class(
         assert head.get("SSEKMSKeyId", "").endswith("backups") == (kind == "aws:kms")
         assert head.get("StorageClass") == ("REDUCED_REDUNDANCY" if key == f"f/{name}" else None)
         assert ("-" in head["ETag"]) == (key == f"f/{name}" and part_size == 5)
+
+
+async def test_the_gauge_is_up_until_a_drill_has_opened_a_copy(rig, key_file, tmp_path, monkeypatch):
+    drill_in_this_process(monkeypatch)
+    settings = rig.settings(
+        kube=False, encrypt_to=PUBLIC, identity_file=key_file, etcd_binary=tmp_path / "no"
+    )
+    async with coordinator_with(settings) as coordinator:
+        gauge = KeyProofGauge(coordinator.settings, coordinator.storage.stores, coordinator.metrics)
+        await save_one(coordinator)
+        assert await gauge.measure() and metric(coordinator, "encryption_key_unproven") == 1
+        await drill(coordinator)
+        assert await gauge.measure() and metric(coordinator, "encryption_key_unproven") == 0

@@ -28,19 +28,16 @@ def test_the_newest_of_both_stores_is_taken(site):
     assert latest(site) == (newest, "")
 
 
-def test_damaged_copies_are_passed_over_loudly_and_remembered(site):
+def test_damaged_copies_are_passed_over_loudly_and_not_marked(site):
     site.plant(0)
     good = site.plant(1)
     bad = [site.plant(2, flipped(samples()[0])), site.plant(3, with_broken_pages(samples()[0]))]
-    for run, words in enumerate(("cannot be used", "found damaged")):
+    for run in range(2):
         done = site.run("restore", "--to", site.out / str(run))
         assert f"from {site.url(good)}" in done.stdout
-        assert done.stdout.count("Passed over") == done.stderr.count(words) == 2
+        assert done.stdout.count("Passed over") == done.stderr.count("cannot be used") == 2
         assert all(name in done.stdout and name in done.stderr for name in bad)
-    assert {name: note["depth"] for name, note in site.notes("drill").items()} == {
-        bad[0]: "checksum",
-        bad[1]: "pages",
-    }
+    assert not site.notes("drill")
 
 
 def test_no_snapshot_or_no_sound_one_is_an_error(site):

@@ -111,7 +111,7 @@ def test_what_appears_during_a_restore_is_not_overwritten(site, monkeypatch, tar
         return []
 
     site.plant(0)
-    monkeypatch.setattr(restore, "hold_for_second_thoughts", meanwhile)
+    monkeypatch.setattr(restore.RestoreHolds, "extend", meanwhile)
     site.run("restore", target, site.out / "new", code=2)
     assert [content for content in tree(site.out).values() if content] == [b"theirs"]
 

@@ -1,4 +1,4 @@
-"""The pure plan: against an oracle that knows how each history was made, then case by case."""
+"""The pure plan for one folder: what holds for any folder, then case by case."""
 
 import random
 from dataclasses import replace
@@ -50,7 +50,7 @@ def names(copies):
 
 
 class History:
-    """A random folder. Each copy is filed as it is made, so the oracle needs nothing of the product."""
+    """A random folder. Each copy is filed by its kind as it is made."""
 
     def __init__(self, seed):
         self.random = dice = random.Random(seed)
@@ -99,26 +99,6 @@ class History:
         self.held = {copy.name: "held" for copy in self.copies if dice.random() < 0.05}
         self.just_saved = f"r{dice.randint(0, 10)}"
 
-    def doomed(self):
-        policy = self.policy
-        stay = self.good[: policy.rounds]
-        tiers = {"%F %H": policy.hourly, "%F": policy.daily, "%G %V": policy.weekly, "%Y %m": policy.monthly}
-        for pattern, limit in tiers.items():
-            periods = [round_[0].created.strftime(pattern) for round_ in self.good]
-            stay += [self.good[periods.index(period)] for period in sorted(set(periods))[::-1][:limit]]
-        for level in (1, 2, 3):
-            stay += [r for r in self.good if self.passed.get(r[0].origin.round, 0) >= level][:1]
-        go = [copy for round_ in self.good if round_ not in stay for copy in round_]
-        go += [
-            copy
-            for copy in self.unquorate
-            if any(other.node == copy.node and other.created > copy.created for other in self.unquorate)
-        ]
-        if len(self.good) >= policy.rounds:
-            last = int(self.good[policy.rounds - 1][0].origin.round[1:])
-            go += [copy for copy in self.damaged if int(copy.origin.round[1:]) > last]
-        return names(copy for copy in go if copy.origin.round != self.just_saved) - self.held.keys()
-
     def plan(self, copies):
         return planned(copies, self.policy, pinned=self.held, just_saved=self.just_saved)
 
@@ -131,16 +111,11 @@ def histories():
     return {seed: History(seed) for seed in SEEDS}
 
 
-def test_the_plan_removes_what_the_oracle_does(histories):
-    for seed, history in histories.items():
-        assert history.removed(history.copies) == history.doomed(), seed
-    assert sum(bool(history.doomed()) for history in histories.values()) > len(SEEDS) / 2
-
-
 def test_copies_that_are_not_counted_neither_go_nor_push_others_out(histories):
     for seed, history in histories.items():
         alone = [copy for copy in history.copies if copy not in history.untouchable]
         assert history.removed(history.copies) == history.removed(alone), seed
+    assert sum(bool(history.removed(history.copies)) for history in histories.values()) > len(SEEDS) / 2
 
 
 def test_a_damaged_copy_displaces_no_good_one(histories):

@@ -5,6 +5,7 @@ import sys
 from itertools import islice
 from pathlib import Path
 
+import grpc
 import pytest
 
 from coordinator.rig import fill, network
@@ -30,6 +31,20 @@ def test_restore_brings_back_the_keys_of_the_snapshot(make_etcd, tmp_path):
     assert etcd.restored_keys(tmp_path / "db") == before
     etcd.restore(tmp_path / "db")
     assert etcd.keys(node="n3") == before
+
+
+def test_a_new_channel_does_not_take_over_the_connection_of_an_old_one(make_etcd):
+    """After a restart that connection is dead, and the first call on it can fail."""
+    etcd = make_etcd(size=1, tls=False)
+    with etcd.channel() as old:
+        grpc.channel_ready_future(old).result(timeout=20)
+        etcd["n1"].freeze()
+        with etcd.channel() as new:
+            ready = grpc.channel_ready_future(new)
+            with pytest.raises(grpc.FutureTimeoutError):
+                ready.result(timeout=0.5)
+            etcd["n1"].thaw()
+            ready.result(timeout=20)
 
 
 def test_a_learner_joins_a_plain_cluster(make_etcd):

@@ -4,6 +4,7 @@ import sys
 from coordinator.rig.instance import COORDINATOR
 from coordinator.rig.process import run
 from tests.support import wait_until
+from tests.support.keeping import metric
 from tests.support.services import coordinator_on
 
 # Every other buffer stays, so that the freed ones are holes and not the heap's end. A cycle holds them.
@@ -46,3 +47,13 @@ def test_the_service_gives_back_again_and_again(etcd, tmp_path):
     service.command = lambda: [sys.executable, "-c", SERVICE, *arguments]
     with service:
         wait_until(lambda: service.log.count("given back") > 1)
+
+
+def test_the_service_outlives_a_crash_while_giving_back(etcd, tmp_path):
+    service = coordinator_on(etcd, tmp_path)
+    arguments = service.command()[len(COORDINATOR) :]
+    crashing = SERVICE.replace('print("given back", flush=True)', "1 / 0")
+    service.command = lambda: [sys.executable, "-c", crashing, *arguments]
+    with service:
+        wait_until(lambda: metric(service.get("/metrics").text, "background_errors_total", name="memory"))
+        assert service.post().status == 201

@@ -16,18 +16,33 @@ from tests.soak.disks import enter_private_mounts
 @click.command()
 @click.option("--minutes", type=click.FloatRange(0, 1440), default=30, show_default=True, help="Of faults.")
 @click.option("--seed", type=int, help="Fixes the faults and the data, not their timing. Default: random.")
-@click.option("--bug", type=click.Choice(list(BUGS)), help="Plant this bug, to see the checker catch it.")
+@click.option(
+    "--bug", type=click.Choice(list(BUGS)), help="Plant this bug, and play the script that shows it."
+)
+@click.option("--script", help="Play this short script instead of random faults. See docs/soak.md.")
 @click.option("--keep-going", is_flag=True, help="Do not stop at the first broken promise.")
-def main(minutes, seed, bug, keep_going):
+def main(minutes, seed, bug, script, keep_going):
     """Run three instances under random faults, and hold what happens against the promises."""
     may_mount = enter_private_mounts()
     forget_aws_settings()
     from tests.soak.run import soak, summary  # Only now, since it starts threads.
+    from tests.soak.scripts import SCRIPTS
 
+    script = script or (bug and BUGS[bug].script)
+    if script and script not in SCRIPTS:
+        raise click.BadParameter(f"choose from {', '.join(SCRIPTS)}", param_hint="--script")
     directory = Path(tempfile.mkdtemp(prefix="coordinator-soak-"))
     click.echo(f"The logs are in {directory}, and stay there if the run fails.")
     seed = secrets.randbelow(10**6) if seed is None else seed
-    history, vitals = soak(directory, minutes * 60, seed, may_mount=may_mount, bug=bug, keep_going=keep_going)
+    history, vitals = soak(
+        directory,
+        minutes * 60,
+        seed,
+        may_mount=may_mount,
+        script=SCRIPTS.get(script),
+        bug=bug,
+        keep_going=keep_going,
+    )
     click.echo(summary(history, vitals))
     if history.broken:
         sys.exit(1)

@@ -1,7 +1,8 @@
-"""Bugs to plant in an instance: python -m tests.soak.bugs BUG serve ..."""
+"""Bugs to plant in an instance or a command: python -m tests.soak.bugs BUG serve ..."""
 
 import sys
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 
 def _stale_listing():
@@ -43,9 +44,60 @@ def _eager_retention():
     from coordinator.model import retention
 
     to_keep = retention._rounds_to_keep
-    retention._rounds_to_keep = lambda rounds, policy: to_keep(
-        rounds, replace(policy, rounds=policy.rounds - 1)
+    retention._rounds_to_keep = lambda rounds, policy, *rest: to_keep(
+        rounds, replace(policy, rounds=policy.rounds - 1), *rest
     )
+
+
+def _counted_bases():
+    """The journal's bases are saved as scheduled rounds, and counted as such."""
+    from coordinator.model.sidecars import Origin
+
+    to_metadata = Origin.to_metadata
+    Origin.to_metadata = lambda self: to_metadata(
+        replace(self, trigger="scheduled") if self.trigger == "journal" else self
+    )
+    Origin.is_journal_base = False
+
+
+def _one_history():
+    """Neither a wipe nor a restore begins a new history."""
+    from coordinator.model import histories
+
+    split = histories.split
+
+    def joined(*args):
+        found = split(*args)
+        for later in found[1:]:
+            found[0].copies += later.copies
+            found[0].is_live |= later.is_live
+        return found[:1]
+
+    histories.split = joined
+
+
+def _hasty_verdict():
+    """One bad read marks a copy as damaged, and retention removes damaged copies."""
+    from coordinator.model import retention
+    from coordinator.recovery import verify
+
+    examine_once, findings, plan = verify._examine_once, {}, retention.plan
+
+    async def without_a_second_read(source, *args):
+        if source.location not in findings:
+            findings[source.location] = await examine_once(source, *args)
+        return findings[source.location]
+
+    async def confirm_nothing(*_):
+        pass
+
+    def removing_damaged(*args):
+        planned = plan(*args)
+        decisions = [replace(d, keep=False) if d.copy.damaged else d for d in planned.decisions]
+        return replace(planned, decisions=decisions)
+
+    verify._examine_once, verify.confirm_source = without_a_second_read, confirm_nothing
+    retention.plan = removing_damaged
 
 
 def _forgotten_upload():
@@ -58,16 +110,25 @@ def _forgotten_upload():
     LateWork._upload = skip
 
 
-# Each with the promise that it breaks.
+@dataclass(frozen=True)
+class Bug:
+    plant: Callable
+    promise: int  # The one that it breaks.
+    script: str  # The one in scripts.py that brings it to light.
+
+
 BUGS = {
-    "stale-listing": (_stale_listing, 1),
-    "reused-stream": (_reused_stream, 4),
-    "forgotten-upload": (_forgotten_upload, 6),
-    "eager-retention": (_eager_retention, 7),
+    "stale-listing": Bug(_stale_listing, 1, "ticks"),
+    "reused-stream": Bug(_reused_stream, 4, "ticks"),
+    "forgotten-upload": Bug(_forgotten_upload, 6, "s3-outage"),
+    "eager-retention": Bug(_eager_retention, 7, "ticks"),
+    "counted-bases": Bug(_counted_bases, 7, "journal-turned-on"),
+    "one-history": Bug(_one_history, 7, "wipe"),
+    "hasty-verdict": Bug(_hasty_verdict, 7, "lying-read"),
 }
 
 if __name__ == "__main__":
     from coordinator.__main__ import run
 
-    BUGS[sys.argv.pop(1)][0]()
+    BUGS[sys.argv.pop(1)].plant()
     run()

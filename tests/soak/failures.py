@@ -1,8 +1,7 @@
 """Whether each failed copy shows as a metric, an Event and a record (promise 5)."""
 
 from coordinator.model.failures import KEPT_PER_NODE_AND_STORE
-from tests.soak.shelves import node_in
-from tests.soak.users import shelf_of
+from tests.soak.names import node_in, shelf_of, snapshot_in
 from tests.soak.vitals import metrics_of
 from tests.support.catalog import failure_records
 
@@ -17,6 +16,7 @@ class Failures:
         history = self._history
         known = list(history.failures)
         fresh, self._judged = known[self._judged :], len(known)
+        fresh = [f for f in fresh if f.time > history.last_replacement()]
         fresh = {(f.name, f.store): f for f in fresh if f.time > history.last_kill(f.reporters)}.values()
         history.count("failed copies followed", len(fresh))
         return lambda: [*self._uncounted(known), *self._unpublished(fresh)]
@@ -33,7 +33,7 @@ class Failures:
     def _unpublished(self, failures):
         history, rig = self._history, self._world.rig
         events = " ".join(e["message"] for e in rig.kube.events() if e["reason"] == "ETCDSnapshotFailed")
-        recorded = {record["spec"]["snapshotName"] for record in failure_records(rig)}
+        recorded = {snapshot_in(record["spec"]["snapshotName"]) for record in failure_records(rig)}
         for failure in failures:
             name, store = failure.name, failure.store
             # A late upload or a delete ends the failure, perhaps before it was recorded.

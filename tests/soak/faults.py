@@ -9,8 +9,9 @@ from functools import partial
 
 from coordinator.rig.kube import RECORDS
 from coordinator.rig.process import RigError
-from tests.soak.history import Episode
+from tests.soak.names import snapshot_in
 from tests.soak.world import NODES, OUTAGES
+from tests.support.fault_proxy import reads_snapshot
 
 MEAN_PAUSE = 2.5
 _LONG_SHARE, _LONG_SECONDS = 0.08, 35  # Longer than any of the product's timeouts.
@@ -37,9 +38,30 @@ def _frozen(server):
 
 
 @contextlib.contextmanager
-def _in_s3(proxy, begin):
+def hung(world, history, node):
+    with world.mounts[node].hung(), history.obstacle("its directory hung", node):
+        yield
+
+
+def lie_once_per_object(proxy):
+    """Flips a bit in the first read of each copy and each segment of the journal. A second read is true."""
+    lied_about = set()
+
+    def is_first_read(request):
+        is_segment = request.method == "GET" and "/coordinator.journal." in request.path
+        first = (is_segment or reads_snapshot(request)) and request.path not in lied_about
+        if first:
+            lied_about.add(request.path)
+        return first
+
+    return proxy.flip(is_first_read, offset=300)
+
+
+@contextlib.contextmanager
+def _in_s3(proxy, begin, obstacle):
     begin()
-    yield
+    with obstacle():
+        yield
     proxy.clear()
     proxy.requests.clear()
 
@@ -51,7 +73,7 @@ def _records_deleted(rig, history, rng):
         for record in rng.sample(records, min(5, len(records))):
             meta = record["metadata"]
             history.records_deleted_by_hand.add(meta["uid"])
-            history.failures_deleted_by_hand.add(record["spec"]["snapshotName"])
+            history.failures_deleted_by_hand.add(snapshot_in(record["spec"]["snapshotName"]))
             rig.kube.request("DELETE", f"{RECORDS}/{meta['name']}", {"preconditions": {"uid": meta["uid"]}})
     yield
 
@@ -60,25 +82,31 @@ def _catalogue(world, history, rng):
     """For each kind, what it does to each of its targets."""
     rig, s3 = world.rig, world.s3
     mortal = [node for node in NODES if node != world.survivor]
-    in_s3 = {
+    outages = {
         "S3 refuses connections": s3.refuse,
         "S3 answers 503": partial(s3.answer, 503, "SlowDown"),
         "S3 answers 403": partial(s3.answer, 403, "AccessDenied"),
+        "S3 stalls": s3.stall,
+    }
+    nuisances = {
         "S3 resets some requests": partial(s3.reset, lambda _: rng.random() < 0.5),
         "S3 loses some answers": partial(s3.reset, lambda _: rng.random() < 0.5, response=True),
-        "S3 stalls": s3.stall,
+        "S3 lies on a first read": partial(lie_once_per_object, s3),
         "S3 is slow": partial(s3.slow, 0.5, bytes_per_second=2 << 20),
     }
+    out = partial(history.obstacle, "S3 was out of reach")
     return {
         "instance killed": {f"instance {n}": partial(_killed, world.instances[n]) for n in mortal},
         "instance frozen": {f"instance {n}": partial(_frozen, world.instances[n]) for n in NODES},
         "member killed": {f"member {n}": partial(_killed, rig.etcd[n]) for n in NODES},
         "member frozen": {f"member {n}": partial(_frozen, rig.etcd[n]) for n in NODES},
         "disk full": {f"disk {n}": partial(world.disks[n].full, world.instances[n]) for n in NODES},
+        "directory hung": {f"directory {n}": partial(hung, world, history, n) for n in NODES},
         "API server killed": {"api": partial(_killed, rig.kube)},
         "API server frozen": {"api": partial(_frozen, rig.kube)},
         "records deleted by hand": {"records": partial(_records_deleted, rig, history, rng)},
-        **{kind: {"s3": partial(_in_s3, s3, begin)} for kind, begin in in_s3.items()},
+        **{kind: {"s3": partial(_in_s3, s3, begin, out)} for kind, begin in outages.items()},
+        **{kind: {"s3": partial(_in_s3, s3, b, contextlib.nullcontext)} for kind, b in nuisances.items()},
     }
 
 
@@ -119,8 +147,6 @@ class Weather:
     def _strike(self, kind, target, duration, earlier, stop):
         if earlier:
             earlier.result()
-        self._history.faults.append(episode := Episode(kind, target))
         self._history.say(f"{kind} ({target}) for {duration:.1f} s")
-        with self._catalogue[kind][target]():
+        with self._history.fault(kind, target), self._catalogue[kind][target]():
             stop.wait(duration)
-        episode.end = time.time()

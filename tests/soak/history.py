@@ -1,5 +1,7 @@
 """What was done and seen during a soak, and the promises that it broke."""
 
+import bisect
+import contextlib
 import math
 import threading
 import time
@@ -13,14 +15,17 @@ PROMISES = {
     4: "fresh",
     5: "no silent failure",
     6: "faults stay apart",
-    7: "nothing is deleted without cause",
+    7: "only later, good backups of its history displace a backup",
     8: "the cluster is never hurt",
     9: "no lock-in",
+    10: "protected means that a restore would work",
+    "verdict": "no sound copy is called damaged",
     "journal": "any revision restores",
     "level": "memory, files and tasks stay level",
     "soak": "the soak itself works",
 }
 AFTERMATH_SECONDS = 3  # An election, or a request that was under way, outlasts its fault.
+CLUSTER = "cluster"  # The target of a wipe or a restore, which stops every member and the API server.
 
 
 @dataclass
@@ -46,13 +51,16 @@ class History:
         self.broken = []  # (promise, finding), in the order seen.
         self.counts = Counter()
         self.answers = []  # (when it was requested, its entry in the reply) for each copy that was saved.
-        self.writes_in = {}  # How many writes a restored copy held, by the hash of its stored bytes.
+        self.writes_in = {}  # How many writes a restored copy held, by its digest.
         self.reported = set()  # (shelf, name) of each copy that was reported saved.
         self.failures = []
         self.to_delete = set()  # Names for which a delete was sent, whatever came of it.
         self.deleted = set()  # Names whose delete was confirmed.
-        self.held = {}  # When the hold was confirmed, by (shelf, name).
-        self.prunes = []  # Episodes.
+        self.held = set()  # (shelf, name) of each copy whose hold was confirmed.
+        self.released = set()  # Names for which a release was sent.
+        self.prunes = []  # Episodes, whose target is a prefix or "former".
+        self.era_starts = []  # When etcd's data was replaced. Each wipe and each restore begins an era.
+        self.obstacles = []  # Episodes in which the target, a node or "all", must not say "protected".
         self.records_deleted_by_hand = set()  # UIDs.
         self.failures_deleted_by_hand = set()  # Names. Such a record has no copy to bring it back.
         self._on_broken = on_broken
@@ -63,7 +71,8 @@ class History:
 
     def count(self, what, number=1):
         with self._lock:
-            self.counts[what] += number
+            if number:
+                self.counts[what] += number
 
     def require(self, holds, promise, finding):
         if not holds and (promise, finding) not in self.broken:
@@ -72,10 +81,34 @@ class History:
             self._on_broken(promise)
         return bool(holds)
 
+    @contextlib.contextmanager
+    def fault(self, kind, target):
+        self.faults.append(episode := Episode(kind, target))
+        yield
+        episode.end = time.time()
+
+    @contextlib.contextmanager
+    def obstacle(self, kind, target="all"):
+        """To be entered once the obstacle is in force, and left before it is lifted."""
+        self.obstacles.append(episode := Episode(kind, target))
+        yield
+        episode.end = time.time()
+
+    @property
+    def era(self):
+        return len(self.era_starts)
+
+    def era_at(self, moment):
+        return bisect.bisect(self.era_starts, moment)
+
     def last_kill(self, nodes):
         targets = {f"instance {node}" for node in nodes}
         kills = (f for f in list(self.faults) if f.kind == "instance killed" and f.target in targets)
         return max((fault.end for fault in kills), default=0)
+
+    def last_replacement(self):
+        """When the latest wipe or restore ended. Either one takes records and Events with it."""
+        return max((fault.end for fault in list(self.faults) if fault.target == CLUSTER), default=0)
 
     def faults_between(self, start, end):
         return [f for f in list(self.faults) if f.start <= end and start <= f.end + AFTERMATH_SECONDS]

@@ -4,13 +4,14 @@ import json
 from datetime import datetime
 
 from tests.soak.history import Failure
-from tests.soak.users import shelf_of
+from tests.soak.names import shelf_of, snapshot_in
 
 
 class Logs:
     def __init__(self, world, history):
         self._world, self._history = world, history
         self._offsets = dict.fromkeys(world.instances, 0)
+        self._last_drill = dict.fromkeys(world.instances, 0)  # When each node's latest drill ended.
         self._errors = []  # (when it was written, its node, the line)
 
     def watch(self, stop):
@@ -40,10 +41,15 @@ class Logs:
         if said["level"] == "error" and said.get("result") != "inconclusive":
             self._errors.append((written, node, line))
         if said["event"] == "snapshot failed" and "name" in said:
-            history.failures.append(Failure(written, frozenset({node}), said["name"], said["store"]))
+            name = snapshot_in(said["name"])
+            history.failures.append(Failure(written, frozenset({node}), name, said["store"]))
         elif said["event"].startswith("snapshot saved"):
-            history.reported.add((shelf_of(said["store"], node), said["name"]))
+            history.reported.add((shelf_of(said["store"], node), snapshot_in(said["name"])))
         elif said["event"] == "drill ended":
             subject = "the journal" if "journal" in said["location"] else "copies"
             history.count(f"drills of {subject}, {said['result']}")
-            history.require(said["result"] != "damaged", 3, f"a drill found damage: {line}")
+            # The journal is compared with one live member, and that may have been the corrupt one.
+            faults = history.faults_between(self._last_drill[node], written)
+            misled = subject == "the journal" and any(fault.kind == "member corrupt" for fault in faults)
+            history.require(said["result"] != "damaged" or misled, "verdict", f"a drill found damage: {line}")
+            self._last_drill[node] = written

@@ -1,9 +1,11 @@
 """Watching the catalog (promises 1 and 2)."""
 
 import contextlib
+import time
 
+from tests.soak.names import snapshot_in
 from tests.soak.world import OUTAGES
-from tests.support.catalog import entries, ready_records
+from tests.support.catalog import entries
 
 
 class Records:
@@ -12,26 +14,43 @@ class Records:
 
     def watch(self, stop):
         """A reconcile would soon cover for a record that was wrongly removed, but under a new UID."""
-        known = {}
+        known, known_at = {}, 0
         while not stop.wait(1):
             with contextlib.suppress(*OUTAGES):
-                current = {r["metadata"]["uid"]: r["spec"]["location"] for r in ready_records(self._rig)}
+                began = time.time()
+                current = {r["metadata"]["uid"]: r["spec"]["location"] for r in self._of_copies()}
+                if self._history.last_replacement() > known_at:
+                    known = {}
                 if lost := known.keys() - current.keys() - self._history.records_deleted_by_hand:
                     for location in {known[uid] for uid in lost} & self._shelves.sizes().keys():
                         self._history.require(False, 1, f"the record of {location} went, but not the copy")
-                known = current
+                known, known_at = current, began
+
+    def _of_copies(self):
+        return [record for record in self._rig.kube.records() if "error" not in record["status"]]
 
     def disagreements(self):
         """Copies that come or go meanwhile are left out."""
         before = self._shelves.sizes().items()
         views = {
-            "record": {(r["spec"]["location"], int(r["status"]["size"])) for r in ready_records(self._rig)},
-            "entry": {
-                (e["location"], e["size"]) for e in entries(self._rig).values() if e["status"] == "successful"
-            },
+            "record": [
+                (r["spec"]["location"], int(r["status"]["size"]), r["status"]["readyToUse"])
+                for r in self._of_copies()
+            ],
+            "entry": [
+                (e["location"], e["size"], e["status"] == "successful")
+                for e in entries(self._rig).values()
+                if "message" not in e
+            ],
         }
         after = self._shelves.sizes().items()
-        for kind, view in views.items():
+        for kind, rows in views.items():
+            view = {(location, size) for location, size, _ in rows}
+            for location, _, ready in rows:  # k3s cannot read an encrypted copy.
+                if ready == location.endswith(".age") and not self._shelves.may_be_corrupt(
+                    snapshot_in(location)
+                ):
+                    yield f"the {kind} of {location} is {'' if ready else 'not '}ready to use"
             yield from (f"{copy} has no {kind}" for copy in (before & after) - view)
             yield from (f"the {kind} {record} has no copy" for record in view - (before | after))
 
@@ -48,5 +67,5 @@ class Records:
                 record["status"],
                 by_location.get(location),
             )
-            for record in ready_records(self._rig)
+            for record in self._of_copies()
         }

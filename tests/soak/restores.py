@@ -1,104 +1,144 @@
-"""Restoring with unzip and etcd's own tool, and judging what real etcd then serves (promises 3, 4 and 9)."""
+"""Restoring with etcd's own tool, and judging what real etcd then serves (promises 3, 4, 9 and 10)."""
 
 import hashlib
+import json
 import queue
 import random
 import re
+import time
 import zipfile
 
 from aetcd import rpc
 
 from coordinator.rig.etcd import restored
 from coordinator.rig.process import RigError
+from tests.soak.names import shelf_of, snapshot_in, time_in
+from tests.soak.shelves import unzipped
 from tests.soak.traffic import COUNT, PREFIX
-from tests.soak.users import shelf_of
+from tests.soak.world import CANARY, JOURNAL_SECONDS, RIGHT, WRONG
 
 
 def traffic_in(etcd):
+    return _read(etcd, PREFIX)
+
+
+def _read(etcd, prefix):
     with etcd.channel() as channel:
-        request = rpc.RangeRequest(key=PREFIX, range_end=PREFIX + b"\xff")
+        request = rpc.RangeRequest(key=prefix, range_end=prefix + b"\xff")
         return {kv.key: kv.value for kv in rpc.KVStub(channel).Range(request, timeout=30).kvs}
 
 
+def _contents(file):
+    """The traffic's keys and the canary's value, as etcd serves them from this snapshot."""
+    with restored(file) as etcd:
+        return traffic_in(etcd), _read(etcd, CANARY).get(CANARY)
+
+
 class Restores:
-    def __init__(self, world, history, traffic, scratch, seed):
-        self._world, self._history, self._traffic = world, history, traffic
+    def __init__(self, world, history, traffic, shelves, scratch, seed):
+        self._world, self._history, self._traffic, self._shelves = world, history, traffic, shelves
         self._scratch, self._rng = scratch, random.Random(seed)
 
-    def follow(self, stop, abort, waiting):
+    def follow(self, stop, abort):
         """Until it is stopped and nothing waits. After an abort, what waits is thrown away."""
         while True:
             try:
-                name, sidecar, file = waiting.get(timeout=0.2)
+                name, seen, file = self._shelves.to_restore.get(timeout=0.2)
             except queue.Empty:
                 if stop.is_set():
                     return
                 continue
             if not abort.is_set():
-                self._judge(name, sidecar, file)
+                self._judge(name, seen, file)
             file.unlink()
 
-    def _judge(self, name, sidecar, file):
+    def _judge(self, name, seen, file):
         history = self._history
         try:
-            if name.endswith(".zip"):
-                with zipfile.ZipFile(file) as archive:
-                    content = archive.read(archive.namelist()[0])
-                file.write_bytes(content)
-            else:
-                content = file.read_bytes()
+            file.write_bytes(content := unzipped(name, file.read_bytes()))
             whole = hashlib.sha256(content[:-32]).digest() == content[-32:]
             if not history.require(whole, 3, f"{name} does not match its trailer"):
                 return
-            with restored(file) as etcd:
-                state = traffic_in(etcd)
+            state, canary = _contents(file)
         except (zipfile.BadZipFile, RigError) as error:
             history.require(False, 9, f"{name} does not restore with ordinary tools: {error}")
             return
-        count = history.writes_in[sidecar["coordinator.sha256"]] = int(state.get(COUNT, 0))
+        count = history.writes_in[seen.digest] = int(state.get(COUNT, 0))
         history.require(state == self._traffic.state_after(count), 3, f"{name} holds a state that never was")
+        history.require((canary == WRONG) == seen.corrupt, "soak", f"{name} serves {canary}, but is {seen}")
         history.count("snapshots restored")
-        if sidecar["coordinator.quorum"] != "true":
+        if not seen.quorum:
             history.count("snapshots restored that lacked quorum")
             return
         # A round's id holds the second of its tick, or of its request.
-        self._require_fresh(name, count, int(re.search(r"\d{10}", sidecar["coordinator.round"])[0]))
+        self._require_fresh(name, seen, int(re.search(r"\d{10}", seen.round)[0]))
 
-    def judge_answers(self, shelves):
+    def judge_answers(self):
         """Each copy that a reply named must fit that reply, and be as fresh as that very request."""
         history = self._history
         for answer in list(history.answers):
             asked, copy = answer
-            seen = shelves.seen(shelf_of(copy["store"], copy["node"]), copy["name"])
+            name = snapshot_in(copy["name"])
+            seen = self._shelves.seen(shelf_of(copy["store"], copy["node"]), name)
             if seen and seen.digest in history.writes_in:
                 history.answers.remove(answer)
                 fits = (seen.size, seen.quorum) == (copy["size"], copy["quorum"])
                 history.require(fits, 5, f"a reply said {copy}, but the store has {seen}")
                 if copy["quorum"]:
-                    self._require_fresh(copy["name"], history.writes_in[seen.digest], asked)
+                    self._require_fresh(name, seen, asked)
                 history.count("copies held against their request")
 
-    def _require_fresh(self, name, count, asked):
-        owed = self._traffic.count_before(asked)
+    def _require_fresh(self, name, seen, asked):
+        count, owed = self._history.writes_in[seen.digest], self._traffic.count_before(asked, seen.era)
         self._history.require(count >= owed, 4, f"{name} ends at write {count}, but {owed} were acknowledged")
 
+    def judge_latest(self):
+        """With only the bucket and the key, `restore latest` must give the newest good data.
+
+        Returns the file that it wrote and the number of writes in it, or None.
+        """
+        self._shelves.look()
+        newest = self._shelves.newest_good("s3")
+        if not self._history.require(newest, 10, "S3 has no good copy of the present history"):
+            return None
+        return self.judge_restore("latest", time_in(newest))
+
+    def judge_restore(self, snapshot, since):
+        """The laptop's `restore` must give sound data, from a copy no older than `since`."""
+        history, file = self._history, self._scratch / "restored.db"
+        file.unlink(missing_ok=True)
+        done = self._world.laptop.run("restore", snapshot, "--to", file, "-o", "json")
+        if not history.require(not done.returncode, 10, f"'restore {snapshot}' failed: {done.stderr}"):
+            return None
+        source, (state, canary) = snapshot_in(json.loads(done.stdout)["source"]), _contents(file)
+        count = int(state.get(COUNT, 0))
+        sound = canary == RIGHT and state == self._traffic.state_after(count)
+        history.require(sound, 10, f"'restore {snapshot}' gave wrong data from {source}; canary: {canary}")
+        history.require(time_in(source) >= since, 10, f"'restore {snapshot}' went back to {source}")
+        history.count("restores from only the bucket and the key")
+        return file, count
+
     def judge_journal(self, windows):
-        """Restores to the revision of a random write in a random window."""
-        if not windows:
+        """Restores to the revision of a recent write of the present era, in a random window."""
+        revisions = list(self._traffic.revisions)
+        too_old = self._traffic.count_before(time.time() - JOURNAL_SECONDS / 2)
+        writes = (
+            [
+                n
+                for n, r in enumerate(revisions, 1)
+                if window["first_revision"] <= r <= window["last_revision"]
+            ]
+            for window in windows
+        )
+        if not (choices := [recent for inside in writes if (recent := [n for n in inside if n > too_old])]):
             return
-        window, revisions = self._rng.choice(windows), list(self._traffic.revisions)
-        inside = [
-            n for n, r in enumerate(revisions, 1) if window["first_revision"] <= r <= window["last_revision"]
-        ]
-        if not inside:
-            return
-        # Not from its oldest part, which retention may be trimming.
-        count, file = self._rng.choice(inside[len(inside) // 2 :]), self._scratch / "journal.db"
+        count, file = self._rng.choice(self._rng.choice(choices)), self._scratch / "journal.db"
         revision, instance = revisions[count - 1], self._world.instances[self._world.survivor]
         done = instance.run("restore", "--at-revision", str(revision), "--to", file)
+        if done.returncode and count <= self._traffic.count_before(time.time() - JOURNAL_SECONDS):
+            return  # The command was so slow that the journal was free to let that write go.
         if self._history.require(not done.returncode, "journal", f"revision {revision}: {done.stderr}"):
-            with restored(file) as etcd:
-                exact = traffic_in(etcd) == self._traffic.state_after(count)
-            self._history.require(exact, "journal", f"revision {revision} is not what it was")
+            exact = _contents(file) == (self._traffic.state_after(count), RIGHT)
+            self._history.require(exact, "journal", f"revision {revision} is not what it was: {done.stdout}")
             self._history.count("restores from the journal")
             file.unlink()

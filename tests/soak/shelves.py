@@ -4,46 +4,47 @@ vanishes must have had a reason to (promise 7).
 
 import contextlib
 import hashlib
+import io
 import json
 import queue
-import re
+import subprocess
 import threading
 import time
-from dataclasses import dataclass
+import zipfile
 
 from botocore.exceptions import ClientError
 
-from tests.soak.world import FOREIGN, NODES, RETENTION, SCHEDULED
+from coordinator.rig import binaries
+from tests.soak.displacement import Seen, is_displaced, is_tick
+from tests.soak.names import SCHEDULED, node_in, prefix_in, snapshot_in, time_in
+from tests.soak.world import FOREIGN, NODES, WRONG
 
 _RESTORE_BACKLOG = 1000  # Files. A slow machine restores them once the instances have stopped.
+_NAME_SLACK = 30  # Seconds by which the time in a name may differ from that of its data.
 
 
-@dataclass(frozen=True)
-class Seen:
-    identity: object  # Changes if the copy is written again.
-    size: int
-    round: str = ""
-    quorum: bool = True
-    digest: str = ""
+def unzipped(name, content):
+    if not name.endswith(".zip"):
+        return content
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        return archive.read(archive.namelist()[0])
 
 
-def time_in(name):
-    return int(re.search(r"-(\d{10})(\.zip)?$", name)[1])
-
-
-def node_in(name):
-    return re.search(r"-(n\d)-\d{10}", name)[1]
+def _stored_name(shelf, name):
+    return f"{name}.age" if shelf == "s3" and name not in FOREIGN else name
 
 
 class Shelves:
-    def __init__(self, rig, history, scratch):
+    def __init__(self, world, history, scratch):
         self.present = {shelf: {} for shelf in ("s3", *NODES)}
-        self.to_restore = queue.Queue(_RESTORE_BACKLOG)  # (name, sidecar, file), once for equal bytes.
-        self._rig, self._history, self._scratch = rig, history, scratch
+        self.to_restore = queue.Queue(_RESTORE_BACKLOG)  # (name, Seen, file), once for equal bytes.
+        self._rig, self._history, self._scratch = world.rig, history, scratch
+        self._key_file, self._tick_seconds = world.key_file, world.setup.tick_seconds
         self._seen = {}  # By (shelf, name), also after it has gone.
         self._looked = {}  # When a copy was last there.
-        self._gone, self._hashes = set(), set()
-        self._lock = threading.Lock()
+        self._gone = {}  # When a copy was found to be gone.
+        self._hashes = set()
+        self._lock, self._last_look = threading.Lock(), 0
 
     def names(self):
         return sorted({name for copies in self.present.values() for name in copies})
@@ -54,13 +55,37 @@ class Shelves:
     def seen(self, shelf, name):
         return self._seen.get((shelf, name))
 
+    def ever_seen(self, shelf, since=0):
+        """Our copies by name, but for those that were known to be gone before that time."""
+        return {
+            name: seen
+            for (place, name), seen in list(self._seen.items())
+            if place == shelf and name not in FOREIGN and self._gone.get((shelf, name), since) >= since
+        }
+
+    def ticks_saved(self, shelf, node, since):
+        """How many of the schedule's rounds since then have brought a copy with quorum from that node."""
+        return len(
+            {
+                seen.round
+                for name, seen in self.ever_seen(shelf).items()
+                if node_in(name) == node and time_in(name) >= since
+                if seen.quorum and is_tick(seen.round, self._tick_seconds)
+            }
+        )
+
+    def newest_good(self, shelf):
+        """The name of the newest good copy of the present era, or None."""
+        good = [n for n, seen in self.present[shelf].items() if seen.good and seen.era == self._history.era]
+        return max(good, key=time_in, default=None)
+
     def was_removed(self, shelf, name):
         return (shelf, name) in self._gone
 
     def location(self, shelf, name):
         rig = self._rig
         if shelf == "s3":
-            return f"s3://{rig.bucket}/{rig.folder}/{name}"
+            return f"s3://{rig.bucket}/{rig.folder}/{_stored_name(shelf, name)}"
         return f"file://{rig.snapshot_dir(shelf) / name}"
 
     def sizes(self):
@@ -76,13 +101,17 @@ class Shelves:
             self.look()
 
     def look(self):
+        """Brings `present` up to date. Callers that wait at the same time share one look."""
+        called = time.monotonic()
         with self._lock:
-            for shelf in self.present:
-                self._look_at(shelf)
+            if self._last_look < called:
+                self._last_look = time.monotonic()
+                for shelf in self.present:
+                    self._look_at(shelf)
 
     def _look_at(self, shelf):
         history, began = self._history, time.time()
-        held = {name: since for (place, name), since in list(history.held.items()) if place == shelf}
+        held = {name for place, name in list(history.held) if place == shelf}
         expected = {name for place, name in list(history.reported) if place == shelf}
         known, whole = dict(self.present[shelf]), False
         while not whole:  # A copy that went before it was read may be why an older one went.
@@ -92,77 +121,109 @@ class Shelves:
                     history.require(seen.identity == identity, 3, f"{name} on {shelf} was overwritten")
                     known[name] = self._seen[shelf, name] = seen
                     self._looked[shelf, name] = began
-                    self._gone.discard((shelf, name))
+                    self._gone.pop((shelf, name), None)
             whole = listed.keys() <= known.keys()
         self.present[shelf] = {name: known[name] for name in listed}
+        for name in held - listed.keys() - history.released:
+            history.require(False, 7, f"{name} is gone from {shelf}, although a hold on it was confirmed")
         for name in (expected | known.keys()) - listed.keys():
             if (shelf, name) not in self._gone:
-                self._gone.add((shelf, name))
-                # A removal that was under way when the hold came is no breach of it.
-                was_held = (shelf, name) in history.held and self._looked.get((shelf, name), 0) > held.get(
-                    name, began
-                )
-                self._judge_loss(shelf, name, was_held)
+                self._gone[shelf, name] = time.time()
+                self._judge_loss(shelf, name)
 
-    def _judge_loss(self, shelf, name, was_held):
+    def _judge_loss(self, shelf, name):
         history = self._history
         history.count("removals judged")
+        if name in history.to_delete:
+            return
         if (shelf, name) not in self._seen:
             finding = f"{name} was reported saved on {shelf}, and was never there"
-            history.require(name in history.to_delete or self.is_due(shelf, name), 5, finding)
-        elif name not in history.to_delete:
-            history.require(not was_held, 7, f"{name} was removed from {shelf} while it was held")
-            left = sorted(self.present[shelf])
-            history.require(self.is_due(shelf, name), 7, f"{name} was removed from {shelf}, leaving {left}")
+            history.require(self._is_due(shelf, name), 5, finding)
+        else:
+            left = ", ".join(
+                _describe(*c) for c in sorted(self.present[shelf].items()) if c[0] not in FOREIGN
+            )
+            finding = f"{_describe(name, self._seen[shelf, name])} was removed from {shelf}, leaving {left}"
+            history.require(self._is_due(shelf, name), 7, finding)
 
-    def is_due(self, shelf, name):
-        """Whether retention may remove it: the shelf must have enough better copies of its kind in hand."""
-        prefix = SCHEDULED if name.startswith(SCHEDULED) else "on-demand"
+    def _is_due(self, shelf, name):
+        """Whether retention, or a prune that was asked for, may remove it."""
+        history, era = self._history, self._history.era_at(time_in(name))
         last_seen = self._looked.get((shelf, name), time_in(name))
-        asked = any(prune.end >= last_seen for prune in list(self._history.prunes))
-        if name in FOREIGN or not (prefix == SCHEDULED or asked):
+        asked = {prune.target: prune for prune in list(history.prunes) if prune.end >= last_seen}
+        if name in FOREIGN:
             return False
+        if "former" in asked and era < history.era_at(asked["former"].start):
+            history.count("copies of former histories removed on request")
+            return True
+        if prefix_in(name) not in (SCHEDULED, *asked):
+            return False
+        # One that went before it could be read gets the benefit of the doubt.
         own = self._seen.get((shelf, name)) or self._seen.get((node_in(name), name))
+        own = own or Seen(era=era, is_base=prefix_in(name) == SCHEDULED)
         # What was deleted on request may have counted a moment before.
-        in_hand = {n: seen for n in list(self._history.to_delete) if (seen := self._seen.get((shelf, n)))}
-        newer = {
-            other: seen
-            for other, seen in (in_hand | self.present[shelf]).items()
-            if other.startswith(prefix) and other != name and time_in(other) >= time_in(name)
-        }
-        if own and not own.quorum:
-            return any(node_in(other) == node_in(name) for other in newer)
-        rounds = {seen.round for seen in newer.values() if seen.quorum} - {own and own.round}
-        return len(rounds) >= RETENTION
+        deleted = {n: seen for n in list(history.to_delete) if (seen := self._seen.get((shelf, n)))}
+        return is_displaced(name, own, deleted | self.present[shelf], self._tick_seconds)
 
     def _examine(self, shelf, name, identity, size):
         """None if it has just been removed."""
         if name in FOREIGN:
-            return Seen(identity, size)
-        sidecar, content = self._read(shelf, name, sidecar=True), self._read(shelf, name)
+            return Seen(identity, size, quorum=False)
+        history, stored = self._history, _stored_name(shelf, name)
+        sidecar, content = self._read(shelf, stored, sidecar=True), self._read(shelf, stored)
         if content is None:
             return None
-        if not self._history.require(sidecar, 3, f"{name} is on {shelf} without its sidecar"):
-            return Seen(identity, size)
-        sidecar, digest = json.loads(sidecar), hashlib.sha256(content).hexdigest()
-        self._history.require(sidecar["coordinator.sha256"] == digest, 3, f"{name} belies its sidecar's hash")
-        self._history.count("copies read")
-        if (digest, sidecar["coordinator.round"]) not in self._hashes:
-            self._hashes.add((digest, sidecar["coordinator.round"]))
-            # Waiting for room would leave the stores unwatched, and what happened meanwhile misjudged.
-            if self._history.require(not self.to_restore.full(), "soak", "restores fell too far behind"):
-                (file := self._scratch / f"{shelf}-{name}").write_bytes(content)
-                self.to_restore.put_nowait((name, sidecar, file))
-        return Seen(
-            identity, size, sidecar["coordinator.round"], sidecar["coordinator.quorum"] == "true", digest
+        if not history.require(sidecar, 3, f"{name} is on {shelf} without its sidecar"):
+            return Seen(identity, size, quorum=False)
+        sidecar = json.loads(sidecar)
+        fits = sidecar["coordinator.sha256"] == hashlib.sha256(content).hexdigest()
+        history.require(fits, 3, f"{name} on {shelf} belies its sidecar's hash")
+        try:
+            content = self._decrypted(content) if shelf == "s3" else content
+            corrupt = self.may_be_corrupt(name) and WRONG in unzipped(name, content)
+        except (subprocess.CalledProcessError, zipfile.BadZipFile) as error:
+            history.require(False, 9, f"{name} on {shelf} does not open with age and unzip: {error}")
+            return Seen(identity, size, quorum=False)
+        seen = Seen(
+            identity,
+            size,
+            round=sidecar["coordinator.round"],
+            quorum=sidecar["coordinator.quorum"] == "true",
+            digest=hashlib.sha256(content).hexdigest(),
+            era=history.era_at(time_in(name)),
+            corrupt=corrupt,
+            is_base=sidecar["coordinator.trigger"] == "journal",
         )
+        history.count("copies read")
+        history.count("copies read that the journal took as bases", seen.is_base)
+        history.count("copies read that a corrupt member gave", corrupt)
+        if (seen.digest, seen.round) not in self._hashes:
+            self._hashes.add((seen.digest, seen.round))
+            # Waiting for room would leave the stores unwatched, and what happened meanwhile misjudged.
+            if history.require(not self.to_restore.full(), "soak", "restores fell too far behind"):
+                (file := self._scratch / f"{shelf}-{name}").write_bytes(content)
+                self.to_restore.put_nowait((name, seen, file))
+        return seen
+
+    def may_be_corrupt(self, name):
+        """Whether its member was corrupt at about that time. Only such copies are searched."""
+        faults = self._history.faults_between(time_in(name) - _NAME_SLACK, time_in(name) + _NAME_SLACK)
+        return any(f.kind == "member corrupt" and f.target == f"member {node_in(name)}" for f in faults)
+
+    def _decrypted(self, content):
+        command = [binaries.find("age"), "--decrypt", "--identity", self._key_file]
+        return subprocess.run(command, input=content, capture_output=True, check=True, timeout=120).stdout
 
     def _list(self, shelf):
         rig, found = self._rig, {}
         if shelf == "s3":
             page = rig.minio.client.list_objects_v2(Bucket=rig.bucket, Prefix=f"{rig.folder}/", Delimiter="/")
             assert not page["IsTruncated"], "retention has let the bucket grow"
-            return {o["Key"].partition("/")[2]: (o["ETag"], o["Size"]) for o in page.get("Contents", [])}
+            for entry in page.get("Contents", []):
+                name = snapshot_in(entry["Key"])
+                assert entry["Key"].endswith(_stored_name(shelf, name)), f"{name} is in S3 unencrypted"
+                found[name] = (entry["ETag"], entry["Size"])
+            return found
         for path in rig.snapshot_dir(shelf).glob("*"):
             with contextlib.suppress(FileNotFoundError):
                 status = path.stat()
@@ -182,3 +243,14 @@ class Shelves:
             if error.response["Error"]["Code"] != "NoSuchKey":
                 raise
             return None
+
+
+def _describe(name, seen):
+    marks = {
+        f"era {seen.era}": seen.era,
+        "no quorum": not seen.quorum,
+        "corrupt": seen.corrupt,
+        "base": seen.is_base,
+    }
+    said = ", ".join(mark for mark, applies in marks.items() if applies)
+    return f"{name} ({said})" if said else name

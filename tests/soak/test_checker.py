@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.endurance, pytest.mark.timeout(900)]
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_breaks_its_promise(bug, tmp_path):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.soak", "--minutes=8", "--seed=1", f"--bug={bug}"],
+        [sys.executable, "-m", "tests.soak", "--seed=1", f"--bug={bug}"],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TMPDIR": str(tmp_path)},
         capture_output=True,
@@ -23,4 +23,4 @@ def test_a_planted_bug_breaks_its_promise(bug, tmp_path):
         check=False,
     )
     assert done.returncode == 1, done.stdout + done.stderr
-    assert f"\nBROKEN {BUGS[bug][1]} (" in done.stdout, done.stdout + done.stderr
+    assert f"\nBROKEN {BUGS[bug].promise} (" in done.stdout, done.stdout + done.stderr

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import itertools
 import random
+import threading
 import time
 
 import grpc
@@ -19,17 +20,23 @@ _NOTES = "/api/v1/namespaces/default/configmaps"
 class Traffic:
     """Write n is a transaction that sets COUNT to n, adds one key and deletes the oldest."""
 
-    def __init__(self, rig, seed):
-        self.acknowledged = []  # When write n was, at index n - 1.
-        self.revisions = []
-        self._rig, self._seed = rig, seed
+    def __init__(self, rig, history, seed):
+        self.writing = threading.Lock()  # Whoever holds it keeps the next write from being sent.
+        self.revisions = []  # Of write n at index n - 1; 0 for those that a restore brought back.
+        self._acknowledged = [[]]  # For each era, when write n was, at index n - 1.
+        self._rig, self._history, self._seed = rig, history, seed
 
     def state_after(self, count):
         numbers = range(max(1, count - LIVE_KEYS + 1), count + 1)
         return {_key(n): self._value(n) for n in numbers} | ({COUNT: b"%d" % count} if count else {})
 
-    def count_before(self, moment):
-        return bisect.bisect(self.acknowledged, moment)
+    def count_before(self, moment, era=-1):
+        return bisect.bisect(self._acknowledged[era], moment)
+
+    def begin_era(self, count):
+        """After a wipe or a restore that left etcd with so many writes. Hold `writing` meanwhile."""
+        self.revisions = [0] * count
+        self._acknowledged.append([0] * count)
 
     def write_to_etcd(self, stop):
         """A write whose answer is lost is sent again to the next member, and happens only once."""
@@ -40,13 +47,17 @@ class Traffic:
             stub = next(turns)
             while not stop.wait(0.02):
                 try:
-                    answer = stub.Txn(self._transaction(len(self.revisions) + 1), timeout=1)
+                    with self.writing:
+                        self._write(stub)
                 except grpc.RpcError:
                     stub = next(turns)
-                    continue
-                earlier = None if answer.succeeded else answer.responses[0].response_range.kvs[0]
-                self.revisions.append(earlier.mod_revision if earlier else answer.header.revision)
-                self.acknowledged.append(time.time())
+
+    def _write(self, stub):
+        answer = stub.Txn(self._transaction(len(self.revisions) + 1), timeout=1)
+        earlier = None if answer.succeeded else answer.responses[0].response_range.kvs[0]
+        self.revisions.append(earlier.mod_revision if earlier else answer.header.revision)
+        self._acknowledged[-1].append(time.time())
+        self._history.count("writes acknowledged")
 
     def write_to_kubernetes(self, stop):
         rng = random.Random(self._seed)

@@ -6,29 +6,27 @@ import re
 import threading
 import time
 
-from tests.soak.history import Episode, Failure
-from tests.soak.world import NODES, OUTAGES, SCHEDULED
+from tests.soak.history import CLUSTER, Episode, Failure
+from tests.soak.names import SCHEDULED, shelf_of, snapshot_in
+from tests.soak.world import NODES, OUTAGES
 
 STORES = ("local", "s3")
 LOCAL_SECONDS = 20  # Ample on a busy machine, and less than the time for which S3 may stall.
 _STRAGGLER_SECONDS = 120  # For which a peer that was cut off may go on with its part of a prune.
 
 
-def shelf_of(store, node):
-    """One name for each place that holds copies: "s3", or a node for its directory."""
-    return "s3" if store == "s3" else node
-
-
 class Users:
     def __init__(self, world, history, shelves, seed):
         self._world, self._history, self._shelves = world, history, shelves
         self._seed = seed
+        self.saving = threading.Event()  # Set during storms. Saves at all times would overload two cores.
         self.chores = threading.Lock()  # Whoever holds it keeps copies from being removed on request.
 
     def saver(self, number):
         def keep_saving(stop):
             while not stop.wait(rng.uniform(1, 25)):
-                self.save(rng.choice(NODES))
+                if self.saving.is_set():
+                    self.save(rng.choice(NODES))
 
         rng = random.Random(f"{self._seed}/{number}")
         return keep_saving
@@ -53,18 +51,22 @@ class Users:
         round_ = reply.json()
         history.count(f"requested rounds, {round_['status']}")
         for copy in round_["snapshots"]:
+            name = snapshot_in(copy["name"])
             if copy["error"]:
                 reporters = frozenset({node, copy["node"]})
-                history.failures.append(Failure(asked, reporters, copy["name"], copy["store"]))
+                history.failures.append(Failure(asked, reporters, name, copy["store"]))
             else:
                 history.answers.append((asked, copy))
-                history.reported.add((shelf_of(copy["store"], copy["node"]), copy["name"]))
+                history.reported.add((shelf_of(copy["store"], copy["node"]), name))
         self._check_honesty(reply.status, round_)
         self._check_isolation(node, round_, history.faults_between(asked, time.time()))
 
     def _check_honesty(self, code, round_):
         copies = round_["snapshots"]
-        good = [copy for copy in copies if not copy["error"] and copy["quorum"]]
+        good = [copy for copy in copies if not copy["error"] and copy["quorum"] and not copy["suspect"]]
+        for name in {snapshot_in(copy["name"]) for copy in copies if copy["suspect"]}:
+            finding = f"{name} was called suspect, but its member was sound"
+            self._history.require(self._shelves.may_be_corrupt(name), "verdict", finding)
         whole = {(copy["node"], copy["store"]) for copy in good} == {(n, s) for n in NODES for s in STORES}
         protects = {copy["store"] for copy in good} == set(STORES)
         honest = (round_["status"] == "ok") == whole and (code == 201) == protects
@@ -75,9 +77,11 @@ class Users:
         copies = {(copy["node"], copy["store"]): copy for copy in round_["snapshots"]}
         has_quorum = sum(f"member {node}" in hit for node in NODES) < 2
         for node in NODES:
-            if hit & {f"instance {asked}", f"instance {node}", f"member {node}", f"disk {node}"}:
+            if hit & {CLUSTER, f"instance {asked}", f"instance {node}", f"member {node}", f"disk {node}"}:
                 continue
-            for store in STORES if "s3" not in hit else ["local"]:
+            for store, target in (("local", f"directory {node}"), ("s3", "s3")):
+                if target in hit:
+                    continue
                 copy = copies.get((node, store))
                 good = copy and not copy["error"] and (copy["quorum"] or not has_quorum)
                 what = f"the {store} copy of {node} in round {round_['id']}"
@@ -88,10 +92,13 @@ class Users:
                     self._history.require(copy["seconds"] < LOCAL_SECONDS, 8, f"S3 held up {what}")
 
     def _prune(self, instance, _):
-        self._history.prunes.append(episode := Episode("prune", "all"))
+        self.prune(instance, "on-demand", {})
+
+    def prune(self, instance, target, request):
+        self._history.prunes.append(episode := Episode("prune", target))
         whole = False
         try:
-            whole = instance.post("/v1/prune", {}).json().get("status") == "ok"
+            whole = instance.post("/v1/prune", request).json().get("status") == "ok"
         finally:
             episode.end = time.time() + (0 if whole else _STRAGGLER_SECONDS)
 
@@ -102,23 +109,26 @@ class Users:
                 self._history.deleted.add(name)
 
     def _hold(self, instance, rng):
-        if names := [name for name in self._shelves.names() if name.startswith(SCHEDULED)]:
+        """Never one that was released before, since that release may still wait in a frozen peer."""
+        scheduled = {name for name in self._shelves.names() if name.startswith(SCHEDULED)}
+        if names := sorted(scheduled - self._history.released):
             name = rng.choice(names)
             for copy in instance.request("PUT", f"/v1/snapshots/{name}/hold", {}).json().get("copies", []):
-                if copy["action"] == "held" and copy["name"] == name:
-                    self._history.held[shelf_of(copy["store"], copy["node"]), name] = time.time()
+                if copy["action"] == "held" and snapshot_in(copy["name"]) == name:
+                    self._history.held.add((shelf_of(copy["store"], copy["node"]), name))
+                    self._history.count("holds confirmed")
 
     def keep_evidence(self, findings, seconds):
         """Or retention would remove the copy of which a finding speaks, and the finding with it."""
         for name in set(re.findall(rf"{SCHEDULED}-n\d-\d{{10}}(?:\.zip)?", " ".join(findings))):
+            self._history.released.add(name)  # This hold replaces any other, and it ends.
             survivor = self._world.instances[self._world.survivor]
             survivor.request("PUT", f"/v1/snapshots/{name}/hold", {"duration": f"{seconds}s"})
 
     def _release(self, instance, rng):
         """All but one, also of those that a restore has held."""
         items = instance.get("/v1/snapshots").json().get("items", [])
-        names = sorted({item["spec"]["snapshotName"] for item in items if "held-until" in str(item)})
+        names = sorted({snapshot_in(i["spec"]["snapshotName"]) for i in items if "held-until" in str(i)})
         for name in rng.sample(names, len(names))[1:]:
-            for shelf in ("s3", *NODES):
-                self._history.held.pop((shelf, name), None)
+            self._history.released.add(name)
             instance.request("DELETE", f"/v1/snapshots/{name}/hold")

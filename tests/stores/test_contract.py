@@ -52,7 +52,10 @@ async def test_a_copy_is_the_same_however_it_is_reached(site, put, content):
     assert await store.list() == await site.open().list() == [copy]
     assert await store.stat(NAME) == await site.open().stat(NAME) == copy
     assert await read(store) == content
-    assert site.files() == {NAME: content, f".metadata/{NAME}": encode_sidecar(STAMP.metadata(copy.sha256))}
+    assert site.files() == {
+        NAME: content,
+        f".metadata/{NAME}": encode_sidecar(STAMP.metadata(copy.sha256, copy.size)),
+    }
     assert progress == sorted(progress) and progress[-1] == len(content)
 
 

@@ -100,6 +100,7 @@ async def test_a_store_that_demands_md5_gets_it(proxied, proxy, put):
     assert base64.b64decode(proxy.requests[-1].headers["content-md5"]) == hashlib.md5(SMALL).digest()
 
 
+@pytest.mark.endurance
 async def test_a_slow_link_outlasts_the_timeout(proxied, proxy, put, monkeypatch):
     """S1: a part of the real size needs four times the timeout, and megabytes wait in socket buffers."""
     size = 16 << 20

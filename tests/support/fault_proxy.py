@@ -11,6 +11,7 @@ Requests pass unchanged, Host included, so signatures hold. The oldest matching 
 """
 
 import asyncio
+import re
 import threading
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -18,6 +19,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from tests.support.tcp_proxy import TcpProxy
 
 BLOCK = 1 << 16
+_SNAPSHOT = re.compile(r"-\d{9,11}(\.zip)?(\.age)?$")
 
 
 @dataclass
@@ -39,6 +41,8 @@ class Fault:
     code: str = ""
     seconds: float = 0
     bytes_per_second: float | None = None
+    offset: int = 0
+    in_transit: bool = False
     hits: int = 0  # Requests that have reached the fault.
     _claimed: int = 0
     _released: threading.Event = field(default_factory=threading.Event)
@@ -95,6 +99,14 @@ class FaultProxy(TcpProxy):
         """Delay the request, and limit the rate of its body and of the answer's."""
         return self._add(Fault("slow", when, times, seconds=seconds, bytes_per_second=bytes_per_second))
 
+    def flip(self, when=None, *, times=None, offset=9000, in_transit=False):
+        """Flip one bit in what is read. Default: in every read of a snapshot, but not of sidecars or notes.
+
+        `offset` counts from the object's start, so a ranged read gets the same wrong byte. With `in_transit`
+        it counts from the start of each answer. Only answers that were changed count as hits.
+        """
+        return self._add(Fault("flip", when or reads_snapshot, times, offset=offset, in_transit=in_transit))
+
     def clear(self):
         """End every fault."""
         for fault in self._faults:
@@ -126,7 +138,8 @@ class FaultProxy(TcpProxy):
         if request.headers.get("expect", "").lower() == "100-continue":
             writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         body = await _read_body(reader, request.headers, rate)
-        if fault and not fault.response and not stalls:
+        flips = fault is not None and fault.kind == "flip"
+        if fault and not fault.response and not stalls and not flips:
             await fault.strike()
         if fault and fault.kind == "answer" and not fault.response:
             status, answer, reusable = _error(request, fault)
@@ -136,6 +149,8 @@ class FaultProxy(TcpProxy):
             await fault.strike()
             if fault.kind == "answer":
                 status, answer, reusable = _error(request, fault)
+        if flips and status in (200, 206):
+            answer = _flipped(answer, fault)
         request.status = status
         for offset in range(0, len(answer), BLOCK):
             block = answer[offset : offset + BLOCK]
@@ -160,6 +175,22 @@ class FaultProxy(TcpProxy):
             return status, head + await reader.read(), False
         finally:
             writer.transport.abort()
+
+
+def reads_snapshot(request):
+    return (
+        request.method == "GET" and "/.metadata/" not in request.path and bool(_SNAPSHOT.search(request.path))
+    )
+
+
+def _flipped(answer, fault):
+    head, separator, body = answer.partition(b"\r\n\r\n")
+    ranged = re.search(rb"content-range: bytes (\d+)-", head, re.IGNORECASE)
+    at = fault.offset - (int(ranged[1]) if ranged and not fault.in_transit else 0)
+    if not 0 <= at < len(body):
+        return answer
+    fault.hits += 1
+    return head + separator + body[:at] + bytes([body[at] ^ 1]) + body[at + 1 :]
 
 
 def _error(request, fault):

@@ -3,10 +3,9 @@
 import json
 from pathlib import Path
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from coordinator.model.sidecars import Origin
 from tests.support.catalog import stored
+from tests.support.samples import samples
 
 
 def plant(rig, prefix, node, unix, origin=None, *, stores=("local", "s3"), uid="", disk="n1"):
@@ -37,6 +36,5 @@ def left(rig, store):
     return {Path(location).name for location in stored(rig) if location.startswith(scheme)}
 
 
-def metric(text, name, **labels):
-    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return sum(s.value for s in samples if s.name == f"coordinator_{name}" and s.labels == labels)
+def metric(text, name, /, **labels):
+    return sum(sample.value for sample in samples(text, name) if sample.labels == labels)

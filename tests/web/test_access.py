@@ -51,6 +51,7 @@ async def test_the_save_token_follows_its_file_and_never_gains_full_rights(tmp_p
         assert {offered: await tokens.rights_of(offered) for offered in rights} == rights
 
 
+@pytest.mark.endurance
 def test_with_scope_node_the_save_token_saves_every_member_and_deletes_nothing(rig):
     instances = rig.node_instances(api_save_token="save-only", kube=False)
     for instance in instances:
@@ -65,6 +66,7 @@ def test_with_scope_node_the_save_token_saves_every_member_and_deletes_nothing(r
     assert (status["verdict"], [store["copies"] for store in status["stores"]]) == ("protected", [1, 3])
 
 
+@pytest.mark.endurance
 def test_tls_serves_clients_that_trust_its_ca_and_follows_a_renewal(etcd, tmp_path):
     service = coordinator_on(etcd, tmp_path)
     address = service.settings["api-listen"]

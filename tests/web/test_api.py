@@ -6,10 +6,9 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from coordinator.web.routes import routes
-from tests.support import FaultProxy, wait_until
+from tests.support import FaultProxy, keeping, wait_until
 from tests.support.services import coordinator_on, is_put, local_copies, s3_behind
 from tests.web.contract import checked, validate
 
@@ -44,9 +43,7 @@ def detail(reply, status):
 
 
 def metric(service, name, **labels):
-    families = text_string_to_metric_families(service.get("/metrics").text)
-    samples = (sample for family in families for sample in family.samples)
-    return sum(s.value for s in samples if s.name == f"coordinator_{name}" and s.labels == labels)
+    return keeping.metric(service.get("/metrics").text, name, **labels)
 
 
 def basic(password):
@@ -137,6 +134,7 @@ def test_the_openapi_document_has_every_route_and_can_refuse_a_reply(service):
         validate(document, {"$ref": "#/components/schemas/Status"}, status | {"verdict": "fine"})
 
 
+@pytest.mark.endurance
 def test_the_status_follows_failures_and_is_the_same_after_a_restart(service, s3):
     # An upload that an earlier test left waiting would change the status when it got through.
     home = Path(service.settings["etcd-snapshot-dir"]).parent
@@ -275,7 +273,8 @@ def test_with_s3_down_the_list_is_marked_as_incomplete(service, s3):
 
 
 def test_a_client_that_hangs_up_cancels_nothing(service, s3):
-    hold, body = s3.hold(is_put), '{"name": "hung-up"}'
+    hold = s3.hold(lambda request: is_put(request) and "hung-up" in request.path)  # Not a late upload.
+    body = '{"name": "hung-up"}'
     host, port = service.settings["api-listen"].split(":")
     with socket.create_connection((host, port)) as connection:
         head = f"Host: x\r\nAuthorization: Bearer {service.token}\r\nContent-Length: {len(body)}"
@@ -306,6 +305,7 @@ def test_a_refused_request_does_not_use_up_its_key(service):
     assert service.post(body={"nodes": ["n1"]}, headers=headers).status == 201
 
 
+@pytest.mark.endurance
 def test_the_66th_save_of_a_member_gets_429(etcd, minio, s3, tmp_path):
     s3.hold(is_put)
     with coordinator_on(etcd, tmp_path, s3_behind(s3, minio)) as service:

@@ -3,6 +3,7 @@ import json
 import secrets
 
 import pyrage
+import pytest
 
 from tests.stores.forward_proxy import ForwardProxy
 from tests.support import FaultProxy, wait_until
@@ -10,6 +11,7 @@ from tests.support.catalog import failure_records
 from tests.support.services import is_put
 
 
+@pytest.mark.endurance
 def test_no_secret_shows_anywhere_after_good_and_bad_days(rig, tmp_path):
     names = ("api", "save", "wrong", "proxy", "cluster", "heartbeat")
     secret = {name: secrets.token_hex(12) for name in names}

@@ -149,11 +149,13 @@ async def test_with_etcd_frozen_a_misnamed_node_still_knows_its_member(etcd, tmp
     options = {"scope": "node", "node_name": "host", "etcd_endpoints": etcd.endpoints[0]}
     async with coordinator_with(coordinator_on(etcd, tmp_path, **options).settings) as coordinator:
         before = await current_status(coordinator)
-        monkeypatch.setattr("coordinator.service.status.PATIENCE_SECONDS", 1)
+        monkeypatch.setattr("coordinator.service.status.PATIENCE_SECONDS", 2)
+        monkeypatch.setattr("coordinator.service.member_monitor.STATUS_SECONDS", 1)
         for member in etcd.members:
             member.freeze()
         frozen = await current_status(coordinator)
-    assert (frozen.verdict, frozen.reasons) == ("unprotected", before.reasons)
+    assert (frozen.verdict, frozen.reasons[0]) == ("unprotected", before.reasons[0])
+    assert frozen.reasons[1].text.startswith("The etcd member on n1 does not answer now")
 
 
 def test_the_status_is_the_same_whichever_store_answers_first():

@@ -10,6 +10,8 @@ from Crypto.Util.Padding import unpad
 from nacl.exceptions import CryptoError
 from nacl.secret import SecretBox
 
+from coordinator.config.bounded_yaml import load_yaml
+from coordinator.config.files import read_small_file
 from coordinator.model.errors import PermanentError, UsageError, describe
 from coordinator.model.stored import ENCRYPTED
 
@@ -23,7 +25,7 @@ class AtRest:
         if path is None:
             return
         try:
-            for resource in yaml.safe_load(path.read_bytes())["resources"]:
+            for resource in load_yaml(read_small_file(path))["resources"]:
                 for provider in resource["providers"]:
                     for kind in provider.keys() & set(_PROVIDERS):
                         for key in (provider[kind] or {}).get("keys") or []:
@@ -34,9 +36,10 @@ class AtRest:
             raise UsageError(
                 f"encryption-config: cannot read {path}: {describe(error)}; fix the path"
             ) from None
-        except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError, RecursionError):
+        except (yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError, OverflowError):
             raise UsageError(
-                f"encryption-config: {path} is not the API server's EncryptionConfiguration"
+                f"encryption-config: {path} is not the API server's EncryptionConfiguration; "
+                "name the file that its --encryption-provider-config flag names"
             ) from None
 
     def open(self, key: bytes, value: bytes) -> bytes:

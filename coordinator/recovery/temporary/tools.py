@@ -89,7 +89,8 @@ def minor_version(version: str) -> tuple[int, ...]:
 
 async def _checked_version(command: Sequence[str | Path], space: Workspace, needed: str) -> str:
     try:
-        text = await asyncio.wait_for(run_tool(command, space), _VERSION_SECONDS)
+        async with asyncio.timeout(_VERSION_SECONDS):
+            text = await run_tool(command, space)
     except (PermanentError, TimeoutError):
         text = ""
     match = re.search(r"etcd\w* version: v?([0-9]+\.[0-9]+\.[0-9]+)", text, re.I)

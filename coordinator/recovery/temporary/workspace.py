@@ -12,6 +12,7 @@ from pathlib import Path
 from coordinator.recovery.outputs import writing_in
 from coordinator.runtime.files import make_private_directory
 from coordinator.runtime.threads import in_thread
+from coordinator.stores.disks import disk_at
 
 PREFIX = ".coordinator-work-"
 
@@ -99,7 +100,7 @@ async def workspace(parent: Path) -> AsyncIterator[Workspace]:
     janitor = None
     try:
         with writing_in(parent):
-            await in_thread(make)
+            await disk_at(parent).run(make)
         quiet = asyncio.subprocess.DEVNULL
         janitor = await asyncio.create_subprocess_exec(
             *_PYTHON,

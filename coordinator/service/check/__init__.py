@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 
 from coordinator.backup.roster import Rosters
 from coordinator.config.settings import Settings
@@ -14,7 +15,7 @@ from coordinator.model.errors import CoordinatorError
 from coordinator.model.times import now
 from coordinator.runtime.threads import in_thread
 from coordinator.service.check.built_in import check_built_in
-from coordinator.service.check.disk import check_directories, check_space
+from coordinator.service.check.disk import DISK, check_directories, check_space
 from coordinator.service.check.findings import Finding, Subject
 from coordinator.service.check.kubernetes import (
     KUBERNETES,
@@ -24,9 +25,10 @@ from coordinator.service.check.kubernetes import (
 )
 from coordinator.service.check.members import check_members, check_peers
 from coordinator.service.check.schedule import check_schedules
-from coordinator.service.check.serving import check_serving
+from coordinator.service.check.serving import check_running, check_serving
 from coordinator.service.check.tools import check_tools
 from coordinator.service.storage import open_storage
+from coordinator.stores.disks import DiskHungError, disk_at
 
 
 async def run_checks(configuration: Configuration) -> list[Finding]:
@@ -37,12 +39,21 @@ async def run_checks(configuration: Configuration) -> list[Finding]:
         api = kube if isinstance(kube, KubeApi) and settings.has_catalog else None
         async with asyncio.TaskGroup() as group:
             etcd = group.create_task(_check_etcd_and_what_follows(settings, api, rounds_kept))
+            running = group.create_task(check_running(settings))
             s3 = group.create_task(_check_s3(settings))
             permissions = group.create_task(_check_kubernetes(configuration, kube))
     s3_findings, place = s3.result()
     built_in = check_built_in(configuration, place)
     serving = await in_thread(check_serving, settings)
-    return [*etcd.result(), *s3_findings, *permissions.result(), *schedules, *serving, *built_in]
+    return [
+        *etcd.result(),
+        *s3_findings,
+        *permissions.result(),
+        *schedules,
+        running.result(),
+        *serving,
+        *built_in,
+    ]
 
 
 async def _connect(configuration: Configuration, stack: contextlib.AsyncExitStack) -> KubeApi | Finding:
@@ -69,13 +80,20 @@ async def _check_etcd_and_what_follows(
     (members, sources), peers, directories = await asyncio.gather(
         check_members(settings, etcd, roster),
         check_peers(settings, roster),
-        in_thread(check_directories, settings),
+        _on_disk(settings, "directories", lambda: check_directories(settings)),
     )
     space, tools = await asyncio.gather(
-        in_thread(check_space, settings, [source.size for source in sources], rounds_kept),
+        _on_disk(settings, "space", lambda: [check_space(settings, [s.size for s in sources], rounds_kept)]),
         check_tools(settings, [source.version for source in sources]),
     )
-    return [*members, *peers, *directories, space, *tools]
+    return [*members, *peers, *directories, *space, *tools]
+
+
+async def _on_disk(settings: Settings, check: str, run: Callable[[], list[Finding]]) -> list[Finding]:
+    try:
+        return await disk_at(settings.snapshot_directory).run(run)
+    except DiskHungError as error:
+        return [DISK.error(check, error, "check the mount")]
 
 
 async def _check_s3(settings: Settings) -> tuple[list[Finding], S3Place | None]:

@@ -50,7 +50,10 @@ def check_space(settings: Settings, sizes: Sequence[int], rounds_kept: int | Non
         return DISK.skipped("space", "no member told its database's size")
     directory = settings.snapshot_directory
     try:
-        spare, used = spare_bytes(_nearest_existing(directory)), _scheduled_bytes(settings)
+        spare, used = (
+            spare_bytes(_nearest_existing(directory), settings.disk_reserve),
+            _scheduled_bytes(settings),
+        )
     except OSError as error:
         return DISK.failed("space", f"cannot read {directory}: {describe(error)}", "check etcd-snapshot-dir")
     one = max(1, int(sum(sizes) * (ZIP_SHARE if settings.etcd_snapshot_compress else 1)))
@@ -58,7 +61,11 @@ def check_space(settings: Settings, sizes: Sequence[int], rounds_kept: int | Non
     facts = f"{size_text(spare)} are free above the reserve, and a round takes about {size_text(one)}"
     if peak > spare:
         twice = ", twice that while it is encrypted" if peak > one else ""
-        return DISK.failed("space", facts + twice, f"free space in {directory}, or move etcd-snapshot-dir")
+        return DISK.failed(
+            "space",
+            facts + twice,
+            f"free space in {directory}, move etcd-snapshot-dir, or lower disk-reserve",
+        )
     if rounds_kept is None:
         detail = f"{facts}; retention is off, so the disk is full after {spare // one} more"
         return DISK.warning(
@@ -72,7 +79,8 @@ def check_space(settings: Settings, sizes: Sequence[int], rounds_kept: int | Non
             "" if settings.etcd_snapshot_compress else ", set etcd-snapshot-compress"
         )
         return DISK.warning("space", detail, f"{remedy}, or move etcd-snapshot-dir")
-    return DISK.ok("space", facts + (f"; the {rounds_kept} rounds that are kept fit" if rounds_kept else ""))
+    kept = f"{rounds_kept} rounds that are kept" + (", with the journal's bases," if settings.journal else "")
+    return DISK.ok("space", facts + (f"; the {kept} fit" if rounds_kept else ""))
 
 
 def _nearest_existing(path: Path) -> Path:

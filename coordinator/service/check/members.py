@@ -1,13 +1,24 @@
 """etcd's members and, with scope node, the instances beside them."""
 
 import asyncio
+from collections.abc import Iterable
 
 from coordinator.backup.roster import Roster
 from coordinator.config.settings import Settings
 from coordinator.etcd.cluster import EtcdCluster, Source
 from coordinator.etcd.members import Membership
+from coordinator.model.comparison import dissents
 from coordinator.model.errors import CoordinatorError
+from coordinator.model.member_problems import (
+    Problem,
+    alarm_problems,
+    data_problems,
+    omission_problems,
+    quota_problems,
+)
 from coordinator.service.check.findings import PATIENCE_SECONDS, Finding, Subject, cause_and_remedy, size_text
+from coordinator.service.member_record import DissentRecord
+from coordinator.service.member_survey import MemberSurveyor
 from coordinator.service.peers import Peers
 
 ETCD, PEERS = Subject("etcd"), Subject("peers")
@@ -44,10 +55,45 @@ async def check_members(
         return ETCD.ok(name, f"{source.url}, etcd {source.version}, {size_text(source.size)}, has quorum")
 
     # With scope node, each instance reaches only its own member.
-    findings = await asyncio.gather(*(check(n) for n in roster.members if not per_node or n == roster.own))
+    findings, data = await asyncio.gather(
+        asyncio.gather(*(check(n) for n in roster.members if not per_node or n == roster.own)),
+        _check_data(settings, etcd, roster),
+    )
     unsaved = [member for member in membership.members if member not in membership.voters]
     why = "a learner, or not yet started, so it is not saved"
-    return [*findings, *(ETCD.skipped(f"member {m.name or f'{m.id:x}'}", why) for m in unsaved)], sources
+    skipped = (ETCD.skipped(f"member {m.name or f'{m.id:x}'}", why) for m in unsaved)
+    return [*findings, *skipped, *data], sources
+
+
+async def _check_data(settings: Settings, etcd: EtcdCluster, roster: Roster) -> list[Finding]:
+    """Compare the members, and read etcd's alarms and quota."""
+    surveyor, record = MemberSurveyor(settings, etcd), DissentRecord(settings.state_directory)
+    survey, _ = await asyncio.gather(surveyor.survey(roster, PATIENCE_SECONDS), record.load())
+    if not survey.answering:
+        return [ETCD.skipped(check, "no member answers") for check in ("comparison", "alarms", "quota")]
+    comparison = await surveyor.compare(roster, survey)
+    disagreements = [
+        *data_problems(dissents(survey, comparison, record.dissenting)),
+        *omission_problems(comparison),
+    ]
+    if len(survey.ids) == 1:
+        agreed = ETCD.skipped("comparison", "there is only one member")
+    else:
+        agreed = ETCD.ok("comparison", comparison.summary)
+    fullest = max(survey.answering.values(), key=lambda state: state.quota and state.size / state.quota)
+    room = f"{size_text(fullest.size)} of {size_text(fullest.quota)} used" if fullest.quota else "none is set"
+    return [
+        *_findings(disagreements, otherwise=agreed),
+        *_findings(alarm_problems(survey), otherwise=ETCD.ok("alarms", "none is raised")),
+        *_findings(quota_problems(survey), otherwise=ETCD.ok("quota", room)),
+    ]
+
+
+def _findings(problems: Iterable[Problem], otherwise: Finding) -> list[Finding]:
+    return [
+        (ETCD.warning if problem.warning else ETCD.failed)(otherwise.check, problem.text, problem.remedy)
+        for problem in problems
+    ] or [otherwise]
 
 
 async def check_peers(settings: Settings, roster: Roster) -> list[Finding]:

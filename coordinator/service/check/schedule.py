@@ -10,6 +10,7 @@ from coordinator.model.cron import Schedule
 from coordinator.model.durations import format_duration
 from coordinator.model.names import StoreKind
 from coordinator.model.retention import Policy
+from coordinator.model.windows import MOST_BASES
 from coordinator.service.check.findings import Finding, Subject, cause_and_remedy
 
 SCHEDULE = Subject("schedule")
@@ -36,7 +37,7 @@ class History:
 
 
 def check_schedules(settings: Settings, now: datetime) -> tuple[list[Finding], int | None]:
-    """Also gives the number of scheduled rounds that the local store keeps; None if there is no limit."""
+    """Also gives the number of rounds that the local store keeps; None if there is no limit."""
     drills = [SCHEDULE.skipped("drills", "drill-schedule-cron is off")]
     if settings.drill_schedule:
         drills = _runs("drills", settings.drill_schedule, now)
@@ -55,6 +56,14 @@ def check_schedules(settings: Settings, now: datetime) -> tuple[list[Finding], i
         detail = f"{history.rounds} rounds that span {format_duration(history.span)}"
         if history.rounds == 1:
             detail = "only the newest round"
+        if settings.journal:
+            # The journal is in the last store. Elsewhere a base stays only until a later round is good.
+            bases = MOST_BASES if store == stores[-1] else 1
+            kept = history.rounds + bases if store == "local" else kept
+            detail += f"; the journal's bases displace none of them, and add up to {bases} more"
+            if store == stores[-1]:
+                span = format_duration(settings.journal_retention)
+                detail += f", from which any second of the last {span} restores"
         findings.append(SCHEDULE.ok(name, f"retention keeps {'' if history.whole else 'more than '}{detail}"))
     return findings + drills, kept
 

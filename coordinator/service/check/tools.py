@@ -11,6 +11,8 @@ from coordinator.recovery.temporary.tools import find_etcd, find_restore_tool, m
 from coordinator.recovery.temporary.workspace import workspace
 from coordinator.recovery.toolkit import Toolkit
 from coordinator.service.check.findings import Finding, Status, Subject
+from coordinator.service.check.keys import check_keys
+from coordinator.stores.disks import disk_at
 
 TOOLS = Subject("tools")
 
@@ -23,7 +25,7 @@ async def check_tools(settings: Settings, versions: Sequence[str]) -> list[Findi
     status: Status = "failed" if settings.etcd_binary else "warning"
     findings = []
     try:
-        async with workspace(await asyncio.to_thread(_existing_place, toolkit)) as space:
+        async with workspace(await disk_at(toolkit.work_directory).run(_existing_place, toolkit)) as space:
             try:
                 path, version = await find_etcd(settings.etcd_binary, space, needed)
                 findings.append(TOOLS.ok("etcd", f"{path}, version {version}"))
@@ -36,13 +38,7 @@ async def check_tools(settings: Settings, versions: Sequence[str]) -> list[Findi
                 findings.append(TOOLS.error("restore tool", error, "set etcd-binary", status))
     except CoordinatorError as error:
         findings.append(TOOLS.error("etcd", error, "set drill-dir to a writable directory", status))
-    if settings.identity_file:
-        try:
-            await toolkit.keys()
-            findings.append(TOOLS.ok("identity-file", f"{settings.identity_file} holds usable keys"))
-        except CoordinatorError as error:
-            findings.append(TOOLS.error("identity-file", error, "name a file of age private keys"))
-    return findings
+    return findings + await check_keys(settings, toolkit)
 
 
 def _existing_place(toolkit: Toolkit) -> Path:

@@ -4,9 +4,15 @@ import base64
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from coordinator.model.errors import PermanentError, describe
+from coordinator.runtime.checkpoints import checkpoint
+from coordinator.runtime.threads import in_thread
+from coordinator.stores.disks import OpenFile
 from coordinator.stores.spool import Spool
+
+T = TypeVar("T")
 
 CHUNK = 1 << 20
 
@@ -18,6 +24,7 @@ class Body:
     size: int
     sha256: str = ""  # Filled in before the first attempt, unless it is known.
     on_sent: Callable[[int], None] | None = None  # Gets the bytes sent in this attempt.
+    file: OpenFile | None = None  # The one that `source` reads, if any.
 
     @classmethod
     def of_bytes(cls, content: bytes) -> "Body":
@@ -25,11 +32,16 @@ class Body:
 
     @classmethod
     def of_spool(cls, spool: Spool, start: int, size: int, on_sent: Callable[[int], None]) -> "Body":
-        return cls(spool.read, start, size, on_sent=on_sent)
+        return cls(spool.read, start, size, on_sent=on_sent, file=spool.file)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """Run work that reads the body. A file is read by its disk's threads, and not by those of S3."""
+        return await (self.file.run(work) if self.file else in_thread(work))
 
     def chunks(self) -> Iterator[bytes]:
         """Blocking."""
         for offset in range(0, self.size, CHUNK):
+            checkpoint()
             wanted = min(CHUNK, self.size - offset)
             try:
                 chunk = self.source(self.start + offset, wanted)

@@ -14,7 +14,7 @@ from botocore.exceptions import ClientError
 from coordinator.config.s3 import S3Options
 from coordinator.model.errors import NotFoundError, TransientError
 from coordinator.model.times import now
-from coordinator.runtime.threads import in_thread
+from coordinator.stores.disks import DiskHungError
 from coordinator.stores.naming import SIDECAR_DIRECTORY
 from coordinator.stores.s3.bodies import CHUNK, Body
 from coordinator.stores.s3.client import Client
@@ -61,7 +61,7 @@ class Bucket:
     ) -> Answer:
         """`finish` reads a streamed answer, as part of the attempt."""
         if body:
-            body.sha256 = body.sha256 or await in_thread(body.compute_sha256)
+            body.sha256 = body.sha256 or await body.run(body.compute_sha256)
             parameters["ContentLength"] = body.size
         # Sidecars too, or a policy would refuse them.
         if operation in ("PutObject", "CreateMultipartUpload"):
@@ -71,13 +71,15 @@ class Bucket:
         failures = 0
         while True:
             if body and self._needs_md5 and "ContentMD5" not in parameters:
-                parameters["ContentMD5"] = await in_thread(body.compute_md5)
+                parameters["ContentMD5"] = await body.run(body.compute_md5)
             try:
                 return await self._attempt(operation, parameters, body, finish)
             except NeedsMd5Error:
                 if not body or "ContentMD5" in parameters:
                     raise
                 self._needs_md5 = True
+            except DiskHungError:  # The body cannot be read, and each further try would wait as long.
+                raise
             except TransientError as error:
                 failures += 1
                 await _back_off(failures, error)

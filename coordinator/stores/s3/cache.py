@@ -1,10 +1,12 @@
 """What we know about copies, valid while their ETags stay. Losing it costs only requests."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -12,12 +14,13 @@ import structlog
 from coordinator.model.copies import Copy
 from coordinator.model.errors import CoordinatorError, describe
 from coordinator.runtime.files import write_file
-from coordinator.runtime.threads import in_thread
+from coordinator.stores.disks import BRIEF_SECONDS, Call, Disk, DiskHungError, disk_at
 from coordinator.stores.s3.objects import Head, Objects, Sidecar
 
 FILE_NAME = "s3-copies.jsonl"
 _VERSION = 1
 _PASSING_DENIALS = 10
+_WRITE_SECONDS = 0.5
 
 log = structlog.get_logger()
 
@@ -37,11 +40,13 @@ class Cache:
 
     def __init__(self, objects: Objects, directory: Path | None) -> None:
         self.entries: dict[str, Entry] = {}
+        self.error = ""  # Why the last write of the file failed.
         self._objects = objects
         self._path = directory / FILE_NAME if directory else None
         self._loaded = self._changed = False
         self._denials_to_bear = 0
         self._file_lock = asyncio.Lock()
+        self._writing: Call[None] | None = None
 
     def remember(self, name: str, head: Head, sidecar: Sidecar | None) -> Copy:
         entry = self._entry(name, head, sidecar)
@@ -69,19 +74,44 @@ class Cache:
         if self._path and not self._loaded:
             async with self._file_lock:
                 if not self._loaded:
-                    self.entries = await in_thread(self._read, self._path) | self.entries
+                    with contextlib.suppress(DiskHungError):
+                        known = await _disk_of(self._path).run_briefly(self._read, self._path)
+                        self.entries = known | self.entries
                     self._loaded = True
 
     async def save(self) -> None:
+        """Write the file, but wait only a moment for it: a listing must not depend on the local disk."""
         if not (self._path and self._changed):
             return
         await self.load()
-        async with self._file_lock:
-            self._changed = False
-            try:
-                await in_thread(self._write, self._path, list(self.entries.values()))
-            except OSError as error:
-                log.debug("cannot write the S3 cache", path=str(self._path), error=describe(error))
+        if self._writing and not self._writing.future.done():
+            self.error = f"the last write of {self._path} has not ended"
+            return
+        self._changed = False
+        write = partial(self._try_write, self._path, list(self.entries.values()))
+        try:
+            self._writing = Call(_disk_of(self._path), write, hung_seconds=BRIEF_SECONDS).start()
+        except DiskHungError as error:
+            self._changed, self.error = True, f"cannot write {self._path}: {error}"
+        else:
+            await self._writing.ends_within(_WRITE_SECONDS)
+
+    async def close(self) -> None:
+        """Write what is left, and wait for it unless the disk is silent."""
+        for _ in range(2):  # A write that is under way may lack the latest changes.
+            await self.save()
+            if self._writing and not (self._writing.given_up or self._writing.future.done()):
+                with contextlib.suppress(DiskHungError):
+                    await self._writing.result()
+
+    def _try_write(self, path: Path, entries: list[Entry]) -> None:
+        try:
+            self._write(path, entries)
+        except OSError as error:
+            self._changed, self.error = True, f"cannot write {path}: {describe(error)}"
+            log.debug("cannot write the S3 cache", path=str(path), error=describe(error))
+        else:
+            self.error = ""
 
     def _entry(self, name: str, head: Head, sidecar: Sidecar | None) -> Entry:
         return Entry(head, sidecar.etag if sidecar else None, self._objects.copy(name, head, sidecar))
@@ -112,3 +142,8 @@ class Cache:
         )
         content = b"\n".join(json.dumps(row).encode() for row in rows)
         write_file(path, self._header(content) + b"\n" + content, durable=False)
+
+
+def _disk_of(path: Path) -> Disk:
+    """The cache's directory lies in the state directory, and shares its threads."""
+    return disk_at(path.parent.parent)

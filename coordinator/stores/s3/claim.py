@@ -22,7 +22,7 @@ class Claim:
         self._bucket = objects.bucket
         self._name = name
         self._seal = seal
-        self._content = encode_sidecar(stamp.metadata(seal.sha256))
+        self._content = encode_sidecar(stamp.metadata(seal.sha256, seal.size))
         self._labels: Mapping[str, str] = objects.labels(stamp.origin)
         self._taken = name_taken(self._bucket.location(self._bucket.key(name)))
 

@@ -47,6 +47,7 @@ class Objects:
             name=name,
             location=self.bucket.location(self.bucket.key(name)),
             size=head.size,
+            version=f"{head.size}-{head.etag}",
             created=checked_time(name),
             node=head.labels.get(f"{self._distribution}-node-name") or "s3",
             metadata={sys.intern(key): sys.intern(value) for key, value in metadata.items()},

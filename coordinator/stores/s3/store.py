@@ -36,6 +36,11 @@ class S3Store:
     def place(self) -> S3Place:
         return self._bucket.place
 
+    @property
+    def cache_error(self) -> str:
+        """Why the cache file could not be written the last time, or empty."""
+        return self._cache.error
+
     def now(self) -> datetime:
         return now() + self._bucket.clock_offset
 
@@ -90,7 +95,7 @@ class S3Store:
 
     async def close(self) -> None:
         await self._bucket.client.retire()
-        await self._cache.save()
+        await self._cache.close()
 
     def _move_to(self, options: S3Options) -> None:
         self._bucket = Bucket(options)

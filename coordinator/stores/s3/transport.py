@@ -17,7 +17,6 @@ from aiobotocore.awsrequest import AioAWSResponse
 from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
-from coordinator.runtime.threads import in_thread
 from coordinator.stores.s3.bodies import Body
 
 _BYTES_ACKED = slice(120, 128)  # tcpi_bytes_acked in Linux's struct tcp_info.
@@ -153,7 +152,7 @@ class _Payload(aiohttp.Payload):
         chunks = self._body.chunks()
         while exchange.sent < self._body.size:
             try:
-                chunk = await in_thread(lambda: next(chunks))
+                chunk = await self._body.run(lambda: next(chunks))
             except Exception as error:
                 exchange.body_error = error  # aiohttp would report it as a broken connection.
                 raise

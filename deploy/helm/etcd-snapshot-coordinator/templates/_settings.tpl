@@ -17,6 +17,8 @@
   "api-tls-cert" (printf "%s/tls.crt" $secrets)
   "api-tls-key" (printf "%s/tls.key" $secrets)
   "api-tls-ca" (printf "%s/ca.crt" $secrets) }}
+{{- /* A kubelet with its default thresholds evicts pods when the disk of its images is 85% full. */}}
+{{- if eq .Values.preset "kubeadm" }}{{ $_ := set $own "disk-reserve" 15 }}{{ end }}
 {{- with $host.dataDir }}{{ $_ := set $own "data-dir" . }}{{ end }}
 {{- /* Else the cluster's own setting counts: failing there beats saving where k3s does not look. */}}
 {{- if or .Values.host.snapshotDir (not $host.dataDir) }}

@@ -1,0 +1,44 @@
+"""Reading a kubeconfig within limits. The Kubernetes library would read any file whole, on the event loop."""
+
+import errno
+import os
+from pathlib import Path
+from typing import Any
+
+from coordinator.config.bounded_yaml import load_yaml
+from coordinator.config.files import read_small_file, require_small_file
+
+_MAX_BYTES = 4 << 20  # An operator's own file can hold the certificates of hundreds of clusters.
+_SECTIONS = {"clusters": "cluster", "contexts": "context", "users": "user"}
+_FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+
+
+def read_kubeconfig(paths: Path) -> dict[str, Any]:
+    """Return the document, with absolute paths to the files that it names. Blocking.
+
+    Several files may be joined by colons, as in $KUBECONFIG. The first entry of each name counts.
+    """
+    files = [Path(part).expanduser() for part in str(paths).split(os.pathsep) if part]
+    merged: dict[str, Any] = {}
+    entries: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
+    for file in [file for file in files if file.exists()] or [paths]:
+        document = load_yaml(read_small_file(file, _MAX_BYTES))
+        merged |= document
+        for section, kind in _SECTIONS.items():
+            for entry in document.get(section) or []:
+                details = entry.get(kind) or {}
+                named = {key: str(file.parent / details[key]) for key in _FILE_KEYS if details.get(key)}
+                entries[section].setdefault(entry["name"], entry | {kind: details | named})
+    context = entries["contexts"].get(merged.get("current-context", ""), {}).get("context", {})
+    for section, kind in (("clusters", "cluster"), ("users", "user")):
+        _require_small_files(entries[section].get(context.get(kind), {}).get(kind, {}))
+    return merged | {section: list(named.values()) for section, named in entries.items()}
+
+
+def _require_small_files(details: dict[str, Any]) -> None:
+    for key in _FILE_KEYS:
+        try:
+            if details.get(key):
+                require_small_file(Path(details[key]))
+        except OSError as error:
+            raise OSError(errno.EINVAL, f"its {key} is {details[key]}, and {error.strerror}") from None

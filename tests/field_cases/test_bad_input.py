@@ -1,0 +1,156 @@
+"""Bad files, flags and variables get one line and exit code 2, within 10 s of CPU time and 512 MiB."""
+
+import json
+import os
+import random
+import subprocess
+
+import pytest
+
+from coordinator.rig import process
+from coordinator.rig.instance import COORDINATOR
+from tests.support.limited import limited
+
+REPEATED_LIST = (
+    "k: &a [" + "item, " * 8000 + "]\n" + "".join(f"k{number}: *a\n" for number in range(8000))
+).encode()
+CONTENTS = {
+    "repeated list": REPEATED_LIST,
+    "repeated text": b"k: &a " + b"x" * 500_000 + b"\netcd-arg: [" + b"*a," * 8000 + b"]",
+    "nested aliases": b"a0: &a0 {k: x}\n"
+    + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n},' * 9}]}}\n" for n in range(12)).encode(),
+    "alias of itself": b"k: &a [*a]",
+    "deep": b"k: " + b"[" * 500_000,
+    "many values": b"k: [" + b"a," * 500_000 + b"]",
+    "junk": random.Random(1).randbytes(100_000),
+    "nul": b"k: a\0b",
+    "impossible escape": b'k: "\\UFFFFFFFF"',
+    "long number": b"- " + b"1:" * 500_000 + b"1",
+}
+ENDLESS = ("zero", "fifo", "huge")
+KINDS = (*CONTENTS, *ENDLESS, "directory")
+NOWHERE = "127.0.0.1:1"
+
+
+def bad_file(directory, kind):
+    path = directory / "bad.yaml"
+    if kind == "zero":
+        return "/dev/zero"
+    if kind == "fifo":
+        os.mkfifo(path)
+    elif kind == "directory":
+        path.mkdir()
+    elif kind == "huge":
+        path.touch()
+        os.truncate(path, 8 << 30)
+    else:
+        path.write_bytes(CONTENTS[kind])
+    return path
+
+
+def refusal(directory, *args, **variables):
+    """The one line with which the command ends."""
+    places = {
+        "COORDINATOR_DATA_DIR": str(directory / "data"),
+        "COORDINATOR_ETCD_ENDPOINTS": NOWHERE,
+        "COORDINATOR_API_LISTEN": "127.0.0.1:0",
+    }
+    command = limited([*COORDINATOR, *args], CPU=10, DATA=512 << 20)
+    done = process.run(command, env=places | variables, check=False, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr[-2000:]
+    assert done.stderr.startswith("error: ")
+    assert len(done.stderr) < 5000
+    return done.stderr
+
+
+def test_a_list_that_8000_aliases_repeat_is_refused(tmp_path):
+    line = refusal(tmp_path, "config", "--config", bad_file(tmp_path, "repeated list"))
+    assert "aliases" in line
+    assert "write plain 'key: value' lines" in line
+
+
+@pytest.mark.endurance
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_a_bad_settings_file_is_named(tmp_path, kind):
+    path = bad_file(tmp_path, kind)
+    assert str(path) in refusal(tmp_path, "config", "--config", path)
+
+
+@pytest.mark.endurance
+@pytest.mark.parametrize("name", ["config.yaml", "config.yaml.d/more.yaml"])
+@pytest.mark.parametrize("kind", ["repeated list", "huge"])
+def test_a_bad_file_of_k3s_is_named_with_the_way_around_it(tmp_path, name, kind):
+    (tmp_path / "config.yaml.d").mkdir()
+    bad_file(tmp_path, kind).rename(tmp_path / name)
+    line = refusal(tmp_path, "config", "--cluster-config", tmp_path / "config.yaml")
+    assert str(tmp_path / name.partition("/")[0]) in line
+    assert "set cluster-config to off" in line
+
+
+S3 = ("--etcd-s3-bucket=b", f"--etcd-s3-endpoint={NOWHERE}", "--etcd-s3-access-key=a")
+FILE_SETTINGS = {
+    "kubeconfig": (("save",), ("nested aliases", "long number", "zero")),
+    "identity-file": (("serve",), ("zero", "fifo")),
+    "api-token-file": (("serve",), ("zero", "junk")),
+    "api-tls-cert": (("serve", "--api-tls-key=/dev/null"), ("zero", "fifo")),
+    "api-tls-ca": (("ls", f"--api-url=https://{NOWHERE}", "--api-token=t"), ("fifo",)),
+    "etcd-cacert": (("save",), ENDLESS),
+    "etcd-s3-secret-key-file": (("ls", *S3), ("huge",)),
+    "etcd-s3-endpoint-ca": (("ls", *S3, "--etcd-s3-secret-key=s"), ("zero",)),
+}
+
+
+@pytest.mark.endurance
+@pytest.mark.parametrize(
+    ("setting", "kind"), [(name, kind) for name, (_, kinds) in FILE_SETTINGS.items() for kind in kinds]
+)
+def test_a_bad_key_or_credentials_file_is_named_with_its_setting(tmp_path, setting, kind):
+    path = bad_file(tmp_path, kind)
+    line = refusal(tmp_path, *FILE_SETTINGS[setting][0], f"--{setting}", path)
+    assert setting in line
+    assert str(path) in line
+
+
+def test_an_endless_file_that_a_kubeconfig_names_is_refused(tmp_path):
+    document = {
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+        "clusters": [{"name": "c", "cluster": {"server": f"https://{NOWHERE}"}}],
+        "users": [{"name": "u", "user": {"tokenFile": "beside"}}],
+    }
+    (tmp_path / "kubeconfig").write_text(json.dumps(document))
+    (tmp_path / "beside").symlink_to("/dev/zero")
+    line = refusal(tmp_path, "save", "--kubeconfig", tmp_path / "kubeconfig")
+    assert f"its tokenFile is {tmp_path / 'beside'}" in line
+
+
+@pytest.mark.endurance
+@pytest.mark.parametrize(
+    ("args", "variables", "cause"),
+    [
+        (["--keep-daily", "9" * 5000], {}, "keep-daily"),
+        (["--etcd-snapshot-retention", "9" * 400], {}, "etcd-snapshot-retention"),
+        (["--shutdown-grace", "9" * 30 + "h"], {}, "292 years"),
+        (["--etcd-snapshot-schedule-cron", "9" * 100_000 + " * * * *"], {}, "schedule-cron"),
+        (["--state-dir", "x" * 100_000], {}, "expected a path"),
+        (["--etcd-s3-region", "\udcff"], {}, "not UTF-8"),
+        (["--\udcff"], {}, "No such option"),
+        ([], {"COORDINATOR_API_TOKEN": "\udcff"}, "not UTF-8"),
+        (["--drill-schedule-cron=@daily"], {"TZ": "/dev/zero"}, "set TZ to"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_a_huge_or_undecodable_value_is_refused(tmp_path, args, variables, cause):
+    assert cause in refusal(tmp_path, "save", *args, **variables)
+
+
+def test_settings_may_come_through_a_pipe_and_use_aliases():
+    done = subprocess.run(
+        [*COORDINATOR, "config", "--config", "/dev/stdin", "-o", "json"],
+        input=b"keep-daily: &count 7\nkeep-weekly: *count\n",
+        env=process.child_environment(),
+        capture_output=True,
+        check=True,
+        timeout=60,
+    )
+    assert json.loads(done.stdout)["keep-weekly"]["value"] == 7

@@ -1,0 +1,387 @@
+"""Members that hold different data, etcd's alarms and quota, and members that do not answer."""
+
+import contextlib
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from aetcd import rpc
+
+from coordinator.rig import binaries
+from coordinator.rig.process import RigError
+from tests.support.corruption import clear_alarms, corrupt, member_id, raise_alarm, replace_value
+from tests.support.fault_proxy import FaultProxy
+from tests.support.keeping import metric
+from tests.support.services import coordinator_on, is_put, local_copies, s3_behind
+from tests.support.waiting import wait_until
+
+pytestmark = [pytest.mark.endurance, pytest.mark.etcd_versions]
+
+NOTE = "coordinator.suspect."
+
+
+def suspects(round_):
+    return {(copy["node"], copy["store"]) for copy in round_["snapshots"] if copy["suspect"]}
+
+
+def marked_on_disk(instance):
+    notes = (instance.settings["etcd-snapshot-dir"].parent / ".metadata").glob(f"{NOTE}*")
+    return {path.name.removeprefix(NOTE) for path in notes}
+
+
+def marked_in_s3(instance, minio):
+    return {key.partition(NOTE)[2] for key in minio.keys(instance.settings["etcd-s3-bucket"]) if NOTE in key}
+
+
+def name_of(round_, node):
+    return next(
+        copy["name"] for copy in round_["snapshots"] if (copy["node"], copy["store"]) == (node, "local")
+    )
+
+
+def reasons(status, level="problem"):
+    return "\n".join(f"{r['text']} {r['remedy']}" for r in status["reasons"] if r["level"] == level)
+
+
+def checked(instance):
+    """The exit code of `check`, and its findings on etcd by name."""
+    result = instance.run("check", "-o", "json")
+    findings = json.loads(result.stdout)["findings"]
+    return result.returncode, {f["check"]: f for f in findings if f["subject"] == "etcd"}
+
+
+def gauge(instance, name, **labels):
+    return metric(instance.get("/metrics").text, name, **labels)
+
+
+def write_megabytes(etcd, count):
+    with etcd.channel() as channel:
+        for _ in range(count * 4):
+            rpc.KVStub(channel).Put(rpc.PutRequest(key=b"/filler", value=bytes(1 << 18)), timeout=60)
+
+
+@pytest.fixture
+def heartbeat():
+    """A URL, and the list of the calls that it got."""
+    calls = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            calls.append(self.path)
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/", calls
+        server.shutdown()
+
+
+def test_an_outvoted_member_shows_everywhere_and_latest_takes_another(make_etcd, minio, tmp_path, heartbeat):
+    etcd, (url, calls) = make_etcd(), heartbeat
+    damage = corrupt(etcd, "n1")
+    instance = coordinator_on(etcd, tmp_path, minio.settings(minio.create_bucket()), heartbeat_url=url)
+
+    def status_without_service():  # No round has run. On a slow machine it may run out of time to compare.
+        return reasons(json.loads(instance.run("status", "-o", "json").stdout))
+
+    wait_until(lambda: "n1 disagrees with those on n2 and n3" in status_without_service(), "the status", 60)
+
+    with instance:
+        reply = instance.post()
+        round_ = reply.json()
+        assert (reply.status, round_["status"], round_["comparison"]) == (201, "partial", "disagreed")
+        assert suspects(round_) == {("n1", "local"), ("n1", "s3")}
+        assert marked_on_disk(instance) == marked_in_s3(instance, minio) == {name_of(round_, "n1")}
+        for store in ("local", "s3"):
+            assert gauge(instance, "last_success_timestamp_seconds", node="n1", store=store) == 0
+            assert gauge(instance, "last_success_timestamp_seconds", node="n2", store=store) > 0
+        assert [gauge(instance, "etcd_member_disagrees", node=node) for node in ("n1", "n2")] == [1, 0]
+
+        status = instance.get("/v1/status").json()
+        assert status["verdict"] == "at-risk"
+        assert f"member remove {member_id(etcd, 'n1'):x}" in reasons(status)
+        code, findings = checked(instance)
+        assert (code, findings["comparison"]["status"]) == (1, "failed")
+
+        raise_alarm(etcd, "CORRUPT")  # As etcd 3.4 does it, naming no member.
+        assert suspects(instance.post().json()) == {("n1", "local"), ("n1", "s3")}
+        clear_alarms(etcd)
+        raise_alarm(etcd, "CORRUPT", "n1")
+        saved = instance.run("save")
+        assert saved.returncode == 3
+        assert "is suspect, because the member on n1 disagrees" in saved.stderr
+        assert "CORRUPT alarm is raised and names the member on n1" in reasons(
+            instance.get("/v1/status").json()
+        )
+        assert checked(instance)[1]["alarms"]["status"] == "failed"
+        assert gauge(instance, "etcd_alarm", alarm="CORRUPT") == 1
+        fetched = instance.run("fetch", "latest", "--to", tmp_path / "latest.db")
+        assert fetched.returncode == 0, fetched.stderr
+        content = (tmp_path / "latest.db").read_bytes()
+        assert (damage.right in content, damage.wrong in content) == (True, False)
+        assert calls == []
+
+        clear_alarms(etcd)
+        damage.repair()
+        round_ = instance.post().json()
+        assert (round_["status"], round_["comparison"]) == ("ok", "agreed")
+        assert instance.get("/v1/status").json()["verdict"] == "protected"
+        wait_until(lambda: calls, "the heartbeat")
+
+
+def test_a_corrupt_alarm_makes_the_named_member_suspect_or_else_all(make_etcd, tmp_path):
+    etcd = make_etcd()
+    with coordinator_on(etcd, tmp_path) as instance:
+        raise_alarm(etcd, "CORRUPT", "n2")
+        assert suspects(instance.post().json()) == {("n2", "local")}
+        clear_alarms(etcd)
+        raise_alarm(etcd, "CORRUPT")
+        reply = instance.post()
+        assert (reply.status, len(suspects(reply.json()))) == (500, 3)
+        assert "names no known member" in reasons(instance.get("/v1/status").json())
+
+
+def test_of_two_members_that_disagree_neither_is_trusted_and_nothing_is_pruned(make_etcd, minio, tmp_path):
+    etcd = make_etcd(size=2)
+    instance = coordinator_on(
+        etcd, tmp_path, minio.settings(minio.create_bucket()), etcd_snapshot_retention=1
+    )
+    instance.settings["etcd-snapshot-schedule-cron"] = "@every 1s"
+
+    def rounds(status):
+        return gauge(instance, "rounds_total", trigger="scheduled", status=status)
+
+    with instance:
+        wait_until(lambda: rounds("ok"), "a good round")
+    good = local_copies(instance)
+    corrupt(etcd, "n2")
+    with instance:
+        wait_until(lambda: rounds("partial") >= 3, "three suspect rounds")
+        assert rounds("ok") == gauge(instance, "removed_snapshots_total", store="s3") == 0
+        assert "neither is trusted over the other" in reasons(instance.get("/v1/status").json())
+        instance.stop()  # A kill could come between a copy and its note.
+    assert sorted(set(local_copies(instance)) - marked_on_disk(instance)) == good
+    assert marked_in_s3(instance, minio) == marked_on_disk(instance)
+
+
+@pytest.mark.parametrize("found_by", ["a round", "the status"])
+def test_an_outvoted_member_stays_suspect_while_it_cannot_be_compared(make_etcd, tmp_path, found_by):
+    etcd = make_etcd()
+    corrupt(etcd, "n3")
+    instance = coordinator_on(etcd, tmp_path)
+    if found_by == "a round":
+        assert instance.run("save", "--node", "n3").returncode == 3
+    else:
+        wait_until(
+            lambda: "n3 disagrees" in instance.run("status").stdout, "the status without a service", 60
+        )
+        assert not list(tmp_path.rglob("members.json"))  # That one changes nothing.
+        with instance:
+            wait_until(lambda: "n3 disagrees" in reasons(instance.get("/v1/status").json()), "the status", 60)
+            instance.stop()
+
+    # With scope node and no peer running, there is no other member to compare it with.
+    instance.settings |= {"scope": "node", "node-name": "n3"}
+    saved = instance.run("save", "--node", "n3", "-o", "json")
+    round_ = json.loads(saved.stdout)
+    assert (saved.returncode, round_["comparison"], suspects(round_)) == (
+        3,
+        "not-compared",
+        {("n3", "local")},
+    )
+
+
+@pytest.mark.parametrize(("size", "compared"), [(3, True), (2, False)])
+def test_the_journal_is_judged_only_by_a_member_that_is_not_suspect(make_etcd, tmp_path, size, compared):
+    etcd = make_etcd(size=size)
+    damage = corrupt(etcd, "n1")
+    damage.repair()
+    instance = coordinator_on(etcd, tmp_path, journal=True, journal_interval="200ms")
+    instance.settings |= {"drill-schedule-cron": "@every 1s", "etcd-binary": binaries.find("etcd")}
+
+    def drills(result):
+        return gauge(instance, "journal_drills_total", result=result)
+
+    def drills_compare_hashes():
+        with instance:
+            wait_until(lambda: drills("good") + drills("damaged") >= 2, "two drills of the journal", 180)
+            assert drills("damaged") == 0
+            instance.stop()
+        note = json.loads((tmp_path / ".metadata" / "coordinator.journal-drill.last").read_text())
+        return "equals the live member's" in note["detail"]
+
+    assert drills_compare_hashes()
+    replace_value(etcd, "n1", damage.right, damage.wrong)
+    assert "is suspect" in instance.run("save").stderr
+    assert drills_compare_hashes() == compared  # Of two members that disagree, both are suspect.
+
+
+def test_writes_and_compactions_accuse_nobody_and_hide_no_corruption(make_etcd, tmp_path):
+    etcd = make_etcd()
+
+    @contextlib.contextmanager
+    def busy():
+        def write():
+            with etcd.channel() as channel:
+                kv = rpc.KVStub(channel)
+                while not stop.is_set():
+                    for number in range(20):
+                        put = kv.Put(rpc.PutRequest(key=b"/busy/%d" % number, value=b"x"), timeout=30)
+                    kv.DeleteRange(rpc.DeleteRangeRequest(key=b"/busy/1", range_end=b"/busy/2"), timeout=30)
+                    kv.Compact(rpc.CompactionRequest(revision=put.header.revision), timeout=30)
+
+        stop = threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            writer = pool.submit(write)
+            try:
+                yield
+            finally:
+                stop.set()
+            writer.result()
+
+    def finished_round():
+        return instance.get(f"/v1/rounds/{instance.post().json()['id']}?wait=60").json()
+
+    with coordinator_on(etcd, tmp_path) as instance:
+        with busy():
+            rounds = [finished_round() for _ in range(8)]
+            wait_until(lambda: finished_round()["comparison"] == "agreed", "a comparison between compactions")
+        assert {round_["status"] for round_ in rounds} == {"ok"}
+        assert "disagreed" not in {round_["comparison"] for round_ in rounds}
+
+        # Idle and compacted at its newest revision, as after a restore.
+        newest = json.loads(etcd.etcdctl("put", "/last", "x", "--write-out=json"))["header"]["revision"]
+        etcd.etcdctl("compact", str(newest))
+        assert finished_round()["comparison_detail"] == f"n1, n2 and n3 agree at revision {newest}"
+
+        corrupt(etcd, "n2")
+        with busy():
+            wait_until(lambda: suspects(finished_round()) == {("n2", "local")}, "n2 to be outvoted")
+
+
+def test_a_large_database_is_compared_after_the_reply(make_etcd, tmp_path):
+    etcd = make_etcd()
+    write_megabytes(etcd, 34)
+    corrupt(etcd, "n2")
+    with coordinator_on(etcd, tmp_path) as instance:
+        etcd["n3"].freeze()  # So that the comparison takes seconds.
+        first = instance.post(body={"nodes": ["n2"]}).json()
+        assert (first["status"], first["comparison"]) == ("ok", "running")
+        later = instance.get(f"/v1/rounds/{first['id']}?wait=60").json()
+        assert (later["status"], later["comparison"]) == ("partial", "disagreed")
+        assert gauge(instance, "last_success_timestamp_seconds", node="n2", store="local") == 0
+        etcd["n3"].thaw()
+    with instance:
+        assert instance.get(f"/v1/rounds/{first['id']}").json() == later
+        assert "disagree about the data" in reasons(instance.get("/v1/status").json())
+    assert instance.run("save", "--node", "n2").returncode == 3
+    assert marked_on_disk(instance) == set(local_copies(instance))
+
+
+def test_a_note_that_s3_refuses_is_written_later_even_after_a_restart(make_etcd, minio, tmp_path):
+    etcd = make_etcd(size=1)
+    raise_alarm(etcd, "CORRUPT", "n1")
+    with FaultProxy(minio.url) as proxy:
+        instance = coordinator_on(etcd, tmp_path, s3_behind(proxy, minio))
+        refusal = proxy.answer(403, "AccessDenied", lambda request: NOTE in request.path)
+        assert instance.run("save").returncode == 3
+        with instance:
+            instance.post()
+            assert "not yet marked as such: 2" in reasons(instance.get("/v1/status").json())
+            refusal.release()
+            wait_until(lambda: marked_in_s3(instance, minio) == set(local_copies(instance)), "both notes", 60)
+
+
+def test_a_late_upload_of_a_suspect_copy_is_marked_and_is_no_success(make_etcd, minio, tmp_path):
+    etcd = make_etcd(size=1)
+    raise_alarm(etcd, "CORRUPT", "n1")
+    with FaultProxy(minio.url) as proxy, coordinator_on(etcd, tmp_path, s3_behind(proxy, minio)) as instance:
+        refusal = proxy.answer(403, "AccessDenied", is_put)
+        name = name_of(instance.post().json(), "n1")
+        refusal.release()
+        wait_until(lambda: instance.log.count("snapshot is suspect") == 2, "the late upload", 60)
+        assert marked_in_s3(instance, minio) == {name}
+        assert gauge(instance, "last_success_timestamp_seconds", node="n1", store="s3") == 0
+
+
+def test_with_scope_node_the_peers_exchange_hashes(make_etcd, tmp_path):
+    etcd = make_etcd()
+    corrupt(etcd, "n2")
+    port = etcd.subnet.port()
+    with contextlib.ExitStack() as stack:
+        n1, n2, n3 = trio = [
+            coordinator_on(
+                etcd,
+                tmp_path / member.node,
+                scope="node",
+                node_name=member.node,
+                etcd_endpoints=member.client_url,
+                api_listen=f"{member.host}:{port}",
+                api_token="shared-token-of-the-nodes",
+            )
+            for member in etcd.members
+        ]
+        for instance in trio:
+            stack.enter_context(instance)
+        round_ = n1.post().json()
+        assert (round_["status"], suspects(round_)) == ("partial", {("n2", "local")})
+        assert [marked_on_disk(instance) for instance in trio] == [set(), {name_of(round_, "n2")}, set()]
+        assert "the member on n2 disagrees" in reasons(n3.get("/v1/status").json())
+        assert checked(n3)[1]["comparison"]["status"] == "failed"
+        assert n2.get("/v1/member/hash?revision=-1").status == 400
+        assert n2.get("/v1/member/hash?revision=1000000").json()["result"] == "behind"
+
+        etcd["n3"].kill()
+        assert "member on n3 does not answer now" in reasons(n1.get("/v1/status").json())
+
+
+def test_the_quota_warns_from_80_percent_and_nospace_is_named(make_etcd, tmp_path):
+    quota = 16 << 20
+    etcd = make_etcd(size=1, extra_args=[f"--quota-backend-bytes={quota}"])
+    with coordinator_on(etcd, tmp_path) as instance:
+        write_megabytes(etcd, 8)
+        assert instance.post().status == 201
+        assert "quota" not in reasons(instance.get("/v1/status").json(), "note")
+        assert gauge(instance, "etcd_quota_bytes", node="n1") == quota
+
+        def warned():
+            if gauge(instance, "etcd_database_bytes", node="n1") < 0.8 * quota:
+                etcd.etcdctl("put", "/filler", input="x" * (1 << 18))
+            instance.post()  # A snapshot makes etcd commit, and so count, what was written.
+            return f"of etcd's quota of {quota} bytes." in reasons(instance.get("/v1/status").json(), "note")
+
+        write_megabytes(etcd, 4)
+        wait_until(warned, "the warning")
+        assert instance.get("/v1/status").json()["verdict"] == "protected"
+        findings = checked(instance)[1]
+        assert (findings["quota"]["status"], findings["alarms"]["status"]) == ("warning", "ok")
+
+        with pytest.raises(RigError, match="space exceeded"):
+            for _ in range(200):
+                etcd.etcdctl("put", "/filler", input="x" * (1 << 18))
+        assert instance.post().json()["status"] == "ok"  # The data is whole.
+        status = instance.get("/v1/status").json()
+        assert status["verdict"] == "at-risk"
+        assert "NOSPACE" in reasons(status)
+        assert f"etcdctl --endpoints={etcd['n1'].client_url} alarm disarm" in reasons(status)
+        code, findings = checked(instance)
+        assert (code, "NOSPACE" in findings["alarms"]["detail"]) == (1, True)
+        assert gauge(instance, "etcd_alarm", alarm="NOSPACE") == 1
+
+
+def test_the_status_says_when_members_are_frozen(etcd, tmp_path):
+    with coordinator_on(etcd, tmp_path) as instance:
+        assert instance.post().status == 201
+        assert instance.get("/v1/status").json()["verdict"] == "protected"
+        for node, expected in [
+            ("n3", "member on n3 does not answer now"),
+            ("n2", "no quorum on n1"),
+            ("n1", "No etcd member answers now"),
+        ]:
+            etcd[node].freeze()
+            status = instance.get("/v1/status").json()
+            assert (status["verdict"], expected in reasons(status)) == ("at-risk", True), status["reasons"]
+        assert 'coordinator_etcd_member_up{node="n1"} 0' in instance.get("/metrics").text

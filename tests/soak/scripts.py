@@ -1,0 +1,87 @@
+"""Short runs with no random faults. Each does only what it takes to bring one kind of bug to light."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tests.soak import incidents
+from tests.soak.world import RETENTION, Setup
+
+
+@dataclass(frozen=True)
+class Script:
+    play: Callable
+    settings: dict = field(default_factory=dict)
+    tick_seconds: int = 4
+
+    @property
+    def setup(self):
+        """A small database and quick ticks. No drills, since the round that passed one is kept longer."""
+        return Setup(self.tick_seconds, 0.5, {"drill-schedule-cron": "off", **self.settings})
+
+
+def _ticks(soak):
+    soak.calm.wait_for_ticks(3 * RETENTION, time.time())
+
+
+def _s3_outage(soak):
+    world = soak.world
+    soak.calm.wait_for_ticks(1, 0)
+    with soak.history.fault("S3 answers 403", "s3"):
+        world.s3.answer(403, "AccessDenied")
+        soak.users.save(world.survivor)
+        world.s3.clear()
+    soak.calm.wait_for_uploads(40)
+
+
+def _journal_turned_on(soak):
+    """As between two weekly ticks: the journal's first base is the only new round."""
+    _fill_retention(soak, {"journal": True})
+    soak.calm.wait_for_journal()
+    _apply_retention(soak)
+
+
+def _wipe(soak):
+    soak.calm.wait_for_ticks(RETENTION, 0)
+    incidents.wipe(soak)
+
+
+def _lying_read(soak):
+    _fill_retention(soak, {})
+    incidents.lying_read(soak)
+    _apply_retention(soak)
+
+
+def _incidents(soak):
+    soak.calm.prove_key()
+    for incident in incidents.INCIDENTS:
+        if not soak.abort.is_set():
+            incident(soak)
+            soak.calm.check()
+
+
+def _fill_retention(soak, settings):
+    """Waits for as many rounds as are kept, then restarts the instances with their schedule off."""
+    soak.calm.wait_for_ticks(RETENTION + 1, 0)
+    instances = soak.world.instances.values()
+    soak.calm.stop_instances()
+    for instance in instances:
+        instance.settings |= {"etcd-snapshot-schedule-cron": "off", **settings}
+        instance.start(wait=False)
+    for instance in instances:
+        instance.wait_ready()
+
+
+def _apply_retention(soak):
+    soak.users.prune(soak.world.instances[soak.world.survivor], "scheduled", {"scheduled": True})
+    soak.shelves.look()
+
+
+SCRIPTS = {
+    "ticks": Script(_ticks),
+    "s3-outage": Script(_s3_outage),
+    "journal-turned-on": Script(_journal_turned_on, {"journal": False}),
+    "wipe": Script(_wipe),
+    "lying-read": Script(_lying_read, {"journal": False}),
+    "incidents": Script(_incidents, tick_seconds=8),
+}

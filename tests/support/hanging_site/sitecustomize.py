@@ -1,0 +1,77 @@
+"""Python loads this at start in a process that has the variables of `tests.support.hanging.Mount`."""
+
+import builtins
+import fcntl
+import io
+import json
+import os
+import time
+
+DIRECTORY = os.environ["HANGING_DIRECTORY"] + "/"
+SWITCH = os.environ["HANGING_CONTROL"] + "/fault.json"
+WAITERS = os.environ["HANGING_CONTROL"] + "/waiters"
+OS_CALLS = """access chmod close fdatasync fstat fsync ftruncate link listdir lstat mkdir open
+    posix_fadvise pread pwrite read rename replace rmdir scandir stat statvfs
+    fstatvfs unlink remove utime write"""
+real_open, real_access = io.open, os.access
+
+
+def current_fault():
+    try:
+        with real_open(SWITCH) as file:
+            return json.load(file)
+    except FileNotFoundError:
+        return None
+
+
+def is_inside(target):
+    try:
+        if hasattr(target, "fileno"):
+            target = target.fileno()
+        path = os.readlink(f"/proc/self/fd/{target}") if isinstance(target, int) else os.fsdecode(target)
+    except (OSError, TypeError, ValueError):
+        return False
+    if path.startswith("/proc/self/fd/") and (number := path.split("/")[4]).isdecimal():
+        return is_inside(int(number))
+    return (path + "/").startswith(DIRECTORY)
+
+
+def hold_up(name, args):
+    fault = current_fault()
+    if fault is None or name not in (fault["only"] or [name]):
+        return
+    if fault.get("at") not in (None, name) and not real_access(WAITERS, os.F_OK):
+        return
+    if not any(fault.get("naming", "") in str(argument) for argument in args):
+        return
+    with real_open(WAITERS, "a") as file:
+        file.write(name + "\n")
+    if fault.get("crash"):
+        raise RuntimeError("a planted bug")
+    if "delay" in fault:
+        time.sleep(fault["delay"])
+        return
+    while current_fault() == fault:
+        time.sleep(0.05)
+
+
+class Hanging:
+    """An object and not a function, so that it does not turn into a method when a class stores it."""
+
+    def __init__(self, name, call):
+        self.__name__, self._call = name, call
+
+    def __call__(self, *args, **options):
+        if args and real_access(SWITCH, os.F_OK) and is_inside(args[0]):
+            hold_up(self.__name__, args)
+        return self._call(*args, **options)
+
+
+for _name in OS_CALLS.split():
+    _real = getattr(os, _name)
+    setattr(os, _name, Hanging(_name, _real))
+    for _supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if _real in _supported:
+            _supported.add(getattr(os, _name))
+fcntl.flock = Hanging("flock", fcntl.flock)
+builtins.open = io.open = Hanging("open", real_open)

@@ -1,0 +1,36 @@
+"""Running the coordinator under real resource limits, and reading what it uses."""
+
+import os
+import sys
+from pathlib import Path
+
+from tests.support.samples import samples
+
+_LIMITED = """
+import os, resource, sys
+for item in sys.argv[1].split():
+    name, value = item.split("=")
+    resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (int(value), int(value)))
+os.execvp(sys.argv[2], sys.argv[2:])
+"""
+
+
+def limited(command, **limits):
+    """The command under limits such as `NOFILE=1024`."""
+    text = " ".join(f"{name}={value}" for name, value in limits.items())
+    return [sys.executable, "-I", "-S", "-c", _LIMITED, text, *command]
+
+
+def open_files(pid):
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def peak_memory(pid):
+    """The highest resident size so far, in MiB."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM:")) / 1024
+
+
+def metric(text, name, **labels):
+    """The sum of the samples with that name and those labels."""
+    return sum(sample.value for sample in samples(text, name) if labels.items() <= sample.labels.items())
