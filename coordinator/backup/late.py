@@ -30,6 +30,7 @@ from coordinator.stores.base import Store, copies_of
 from coordinator.stores.disks import DiskHungError
 from coordinator.stores.local import LocalStore
 from coordinator.stores.naming import checked_time
+from coordinator.stores.noted import with_suspicion
 
 log = structlog.get_logger()
 
@@ -295,7 +296,7 @@ class LateWork:
 
     async def _report(self, copy: Copy, source: Copy, seconds: float) -> None:
         """The upload of a suspect copy must not count as a success."""
-        suspicion = await self._local.notes.get(Suspicion, label_of(source.name))
+        suspicion = (await with_suspicion(self._local, source)).suspicion
         self._outcomes.report(replace(copy, suspicion=suspicion), seconds, [])
 
     async def _pass_notes_on(self, source: Copy, s3: Store, name: str) -> None:

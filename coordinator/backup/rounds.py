@@ -37,6 +37,7 @@ class RoundState:
 
     roster: Roster | None = None
     own_copies: list[CopyResult] = field(default_factory=list)  # Without those of the peers.
+    doubts: dict[str, str] = field(default_factory=dict)  # By node, as the sidecars of those copies say.
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # Set at each outcome, and at the end.
     stored_locally: asyncio.Event = field(default_factory=asyncio.Event)  # Each local copy is made or failed.
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -52,9 +53,11 @@ class RoundRunner:
         ask_peer: AskPeer,
         token_hash: Callable[[], Awaitable[str]],
         refresh_settings: Callable[[Round], Awaitable[None]] = lambda _: asyncio.sleep(0),
+        known_suspects: Callable[[Roster], Awaitable[Mapping[str, str]]] = lambda _: asyncio.sleep(0, {}),
     ) -> None:
         self.streams = 0  # Saves that have not yet made their local copy.
         self._refresh_settings = refresh_settings
+        self._known_suspects = known_suspects
         self._scheduled_uploads: Counter[int] = Counter()
         self._rosters = rosters
         self._saver = saver
@@ -79,6 +82,7 @@ class RoundRunner:
             self._rosters.current(), self._token_hash(), self._refresh_settings(round_)
         )
         state.roster = roster
+        suspects = await self._known_suspects(roster)
         members = self._admit(roster, request, scheduled=round_.trigger != "on-demand")
         on_admitted()
         origin = Origin(
@@ -98,6 +102,9 @@ class RoundRunner:
             result = self._outcomes.report(outcome, time.monotonic() - started, receipts, compared=compared)
             round_.snapshots.append(result)
             state.own_copies.append(result)
+            stamped = (outcome if isinstance(outcome, Copy) else outcome.copy).origin
+            if stamped and stamped.doubt:
+                state.doubts[result.node] = stamped.doubt
             if result.store == "local":
                 streaming.discard(result.node)
             if not streaming:
@@ -107,7 +114,8 @@ class RoundRunner:
         def save_of(node: str) -> Save:
             progress = Progress(node=node, uploaded=0 if "s3" in self._saver.stores else None)
             round_.progress.append(progress)
-            return Save(Stamp(replace(origin, node=node), roster.facts.extra_metadata), progress, on_outcome)
+            own = replace(origin, node=node, doubt=suspects.get(node, ""))
+            return Save(Stamp(own, roster.facts.extra_metadata), progress, on_outcome)
 
         async def delegate(save: Save, member: Member) -> None:
             part = SaveRequest(name=request.name, nodes=[save.progress.node], round=round_.id, fan_out=False)

@@ -37,6 +37,7 @@ from coordinator.stores.spool import Spool
 log = structlog.get_logger()
 
 _RESCUE_HINT = "without quorum, 'coordinator rescue' makes a snapshot from a stopped member's data"
+_ALARM_DOUBT = "etcd's CORRUPT alarm was raised, and no comparison has cleared its member"
 
 
 @dataclass
@@ -244,6 +245,7 @@ def _stamped(stamp: Stamp, source: Source) -> Stamp:
         revision_at_least=source.revision,
         quorum=source.quorum,
         database_size=source.size,
+        doubt=stamp.origin.doubt or (_ALARM_DOUBT if source.corrupt_alarm else ""),
     )
     return replace(stamp, origin=origin)
 

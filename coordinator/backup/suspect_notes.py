@@ -1,4 +1,4 @@
-"""Writes the notes that mark copies as suspect, and retries those that a store did not take."""
+"""Writes the notes that mark copies as suspect or clear them, and retries those that a store did not take."""
 
 import asyncio
 import contextlib
@@ -70,12 +70,12 @@ class SuspectNotes:
             Reason(
                 level="problem",
                 text=f"Suspect copies in the {store} store that are not yet marked as such: {len(notes)}. "
-                f"The newest is {next(reversed(notes))}.",
+                f"The newest is {notes[-1]}.",
                 remedy="Do not restore them. They are marked when the store takes writes, "
                 "at the latest by the next 'coordinator save'.",
             )
-            for store, notes in self._unwritten.items()
-            if notes
+            for store, queued in self._unwritten.items()
+            if (notes := [label for label, note in queued.items() if not note.cleared])
         ]
 
     async def close(self) -> None:
@@ -90,8 +90,9 @@ class SuspectNotes:
                 async with asyncio.timeout(_WRITE_SECONDS):
                     await self._stores[store].notes.put(label, note)
             except (CoordinatorError, TimeoutError) as error:
+                mark = "cleared" if note.cleared else "suspect"
                 raise TransientError(
-                    f"cannot mark {label} as suspect in the {store} store: {describe(error)}"
+                    f"cannot mark {label} as {mark} in the {store} store: {describe(error)}"
                 ) from None
             notes.pop(label, None)
         await self._persist()

@@ -13,6 +13,7 @@ from aetcd import rpc
 from coordinator.config.settings import Settings
 from coordinator.etcd.channels import Credentials, explain
 from coordinator.etcd.identity import read_uid
+from coordinator.etcd.limits import alarms_in
 from coordinator.etcd.members import THIS_HOST, Member, Membership
 from coordinator.model.errors import CoordinatorError, TransientError
 from coordinator.model.moments import to_milliseconds
@@ -50,6 +51,7 @@ class Source:
     # The read that gave the revision began and ended at these Unix times, in milliseconds.
     read_began: int = 0
     read_ended: int = 0
+    corrupt_alarm: bool = False  # Whether that alarm is raised, for any member.
 
 
 class EtcdCluster:
@@ -185,6 +187,7 @@ class EtcdCluster:
             uid=uid,
             read_began=began,
             read_ended=ended,
+            corrupt_alarm=any(alarm.kind == "CORRUPT" for alarm in alarms_in(status)),
         )
 
 

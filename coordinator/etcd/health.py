@@ -8,15 +8,14 @@ from typing import Any
 import aiohttp
 import grpc
 from aetcd import rpc
-from google.protobuf import text_format
 
 from coordinator.config.settings import Settings
 from coordinator.etcd.channels import explain
 from coordinator.etcd.cluster import EtcdCluster, UnreachableError, linearizable_read
-from coordinator.etcd.limits import alarm_name, configured_quota, reported_quota
+from coordinator.etcd.limits import alarms_in, configured_quota, reported_quota
 from coordinator.etcd.members import Member, Membership
 from coordinator.model.errors import CoordinatorError
-from coordinator.model.members import Alarm, MemberHash, MemberState
+from coordinator.model.members import MemberHash, MemberState
 from coordinator.runtime.tasks import task_group
 
 _HASH_SECONDS = 10.0
@@ -59,7 +58,7 @@ class MemberHealth:
             size=status.dbSize,
             quota=self._quotas.get(member.id, configured_quota(self._settings.etcd_arg)),
             quota_assumed=member.id not in self._quotas,
-            alarms=_alarms_in(status),
+            alarms=alarms_in(status),
         )
 
     async def hash(self, state: MemberState, revision: int) -> MemberHash:
@@ -142,16 +141,6 @@ async def _status_with_quorum(channel: Any, deadline: float) -> Any | None:
             return await _status(channel, deadline)
         await asyncio.sleep(min(_RETRY_PAUSE, _left(deadline)))
     return None
-
-
-def _alarms_in(status: Any) -> list[Alarm]:
-    """The status lists alarms in protobuf's text format. The Alarm call would need quorum and a log entry."""
-    alarms = []
-    for line in status.errors:
-        with contextlib.suppress(text_format.ParseError):  # Other errors are plain text.
-            if (alarm := text_format.Parse(line, rpc.AlarmMember())).alarm:
-                alarms.append(Alarm(kind=alarm_name(alarm.alarm), member=f"{alarm.memberID:x}"))
-    return alarms
 
 
 def _left(deadline: float) -> float:

@@ -1,10 +1,15 @@
-"""etcd's quota, and the names of its alarms."""
+"""etcd's quota and its alarms."""
 
 import contextlib
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import aiohttp
+from aetcd import rpc
+from google.protobuf import text_format
+
+from coordinator.model.members import Alarm
 
 DEFAULT_QUOTA = 2 << 30
 
@@ -15,6 +20,16 @@ _QUOTA_ARGUMENT = re.compile(r"-*quota-backend-bytes\s*=\s*['\"]?([-+]?[0-9]{1,1
 
 def alarm_name(number: int) -> str:
     return _ALARMS.get(number, str(number))
+
+
+def alarms_in(status: Any) -> list[Alarm]:
+    """The status lists alarms in protobuf's text format. The Alarm call would need quorum and a log entry."""
+    alarms = []
+    for line in status.errors:
+        with contextlib.suppress(text_format.ParseError):  # Other errors are plain text.
+            if (alarm := text_format.Parse(line, rpc.AlarmMember())).alarm:
+                alarms.append(Alarm(kind=alarm_name(alarm.alarm), member=f"{alarm.memberID:x}"))
+    return alarms
 
 
 async def reported_quota(connector: aiohttp.BaseConnector, url: str, seconds: float) -> int | None:

@@ -94,6 +94,7 @@ class Suspicion(Note):
     kind = "suspect"
     reason: str = "its member may hold corrupt data"  # A clause that can follow "because".
     round: str = ""  # The note applies only to a copy of this round, if one is named.
+    cleared: bool = False  # The opposite: the round's comparison has lifted the doubt in the copy's sidecar.
 
 
 class Deletion(Note):

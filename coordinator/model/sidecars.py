@@ -34,6 +34,8 @@ class Origin:
     # The read that gave the revision began and ended at these Unix times, in milliseconds.
     read_began: int = 0
     read_ended: int = 0
+    # What was known against the member beforehand. The copy is suspect for it unless a note clears it.
+    doubt: str = ""
 
     @property
     def is_journal_base(self) -> bool:
@@ -58,6 +60,7 @@ class Origin:
             "cluster-uid-absent": "true" if self.uid_absent else "",
             "read-began": str(self.read_began or ""),
             "read-ended": str(self.read_ended or ""),
+            "doubt": self.doubt,
         }
         return {NAMESPACE + key: value for key, value in values.items() if value}
 
@@ -90,6 +93,7 @@ class Origin:
             uid_absent=value("cluster-uid-absent") == "true",
             read_began=number("read-began"),
             read_ended=number("read-ended"),
+            doubt=value("doubt"),
         )
 
 

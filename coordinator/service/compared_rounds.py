@@ -114,12 +114,13 @@ class ComparedRounds(Rounds):
             return Comparison(), {}
         try:
             async with self._interrupter.scope():
-                return await self.members.judge(state.roster)
+                return await self.members.judge(state.roster, state.doubts)
         except Exception as error:  # The saves must outlive a bug in the comparison.
             expected = isinstance(error, AbandonedError)
             log.warning("the members were not compared", error=describe(error), exc_info=not expected)
             left_out = dict.fromkeys(state.roster.members, describe(error))
-            return Comparison(left_out=left_out), await self.members.known_suspects(state.roster)
+            known = await self.members.known_suspects(state.roster)
+            return Comparison(left_out=left_out), state.doubts | known
 
     async def _mark(
         self, round_: Round, state: RoundState, copies: list[CopyResult], suspects: Mapping[str, str]
@@ -131,8 +132,10 @@ class ComparedRounds(Rounds):
             if reason and not copy.error:
                 copy.suspect = copy.suspect or reason
             # A failed upload gets its note too, since a late upload may have made the copy by now.
-            if reason and copy.name and (copy.store == "s3" or (own and not copy.error)):
-                self.notes.add(copy.store, copy.name, Suspicion(reason=reason, round=round_.id))
+            doubt = state.doubts.get(copy.node)
+            if (said := reason or doubt) and copy.name and (copy.store == "s3" or (own and not copy.error)):
+                note = Suspicion(reason=said, round=round_.id, cleared=not reason)
+                self.notes.add(copy.store, copy.name, note)
                 stores.add(copy.store)
             if own and not copy.error:
                 self._outcomes.confirm(copy)
@@ -146,7 +149,7 @@ class ComparedRounds(Rounds):
             async with self._interrupter.scope() if store == "s3" else contextlib.nullcontext():
                 await self.notes.flush(store)
         except (CoordinatorError, AbandonedError) as error:
-            log.error("a suspect copy is not marked yet; that will be retried", error=str(error))
+            log.error("the result of a comparison is not noted yet; that will be retried", error=str(error))
 
 
 def _has_copy(round_: Round) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from coordinator.backup.roster import Roster, Rosters
 from coordinator.config.settings import Settings
@@ -57,8 +57,11 @@ class MemberMonitor:
         self._refresh: asyncio.Task[None] | None = None
         self._saving: asyncio.Task[None] | None = None
 
-    async def judge(self, roster: Roster) -> tuple[Comparison, dict[str, str]]:
-        """Compare the members for a round. Also gives why each suspect node's copies are suspect."""
+    async def judge(self, roster: Roster, doubts: Mapping[str, str]) -> tuple[Comparison, dict[str, str]]:
+        """Compare the members for a round. Also gives why each suspect node's copies are suspect.
+
+        The `doubts` from the round's sidecars stand for the members that do not answer now.
+        """
         asked = time.monotonic()
         await self._record.load()
         survey = await self._surveyor.survey(roster, SURVEY_SECONDS)
@@ -70,10 +73,11 @@ class MemberMonitor:
             await self._record.save()
         self._observe(survey)
         self._metrics.count(comparison)
-        return comparison, suspects(survey, comparison, self._record.dissenting)
+        standing = {node: doubt for node, doubt in doubts.items() if node not in survey.answering}
+        return comparison, standing | suspects(survey, comparison, self._record.dissenting)
 
     async def known_suspects(self, roster: Roster) -> dict[str, str]:
-        """The suspects from earlier comparisons, for a round whose own comparison was cut short."""
+        """The suspects from earlier comparisons, which stand until a round's own comparison has ended."""
         await self._record.load()
         survey = Survey(ids={node: f"{member.id:x}" for node, member in roster.members.items()})
         return suspects(survey, Comparison(), dissents(survey, Comparison(), self._record.dissenting))

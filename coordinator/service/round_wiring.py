@@ -38,16 +38,17 @@ def build_rounds(
             async with asyncio.timeout(_TICK_REFRESH_SECONDS if round_.trigger == "scheduled" else None):
                 await coordinator.rotation.refresh()
 
-    runner = RoundRunner(
+    members = MemberMonitor(
+        settings, coordinator.etcd, coordinator.rosters, coordinator.metrics, lambda: runner.streams > 0
+    )
+    runner: RoundRunner = RoundRunner(
         coordinator.rosters,
         saver,
         outcomes,
         ask_peer=Peers(settings).save,
         token_hash=partial(_token_hash, settings),
         refresh_settings=refresh_settings,
-    )
-    members = MemberMonitor(
-        settings, coordinator.etcd, coordinator.rosters, coordinator.metrics, lambda: runner.streams > 0
+        known_suspects=members.known_suspects,
     )
     notes = SuspectNotes(coordinator.storage.stores, settings.state_directory)
     coordinator.status_sources += [members.reasons, notes.reasons]

@@ -63,11 +63,18 @@ async def with_suspicion(store: Store, copy: Copy) -> Copy:
 def _with_notes(
     copy: Copy, drill: Drill | None, suspicion: Suspicion | None, hold: Hold | None = None
 ) -> Copy:
-    """Attach the notes, but for those that are about other bytes or another round of that name."""
+    """Attach the notes, but for those that are about other bytes or another round of that name.
+
+    A doubt in the sidecar stands for a suspicion until the round's own note is there.
+    """
     if drill and not drill.is_about(copy.version):
         drill = None
     if suspicion and copy.origin and suspicion.round not in ("", copy.origin.round):
         suspicion = None
+    if suspicion and suspicion.cleared:
+        suspicion = None
+    elif not suspicion and copy.origin and copy.origin.doubt:
+        suspicion = Suspicion(reason=copy.origin.doubt, round=copy.origin.round)
     return replace(copy, drill=drill, hold=hold, suspicion=suspicion) if drill or hold or suspicion else copy
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -293,6 +294,70 @@ def test_a_note_that_s3_refuses_is_written_later_even_after_a_restart(make_etcd,
             assert "not yet marked as such: 2" in reasons(instance.get("/v1/status").json())
             refusal.release()
             wait_until(lambda: marked_in_s3(instance, minio) == set(local_copies(instance)), "both notes", 60)
+
+
+@pytest.mark.parametrize("known_from", ["an earlier round", "the alarm"])
+def test_a_copy_of_a_known_suspect_is_passed_over_before_its_note_is_there(
+    make_etcd, minio, tmp_path, known_from
+):
+    etcd = make_etcd()
+    damage = corrupt(etcd, "n2")
+    with FaultProxy(minio.url) as proxy:
+        s3 = s3_behind(proxy, minio)
+        instance = coordinator_on(etcd, tmp_path / "server", s3)
+        laptop = coordinator_on(etcd, tmp_path / "laptop", s3)
+
+        def save(node):
+            """Gives the round. Its copy is the newest, although names count whole seconds."""
+            wait_until(lambda: all(int(name[-10:]) < int(time.time()) for name in local_copies(instance)))
+            return json.loads(instance.run("save", "--node", node, "-o", "json").stdout)
+
+        def latest():
+            fetched = laptop.run("fetch", "latest", "--to", file := tmp_path / "latest.db")
+            assert fetched.returncode == 0, fetched.stderr
+            content = file.read_bytes()
+            file.unlink()
+            return content, fetched.stderr
+
+        assert save("n1")["status"] == "ok"  # Its comparison finds n2.
+        if known_from == "the alarm":
+            next(tmp_path.rglob("members.json")).unlink()
+            raise_alarm(etcd, "CORRUPT", "n2")
+        refusal = proxy.answer(403, "AccessDenied", lambda request: is_put(request) and NOTE in request.path)
+        unmarked = name_of(save("n2"), "n2")
+        assert refusal.hits
+        assert not marked_in_s3(instance, minio)
+        content, warnings = latest()
+        assert (damage.right in content, damage.wrong in content) == (True, False)
+        assert f"passing over {unmarked!r}, which is suspect because" in warnings
+
+        # The first copy after the repair starts in doubt too, and its own round clears it.
+        refusal.release()
+        clear_alarms(etcd)
+        damage.repair()
+        etcd.etcdctl("put", "/later", "written-after-the-repair")
+        assert save("n2")["status"] == "ok"
+        content, warnings = latest()
+        assert (b"written-after-the-repair" in content, "passing over" in warnings) == (True, False)
+
+
+def test_a_cleared_copy_is_cleared_in_s3_too_when_it_is_uploaded_late(make_etcd, minio, tmp_path):
+    etcd = make_etcd()
+    raise_alarm(etcd, "CORRUPT", "n2")
+    with FaultProxy(minio.url) as proxy:
+        s3 = s3_behind(proxy, minio)
+        with coordinator_on(etcd, tmp_path / "server", s3) as instance:
+            refusal = proxy.answer(403, "AccessDenied", is_put)
+            name = name_of(instance.post(body={"nodes": ["n1"]}).json(), "n1")
+            assert "not yet marked" not in reasons(instance.get("/v1/status").json())
+            refusal.release()
+            wait_until(
+                lambda: gauge(instance, "last_success_timestamp_seconds", node="n1", store="s3"),
+                "the late upload",
+                60,
+            )
+        verified = coordinator_on(etcd, tmp_path / "laptop", s3).run("verify", name, "--depth", "checksum")
+        assert (verified.returncode, "suspect" in verified.stderr) == (0, False), verified.stderr
 
 
 def test_a_late_upload_of_a_suspect_copy_is_marked_and_is_no_success(make_etcd, minio, tmp_path):
