@@ -30,7 +30,7 @@ from coordinator.stores.base import Store, copies_of
 from coordinator.stores.disks import DiskHungError
 from coordinator.stores.local import LocalStore
 from coordinator.stores.naming import checked_time
-from coordinator.stores.noted import with_suspicion
+from coordinator.stores.noted import with_known_suspicion, with_suspicion
 
 log = structlog.get_logger()
 
@@ -173,10 +173,12 @@ class LateWork:
 
     async def _has_arrived(self, intent: Intent, origin: Origin | None) -> bool:
         """Whether an earlier try got through although its answer did not."""
+        if not ((s3 := self._s3) and origin):
+            return False
         with contextlib.suppress(CoordinatorError):
-            sent = await self._s3.stat(intent.name_in("s3")) if self._s3 else None
-            if sent and sent.origin and origin and SnapshotId.of(origin).agrees_with(id_of(sent)):
-                self._outcomes.report(sent, 0, [])
+            sent = await s3.stat(intent.name_in("s3"))
+            if sent and sent.origin and SnapshotId.of(origin).agrees_with(id_of(sent)):
+                self._outcomes.report(await with_known_suspicion(s3, sent), 0, [])
                 return True
         return False
 

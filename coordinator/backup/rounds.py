@@ -38,6 +38,7 @@ class RoundState:
     roster: Roster | None = None
     own_copies: list[CopyResult] = field(default_factory=list)  # Without those of the peers.
     doubts: dict[str, str] = field(default_factory=dict)  # By node, as the sidecars of those copies say.
+    copies_in_doubt: dict[tuple[str, str], Copy] = field(default_factory=dict)  # By node and store.
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # Set at each outcome, and at the end.
     stored_locally: asyncio.Event = field(default_factory=asyncio.Event)  # Each local copy is made or failed.
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -105,6 +106,8 @@ class RoundRunner:
             stamped = (outcome if isinstance(outcome, Copy) else outcome.copy).origin
             if stamped and stamped.doubt:
                 state.doubts[result.node] = stamped.doubt
+                if isinstance(outcome, Copy):
+                    state.copies_in_doubt[result.node, result.store] = outcome
             if result.store == "local":
                 streaming.discard(result.node)
             if not streaming:

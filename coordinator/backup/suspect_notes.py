@@ -52,16 +52,21 @@ class SuspectNotes:
                 del notes[next(iter(notes))]
 
     async def flush(self, store: StoreKind) -> None:
-        """Write a store's queued notes, or raise. What is left is retried in the background."""
+        """Write a store's queued notes. What is left is retried in the background.
+
+        Raises only if a suspect copy stays unmarked. One that is not yet cleared displaces nothing.
+        """
         await self._load()
         if self._unwritten.get(store):
             await self._persist()
             try:
                 await self._write(store)
-            except CoordinatorError:
+            except CoordinatorError as error:
                 if self._retrying is None or self._retrying.done():
                     self._retrying = asyncio.create_task(self._retry())
-                raise
+                if not all(note.cleared for note in self._unwritten[store].values()):
+                    raise
+                log.warning("a good copy counts as suspect until its note is written", error=str(error))
 
     async def reasons(self) -> list[Reason]:
         """For the status."""
@@ -85,7 +90,8 @@ class SuspectNotes:
 
     async def _write(self, store: StoreKind) -> None:
         notes = self._unwritten[store]
-        for label, note in reversed(list(notes.items())):
+        newest_first = reversed(notes.items())
+        for label, note in sorted(newest_first, key=lambda item: item[1].cleared):
             try:
                 async with asyncio.timeout(_WRITE_SECONDS):
                     await self._stores[store].notes.put(label, note)

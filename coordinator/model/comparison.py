@@ -147,9 +147,11 @@ def _outvoted(node: str, survey: Survey, comparison: Comparison) -> Dissent:
 def _split(survey: Survey, comparison: Comparison) -> Dissent:
     nodes = comparison.compared
     ids = ", ".join(f"{node} is {survey.ids[node]}" for node in nodes)
+    endpoints = ",".join(survey.states[node].url for node in nodes)
     return Dissent(
         reason=f"the members on {listed(nodes)} disagree about the data at revision {comparison.revision} "
         f"with no majority, so {'neither' if len(nodes) == 2 else 'none'} is trusted over the other",
-        remedy="find out which is right with 'coordinator diff' on their copies, replace the other with "
-        f"'etcdctl member remove' ({ids}), then run 'coordinator save'",
+        remedy="first bring back any member that is down, since it may settle which is right; or else find "
+        "that out with 'coordinator diff' on their copies; replace the other with "
+        f"'etcdctl --endpoints={endpoints} member remove ID' ({ids}), then run 'coordinator save'",
     )

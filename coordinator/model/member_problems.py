@@ -73,8 +73,8 @@ def alarm_problems(survey: Survey) -> Iterator[Problem]:
         )
         yield Problem(
             f"etcd's CORRUPT alarm is raised and names {whom} copies are suspect",
-            f"find the corrupt member with '{_etcdctl(survey)} endpoint hashkv', replace it, "
-            f"and run '{_etcdctl(survey)} alarm disarm'",
+            f"replace the corrupt member if '{_etcdctl(survey)} endpoint hashkv' still shows one, "
+            f"run '{_etcdctl(survey)} alarm disarm', then run 'coordinator save'",
         )
     if named := survey.alarmed("NOSPACE"):
         yield Problem(

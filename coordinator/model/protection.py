@@ -14,7 +14,7 @@ START_SERVICE = "Start 'coordinator serve'. If it runs elsewhere, set api-url."
 _PLACES = {"local": "on disk", "s3": "in S3"}
 _FLAWS = {
     "damaged": ("is damaged", "Save now, and check that store's hardware."),
-    "suspect": ("is suspect", "Repair or replace that member, then save."),
+    "suspect": ("is suspect", "Fix any fault of etcd that 'coordinator check' still finds, then save."),
     "no-quorum": ("was saved without quorum, so it may be stale", "Repair etcd, then save."),
     "future": ("is dated in the future", "Fix the clock, then delete that copy."),
 }

@@ -136,7 +136,8 @@ def suspicion_of(source: Source, sources: Sequence[Source]) -> str:
 def warn_of_suspicion(source: Source, reason: str) -> None:
     if reason:
         log.warning(
-            f"THIS SNAPSHOT IS SUSPECT, because {reason}; prefer another member's snapshot of that round",
+            f"THIS SNAPSHOT IS SUSPECT, because {reason}; "
+            "prefer a snapshot that 'coordinator ls -o wide' shows without a warning",
             location=source.location,
         )
 

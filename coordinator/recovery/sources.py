@@ -24,7 +24,7 @@ from coordinator.stores.base import Store
 from coordinator.stores.disks import disk_at
 from coordinator.stores.history_notes import history_starts
 from coordinator.stores.local import LocalStore
-from coordinator.stores.noted import list_with_notes, with_suspicion
+from coordinator.stores.noted import list_with_notes, with_known_suspicion
 
 log = structlog.get_logger()
 
@@ -101,9 +101,7 @@ def no_copy_of(named: Named, where: str = "left") -> NotFoundError:
 
 
 async def _stored(copy: Copy, store: Store) -> Source:
-    with contextlib.suppress(CoordinatorError):  # A note that cannot be read must not stop a restore.
-        copy = await with_suspicion(store, copy)
-    return Source.of(copy, store)
+    return Source.of(await with_known_suspicion(store, copy), store)
 
 
 async def _latest(stores: Mapping[StoreKind, Store]) -> list[Source]:
@@ -128,10 +126,11 @@ async def _file(path: Path, local: Store | None) -> Source:
         return Source(location)
     if local and local.location(path.name) == location and (copy := await local.stat(path.name)):
         return await _stored(copy, local)
-    try:
-        return Source(location, await LocalStore(path.parent, "").stat(path.name))
-    except CoordinatorError:
-        return Source(location)
+    elsewhere = LocalStore(path.parent, "")
+    with contextlib.suppress(CoordinatorError):
+        if copy := await elsewhere.stat(path.name):
+            return Source(location, await with_known_suspicion(elsewhere, copy))
+    return Source(location)
 
 
 async def _read_file(path: Path) -> AsyncGenerator[bytes, None]:

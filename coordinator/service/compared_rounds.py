@@ -111,7 +111,7 @@ class ComparedRounds(Rounds):
 
     async def _compare(self, round_: Round, state: RoundState) -> tuple[Comparison, dict[str, str]]:
         if not (state.roster and _has_copy(round_)):
-            return Comparison(), {}
+            return Comparison(), state.doubts  # An upload that seemed to fail may have made a copy.
         try:
             async with self._interrupter.scope():
                 return await self.members.judge(state.roster, state.doubts)
@@ -143,6 +143,10 @@ class ComparedRounds(Rounds):
         self._end_local_part(round_)
         if "s3" in stores or any(copy.store == "s3" and not copy.error for copy in copies):
             await self._flush("s3")
+        for copy in copies:  # The record of a cleared copy may have been written before its note.
+            stored = state.copies_in_doubt.get((copy.node, copy.store))
+            if stored and not copy.suspect and self._outcomes.catalog:
+                self._outcomes.catalog.stored(stored)
 
     async def _flush(self, store: StoreKind) -> None:
         try:

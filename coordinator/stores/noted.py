@@ -7,6 +7,7 @@ from datetime import datetime
 
 from coordinator.model.copies import Copy
 from coordinator.model.drills import Drill
+from coordinator.model.errors import CoordinatorError
 from coordinator.model.names import StoreKind
 from coordinator.model.notes import Hold, Suspicion, label_of
 from coordinator.stores.base import Store
@@ -46,18 +47,29 @@ async def list_with_notes(store: Store, others: Iterable[Store] = ()) -> list[Co
 async def stat_with_drill(store: Store, name: str, just_stored: Copy | None = None) -> Copy | None:
     """One copy with the notes that its record shows: its drill and any suspicion.
 
-    A save's reply waits for its records, so the suspicion of a copy that was `just_stored` is not read.
-    One that is noted later reaches the record with the next reconcile.
+    A save's reply waits for its records, so the suspicion of a copy that was `just_stored` is read only
+    if its sidecar has a doubt. Otherwise one that is noted later reaches the record with the next reconcile.
     """
     if (copy := await store.stat(name)) is None:
         return None
     label = label_of(name)
-    suspicion = just_stored.suspicion if just_stored else await store.notes.get(Suspicion, label)
+    if just_stored and not (copy.origin and copy.origin.doubt):
+        suspicion = just_stored.suspicion
+    else:
+        suspicion = await store.notes.get(Suspicion, label)
     return _with_notes(copy, await store.notes.get(Drill, label), suspicion)
 
 
 async def with_suspicion(store: Store, copy: Copy) -> Copy:
     return _with_notes(copy, copy.drill, await store.notes.get(Suspicion, label_of(copy.name)), copy.hold)
+
+
+async def with_known_suspicion(store: Store, copy: Copy) -> Copy:
+    """For work that an unreadable note must not stop. The sidecar's doubt then stands."""
+    try:
+        return await with_suspicion(store, copy)
+    except CoordinatorError:
+        return _with_notes(copy, copy.drill, copy.suspicion, copy.hold)
 
 
 def _with_notes(

@@ -341,6 +341,71 @@ def test_a_copy_of_a_known_suspect_is_passed_over_before_its_note_is_there(
         assert (b"written-after-the-repair" in content, "passing over" in warnings) == (True, False)
 
 
+def test_a_round_that_compared_nothing_clears_no_copy(make_etcd, minio, tmp_path):
+    etcd = make_etcd(size=1)
+    raise_alarm(etcd, "CORRUPT", "n1")
+    with FaultProxy(minio.url) as proxy:
+        s3 = s3_behind(proxy, minio)
+        (blocked := tmp_path / "file").touch()
+        instance = coordinator_on(
+            etcd, tmp_path, s3, etcd_snapshot_dir=blocked / "snapshots", state_dir=tmp_path / "state"
+        )
+        # The upload arrives, but its answer is an error.
+        proxy.answer(403, "AccessDenied", lambda r: is_put(r) and ".metadata" not in r.path, response=True)
+        round_ = json.loads(instance.run("save", "-o", "json").stdout)
+        assert (round_["status"], round_["comparison"]) == ("failed", "not-compared")
+        laptop = coordinator_on(etcd, tmp_path / "laptop", s3)
+        verified = laptop.run("verify", "latest", "--depth", "checksum")
+        assert "SUSPECT, because" in verified.stderr
+
+
+def test_a_doubt_warns_on_a_disk_from_elsewhere_and_without_its_note(make_etcd, minio, tmp_path):
+    etcd = make_etcd(size=1)
+    raise_alarm(etcd, "CORRUPT", "n1")
+    with FaultProxy(minio.url) as proxy:
+        s3 = s3_behind(proxy, minio)
+        instance = coordinator_on(etcd, tmp_path / "server", s3)
+        name = name_of(json.loads(instance.run("save", "-o", "json").stdout), "n1")
+        proxy.answer(403, "AccessDenied", lambda request: NOTE in request.path)
+        laptop = coordinator_on(etcd, tmp_path / "laptop", s3)
+        for copy in (name, instance.settings["etcd-snapshot-dir"] / name):
+            assert "SUSPECT, because" in laptop.run("verify", copy, "--depth", "checksum").stderr
+
+
+def test_a_copy_that_is_not_yet_cleared_does_not_stop_pruning(make_etcd, minio, tmp_path):
+    etcd = make_etcd()
+    raise_alarm(etcd, "CORRUPT", "n2")
+    with FaultProxy(minio.url) as proxy:
+        instance = coordinator_on(etcd, tmp_path, s3_behind(proxy, minio))
+        refusal = proxy.answer(403, "AccessDenied", lambda request: is_put(request) and NOTE in request.path)
+        assert "counts as suspect until its note is written" in instance.run("save", "--node", "n1").stderr
+        hits = refusal.hits
+        pruned = instance.run("prune")
+        assert (pruned.returncode, refusal.hits > hits) == (0, True), pruned.stderr
+
+
+def test_the_record_of_a_cleared_copy_loses_its_mark(private_rig):
+    rig = private_rig
+    damage = corrupt(rig.etcd, "n2")
+    with rig.instance() as instance:
+        wait_until(lambda: suspects(instance.post().json()), "n2 to be outvoted")
+        damage.repair()
+
+        def cleared_copy():
+            round_ = instance.post(body={"nodes": ["n2"]}).json()
+            return round_["status"] == "ok" and name_of(round_, "n2")
+
+        name = wait_until(cleared_copy, "n2 to be cleared")
+        sidecar = rig.snapshot_dir("n1").parent / ".metadata" / name
+        assert "coordinator.doubt" in sidecar.read_text()
+
+        def marks():
+            records = [record for record in rig.kube.records() if record["spec"]["snapshotName"] == name]
+            return ["coordinator.etcd/suspect" in json.dumps(record) for record in records]
+
+        wait_until(lambda: marks() == [False, False], "both records to lose the mark")
+
+
 def test_a_cleared_copy_is_cleared_in_s3_too_when_it_is_uploaded_late(make_etcd, minio, tmp_path):
     etcd = make_etcd()
     raise_alarm(etcd, "CORRUPT", "n2")
