@@ -75,10 +75,13 @@ class Calm:
     def wait_for_journal(self):
         self._eventually("journal", self._journal_behind)
 
-    def wait_for_warning(self, node, although):
+    def wait_until_outvoted(self, corrupt):
+        """Each instance compares for itself, and on a busy machine a comparison may run out of time."""
+
         def findings():
-            if self._protection.ask(node)["verdict"] == "protected":
-                yield f"{node} says protected, although {although}"
+            for node in NODES:
+                if f"member on {corrupt} disagrees with those on" not in str(self._protection.ask(node)):
+                    yield f"{node} does not say that the member on {corrupt} is outvoted"
 
         self._eventually(10, findings)
 

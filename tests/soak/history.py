@@ -61,6 +61,7 @@ class History:
         self.prunes = []  # Episodes, whose target is a prefix or "former".
         self.era_starts = []  # When etcd's data was replaced. Each wipe and each restore begins an era.
         self.obstacles = []  # Episodes in which the target, a node or "all", must not say "protected".
+        self.unnoticed = []  # Episodes in which a member was corrupt, and some instance did not say so yet.
         self.records_deleted_by_hand = set()  # UIDs.
         self.failures_deleted_by_hand = set()  # Names. Such a record has no copy to bring it back.
         self._on_broken = on_broken

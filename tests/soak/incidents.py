@@ -5,8 +5,8 @@ import math
 import time
 
 from tests.soak.faults import hung, lie_once_per_object
-from tests.soak.history import CLUSTER
-from tests.soak.names import time_in
+from tests.soak.history import CLUSTER, Episode
+from tests.soak.names import SCHEDULED, time_in
 from tests.soak.vitals import metrics_of
 from tests.soak.world import NODES, RETENTION, RIGHT, WRONG
 from tests.support.corruption import replace_value
@@ -32,7 +32,7 @@ def wipe(soak, *, reinstall=False):
     """
     history, world = soak.history, soak.world
     soak.shelves.look()
-    last = soak.shelves.newest_good("s3")
+    last = soak.shelves.newest_good("s3", SCHEDULED)  # The users may delete the others.
     with _cluster_stopped(soak, "cluster reinstalled" if reinstall else "cluster wiped"):
         _begin_era(soak)
         if reinstall:
@@ -86,14 +86,17 @@ def _begin_era(soak, snapshot=None, writes=0):
 
 
 def corrupt_member(soak):
-    """One member serves a wrong value for two rounds, and is then repaired."""
+    """One member serves a wrong value for two rounds or more, and is then repaired."""
     history, etcd, node = soak.history, soak.world.rig.etcd, soak.rng.choice(NODES)
     history.say(f"member corrupt (member {node})")
     with history.fault("member corrupt", f"member {node}"):
+        history.unnoticed.append(unnoticed := Episode("member corrupt", node))
         replace_value(etcd, node, RIGHT, WRONG)
-        soak.calm.wait_for_ticks(2, time.time())
-        soak.calm.wait_for_warning(node, "its member is corrupt")
+        soak.calm.wait_for_ticks(1, time.time())
+        soak.calm.wait_until_outvoted(node)
+        unnoticed.end = time.time()
         with history.obstacle("its member was corrupt", node):
+            soak.calm.wait_for_ticks(1, unnoticed.end)
             soak.protection.ask_by_command(node)
             soak.users.save(node)
             soak.restores.judge_latest()

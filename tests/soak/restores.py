@@ -35,9 +35,9 @@ def _contents(file):
 
 
 class Restores:
-    def __init__(self, world, history, traffic, shelves, scratch, seed):
+    def __init__(self, world, history, traffic, shelves, chores, scratch, seed):
         self._world, self._history, self._traffic, self._shelves = world, history, traffic, shelves
-        self._scratch, self._rng = scratch, random.Random(seed)
+        self._chores, self._scratch, self._rng = chores, scratch, random.Random(seed)
 
     def follow(self, stop, abort):
         """Until it is stopped and nothing waits. After an abort, what waits is thrown away."""
@@ -97,11 +97,12 @@ class Restores:
 
         Returns the file that it wrote and the number of writes in it, or None.
         """
-        self._shelves.look()
-        newest = self._shelves.newest_good("s3")
-        if not self._history.require(newest, 10, "S3 has no good copy of the present history"):
-            return None
-        return self.judge_restore("latest", time_in(newest))
+        with self._chores:  # Or a user might delete the newest copy meanwhile.
+            self._shelves.look()
+            newest = self._shelves.newest_good("s3")
+            if not self._history.require(newest, 10, "S3 has no good copy of the present history"):
+                return None
+            return self.judge_restore("latest", time_in(newest))
 
     def judge_restore(self, snapshot, since):
         """The laptop's `restore` must give sound data, from a copy no older than `since`."""

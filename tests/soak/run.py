@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 from collections import Counter
+from functools import partial
 
 from tests.soak.bugs import BUGS
 from tests.soak.calm import Calm
@@ -54,7 +55,7 @@ class Soak:
         self.metadata = Metadata(world.rig, history)
         self.users = Users(world, history, self.shelves, seed)
         self.protection = Protection(world, history, self.shelves)
-        self.restores = Restores(world, history, self.traffic, self.shelves, scratch, seed)
+        self.restores = Restores(world, history, self.traffic, self.shelves, self.users.chores, scratch, seed)
         self.calm = Calm(
             world, history, self.traffic, self.shelves, self.records, self.users, self.protection, self.abort
         )
@@ -79,7 +80,7 @@ class Soak:
     def at_random(self, seconds):
         """No storm reaches past `seconds`. Then come the incidents that were not met, and the last checks."""
         users = (self.users.keep_house, *map(self.users.saver, range(2)))
-        with _running(self.history, self.vitals.watch, self.records.watch, *users):
+        with _running(self.history, partial(self.vitals.watch, seconds), self.records.watch, *users):
             self.calm.prove_key()
             self._check_in_calm()
             for step in self._steps(time.monotonic() + seconds):
@@ -165,6 +166,6 @@ def summary(history, vitals):
         lines += ["The instance that was never killed, in each quarter of the run:"]
         lines += [f"{''.join(f'{v:7.0f}' for v in values)}  {name}" for name, values in quarters.items()]
     else:
-        lines += [f"Growth is not judged in a run of less than {LEAST_MINUTES} minutes."]
+        lines += [f"Growth is not judged with less than {LEAST_MINUTES} minutes of faults."]
     lines += [f"BROKEN {promise} ({PROMISES[promise]}): {finding}" for promise, finding in history.broken]
     return "\n".join(lines if history.broken else [*lines, "No promise was broken."])

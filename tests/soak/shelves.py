@@ -11,6 +11,7 @@ import subprocess
 import threading
 import time
 import zipfile
+from dataclasses import replace
 
 from botocore.exceptions import ClientError
 
@@ -74,10 +75,10 @@ class Shelves:
             }
         )
 
-    def newest_good(self, shelf):
+    def newest_good(self, shelf, prefix=""):
         """The name of the newest good copy of the present era, or None."""
         good = [n for n, seen in self.present[shelf].items() if seen.good and seen.era == self._history.era]
-        return max(good, key=time_in, default=None)
+        return max((name for name in good if name.startswith(prefix)), key=time_in, default=None)
 
     def was_removed(self, shelf, name):
         return (shelf, name) in self._gone
@@ -163,7 +164,17 @@ class Shelves:
         own = own or Seen(era=era, is_base=prefix_in(name) == SCHEDULED)
         # What was deleted on request may have counted a moment before.
         deleted = {n: seen for n in list(history.to_delete) if (seen := self._seen.get((shelf, n)))}
-        return is_displaced(name, own, deleted | self.present[shelf], self._tick_seconds)
+        others = {n: self._as_counted(shelf, n, seen) for n, seen in (deleted | self.present[shelf]).items()}
+        return is_displaced(name, own, others, self._tick_seconds)
+
+    def _as_counted(self, shelf, name, seen):
+        """A corrupt copy from before the disagreement was found may stay unmarked, and then counts."""
+        if not seen.corrupt:
+            return seen
+        early = any(e.start - _NAME_SLACK <= time_in(name) <= e.end for e in list(self._history.unnoticed))
+        if early and not self._read(shelf, f"coordinator.suspect.{name}", sidecar=True):
+            return replace(seen, corrupt=False)
+        return seen
 
     def _examine(self, shelf, name, identity, size):
         """None if it has just been removed."""

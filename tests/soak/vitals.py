@@ -24,7 +24,10 @@ class Vitals:
         self._instance = instance
         self._samples = []
 
-    def watch(self, stop):
+    def watch(self, fault_seconds, stop):
+        """A short run is not watched, however long it takes: its quarters hold different kinds of work."""
+        if fault_seconds < LEAST_MINUTES * 60:
+            return
         process = Path(f"/proc/{self._instance.pid}")
         while not stop.wait(_PAUSE_SECONDS):
             with contextlib.suppress(*OUTAGES):
@@ -40,7 +43,7 @@ class Vitals:
     def quarters(self):
         """The 10th percentile of each quarter: work comes and goes, but a leak raises the floor."""
         size = len(self._samples)
-        if size * _PAUSE_SECONDS < LEAST_MINUTES * 60:
+        if size * _PAUSE_SECONDS < LEAST_MINUTES * 60:  # It was short, or it ended early.
             return {}
         parts = [self._samples[n * size // 4 : (n + 1) * size // 4] for n in range(4)]
         return {
