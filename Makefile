@@ -5,20 +5,21 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 # In an environment of its own, since nothing else needs it.
 HADOLINT := $(VENV)/hadolint/bin/hadolint
-ETCD_35 := $(abspath $(VENV))/etcd-3.5/usr/bin
+ETCD_VERSIONS := 3.5 3.6 3.7
+ETCD_TESTS := $(addprefix test-etcd-,$(ETCD_VERSIONS))
 PROMTOOL := $(abspath $(VENV))/promtool/usr/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 UV := $(or $(shell command -v uv),$(BIN)/uv)
 
-.PHONY: help demo servers test test-endurance test-browser test-alerts test-etcd-3.5 test-released soak bench lint lint-containers lock docs
+.PHONY: help demo servers etcd-builds test test-endurance test-browser test-alerts $(ETCD_TESTS) test-released soak bench lint lint-containers lock docs
 
 help:
 	@echo "make demo             real servers and a short tour (ARGS: --once, --scope node)"
 	@echo "make test             the tests (ARGS goes to pytest)"
-	@echo "make test-endurance   the long ones: many rounds, a kill at every step, the demo, compose"
+	@echo "make test-endurance   the long ones: many rounds, a kill at every step, the demo, compose (needs Go)"
 	@echo "make test-browser     the status page in Chromium, which must be on PATH"
 	@echo "make test-alerts      the alert rules in Debian's promtool (needs apt)"
-	@echo "make test-etcd-3.5    the etcd-facing tests on Debian's etcd 3.5 (needs apt)"
+	@echo "make test-etcd-3.5    the etcd-facing tests on etcd 3.5; likewise -3.6 and -3.7 (needs Go)"
 	@echo "make test-released    the present code against the released commit (needs the git history)"
 	@echo "make soak             30 minutes of random faults (ARGS: --minutes, --seed, --bug, --script)"
 	@echo "make bench            benchmarks"
@@ -36,10 +37,14 @@ servers: $(READY)
 	$(BIN)/python -m compileall -q coordinator
 	$(BIN)/python -c 'from coordinator.rig import binaries; binaries.fetch(tools=True)'
 
+etcd-builds: $(READY)
+	$(BIN)/python -m coordinator.rig.etcd_builds $(ETCD_VERSIONS)
+
 test: servers
 	$(PYTEST) -m 'not endurance and not browser and not promtool and not released' $(ARGS)
 
-test-endurance: servers
+# Some of these move data between versions of etcd.
+test-endurance: servers etcd-builds
 	$(PYTEST) -m endurance $(ARGS)
 
 test-browser: servers
@@ -49,12 +54,9 @@ test-browser: servers
 test-released: servers
 	$(PYTEST) --dist=loadfile -m released tests/released $(ARGS)
 
-test-etcd-3.5: servers $(ETCD_35)/etcdutl
-	COORDINATOR_RIG_BIN=$(ETCD_35) $(PYTEST) -m etcd_versions $(ARGS)
-
-$(ETCD_35)/etcdutl:
-	.ci/fetch-debian $(VENV)/etcd-3.5 etcd-server etcd-client
-	$(ETCD_35)/etcd --version | grep 'etcd Version: 3\.5\.'
+$(ETCD_TESTS): test-etcd-%: servers
+	programs=$$($(BIN)/python -m coordinator.rig.etcd_builds $*) \
+		&& COORDINATOR_RIG_BIN=$$programs $(PYTEST) -m etcd_versions $(ARGS)
 
 test-alerts: servers $(PROMTOOL)/promtool
 	COORDINATOR_RIG_BIN=$(PROMTOOL) $(BIN)/python -m pytest -m promtool $(ARGS)

@@ -7,7 +7,7 @@ import os
 import platform
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from coordinator.model.errors import CoordinatorError, UsageError, describe
@@ -65,29 +65,38 @@ def installed(packages: Sequence[str] = PACKAGES) -> Path:
     """The bin directory of these packages. Of several processes, one installs and the rest wait."""
     digest = hashlib.sha256(repr((platform.machine(), *packages)).encode()).hexdigest()[:12]
     prefix = cache_directory() / f"env-{digest}"
-    complete = prefix / ".complete"
+    fill_once(prefix, "install.lock", lambda: _install_in_child(prefix, packages))
+    return prefix / "bin"
+
+
+def fill_once(directory: Path, lock_name: str, fill: Callable[[], None]) -> None:
+    """Call `fill` under the named lock, unless an earlier call has completed this directory of the cache."""
+    complete = directory / ".complete"
     if not complete.exists():
-        prefix.parent.mkdir(parents=True, exist_ok=True)
-        with (prefix.parent / "install.lock").open("w") as lock:
+        directory.parent.mkdir(parents=True, exist_ok=True)
+        with (directory.parent / lock_name).open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not complete.exists():
-                _install_in_child(prefix, packages)
+                fill()
                 complete.touch()
-    return prefix / "bin"
+
+
+def download_environment() -> dict[str, str]:
+    """This process's environment, with the variables that are meant for downloads alone."""
+    return os.environ | {
+        name.removeprefix(DOWNLOAD_PREFIX): value
+        for name, value in os.environ.items()
+        if name.startswith(DOWNLOAD_PREFIX)
+    }
 
 
 def _install_in_child(prefix: Path, packages: Sequence[str]) -> None:
     # A child has its own environment and event loop, whatever the caller's are.
     print(f"Installing {'; '.join(packages)} from conda-forge into {prefix}", file=sys.stderr)
-    extra = {
-        name.removeprefix(DOWNLOAD_PREFIX): value
-        for name, value in os.environ.items()
-        if name.startswith(DOWNLOAD_PREFIX)
-    }
     try:
         subprocess.run(
             [sys.executable, "-m", "coordinator.rig.binaries", str(prefix), *packages],
-            env=os.environ | extra,
+            env=download_environment(),
             capture_output=True,
             text=True,
             timeout=INSTALL_TIMEOUT,
