@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from coordinator.rig.cluster import Rig
 from coordinator.rig.etcd import EtcdCluster
 from coordinator.rig.process import is_foreign
 from coordinator.rig.s3 import Minio
+from tests.support import forking
 from tests.support.moto_server import Moto
+from tests.support.s3_models import share_models
 
 # No test may find the developer's own cluster, credentials or proxy.
 for _name in [name for name in os.environ if is_foreign(name)]:
@@ -25,6 +28,28 @@ os.environ.update(
 )
 os.environ["COORDINATOR_CLUSTER_CONFIG"] = "off"
 host.ROOT = Path(os.devnull)  # For settings that are loaded without the variables.
+# pytest then caches the test modules that it rewrites, which saves each worker most of its collection.
+sys.dont_write_bytecode = False
+share_models()
+_fork_server = forking.install()
+
+
+def pytest_addoption(parser):
+    text = "start every coordinator in a new interpreter, and none from the fork server"
+    parser.addoption("--real-command", action="store_true", help=text)
+
+
+def pytest_runtest_setup(item):
+    _fork_server.enabled = not (item.config.option.real_command or item.get_closest_marker("real_command"))
+
+
+def pytest_unconfigure():
+    _fork_server.close()
+
+
+@pytest.fixture
+def fork_server():
+    return _fork_server
 
 
 @pytest.fixture(scope="session")

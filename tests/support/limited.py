@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+from tests.support.forking import is_forked
 from tests.support.samples import samples
 
 _LIMITED = """
@@ -27,6 +28,7 @@ def open_files(pid):
 
 def peak_memory(pid):
     """The highest resident size so far, in MiB."""
+    assert not is_forked(pid), "a forked process has fewer resident pages; mark the test real_command"
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM:")) / 1024
 
