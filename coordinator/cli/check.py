@@ -17,8 +17,9 @@ def check(configuration: Configuration, output: str) -> int:
     it writes one small object and removes it. The exit code is 1 if anything failed; warnings leave it 0.
     """
     from coordinator.service.check import run_checks
+    from coordinator.service.check.settings import check_settings
 
-    findings = run_until_signal(lambda: run_checks(configuration))
+    findings = check_settings(configuration.settings) + run_until_signal(lambda: run_checks(configuration))
     counts = Counter(finding.status for finding in findings)
     failed = counts["failed"] > 0
     if output == "json":

@@ -14,7 +14,11 @@ def config(configuration: Configuration, output: str) -> None:
     """Show each setting with its value and origin. Secrets are hidden."""
     shown = shown_settings(configuration)
     if output == "json":
-        print_json({name: {"value": value, "origin": origin} for name, value, origin in shown})
+        document = {name: {"value": value, "origin": origin} for name, value, origin in shown}
+        for problem in configuration.settings.problems:
+            if problem.setting in document:
+                document[problem.setting]["problem"] = str(problem)
+        print_json(document)
         return
     rows = [(name, _cut(as_text(value)) or "-", origin) for name, value, origin in shown]
     print_table(("Setting", "Value", "Origin"), rows)

@@ -14,6 +14,7 @@ import structlog
 
 from coordinator.cli.output import complain, print_error, printable
 from coordinator.config.certificates import check_certificate_files
+from coordinator.config.problems import Part, log_problems
 from coordinator.config.s3 import settings_in_url
 from coordinator.config.settings import Settings
 from coordinator.config.sources import (
@@ -34,6 +35,11 @@ from coordinator.runtime.streams import never_wait_for_stderr
 EXIT_CODES: Mapping[Outcome, int] = {"ok": 0, "failed": 1, "partial": 3}
 EXIT_USAGE = 2
 _API_CLIENTS = ("save", "ls", "prune", "delete", "hold", "release", "status")
+# Without the right etcd or the right directory, these would save or delete the wrong thing.
+_STOPPED_COMMANDS: Mapping[Part | None, tuple[str, ...]] = {
+    "saves": ("save", "serve", "prune"),
+    "local": ("save", "serve", "prune", "delete"),
+}
 # What `k3s etcd-snapshot` takes, so that scripts carry over. Help leaves these out.
 _K3S_COMMANDS = {"list": "ls", "l": "ls"}
 _K3S_FLAGS = {
@@ -168,16 +174,20 @@ def _with_cluster(configuration: Configuration, name: str) -> Configuration:
     """Adds what only the API server knows. `rescue` works on files alone."""
     saves, settings = name in ("save", "serve"), configuration.settings
     is_client = bool(settings.api_url) and name in _API_CLIENTS
-    if is_client or name == "rescue":
+    if is_client:
         return configuration
-    if configuration.cluster or settings.uses_s3_secret:
+    if name != "rescue" and (configuration.cluster or settings.uses_s3_secret):
         from coordinator.service.cluster_settings import complete
 
         configuration = asyncio.run(complete(configuration, make_state=saves))
     if (saves or name == "check") and configuration.cluster and configuration.cluster.no_etcd:
         raise UsageError(configuration.cluster.no_etcd)
+    problems = configuration.settings.problems
+    if fatal := [problem for problem in problems if name in _STOPPED_COMMANDS.get(problem.stops, ())]:
+        raise UsageError(str(fatal[0]))
     for warning in configuration.warnings:
         structlog.get_logger().warning(warning)
+    log_problems(problems)
     return configuration
 
 

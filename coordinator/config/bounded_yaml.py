@@ -24,6 +24,8 @@ class _BoundedComposer(yaml.composer.Composer):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         is_alias = self.check_event(yaml.AliasEvent)  # type: ignore[attr-defined]
+        if not is_alias:  # YAML lets an anchor be defined again, which PyYAML would refuse.
+            self.anchors.pop(self.peek_event().anchor, None)  # type: ignore[attr-defined]
         values, characters = self._values, self._characters
         self._depth += 1
         if self._depth > MAX_DEPTH:
@@ -55,6 +57,19 @@ class TextLoader(_BoundedComposer, yaml.BaseLoader):
     def __init__(self, content: bytes) -> None:
         yaml.BaseLoader.__init__(self, content)
         _BoundedComposer.__init__(self)
+
+
+if yaml.__with_libyaml__:
+
+    class _LibyamlTextLoader(_BoundedComposer, yaml.CBaseLoader):
+        def __init__(self, content: bytes) -> None:
+            yaml.CBaseLoader.__init__(self, content)
+            yaml.composer.Composer.__init__(self)
+            _BoundedComposer.__init__(self)
+
+
+# k3s parses with a port of libyaml, which allows tabs in places where PyYAML's own parser does not.
+SERVER_LOADER: Any = _LibyamlTextLoader if yaml.__with_libyaml__ else TextLoader
 
 
 class _DataLoader(_BoundedComposer, yaml.SafeLoader):

@@ -2,16 +2,28 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from coordinator.config.datastore import TLS_FILES, read_datastore
 from coordinator.config.files import read_small_file
-from coordinator.config.given import S3_KEYS, Given
-from coordinator.config.host import DataDirectory, Installation, data_directory
-from coordinator.config.server_config import REDACTED, S3_OPTIONS, read_config, with_flags
+from coordinator.config.given import S3_KEYS, Given, Unreadable
+from coordinator.config.host import DataDirectory, Installation, as_the_server_reads, data_directory
+from coordinator.config.problems import SettingProblem
+from coordinator.config.s3_variables import S3Variables
+from coordinator.config.server_config import (
+    KEYS,
+    REDACTED,
+    S3_OPTIONS,
+    encryption_config,
+    from_aliases,
+    read_config_with_warnings,
+    with_flags,
+)
 from coordinator.config.settings import Settings, in_cluster
+from coordinator.config.unit import variable_of
 from coordinator.config.values import as_switch
 from coordinator.model import names
 from coordinator.model.durations import parse_duration
@@ -19,6 +31,9 @@ from coordinator.model.errors import UsageError
 
 PREFIX_BESIDE_K3S = "coordinator"
 _SECRET = "etcd-s3-config-secret"
+_SETTINGS = frozenset(name.replace("_", "-") for name in Settings.model_fields)
+# The server works in <data-dir>/server.
+_RELATIVE_TO_SERVER = ("etcd-snapshot-dir", "encryption-config", *TLS_FILES)
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,9 @@ class ClusterSettings:
     member_name: str = ""
     no_etcd: str = ""  # Why there is nothing to save.
     warnings: tuple[str, ...] = ()
+    problems: tuple[SettingProblem, ...] = ()  # `Settings.problems` has these and all others.
+    external_datastore: bool = False  # Then the server neither takes snapshots nor restores them.
+    s3_variables: S3Variables | None = None
 
 
 def read_cluster(
@@ -45,54 +63,108 @@ def read_cluster(
 ) -> tuple[ClusterSettings, dict[str, Given]]:
     """What the server is set to, and the layer of our settings that follows from it."""
     kind = found.distribution
-    flags = node_args.flags if node_args else {}
-    path = Path(flags["config"]) if "config" in flags and "cluster-config" not in own else found.config
-    variables = {key: f"{kind}_{key}".upper().replace("-", "_") for key in ("node-name", "data-dir")}
-    theirs = {key: Given(environment[v], f"${v}") for key, v in variables.items() if environment.get(v)}
-    theirs |= read_config(path)
-    if node_args:
-        theirs = with_flags(theirs, flags, f"node-args of Node {node_args.node}")
-    data = data_directory(kind, own.get("data-dir"), theirs.get("data-dir"))
-    if (folder := theirs.get("etcd-snapshot-dir")) and isinstance(folder.value, str):
-        theirs["etcd-snapshot-dir"] = Given(str(data.server / folder.value.strip()), folder.origin)
-    snapshots_enabled, their_s3 = not _is_on(theirs, "etcd-disable-snapshots"), _is_on(theirs, "etcd-s3")
-    hidden = [key for key in S3_OPTIONS if flags.get(key) == REDACTED and key not in theirs]
-    warnings = []
-    if _SECRET in theirs and (beside := [key for key in S3_OPTIONS if _differs(theirs, key)] + hidden):
+    written, warnings = _read_server(found, own, environment, node_args)
+    aliases = from_aliases(written)
+    theirs = {key: item for key, item in written.items() if key in KEYS} | aliases
+    if data_dir := as_the_server_reads(theirs.get("data-dir")):
+        theirs["data-dir"] = data_dir
+    data = data_directory(kind, own.get("data-dir"), data_dir)
+    if encryption := encryption_config(theirs):
+        theirs["encryption-config"] = encryption
+    for key in _RELATIVE_TO_SERVER:
+        if (path := theirs.get(key)) and isinstance(path.value, str):
+            theirs[key] = Given(str(data.server / path.value.strip()), path.origin)
+
+    snapshots_enabled = not _is_on(theirs, "etcd-disable-snapshots")
+    their_s3 = _is_on(theirs, "etcd-s3", if_unreadable=True)  # So that the bad switch is reported.
+    if _SECRET in theirs and (beside := [key for key in S3_OPTIONS if _differs(theirs, key)]):
         warnings.append(f"{kind} ignores its {_SECRET}, since {beside[0]} is set too; so does this program")
         del theirs[_SECRET]
+    hidden_keys = [key for key in S3_KEYS if key in theirs and isinstance(theirs[key].value, Unreadable)]
+    theirs = {key: item for key, item in theirs.items() if key not in hidden_keys}
     without_s3 = {key: item for key, item in theirs.items() if not key.startswith("etcd-s3")}
-    values = {key: item.value for key, item in (theirs if their_s3 else without_s3).items()}
+    values = {
+        key: item.value
+        for key, item in (theirs if their_s3 and "etcd-s3" not in aliases else without_s3).items()
+        if key not in aliases and not isinstance(item.value, Unreadable)
+    }
 
-    layer = dict(theirs if their_s3 or _is_on(own, "etcd-s3") else without_s3)
+    takes_their_s3 = their_s3 or _is_on(own, "etcd-s3")
+    layer = dict(theirs if takes_their_s3 else without_s3)
+    variables = S3Variables.of(found.unit, theirs) if found.unit and takes_their_s3 else None
     if _SECRET in own or _SECRET in layer:
         layer = {key: item for key, item in layer.items() if key not in S3_OPTIONS}
+        if _SECRET in layer and variables and (key_id := variables.given.get("AWS_ACCESS_KEY_ID")):
+            warnings.append(
+                f"{kind} ignores its {_SECRET}, since {key_id.origin} is set too, but this program uses the "
+                "Secret; remove the AWS keys from that file"
+            )
     elif their_s3:
-        unknown = [key for key in hidden if key not in own and f"{key}-file" not in own]
-        if unknown and not (set(unknown) <= set(S3_KEYS) and environment.get("AWS_ACCESS_KEY_ID")):
+        unknown = [key for key in hidden_keys if key not in own and f"{key}-file" not in own]
+        if unknown and not environment.get("AWS_ACCESS_KEY_ID"):
             warnings.append(f"{kind} got {unknown[0]} as a flag, and hides it; give it to this program too")
     if _is_on(theirs, "with-node-id"):  # The Node's name then has a suffix, as the member's has.
         layer.pop("node-name", None)
-    for key in ("etcd-disable-snapshots", "with-node-id", "token", "token-file"):
-        layer.pop(key, None)
+    layer = {key: item for key, item in layer.items() if key in _SETTINGS and not key.startswith("token")}
     if snapshots_enabled:
         layer["etcd-snapshot-name"] = Given(PREFIX_BESIDE_K3S, f"default while {kind} takes snapshots too")
     if node_args and ("node-name" not in layer or layer["node-name"].value != node_args.node):
         layer["node-name"] = Given(node_args.node, f"Node {node_args.node}")
-    layer = _from_data_directory(found, data, own) | _token(theirs, data) | layer
-    no_etcd = ""
-    if data.has_only_sqlite and "etcd-endpoints" not in own:
-        no_etcd = (
-            f"this {kind} keeps its data in SQLite ({data.server}/db/state.db), "
-            "so it has no etcd to back up; "
-            "restart it with 'cluster-init: true' to move to etcd, or back up that directory instead"
-        )
-    return ClusterSettings(kind, snapshots_enabled, values, data.member_name, no_etcd, tuple(warnings)), layer
+
+    datastore = read_datastore(kind, theirs, data, own)
+    layer = _from_data_directory(found, data) | datastore.settings | _token(theirs, data) | layer
+    cluster = ClusterSettings(
+        kind,
+        snapshots_enabled and not datastore.is_external,
+        values,
+        data.member_name,
+        datastore.no_etcd,
+        tuple(warnings),
+        problems=tuple(_ignored_values(theirs, own)),
+        external_datastore=datastore.is_external,
+        s3_variables=variables,
+    )
+    return cluster, layer
 
 
-def _from_data_directory(
-    found: Installation, data: DataDirectory, own: Mapping[str, Given]
-) -> dict[str, Given]:
+def _read_server(
+    found: Installation, own: Mapping[str, Given], environment: Mapping[str, str], node_args: NodeArgs | None
+) -> tuple[dict[str, Given], list[str]]:
+    """Merge the server's variables, its files, its unit's flags and the flags that it runs with."""
+    kind, unit = found.distribution, found.unit
+    flags = node_args.flags if node_args else {}
+    is_moved = "config" in flags and "cluster-config" not in own and not (unit and unit.config)
+    files, warnings = read_config_with_warnings(Path(flags["config"]) if is_moved else found.config)
+    variables = {key: variable_of(kind, key) for key in ("node-name", "data-dir")}
+    theirs = {key: Given(environment[v], f"${v}") for key, v in variables.items() if environment.get(v)}
+    theirs |= files
+    if unit:
+        theirs = unit.applied_to(theirs)
+        warnings += unit.warnings
+        if "://" in unit.config and not node_args:
+            unknown = Given(Unreadable("the server fetches its settings from a URL"), str(unit.path))
+            theirs = {"etcd-snapshot-retention": unknown} | theirs
+    if node_args:
+        origin = f"node-args of Node {node_args.node}"
+        hidden = Given(Unreadable(f"{kind} got it as a flag, and hides it"), origin)
+        theirs = {key: hidden for key, value in flags.items() if value == REDACTED} | theirs
+        theirs = with_flags(theirs, flags, origin)
+    return theirs, warnings
+
+
+def _ignored_values(theirs: Mapping[str, Given], own: Mapping[str, Given]) -> Iterator[SettingProblem]:
+    """Report bad values that are read here and never become one of our settings."""
+    for key in ("etcd-disable-snapshots", "with-node-id"):
+        if _is_on(theirs, key) != _is_on(theirs, key, if_unreadable=True):
+            cause, effect = "expected true or false", "it counts as false"
+            yield SettingProblem(key, theirs[key].origin, cause, effect, "correct it there")
+    token = theirs.get("token")
+    if token and not (_is_token(token.value) or isinstance(token.value, Unreadable) or "token" in own):
+        cause, effect = "expected the token alone, on one line", "the server's token file counts"
+        yield SettingProblem("token", token.origin, cause, effect, "correct it there")
+
+
+def _from_data_directory(found: Installation, data: DataDirectory) -> dict[str, Given]:
     kind = found.distribution
     usual = f"{kind}'s layout"
     layer = {
@@ -100,19 +172,6 @@ def _from_data_directory(
         "cluster-config": Given(str(found.config), "detected"),
         "data-dir": Given(str(data.path), usual),
     }
-    urls = data.client_urls()
-    layer["etcd-endpoints"] = Given(
-        urls or "https://127.0.0.1:2379", str(data.etcd / "config") if urls else usual
-    )
-    tls = data.server / "tls" / "etcd"
-    for key, name in (
-        ("etcd-cacert", "server-ca.crt"),
-        ("etcd-cert", "client.crt"),
-        ("etcd-key", "client.key"),
-    ):
-        # For the server's own etcd a missing file is an error, which a save then names.
-        if "etcd-endpoints" not in own or os.path.exists(tls / name):
-            layer[key] = Given(str(tls / name), usual)
     if member := data.member_name:
         layer["node-name"] = Given(names.node_of_member(member), str(data.etcd / "name"))
     kubeconfigs = (data.server / "cred" / "admin.kubeconfig", found.config.with_name(f"{kind}.yaml"))
@@ -124,21 +183,25 @@ def _from_data_directory(
 
 def _token(theirs: Mapping[str, Given], data: DataDirectory) -> dict[str, Given]:
     """A file that is gone or damaged gives no token: that must stop neither a save nor a restore."""
-    if "token" in theirs:
+    if "token" in theirs and _is_token(theirs["token"].value):
         return {"token": theirs["token"]}
     for item in (theirs.get("token-file"), Given(str(data.server / "token"), "the data directory")):
         with contextlib.suppress(OSError, ValueError):
             token = read_small_file(Path(str(item.value).strip())).decode("utf-8-sig").strip() if item else ""
-            if item and token and token.isprintable():
+            if item and _is_token(token):
                 return {"token-file": item}
     return {}
 
 
-def _is_on(given: Mapping[str, Given], key: str) -> bool:
+def _is_token(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip()) and value.strip().isprintable()
+
+
+def _is_on(given: Mapping[str, Given], key: str, *, if_unreadable: bool = False) -> bool:
     try:
         return key in given and as_switch(given[key].value)
-    except UsageError as error:
-        raise UsageError(f"{given[key].origin}: {key}: {error}") from None
+    except UsageError:
+        return if_unreadable
 
 
 def _differs(theirs: Mapping[str, Given], key: str) -> bool:
@@ -147,5 +210,8 @@ def _differs(theirs: Mapping[str, Given], key: str) -> bool:
         return False
     default, text = Settings.model_fields[key.replace("-", "_")].default, str(theirs[key].value).strip()
     if isinstance(default, bool):
-        return _is_on(theirs, key)
-    return bool(default != (parse_duration(text) if key == "etcd-s3-timeout" else text))
+        return _is_on(theirs, key, if_unreadable=True)
+    try:
+        return bool(default != (parse_duration(text) if key == "etcd-s3-timeout" else text))
+    except UsageError:
+        return True

@@ -6,7 +6,7 @@ One name serves as flag, variable and key; those shared with k3s keep k3s's.
 from datetime import timedelta
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
 
 from coordinator.config.recipients import split_recipients
 from coordinator.config.s3 import (
@@ -245,3 +245,14 @@ class Fields(BaseModel):
 
 def schedule_of(text: str) -> Schedule | None:
     return None if text.lower() == "off" else parse_schedule(text, system_zone())
+
+
+def refusals(invalid: ValidationError) -> list[tuple[str, str]]:
+    """Return each refused setting with the reason. The name is empty if a combination was refused."""
+    return [
+        (
+            str(error["loc"][0]) if error["loc"] else "",
+            error["msg"].removeprefix("Value error, ").replace("Input should be", "expected"),
+        )
+        for error in invalid.errors(include_input=False)
+    ]

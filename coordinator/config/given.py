@@ -19,6 +19,13 @@ class Given:
         return self.origin.startswith("--")
 
 
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for a value that the server has, but that this program cannot see."""
+
+    reason: str
+
+
 def lay_over(given: dict[str, Given], layer: Mapping[str, Given]) -> None:
     for name, item in layer.items():
         # A secret and its file are one setting, so either replaces both from below.

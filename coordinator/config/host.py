@@ -1,6 +1,7 @@
 """Finding k3s or RKE2 on this host, and what its data directory tells."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from coordinator.config.files import read_small_file
 from coordinator.config.given import Given
 from coordinator.config.server_config import config_files, read_config
+from coordinator.config.unit import ServerUnit, read_unit
 from coordinator.config.yamlfile import read_pairs
 from coordinator.model.errors import UsageError
 from coordinator.model.names import Distribution
@@ -21,6 +23,7 @@ _DISTRIBUTIONS: tuple[Distribution, ...] = ("k3s", "rke2")
 class Installation:
     distribution: Distribution
     config: Path  # It need not exist.
+    unit: ServerUnit | None = None
 
 
 class DataDirectory:
@@ -71,6 +74,14 @@ def data_directory(distribution: Distribution, *choices: Given | None) -> DataDi
     return DataDirectory(absolute(path))
 
 
+def as_the_server_reads(data_dir: Given | None) -> Given | None:
+    """Resolve the server's data-dir as it does: a service starts in /, and the home directory is expanded."""
+    if data_dir is None or not isinstance(data_dir.value, str):
+        return data_dir
+    path = re.sub(r"^\$(HOME\b|\{HOME\})", "~", data_dir.value.strip())
+    return Given(path if path.startswith("~") else str(ROOT / path), data_dir.origin)
+
+
 def find_installation(own: Mapping[str, Given], environment: Mapping[str, str]) -> Installation | None:
     named = str(own["cluster-config"].value).strip() if "cluster-config" in own else ""
     if named.lower() in ("off", "false"):
@@ -79,9 +90,11 @@ def find_installation(own: Mapping[str, Given], environment: Mapping[str, str]) 
     kinds = [kind for kind in _DISTRIBUTIONS if kind == wanted] or list(_DISTRIBUTIONS)
 
     def data(found: Installation) -> DataDirectory:
-        return data_directory(
-            found.distribution, own.get("data-dir") or read_config(found.config).get("data-dir")
-        )
+        if "data-dir" in own:
+            return data_directory(found.distribution, own["data-dir"])
+        theirs = read_config(found.config)
+        theirs = found.unit.applied_to(theirs) if found.unit else theirs
+        return data_directory(found.distribution, as_the_server_reads(theirs.get("data-dir")))
 
     def likeliest(found: list[Installation]) -> Installation:
         """Among readings of the same files."""
@@ -97,13 +110,13 @@ def find_installation(own: Mapping[str, Given], environment: Mapping[str, str]) 
     if named:
         path = absolute(named)
         path = path / "config.yaml" if os.path.isdir(path) else path
-        chosen = likeliest([Installation(kind, path) for kind in kinds])
+        chosen = likeliest([_with_config(kind, path) for kind in kinds])
         if not config_files(path) and not data(chosen).is_a_servers:
             raise UsageError(f"there is no {path}, nor a server's data in {data(chosen).path}; fix the path")
         return chosen
     moved = {kind: environment.get(f"{kind.upper()}_CONFIG_FILE") for kind in kinds}
     candidates = [
-        Installation(kind, Path(moved[kind] or ROOT / "etc/rancher" / kind / "config.yaml"))
+        _with_config(kind, Path(file)) if (file := moved[kind]) else _as_installed(kind, ROOT)
         for kind in [kind for kind in kinds if moved[kind]] or kinds
     ]
     present = [
@@ -115,6 +128,21 @@ def find_installation(own: Mapping[str, Given], environment: Mapping[str, str]) 
     if "data-dir" in own and with_data:
         return present[0] if len(present) == 1 else likeliest(with_data)
     best = [found for found in with_data if data(found).has_etcd] or with_data or present
+    best = best or [found for found in candidates if found.unit and found.unit.applied_to({})]
     if len(best) > 1:
         raise UsageError("this host has files of both k3s and RKE2; set distribution to the one that runs")
     return best[0] if best else None
+
+
+def _as_installed(kind: Distribution, root: Path) -> Installation:
+    unit = read_unit(kind, root)
+    config = unit.config if unit and unit.config and "://" not in unit.config else None
+    return Installation(kind, root / (config or f"etc/rancher/{kind}/config.yaml").lstrip("/"), unit)
+
+
+def _with_config(kind: Distribution, config: Path) -> Installation:
+    """The unit counts only if it starts the server with this file. The host may be mounted, as at /host."""
+    config_path = absolute(config)
+    is_usual = config_path.parts[-4:-2] == ("etc", "rancher")
+    installed = _as_installed(kind, config_path.parents[3] if is_usual else ROOT)
+    return Installation(kind, config, installed.unit if installed.config == config_path else None)

@@ -21,7 +21,7 @@ def secret_values(data: Mapping[str, str], bundles: Iterable[str]) -> dict[str, 
 
 
 def secret_layer(name: str, values: Mapping[str, str]) -> tuple[dict[str, Given], list[str]]:
-    """As in k3s, a switch, duration or count that cannot be read gives a warning and the default."""
+    """As in k3s, a switch or duration that cannot be read gives a warning and the default."""
     origin = f"Secret kube-system/{name}"
     layer = {key: Given(value, origin) for key, value in values.items()}
     warnings = []
@@ -29,12 +29,11 @@ def secret_layer(name: str, values: Mapping[str, str]) -> tuple[dict[str, Given]
         ("etcd-s3-insecure", as_switch),
         ("etcd-s3-skip-ssl-verify", as_switch),
         ("etcd-s3-timeout", parse_duration),
-        ("etcd-s3-retention", int),
     ):
         try:
             if key in values:
                 parse(values[key])
-        except (UsageError, ValueError):
+        except UsageError:
             del layer[key]
             warnings.append(f"{origin}: {key} cannot be read, so the default applies; correct it")
     return layer, warnings

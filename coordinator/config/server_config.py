@@ -1,12 +1,13 @@
 """A k3s or RKE2 server's own settings, as it merges them: config.yaml, its drop-ins, then its flags."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from coordinator.config.files import MAX_FILE_BYTES
 from coordinator.config.given import S3_KEYS, Given
-from coordinator.config.yamlfile import read_pairs
+from coordinator.config.values import FALSE_WORDS, TRUE_WORDS
+from coordinator.config.yamlfile import read_server_pairs
 from coordinator.model.errors import UsageError, describe
 
 REDACTED = "********"
@@ -22,7 +23,23 @@ KEYS = (
     *(f"etcd-snapshot-{name}" for name in ("dir", "name", "schedule-cron", "compress", "retention")),
     *("etcd-snapshot-reconcile-interval", "etcd-s3", "etcd-s3-retention", "etcd-s3-config-secret"),
     *S3_OPTIONS,
+    *("datastore-endpoint", "datastore-cafile", "datastore-certfile", "datastore-keyfile"),
+    *("kube-apiserver-arg", "cluster-cidr", "service-cidr", "cluster-domain"),
 )
+# The spellings of `k3s etcd-snapshot`, which reads the same files. The server itself skips them.
+ALIASES = {
+    "dir": "etcd-snapshot-dir",
+    "snapshot-compress": "etcd-snapshot-compress",
+    "snapshot-retention": "etcd-snapshot-retention",
+    "etcd-token": "token",
+    **{key.removeprefix("etcd-"): key for key in KEYS if key.startswith("etcd-s3")},
+}
+_LISTS = ("etcd-arg", "kube-apiserver-arg", "cluster-cidr", "service-cidr")
+_SWITCHES = (
+    *("with-node-id", "etcd-disable-snapshots", "etcd-snapshot-compress"),
+    *("etcd-s3", "etcd-s3-skip-ssl-verify", "etcd-s3-insecure"),
+)
+_ENCRYPTION_ARGUMENT = "encryption-provider-config"
 _SHORT = {"d": "data-dir", "t": "token", "c": "config"}
 
 
@@ -43,11 +60,23 @@ def config_files(path: Path) -> list[Path]:
 
 def read_config(path: Path) -> dict[str, Given]:
     """A later key replaces an earlier one, and `key+` appends."""
+    return read_config_with_warnings(path)[0]
+
+
+def read_config_with_warnings(path: Path) -> tuple[dict[str, Given], list[str]]:
+    """Merge the server's files. A key of ALIASES keeps its own spelling."""
     merged: dict[str, Given] = {}
+    warnings = []
     for file in config_files(path):
-        for written, value, _ in read_pairs(file):
+        pairs, has_more = read_server_pairs(file)
+        if has_more:
+            warnings.append(
+                f"{file} has a second YAML document, which the server and this program both ignore; "
+                "remove the '---' before it"
+            )
+        for written, value, _ in pairs:
             key = written.removesuffix("+")
-            if (key := _SHORT.get(key, key)) not in KEYS:
+            if (key := _SHORT.get(key, key)) not in KEYS and key not in ALIASES:
                 continue
             if written.endswith("+") and key in merged:
                 merged[key] = _extended(merged[key], value, str(file))
@@ -58,28 +87,37 @@ def read_config(path: Path) -> dict[str, Given]:
     # The server turns a list into repeated flags, of which the last counts.
     return {
         key: Given(item.value[-1], item.origin)
-        if isinstance(item.value, list) and key != "etcd-arg"
+        if isinstance(item.value, list) and key not in _LISTS
         else item
         for key, item in merged.items()
-    }
+    }, warnings
 
 
 def read_flags(arguments: Sequence[str]) -> dict[str, Any]:
     """The flags that concern us. A Node's annotation splits `--a=b` in two, even for a switch."""
     # They include the files as of the server's start. It goes on taking snapshots despite a later edit.
     flags: dict[str, Any] = {"etcd-disable-snapshots": "false"} if "server" in arguments[:1] else {}
-    for before, argument, following in zip(["", *arguments], arguments, [*arguments[1:], "-"], strict=False):
-        if before.startswith("--") and before.endswith("-arg"):
-            continue  # Another program's flag, as in `--kubelet-arg --config=FILE`.
+    remaining = list(reversed(arguments))
+    while remaining:
+        argument = remaining.pop()
         key, equals, value = argument.lstrip("-").partition("=")
         key = _SHORT.get(key, key)
-        if not argument.startswith("-") or key not in (*KEYS, "config"):
+        # The value of `--kubelet-arg --config=FILE` is another program's flag, so it is taken and dropped.
+        if not argument.startswith("-") or not (key in (*KEYS, "config") or key.endswith("-arg")):
             continue
-        if key == "etcd-arg":
-            flags[key] = [*flags.get(key, []), value if equals else following]
-        else:
-            bare = following.startswith("-") and not following[1:].isdigit()
-            flags[key] = value if equals else "true" if bare else following
+        if not equals and key in _SWITCHES:
+            has_value = remaining and remaining[-1].lower() in TRUE_WORDS + FALSE_WORDS
+            value = remaining.pop() if has_value else "true"
+        elif not equals:
+            if not remaining:
+                break
+            value = remaining.pop()
+        if key == "kube-apiserver-arg" and _ENCRYPTION_ARGUMENT not in value:
+            continue  # The flags are kept on disk, and the API server's others may hold secrets.
+        if key in _LISTS:
+            flags.setdefault(key, []).append(value)
+        elif key in (*KEYS, "config"):
+            flags[key] = value
     return flags
 
 
@@ -87,7 +125,7 @@ def with_flags(config: dict[str, Given], flags: dict[str, Any], origin: str) -> 
     """Flags replace single values and extend lists. What the server hid stays as the files have it."""
     merged = dict(config)
     for key, value in flags.items():
-        if key == "etcd-arg" and key in merged:
+        if key in _LISTS and key in merged:
             # The annotation repeats what the files gave.
             if more := [item for item in value if item not in _as_list(merged[key].value)]:
                 merged[key] = _extended(merged[key], more, origin)
@@ -98,6 +136,28 @@ def with_flags(config: dict[str, Given], flags: dict[str, Any], origin: str) -> 
         elif key in KEYS and value != REDACTED and (key not in merged or merged[key].value != value):
             merged[key] = Given(value, origin)
     return merged
+
+
+def from_aliases(config: Mapping[str, Given]) -> dict[str, Given]:
+    """Return the settings that are written only in a spelling of `k3s etcd-snapshot`."""
+    return {
+        key: Given(config[alias].value, f"{config[alias].origin} (as {alias})")
+        for alias, key in ALIASES.items()
+        if alias in config and key not in config
+    }
+
+
+def encryption_config(config: Mapping[str, Given]) -> Given | None:
+    """Return the EncryptionConfiguration that kube-apiserver-arg names, if it does."""
+    pairs = (text.lstrip("-").partition("=") for text in texts_of(config, "kube-apiserver-arg"))
+    paths = [value for name, _, value in pairs if name == _ENCRYPTION_ARGUMENT and value]
+    return Given(paths[-1], config["kube-apiserver-arg"].origin) if paths else None
+
+
+def texts_of(config: Mapping[str, Given], key: str) -> list[str]:
+    """Return the items of a repeatable setting, without those that are not text."""
+    items = _as_list(config[key].value) if key in config else []
+    return [item.strip() for item in items if isinstance(item, str)]
 
 
 def _extended(earlier: Given, more: Any, origin: str) -> Given:

@@ -6,10 +6,11 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from pydantic import PrivateAttr, model_validator
+from pydantic import PrivateAttr, ValidationInfo, model_validator
 
 from coordinator.config.fields import Fields, schedule_of
 from coordinator.config.files import read_small_file
+from coordinator.config.problems import SettingProblem
 from coordinator.config.s3 import S3Options, split_endpoint
 from coordinator.config.values import split_address
 from coordinator.model import names
@@ -36,11 +37,17 @@ def in_cluster() -> bool:
 class Settings(Fields):
     _sources: "Sources" = PrivateAttr()
     _awaits_secret: bool = PrivateAttr(False)
+    _problems: tuple[SettingProblem, ...] = PrivateAttr(())
 
     @property
     def sources(self) -> "Sources":
         """Resolve them again to follow what has changed since."""
         return self._sources
+
+    @property
+    def problems(self) -> tuple[SettingProblem, ...]:
+        """The values of the cluster's own that could not be used."""
+        return self._problems
 
     @property
     def node(self) -> str:
@@ -132,7 +139,8 @@ class Settings(Fields):
             skip_ssl_verify=self.etcd_s3_skip_ssl_verify,
         )
         access_key, secret_key = self.secret("etcd-s3-access-key"), self.secret("etcd-s3-secret-key")
-        if bool(access_key) != bool(secret_key):
+        unusable = next((str(problem) for problem in self._problems if problem.stops == "s3"), "")
+        if bool(access_key) != bool(secret_key) and not unusable:
             raise UsageError("give both etcd-s3-access-key and etcd-s3-secret-key, or neither")
         return S3Options(
             place,
@@ -147,14 +155,16 @@ class Settings(Fields):
             unusable=(
                 f"the S3 settings are in Secret kube-system/{self.etcd_s3_config_secret}, which could not be "
                 "read; give etcd-s3-endpoint, etcd-s3-bucket, etcd-s3-folder and the keys yourself"
-                if self._awaits_secret
-                else ""
+                if self._awaits_secret and not unusable
+                else unusable
             ),
         )
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.uses_s3 and not (self.etcd_s3_bucket or self.etcd_s3_config_secret):
+    def _consistent(self, info: ValidationInfo) -> Self:
+        self._problems = tuple(info.context or ())
+        s3_is_stopped = any(problem.stops == "s3" for problem in self._problems)
+        if self.uses_s3 and not (self.etcd_s3_bucket or self.etcd_s3_config_secret or s3_is_stopped):
             raise UsageError("etcd-s3 is on, but there is no bucket; set etcd-s3-bucket")
         if self.etcd_s3 is None and not self.uses_s3 and (stray := self.model_fields_set & _S3_INTENT):
             raise UsageError(

@@ -28,6 +28,9 @@ def shown_settings(configuration: Configuration) -> list[tuple[str, Any, str]]:
         ),
     }
     origins = {name: item.origin for name, item in configuration.given.items()}
+    for problem in settings.problems:
+        if problem.setting != "token":
+            origins[problem.setting] = f"in place of an unusable value from {problem.origin}"
     return [
         (
             name,

@@ -1,7 +1,7 @@
 """Putting settings together from flags, variables, a file and the cluster's own, with the origin of each."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from coordinator.config.cluster import ClusterSettings, NodeArgs, read_cluster
+from coordinator.config.fallbacks import with_fallbacks
+from coordinator.config.fields import refusals
 from coordinator.config.given import S3_KEYS, Given, lay_over
 from coordinator.config.host import find_installation
+from coordinator.config.problems import SettingProblem
 from coordinator.config.s3_secret import secret_layer
 from coordinator.config.settings import Settings
 from coordinator.config.yamlfile import read_settings_file
@@ -32,7 +35,7 @@ class Configuration:
 
 @dataclass(frozen=True)
 class Sources:
-    """From the top: our own settings, the S3 config Secret, the server's flags, the server's files."""
+    """From the top: our own settings, the S3 config Secret, the server's flags, files and variables."""
 
     own: Mapping[str, Given]
     environment: Mapping[str, str] = field(repr=False)
@@ -55,12 +58,19 @@ class Sources:
         if any(name.removesuffix("-file") in S3_KEYS[:2] for name in self.own):
             given.pop("etcd-s3-session-token", None)  # It belongs to the keys that ours replace.
         given = {name: item for name, item in given.items() if name not in self.emptied}
+        servers_endpoint = given.get("etcd-s3-endpoint")
         lay_over(given, self.own)
+        if cluster and cluster.s3_variables:
+            implied = cluster.s3_variables.settings(given, servers_endpoint, self.environment)
+            given |= {name: item for name, item in implied.items() if name not in self.emptied}
+        given, problems = with_fallbacks(given, self.own)
+        problems = [*(cluster.problems if cluster else ()), *problems]
         try:
-            settings = _validate(given)
+            settings = _validate(given, problems)
         except UsageError as error:
             raise UsageError(f"{error} {_WAY_OUT}" if cluster else str(error)) from None
-        if settings.uses_s3_secret and self.s3_secret is not None and not settings.etcd_s3_bucket:
+        lacks_bucket = not settings.etcd_s3_bucket and not any(p.stops == "s3" for p in problems)
+        if settings.uses_s3_secret and self.s3_secret is not None and lacks_bucket:
             raise UsageError(
                 f"Secret kube-system/{settings.etcd_s3_config_secret} has no etcd-s3-bucket; add it"
             )
@@ -127,16 +137,16 @@ def _from_file(path: Path) -> dict[str, Given]:
     return {key: Given(value, str(path)) for key, value in values.items() if value is not None}
 
 
-def _validate(given: Mapping[str, Given]) -> Settings:
+def _validate(given: Mapping[str, Given], problems: Sequence[SettingProblem]) -> Settings:
     try:
-        return Settings.model_validate({name: item.value for name, item in given.items()})
+        return Settings.model_validate({name: item.value for name, item in given.items()}, context=problems)
     except ValidationError as invalid:
-        problems = []
-        for error in invalid.errors(include_input=False):
-            message = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-            if error["loc"]:
-                name = str(error["loc"][0])
-                origin = given[name].origin
-                message = f"{origin}: {message}" if given[name].is_flag else f"{origin}: {name}: {message}"
-            problems.append(message)
-        raise UsageError("\n".join(problems)) from None
+        lines = []
+        for name, message in refusals(invalid):
+            if not name:
+                lines.append(message)
+            elif given[name].is_flag:
+                lines.append(f"{given[name].origin}: {message}")
+            else:
+                lines.append(f"{given[name].origin}: {name}: {message}")
+        raise UsageError("\n".join(lines)) from None

@@ -17,6 +17,8 @@ _NAMESPACE = "/api/v1/namespaces/kube-system"
 async def read_node_args(api: KubeApi, kind: names.Distribution, node: str, member: str) -> NodeArgs | None:
     """Of the Node that runs this etcd member, or else of the one with this name."""
     listed = await api.list("/api/v1/nodes", "node-role.kubernetes.io/etcd=true")
+    # With an external datastore, no Node has that label.
+    listed = listed or await api.list("/api/v1/nodes", "node-role.kubernetes.io/control-plane=true")
     nodes = {item["metadata"]["name"]: item["metadata"].get("annotations") or {} for item in listed}
     key = f"etcd.{kind}.cattle.io/node-name"
     node = next((name for name, notes in nodes.items() if member and notes.get(key) == member), node)
@@ -28,7 +30,10 @@ async def read_node_args(api: KubeApi, kind: names.Distribution, node: str, memb
         arguments = None
     if not (isinstance(arguments, list) and all(isinstance(item, str) for item in arguments)):
         raise PermanentError(f"the annotation {kind}.io/node-args of Node {node} is not a list of flags")
-    return NodeArgs(node, read_flags(arguments))
+    flags = read_flags(arguments)
+    if key in nodes[node]:  # A server that runs embedded etcd ignores the flag.
+        flags.pop("datastore-endpoint", None)
+    return NodeArgs(node, flags)
 
 
 async def read_s3_secret(api: KubeApi, name: str) -> dict[str, str]:

@@ -51,7 +51,7 @@ class Coordinator:
         self.metrics = Metrics()
         self.jobs = Jobs(self.metrics)
         # Each says what it knows to stand in the way of a restore. The status waits a few seconds for it.
-        self.status_sources: list[Callable[[], Awaitable[list[Reason]]]] = []
+        self.status_sources: list[Callable[[], Awaitable[list[Reason]]]] = [self._setting_reasons]
         loop = asyncio.get_running_loop()
         self.metrics.tasks.set_function(lambda: len(asyncio.all_tasks(loop)))
         self.journal_state: Callable[[], Writing] = lambda: Writing(state="off")
@@ -101,6 +101,18 @@ class Coordinator:
 
     async def listing(self) -> Listing:
         return await self.storage.listing()
+
+    async def _setting_reasons(self) -> list[Reason]:
+        """Report the cluster's values that cannot be used. Only those for S3 are read again while it runs."""
+        at_start = [p for p in self.settings.problems if not p.setting.startswith("etcd-s3")]
+        return [
+            Reason(
+                level="problem" if problem.stops else "note",
+                text=f"The setting {problem.text}.",
+                remedy=f"{problem.remedy[0].upper()}{problem.remedy[1:]}. Then restart the coordinator.",
+            )
+            for problem in dict.fromkeys((*at_start, *self.storage.setting_problems))
+        ]
 
     def abandon(self) -> None:
         """End running saves now. They report their failure and leave nothing behind."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import structlog
 
+from coordinator.config.problems import log_problems
 from coordinator.config.s3 import S3Options
 from coordinator.config.settings import Settings
 from coordinator.journal.overview import report_on
@@ -32,6 +33,7 @@ class Storage:
         self.s3_options = s3_options
         self.stores: Mapping[StoreKind, Store] = {store.kind: store for store in (local, s3) if store}
         self.policies = {kind: settings.retention(kind) for kind in self.stores}
+        self.setting_problems = settings.problems  # As of the last reading of the S3 settings.
         self._distribution = settings.distribution
 
     async def configure(self, settings: Settings) -> None:
@@ -44,6 +46,8 @@ class Storage:
             self.s3_options = options
             log.info("the S3 settings have changed", location=self.s3.location(""))
         self.policies["s3"] = settings.retention("s3")
+        log_problems(problem for problem in settings.problems if problem not in self.setting_problems)
+        self.setting_problems = settings.problems
 
     @property
     def cache_error(self) -> str:

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-from coordinator.config import host as finding
 from coordinator.config.cluster import NodeArgs
 from coordinator.config.s3 import settings_in_url
 from coordinator.config.server_config import read_flags
@@ -14,13 +13,6 @@ from tests.support.hosts import Host, write
 from tests.support.restoring import invoke
 
 SECRET = "hunter2"
-
-
-@pytest.fixture
-def host(tmp_path, monkeypatch):
-    monkeypatch.setattr(finding, "ROOT", tmp_path)
-    monkeypatch.delenv("COORDINATOR_CLUSTER_CONFIG")
-    return Host(tmp_path)
 
 
 def test_drop_ins_replace_and_append_in_name_order(host):
@@ -79,10 +71,79 @@ def test_a_config_named_like_the_kubeconfig_is_not_taken_for_one(host, tmp_path)
     assert load({"cluster-config": str(path)}, {}).settings.kubeconfig is None
 
 
-def test_a_bad_value_of_the_server_names_its_file_and_a_way_out(host):
-    write(host.config, "etcd-snapshot-schedule-cron: nightly")
-    with pytest.raises(UsageError, match=r"config.yaml: etcd-snapshot-schedule-cron.*cluster-config to off"):
+def test_a_file_that_the_server_would_refuse_is_named_with_a_way_out(host):
+    write(host.config, "etcd-snapshot-schedule-cron: */5 * * * *")
+    with pytest.raises(UsageError, match=r"config.yaml, line 1: not valid YAML.*cluster-config to off"):
         load({}, {})
+
+
+def test_yaml_that_only_the_servers_parser_accepts_is_read(host):
+    text = "etcd-snapshot-retention:\t9\t# kept\n~: x\nnode-label: &a x\nnode-name: &a n1\ntoken: ~\n"
+    write(host.config, text + "---\netcd-snapshot-retention: 1\n")
+    loaded = load({}, {})
+    assert (loaded.settings.etcd_snapshot_retention, loaded.settings.node) == (9, "n1")
+    assert loaded.settings.secret("token") == ""
+    assert "second YAML document" in loaded.warnings[0]
+
+
+def test_the_spellings_of_the_snapshot_command_count_below_the_servers_own(host):
+    aliases = {"snapshot-compress": True, "snapshot-retention": 2, "dir": "/d", "s3": True, "s3-bucket": "b"}
+    write(host.config, aliases | {"etcd-snapshot-retention": 9, "name": "manual"})
+    loaded = load({}, {})
+    settings = loaded.settings
+    assert (settings.etcd_snapshot_compress, settings.etcd_snapshot_retention) == (True, 9)
+    assert (str(settings.snapshot_directory), settings.uses_s3, settings.etcd_s3_bucket) == ("/d", True, "b")
+    assert loaded.given["etcd-snapshot-compress"].origin == f"{host.config} (as snapshot-compress)"
+    assert loaded.cluster.values == {"etcd-snapshot-retention": "9"}  # The server skips the others.
+
+
+def test_a_relative_data_directory_starts_at_the_root(host, tmp_path):
+    write(host.config, "data-dir: srv/k3s")
+    assert load({}, {}).settings.server_directory == tmp_path / "srv/k3s/server"
+
+
+def test_the_api_servers_own_encryption_configuration_is_used(host, tmp_path):
+    path = write(tmp_path / "encryption.yaml", "")
+    arguments = [f"--encryption-provider-config={path}", "encryption-provider-config-automatic-reload=true"]
+    write(host.config, {"kube-apiserver-arg": arguments})
+    assert load({}, {}).settings.encryption_config == path
+    other = write(tmp_path / "other.yaml", "")
+    line = f"--kube-apiserver-arg encryption-provider-config={other} --kube-apiserver-arg=token={SECRET}"
+    flags = read_flags(line.split())
+    assert Sources({}, {}, NodeArgs("n1", flags)).resolve().settings.encryption_config == other
+    assert SECRET not in json.dumps(flags)
+
+
+def test_an_external_etcd_is_used_unless_the_server_has_its_own(host):
+    files = {"datastore-cafile": "/ca", "datastore-certfile": "/crt", "datastore-keyfile": "/key"}
+    write(host.config, {"datastore-endpoint": "https://127.9.9.1:1,https://127.9.9.2:1"} | files)
+    write(host.server / "db/state.db", "")
+    loaded = load({}, {})
+    settings = loaded.settings
+    assert settings.etcd_urls == ("https://127.9.9.1:1", "https://127.9.9.2:1")
+    assert list(map(str, (settings.etcd_cacert, settings.etcd_cert, settings.etcd_key))) == [*files.values()]
+    assert not (loaded.cluster.no_etcd or loaded.cluster.snapshots_enabled)
+    write(host.server / "db/etcd/config", "listen-client-urls: https://127.9.9.9:1")
+    settings = load({}, {}).settings
+    assert (settings.etcd_urls, settings.etcd_cert.name) == (("https://127.9.9.9:1",), "client.crt")
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "said"),
+    [
+        (f"postgres://k3s:{SECRET}@127.0.0.1:1/k3s", "keeps its data in PostgreSQL"),
+        (f"mysql://k3s:{SECRET}@tcp(127.0.0.1:1)/k3s", "keeps its data in MySQL"),
+        (f"https://k3s:{SECRET}@127.0.0.1:1", "no snapshot can be taken"),
+    ],
+)
+def test_a_datastore_that_cannot_be_saved_is_named_without_its_password(host, endpoint, said):
+    write(host.config, {"datastore-endpoint": endpoint})
+    shown = invoke("config").output
+    assert said in shown
+    # Were the refusal to break, this certificate would still stop the save before any connection.
+    refusal = invoke("save", "--etcd-cacert", host.config, code=2).stderr
+    assert said in refusal and str(host.config) in refusal
+    assert SECRET not in shown + refusal + invoke("ls").output
 
 
 def test_flags_beat_files_except_where_the_server_hid_them(host):

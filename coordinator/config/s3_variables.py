@@ -1,0 +1,97 @@
+"""The AWS keys and the proxy that the server's S3 client takes from the variables of its unit."""
+
+import contextlib
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+from urllib.parse import urlsplit
+
+from coordinator.config.fields import Fields
+from coordinator.config.given import S3_KEYS, Given
+from coordinator.config.s3 import split_endpoint
+from coordinator.config.server_config import texts_of
+from coordinator.config.unit import ServerUnit
+from coordinator.config.values import as_switch
+from coordinator.model.errors import UsageError
+
+_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+# With one of these, this process was given an AWS identity of its own.
+_OWN_IDENTITY = ("AWS_ACCESS_KEY_ID", "AWS_PROFILE", "AWS_WEB_IDENTITY_TOKEN_FILE")
+# The server adds these settings to NO_PROXY. The values are their defaults.
+_CLUSTER_ADDRESSES = {
+    "cluster-cidr": "10.42.0.0/16",
+    "service-cidr": "10.43.0.0/16",
+    "cluster-domain": "cluster.local",
+}
+
+
+@dataclass(frozen=True)
+class S3Variables:
+    given: Mapping[str, Given]
+    cluster_addresses: tuple[str, ...]
+
+    @classmethod
+    def of(cls, unit: ServerUnit, theirs: Mapping[str, Given]) -> Self:
+        addresses = (",".join(texts_of(theirs, key)) or usual for key, usual in _CLUSTER_ADDRESSES.items())
+        return cls(unit.variables, (".svc", *addresses))
+
+    def settings(
+        self, given: Mapping[str, Given], servers_endpoint: Given | None, environment: Mapping[str, str]
+    ) -> dict[str, Given]:
+        """Return the settings that these variables add to `given`.
+
+        They are meant for the server's endpoint alone, and this process's own variables come first.
+        """
+        try:
+            scheme, endpoint = _endpoint(given.get("etcd-s3-endpoint"))
+            if endpoint != _endpoint(servers_endpoint)[1]:
+                return {}
+            insecure = "etcd-s3-insecure" in given and as_switch(given["etcd-s3-insecure"].value)
+        except UsageError:  # No request will be made.
+            return {}
+        added = {} if any(map(environment.get, _OWN_IDENTITY)) else self._keys(given)
+        name = "HTTP_PROXY" if insecure or scheme == "http" else "HTTPS_PROXY"
+        is_chosen = "etcd-s3-proxy" in given or environment.get(name) or environment.get(name.lower())
+        port = 80 if name == "HTTP_PROXY" else 443
+        if not is_chosen and (proxy := self._variable(name)) and not self._is_direct(endpoint, port):
+            url = proxy.value if "://" in proxy.value else f"http://{proxy.value}"
+            added["etcd-s3-proxy"] = Given(url, proxy.origin)
+        return added
+
+    def _keys(self, given: Mapping[str, Given]) -> dict[str, Given]:
+        missing = [key for key in S3_KEYS if key not in given and f"{key}-file" not in given]
+        if "etcd-s3-config-secret" in given or not set(missing) & set(S3_KEYS[:2]):
+            return {}
+        return {
+            key: self.given[name]
+            for key, name in zip(S3_KEYS, _KEY_VARIABLES, strict=True)
+            if key in missing and name in self.given
+        }
+
+    def _variable(self, name: str) -> Given | None:
+        return self.given.get(name) or self.given.get(name.lower())
+
+    def _is_direct(self, endpoint: str, default_port: int) -> bool:
+        """Apply NO_PROXY as Go does. Python's own rules know no address ranges, and proxy loopback."""
+        parts = urlsplit(f"//{endpoint}")
+        host, port = parts.hostname or "", parts.port or default_port
+        no_proxy = self._variable("NO_PROXY")
+        listed = ",".join([no_proxy.value if no_proxy else "", *self.cluster_addresses])
+        entries = [entry.strip().lower().removesuffix(f":{port}") for entry in listed.split(",")]
+        if host == "localhost" or "*" in entries:
+            return True
+        try:
+            address = ipaddress.ip_address(host)
+        except ValueError:
+            domains = (entry.removeprefix("*") for entry in entries if entry)
+            return any(host == domain or host.endswith("." + domain.removeprefix(".")) for domain in domains)
+        for entry in entries:
+            with contextlib.suppress(ValueError):
+                if address in ipaddress.ip_network(entry.strip("[]"), strict=False):
+                    return True
+        return address.is_loopback
+
+
+def _endpoint(item: Given | None) -> tuple[str, str]:
+    return split_endpoint(str(item.value if item else Fields.model_fields["etcd_s3_endpoint"].default))

@@ -1,0 +1,12 @@
+import pytest
+
+from coordinator.config import host as finding
+from tests.support.hosts import Host
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """A k3s server whose root directory is tmp_path."""
+    monkeypatch.setattr(finding, "ROOT", tmp_path)
+    monkeypatch.delenv("COORDINATOR_CLUSTER_CONFIG")
+    return Host(tmp_path)
