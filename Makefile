@@ -11,16 +11,17 @@ PROMTOOL := $(abspath $(VENV))/promtool/usr/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 UV := $(or $(shell command -v uv),$(BIN)/uv)
 
-.PHONY: help demo servers etcd-builds test test-endurance test-browser test-alerts $(ETCD_TESTS) test-released soak bench lint lint-containers lock docs
+.PHONY: help demo servers etcd-builds test test-endurance test-browser test-alerts $(ETCD_TESTS) test-released test-containers soak bench lint lint-containers lock docs
 
 help:
 	@echo "make demo             real servers and a short tour (ARGS: --once, --scope node)"
 	@echo "make test             the tests (ARGS goes to pytest)"
-	@echo "make test-endurance   the long ones: many rounds, a kill at every step, the demo, compose (needs Go)"
+	@echo "make test-endurance   the long ones: many rounds, a kill at every step, the demo (needs Go)"
 	@echo "make test-browser     the status page in Chromium, which must be on PATH"
 	@echo "make test-alerts      the alert rules in Debian's promtool (needs apt)"
 	@echo "make test-etcd-3.5    the etcd-facing tests on etcd 3.5; likewise -3.6 and -3.7 (needs Go)"
 	@echo "make test-released    the present code against the released commit (needs the git history)"
+	@echo "make test-containers  the images, compose, kubeadm and systemd (needs Go, and root or ENGINE=unix://PATH)"
 	@echo "make soak             30 minutes of random faults (ARGS: --minutes, --seed, --bug, --script)"
 	@echo "make bench            benchmarks"
 	@echo "make lint             ruff, mypy and import-linter"
@@ -41,7 +42,7 @@ etcd-builds: $(READY)
 	$(BIN)/python -m coordinator.rig.etcd_builds $(ETCD_VERSIONS)
 
 test: servers
-	$(PYTEST) -m 'not endurance and not browser and not promtool and not released' $(ARGS)
+	$(PYTEST) -m 'not endurance and not browser and not promtool and not released and not containers' $(ARGS)
 
 # Some of these move data between versions of etcd.
 test-endurance: servers etcd-builds
@@ -57,6 +58,10 @@ test-released: servers
 $(ETCD_TESTS): test-etcd-%: servers
 	programs=$$($(BIN)/python -m coordinator.rig.etcd_builds $*) \
 		&& COORDINATOR_RIG_BIN=$$programs $(PYTEST) -m etcd_versions $(ARGS)
+
+# Without ENGINE, a private Docker engine is started and removed again.
+test-containers: servers etcd-builds
+	COORDINATOR_RIG_ENGINE=$(ENGINE) $(BIN)/python -m pytest -m containers tests/containers $(ARGS)
 
 test-alerts: servers $(PROMTOOL)/promtool
 	COORDINATOR_RIG_BIN=$(PROMTOOL) $(BIN)/python -m pytest -m promtool $(ARGS)

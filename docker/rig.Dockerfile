@@ -1,13 +1,24 @@
-# etcd, kube-apiserver, kubectl and MinIO for compose.yaml, from the packages that the rig uses.
-FROM python:3.11-slim AS build
+# etcd, kube-apiserver, kubectl and MinIO for compose.yaml: those in docker/offline/rig, or else conda-forge's.
+ARG BASE_IMAGE=python:3.11-slim
+
+# Up to the first RUN this is as in coordinator.Dockerfile, so that both builds share those layers.
+# hadolint ignore=DL3006
+FROM ${BASE_IMAGE} AS build
+ARG PIP_INDEX_URL
 WORKDIR /src
+COPY docker/offline/wheels /wheels
 COPY pyproject.toml README.md requirements.lock ./
 COPY coordinator coordinator
-RUN python -m venv /opt/venv \
+RUN if ls /wheels/*.whl >/dev/null 2>&1; then export PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels; fi \
+    && python -m venv /opt/venv \
+    && /opt/venv/bin/pip install --no-cache-dir --constraint requirements.lock .
+COPY docker/offline/rig /opt/rig/bin
+RUN if ls /wheels/*.whl >/dev/null 2>&1; then export PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels; fi \
     && /opt/venv/bin/pip install --no-cache-dir --constraint requirements.lock ".[rig]" \
-    && /opt/venv/bin/python -m coordinator.rig.binaries /opt/rig
+    && if [ ! -e /opt/rig/bin/etcd ]; then /opt/venv/bin/python -m coordinator.rig.binaries /opt/rig; fi
 
-FROM python:3.11-slim
+# hadolint ignore=DL3006
+FROM ${BASE_IMAGE}
 COPY --from=build /opt/rig /opt/rig
 COPY --from=build /opt/venv /opt/venv
 # A new volume takes its owner from the directory that it covers.

@@ -1,0 +1,96 @@
+"""The unit under real systemd, on a host whose files and etcd are laid out like a k3s server's."""
+
+import json
+
+import pytest
+import yaml
+
+from coordinator.rig.certificates import Authority
+from tests.containers.hosts import Host
+from tests.containers.images import CLUSTER_ETCD
+from tests.containers.manual import block
+from tests.released.versions import ROOT
+from tests.support import wait_until
+
+pytestmark = [pytest.mark.containers, pytest.mark.timeout(1800)]
+
+UNIT = "etcd-snapshot-coordinator"
+SERVER = "/var/lib/rancher/k3s/server"
+TLS = f"{SERVER}/tls/etcd"
+NAME = "s1-0a1b2c3d"
+ETCD = {
+    "name": NAME,
+    "data-dir": f"{SERVER}/db/etcd",
+    "listen-client-urls": "https://127.0.0.1:2379",
+    "advertise-client-urls": "https://127.0.0.1:2379",
+    "client-transport-security": {
+        "cert-file": f"{TLS}/client.crt",
+        "key-file": f"{TLS}/client.key",
+        "trusted-ca-file": f"{TLS}/server-ca.crt",
+        "client-cert-auth": True,
+    },
+}
+
+
+@pytest.fixture
+def host(images, tmp_path):
+    host = Host(images.docker, images.hosts["node"], "s1", "--network=none")
+    try:
+        host.start()
+        identity = Authority(tmp_path).issue("client")
+        for file, name in (
+            (identity.ca, "server-ca.crt"),
+            (identity.cert, "client.crt"),
+            (identity.key, "client.key"),
+        ):
+            host.write(f"{TLS}/{name}", file.read_text())
+        host.write(f"{SERVER}/token", "the-server-token\n")
+        host.write(f"{SERVER}/db/etcd/name", NAME)
+        host.write(f"{SERVER}/db/etcd/config", yaml.safe_dump(ETCD))
+        host.write("/etc/rancher/k3s/config.yaml", "etcd-disable-snapshots: true\n")
+        host.copy_in(ROOT / "deploy", "/root/deploy")
+        # The image's packages and etcd stand for those that docs/install.md has the user install.
+        host.sh(
+            f"ln -s /opt/venv /opt/{UNIT}\n"
+            f"ln -sf /opt/{UNIT}/bin/coordinator /opt/etcd/{CLUSTER_ETCD}/etcd* /usr/local/bin/\n"
+            f"systemd-run --unit=k3s etcd --config-file {SERVER}/db/etcd/config"
+        )
+        yield host
+        print(host.sh(f"journalctl --unit={UNIT} --lines=80"))  # pytest shows this only for a failed test.
+    finally:
+        host.remove()
+
+
+def test_the_unit_saves_drills_restarts_and_cannot_write_to_etcds_data(host):
+    settings = yaml.safe_load(block("deploy.md", "api-listen: 0.0.0.0:9579"))
+    settings |= {"catalog": "off", "disk-reserve": 0}
+    settings |= {"etcd-snapshot-schedule-cron": "@every 10s", "drill-schedule-cron": "@every 10s"}
+    host.write("config.yaml", yaml.safe_dump(settings))
+    host.sh(block("deploy.md", "openssl rand"))
+    host.sh(block("deploy.md", "systemctl enable --now"))
+
+    def show(name):
+        return host.sh(f"systemctl show --value --property={name} {UNIT}")
+
+    def drill_results():
+        notes = host.run(
+            f"cat {SERVER}/db/.metadata/coordinator.drill.* | tr -d '\\n' | sed 's/}}{{/}},{{/g'"
+        )
+        return {(note["result"], note["depth"]) for note in json.loads(f"[{notes.stdout}]")}
+
+    wait_until(
+        lambda: ("good", "boot") in drill_results(), "a drill that boots a copy", timeout=180, interval=1
+    )
+    status = json.loads(host.run(f"coordinator status --config /etc/{UNIT}/config.yaml -o json").stdout)
+    assert (status["verdict"], status["serving"]) == ("protected", True), status["reasons"]
+
+    first = show("MainPID")
+    for path in (f"{SERVER}/db/etcd", f"{SERVER}/tls", "/etc"):
+        assert "Read-only file system" in host.run(f"nsenter --mount --target {first} touch {path}/x").stderr
+
+    host.sh(f"kill -KILL {first}")
+    wait_until(lambda: show("MainPID") not in ("0", first), "systemd to restart it", timeout=60, interval=1)
+    before = set(host.sh(f"ls {SERVER}/db/snapshots").split())
+    wait_until(lambda: set(host.sh(f"ls {SERVER}/db/snapshots").split()) - before, "a save", 90, interval=1)
+    host.sh(f"systemctl stop {UNIT}")
+    assert (show("Result"), show("ExecMainStatus"), show("NRestarts")) == ("success", "0", "1")
