@@ -24,6 +24,10 @@ _NEEDS_USER = (
 )
 
 
+class NeedsUserError(PermanentError):
+    """The data has etcd's user authentication on."""
+
+
 class PrivateEtcd:
     def __init__(self, socket: str) -> None:
         self._socket = socket
@@ -33,6 +37,8 @@ class PrivateEtcd:
         """Listing alarms goes through the log, so all earlier entries are applied when it answers."""
         try:
             await self._alarms()
+        except NeedsUserError:  # Waiting would not help. Older versions list alarms without a user.
+            raise
         except PermanentError:
             return False
         return True
@@ -85,5 +91,6 @@ class PrivateEtcd:
             async with self.source.credentials.channel(self.source.url) as channel:
                 yield channel
         except rpc.AioRpcError as error:
-            cause = _NEEDS_USER if "user name is empty" in (error.details() or "") else explain(error)
-            raise PermanentError(f"the temporary etcd could not {step}: {cause}") from None
+            if "user name is empty" in (error.details() or ""):
+                raise NeedsUserError(f"the temporary etcd could not {step}: {_NEEDS_USER}") from None
+            raise PermanentError(f"the temporary etcd could not {step}: {explain(error)}") from None

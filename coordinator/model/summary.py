@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-TESTED_ETCD_VERSIONS = ("3.4", "3.5")
+TESTED_ETCD_VERSIONS = ("3.4", "3.5", "3.6", "3.7")
 
 
 class MemberSummary(BaseModel):
