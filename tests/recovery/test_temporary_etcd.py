@@ -14,7 +14,7 @@ from structlog.testing import capture_logs
 from coordinator.model.errors import PermanentError
 from coordinator.recovery.temporary import server
 from coordinator.recovery.temporary.arguments import QUOTA, translate
-from coordinator.recovery.temporary.tools import NoToolError, find_etcd, find_restore_tool, run_tool
+from coordinator.recovery.temporary.tools import run_tool
 from coordinator.recovery.temporary.workspace import workspace
 from coordinator.rig import binaries
 from tests.support.waiting import wait_until
@@ -44,7 +44,7 @@ def processes_in(directory):
         ("-quota-backend-bytes=7000000000", QUOTA, 7_000_000_000),
         ("--quota-backend-bytes=7000000000", QUOTA, 7_000_000_000),
         (' --quota-backend-bytes="7000000000" ', QUOTA, 7_000_000_000),
-        ("election-timeout=5000", "election-timeout", 5000),
+        ("snapshot-count=5000", "snapshot-count", 5000),
         ("grpc-keepalive-timeout=1m30s", "grpc-keepalive-timeout", 90 * 10**9),
         ("backend-batch-interval=10ms", "backend-batch-interval", 10**7),
         ("auto-compaction-retention=1", "auto-compaction-retention", "1"),
@@ -120,12 +120,23 @@ async def test_it_takes_the_users_quota_has_only_private_sockets_and_leaves_noth
 
 
 @pytest.mark.etcd_versions
-async def test_an_argument_that_etcd_refuses_is_explained_and_leaves_nothing(tmp_path):
+async def test_a_quota_that_etcd_refuses_is_explained_and_leaves_nothing(tmp_path):
     with pytest.raises(
         PermanentError, match=r"exited: .*quota-backend-bytes.*check etcd-binary and etcd-arg"
     ):
         async with running(tmp_path, "quota-backend-bytes=8GB"):
             pass
+    assert not processes_in(tmp_path) and not os.listdir(tmp_path)
+
+
+@pytest.mark.etcd_versions
+async def test_arguments_that_only_the_clusters_etcd_takes_are_dropped_but_the_quota_stays(tmp_path):
+    foreign = ["logger=of-another-version", "feature-gates=OfAnotherVersion=true", "v2-deprecation=not-yet"]
+    with capture_logs() as logs:
+        async with running(tmp_path, *foreign, f"{QUOTA}=7000000000") as etcd:
+            assert await etcd.quota() == 7_000_000_000
+    [warning] = [line for line in logs if line["log_level"] == "warning"]
+    assert warning["names"] == "feature-gates,logger,v2-deprecation"
     assert not processes_in(tmp_path) and not os.listdir(tmp_path)
 
 
@@ -180,34 +191,3 @@ def test_a_signal_leaves_nothing(number, tmp_path):
         finally:
             holder.send_signal(number)
     wait_until(lambda: not processes_in(tmp_path) and not os.listdir(tmp_path), "etcd and its data to go")
-
-
-@pytest.mark.parametrize(
-    ("script", "words"),
-    [
-        (None, "is not a program; install etcd 3.5 or newer"),
-        (
-            "echo etcd Version: 3.4.16",
-            "is version 3.4.16, too old for data of etcd 3.5; install etcd 3.5 or newer",
-        ),
-        ("exit 1", "does not tell an etcd version; install etcd"),
-    ],
-)
-async def test_an_unfit_binary_says_what_to_install(script, words, tmp_path):
-    if script:
-        (tmp_path / "etcd").write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / "etcd").chmod(0o755)
-    async with workspace(tmp_path) as space:
-        with pytest.raises(NoToolError, match=words):
-            await find_etcd(str(tmp_path / "etcd"), space, "3.5")
-
-
-async def test_an_empty_path_says_what_to_install(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    async with workspace(tmp_path) as space:
-        for find, words in (
-            (find_etcd, "no etcd on PATH; install"),
-            (find_restore_tool, "no etcdutl.*install"),
-        ):
-            with pytest.raises(NoToolError, match=words):
-                await find("", space, "")

@@ -17,6 +17,11 @@ _WITHHELD = re.compile(
     r"|^(listen-|advertise-|initial-advertise-|initial-cluster|discovery|proxy|peer-|client-|log-output|log-rotation)"
     r"|-(dir|file|urls?)$|cert|tls|transport-security|tracing|v2v3"
 )
+# The cluster's timing suits its network, and k3s completes it with defaults that etcd does not have.
+# A member that is alone need not wait, so it always gets these.
+TIMING = {"heartbeat-interval": 20, "election-timeout": 200}
+# Data that has outgrown etcd's defaults needs these. Any other setting can be left out.
+_LIMITS = (QUOTA, "max-learners")
 _TIMED = ("time", "duration", "interval")
 
 
@@ -24,6 +29,11 @@ _TIMED = ("time", "duration", "interval")
 class Arguments:
     settings: dict[str, Any]
     withheld: list[str]  # Names alone, since values can be secrets.
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """The settings that the data itself may need."""
+        return {key: value for key, value in self.settings.items() if key in _LIMITS}
 
 
 def translate(items: Sequence[str], database_size: int) -> Arguments:
@@ -35,7 +45,8 @@ def translate(items: Sequence[str], database_size: int) -> Arguments:
     for item in items:
         key, has_value, value = item.strip().lstrip("-").partition("=")
         key = key.strip()
-        if not has_value or _WITHHELD.search(key.lower()):  # k3s drops those without a value too.
+        # k3s drops those without a value too.
+        if not has_value or key.lower() in TIMING or _WITHHELD.search(key.lower()):
             withheld.append(key.partition(" ")[0])
         else:
             settings[key] = _typed(key, value.strip())

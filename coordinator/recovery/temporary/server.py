@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import json
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import structlog
 
@@ -29,6 +30,13 @@ _START_SECONDS = 120.0
 _SLOWEST_START = 2 << 20  # Bytes of database a second, for a drill that yields to everything else.
 
 
+class _ExitedError(PermanentError):
+    def __init__(self, last_line: str) -> None:
+        remedy = _LEARNER if "removed all voters" in last_line else "check etcd-binary and etcd-arg"
+        super().__init__(f"the temporary etcd exited: {last_line}; {remedy}")
+        self.last_line = last_line
+
+
 def data_directory(space: Workspace) -> Path:
     return space.directory / "etcd-tmp"
 
@@ -37,12 +45,42 @@ def data_directory(space: Workspace) -> Path:
 async def temporary_etcd(
     space: Workspace, binary: Path, etcd_args: Sequence[str], size: int, *, force_new_cluster: bool = False
 ) -> AsyncIterator[PrivateEtcd]:
-    """On the data in `data_directory(space)`. It is killed on the way out."""
-    directory, output = data_directory(space), space.directory / "etcd.log"
+    """Run etcd on the data in `data_directory(space)`. It is killed on the way out.
+
+    The cluster's etcd may take arguments that this one refuses, being of another version or having fewer
+    privileges. So if it exits while starting, it is started once more with only the limits among them.
+    """
     given = arguments.translate(etcd_args, size)
     if given.withheld:
         log.info("these etcd-arg values are not given to the temporary etcd", names=",".join(given.withheld))
-    settings = given.settings | {
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start(settings: Mapping[str, Any]) -> PrivateEtcd:
+            return await stack.enter_async_context(_running(space, binary, settings, size, force_new_cluster))
+
+        try:
+            etcd = await start(given.settings)
+        except _ExitedError as error:
+            if not (optional := sorted(given.settings.keys() - given.limits.keys())):
+                raise
+            log.warning(
+                "the temporary etcd did not start, so it is tried without these etcd-arg values",
+                names=",".join(optional),
+                error=error.last_line,
+            )
+            etcd = await start(given.limits)
+        yield etcd
+
+
+@contextlib.asynccontextmanager
+async def _running(
+    space: Workspace, binary: Path, given: Mapping[str, Any], size: int, force_new_cluster: bool
+) -> AsyncIterator[PrivateEtcd]:
+    directory, output = data_directory(space), space.directory / "etcd.log"
+    settings = {
+        "logger": "zap",
+        **given,
+        **arguments.TIMING,
         "name": MEMBER_NAME,
         "data-dir": str(directory),
         "listen-client-urls": f"unix://{_CLIENT_SOCKET}",
@@ -52,11 +90,9 @@ async def temporary_etcd(
         "initial-cluster": f"{MEMBER_NAME}={PEER_URL}",
         "force-new-cluster": force_new_cluster,
     }
-    timing = {"heartbeat-interval": 20, "election-timeout": 200}  # Alone, it need not wait.
-    defaults = {"logger": "zap", **({} if given.settings.keys() & timing.keys() else timing)}
     config = space.directory / "etcd.json"
     with writing_in(space.directory):
-        await in_thread(config.write_text, json.dumps(defaults | settings))
+        await in_thread(config.write_text, json.dumps(settings))
         await in_thread(directory.chmod, 0o700)
     descriptor = os.open(directory, os.O_PATH)  # A socket's address holds only 107 bytes.
     try:
@@ -73,9 +109,7 @@ async def temporary_etcd(
             except CoordinatorError as error:
                 if process.returncode is None:
                     raise
-                words = last_words(await in_thread(tail_of, output))
-                remedy = _LEARNER if "removed all voters" in words else "check etcd-binary and etcd-arg"
-                raise PermanentError(f"the temporary etcd exited: {words}; {remedy}") from error
+                raise _ExitedError(last_words(await in_thread(tail_of, output))) from error
             finally:
                 for line in (await in_thread(tail_of, output)).splitlines():
                     log.debug("temporary etcd said", line=line)
