@@ -20,16 +20,28 @@ from coordinator.config.sources import Configuration
     help="A stopped member's data. It is only read.",
 )
 @click.option("--to", "target", required=True, metavar="FILE", callback=absolute_path, help="A new file.")
+@click.option(
+    "--allow-newer-etcd",
+    is_flag=True,
+    help="Go on with an etcd that is newer than the data. The data's own version may then refuse the result.",
+)
 @output_option("table", "json")
-def rescue(configuration: Configuration, source: Path, target: Path, output: str) -> None:
-    """Make a snapshot from a stopped member's data, when quorum is lost and no backup is recent."""
+def rescue(
+    configuration: Configuration, source: Path, target: Path, output: str, allow_newer_etcd: bool = False
+) -> None:
+    """Make a snapshot from a stopped member's data, when quorum is lost and no backup is recent.
+
+    It needs an etcd of the data's own minor version, on PATH or named by etcd-binary.
+    """
     from coordinator.recovery import rescue as rescuing
     from coordinator.recovery.toolkit import Toolkit
 
     settings = configuration.settings
     # Beside the result by default, as that disk was chosen to hold a database.
     toolkit = replace(Toolkit.of(settings), work_directory=settings.drill_dir or target.parent)
-    rescued = run_until_signal(lambda: rescuing.rescue(source, target, toolkit))
+    rescued = run_until_signal(
+        lambda: rescuing.rescue(source, target, toolkit, allow_newer_etcd=allow_newer_etcd)
+    )
     if output == "json":
         print_json(rescued.model_dump(mode="json"))
         return

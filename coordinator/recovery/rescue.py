@@ -13,8 +13,14 @@ from coordinator.model.summary import Summary
 from coordinator.recovery.loading import check_pages
 from coordinator.recovery.outputs import Draft, draft_in, require_free_name
 from coordinator.recovery.temporary.server import data_directory, temporary_etcd
-from coordinator.recovery.temporary.tools import find_etcd, minor_version
-from coordinator.recovery.temporary.workspace import workspace
+from coordinator.recovery.temporary.tools import (
+    NoToolError,
+    choose_etcd,
+    how_to_install,
+    installed_etcds,
+    minor_version,
+)
+from coordinator.recovery.temporary.workspace import Workspace, workspace
 from coordinator.recovery.toolkit import Toolkit
 from coordinator.runtime.space import spare_bytes
 from coordinator.runtime.threads import in_thread
@@ -36,8 +42,8 @@ class Rescued(BaseModel):
     defragmented: str = Field(description="The temporary database that was defragmented. It is gone now.")
 
 
-async def rescue(source: Path, target: Path, toolkit: Toolkit) -> Rescued:
-    """The source is only read, and etcd only ever sees a copy of it."""
+async def rescue(source: Path, target: Path, toolkit: Toolkit, *, allow_newer_etcd: bool = False) -> Rescued:
+    """Make a snapshot at `target`. The source is only read, and etcd only ever sees a copy of it."""
     await in_thread(require_free_name, target)
     member = await in_thread(_member_directory, source)
     if any(path.resolve().is_relative_to(member.resolve()) for path in (target, toolkit.work_directory)):
@@ -47,19 +53,13 @@ async def rescue(source: Path, target: Path, toolkit: Toolkit) -> Rescued:
         try:
             with await in_thread((member / "snap" / "db").open, "rb") as original:
                 size, version = await in_thread(_lock_and_describe, original.fileno(), member)
-                binary, binary_version = await find_etcd(toolkit.etcd_binary, space, version)
+                binary = await _etcd_for(version, toolkit.etcd_binary, space, allow_newer_etcd)
                 await _copy_member(member, database.parents[1], size)
         except OSError as error:
             raise PermanentError(
                 f"cannot copy {member} to {space.directory.parent}: {describe(error)}; "
                 "check permissions and space"
             ) from None
-        if version and minor_version(binary_version) > minor_version(version):
-            log.warning(
-                "this etcd is newer than the data's, and an older one may refuse the result",
-                data=version,
-                etcd=binary_version,
-            )
         async with temporary_etcd(space, binary, toolkit.etcd_args, size, force_new_cluster=True) as etcd:
             log.info("defragmenting the copy", path=str(database))
             await etcd.defragment()
@@ -77,6 +77,26 @@ async def rescue(source: Path, target: Path, toolkit: Toolkit) -> Rescued:
         quota_backend_bytes=quota,
         defragmented=str(database),
     )
+
+
+async def _etcd_for(version: str, setting: str, space: Workspace, allow_newer: bool) -> Path:
+    """Choose the etcd for data of `version`. A newer one would write its own version into the snapshot."""
+    etcd = choose_etcd(await installed_etcds(setting, space), setting, version, advise_newer=allow_newer)
+    if not version or etcd.minor == minor_version(version):
+        return etcd.path
+    if not allow_newer:
+        raise NoToolError(
+            f"the data is of etcd {version}, and {etcd.path} is version {etcd.version}, which would raise "
+            f"the snapshot's version so that etcd {version} refuses it; "
+            f"{how_to_install(f'etcd {version}', setting)}, or pass --allow-newer-etcd if the restored "
+            "cluster will run the newer version"
+        )
+    log.warning(
+        "this etcd is newer than the data's, and an older one may refuse the result",
+        data=version,
+        etcd=etcd.version,
+    )
+    return etcd.path
 
 
 def _member_directory(source: Path) -> Path:

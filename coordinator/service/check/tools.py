@@ -7,7 +7,14 @@ from pathlib import Path
 
 from coordinator.config.settings import Settings
 from coordinator.model.errors import CoordinatorError
-from coordinator.recovery.temporary.tools import find_etcd, find_restore_tool, minor_version
+from coordinator.recovery.temporary.tools import (
+    Program,
+    choose_etcd,
+    find_restore_tool,
+    how_to_install,
+    installed_etcds,
+    minor_version,
+)
 from coordinator.recovery.temporary.workspace import workspace
 from coordinator.recovery.toolkit import Toolkit
 from coordinator.service.check.findings import Finding, Status, Subject
@@ -27,8 +34,8 @@ async def check_tools(settings: Settings, versions: Sequence[str]) -> list[Findi
     try:
         async with workspace(await disk_at(toolkit.work_directory).run(_existing_place, toolkit)) as space:
             try:
-                path, version = await find_etcd(settings.etcd_binary, space, needed)
-                findings.append(TOOLS.ok("etcd", f"{path}, version {version}"))
+                installed = await installed_etcds(settings.etcd_binary, space)
+                findings.append(_judge_etcds(installed, settings.etcd_binary, needed))
             except CoordinatorError as error:
                 findings.append(TOOLS.error("etcd", error, "set etcd-binary", status))
             try:
@@ -39,6 +46,23 @@ async def check_tools(settings: Settings, versions: Sequence[str]) -> list[Findi
     except CoordinatorError as error:
         findings.append(TOOLS.error("etcd", error, "set drill-dir to a writable directory", status))
     return findings + await check_keys(settings, toolkit)
+
+
+def _judge_etcds(installed: Sequence[Program], setting: str, needed: str) -> Finding:
+    """Say which etcd would be used, and which others there are. Raises NoToolError if none fits."""
+    chosen = choose_etcd(installed, setting, needed)
+    detail = f"{chosen.path}, version {chosen.version}"
+    others = ", ".join(f"{p.version or 'no version'} in {p.path.parent}" for p in installed if p != chosen)
+    others = others and f" (also found: {others})"
+    if not needed:
+        return TOOLS.ok("etcd", detail + others)
+    if chosen.minor == minor_version(needed):
+        return TOOLS.ok("etcd", f"{detail}, fits the cluster's {needed}{others}")
+    return TOOLS.warning(
+        "etcd",
+        f"{detail}, is newer than the cluster's {needed}, so drills can use it but rescue cannot{others}",
+        how_to_install(f"etcd {needed}", setting),
+    )
 
 
 def _existing_place(toolkit: Toolkit) -> Path:
