@@ -42,6 +42,7 @@ def assess(evidence: Evidence) -> Status:
             (drill.proven_time for drill in drills if drill.proven == "boot" and drill.proven_time),
             default=None,
         ),
+        not_booted=evidence.not_booted,
         schedule=schedule.text if schedule else None,
         next_run=schedule.next_after(evidence.now) if schedule and evidence.serving else None,
         next_drill=drill_schedule.next_after(evidence.now) if drill_schedule and evidence.serving else None,

@@ -8,6 +8,7 @@ from typing import Literal
 
 from coordinator.model.copies import Copy
 from coordinator.model.cron import Schedule
+from coordinator.model.drills import Drill, NotBooted, last_not_booted
 from coordinator.model.histories import HistoryStart, Lineage, lineage
 from coordinator.model.journal_status import JournalReport
 from coordinator.model.names import StoreKind
@@ -76,6 +77,19 @@ class Evidence:
         return {
             (own.origin.node, own.copy.store): own.copy.created for own in self.own if own.state == "good"
         }
+
+    @cached_property
+    def not_booted(self) -> list[NotBooted]:
+        """For each instance that drills, its last drill if that was meant to boot a copy and could not."""
+        if not self.drill_schedule:
+            return []
+        by_instance: dict[str, list[Drill]] = {}
+        for own in self.own:
+            if own.copy.drill and self.scope == "cluster":
+                by_instance.setdefault("", []).append(own.copy.drill)
+            elif own.copy.drill and own.origin.node in self.cluster.nodes:  # Each drills its own copies.
+                by_instance.setdefault(own.origin.node, []).append(own.copy.drill)
+        return [found for _, drills in sorted(by_instance.items()) if (found := last_not_booted(drills))]
 
     def sees(self, node: str, store: StoreKind) -> bool:
         """Whether that node's copies in that store would be among `copies`."""

@@ -18,6 +18,11 @@ _FLAWS = {
     "no-quorum": ("was saved without quorum, so it may be stale", "Repair etcd, then save."),
     "future": ("is dated in the future", "Fix the clock, then delete that copy."),
 }
+_BOOT_REMEDIES = {
+    "program": "Install the programs that are named, then run 'coordinator verify latest' there.",
+    "resources": "Give the coordinator more memory, or a drill-dir with more room, then run "
+    "'coordinator verify latest' there.",
+}
 
 
 def verdict(evidence: Evidence, reasons: Sequence[Reason]) -> Protection:
@@ -38,6 +43,7 @@ def reasons(evidence: Evidence, failures: Sequence[FailureStatus]) -> list[Reaso
         *_gaps(evidence),
         *_flaws(evidence),
         *_setbacks(evidence, failures),
+        *_drills_not_booted(evidence),
     ]
     return [
         *(Reason(level="problem", text=text, remedy=remedy) for text, remedy in problems),
@@ -139,6 +145,14 @@ def _setbacks(evidence: Evidence, failures: Sequence[FailureStatus]) -> Iterator
         )
 
 
+def _drills_not_booted(evidence: Evidence) -> Iterator[tuple[str, str]]:
+    for drill in evidence.not_booted:
+        yield (
+            f"The drill on {drill.node} at {format_time(drill.time)} could not boot a copy: {drill.detail}.",
+            _BOOT_REMEDIES[drill.cause],
+        )
+
+
 def _notes(evidence: Evidence) -> Iterator[tuple[str, str]]:
     if "s3" not in evidence.stores:
         yield "The copies are on local disk only, and would be lost with it.", "Set etcd-s3-bucket."
@@ -155,7 +169,8 @@ def _notes(evidence: Evidence) -> Iterator[tuple[str, str]]:
             f"The last drill was inconclusive {_PLACES[store]}: {drill.detail}",
             "Run 'coordinator verify latest'.",
         )
-    if copies and not unclear and not any(copy.drill and copy.drill.proven == "boot" for copy in copies):
+    booted = any(copy.drill and copy.drill.proven == "boot" for copy in copies)
+    if copies and not (booted or unclear or evidence.not_booted):
         yield "No stored copy has been restored in a drill yet.", "Run 'coordinator verify latest'."
     if others := len(evidence.copies) - len(evidence.own):
         yield (

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from coordinator.model.drills import Drill
+from coordinator.model.drills import Drill, NotBooted
 from coordinator.model.journal_status import JournalReport
 from coordinator.model.names import StoreKind
 from coordinator.model.notes import Hold
@@ -84,6 +84,9 @@ class Status(BaseModel):
     nodes: list[str] = Field(description="The voting members.")
     newest_good: datetime | None = Field(description="The newest good copy, even if it is overdue.")
     last_good_drill: datetime | None
+    not_booted: list[NotBooted] = Field(
+        default_factory=list, description="Each instance's last drill, if it could not boot a copy."
+    )
     schedule: str | None
     next_run: datetime | None
     next_drill: datetime | None

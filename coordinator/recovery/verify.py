@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from coordinator.config.s3 import S3Options
 from coordinator.model import belonging
 from coordinator.model.copies import Copy
-from coordinator.model.drills import Depth, Drill, Result
+from coordinator.model.drills import Depth, Drill, NotBootedCause, Result
 from coordinator.model.errors import CoordinatorError, DamagedError, PermanentError, UsageError
 from coordinator.model.summary import Summary
 from coordinator.model.times import now
@@ -40,6 +40,7 @@ class Finding(BaseModel):
     quota_backend_bytes: int | None = Field(None, description="As the temporary etcd reported it.")
     copy_version: str = Field("", description="The size, and the ETag or time, of the bytes that were read.")
     suspicion: str = Field("", description="Why its member's data is in doubt, even if the copy is good.")
+    stopped_by: NotBootedCause | None = Field(None, description="What this machine lacked to go deeper.")
 
     def as_drill(self) -> Drill:
         return Drill(
@@ -101,7 +102,9 @@ async def _examine_once(
                     raise
                 if isinstance(error, NoKeyError):
                     await unpack(source, [], None)
-                finding.depth = "checksum" if isinstance(error, NoKeyError) else "pages"
+                    finding.depth = "checksum"
+                else:
+                    finding.depth, finding.stopped_by = "pages", "program"
                 finding.detail = f"stopped at {finding.depth}: {error}"
         if copy and (mismatch := belonging.size_mismatch(copy)):
             raise DamagedError(f"{source.location} is damaged: {mismatch}")

@@ -21,7 +21,7 @@ from coordinator.model.drill_choice import (
     rereading_depth,
     unconfirmed_damage,
 )
-from coordinator.model.drills import DEPTHS, Depth
+from coordinator.model.drills import DEPTHS, Depth, NotBooted
 from coordinator.model.errors import CoordinatorError, describe
 from coordinator.model.identity import same_snapshot
 from coordinator.model.journal_status import JOURNAL_DRILL_LABEL, JournalDrill
@@ -55,6 +55,7 @@ class Drills:
         self._errors: list[str] = []  # What kept the present drill from a verdict.
 
     async def run(self) -> None:
+        self._coordinator.metrics.expect_boot_drills()
         await Scheduler(self._schedule, self._on_tick, last_run=self._last_run).run()
 
     async def drill(self, roster: Roster) -> None:
@@ -163,6 +164,10 @@ class Drills:
             return None
         finding.copy_version = finding.copy_version or copy.version
         drill = finding.as_drill()
+        if depth == "boot" and finding.result == "good" and finding.stopped_by:
+            drill.not_booted = NotBooted(
+                time=drill.time, node=self._settings.node, cause=finding.stopped_by, detail=finding.detail
+            )
         coordinator.metrics.observe_drill(copy, drill)
         try:
             await record_drill(coordinator.storage.stores[copy.store], copy.name, drill)
@@ -193,9 +198,11 @@ class Drills:
         if finding is None:
             return None
         finding.detail = "; ".join(filter(None, (finding.detail, stepped_down)))
+        if stepped_down:
+            finding.stopped_by = "resources"
         if finding.result == "inconclusive":
             self._errors.append(finding.detail)
-        report = log.error if finding.result != "good" else log.warning if stepped_down else log.info
+        report = log.error if finding.result != "good" else log.warning if finding.stopped_by else log.info
         report(
             "drill ended",
             location=location,

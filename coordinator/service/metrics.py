@@ -8,7 +8,7 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from coordinator.model.copies import Copy
-from coordinator.model.drills import DEPTHS, Drill, Result
+from coordinator.model.drills import DEPTHS, Drill, NotBootedCause, Result, last_not_booted
 from coordinator.model.names import StoreKind
 from coordinator.model.reports import Verdict
 from coordinator.model.rounds import CopyResult, Round
@@ -51,6 +51,11 @@ class Metrics:
             *_BY_COPY,
             "depth",
         )
+        self.not_booted = self.gauge(
+            "drill_not_booted", "1 if the last drill was meant to boot a copy and could not, else 0.", "cause"
+        )
+        self._boot_expected = False
+        self._drill_results: dict[StoreKind, dict[str, Drill]] = {}  # By the copy's name.
         self._newest: dict[tuple[str, str], datetime] = {}
         self._failed: set[tuple[str, str]] = set()
         self._drilled: set[tuple[str, str, str]] = set()
@@ -124,8 +129,15 @@ class Metrics:
             self.last_success.labels(*labels).set(copy.created.timestamp())
             self.size.labels(*labels).set(copy.size)
 
+    def expect_boot_drills(self) -> None:
+        """Start to report drills that could not boot. Without boot drills, nothing would clear that."""
+        self._boot_expected = True
+        self._set_not_booted()
+
     def observe_drill(self, copy: Copy, drill: Drill) -> None:
         self.drills.labels(copy.store, drill.depth, drill.result).inc()
+        self._drill_results.setdefault(copy.store, {})[copy.name] = drill.after(copy.drill)
+        self._set_not_booted()
         if drill.result == "good":
             self.events += 1
             self._set_drilled((copy.taken_from, copy.store, drill.depth), drill.time)
@@ -153,6 +165,8 @@ class Metrics:
         self.stored.labels(store).set(sum(copy.size for copy in copies))
         self.damaged.labels(store).set(sum(copy.damaged for copy in copies))
         self.suspect.labels(store).set(sum(copy.suspicion is not None for copy in copies))
+        self._drill_results[store] = {copy.name: copy.drill for copy in copies if copy.drill}
+        self._set_not_booted()
         good = [copy for copy in copies if not copy.damaged and copy.created <= time + CLOCK_TOLERANCE]
         newest = {copy.taken_from: copy for copy in good if copy.trusted and not doubts(copy)}
         for labels in [labels for labels in self._newest if labels[1] == store and labels[0] not in nodes]:
@@ -175,6 +189,12 @@ class Metrics:
             self.last_good_drill.remove(*series)
         for series, when in passed.items():
             self._set_drilled(series, when)
+
+    def _set_not_booted(self) -> None:
+        drills = [drill for results in self._drill_results.values() for drill in results.values()]
+        stopped = last_not_booted(drills) if self._boot_expected else None
+        for cause in get_args(NotBootedCause):
+            self.not_booted.labels(cause).set(stopped is not None and stopped.cause == cause)
 
     def _set_newest(self, node: str, store: StoreKind, copy: Copy | None, time: datetime) -> None:
         self._newest[node, store] = min(copy.created, time) if copy else datetime.fromtimestamp(0, UTC)

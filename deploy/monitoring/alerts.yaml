@@ -68,6 +68,14 @@ groups:
           summary: "A drill could not read or start a copy in the {{ $labels.store }} store."
           remedy: The status page gives the cause. Check identity-file and etcd-s3-storage-class.
 
+      - alert: EtcdSnapshotDrillNotBooted
+        expr: coordinator_drill_not_booted == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The last drill could not boot a copy in etcd (cause: {{ $labels.cause }})."
+          remedy: Run 'coordinator status', which says which etcd to install, or how much disk or memory it needs.
+
       - alert: EtcdSnapshotUnproven
         expr: |
           max by (job, instance) (coordinator_last_success_timestamp_seconds) > 0

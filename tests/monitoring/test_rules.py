@@ -26,6 +26,7 @@ HEALTHY = {
     f"coordinator_last_success_timestamp_seconds{{{COPY}}}": TICKING,
     f'coordinator_last_good_drill_timestamp_seconds{{{COPY},depth="boot"}}': TICKING,
     "coordinator_pending_uploads{}": "0" + STEADY,
+    'coordinator_drill_not_booted{cause="program"}': "0" + STEADY,
     'coordinator_etcd_member_up{node="n1"}': "1" + STEADY,
     'coordinator_etcd_database_bytes{node="n1"}': "79" + STEADY,
     'coordinator_etcd_quota_bytes{node="n1"}': "100" + STEADY,
@@ -41,6 +42,7 @@ FAULTS = {
     "EtcdSnapshotUploadsWaiting": {"coordinator_pending_uploads{}": "2" + STEADY},
     "EtcdSnapshotDamaged": {'coordinator_damaged_copies{store="s3"}': "1" + STEADY},
     "EtcdSnapshotDrillInconclusive": {'coordinator_drills_total{store="s3",result="inconclusive"}': RISING},
+    "EtcdSnapshotDrillNotBooted": {'coordinator_drill_not_booted{cause="program"}': "1" + STEADY},
     "EtcdSnapshotUnproven": {
         f'coordinator_last_good_drill_timestamp_seconds{{{COPY},depth="boot"}}': "1" + STEADY
     },

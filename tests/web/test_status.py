@@ -6,7 +6,7 @@ import pytest
 from coordinator.model.assessment import assess
 from coordinator.model.copies import Copy
 from coordinator.model.cron import parse_schedule
-from coordinator.model.drills import Drill
+from coordinator.model.drills import Drill, NotBooted
 from coordinator.model.evidence import Evidence
 from coordinator.model.notes import Hold
 from coordinator.model.ownership import Cluster
@@ -160,3 +160,17 @@ async def test_with_etcd_frozen_a_misnamed_node_still_knows_its_member(etcd, tmp
 
 def test_the_status_is_the_same_whichever_store_answers_first():
     assert status(copies=copies()) == status(copies=copies()[::-1])
+
+
+def test_a_drill_that_could_not_boot_is_cleared_only_by_its_own_instance():
+    stopped = NotBooted(time=TICK, node="n1", cause="program", detail="no etcd")
+    shallow = Drill(result="good", depth="pages", time=TICK, not_booted=stopped)
+    facts = {
+        "copies": copies(nodes=["n1"], drill=shallow) + copies(nodes=["n2"], drill=PASSED_LATER),
+        "drill_schedule": parse_schedule("@daily", UTC),
+    }
+    assert status(**facts).not_booted == []  # One instance drills the copies of all nodes.
+    facts |= {"scope": "node", "own_member": "n2"}
+    assert (status(**facts).verdict, status(**facts).not_booted) == ("at-risk", [stopped])
+    assert status(**facts | {"drill_schedule": None}).not_booted == []
+    assert status(**facts | {"cluster": Cluster("id", "uid", frozenset(["n2"]))}).not_booted == []
