@@ -5,7 +5,10 @@ import traceback
 import pytest
 import trustme
 
+from coordinator.model.copies import S3Place
 from coordinator.model.errors import CoordinatorError, PermanentError, TransientError, UsageError
+from coordinator.stores.s3.options import endpoint_url
+from coordinator.stores.s3.transport import Transport
 from tests.stores.forward_proxy import ForwardProxy
 from tests.stores.helpers import LARGE, NAME, SMALL, read
 
@@ -115,7 +118,6 @@ async def test_proxy_variables_apply_unless_turned_off(
         ("minio.test:9000", "dns", "backups.minio.test:9000"),
         ("oss.aliyuncs.test", "auto", "backups.oss.aliyuncs.test"),
         ("oss.aliyuncs.test", "path", "oss.aliyuncs.test/backups"),
-        ("s3.amazonaws.com", "", "backups.s3.eu-west-1.amazonaws.com"),
     ],
 )
 async def test_custom_endpoints_use_path_style_by_default(make_s3, minio, endpoint, lookup, address):
@@ -125,6 +127,56 @@ async def test_custom_endpoints_use_path_style_by_default(make_s3, minio, endpoi
         with contextlib.suppress(CoordinatorError):
             await make_s3(minio, "backups", **changes).stat(NAME)
     assert proxy.lines[0] == f"HEAD http://{address}/prod/{NAME} HTTP/1.1"
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "region", "variable", "host", "signed_for"),
+    [
+        ("s3.amazonaws.com", "us-east-1", "", "s3.dualstack.us-east-1.amazonaws.com", "us-east-1"),
+        ("s3.amazonaws.com", "cn-north-1", "", "s3.dualstack.cn-north-1.amazonaws.com.cn", "cn-north-1"),
+        ("s3-eu-west-1.amazonaws.com", "us-east-1", "", "s3.dualstack.eu-west-1.amazonaws.com", "eu-west-1"),
+        ("s3.amazonaws.com", "us-iso-east-1", "", "s3.us-iso-east-1.c2s.ic.gov", "us-iso-east-1"),
+        ("s3.amazonaws.com", "eu-west-1", "false", "s3.eu-west-1.amazonaws.com", "eu-west-1"),
+        (
+            "s3-fips.us-east-2.amazonaws.com",
+            "us-east-2",
+            "true",
+            "s3-fips.us-east-2.amazonaws.com",
+            "us-east-2",
+        ),
+    ],
+)
+async def test_aws_is_called_by_its_dual_stack_name(
+    make_s3, minio, monkeypatch, endpoint, region, variable, host, signed_for
+):
+    """The request is stopped before it is sent."""
+    requests = []
+
+    async def stop(_, request):
+        requests.append(request)
+        raise PermanentError("not sent")
+
+    monkeypatch.setattr(Transport, "send", stop)
+    if variable:
+        monkeypatch.setenv("AWS_USE_DUALSTACK_ENDPOINT", variable)
+    store = make_s3(minio, "backups", endpoint=endpoint, region=region, insecure=False)
+    await failure(store.list(), PermanentError, "not sent")
+    assert requests[0].url.startswith(f"https://backups.{host}/?")
+    assert f"/{signed_for}/s3/" in str(requests[0].headers["Authorization"])
+
+
+@pytest.mark.parametrize(
+    "endpoint",
+    [
+        "bucket.vpce-1a2b-3c4d.s3.us-east-1.vpce.amazonaws.com",
+        "s3-fips-us-gov-west-1.amazonaws.com",
+        "s3-accelerate.amazonaws.com",
+        "minio-1.elb.us-east-1.amazonaws.com",
+        "s3.eu-west-1.amazonaws.com.example.test",
+    ],
+)
+def test_other_names_are_used_as_they_are_given(endpoint):
+    assert endpoint_url(S3Place(endpoint, "backups", "")) == f"https://{endpoint}"
 
 
 async def test_keys_can_come_from_variables(make_s3, minio, bucket, put, monkeypatch):

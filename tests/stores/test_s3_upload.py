@@ -200,7 +200,7 @@ async def test_put_rights_are_enough_to_upload(proxied, proxy, put, minio, bucke
     with pytest.raises(NameTakenError):
         await put(store, other_bytes(content))
     assert minio.read(bucket, KEY) == content
-    with pytest.raises(PermanentError, match=r"HeadObject.*403.*s3:GetObject"):
+    with pytest.raises(PermanentError, match=r"GetObject.*403.*s3:GetObject"):
         await store.stat(NAME)
     with pytest.raises(PermanentError, match=r"ListObjectsV2.*AccessDenied.*s3:ListBucket"):
         await store.list()

@@ -13,7 +13,7 @@ Requests pass unchanged, Host included, so signatures hold. The oldest matching 
 import asyncio
 import re
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from tests.support.tcp_proxy import TcpProxy
@@ -39,6 +39,7 @@ class Fault:
     response: bool = False
     status: int = 0
     code: str = ""
+    headers: dict[str, str] = field(default_factory=dict)
     seconds: float = 0
     bytes_per_second: float | None = None
     offset: int = 0
@@ -74,14 +75,15 @@ class FaultProxy(TcpProxy):
         super().__init__(target)
         self.requests = []
         self._faults = []
+        self._cdn = False
 
     def refuse(self):
         """Refuse connections until `clear`."""
         self.cut()
 
-    def answer(self, status, code="InternalError", when=None, *, times=None, response=False):
+    def answer(self, status, code="InternalError", when=None, *, times=None, response=False, headers=None):
         """Answer with an S3 error. With `response`, the server carries the request out first."""
-        return self._add(Fault("answer", when, times, response, status, code))
+        return self._add(Fault("answer", when, times, response, status, code, headers or {}))
 
     def reset(self, when=None, *, times=None, response=False):
         """Reset the connection. With `response`, the server carries the request out first."""
@@ -107,11 +109,16 @@ class FaultProxy(TcpProxy):
         """
         return self._add(Fault("flip", when or reads_snapshot, times, offset=offset, in_transit=in_transit))
 
+    def act_as_cdn(self):
+        """For names that end in .zip, turn HEAD into GET and drop Range and If-Match, as caches do."""
+        self._cdn = True
+
     def clear(self):
         """End every fault."""
         for fault in self._faults:
             fault.release()
         self._faults = []
+        self._cdn = False
         self.restore()
 
     def _add(self, fault):
@@ -143,6 +150,8 @@ class FaultProxy(TcpProxy):
             await fault.strike()
         if fault and fault.kind == "answer" and not fault.response:
             status, answer, reusable = _error(request, fault)
+        elif self._cdn and request.method in ("GET", "HEAD") and request.path.endswith(".zip"):
+            status, answer, reusable = await self._forward_as_cdn(request, head)
         else:
             status, answer, reusable = await self._forward(request, head + body)
         if fault and fault.response:
@@ -158,6 +167,13 @@ class FaultProxy(TcpProxy):
             writer.write(block)
             await writer.drain()
         return reusable and request.headers.get("connection", "").lower() != "close"
+
+    async def _forward_as_cdn(self, request, head):
+        head = re.sub(rb"(?im)^(range|if-match):.*\n", b"", b"GET " + head.partition(b" ")[2])
+        status, answer, reusable = await self._forward(replace(request, method="GET"), head)
+        if request.method == "HEAD":
+            answer = answer[: answer.index(b"\r\n\r\n") + 4]
+        return status, answer, reusable
 
     async def _forward(self, request, raw):
         reader, writer = await asyncio.open_connection(*self.target)
@@ -196,6 +212,7 @@ def _flipped(answer, fault):
 def _error(request, fault):
     body = f"<Error><Code>{fault.code}</Code><Message>Injected fault</Message></Error>"
     head = f"HTTP/1.1 {fault.status} Fault\r\nContent-Type: application/xml\r\nContent-Length: {len(body)}"
+    head += "".join(f"\r\n{name}: {value}" for name, value in fault.headers.items())
     return fault.status, f"{head}\r\n\r\n{'' if request.method == 'HEAD' else body}".encode(), True
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from coordinator.config.s3 import S3Options
 from coordinator.model.errors import CoordinatorError, TransientError
 from coordinator.service.check.findings import PATIENCE_SECONDS, Finding, Status, Subject, cause_and_remedy
-from coordinator.stores.s3.errors import DeniedError, UnsupportedError
+from coordinator.stores.s3.errors import BYPASS_CACHE, BlockedError, DeniedError, UnsupportedError
 from coordinator.stores.s3.probe import Probe
 
 S3 = Subject("s3")
@@ -53,7 +53,9 @@ class _NoUseError(Exception):
 
 
 async def check_s3(options: S3Options) -> list[Finding]:
-    trial = _Trial(Probe(options))
+    probe = Probe(options)
+    probe.bucket.retry_policy.max_wait = PATIENCE_SECONDS / 2  # So that throttling is not taken for silence.
+    trial = _Trial(probe)
     try:
         with contextlib.suppress(_NoUseError):
             await trial.run()
@@ -100,6 +102,12 @@ class _Trial:
         if self._found:
             untried = "not tried, since it builds on a request that failed"
             findings += [self._found.get(name) or S3.skipped(name, untried) for name in VERBS]
+        if bucket.lookup.avoids_head:
+            detail = (
+                "HEAD is refused for a name that ends in .zip and GET is not, as when a CDN turns one into "
+                "the other. The coordinator uses GET instead, but a restore by k3s may fail"
+            )
+            findings.append(S3.warning("head", detail, BYPASS_CACHE))
         if probe.written or probe.upload_id:
             left = "an unfinished upload of " if probe.upload_id else ""
             findings.append(
@@ -126,7 +134,10 @@ class _Trial:
                 await asyncio.wait_for(step(), PATIENCE_SECONDS)
         except (DeniedError, UnsupportedError) as error:
             cause, remedy = cause_and_remedy(str(error))
-            remedy = self._grant(verb) if isinstance(error, DeniedError) else verb.workaround or remedy
+            if isinstance(error, UnsupportedError):
+                remedy = verb.workaround or remedy
+            elif not isinstance(error, BlockedError):
+                remedy = self._grant(verb)
             report = S3.failed if verb.status == "failed" else S3.warning
             self._found[name] = report(name, f"{cause}, so {verb.loss}", remedy)
         except TimeoutError:

@@ -1,8 +1,6 @@
 """Requests to one folder of one bucket, with retries and translated errors."""
 
-import asyncio
 import contextlib
-import random
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from datetime import timedelta
 from email.utils import parsedate_to_datetime
@@ -18,11 +16,20 @@ from coordinator.stores.disks import DiskHungError
 from coordinator.stores.naming import SIDECAR_DIRECTORY
 from coordinator.stores.s3.bodies import CHUNK, Body
 from coordinator.stores.s3.client import Client
-from coordinator.stores.s3.errors import BadKeysError, DeniedError, NeedsMd5Error, UnsupportedError, translate
+from coordinator.stores.s3.errors import (
+    BadKeysError,
+    BadRequestError,
+    DeniedError,
+    ExistsError,
+    NeedsMd5Error,
+    UnsupportedError,
+    UploadConflictError,
+    translate,
+)
+from coordinator.stores.s3.lookup import Lookup
+from coordinator.stores.s3.retries import Retries, RetryPolicy
 from coordinator.stores.s3.transport import Exchange
 
-ATTEMPTS = 3
-_BACKOFF = 0.2
 _CLOCK_TOLERANCE = timedelta(minutes=15)  # Beyond this AWS refuses requests, but not every store does.
 
 Answer = dict[str, Any]
@@ -32,6 +39,8 @@ class Bucket:
     def __init__(self, options: S3Options) -> None:
         self.place = options.place
         self.client = Client(options)
+        self.lookup = Lookup(self.call)
+        self.retry_policy = RetryPolicy()
         self._prefix = f"{self.place.folder}/" if self.place.folder else ""
         self._has_conditions = True
         self._needs_md5 = False
@@ -68,7 +77,7 @@ class Bucket:
             options = self.client.options
             encryption = {"ServerSideEncryption": options.sse, "SSEKMSKeyId": options.sse_kms_key_id}
             parameters |= {key: value for key, value in encryption.items() if value}
-        failures = 0
+        retries = self._retries()
         while True:
             if body and self._needs_md5 and "ContentMD5" not in parameters:
                 parameters["ContentMD5"] = await body.run(body.compute_md5)
@@ -80,17 +89,31 @@ class Bucket:
                 self._needs_md5 = True
             except DiskHungError:  # The body cannot be read, and each further try would wait as long.
                 raise
+            except UploadConflictError:  # S3 has dropped the upload, so the same request cannot work.
+                raise
             except TransientError as error:
-                failures += 1
-                await _back_off(failures, error)
+                await retries.pause(error)
 
     async def create(self, operation: str, **parameters: Any) -> Answer:
-        """A write that raises ExistsError rather than overwrite, on stores that can promise that."""
+        """Write an object, but raise ExistsError rather than overwrite one.
+
+        Where the store refuses If-None-Match, a lookup just before the write stands in for it.
+        """
+        unsupported = not self._has_conditions
         if self._has_conditions:
-            with contextlib.suppress(UnsupportedError):
+            try:
                 return await self.call(operation, IfNoneMatch="*", **parameters)
+            except UnsupportedError:
+                unsupported = True
+            except BadRequestError:
+                pass  # The header may not be the cause, so the next write has it again.
+        key = parameters["Key"]
+        with contextlib.suppress(NotFoundError, DeniedError):  # A key may have put rights alone.
+            await self.lookup.describe(key)
+            raise ExistsError(f"{self.location(key)} exists already; save again")
         answer = await self.call(operation, **parameters)
-        self._has_conditions = False
+        if unsupported:
+            self._has_conditions = False
         return answer
 
     async def delete(self, key: str) -> None:
@@ -104,7 +127,7 @@ class Bucket:
 
     async def download(self, key: str) -> AsyncGenerator[bytes, None]:
         """After a break it goes on where it was, in the same version of the object."""
-        offset = failures = 0
+        offset, retries = 0, self._retries()
         resume: dict[str, str] = {}
         while True:
             client = self.client
@@ -117,6 +140,10 @@ class Bucket:
                         stack.callback(answer["Body"].raw_stream.close)
                         if resume and not answer.get("ContentRange", "").startswith(f"bytes {offset}-"):
                             raise ConnectionError("the download broke off, and the store cannot resume it")
+                        if resume and answer.get("ETag", "") != resume["IfMatch"]:  # A CDN drops If-Match.
+                            raise ExistsError(
+                                f"{self.location(key)} was replaced while it was read; try again"
+                            )
                     while True:
                         with self._translated("GetObject", key, client):
                             async with Exchange(client.patience).watched():
@@ -124,12 +151,14 @@ class Bucket:
                         if not chunk:
                             return
                         offset += len(chunk)
-                        failures = 0
+                        retries = self._retries()
                         resume = {"Range": f"bytes={offset}-", "IfMatch": answer.get("ETag", "")}
                         yield chunk
             except TransientError as error:
-                failures += 1
-                await _back_off(failures, error)
+                await retries.pause(error)
+
+    def _retries(self) -> Retries:
+        return Retries(self.retry_policy, self.client.patience)
 
     async def _attempt(
         self,
@@ -167,9 +196,3 @@ class Bucket:
             if isinstance(translated, BadKeysError | DeniedError):
                 client.forget_credentials()
             raise translated from None  # The original can hold a proxy's password.
-
-
-async def _back_off(failures: int, error: TransientError) -> None:
-    if failures >= ATTEMPTS:
-        raise error
-    await asyncio.sleep(_BACKOFF * failures * random.uniform(0.75, 1.25))

@@ -9,7 +9,7 @@ from coordinator.model.sidecars import SHA256_KEY, Stamp, decode_sidecar, encode
 from coordinator.runtime.threads import in_thread
 from coordinator.stores.naming import name_taken
 from coordinator.stores.s3.bodies import Body
-from coordinator.stores.s3.errors import DeniedError, ExistsError, UploadGoneError
+from coordinator.stores.s3.errors import DeniedError, ExistsError, UploadConflictError, UploadGoneError
 from coordinator.stores.s3.objects import MARKER, Head, Objects, Sidecar, etag_of
 from coordinator.stores.spool import Seal
 
@@ -24,6 +24,7 @@ class Claim:
         self._seal = seal
         self._content = encode_sidecar(stamp.metadata(seal.sha256, seal.size))
         self._labels: Mapping[str, str] = objects.labels(stamp.origin)
+        self._written: Sidecar | None = None  # By an earlier call of `publish`.
         self._taken = name_taken(self._bucket.location(self._bucket.key(name)))
 
     async def publish(self, write_copy: Callable[[], Awaitable[str]]) -> tuple[Head, Sidecar | None]:
@@ -35,14 +36,14 @@ class Claim:
         sidecar = await self._claim_sidecar()
         try:
             return Head(await write_copy(), self._seal.size, self._labels), sidecar
-        except (ExistsError, UploadGoneError) as error:
+        except (ExistsError, UploadGoneError, UploadConflictError) as error:
             # Either another writer won, or an attempt of ours succeeded and its answer was lost.
             try:
                 head = await self._objects.head(self._name)
             except DeniedError:
                 raise (self._taken if isinstance(error, ExistsError) else error) from None
             if head is None:
-                raise TransientError(str(error)) from None
+                raise (error if isinstance(error, TransientError) else TransientError(str(error))) from None
             return await self._accept_if_same(head)
 
     async def _claim_sidecar(self) -> Sidecar:
@@ -56,9 +57,10 @@ class Claim:
                     Metadata=self._labels,
                     body=Body.of_bytes(self._content),
                 )
-                return Sidecar(etag_of(answer), decode_sidecar(self._content))
+                self._written = Sidecar(etag_of(answer), decode_sidecar(self._content))
+                return self._written
             except ExistsError:
-                sidecar = await self._readable_sidecar()
+                sidecar = await self._readable_sidecar() or self._written
         if sidecar is None or sidecar.metadata.get(SHA256_KEY) != self._seal.sha256:
             raise self._taken
         return sidecar

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import ssl
 from collections.abc import AsyncIterator
 from typing import Any
@@ -14,12 +15,22 @@ from botocore.exceptions import NoCredentialsError
 from coordinator.config.s3 import S3Options
 from coordinator.model.errors import PermanentError, UsageError
 from coordinator.runtime.threads import in_thread
-from coordinator.stores.s3.options import addressing_style, endpoint_url, proxy_url, tls_context
+from coordinator.stores.s3.options import (
+    addressing_style,
+    endpoint_url,
+    proxy_url,
+    region,
+    tls_context,
+    uses_dual_stack,
+)
 from coordinator.stores.s3.transport import Exchange, Transport, current
 
 CONNECT_TIMEOUT = 10
 STALL_TIMEOUT = 30
 _SIGNER = "coordinator-s3v4"
+_GET_SIGNER = "coordinator-s3v4-get"
+_ERROR_DOCUMENT = re.compile(rb"<Error[\s>].*<Code>", re.DOTALL)
+_MAX_ERROR_BYTES = 64 << 10
 
 
 class _PrehashedSigner(S3SigV4Auth):  # type: ignore[misc]
@@ -31,7 +42,17 @@ class _PrehashedSigner(S3SigV4Auth):  # type: ignore[misc]
         return body.sha256
 
 
+class _GetSigner(S3SigV4Auth):  # type: ignore[misc]
+    """Leaves unsigned the headers that a CDN acts on itself, and does not pass on to S3."""
+
+    def headers_to_sign(self, request: Any) -> Any:
+        headers = super().headers_to_sign(request)
+        del headers["range"], headers["if-match"]
+        return headers
+
+
 AUTH_TYPE_MAPS[_SIGNER] = _PrehashedSigner
+AUTH_TYPE_MAPS[_GET_SIGNER] = _GetSigner
 
 
 class Client:
@@ -101,7 +122,7 @@ class Client:
                 "set both, or neither to use the AWS credential chain"
             )
         session = AioSession()
-        session.set_config_variable("region", options.place.region or "us-east-1")
+        session.set_config_variable("region", region(options.place))
         if options.access_key:
             session.set_credentials(options.access_key, options.secret_key, options.session_token or None)
         else:
@@ -112,6 +133,7 @@ class Client:
         place = self.options.place
         config = AioConfig(
             s3={"addressing_style": addressing_style(place)},
+            use_dualstack_endpoint=uses_dual_stack(place),
             retries={"mode": "standard", "total_max_attempts": 1},
             # The default checksums use extensions that many other stores refuse.
             request_checksum_calculation="when_required",
@@ -124,9 +146,10 @@ class Client:
             "s3", endpoint_url=endpoint_url(place), use_ssl=not place.insecure, config=config
         ).__aenter__()
         api.meta.events.register("before-send.s3", self._send)
-        api.meta.events.register("after-call.s3.ListObjectsV2", _hand_over_document)
+        api.meta.events.register("after-call.s3", _hand_over_document)
         for operation in ("PutObject", "UploadPart"):
             api.meta.events.register_first(f"choose-signer.s3.{operation}", lambda **_: _SIGNER)
+        api.meta.events.register_first("choose-signer.s3.GetObject", lambda **_: _GET_SIGNER)
         return api
 
     async def _send(self, request: Any, event_name: str, **_: Any) -> Any:
@@ -134,19 +157,33 @@ class Client:
         response = await self._transport.send(request)
         if event_name.endswith(".ListObjectsV2") and response.status_code == 200:
             response.raw = _Withheld(await response.raw.read())
+        elif response.status_code >= 300:
+            content = b""
+            while len(content) < _MAX_ERROR_BYTES and (chunk := await response.raw.content.read(1 << 14)):
+                content += chunk
+            response.raw.release()
+            response.raw = _Withheld(content, shown=bool(_ERROR_DOCUMENT.search(content)))
+            # After a redirect, botocore reads the region from the headers of a HeadBucket. If that is
+            # redirected too, as to a login page, it would ask again without end.
+            if event_name.endswith(".HeadBucket"):
+                response.status_code = 200
         return response
 
 
 class _Withheld:
-    """A listing's body, kept from botocore, whose parsers would hold the event loop for each page."""
+    """A body that was read already, and that botocore gets only if it is `shown`.
 
-    def __init__(self, document: bytes) -> None:
+    Its parsers would hold the event loop for each page of a listing, and lose the text of a proxy's page.
+    """
+
+    def __init__(self, document: bytes, *, shown: bool = False) -> None:
         self.document = document
+        self.shown = shown
 
     async def read(self) -> bytes:
-        return b""
+        return self.document if self.shown else b""
 
 
 def _hand_over_document(http_response: Any, parsed: dict[str, Any], **_: Any) -> None:
-    if isinstance(http_response.raw, _Withheld):
+    if isinstance(http_response.raw, _Withheld) and not http_response.raw.shown:
         parsed["Document"] = http_response.raw.document

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from urllib.parse import unquote_plus
 from xml.parsers import expat
 
 from coordinator.model.copies import Copy
@@ -14,11 +13,10 @@ from coordinator.stores.naming import oldest_first
 from coordinator.stores.s3.bucket import Answer, Bucket
 from coordinator.stores.s3.cache import Cache
 from coordinator.stores.s3.errors import DeniedError
+from coordinator.stores.s3.listing_page import Children, parse_page
 from coordinator.stores.s3.objects import Objects
 
 _LOOKUPS_IN_FLIGHT = 8
-
-Children = dict[str, tuple[str, int]]  # ETag and size by name.
 
 
 async def list_copies(objects: Objects, cache: Cache) -> list[Copy]:
@@ -81,7 +79,7 @@ async def children(bucket: Bucket, prefix: str, accept: Callable[[str], bool] = 
     while True:
         answer = await bucket.call("ListObjectsV2", Prefix=prefix, Delimiter="/", **position)
         try:
-            page, token = await in_thread(_parse_page, answer.get("Document", b""), prefix, accept)
+            page, token = await in_thread(parse_page, answer.get("Document", b""), prefix, accept)
             if token in tokens or token == "":
                 raise ValueError("its pages do not advance")
         except (expat.ExpatError, ValueError) as error:
@@ -94,45 +92,3 @@ async def children(bucket: Bucket, prefix: str, accept: Callable[[str], bool] = 
             return found
         tokens.add(token)
         position = {"ContinuationToken": token}
-
-
-def _parse_page(document: bytes, prefix: str, accept: Callable[[str], bool]) -> tuple[Children, str | None]:
-    """The accepted children, and the next page's token if there is one."""
-    page = _Page()
-    parser = expat.ParserCreate(namespace_separator=" ")
-    parser.buffer_text = True
-    parser.StartElementHandler, parser.EndElementHandler = page.start, page.end
-    parser.CharacterDataHandler = page.text.append
-    parser.Parse(document, True)
-    if not page.root.startswith(("ListBucket", "ListObjects")):
-        raise ValueError("it is another kind of document")
-    encoded = page.fields.get("EncodingType") == "url"
-    found = {}
-    for listed, facts in page.objects.items():
-        key = unquote_plus(listed) if encoded else listed
-        if key.startswith(prefix) and accept(name := key[len(prefix) :]):
-            found[name] = facts
-    truncated = page.fields.get("IsTruncated", "").lower() == "true"
-    return found, page.fields.get("NextContinuationToken", "") if truncated else None
-
-
-class _Page:
-    """Builds no tree: thousands of elements would set off full garbage collections, which stop the loop."""
-
-    def __init__(self) -> None:
-        self.root = ""
-        self.text: list[str] = []
-        self.fields: dict[str, str] = {}
-        self.objects: Children = {}
-
-    def start(self, tag: str, _attributes: object) -> None:
-        self.root = self.root or tag.rpartition(" ")[2]
-        self.text.clear()
-
-    def end(self, tag: str) -> None:
-        tag = tag.rpartition(" ")[2]
-        if tag == "Contents":
-            key, etag, size = (self.fields.pop(field, "") for field in ("Key", "ETag", "Size"))
-            self.objects[key] = etag.strip('"'), int(size)
-        else:
-            self.fields[tag] = "".join(self.text)

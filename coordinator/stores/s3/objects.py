@@ -58,7 +58,7 @@ class Objects:
 
     async def head(self, name: str) -> Head | None:
         try:
-            answer = await self.bucket.call("HeadObject", Key=self.bucket.key(name))
+            answer = await self.bucket.lookup.describe(self.bucket.key(name))
         except NotFoundError:
             return None
         labels = {key.lower(): value for key, value in answer.get("Metadata", {}).items()}
@@ -81,6 +81,7 @@ class Objects:
         try:
             return await self.bucket.call("GetObject", Key=self.bucket.sidecar_key(name), finish=read)
         except NotFoundError:
+            await self.bucket.lookup.confirm_absent(self.bucket.sidecar_key(name))
             return None
         except ArchivedError:  # One archived sidecar must not hide every copy.
             return {"Content": b""}

@@ -3,6 +3,8 @@
 import base64
 import contextlib
 import ipaddress
+import os
+import re
 import ssl
 import urllib.request
 from pathlib import Path
@@ -13,16 +15,40 @@ from botocore.httpsession import get_cert_path
 from coordinator.config.s3 import S3Options
 from coordinator.model.copies import S3Place
 from coordinator.model.errors import UsageError, describe
+from coordinator.runtime.tls import verify_like_go
 
 _AWS_ENDPOINT = "s3.amazonaws.com"
+_DEFAULT_REGION = "us-east-1"
+# AWS's public names. Those for FIPS, PrivateLink, acceleration and Outposts do not match.
+_AWS_NAME = re.compile(
+    r"s3(?:-external-1|(?:[.-]|\.dualstack\.)(?P<region>[a-z]{2}(?:-[a-z]+)+-\d+))?\.amazonaws\.com(?:\.cn)?"
+)
+_ISOLATED_REGION = re.compile(r"[a-z]+-iso")
 _PEM_START = "-----BEGIN "
 
 
 def endpoint_url(place: S3Place) -> str | None:
-    """None for AWS's global name, for which botocore picks the region's own endpoint."""
-    if place.endpoint in ("", _AWS_ENDPOINT):
+    """None for AWS's public names, for which botocore picks the region's own endpoint."""
+    if place.endpoint in ("", _AWS_ENDPOINT) or uses_dual_stack(place):
         return None
     return f"{'http' if place.insecure else 'https'}://{place.endpoint}"
+
+
+def uses_dual_stack(place: S3Place) -> bool:
+    """Whether to use the AWS name that has IPv6 addresses too, as k3s's S3 library, minio-go, does."""
+    return (
+        _aws_name(place) is not None
+        and not _ISOLATED_REGION.match(region(place))
+        and os.environ.get("AWS_USE_DUALSTACK_ENDPOINT", "").lower() != "false"
+    )
+
+
+def region(place: S3Place) -> str:
+    """Return etcd-s3-region. If that is at its default, a region in the AWS endpoint's name counts."""
+    if place.region not in ("", _DEFAULT_REGION):
+        return place.region
+    name = _aws_name(place)
+    return (name["region"] if name else None) or _DEFAULT_REGION
 
 
 def addressing_style(place: S3Place) -> str:
@@ -59,7 +85,7 @@ def proxy_url(options: S3Options) -> str | None:
 
 def tls_context(place: S3Place) -> ssl.SSLContext:
     """Blocking. Given authorities replace the system's."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context = verify_like_go(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
     if place.skip_ssl_verify:
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
@@ -87,6 +113,10 @@ def _pem(item: str) -> bytes:
         if _PEM_START.encode() in decoded:  # Many paths are valid base64 too.
             return decoded
     return Path(item).read_bytes()
+
+
+def _aws_name(place: S3Place) -> re.Match[str] | None:
+    return _AWS_NAME.fullmatch(place.endpoint.lower() or _AWS_ENDPOINT)
 
 
 def _host(place: S3Place) -> str:

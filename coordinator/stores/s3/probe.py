@@ -5,10 +5,10 @@ import secrets
 
 from coordinator.config.s3 import S3Options
 from coordinator.model.errors import NotFoundError, PermanentError
-from coordinator.model.names import NOTE_PREFIX
+from coordinator.model.names import NOTE_PREFIX, ZIP_SUFFIX
 from coordinator.stores.s3.bodies import Body
 from coordinator.stores.s3.bucket import Answer, Bucket
-from coordinator.stores.s3.errors import ExistsError, UnsupportedError, UploadGoneError
+from coordinator.stores.s3.errors import BadRequestError, ExistsError, UnsupportedError, UploadGoneError
 from coordinator.stores.s3.listing import children
 from coordinator.stores.s3.objects import etag_of
 
@@ -18,7 +18,9 @@ _CONTENT = b"Written by 'coordinator check'. It is safe to delete.\n"
 class Probe:
     def __init__(self, options: S3Options) -> None:
         self.bucket = Bucket(options)
-        self.key = self.bucket.sidecar_key(f"{NOTE_PREFIX}check.{secrets.token_hex(8)}")
+        # The names end like those of compressed snapshots, since a CDN goes by the extension.
+        stem = self.bucket.sidecar_key(f"{NOTE_PREFIX}check.{secrets.token_hex(8)}")
+        self.key, self._absent_key = stem + ZIP_SUFFIX, f"{stem}.absent{ZIP_SUFFIX}"
         self.written = False
         self.upload_id = ""  # Of the unfinished upload, if there is one.
         self._parts: list[Answer] = []
@@ -33,9 +35,13 @@ class Probe:
         self.written = True
 
     async def put_again_exclusively(self) -> None:
-        with contextlib.suppress(ExistsError):
+        try:
             await self.bucket.call("PutObject", Key=self.key, IfNoneMatch="*", body=Body.of_bytes(_CONTENT))
-            raise UnsupportedError("the store ignores If-None-Match")
+        except ExistsError:
+            return
+        except BadRequestError:  # The same request has just worked without the header.
+            raise UnsupportedError("the store answers If-None-Match with HTTP 400") from None
+        raise UnsupportedError("the store ignores If-None-Match")
 
     async def get(self) -> None:
         if await self.bucket.read(self.key) != _CONTENT:
@@ -43,11 +49,11 @@ class Probe:
                 f"{self.bucket.location(self.key)} came back changed; "
                 "check etcd-s3-endpoint and etcd-s3-proxy"
             )
-        await self.bucket.call("HeadObject", Key=self.key)
+        await self.bucket.lookup.describe(self.key)
 
     async def head_absent(self) -> None:
         with contextlib.suppress(NotFoundError):
-            await self.bucket.call("HeadObject", Key=f"{self.key}.absent")
+            await self.bucket.lookup.describe(self._absent_key)
             raise PermanentError("an object that was never written is said to exist; check etcd-s3-endpoint")
 
     async def begin_upload(self) -> None:

@@ -30,7 +30,7 @@ async def read_again(options: S3Options, name: str, take: Callable[[bytes], None
     bucket = Bucket(options)
     try:
         key = bucket.sidecar_key(name) if sidecar else bucket.key(name)
-        head = await bucket.call("HeadObject", Key=key)
+        head = await bucket.lookup.describe(key)
         size, etag = head.get("ContentLength", 0), await _md5_etag(bucket, key, head)
         start = 0
         while start < size:

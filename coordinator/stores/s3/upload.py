@@ -14,13 +14,14 @@ from coordinator.runtime.tasks import task_group
 from coordinator.stores.s3.bodies import Body
 from coordinator.stores.s3.bucket import Answer
 from coordinator.stores.s3.claim import Claim
-from coordinator.stores.s3.errors import UploadGoneError
+from coordinator.stores.s3.errors import UploadConflictError, UploadGoneError
 from coordinator.stores.s3.objects import Head, Objects, Sidecar, etag_of
 from coordinator.stores.spool import Spool
 
 PART_SIZE = 16 << 20  # S3 takes 10,000 parts, so a copy can have 156 GiB.
 PARTS_IN_FLIGHT = 4
 ABORT_TIMEOUT = 5
+_RESTARTS = 2
 
 log = structlog.get_logger()
 
@@ -45,6 +46,7 @@ class Upload:
         self._on_progress = on_progress
         self._sent: dict[int, int] = {}
         self._completed = False
+        self._name_claim: Claim | None = None
         self._description: Answer = {
             "Key": self._key,
             "ContentType": "application/zip" if name.endswith(ZIP_SUFFIX) else "application/octet-stream",
@@ -57,6 +59,12 @@ class Upload:
     async def run(self) -> tuple[Head, Sidecar | None]:
         if await self._spool.grown_to(PART_SIZE) < PART_SIZE:
             return await (await self._claim()).publish(self._put_whole)
+        for _ in range(_RESTARTS):
+            with contextlib.suppress(UploadConflictError):
+                return await self._put_in_parts()
+        return await self._put_in_parts()
+
+    async def _put_in_parts(self) -> tuple[Head, Sidecar | None]:
         # A task of its own: cancelled midway, it would leave an upload whose id we never learn.
         creation = asyncio.create_task(self._bucket.call("CreateMultipartUpload", **self._description))
         try:
@@ -68,7 +76,9 @@ class Upload:
                 await self._abort(creation)
 
     async def _claim(self) -> Claim:
-        return Claim(self._objects, self._name, await self._spool.sealed(), self._stamp)
+        if self._name_claim is None:
+            self._name_claim = Claim(self._objects, self._name, await self._spool.sealed(), self._stamp)
+        return self._name_claim
 
     async def _put_whole(self) -> str:
         seal = await self._spool.sealed()

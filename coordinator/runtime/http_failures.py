@@ -1,0 +1,171 @@
+"""Explains the HTTP failures that look the same for every server: TLS, DNS, proxies and their error pages.
+
+Each client describes its own settings in a `Route`, so that the remedy names the setting to change.
+No explanation holds a URL, since a URL can hold a password.
+"""
+
+import contextlib
+import html
+import math
+import os
+import re
+import socket
+import ssl
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+
+import aiohttp
+
+# OpenSSL's codes for why a certificate was not accepted.
+WRONG_HOST = (62, 64)
+_NOT_YET_VALID, _EXPIRED = 9, 10
+
+_NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "PACKET_LENGTH_TOO_LONG", "UNKNOWN_PROTOCOL")
+_CLIENT_CERTIFICATE_ALERT = re.compile(r"ALERT_(\w*CERTIFICATE\w*|UNKNOWN_CA)")
+# As Go, nginx and Apache put it.
+_NEEDS_TLS = re.compile(r"HTTP request to an HTTPS server|sent to HTTPS port|plain HTTP to an SSL-enabled")
+_PAGE_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a client is set up, in words that fit into a remedy."""
+
+    server: str  # Such as "S3".
+    address: str  # The setting that says where the server is.
+    ca: str
+    proxy: str
+    use_plain: str  # How to turn TLS off.
+    use_tls: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    cause: str
+    remedy: str
+    transient: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.remedy}"
+
+
+def explain_connection(error: BaseException, route: Route, *, show_host: bool = True) -> Explanation | None:
+    """Explain why no connection to the server came about. None if the error is of another kind."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return _explain_certificate(error.certificate_error, route)
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return _explain_tunnel(error.status, route)
+    if tls_error := _tls_error_in(error):
+        return _explain_handshake(tls_error, route)
+    if not isinstance(error, aiohttp.ClientConnectorError):
+        return None
+    failure = error.os_error
+    host = f"[{error.host}]" if ":" in error.host else error.host
+    where = f"{host}:{error.port}" if show_host else "its host"
+    cause = _system_reason(failure)
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        remedy = f"check that the proxy is up, and {route.proxy}"
+        return Explanation(f"cannot reach the proxy {host}:{error.port}: {cause}", remedy, True)
+    if isinstance(failure, socket.gaierror):
+        remedy = f"check this machine's DNS, and that name in {route.address} or {route.proxy}"
+    elif isinstance(failure, ConnectionResetError):
+        remedy = f"check any firewall on the way, or if the port serves plain HTTP, {route.use_plain}"
+    else:
+        remedy = f"check that {route.server} is up, and {route.address}"
+    return Explanation(f"cannot reach {where}: {cause}", remedy, True)
+
+
+def explain_page(status: int, content: bytes, route: Route) -> Explanation:
+    """Explain an answer that is not in the server's own format, and so comes from something before it."""
+    text = content[:_PAGE_BYTES].decode(errors="replace")
+    if _NEEDS_TLS.search(text):
+        return Explanation(f"HTTP {status}: the port expects TLS, and got plain HTTP", route.use_tls)
+    if status == 407:
+        return _explain_tunnel(status, route)
+    summary = _summary(text)
+    cause = f"HTTP {status}" + (f' "{summary}"' if summary else "") + f" is not an answer from {route.server}"
+    between = "the proxy, CDN or load balancer in front of it"
+    if status in (401, 403):
+        return Explanation(cause, f"allow this machine's requests in {between}")
+    if status == 413:
+        return Explanation(cause, f"raise the limit on the size of requests in {between}")
+    if status == 429:
+        return Explanation(cause, f"raise the rate limit in {between}", True)
+    if status >= 500 or status == 408:
+        return Explanation(cause, f"check that {route.server} is up, and that {between} reaches it", True)
+    return Explanation(cause, f"check {route.address}, which must lead to the API and not to a web page")
+
+
+def retry_after(header: str | None) -> float | None:
+    """Return the seconds that a Retry-After header asks for, or None if it is absent or malformed."""
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        if math.isfinite(seconds := float(header or "")):
+            return max(seconds, 0)
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        return max((parsedate_to_datetime(header or "") - datetime.now(UTC)).total_seconds(), 0)
+    return None
+
+
+def _explain_certificate(error: Exception, route: Route) -> Explanation:
+    code = getattr(error, "verify_code", 0)
+    if code in WRONG_HOST:
+        remedy = f"use a name that the certificate holds in {route.address}, or reissue the certificate"
+        return Explanation("the server's certificate is for another host name", remedy)
+    if code == _EXPIRED:
+        remedy = "renew that certificate, or correct this machine's clock"
+        return Explanation("the certificate of the server or of its CA has expired", remedy)
+    if code == _NOT_YET_VALID:
+        remedy = "correct the clock of this machine or of the one that issued the certificate"
+        return Explanation("the server's certificate is not valid yet", remedy)
+    reason = getattr(error, "verify_message", "") or "it cannot be verified"
+    remedy = f"put the CA that issued it, or that of a proxy that inspects TLS, in {route.ca}"
+    return Explanation(f"the server's certificate is not trusted: {reason}", remedy)
+
+
+def _explain_handshake(error: ssl.SSLError, route: Route) -> Explanation:
+    if error.reason in _NOT_TLS:
+        return Explanation("TLS failed, because the port serves plain HTTP", route.use_plain)
+    cause = f"TLS failed: {error.reason.lower().replace('_', ' ')}"
+    if _CLIENT_CERTIFICATE_ALERT.search(error.reason):
+        return Explanation(cause, "the server demands a valid client certificate, so check which it accepts")
+    return Explanation(cause, f"check {route.address}, and the server's TLS versions and cipher suites")
+
+
+def _explain_tunnel(status: int, route: Route) -> Explanation:
+    cause = f"the proxy answered HTTP {status}"
+    if status == 407:
+        return Explanation(f"{cause} and demands a login", f"check the user and password in {route.proxy}")
+    if status >= 500:
+        remedy = f"check that {route.server} is up, and that the proxy can resolve and reach it"
+        return Explanation(f"{cause} and did not reach {route.server}", remedy, True)
+    remedy = f"allow that host and port in the proxy's rules, or change {route.proxy}"
+    return Explanation(f"{cause} and refuses to connect to {route.server}", remedy, status in (408, 429))
+
+
+def _tls_error_in(error: BaseException | None) -> ssl.SSLError | None:
+    """Find a failed handshake. With TLS 1.3, a refused client certificate shows only at the first read."""
+    connecting = isinstance(error, aiohttp.ClientConnectorError)
+    if isinstance(error, aiohttp.ClientConnectorError):
+        error = error.os_error
+    while error:
+        reason = getattr(error, "reason", None)
+        if isinstance(error, ssl.SSLError) and reason:
+            return error if connecting or _CLIENT_CERTIFICATE_ALERT.search(reason) else None
+        error = error.__cause__
+    return None
+
+
+def _system_reason(error: OSError) -> str:
+    if isinstance(error, socket.gaierror):
+        return "the name does not resolve"
+    if isinstance(error, ConnectionResetError):
+        return "the connection was closed during the handshake"
+    # asyncio's own text is "Connect call failed" and the address.
+    return os.strerror(error.errno).lower() if error.errno else "no address accepts the connection"
+
+
+def _summary(page: str) -> str:
+    title = re.search(r"<title[^<>]*>([^<]*)", page, re.IGNORECASE)
+    text = html.unescape(title[1] if title else re.sub(r"<[^<>]*>", " ", page))
+    return "".join(filter(str.isprintable, " ".join(text.replace(";", ",").split())))[:120]
