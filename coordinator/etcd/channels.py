@@ -1,5 +1,6 @@
 """gRPC channels to etcd. Each use opens its own, so rotated certificates are picked up."""
 
+import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,79 @@ _STREAM_OPTIONS: list[tuple[str, Any]] = [
     ("SingleThreadedUnaryStream", 1),
     ("grpc.http2.lookahead_bytes", 4 << 20),
     ("grpc.http2.bdp_probe", 0),
+]
+
+_USABLE_KEY = "with an RSA, P-256 or P-384 key"
+# gRPC gives the code UNAVAILABLE to every failure to connect. Only its text tells the cause.
+_REFUSALS = [
+    (re.compile(pattern), cause, remedy)
+    for pattern, cause, remedy in [
+        (
+            "NO_COMMON_SIGNATURE_ALGORITHMS",
+            "the client certificate has a key type that gRPC cannot use, such as P-521 or Ed25519",
+            f"issue etcd-cert and etcd-key {_USABLE_KEY}",
+        ),
+        (
+            "ALERT_HANDSHAKE_FAILURE|BAD_ECC_CERT|WRONG_SIGNATURE_TYPE",
+            "TLS failed, as when etcd's certificate has a P-521 or Ed25519 key, which gRPC cannot use",
+            f"issue etcd's server certificate {_USABLE_KEY}, or if it has one, check etcd's --cipher-suites",
+        ),
+        (
+            "certificate has expired",
+            "the certificate of etcd or of its CA has expired",
+            "renew that certificate, or correct this machine's clock",
+        ),
+        (
+            "certificate is not yet valid",
+            "etcd's certificate is not valid yet",
+            "correct the clock of this machine or of the one that issued the certificate",
+        ),
+        (
+            "CERTIFICATE_VERIFY_FAILED",
+            "etcd's certificate is not trusted",
+            "set etcd-cacert to the CA of etcd's server certificate, which is not the CA of Kubernetes",
+        ),
+        (
+            "Hostname Verification Check failed|is not in peer certificate",
+            "etcd's certificate is for another host name",
+            "use a name that the certificate holds in etcd-endpoints, or reissue the certificate",
+        ),
+        (
+            "failed to connect.*TSI_DATA_CORRUPTED|ALERT_(BAD_CERTIFICATE|CERTIFICATE|UNKNOWN_CA)",
+            "etcd refused the client certificate",
+            "set etcd-cert and etcd-key to a client certificate from etcd's CA that has not expired",
+        ),
+        (
+            "WRONG_VERSION_NUMBER|Handshake read failed",
+            "the port did not answer the TLS handshake",
+            "check that etcd runs, and if it serves plain HTTP, use http:// in etcd-endpoints",
+        ),
+        (
+            "failed to connect.*Secure (read|write) failed",
+            "the connection was closed after the TLS handshake",
+            "check etcd-cert and etcd-key, and that etcd-endpoints does not name the peer port",
+        ),
+        (
+            r"http1\.x server|Expected SETTINGS frame",
+            "an HTTP/1 server answers there",
+            "set etcd-endpoints to etcd's client port itself, not to a proxy or its metrics port",
+        ),
+        (
+            "failed to connect.*(Socket closed|Connection reset)",
+            "the connection was closed at once",
+            "check that etcd runs, and if it serves TLS, use https:// in etcd-endpoints",
+        ),
+        (
+            "errors resolving|DNS resolution failed",
+            "the name does not resolve",
+            "check this machine's DNS, and that name in etcd-endpoints",
+        ),
+        (
+            "etcdserver: (user name is empty|permission denied)",
+            "etcd's authentication is on, and refuses this user",
+            "use an etcd-cert whose common name is an etcd user with the root role",
+        ),
+    ]
 ]
 
 
@@ -73,9 +147,18 @@ def explain(error: Any) -> str:
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return "no answer"
     details = str(error.details() or error.code().name)
+    for pattern, cause, _ in _REFUSALS:
+        if pattern.search(details):
+            return cause
     if "refused" in details:
         return "connection refused"
     return describe(Exception(details.rpartition("last error: ")[2].removeprefix("UNKNOWN: ")))[:200]
+
+
+def remedy_for(error: Any) -> str:
+    """What to do about a gRPC error, or nothing if the member is just down or the cause is not known."""
+    details = str(error.details() or "")
+    return next((remedy for pattern, _, remedy in _REFUSALS if pattern.search(details)), "")
 
 
 def _target(url: str) -> str:
