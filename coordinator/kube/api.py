@@ -3,119 +3,51 @@
 import asyncio
 import contextlib
 import json
-import math
-import os
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import aiohttp
-from kubernetes_asyncio import client, config
 
-from coordinator.config.bounded_yaml import TooComplexError
-from coordinator.kube.kubeconfig import read_kubeconfig
-from coordinator.model.errors import (
-    CoordinatorError,
-    NotFoundError,
-    PermanentError,
-    TransientError,
-    UsageError,
-    describe,
-)
+from coordinator.kube.connection import Connection, Reply
+from coordinator.kube.credentials import load_credentials
+from coordinator.kube.errors import ConflictError, InvalidError, UnreachableError, refusal, unreachable
+from coordinator.model.errors import NotFoundError, PermanentError, UsageError
 from coordinator.model.records import Document
+from coordinator.runtime.http_failures import retry_after
 
-TIMEOUT_SECONDS = 10.0
+__all__ = ["MERGE_PATCH", "ConflictError", "InvalidError", "KubeApi", "UnreachableError", "open_api"]
+
+TIMEOUT_SECONDS = 10.0  # For a request, with its waits and repeats.
 ROTATION_SECONDS = 1.0  # How often, at most, the credentials' files are looked at.
+RENEWAL_SECONDS = 5.0  # How often, at most, a 401 makes the credentials be read again.
 MERGE_PATCH = "application/merge-patch+json"
 _PAGE_SIZE = 500
-
-
-class ConflictError(TransientError):
-    """The object exists already, or has changed since it was read."""
-
-
-class InvalidError(PermanentError):
-    """The API server will never accept this object."""
-
-
-class UnreachableError(TransientError):
-    """The API server does not answer."""
+_MIN_PAUSE = 0.25
 
 
 class KubeApi:
     def __init__(self, kubeconfig: Path | None) -> None:
         """Without a kubeconfig, the pod's service account is used."""
         self._kubeconfig = kubeconfig
-        self._client: Any = None
-        self._files: list[str | Path] = []
-        self._stamps: list[object] = []
-        self._next_look = 0.0
-        self._users: Counter[Any] = Counter()
+        self._connection: Connection | None = None
+        self._renewal: asyncio.Task[None] | None = None
+        self._renewal_error = ""  # Why the credentials could not be read again, the last time.
+        self._next_look = self._next_forced_renewal = 0.0
 
     async def connect(self) -> None:
         """Read the credentials. Nothing is sent yet."""
-        configuration = client.Configuration()
-        configuration.trust_env = False  # Proxy variables are meant for S3.
-        configuration.disable_strict_ssl_verification = True  # Older clusters' CAs fail Python 3.13's rules.
-        try:
-            if self._kubeconfig:
-                document = await asyncio.to_thread(read_kubeconfig, self._kubeconfig)
-                await config.load_kube_config_from_dict(document, client_configuration=configuration)
-            else:
-                config.load_incluster_config(client_configuration=configuration)
-            named = (
-                self._kubeconfig,
-                configuration.ssl_ca_cert,
-                configuration.cert_file,
-                configuration.key_file,
-            )
-            files = [file for file in named if file]
-            stamps = await asyncio.to_thread(_stamps, files)
-            self._client, self._files, self._stamps = client.ApiClient(configuration), files, stamps
-        except Exception as error:
-            # The parser's text can quote the file, and so its keys.
-            safe = isinstance(error, OSError | config.ConfigException | TooComplexError)
-            reason = describe(error) if safe else "it is not a valid kubeconfig"
-            source = self._kubeconfig or "the pod's service account"
-            raise UsageError(
-                f"kubeconfig: cannot use {source}: {reason}; fix it, or set catalog to off"
-            ) from None
+        new = Connection(await load_credentials(self._kubeconfig))
+        old, self._connection, self._renewal_error = self._connection, new, ""
+        if old:
+            await old.retire()
 
     async def close(self) -> None:
-        if self._client:
-            await self._client.close()
-
-    @contextlib.asynccontextmanager
-    async def _current_client(self) -> AsyncIterator[Any]:
-        """A replaced client is closed by the last request that uses it."""
-        await self._follow_rotation()
-        used = self._client
-        self._users[used] += 1
-        try:
-            yield used
-        finally:
-            self._users[used] -= 1
-            await self._close_if_replaced(used)
-
-    async def _follow_rotation(self) -> None:
-        if time.monotonic() < self._next_look:
-            return
-        self._next_look = math.inf  # One look at a time.
-        try:
-            if await asyncio.to_thread(_stamps, self._files) != self._stamps:
-                old = self._client
-                with contextlib.suppress(UsageError):  # Half written, perhaps. The next look tries again.
-                    await self.connect()
-                await self._close_if_replaced(old)
-        finally:
-            self._next_look = time.monotonic() + ROTATION_SECONDS
-
-    async def _close_if_replaced(self, used: Any) -> None:
-        if used is not self._client and not self._users[used]:
-            del self._users[used]
-            await used.close()
+        if self._renewal:
+            self._renewal.cancel()
+            await asyncio.wait([self._renewal])
+        if self._connection:
+            await self._connection.retire()
 
     async def request(
         self,
@@ -126,30 +58,74 @@ class KubeApi:
         query: Mapping[str, str] | None = None,
         content_type: str = "application/json",
     ) -> Document:
-        step = f"{method} {path}"
+        step, in_pod = f"{method} {path}", not self._kubeconfig
+        content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
-            async with asyncio.timeout(TIMEOUT_SECONDS), self._current_client() as current:
-                response = await current.call_api(
-                    path,
-                    method,
-                    query_params=list((query or {}).items()),
-                    header_params={"Accept": "application/json", "Content-Type": content_type},
-                    body=body,
-                    auth_settings=["BearerToken"],
-                    _preload_content=False,
-                )
-                async with response:
-                    content = await response.read()
+            reply = await self._send(method, path, query or {}, content, content_type)
         except (aiohttp.ClientError, OSError) as error:
-            raise UnreachableError(f"{step}: {describe(error)}; check that the API server runs") from None
-        document = _decode(content)
-        if response.status >= 300:
-            raise _translate(response.status, f"{step}: {document.get('message') or response.reason}")
-        if "kind" not in document:
-            raise TransientError(
-                f"{step}: the answer is not Kubernetes' JSON; check the server in kubeconfig"
+            if isinstance(error, TimeoutError) and self._renewal and not self._renewal.done():
+                raise UnreachableError(
+                    f"{step}: renewing the credentials takes over {TIMEOUT_SECONDS:g} s; "
+                    "check the exec plugin and the files in kubeconfig"
+                ) from None
+            raise unreachable(step, error, in_pod=in_pod) from None
+        document = _decode(reply.content)
+        if reply.status == 401 and self._renewal_error:
+            raise PermanentError(
+                f"{step}: HTTP 401, and renewing the credentials failed: {self._renewal_error}"
             )
+        if reply.status >= 300 or "kind" not in document:
+            raise refusal(step, reply, document, in_pod=in_pod)
         return document
+
+    async def _send(
+        self, method: str, path: str, query: Mapping[str, str], content: bytes | None, content_type: str
+    ) -> Reply:
+        """Send the request, and again after a 401 or 429, which say that it was not carried out."""
+        loop = asyncio.get_running_loop()
+        deadline, renewed = loop.time() + TIMEOUT_SECONDS, False
+        async with asyncio.timeout_at(deadline):
+            if time.monotonic() >= self._next_look:
+                await self._renew(force=False)
+            while True:
+                used = self._connection
+                assert used is not None, "connect() comes first"
+                reply = await used.send(method, path, query, content, content_type)
+                if reply.status == 401 and not renewed:
+                    renewed = True
+                    await self._renew_after_refusal(used)
+                    if self._connection is not used:
+                        continue
+                elif reply.status == 429:
+                    asked = retry_after(reply.headers.get("Retry-After"))
+                    pause = 1 if asked is None else max(asked, _MIN_PAUSE)
+                    if loop.time() + pause < deadline - TIMEOUT_SECONDS / 10:  # The answer needs time too.
+                        await asyncio.sleep(pause)
+                        continue
+                return reply
+
+    async def _renew_after_refusal(self, refused: Connection) -> None:
+        if self._renewal:
+            await asyncio.shield(self._renewal)
+        if self._connection is refused:
+            await self._renew(force=time.monotonic() >= self._next_forced_renewal)
+
+    async def _renew(self, *, force: bool) -> None:
+        """All requests share one renewal, which goes on when they give up: a plugin may be slow."""
+        if self._renewal is None or self._renewal.done():
+            if force:
+                self._next_forced_renewal = time.monotonic() + RENEWAL_SECONDS
+            self._renewal = asyncio.create_task(self._read_credentials_again(force))
+        await asyncio.shield(self._renewal)
+
+    async def _read_credentials_again(self, force: bool) -> None:
+        assert self._connection is not None, "connect() comes first"
+        try:
+            if force or await asyncio.to_thread(self._connection.credentials.are_outdated):
+                await self.connect()
+        except UsageError as error:  # A file may be half written. The old credentials stay in use.
+            self._renewal_error = str(error)
+        self._next_look = time.monotonic() + ROTATION_SECONDS
 
     async def get(self, path: str) -> Document | None:
         try:
@@ -184,30 +160,4 @@ def _decode(content: bytes) -> Document:
     with contextlib.suppress(ValueError):
         if isinstance(document := json.loads(content), dict):
             return document
-    return {"message": content[:200].decode(errors="replace")}
-
-
-def _stamps(files: Sequence[str | Path]) -> list[object]:
-    stamps: list[object] = []
-    for file in files:
-        with contextlib.suppress(OSError):
-            status = os.stat(file)
-            stamps.append((status.st_ino, status.st_mtime_ns, status.st_size))
-    return stamps
-
-
-def _translate(status: int, message: str) -> CoordinatorError:
-    message = " ".join(message.split())[:500]
-    match status:
-        case 404:
-            return NotFoundError(message)
-        case 409:
-            return ConflictError(message)
-        case 400 | 413 | 422:
-            return InvalidError(message)
-        case 401:
-            return PermanentError(f"{message}; renew the credentials in kubeconfig")
-        case 403:
-            return PermanentError(f"{message}; grant that permission")
-        case _:
-            return TransientError(f"{message} (HTTP {status})")
+    return {}

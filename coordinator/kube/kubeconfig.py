@@ -10,7 +10,7 @@ from coordinator.config.files import read_small_file, require_small_file
 
 _MAX_BYTES = 4 << 20  # An operator's own file can hold the certificates of hundreds of clusters.
 _SECTIONS = {"clusters": "cluster", "contexts": "context", "users": "user"}
-_FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 
 
 def read_kubeconfig(paths: Path) -> dict[str, Any]:
@@ -27,16 +27,26 @@ def read_kubeconfig(paths: Path) -> dict[str, Any]:
         for section, kind in _SECTIONS.items():
             for entry in document.get(section) or []:
                 details = entry.get(kind) or {}
-                named = {key: str(file.parent / details[key]) for key in _FILE_KEYS if details.get(key)}
+                named = {key: str(file.parent / details[key]) for key in FILE_KEYS if details.get(key)}
+                if "/" in (plugin := details.get("exec") or {}).get("command", ""):
+                    plugin["command"] = str(file.absolute().parent / plugin["command"])
                 entries[section].setdefault(entry["name"], entry | {kind: details | named})
-    context = entries["contexts"].get(merged.get("current-context", ""), {}).get("context", {})
-    for section, kind in (("clusters", "cluster"), ("users", "user")):
-        _require_small_files(entries[section].get(context.get(kind), {}).get(kind, {}))
-    return merged | {section: list(named.values()) for section, named in entries.items()}
+    merged |= {section: list(named.values()) for section, named in entries.items()}
+    for kind in ("cluster", "user"):
+        _require_small_files(current_entry(merged, kind))
+    return merged
+
+
+def current_entry(document: dict[str, Any], kind: str) -> dict[str, Any]:
+    """Return the "context", "cluster" or "user" that is in use, or an empty one."""
+    name = (
+        document.get("current-context") if kind == "context" else current_entry(document, "context").get(kind)
+    )
+    return next((entry[kind] for entry in document[f"{kind}s"] if entry["name"] == name), {})
 
 
 def _require_small_files(details: dict[str, Any]) -> None:
-    for key in _FILE_KEYS:
+    for key in FILE_KEYS:
         try:
             if details.get(key):
                 require_small_file(Path(details[key]))

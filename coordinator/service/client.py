@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import json
-import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from pathlib import Path
@@ -30,6 +29,8 @@ from coordinator.model.records import Document
 from coordinator.model.reports import HoldRequest, PruneRequest, Report
 from coordinator.model.rounds import Round, SaveRequest
 from coordinator.model.status import Status
+from coordinator.runtime.http_failures import WRONG_HOST, Route, explain_connection, explain_page
+from coordinator.runtime.tls import client_context
 from coordinator.service.presence import socket_path
 
 M = TypeVar("M", bound=BaseModel)
@@ -44,10 +45,23 @@ _RETRY_PAUSE = 0.25
 # addresses.
 SHARED_NAME = "etcd-snapshot-coordinator"
 
-_WRONG_HOST = (62, 64)  # OpenSSL's codes for a mismatch of the name, and of the address.
+_ROUTE = Route(
+    server="the coordinator",
+    address="api-url (for a peer, api-listen)",
+    ca="api-tls-ca",
+    proxy="the proxy's settings",
+    use_plain="use http:// in api-url, or give every instance an api-tls-cert",
+    use_tls="use https:// in api-url, or give every instance an api-tls-cert",
+)
+
+
+class TokenRefusedError(UsageError):
+    """The service does not accept this API token."""
+
+
 _ERRORS: Mapping[int, type[CoordinatorError]] = {
     400: UsageError,
-    401: UsageError,
+    401: TokenRefusedError,
     403: UsageError,
     404: NotFoundError,
     429: BusyError,
@@ -143,33 +157,36 @@ class ApiClient:
                 method, path, timeout=timeout, allow_redirects=False, **options
             ) as response:
                 content = await response.read()
-        except aiohttp.ClientConnectorCertificateError as error:
-            raise UnavailableError(
-                f"cannot trust {self.name}: {describe(error.certificate_error)}; "
-                "set api-tls-ca to its CA, and use a host name that its certificate holds"
-            ) from None
         except (aiohttp.ClientError, OSError) as error:
-            unanswered = isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ClientError)
-            raise (UnansweredError if unanswered else UnavailableError)(
-                f"cannot reach {self.name}: {describe(error)}; check that it runs"
-            ) from None
+            raise self._unavailable(error) from None
         try:
             document = dict(await asyncio.to_thread(json.loads, content))
         except (ValueError, TypeError):
-            raise UnavailableError(
-                f"{self.name} answered HTTP {response.status} without JSON; check the address"
-            ) from None
+            raise UnavailableError(f"{self.name}: {explain_page(response.status, content, _ROUTE)}") from None
         if response.status >= 300 and response.status not in partial:
             raise _ERRORS.get(response.status, CoordinatorError)(
                 document.get("detail") or f"HTTP {response.status}"
             )
         return document
 
+    def _unavailable(self, error: Exception) -> UnavailableError:
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            return UnavailableError(f"cannot trust {self.name}: {explain_connection(error, _ROUTE)}")
+        explanation = explain_connection(error, _ROUTE)
+        if explanation and not explanation.transient:
+            return UnavailableError(f"cannot reach {self.name}: {explanation}")
+        remedy = "check that it runs"
+        if isinstance(error, aiohttp.ServerDisconnectedError) and self._url.startswith("http://"):
+            remedy += f", and if it serves TLS, {_ROUTE.use_tls}"
+        unanswered = isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ClientError)
+        kind = UnansweredError if unanswered else UnavailableError
+        return kind(f"cannot reach {self.name}: {describe(error)}; {remedy}")
+
     async def _send(self, method: str, path: str, **options: Any) -> aiohttp.ClientResponse:
         try:
             return await self._session.request(method, self._url + path, **options)
         except aiohttp.ClientConnectorCertificateError as error:
-            if not (self._own_ca and getattr(error.certificate_error, "verify_code", 0) in _WRONG_HOST):
+            if not (self._own_ca and getattr(error.certificate_error, "verify_code", 0) in WRONG_HOST):
                 raise
             # The handshake failed, so nothing was sent. If this fails too, the host's error says more.
             with contextlib.suppress(aiohttp.ClientConnectorCertificateError):
@@ -216,11 +233,7 @@ def _fan_out(fan_out: bool) -> dict[str, str]:
 @contextlib.asynccontextmanager
 async def connect_to_url(url: str, token: str, ca: Path | None) -> AsyncIterator[ApiClient]:
     try:
-        context = (
-            await asyncio.to_thread(ssl.create_default_context, cafile=ca)
-            if url.startswith("https")
-            else None
-        )
+        context = await asyncio.to_thread(client_context, ca) if url.startswith("https") else None
     except OSError as error:
         raise UsageError(f"api-tls-ca: cannot use {ca}: {describe(error)}; name a PEM file") from None
     connector = aiohttp.TCPConnector(ssl=context or True)

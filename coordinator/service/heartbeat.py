@@ -11,7 +11,9 @@ import structlog
 from coordinator.config.settings import Settings
 from coordinator.model.errors import UsageError
 from coordinator.model.rounds import Round, SaveRequest
+from coordinator.runtime.http_failures import Route, explain_connection, explain_page
 from coordinator.runtime.tasks import background
+from coordinator.runtime.tls import client_context
 from coordinator.service.jobs import Jobs
 from coordinator.service.metrics import Metrics
 
@@ -20,6 +22,14 @@ log = structlog.get_logger()
 CALL_SECONDS = 10
 _PAUSES = (0, 1, 5)
 _LAST_CALL_SECONDS = 5
+_ROUTE = Route(
+    server="the monitor",
+    address="heartbeat-url",
+    ca="the system's CAs or the file that SSL_CERT_FILE names",
+    proxy="HTTPS_PROXY or HTTP_PROXY",
+    use_plain="start heartbeat-url with http://",
+    use_tls="start heartbeat-url with https://",
+)
 
 
 class Heartbeat:
@@ -70,15 +80,32 @@ class Heartbeat:
             if not (url := await asyncio.to_thread(heartbeat_url, self._settings)):
                 return ""
             timeout = aiohttp.ClientTimeout(total=CALL_SECONDS)
+            connector = aiohttp.TCPConnector(ssl=await asyncio.to_thread(client_context))
             async with (
-                aiohttp.ClientSession(timeout=timeout, trust_env=True) as session,
+                aiohttp.ClientSession(connector=connector, timeout=timeout, trust_env=True) as session,
                 session.get(url) as answer,
             ):
-                return "" if answer.ok else f"HTTP {answer.status}"
+                return "" if answer.ok else _explain_status(answer.status)
         except UsageError as error:
             return str(error)
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            return type(error).__name__
+            if explanation := explain_connection(error, _ROUTE, show_host=False):
+                return str(explanation)
+            cause = (
+                f"no answer in {CALL_SECONDS} s" if isinstance(error, TimeoutError) else type(error).__name__
+            )
+            return f"{cause}; check that the monitor is up, and heartbeat-url"
+
+
+def _explain_status(status: int) -> str:
+    """The answer's text is left out, since it can quote the URL."""
+    if status == 407:
+        return str(explain_page(status, b"", _ROUTE))
+    if status == 429:
+        return "HTTP 429; raise the monitor's rate limit, or save less often"
+    if status >= 500:
+        return f"HTTP {status}; check that the monitor is up, and that any proxy reaches it"
+    return f"HTTP {status}; check heartbeat-url, and that the monitor and any proxy allow it"
 
 
 def heartbeat_url(settings: Settings) -> str:

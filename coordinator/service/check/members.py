@@ -16,7 +16,8 @@ from coordinator.model.member_problems import (
     omission_problems,
     quota_problems,
 )
-from coordinator.service.check.findings import PATIENCE_SECONDS, Finding, Subject, cause_and_remedy, size_text
+from coordinator.service.check.findings import PATIENCE_SECONDS, Finding, Subject, size_text
+from coordinator.service.client import TokenRefusedError
 from coordinator.service.member_record import DissentRecord
 from coordinator.service.member_survey import MemberSurveyor
 from coordinator.service.peers import Peers
@@ -109,11 +110,12 @@ async def check_peers(settings: Settings, roster: Roster) -> list[Finding]:
                 await Peers(settings).check_alive(roster.members[node])
         except TimeoutError:
             return PEERS.failed(name, f"no answer in {PATIENCE_SECONDS:g} s", otherwise)
+        except TokenRefusedError:
+            return PEERS.failed(
+                name, "it refuses this instance's token", "give all instances the same api-token"
+            )
         except CoordinatorError as error:
-            cause, remedy = cause_and_remedy(str(error))
-            if cause == "the token is wrong":
-                cause, remedy = "it refuses this instance's token", "give all instances the same api-token"
-            return PEERS.failed(name, cause, remedy or otherwise)
+            return PEERS.error(name, error, otherwise)
         return PEERS.ok(name, "answers, and accepts this instance's token")
 
     return await asyncio.gather(*(check(node) for node in roster.members if node != roster.own))
