@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from coordinator.rig import binaries
 from coordinator.rig.certificates import Authority
+from coordinator.rig.controllers import ControllerManager, write_encryption_config
 from coordinator.rig.etcd import EtcdCluster
 from coordinator.rig.instance import Instance
 from coordinator.rig.kube import ApiServer
@@ -25,9 +26,13 @@ class Rig(Started):
         *,
         distribution: str = "k3s",
         s3_tls: bool = False,
+        controllers: bool = False,
         **etcd_options: Any,
     ) -> None:
-        """`etcd_options` are those of EtcdCluster: size, tls and extra_args."""
+        """`etcd_options` are those of EtcdCluster: size, tls and extra_args.
+
+        `controllers` adds the controller manager, ServiceAccount admission and Secrets encrypted at rest.
+        """
         self.directory = directory
         self.distribution = distribution
         self.etcd = EtcdCluster(directory / "etcd", **etcd_options)
@@ -42,6 +47,10 @@ class Rig(Started):
             self.etcd.client,
         )
         self.kube.issue_credentials(authority)
+        self.controllers = ControllerManager(self.kube, self.subnet.port()) if controllers else None
+        if controllers:
+            self.kube.service_account_admission = True
+            self.kube.encryption_config = write_encryption_config(authority.directory / "encryption.json")
         self.minio = Minio.on_loopback(directory / "minio", tls=s3_tls)
         self.kubectl = self.kube.kubectl
         self.etcdctl = self.etcd.etcdctl
@@ -64,6 +73,8 @@ class Rig(Started):
             server.start(wait=False)
         for started in (*self.etcd.members, self.minio, self.kube):
             started.wait_ready()
+        if self.controllers:
+            self.controllers.heal()
 
     def reset(self, scratch: Path) -> None:
         """No instances, healthy servers, an empty catalog, a new bucket and new directories."""
@@ -81,6 +92,8 @@ class Rig(Started):
 
     def close(self) -> None:
         self.kill_instances()
+        if self.controllers:
+            self.controllers.kill()
         self.kube.kill()
         self.minio.close()
         self.etcd.close()

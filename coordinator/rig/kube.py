@@ -41,8 +41,10 @@ class ApiServer(Server):
         self.identity = Identity.at(tls_dir, "kube-apiserver")
         self.kubeconfig = tls_dir / "admin.kubeconfig"
         self.extra_args: list[str] = []
+        self.service_account_admission = False  # It needs the controller that makes the default accounts.
+        self.encryption_config: Path | None = None
         self._tokens = tls_dir / "tokens.csv"
-        self._signing_key = Identity.at(tls_dir, "service-accounts").key
+        self.signing_key = Identity.at(tls_dir, "service-accounts").key
 
     def issue_credentials(self, authority: Authority) -> None:
         authority.issue("kube-apiserver", self.host)
@@ -83,11 +85,14 @@ class ApiServer(Server):
             "--authorization-mode=RBAC",
             "--service-cluster-ip-range=10.43.0.0/16",
             "--service-account-issuer=https://kubernetes.default.svc",
-            f"--service-account-key-file={self._signing_key}",
-            f"--service-account-signing-key-file={self._signing_key}",
-            "--disable-admission-plugins=ServiceAccount",  # No controller makes the default accounts.
+            f"--service-account-key-file={self.signing_key}",
+            f"--service-account-signing-key-file={self.signing_key}",
             "--feature-gates=WatchList=false",  # It needs progress requests, which etcd 3.4.16 lacks.
         ]
+        if not self.service_account_admission:
+            command.append("--disable-admission-plugins=ServiceAccount")
+        if self.encryption_config:
+            command.append(f"--encryption-provider-config={self.encryption_config}")
         if client := self.etcd_client:
             command += [f"--etcd-cafile={client.ca}", f"--etcd-certfile={client.cert}"]
             command += [f"--etcd-keyfile={client.key}"]
