@@ -70,7 +70,7 @@ def undelete(
 
     async def carry_out() -> None:
         async with open_api(settings.kubeconfig) as api:
-            await undeleter.carry_out(ObjectsApi(api))
+            await undeleter.carry_out(ObjectsApi(api), api)
 
     run_until_signal(plan)
     count = sum(step.action == "create" for step in undeleter.report.objects)

@@ -52,14 +52,19 @@ class ProtobufObject:
         kept = (pair for pair in self._meta.all(_ANNOTATIONS) if not unwanted(Message(pair).text(1)))
         self._meta.set(_ANNOTATIONS, *kept)
 
-    def for_creation(self, owner_uids: dict[str, str]) -> bytes:
-        """Only the owners in `owner_uids` stay, under the UIDs that it maps them to."""
+    def for_creation(self, owner_uids: dict[str, str], resource_version: str = "") -> bytes:
+        """Only the owners in `owner_uids` stay, under the UIDs that it maps them to.
+
+        With a `resource_version`, the result replaces the object that has that version.
+        """
         refs = (ref for ref in map(Message, self._meta.all(_OWNERS)) if ref.text(_OWNER_UID) in owner_uids)
         meta = Message(bytes(self._meta)).set(
             _OWNERS, *(ref.set(_OWNER_UID, owner_uids[ref.text(_OWNER_UID)]) for ref in refs)
         )
         for field in (_UID, _RESOURCE_VERSION, _DELETION_TIME, _DELETION_GRACE):
             meta.set(field)
+        if resource_version:
+            meta.set(_RESOURCE_VERSION, resource_version)
         return _PROTOBUF + bytes(self._envelope.set(_RAW, self.body.set(_META, meta)))
 
 
@@ -77,9 +82,11 @@ class JsonObject:
             for ref in self._meta.get("ownerReferences") or []
         ]
 
-    def for_creation(self, owner_uids: dict[str, str]) -> bytes:
+    def for_creation(self, owner_uids: dict[str, str], resource_version: str = "") -> bytes:
         gone = ("uid", "resourceVersion", "deletionTimestamp", "deletionGracePeriodSeconds")
         meta = {key: value for key, value in self._meta.items() if key not in gone}
+        if resource_version:
+            meta["resourceVersion"] = resource_version
         refs = meta.get("ownerReferences") or []
         meta["ownerReferences"] = [
             ref | {"uid": owner_uids[ref["uid"]]} for ref in refs if ref["uid"] in owner_uids

@@ -4,6 +4,7 @@ import importlib
 
 import pytest
 
+from coordinator.kube.objects import ObjectsApi
 from coordinator.rig.shop import Shop
 from tests.objects.scene import DEFINITIONS, JOB, PASSWORD, POD, WORKLOAD, actions, owned_by, reasons
 from tests.support.waiting import wait_until
@@ -139,6 +140,22 @@ def test_nothing_is_overwritten_not_even_what_appears_during_the_question(scene,
     report = scene.result("undelete", "-n", space.name)
     assert actions(report) == {"configmaps/early": "exists", "configmaps/late": "exists"}
     assert {item: space.get(item) for item in space.items} == theirs
+
+
+def test_a_default_account_that_somebody_has_already_filled_is_left_as_it_is(scene, monkeypatch):
+    space = scene.space()
+    space.add("serviceaccounts/default", imagePullSecrets=[{"name": "old"}])
+    space.delete()
+    create = ObjectsApi.create
+
+    async def with_a_rival(self, api_version, kind, *args, **options):
+        if kind == "ServiceAccount":
+            space.add("serviceaccounts/default", imagePullSecrets=[{"name": "new"}])
+        return await create(self, api_version, kind, *args, **options)
+
+    monkeypatch.setattr(ObjectsApi, "create", with_a_rival)
+    assert actions(scene.undelete(space))["serviceaccounts/default"] == "exists"
+    assert space.get("serviceaccounts/default")["imagePullSecrets"] == [{"name": "new"}]
 
 
 def test_what_would_run_or_be_made_again_is_left_out_and_cronjobs_are_suspended(scene):

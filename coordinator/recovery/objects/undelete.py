@@ -1,4 +1,4 @@
-"""Creating deleted objects again through the live API server. Nothing that exists is changed."""
+"""Creating deleted objects again through the live API server. Nothing that existed before is changed."""
 
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -6,13 +6,14 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
-from coordinator.kube.api import ConflictError, InvalidError
+from coordinator.kube.api import ConflictError, InvalidError, KubeApi
 from coordinator.kube.objects import ObjectsApi
 from coordinator.model import undeleting
 from coordinator.model.errors import CoordinatorError, NotFoundError, PermanentError
 from coordinator.model.objects import Ref
 from coordinator.model.rounds import Outcome
 from coordinator.model.stored import Owner, Stored, decode
+from coordinator.recovery.objects import default_account
 from coordinator.recovery.objects.at_rest import AtRest
 from coordinator.recovery.objects.history import Version
 from coordinator.recovery.objects.views import Row, row_of
@@ -104,7 +105,8 @@ class Undeleter:
                 return step(action="failed", reason=str(error))
         return step(action="create", reason=undeleting.adapt(stored))
 
-    async def carry_out(self, api: ObjectsApi) -> None:
+    async def carry_out(self, api: ObjectsApi, kube: KubeApi | None = None) -> None:
+        """Create what was planned. `kube` is needed to restore a new namespace's default ServiceAccount."""
         new_uids: dict[str, str] = {}
         new_kinds = False
         for ref, step in self._steps.items():
@@ -121,7 +123,15 @@ class Undeleter:
                         owners[owner.uid] = uid
                     else:
                         _add_note(step, _orphaned(owner))
-                new_uids[stored.uid] = await self._create(api, ref, step, owners, new_kinds)
+                try:
+                    new_uids[stored.uid] = await self._create(api, ref, step, owners, new_kinds)
+                except ConflictError:
+                    if not (kube and self._came_with_namespace(ref)):
+                        raise
+                    body_for = partial(stored.for_creation, owners)
+                    new_uids[stored.uid] = await default_account.fill_in(
+                        kube, ref.namespace, body_for, stored.content_type
+                    )
                 new_kinds |= stored.kind == "CustomResourceDefinition"
                 step.action = "created"
             except ConflictError:
@@ -132,6 +142,11 @@ class Undeleter:
                     isinstance(error, InvalidError) or "denied" in str(error)
                 )
                 step.action, step.reason = "failed", _SECRET_REFUSED if quotes else str(error)
+
+    def _came_with_namespace(self, ref: Ref) -> bool:
+        """Whether Kubernetes made this object because this run created its namespace."""
+        home = self._steps.get(Ref.of_namespace(ref.namespace))
+        return default_account.is_default_account(ref) and home is not None and home.action == "created"
 
     async def _create(
         self, api: ObjectsApi, ref: Ref, step: Step, owners: dict[str, str], new_kinds: bool
