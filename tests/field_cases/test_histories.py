@@ -8,8 +8,9 @@ import pytest
 
 from coordinator.model.sidecars import Origin, Stamp
 from coordinator.rig.etcd import EtcdCluster
-from tests.support.operating import YEARLY, ask, measured, problems, run_ticks, sidecars
+from tests.support.operating import ask, measured, problems, run_ticks, sidecars
 from tests.support.restoring import QUICK
+from tests.support.schedules import YEARLY
 from tests.support.services import coordinator_on
 from tests.support.waiting import wait_until
 

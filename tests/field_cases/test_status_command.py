@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from tests.support.operating import YEARLY, ask, problems
+from tests.support.operating import ask, problems
+from tests.support.schedules import YEARLY
 from tests.support.services import coordinator_on, local_copies
 
 

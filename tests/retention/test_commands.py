@@ -8,6 +8,7 @@ import pytest
 from tests.support import wait_until
 from tests.support.catalog import assert_agreement, wait_for_agreement
 from tests.support.keeping import left, metric, plant
+from tests.support.schedules import DAILY
 
 OLD = 1_700_000_000
 MISSING = f"missing-n1-{OLD}"
@@ -95,7 +96,7 @@ def test_a_denied_delete_shows_in_reply_exit_code_event_and_metric(rig, ids, s3)
     name = plant(rig, "auto", "n1", time.time() - 2 * 86400, ids, stores=["s3"])
     s3.answer(403, "AccessDenied", when=lambda request: request.method == "DELETE")
     service = rig.serve(
-        etcd_s3_endpoint=s3.endpoint, etcd_snapshot_retention=1, etcd_snapshot_schedule_cron="@daily"
+        etcd_s3_endpoint=s3.endpoint, etcd_snapshot_retention=1, etcd_snapshot_schedule_cron=DAILY
     )
     event = wait_until(lambda: [e for e in rig.kube.events() if e["reason"] == "ETCDSnapshotDeleteFailed"])[0]
     assert event["type"] == "Warning"

@@ -20,6 +20,7 @@ from tests.support.catalog import (
 )
 from tests.support.inprocess import coordinator_with, save
 from tests.support.keeping import left, metric, plant
+from tests.support.schedules import YEARLY
 
 NODE = {"scope": "node", "api_token": "shared-token-of-the-nodes"}
 
@@ -38,7 +39,7 @@ def test_three_instances_share_rounds_removals_and_holds_and_miss_a_dead_peer(ri
             member.node,
             api_listen=f"{member.host}:{port}",
             etcd_snapshot_retention=1,
-            etcd_snapshot_schedule_cron="@yearly",
+            etcd_snapshot_schedule_cron=YEARLY,
             **NODE,
         )
         for member in rig.etcd.members

@@ -6,7 +6,6 @@ from tests.support.keeping import metric
 from tests.support.waiting import wait_until
 
 EVERY_SECOND = "@every 1s"
-YEARLY = "@yearly"
 
 
 def ask(instance, command, *args, code=0):
