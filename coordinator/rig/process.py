@@ -16,6 +16,7 @@ T = TypeVar("T")
 Command = Sequence[str | Path]
 
 START_TIMEOUT = 90
+_LONGEST_POLL_PAUSE = 0.25
 # Asks for SIGKILL at the parent's death (prctl 1), then becomes the command. A preexec_fn would
 # fork the whole parent, which is not safe beside gRPC's threads.
 _TETHER = """
@@ -88,12 +89,17 @@ def wait_until(
     interval: float = 0.05,
 ) -> T:
     """Poll until the condition gives something true, and return that."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > timeout:
             raise RigError(f"waited {timeout:g} s for {what}")
-        time.sleep(interval)
+        time.sleep(poll_pause(waited, interval))
     return result
+
+
+def poll_pause(waited: float, interval: float) -> float:
+    """The seconds until the next poll. They grow with the wait, to leave the CPU to the servers."""
+    return max(interval, min(waited / 10, _LONGEST_POLL_PAUSE))
 
 
 class Started:

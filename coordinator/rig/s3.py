@@ -103,6 +103,7 @@ class Minio(S3Server):
             "MINIO_BROWSER": "off",
             "MINIO_UPDATE": "off",
             "MINIO_CALLHOME_ENABLE": "off",
+            "MINIO_SCANNER_SPEED": "slowest",  # Or it would walk every bucket of every test each minute.
             "MINIO_CI_CD": "on",  # Accepts the root disk, and reserves no gigabytes of buffers.
         }
         certs = self.directory / "certs"

@@ -12,25 +12,31 @@ from tests.support.catalog import (
     wait_for_agreement,
 )
 from tests.support.interleaving import RecordWatch, metric
+from tests.support.machines import give_uid
 from tests.support.waiting import wait_until
 
 
 @pytest.mark.endurance
 @pytest.mark.timeout(900)
-def test_a_hundred_rounds_of_saving_pruning_and_reconciling_end_in_agreement(rig):
+def test_a_hundred_rounds_of_saving_pruning_and_reconciling_end_in_agreement(rig, make_etcd):
     """The last 30 run with no reconcile, so that no pass can cover for a wrong writer."""
-    port, saved = rig.subnet.port(), set()
+    # The records would grow the API server's etcd to 20 MB, and copying that would take most of the time.
+    etcd = make_etcd(tls=False)
+    give_uid(etcd, rig.kube.call("GET", "/api/v1/namespaces/kube-system")["metadata"]["uid"])
+    small = dict.fromkeys(rig.etcd.settings()) | etcd.settings()
+    port, saved = etcd.subnet.port(), set()
     with RecordWatch(rig) as watch, ThreadPoolExecutor(15) as pool:
         instances = [
             rig.instance(
                 member.node,
+                small,
                 scope="node",
                 api_token="t" * 20,
                 api_listen=f"{member.host}:{port}",
                 etcd_snapshot_retention=4,
                 etcd_snapshot_reconcile_interval="1s",
             ).start(wait=False)
-            for member in rig.etcd.members
+            for member in etcd.members
         ]
         for instance in instances:
             instance.wait_ready()

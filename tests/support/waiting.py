@@ -4,19 +4,20 @@ import asyncio
 import inspect
 import time
 
-from coordinator.rig.process import wait_until
+from coordinator.rig.process import poll_pause, wait_until
 
 __all__ = ["async_wait_until", "wait_until"]
 
 
 async def async_wait_until(condition, what="a condition", timeout=30):
     """Lets the event loop run meanwhile. The condition may be plain or async."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while True:
         result = condition()
         if inspect.isawaitable(result):
             result = await result
         if result:
             return result
-        assert time.monotonic() < deadline, f"waited {timeout:g} s for {what}"
-        await asyncio.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"waited {timeout:g} s for {what}"
+        await asyncio.sleep(poll_pause(waited, 0.02))
