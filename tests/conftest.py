@@ -18,6 +18,8 @@ from tests.support import forking
 from tests.support.moto_server import Moto
 from tests.support.s3_models import share_models
 
+pytest_plugins = ["tests.support.selection"]
+
 # No test may find the developer's own cluster, credentials or proxy.
 for _name in [name for name in os.environ if is_foreign(name)]:
     _value = os.environ.pop(_name)
@@ -37,6 +39,13 @@ _fork_server = forking.install()
 def pytest_addoption(parser):
     text = "start every coordinator in a new interpreter, and none from the fork server"
     parser.addoption("--real-command", action="store_true", help=text)
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        # Linux shares the CPU between sessions first. In one session with all the other workers, a drill,
+        # which runs at the lowest priority, would get almost none.
+        os.setsid()
 
 
 def pytest_runtest_setup(item):
