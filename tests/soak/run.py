@@ -23,15 +23,16 @@ from tests.soak.shelves import Shelves
 from tests.soak.traffic import Traffic
 from tests.soak.users import Users
 from tests.soak.vitals import LEAST_MINUTES, Vitals
-from tests.soak.world import NODES, Setup, open_world
+from tests.soak.world import NODES, SMALL, Setup, open_world
 
 STORM_SECONDS = 45
 
 
-def soak(directory, seconds, seed, *, may_mount, script=None, bug=None, keep_going=False):
+def soak(directory, seconds, seed, *, may_mount, small=False, script=None, bug=None, keep_going=False):
     """Gives the history and the vitals. A script replaces the storms, the incidents and the users."""
     (scratch := directory / "scratch").mkdir(parents=True)
-    with open_world(directory, script.setup if script else Setup(), may_mount=may_mount, bug=bug) as world:
+    setup = script.setup if script else SMALL if small else Setup()
+    with open_world(directory, setup, may_mount=may_mount, bug=bug) as world:
         # A planted bug may break other promises before its own.
         run = Soak(world, scratch, seed, () if keep_going else (BUGS[bug].promise,) if bug else PROMISES)
         with run.watched():

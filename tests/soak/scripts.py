@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tests.soak import incidents
-from tests.soak.world import RETENTION, Setup
+from tests.soak.world import RETENTION, SMALL
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,8 @@ class Script:
     @property
     def setup(self):
         """A small database and quick ticks. No drills, since the round that passed one is kept longer."""
-        return Setup(self.tick_seconds, 0.5, {"drill-schedule-cron": "off", **self.settings})
+        settings = {"drill-schedule-cron": "off", **self.settings}
+        return replace(SMALL, tick_seconds=self.tick_seconds, settings=settings)
 
 
 def _ticks(soak):

@@ -12,7 +12,13 @@ from tests.soak.bugs import BUGS
 pytestmark = [pytest.mark.endurance, pytest.mark.timeout(900)]
 
 
-@pytest.mark.parametrize("bug", BUGS)
+def cases():
+    """The first bug of each promise always runs. The others take longer scripts to break the same promise."""
+    first = {bug.promise: name for name, bug in reversed(BUGS.items())}.values()
+    return [pytest.param(name, marks=() if name in first else pytest.mark.exhaustive) for name in BUGS]
+
+
+@pytest.mark.parametrize("bug", cases())
 def test_a_planted_bug_breaks_its_promise(bug, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "tests.soak", "--seed=1", f"--bug={bug}"],

@@ -36,6 +36,12 @@ class Setup:
     tick_seconds: int = 10
     filler_megabytes: float = 5  # n3 does not zip, so its uploads have several parts once etcd has grown.
     settings: dict = field(default_factory=dict)  # For every instance, by their public names.
+    etcd_tls: bool = True
+
+
+# For short runs. Most of a run's time goes into waiting for ticks, and much of its CPU time into moving the
+# database.
+SMALL = Setup(tick_seconds=5, filler_megabytes=0.5, etcd_tls=False)
 
 
 @dataclass
@@ -56,7 +62,7 @@ class World:
 @contextlib.contextmanager
 def open_world(directory, setup, *, may_mount, bug=None):
     with contextlib.ExitStack() as stack:
-        rig = Rig(directory)
+        rig = Rig(directory, tls=setup.etcd_tls)
         rig.kube.extra_args.append("--etcd-compaction-interval=1m")
         disks = {node: Disk(rig.scratch / node, may_mount=may_mount) for node in NODES}
         for disk in disks.values():
