@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import time
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
@@ -24,6 +25,7 @@ RENEWAL_SECONDS = 5.0  # How often, at most, a 401 makes the credentials be read
 MERGE_PATCH = "application/merge-patch+json"
 _PAGE_SIZE = 500
 _MIN_PAUSE = 0.25
+_LOOK_SECONDS = 2.0
 
 
 class KubeApi:
@@ -86,7 +88,9 @@ class KubeApi:
         deadline, renewed = loop.time() + TIMEOUT_SECONDS, False
         async with asyncio.timeout_at(deadline):
             if time.monotonic() >= self._next_look:
-                await self._renew(force=False)
+                # While the credentials are valid, a file on a hung disk must not stop the request.
+                valid = self._connection and time.time() < self._connection.credentials.expires
+                await asyncio.wait([self._renew(force=False)], timeout=_LOOK_SECONDS if valid else None)
             while True:
                 used = self._connection
                 assert used is not None, "connect() comes first"
@@ -108,15 +112,16 @@ class KubeApi:
         if self._renewal:
             await asyncio.shield(self._renewal)
         if self._connection is refused:
-            await self._renew(force=time.monotonic() >= self._next_forced_renewal)
+            await asyncio.shield(self._renew(force=time.monotonic() >= self._next_forced_renewal))
 
-    async def _renew(self, *, force: bool) -> None:
+    def _renew(self, *, force: bool) -> asyncio.Task[None]:
         """All requests share one renewal, which goes on when they give up: a plugin may be slow."""
         if self._renewal is None or self._renewal.done():
             if force:
                 self._next_forced_renewal = time.monotonic() + RENEWAL_SECONDS
+            self._next_look = math.inf
             self._renewal = asyncio.create_task(self._read_credentials_again(force))
-        await asyncio.shield(self._renewal)
+        return self._renewal
 
     async def _read_credentials_again(self, force: bool) -> None:
         assert self._connection is not None, "connect() comes first"
@@ -125,7 +130,8 @@ class KubeApi:
                 await self.connect()
         except UsageError as error:  # A file may be half written. The old credentials stay in use.
             self._renewal_error = str(error)
-        self._next_look = time.monotonic() + ROTATION_SECONDS
+        finally:
+            self._next_look = time.monotonic() + ROTATION_SECONDS
 
     async def get(self, path: str) -> Document | None:
         try:

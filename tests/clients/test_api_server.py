@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import socket
+import threading
 import time
 
 import pytest
@@ -12,6 +13,7 @@ from kubernetes_asyncio.config import incluster_config
 from coordinator.kube import api as kube_api
 from coordinator.kube import connection, exec_plugin
 from coordinator.kube.api import UnreachableError, open_api
+from coordinator.kube.credentials import KubeCredentials
 from coordinator.model.errors import PermanentError, TransientError, UsageError
 from tests.clients.helpers import NAMESPACE, Answer, kube_status, stub_server, write_kubeconfig
 from tests.support.certificates import issue
@@ -126,6 +128,17 @@ async def test_a_plugin_that_hangs_is_named_and_ended(server, tmp_path, monkeypa
     monkeypatch.setattr(exec_plugin, "TIMEOUT_SECONDS", 0.1)
     with pytest.raises(UsageError, match=r"did not end in 0\.1 s"):
         await kube_api.KubeApi(kubeconfig).connect()
+
+
+async def test_a_kubeconfig_on_a_hung_disk_stops_no_request(server, tmp_path, monkeypatch):
+    disk_answers = threading.Event()
+    monkeypatch.setattr(KubeCredentials, "are_outdated", lambda _: not disk_answers.wait(60))
+    monkeypatch.setattr(kube_api, "_LOOK_SECONDS", 0.05)
+    try:
+        async with open_api(write_kubeconfig(tmp_path, server.url, {"token": "old"})) as api:
+            assert await api.get(NAMESPACE) and await api.get(NAMESPACE)
+    finally:
+        disk_answers.set()
 
 
 async def test_a_429_is_waited_out_within_the_deadline(server, tmp_path):

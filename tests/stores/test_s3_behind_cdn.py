@@ -1,6 +1,9 @@
 """A CDN that turns HEAD into GET for names that end in .zip, and that may answer from its cache."""
 
 import contextlib
+import io
+import re
+import zipfile
 
 import pytest
 
@@ -9,6 +12,7 @@ from coordinator.service.check.s3 import check_s3
 from coordinator.stores.s3.second_read import read_again
 from tests.check.helpers import having
 from tests.stores.helpers import LARGE, NAME, SMALL, options_for, other_bytes, read
+from tests.support.restoring import Site, samples
 
 ZIP = f"{NAME}.zip"
 
@@ -25,6 +29,20 @@ async def test_copies_are_saved_listed_and_read_as_without_it(proxied, proxy, pu
     assert "HEAD" not in {request.method for request in proxy.requests}
     with pytest.raises(NameTakenError):
         await put(store, other_bytes(LARGE), ZIP)
+
+
+def test_ls_fetch_verify_and_restore_work(proxy, minio, tmp_path):
+    site, zipped = Site(minio, tmp_path), io.BytesIO()
+    with zipfile.ZipFile(zipped, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(NAME, samples()[0])
+    minio.client.put_object(Bucket=site.bucket, Key=f"f/{ZIP}", Body=zipped.getvalue())
+    proxy.act_as_cdn()
+    through = ("--etcd-s3-endpoint", proxy.url)
+    assert ZIP in site.run("ls", *through).stdout
+    site.run("fetch", ZIP, "--to", site.out / "fetched", *through)
+    site.run("verify", ZIP, "--depth", "checksum", *through)
+    site.run("restore", ZIP, "--to", site.out / "restored", *through)
+    assert (site.out / "fetched").is_file() and (site.out / "restored").is_file()
 
 
 async def test_a_gateway_that_refuses_every_head_stops_no_read(proxied, proxy, put, minio, bucket):
@@ -62,6 +80,24 @@ async def test_no_refusal_and_no_cached_404_passes_for_absence(proxied, proxy, p
         with contextlib.suppress(CoordinatorError):
             await store.clear_remains(ZIP)  # It removes a sidecar whose copy is absent.
         assert minio.keys(bucket) == stored
+
+
+async def test_a_download_does_not_go_on_in_another_object(proxied, proxy, minio, bucket, monkeypatch):
+    """A cache serves Range itself, and may not pass If-Match on."""
+    forward = proxy._forward
+    monkeypatch.setattr(
+        proxy, "_forward", lambda request, raw: forward(request, re.sub(rb"(?im)^if-match:.*\n", b"", raw))
+    )
+    minio.client.put_object(Bucket=bucket, Key=f"prod/{ZIP}", Body=LARGE)
+    proxy.slow(times=1, bytes_per_second=1 << 20)
+    chunks = proxied().read(ZIP)
+    await anext(chunks)
+    proxy.cut()
+    minio.client.put_object(Bucket=bucket, Key=f"prod/{ZIP}", Body=other_bytes(LARGE))
+    proxy.restore()
+    with pytest.raises(PermanentError, match="was replaced"):
+        async for _ in chunks:
+            pass
 
 
 async def test_a_cached_404_hides_no_sidecar(proxied, proxy, put):
