@@ -1,7 +1,13 @@
 import click
 
 from coordinator.cli.output import print_json, print_table
-from coordinator.cli.points import inspector, kind_option, moment_options, namespace_option
+from coordinator.cli.points import (
+    inspector,
+    kind_option,
+    moment_options,
+    namespace_option,
+    skip_hash_check_option,
+)
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
@@ -16,6 +22,7 @@ from coordinator.model.times import now
 @namespace_option
 @kind_option
 @moment_options
+@skip_hash_check_option
 @output_option("table", "json")
 def diff(
     configuration: Configuration,
@@ -25,6 +32,7 @@ def diff(
     at_revision: int | None,
     at_time: str | None,
     output: str,
+    skip_hash_check: bool = False,
 ) -> None:
     """Show the objects that were added, changed and removed from A to B.
 
@@ -36,7 +44,8 @@ def diff(
 
     time, selection = now(), Selection.of(namespace, kinds, need_names=False)
     points = [
-        Point(moment=moment) if (moment := Moment.in_text(side, time)) else Point(side) for side in sides
+        Point(moment=moment) if (moment := Moment.in_text(side, time)) else Point(side, None, skip_hash_check)
+        for side in sides
     ]
     if first := Moment.of(at_revision, at_time, time):
         points = (

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from coordinator.cli.output import print_json, printable
+from coordinator.cli.points import skip_hash_check_option
 from coordinator.cli.running import absolute_path, restorer, run_until_signal
 from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
@@ -15,16 +16,20 @@ if TYPE_CHECKING:
 @command
 @click.argument("snapshot")
 @click.option("--to", "target", required=True, metavar="FILE", callback=absolute_path, help="A new file.")
+@skip_hash_check_option
 @output_option("table", "json")
-def fetch(configuration: Configuration, snapshot: str, target: Path, output: str) -> None:
+def fetch(
+    configuration: Configuration, snapshot: str, target: Path, output: str, skip_hash_check: bool = False
+) -> None:
     """Get a snapshot as etcd sent it: plain, checked and unchanged.
 
-    SNAPSHOT is a name, a path, an s3:// URL or 'latest'.
+    SNAPSHOT is a name, a path, an s3:// URL or 'latest'. With --skip-hash-check, a copy of member/snap/db
+    gets a checksum, and so becomes an ordinary snapshot.
     """
 
     async def work() -> "Written":
         async with restorer(configuration.settings) as recovery:
-            return await recovery.fetch(snapshot, target)
+            return await recovery.fetch(snapshot, target, skip_hash_check=skip_hash_check)
 
     written = run_until_signal(work)
     if output == "json":

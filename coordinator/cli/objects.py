@@ -1,7 +1,13 @@
 import click
 
 from coordinator.cli.output import print_json, print_table
-from coordinator.cli.points import inspector, kind_option, moment_options, namespace_option
+from coordinator.cli.points import (
+    inspector,
+    kind_option,
+    moment_options,
+    namespace_option,
+    skip_hash_check_option,
+)
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
@@ -15,6 +21,7 @@ from coordinator.model.times import now
 @namespace_option
 @kind_option
 @moment_options
+@skip_hash_check_option
 @output_option("table", "wide", "json")
 def objects(
     configuration: Configuration,
@@ -24,6 +31,7 @@ def objects(
     at_revision: int | None,
     at_time: str | None,
     output: str,
+    skip_hash_check: bool = False,
 ) -> None:
     """Show what a snapshot holds, by kind and namespace, largest first. With -o wide, each object.
 
@@ -32,7 +40,7 @@ def objects(
     from coordinator.recovery.objects.views import Inventory, inventory
     from coordinator.service.inspecting import Point
 
-    point = Point(snapshot, Moment.of(at_revision, at_time, now()))
+    point = Point(snapshot, Moment.of(at_revision, at_time, now()), skip_hash_check)
     selection = Selection.of(namespace, kinds, need_names=False)
 
     async def work() -> Inventory:

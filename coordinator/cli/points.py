@@ -15,6 +15,11 @@ namespace_option = click.option("--namespace", "-n", default="", metavar="NAME",
 kind_option = click.option(
     "--kind", "kinds", multiple=True, metavar="KIND[/NAME]", help="Only this kind or object. Repeatable."
 )
+skip_hash_check_option = click.option(
+    "--skip-hash-check",
+    is_flag=True,
+    help="Accept a file that has no checksum, such as a copy of member/snap/db, if its pages are sound.",
+)
 
 
 def moment_options(function: Callable[..., Any]) -> Callable[..., Any]:

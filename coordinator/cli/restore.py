@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from coordinator.cli.output import print_json, printable
-from coordinator.cli.points import moment_options
+from coordinator.cli.points import moment_options, skip_hash_check_option
 from coordinator.cli.running import absolute_path, restorer, run_until_signal
 from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
@@ -35,6 +35,7 @@ from coordinator.model.times import now
     "--ignore-token", is_flag=True, help="Go on although the known token does not match the snapshot."
 )
 @click.option("--no-hold", is_flag=True, help="Hold no snapshot, for a look that is not a real restore.")
+@skip_hash_check_option
 @click.option("--name", default="", help="The member to make. Default: each one, in DIR/<name>.")
 @click.option(
     "--initial-cluster", "cluster", default="", metavar="NAME=URL,...", help="The new cluster's members."
@@ -56,6 +57,7 @@ def restore(
     ignore_token: bool,
     no_hold: bool,
     output: str,
+    skip_hash_check: bool = False,
     **member: Any,
 ) -> None:
     """Check a snapshot, and make it the start of a new cluster. Nothing is deleted or overwritten.
@@ -81,6 +83,7 @@ def restore(
         token_hash(token) if token else "",
         Moment.of(at_revision, at_time, now()),
         hold=not no_hold,
+        skip_hash_check=skip_hash_check,
     )
     layout = Layout.of(directory, **member) if directory else None
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from coordinator.cli.output import complain, print_json, print_table
-from coordinator.cli.points import inspector, moment_options, namespace_option
+from coordinator.cli.points import inspector, moment_options, namespace_option, skip_hash_check_option
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import EXIT_CODES, command, output_option
 from coordinator.config.sources import Configuration
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 @namespace_option
 @click.option("--from", "snapshot", metavar="SNAPSHOT", help="Take the objects from this snapshot.")
 @moment_options
+@skip_hash_check_option
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @click.option("--dry-run", is_flag=True, help="Only show the plan.")
 @output_option("table", "json")
@@ -35,6 +36,7 @@ def undelete(
     yes: bool,
     dry_run: bool,
     output: str,
+    skip_hash_check: bool = False,
 ) -> int:
     """Create deleted objects again, or with -n alone a whole namespace. Nothing is overwritten.
 
@@ -57,7 +59,7 @@ def undelete(
     if not settings.has_credentials:
         raise UsageError("undelete works through the API server; set kubeconfig")
     moment = Moment.of(at_revision, at_time, now())
-    point = Point(snapshot or "latest", moment) if snapshot or moment else None
+    point = Point(snapshot or "latest", moment, skip_hash_check) if snapshot or moment else None
     undeleter = Undeleter()
 
     async def plan() -> None:

@@ -59,7 +59,9 @@ async def read_checked(
     return opened
 
 
-async def check_pages(draft: Draft, location: str, visit: Visit | None = None) -> Summary:
+async def check_pages(
+    draft: Draft, location: str, visit: Visit | None = None, *, hash_checked: bool = True
+) -> Summary:
     stop = threading.Event()
     try:
         with writing_in(draft.directory):
@@ -67,7 +69,8 @@ async def check_pages(draft: Draft, location: str, visit: Visit | None = None) -
                 lambda: survey(Database(draft.descriptor), stop, visit), interrupt=stop.set
             )
     except DamagedError as error:
-        raise PagesDamagedError(f"{location} matches its checksum, but {error}") from None
+        verdict = "matches its checksum, but" if hash_checked else "fails the page check:"
+        raise PagesDamagedError(f"{location} {verdict} {error}") from None
 
 
 async def load_first_sound(
@@ -90,7 +93,9 @@ async def load_first_sound(
             if before_reading:
                 await before_reading(source)
             await load(source, keys, draft, on_progress)
-            summary = await check_pages(draft, source.location) if pages else None
+            summary = None
+            if pages or source.skip_hash_check:
+                summary = await check_pages(draft, source.location, hash_checked=not source.skip_hash_check)
             if source.copy and summary:
                 _refuse_unless_exact(source, belonging.content_mismatch(source.copy, summary))
         except (DamagedError, NotFoundError) as error:

@@ -208,11 +208,17 @@ async def load_point(
     draft: Draft,
     on_progress: loading.OnProgress | None = None,
     before_reading: BeforeReading | None = None,
+    *,
+    skip_hash_check: bool = False,
 ) -> loading.Loaded:
-    """A snapshot as it is or, with a moment, the state then. Either way its pages are checked."""
+    """A snapshot as it is or, with a moment, the state then. Either way its pages are checked.
+
+    `skip_hash_check` never applies to the journal's base, which is always a stored copy.
+    """
     if moment is None:
+        sources = await find(snapshot, stores, skip_hash_check=skip_hash_check)
         return await loading.load_first_sound(
-            await find(snapshot, stores), keys, draft, on_progress, pages=True, before_reading=before_reading
+            sources, keys, draft, on_progress, pages=True, before_reading=before_reading
         )
     journal = await Journal.open(stores, snapshot, despite_notes=True, by_time=moment.time is not None)
     return await journal.load(*await journal.locate(moment, keys), keys, draft, on_progress, before_reading)

@@ -33,6 +33,7 @@ class Choices:
     token_hash: str = ""  # Of the cluster's token, if it is known and should be checked.
     moment: Moment | None = None
     hold: bool = True
+    skip_hash_check: bool = False
 
 
 class Written(BaseModel):
@@ -56,11 +57,15 @@ class Restorer:
         self._toolkit = toolkit
         self._on_progress = on_progress
 
-    async def fetch(self, snapshot: str, target: Path) -> Written:
-        """Checked by its hashes alone, so that it works for any version of etcd."""
+    async def fetch(self, snapshot: str, target: Path, *, skip_hash_check: bool = False) -> Written:
+        """Checked by its hashes alone, so that it works for any version of etcd.
+
+        With `skip_hash_check`, the pages are checked, and a database without a trailer gets one.
+        """
         await in_thread(require_free_name, target)
         async with draft_in(target.parent) as draft:
-            sources, keys = await find(snapshot, self._stores), await self._toolkit.keys()
+            sources = await find(snapshot, self._stores, skip_hash_check=skip_hash_check)
+            keys = await self._toolkit.keys()
             loaded = await loading.load_first_sound(sources, keys, draft, self._on_progress, pages=False)
             await in_thread(draft.publish, target)
         return Written(source=loaded.source.location, path=str(target), passed_over=loaded.passed_over)
@@ -104,7 +109,14 @@ class Restorer:
     ) -> tuple[Source, Written]:
         keys = await self._toolkit.keys()
         loaded = await load_point(
-            snapshot, choices.moment, self._stores, keys, draft, self._on_progress, holds.before_reading
+            snapshot,
+            choices.moment,
+            self._stores,
+            keys,
+            draft,
+            self._on_progress,
+            holds.before_reading,
+            skip_hash_check=choices.skip_hash_check,
         )
         source, summary = loaded.source, loaded.summary
         assert summary

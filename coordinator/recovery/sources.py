@@ -43,6 +43,7 @@ class Source:
     exact: bool = False  # It was given by its path or URL.
     namesakes: tuple[str, ...] = ()  # Says which other copies have its name, and cannot stand in for it.
     reading: Reading | None = None  # Records what each read delivers.
+    skip_hash_check: bool = False  # It may lack a trailer. A checksum that it does have must still match.
 
     @classmethod
     def of(cls, copy: Copy, store: Store) -> "Source":
@@ -56,10 +57,13 @@ class Source:
         return self.reading.follow(chunks) if self.reading else chunks
 
 
-async def find(text: str, stores: Mapping[StoreKind, Store]) -> list[Source]:
+async def find(
+    text: str, stores: Mapping[StoreKind, Store], *, skip_hash_check: bool = False
+) -> list[Source]:
     """What to try, best first.
 
     An s3:// URL must be in the S3 store, which the caller points at its folder.
+    `skip_hash_check` applies only to a path or a URL: a copy found by name that has no trailer was cut short.
     """
     if text == LATEST:
         return await _latest(stores)
@@ -71,10 +75,11 @@ async def find(text: str, stores: Mapping[StoreKind, Store]) -> list[Source]:
                 f"{text} is not in the S3 folder in use; 'coordinator fetch' it, and name the file"
             )
         named = await look_up(name, {"s3": s3})
-        return [replace(source, exact=True) for source in await sources_of(named, named.copies, stores)]
+        sources = await sources_of(named, named.copies, stores)
+        return [replace(source, exact=True, skip_hash_check=skip_hash_check) for source in sources]
     if not await is_name(text):
         path = await in_thread(absolute, text.removeprefix("file://"))
-        return [replace(await _file(path, stores.get("local")), exact=True)]
+        return [replace(await _file(path, stores.get("local")), exact=True, skip_hash_check=skip_hash_check)]
     named = await look_up(text, stores)
     if not named.copies:
         raise no_copy_of(named)

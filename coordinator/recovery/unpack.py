@@ -1,4 +1,4 @@
-"""From stored bytes to a checked snapshot, in one pass: decrypt, unzip, check both hashes."""
+"""From stored bytes to a checked snapshot, in one pass: decrypt, decompress, check both hashes."""
 
 import contextlib
 import hashlib
@@ -6,18 +6,36 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyrage
+import structlog
 
 from coordinator.model.errors import DamagedError, PermanentError, describe
+from coordinator.recovery import gunzip, unzip
 from coordinator.recovery import identities as age
-from coordinator.recovery import unzip
 from coordinator.recovery.keyring import HEAD_BYTES, recipients_that_open
 from coordinator.recovery.sources import Source
 from coordinator.runtime.feed import Feed
 from coordinator.runtime.threads import Relay
 from coordinator.snapfile.pages import META_BYTES, starts_like_a_database
 
+log = structlog.get_logger()
+
 MAX_SNAPSHOT_BYTES = 128 << 30
 _TRAILER_BYTES = 32
+_MAX_LAYERS = 2  # Enough for a gzip file in a zip, and for a zip that was gzipped.
+_FORMAT_BYTES = 262  # Up to the end of tar's signature, which comes latest.
+_OTHER_FORMATS: dict[str, tuple[int, bytes | tuple[bytes, ...]]] = {
+    "a tar archive": (257, b"ustar"),
+    "xz data": (0, b"\xfd7zXZ\0"),
+    "zstd data": (0, b"\x28\xb5\x2f\xfd"),
+    "bzip2 data": (0, b"BZh"),
+    "a 7z archive": (0, b"7z\xbc\xaf\x27\x1c"),
+    "an age file that was compressed afterwards": (0, age.MAGICS),
+    "more than two layers of zip or gzip": (0, (unzip.MAGIC, gunzip.MAGIC)),
+}
+_BARE_REMEDY = (
+    "; if it is a copy of etcd's member/snap/db, give its path to 'coordinator restore' or 'fetch' with "
+    "--skip-hash-check, or use 'coordinator rescue' if the member's wal directory is left too"
+)
 
 Write = Callable[[bytes], None]
 
@@ -37,8 +55,16 @@ async def unpack(
     expected = source.copy.sha256 if source.copy else ""
 
     def work(feed: Feed) -> bool:
-        with contextlib.closing(_Content(write)) as content:
-            return check(feed, content)
+        snapshot = _Snapshot(write, accept_bare=source.skip_hash_check)
+        with contextlib.closing(_Content(snapshot)) as content:
+            opened = check(feed, content)
+        if snapshot.trailer_added:
+            log.warning(
+                "this file has no checksum, so only its pages are checked; damage inside a value would go "
+                "unnoticed, and writes that etcd had only in its write-ahead log are missing",
+                location=source.location,
+            )
+        return opened
 
     def check(feed: Feed, content: _Content) -> bool:
         stored = _Hashed(feed)
@@ -109,38 +135,77 @@ def _decrypt(stored: _Hashed, content: "_Content", keys: Sequence[Any]) -> str |
 
 
 class _Content:
-    """Takes a snapshot or a zip of one. The first bytes tell which, whatever the name says."""
+    """Takes a snapshot that is plain, zipped or gzipped. Its first bytes tell which, whatever its name."""
 
-    def __init__(self, write: Write | None) -> None:
-        self._snapshot = _Snapshot(write)
-        self._relay = Relay(self._snapshot.write)  # Hashing and writing take as long as inflating.
-        self._target: _Snapshot | unzip.Unzipper | None = None
+    def __init__(self, snapshot: "_Snapshot", layers: int = 0) -> None:
+        self._snapshot = snapshot
+        self._layers = layers  # How many zip or gzip layers lie around this content.
         self._head = b""
+        self._write: Write | None = None
+        self._relay = Relay(snapshot.write)  # Hashing and writing take as long as inflating.
+        self._decoder: unzip.Unzipper | gunzip.Gunzipper | None = None
+        self._inner: _Content | None = None
 
     def write(self, data: bytes) -> None:
-        if self._target is None:
-            self._head += data
-            if len(self._head) < len(unzip.MAGIC):
-                return
-            data, self._head = self._head, b""
-            self._target = (
-                unzip.Unzipper(self._relay.write) if data.startswith(unzip.MAGIC) else self._snapshot
-            )
-        self._target.write(data)
+        if self._write:
+            self._write(data)
+            return
+        self._head += data
+        if len(self._head) >= _FORMAT_BYTES:
+            self._begin()
 
     def close(self) -> None:
+        if self._inner:
+            self._inner.close()
         self._relay.close()
 
     def finish(self) -> None:
-        self._relay.drain()
-        if isinstance(self._target, unzip.Unzipper):
-            self._target.finish()
-        self._snapshot.finish()
+        if not self._write:
+            self._begin()
+        if self._decoder and self._inner:
+            self._decoder.finish()
+            self._inner.finish()
+        else:
+            self._relay.drain()
+            self._snapshot.finish()
+
+    def _begin(self) -> None:
+        head, self._head = self._head, b""
+        if head.startswith((unzip.MAGIC, gunzip.MAGIC)) and self._layers < _MAX_LAYERS:
+            self._inner = _Content(self._snapshot, self._layers + 1)
+            if head.startswith(unzip.MAGIC):
+                self._decoder = unzip.Unzipper(self._inner.write, _is_snapshot, MAX_SNAPSHOT_BYTES)
+            else:
+                self._decoder = gunzip.Gunzipper(self._inner.write)
+            self._write = self._decoder.write
+        else:
+            _refuse_other_formats(head)
+            self._write = self._relay.write if self._layers else self._snapshot.write
+        self._write(head)
+
+
+def _is_snapshot(head: bytes) -> bool:
+    """Whether a file in a zip begins like a snapshot, plain or gzipped."""
+    return starts_like_a_database(head) or starts_like_a_database(gunzip.first_bytes(head, META_BYTES))
+
+
+def _refuse_other_formats(head: bytes) -> None:
+    """Name a format that is not unpacked here, since the snapshot inside may well be sound."""
+    for name, (offset, magic) in _OTHER_FORMATS.items():
+        if head.startswith(magic, offset) and not starts_like_a_database(head):
+            raise PermanentError(
+                f"the file is or holds {name}, which is not unpacked here; "
+                "unpack it, and name the snapshot inside"
+            )
 
 
 class _Snapshot:
-    def __init__(self, write: Write | None) -> None:
+    """Checks a plain snapshot's trailer. With `accept_bare`, a database without one gets one."""
+
+    def __init__(self, write: Write | None, *, accept_bare: bool) -> None:
+        self.trailer_added = False
         self._write = write
+        self._accept_bare = accept_bare
         self._digest = hashlib.sha256()
         self._head = self._last = b""
         self._size = 0
@@ -163,12 +228,16 @@ class _Snapshot:
         self._last = data[-_TRAILER_BYTES:]
 
     def finish(self) -> None:
-        if self._size < 512 or self._size % 512 != _TRAILER_BYTES:
-            hint = (
-                "; for a member's own db file, use 'coordinator rescue'"
-                if self._size and not self._size % 512
-                else ""
-            )
+        # A database is a whole number of pages, so its size tells whether a trailer follows.
+        bare = self._size > 0 and self._size % 512 == 0
+        if bare and self._accept_bare:
+            self._digest.update(self._last)
+            self.trailer_added = True
+            if self._write:
+                self._write(self._digest.digest())
+        elif self._size < 512 or self._size % 512 != _TRAILER_BYTES:
+            hint = _BARE_REMEDY if bare else ""
             raise DamagedError(f"it ends after {self._size} bytes without a SHA-256 trailer{hint}")
-        if self._digest.digest() != self._last:
-            raise DamagedError("it does not match its SHA-256 trailer")
+        elif self._digest.digest() != self._last:
+            note = " (--skip-hash-check is only for a file that has none)" if self._accept_bare else ""
+            raise DamagedError(f"it does not match its SHA-256 trailer{note}")

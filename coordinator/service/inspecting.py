@@ -2,8 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import structlog
 
@@ -26,6 +27,7 @@ from coordinator.recovery.toolkit import Toolkit
 from coordinator.stores.base import Store
 
 log = structlog.get_logger()
+T = TypeVar("T")
 
 LIVE = "live"
 
@@ -34,6 +36,7 @@ LIVE = "live"
 class Point:
     snapshot: str = LATEST
     moment: Moment | None = None
+    skip_hash_check: bool = False
 
 
 class Inspector:
@@ -44,9 +47,7 @@ class Inspector:
 
     async def glances(self, point: Point, selection: Selection) -> dict[Ref, views.Glance]:
         if point.snapshot != LIVE:
-            return await views.view(
-                point.snapshot, point.moment, self._stores, self._toolkit, selection.includes, views.Glance.at
-            )
+            return await self._view(point, selection.includes, views.Glance.at)
         if point.moment:
             raise UsageError("'live' is now; name a snapshot or a time instead")
         from coordinator.etcd.cluster import EtcdCluster  # Slow to import, and only needed here.
@@ -95,16 +96,24 @@ class Inspector:
             versions = {ref: departure.version for ref, departure in gone.items()}
             where = "deleted in the journal"
         else:
-            point = point or Point()
-            versions = dict(
-                await views.view(
-                    point.snapshot, point.moment, self._stores, self._toolkit, wanted, Version.of
-                )
-            )
+            versions = dict(await self._view(point or Point(), wanted, Version.of))
             chosen, where = {ref for ref in versions if selection.includes(ref)}, "at that point"
         chosen = _one_of_each(selection, chosen, where)
         chosen |= {Ref.of_namespace(ref.namespace) for ref in chosen} & versions.keys()
         return {ref: versions[ref] for ref in chosen}
+
+    async def _view(
+        self, point: Point, wanted: Callable[[Ref], bool], take: Callable[[Any], T]
+    ) -> dict[Ref, T]:
+        return await views.view(
+            point.snapshot,
+            point.moment,
+            self._stores,
+            self._toolkit,
+            wanted,
+            take,
+            skip_hash_check=point.skip_hash_check,
+        )
 
     async def _current_journal(self) -> Journal | None:
         """One that stopped long ago would bring back what was deleted then, with the contents of then."""

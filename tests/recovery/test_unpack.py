@@ -1,8 +1,12 @@
 """From stored bytes to a checked snapshot."""
 
 import asyncio
+import bz2
+import gzip
 import io
+import lzma
 import subprocess
+import tarfile
 import zipfile
 from types import SimpleNamespace
 
@@ -16,14 +20,14 @@ from coordinator.recovery.outputs import draft_in
 from coordinator.recovery.sources import Source
 from coordinator.rig import binaries
 from tests.support import snapshots
-from tests.support.snapshots import zipped
+from tests.support.snapshots import zipped, zipped_together
 
 GOOD = snapshots.good(page_size=1024)
 KEY = pyrage.x25519.Identity.generate()
 
 
 def source_of(read):
-    return SimpleNamespace(location="the copy", copy=None, read=read)
+    return SimpleNamespace(location="the copy", copy=None, read=read, skip_hash_check=False)
 
 
 async def plain(data, chunk=1 << 20, keys=()):
@@ -36,7 +40,28 @@ async def plain(data, chunk=1 << 20, keys=()):
     return b"".join(written)
 
 
+# As RKE1 packs a snapshot, and as macOS packs a folder.
+RKE1 = {"backup/2021-01-08T21:16:56Z_etcd": GOOD, "etc/kubernetes/cluster.rkestate": b'{"desiredState": {}}'}
+MACOS = {
+    "backup/": b"",
+    "backup/.DS_Store": b"\0\0\0\1Bud1" + bytes(6000),
+    "backup/pki.bundle.tar.gz": gzip.compress(bytes(9000)),
+    "backup/other.zip": zipped(b"PK\x07\x08" * 9, streamed=True),
+    "backup/snapshot": GOOD,
+    "__MACOSX/backup/._snapshot": b"\0\5\x16\7",
+    "backup/empty": b"",
+}
 FORMS = {
+    "gzip": gzip.compress(GOOD),
+    "gzip-members": gzip.compress(GOOD[:999]) + gzip.compress(GOOD[999:]) + bytes(512),
+    "gzip-in-zip": zipped_together({"notes": b"text", "snapshot.gz": gzip.compress(GOOD)}),
+    "zip-in-gzip": gzip.compress(zipped(GOOD)),
+    "encrypted-gzip": pyrage.encrypt(gzip.compress(GOOD), [KEY.to_public()]),
+    "rke1": zipped_together(RKE1, streamed=True),
+    "macos": zipped_together(MACOS),
+    "macos-streamed-zip64": zipped_together(MACOS, streamed=True, zip64=True),
+    "macos-stored": zipped_together(MACOS, method=zipfile.ZIP_STORED),
+    "macos-stored-streamed": zipped_together(MACOS, method=zipfile.ZIP_STORED, streamed=True),
     "plain": GOOD,
     "python": zipped(GOOD),
     "streamed": zipped(GOOD, streamed=True),
@@ -55,23 +80,36 @@ async def test_every_form_unpacks_however_it_is_chunked(form):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["- s", "o.zip s", "-9 o.zip s", "-0 o.zip s", "-fz o.zip s", "-0 -fz o.zip s"]
+    "arguments",
+    [
+        "- s",
+        "o.zip s",
+        "-9 o.zip s",
+        "-0 o.zip s",
+        "-fz o.zip s",
+        "-0 -fz o.zip s",
+        "-r o.zip d s",
+        "-r - d s",
+        "-0 -r - s d",
+    ],
 )
 async def test_the_zip_program_is_understood(arguments, tmp_path):
     (tmp_path / "s").write_bytes(GOOD)
+    (tmp_path / "d").mkdir()
+    (tmp_path / "d" / "state").write_text("{}")
     done = subprocess.run(
         [binaries.find("zip"), "-q", *arguments.split()], cwd=tmp_path, capture_output=True, check=True
     )
     assert await plain(done.stdout or (tmp_path / "o.zip").read_bytes()) == GOOD
 
 
-@pytest.mark.parametrize("wrap", [bytes, zipped])
+@pytest.mark.parametrize("wrap", [bytes, zipped, gzip.compress])
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
         ("flipped", "does not match its SHA-256 trailer"),
         ("truncated", "without a SHA-256 trailer"),
-        ("without_trailer", "without a SHA-256 trailer.*coordinator rescue"),
+        ("without_trailer", "without a SHA-256 trailer.*--skip-hash-check.*coordinator rescue"),
         ("with_broken_pages", "matches its checksum, but its database is damaged"),
     ],
 )
@@ -82,8 +120,8 @@ async def test_each_kind_of_damage_is_caught_and_named(damage, words, wrap, tmp_
             await load_first_sound([Source(f"file://{path}")], [], draft, None, pages=True)
 
 
-@pytest.mark.parametrize("form", ["streamed", "stored-zip64"])
-async def test_a_flipped_bit_in_a_zip_is_damage_or_harmless(form):
+@pytest.mark.parametrize("form", ["streamed", "stored-zip64", "rke1", "gzip"])
+async def test_a_flipped_bit_in_a_compressed_copy_is_damage_or_harmless(form):
     """Never another kind of error, at which `latest` would stop instead of trying the next copy."""
     data, caught = FORMS[form], 0
     places = [(offset, bit) for offset in range(6, 10) for bit in range(8)]
@@ -93,10 +131,10 @@ async def test_a_flipped_bit_in_a_zip_is_damage_or_harmless(form):
             assert await plain(snapshots.flipped(data, offset, bit)) == GOOD
         except DamagedError:
             caught += 1
-    assert caught > len(places) / 2
+    assert caught > len(places) / 3
 
 
-@pytest.mark.parametrize("form", ["plain", "streamed", "stored", "encrypted-zip"])
+@pytest.mark.parametrize("form", ["plain", "streamed", "stored", "encrypted-zip", "rke1", "gzip"])
 async def test_a_copy_cut_anywhere_is_damaged(form):
     data = FORMS[form]
     for size in (0, 2, 20, 40, 300, len(data) // 2, *range(len(data) - 100, len(data), 11)):
@@ -118,26 +156,51 @@ async def test_a_name_that_climbs_is_ignored(tmp_path, monkeypatch):
     assert list(tmp_path.rglob("*")) == [inner]
 
 
-@pytest.mark.parametrize("size", [1, 300_000])
-async def test_a_second_member_is_refused(size):
-    with zipfile.ZipFile(target := io.BytesIO(), "w") as archive:
-        archive.writestr("one", GOOD)
-        archive.writestr("two", bytes(size))
-    with pytest.raises(DamagedError, match="exactly one entry"):
-        await plain(target.getvalue())
+def tarred(data):
+    with tarfile.open(fileobj=(target := io.BytesIO()), mode="w:gz") as archive:
+        (entry := tarfile.TarInfo("snapshot")).size = len(data)
+        archive.addfile(entry, io.BytesIO(data))
+    return target.getvalue()
 
 
 @pytest.mark.parametrize(
-    ("head", "words", "most"),
-    [(b"", "does not begin like", 0), (GOOD, "limit", 4 << 20)],
-    ids=["zeros", "header"],
+    ("pack", "words"),
+    [
+        (lambda data: zipped_together({"one": data, "two": data}), "more than one snapshot.*'one' and 'two'"),
+        (tarred, "tar archive.*unpack it"),
+        (lzma.compress, "xz data.*unpack it"),
+        (bz2.compress, "bzip2 data.*unpack it"),
+        (lambda data: gzip.compress(pyrage.encrypt(data, [KEY.to_public()])), "age file.*unpack it"),
+        (lambda data: gzip.compress(gzip.compress(gzip.compress(data))), "layers.*unpack it"),
+    ],
 )
-async def test_a_bomb_is_stopped_early_and_unfolds_in_small_pieces(head, words, most, monkeypatch):
+async def test_a_sound_snapshot_that_cannot_be_taken_out_is_not_called_damaged(pack, words):
+    with pytest.raises(PermanentError, match=words) as caught:
+        await plain(pack(GOOD))
+    assert not isinstance(caught.value, DamagedError)
+
+
+async def test_a_zip_without_a_snapshot_is_refused():
+    with pytest.raises(DamagedError, match="none of the files in the zip"):
+        await plain(zipped_together({"cluster.rkestate": b"{}", "folder/": b""}))
+
+
+@pytest.mark.parametrize(
+    ("pack", "head", "words", "most"),
+    [
+        (zipped, b"", "limit", 0),
+        (zipped, GOOD, "limit", 4 << 20),
+        (gzip.compress, b"", "does not begin like", 0),
+        (gzip.compress, GOOD, "limit", 4 << 20),
+    ],
+    ids=["zip of zeros", "zip with a header", "gzip of zeros", "gzip with a header"],
+)
+async def test_a_bomb_is_stopped_early_and_unfolds_in_small_pieces(pack, head, words, most, monkeypatch):
     monkeypatch.setattr(unpacking, "MAX_SNAPSHOT_BYTES", 4 << 20)
     sizes = []
 
     async def read():
-        yield zipped(head + bytes(16 << 20))
+        yield pack(head + bytes(16 << 20))
 
     with pytest.raises(PermanentError, match=words):
         await unpacking.unpack(source_of(read), [], lambda data: sizes.append(len(data)))

@@ -87,14 +87,17 @@ class _Pipe(io.BytesIO):
         raise OSError("a pipe")
 
 
-def zipped(data, name="snapshot", *, method=zipfile.ZIP_DEFLATED, streamed=False, zip64=False):
+def zipped(data, name="snapshot", **options):
+    return zipped_together({name: data}, **options)
+
+
+def zipped_together(files, *, method=zipfile.ZIP_DEFLATED, streamed=False, zip64=False):
     """`streamed` puts the sizes after the data, as Go and so k3s do."""
     target = _Pipe() if streamed else io.BytesIO()
-    with (
-        zipfile.ZipFile(target, "w", method) as archive,
-        archive.open(name, "w", force_zip64=zip64) as member,
-    ):
-        member.write(data)
+    with zipfile.ZipFile(target, "w", method) as archive:
+        for name, data in files.items():
+            with archive.open(name, "w", force_zip64=zip64) as member:
+                member.write(data)
     return target.getvalue()
 
 

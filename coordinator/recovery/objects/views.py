@@ -88,9 +88,13 @@ async def view(
     toolkit: Toolkit,
     wanted: Callable[[Ref], bool],
     take: Callable[[Any], T],
+    *,
+    skip_hash_check: bool = False,
 ) -> dict[Ref, T]:
     async with workspace(toolkit.work_directory) as space, draft_in(space.directory) as draft:
-        await load_point(snapshot, moment, stores, await toolkit.keys(), draft)
+        await load_point(
+            snapshot, moment, stores, await toolkit.keys(), draft, skip_hash_check=skip_hash_check
+        )
         return await in_thread(read_objects, draft, wanted, take)
 
 
