@@ -1,7 +1,7 @@
 """What a live k3s server does to the catalog, one step at a time.
 
 It follows k3s's behaviour and imports none of the coordinator's model, so that the two can disagree.
-`writes` lists every change that it made.
+`writes` lists every change that it made. How a server restores and joins is in `k3s_server_double`.
 """
 
 import base64
@@ -28,7 +28,8 @@ def key_of(record):
 
 
 def record_for(name, node, location, size, metadata=None, s3=None):
-    unix = int(name.removesuffix(".zip").rpartition("-")[2])
+    last = name.removesuffix(".zip").rpartition("-")[2]
+    unix = int(last) if last.isdigit() else int(datetime.now(UTC).timestamp())  # k3s takes the file's time.
     base = name.lower()
     if len(base) > 240 or not re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", base):
         base = f"etcd-snapshot-{node.split('.')[0]}-{unix}{'.zip' if name.endswith('.zip') else ''}"

@@ -15,6 +15,7 @@ from coordinator.model.errors import CoordinatorError
 from coordinator.model.times import now
 from coordinator.runtime.threads import in_thread
 from coordinator.service.check.built_in import check_built_in
+from coordinator.service.check.copies import check_copies
 from coordinator.service.check.disk import DISK, check_directories, check_space
 from coordinator.service.check.findings import Finding, Subject
 from coordinator.service.check.kubernetes import (
@@ -42,6 +43,9 @@ async def run_checks(configuration: Configuration) -> list[Finding]:
             running = group.create_task(check_running(settings))
             s3 = group.create_task(_check_s3(settings))
             permissions = group.create_task(_check_kubernetes(configuration, kube))
+            copies = group.create_task(
+                check_copies(configuration, kube if isinstance(kube, KubeApi) else None)
+            )
     s3_findings, place = s3.result()
     built_in = check_built_in(configuration, place)
     serving = await in_thread(check_serving, settings)
@@ -53,6 +57,7 @@ async def run_checks(configuration: Configuration) -> list[Finding]:
         running.result(),
         *serving,
         *built_in,
+        *copies.result(),
     ]
 
 
