@@ -1,16 +1,17 @@
+import os
 from pathlib import Path
 from typing import Any
 
 import click
 
-from coordinator.cli.output import print_json, printable
+from coordinator.cli.output import complain, print_json, printable
 from coordinator.cli.points import moment_options, skip_hash_check_option
 from coordinator.cli.running import absolute_path, restorer, run_until_signal
 from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
 from coordinator.model.errors import UsageError
 from coordinator.model.moments import Moment
-from coordinator.model.names import token_hash
+from coordinator.model.names import snapshot_name, token_hash
 from coordinator.model.times import now
 
 
@@ -36,6 +37,9 @@ from coordinator.model.times import now
 )
 @click.option("--no-hold", is_flag=True, help="Hold no snapshot, for a look that is not a real restore.")
 @skip_hash_check_option
+@click.option(
+    "--without-rancher", is_flag=True, help="Print the steps for a restore by hand, even under Rancher."
+)
 @click.option("--name", default="", help="The member to make. Default: each one, in DIR/<name>.")
 @click.option(
     "--initial-cluster", "cluster", default="", metavar="NAME=URL,...", help="The new cluster's members."
@@ -58,6 +62,7 @@ def restore(
     no_hold: bool,
     output: str,
     skip_hash_check: bool = False,
+    without_rancher: bool = False,
     **member: Any,
 ) -> None:
     """Check a snapshot, and make it the start of a new cluster. Nothing is deleted or overwritten.
@@ -67,6 +72,12 @@ def restore(
     """
     from coordinator.recovery import steps
     from coordinator.recovery.datadir import Layout
+    from coordinator.recovery.installation import (
+        kubeadm_member,
+        rancher_manages_host,
+        server_config,
+        server_service,
+    )
     from coordinator.recovery.restore import Choices, Written
 
     if (file is None) == (directory is None):
@@ -87,23 +98,41 @@ def restore(
     )
     layout = Layout.of(directory, **member) if directory else None
 
+    if file:
+        steps.require_outside_etcd_data(file, settings.server_directory)
+        if configuration.cluster and configuration.cluster.external_datastore:
+            complain(
+                f"this {settings.distribution} uses an external etcd, which --cluster-reset does not "
+                "restore; use --to-data-dir on etcd's own hosts, and ignore the steps below",
+                "warning",
+            )
+
     async def work() -> Written:
         async with restorer(settings) as recovery:
             if layout:
-                written = await recovery.to_data_directories(snapshot, layout, choices)
-                written.next_steps = steps.steps_for_directories(layout)
-            else:
-                assert file
-                written = await recovery.to_file(snapshot, file, choices)
-                written.next_steps = steps.steps_for_file(
-                    file,
-                    settings.distribution,
-                    settings.server_directory,
-                    None if ignore_token else settings.token_file,
-                )
-        return written
+                return await recovery.to_data_directories(snapshot, layout, choices)
+            assert file
+            return await recovery.to_file(snapshot, file, choices)
 
     written = run_until_signal(work)
+    written.under_rancher = not without_rancher and (written.under_rancher or rancher_manages_host(settings))
+    if layout:
+        written.next_steps = steps.steps_for_directories(layout, kubeadm_member())
+    elif written.under_rancher:
+        name = snapshot_name("restored", settings.node, int(now().timestamp()), compressed=False)
+        written.next_steps = steps.steps_under_rancher(Path(written.path), settings.server_directory, name)
+    else:
+        # The steps read the token's file again, which a pipe does not allow.
+        reusable = token and settings.token_file and os.path.isfile(settings.token_file)
+        written.next_steps = steps.steps_for_file(
+            Path(written.path),
+            settings.distribution,
+            settings.server_directory,
+            settings.token_file if reusable else None,
+            config=server_config(settings),
+            own_directories=(settings.snapshot_directory, settings.state_directory),
+            service=server_service(settings),
+        )
     if output == "json":
         print_json(written.model_dump(mode="json"))
         return

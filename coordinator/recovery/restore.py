@@ -13,6 +13,7 @@ from coordinator.model.names import StoreKind
 from coordinator.model.summary import TESTED_ETCD_VERSIONS, Summary
 from coordinator.recovery import finishing, loading
 from coordinator.recovery.datadir import Layout, unpack_with_tool
+from coordinator.recovery.installation import taken_under_rancher
 from coordinator.recovery.outputs import Draft, draft_in, require_free_name
 from coordinator.recovery.points import load_point
 from coordinator.recovery.safeguard import RestoreHolds
@@ -44,6 +45,9 @@ class Written(BaseModel):
     passed_over: list[str] = Field(default_factory=list, description="Why better copies were not used.")
     held: list[str] = Field(default_factory=list)
     next_steps: list[str] = Field(default_factory=list)
+    under_rancher: bool = Field(
+        False, description="Whether Rancher manages the cluster, and so runs its restore."
+    )
 
 
 class Restorer:
@@ -139,6 +143,7 @@ class Restorer:
             revision=revision or summary.revision,
             snapshot=summary,
             passed_over=loaded.passed_over,
+            under_rancher=taken_under_rancher(source.copy),
         )
 
 

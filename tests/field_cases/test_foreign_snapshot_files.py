@@ -7,6 +7,7 @@ import pyrage
 import pytest
 
 from coordinator.rig.etcd import restored
+from coordinator.rig.instance import write_config
 from tests.support import snapshots
 from tests.support.restoring import QUICK, Site, flipped, invoke, samples, tree
 
@@ -55,6 +56,20 @@ def test_objects_and_diff_look_into_a_bare_database(tmp_path):
     assert [row["name"] for row in found] == ["settings"]
     changes = json.loads(invoke("diff", tmp_path / "db", tmp_path / "empty", *flags).stdout)["changes"]
     assert [(row["change"], row["name"]) for row in changes] == [("removed", "settings")]
+
+
+def test_undelete_takes_objects_from_a_bare_database(rig, tmp_path):
+    gone = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "gone", "namespace": "default"}}
+    content = snapshots.good({b"/registry/configmaps/default/gone": json.dumps(gone).encode()})
+    (bare := tmp_path / "db").write_bytes(snapshots.without_trailer(content))
+    flags = (
+        "--from",
+        bare,
+        "--dry-run",
+        "-c",
+        write_config(tmp_path / "config.yaml", rig.settings(s3=False)),
+    )
+    assert "create" in invoke("undelete", "configmap/gone", "-n", "default", FLAG, *flags).stdout.split()
 
 
 @pytest.mark.parametrize("command", ["restore", "fetch"])

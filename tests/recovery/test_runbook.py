@@ -1,5 +1,6 @@
 """Runs the commands of docs/runbook.md, as they are written there."""
 
+import hashlib
 import os
 import re
 import shlex
@@ -10,10 +11,15 @@ import pytest
 import yaml
 
 from coordinator.model.names import token_hash
+from coordinator.recovery import steps
+from coordinator.recovery.datadir import Layout
+from coordinator.recovery.installation import KubeadmMember
 from coordinator.rig import binaries, process
 from coordinator.rig.instance import COORDINATOR, write_config
 from coordinator.rig.member import initial_cluster
-from tests.support.restoring import QUICK, TOKEN, Site, invoke
+from tests.support.hosts import write
+from tests.support.k3s_server_double import Server, follow, numbered
+from tests.support.restoring import QUICK, TOKEN, Site
 
 PAGE = (Path(__file__).parents[2] / "docs" / "runbook.md").read_text()
 UNZIP = """
@@ -21,6 +27,10 @@ import sys, zipfile
 assert sys.argv[1] == "-p"
 archive = zipfile.ZipFile(sys.argv[2])
 sys.stdout.buffer.writelines(map(archive.read, archive.namelist()))
+"""
+CURL = "import sys, urllib.request; urllib.request.urlopen(sys.argv[-1], timeout=5)"
+STAND_INS = f"""crictl() {{ :; }}; systemctl() {{ :; }}
+curl() {{ {shlex.join([sys.executable, "-c", CURL])} "$@"; }}
 """
 
 
@@ -55,10 +65,43 @@ class Operator:
         return output
 
 
-def restore_members(operator, etcd):
+def build_directories(operator, etcd):
+    """Gives the steps that were printed for each member."""
     operator.run("REVISION=$((", CLUSTER=initial_cluster(etcd.members))
+    return [operator.run("--to-data-dir", NAME=m.name, DATA_DIR=m.data_dir) for m in etcd.members]
+
+
+def restore_static_pods(operator, etcd, directory):
+    """Follow the printed steps for kubeadm. The test is the kubelet, and stops and starts etcd."""
+    pods = [f"{pod}.yaml" for pod in ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")]
+    hosts = list(zip(etcd.members, map(numbered, build_directories(operator, etcd)), strict=True))
+
+    def run(number, expected):
+        for member, step in hosts:
+            root = directory / member.name
+            script = (
+                step[number]
+                .replace("/etc/kubernetes", str(root))
+                .replace("http://127.0.0.1:2381", member.client_url)
+            )
+            script = script.replace("/var/lib/etcd", str(member.data_dir))
+            process.run(["bash", "-ec", STAND_INS + script])
+            assert sorted(os.listdir(root / "manifests")) == expected
+
     for member in etcd.members:
-        operator.run("--to-data-dir", NAME=member.name, DATA_DIR=member.data_dir)
+        for pod in pods:
+            write(directory / member.name / "manifests" / pod, "")
+    run(1, [])
+    etcd.stop()
+    run(2, [])
+    run(3, ["etcd.yaml"])
+    etcd.start(wait=False)
+    run(4, pods)
+    return etcd.keys("/data/")
+
+
+def restore_members(operator, etcd):
+    build_directories(operator, etcd)
     etcd.stop()
     for member in etcd.members:
         operator.run("mv -T", DATA_DIR=member.data_dir)
@@ -94,19 +137,20 @@ def test_every_command_of_the_runbook_does_what_it_says(minio, make_etcd, tmp_pa
     report = operator.run("coordinator verify", SNAPSHOT=name).split()
     assert {"good", "boot", token_hash(TOKEN)} <= set(report)
 
-    printed = operator.run("--token-file", DISTRIBUTION="k3s").partition("\n\n")[2]
-    printed = printed.replace(f" --data-dir={site.home}", "").replace(str(site.home), "/var/lib/rancher/k3s")
-    assert [printed.replace(str(desk), "/root")] == blocks("text")
+    printed = operator.run("--token-file", DISTRIBUTION="k3s").replace(str(site.home), "/var/lib/rancher/k3s")
+    follow(printed, new_host := Server(tmp_path, "10.0.0.1").install("--node-ip", "10.0.0.1"))
+    assert new_host.cluster == hashlib.sha256((desk / "restored.db").read_bytes()).hexdigest()
 
-    assert restore_members(operator, etcd) == saved
+    assert restore_static_pods(operator, etcd, tmp_path / "kubernetes") == saved
 
     # Taken back, into a cluster of one on a new host.
     operator.run("coordinator hold")
     assert name.removesuffix(".age") in site.notes("hold")
     etcd.stop()
-    operator.run(
-        "coordinator rescue", OLD_DATA=f"{etcd['n1'].data_dir}.before-{operator.variables['REVISION']}"
-    )
+    (old,) = (data := etcd["n1"].data_dir).parent.glob(f"{data.name}.before-*")
+    operator.run("--skip-hash-check", DB=old / "member/snap/db")
+    assert "good" in operator.run("coordinator verify").split()
+    operator.run("coordinator rescue", OLD_DATA=old)
     single = make_etcd(size=1, tls=False, extra_args=QUICK)
     assert restore_members(operator, single) == saved | {b"/data/later": b"2"}
 
@@ -119,12 +163,10 @@ def test_every_command_of_the_runbook_does_what_it_says(minio, make_etcd, tmp_pa
     assert not operator.unused
 
 
-def test_rke2_gets_the_same_steps_under_its_own_names(minio, tmp_path):
-    site = Site(minio, tmp_path)
-    site.plant(0)
-    (site.out / "token").write_text(TOKEN)
-    flags = ("--distribution", "rke2", "--token-file", site.out / "token", "--to", site.out / "restored.db")
-    printed = invoke("restore", "-c", site.config, *flags).stdout.partition("\n\n")[2]
-    expected = re.sub(r"(stop|start) k3s", r"\1 rke2-server", *blocks("text")).replace("k3s", "rke2")
-    expected = expected.replace("/root", str(site.out)).replace("/var/lib/rancher/rke2", str(site.home))
-    assert printed == expected.replace("=false", f"=false --data-dir={site.home}")
+def test_the_page_shows_the_steps_that_are_printed():
+    server, token = Path("/var/lib/rancher/k3s/server"), Path("/root/token")
+    layout = Layout.of(Path("/var/lib/etcd.new"), "cp1", "", "", "")
+    assert blocks("text") == [
+        "\n".join([*steps.steps_for_file(Path("/root/restored.db"), "k3s", server, token), ""]),
+        "\n".join([*steps.steps_for_directories(layout, KubeadmMember()), ""]),
+    ]
