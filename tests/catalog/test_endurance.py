@@ -18,8 +18,9 @@ from tests.support.waiting import wait_until
 
 @pytest.mark.endurance
 @pytest.mark.timeout(900)
-def test_a_hundred_rounds_of_saving_pruning_and_reconciling_end_in_agreement(rig, make_etcd):
-    """The last 30 run with no reconcile, so that no pass can cover for a wrong writer."""
+@pytest.mark.parametrize(("rounds", "last"), [(40, 15), pytest.param(100, 30, marks=pytest.mark.exhaustive)])
+def test_many_rounds_of_saving_pruning_and_reconciling_end_in_agreement(rig, make_etcd, rounds, last):
+    """The last rounds run with no reconcile, so that no pass can cover for a wrong writer."""
     # The records would grow the API server's etcd to 20 MB, and copying that would take most of the time.
     etcd = make_etcd(tls=False)
     give_uid(etcd, rig.kube.call("GET", "/api/v1/namespaces/kube-system")["metadata"]["uid"])
@@ -52,7 +53,7 @@ def test_a_hundred_rounds_of_saving_pruning_and_reconciling_end_in_agreement(rig
         def last_passes():
             return [metric(instance, "last_reconcile") for instance in instances]
 
-        list(pool.map(round_, range(70)))
+        list(pool.map(round_, range(rounds - last)))
         assert all(last_passes())
         for instance in instances:
             assert instance.stop() == 0
@@ -62,7 +63,7 @@ def test_a_hundred_rounds_of_saving_pruning_and_reconciling_end_in_agreement(rig
             instance.wait_ready()
         wait_until(lambda: all(last_passes()), "the reconciles at start")
         before = last_passes()
-        list(pool.map(round_, range(70, 100)))
+        list(pool.map(round_, range(rounds - last, rounds)))
         wait_until(
             lambda: not any(metric(each, "queue_depth") for each in instances), "the writers to settle"
         )
@@ -72,7 +73,7 @@ def test_a_hundred_rounds_of_saving_pruning_and_reconciling_end_in_agreement(rig
         rig.kill_instances()
 
     kept, histories = stored(rig), watch.histories()
-    assert len(saved) == 600
+    assert len(saved) == 6 * rounds
     # A prune can take the first copies of a round that is still being saved, so S3's rounds may lack some.
     on_disk = sum(location.startswith("file:") for location in kept)
     assert on_disk >= 3 * 4 and len(kept) - on_disk >= 4 and len(kept) < 200
