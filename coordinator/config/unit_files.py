@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -53,7 +54,7 @@ class UnitFiles:
                     self.ignore(path, describe(error))
             return ""
         # The servers' settings are ASCII, so a comment in another encoding must do no harm.
-        return content.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n").replace("\0", "")
+        return re.sub(r"\r\n?|\0", "\n", content.decode("utf-8-sig", "surrogateescape"))
 
     def spend(self, size: int) -> None:
         """Count text against the limit, or raise OSError. What variables expand to counts as well."""

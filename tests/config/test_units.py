@@ -97,6 +97,7 @@ def test_drop_ins_and_environment_files_count_in_systemds_order(host, tmp_path):
         ('A="a\\"\\$\\b\nc"', 'a"$\\b\nc'),
         ("A=a\\\nb\\ c'd'", "ab c'd'"),
         ("\ufeffA=a\n#A=b\n;A=c\nexport A=d", "a"),
+        ("B=b\rA=a", "a"),
         ("B='\nA=a\n'", None),
     ],
 )

@@ -80,10 +80,11 @@ def test_a_bad_settings_file_is_named(tmp_path, kind):
 @pytest.mark.parametrize("name", ["config.yaml", "config.yaml.d/more.yaml"])
 @pytest.mark.parametrize("kind", ["repeated list", "huge"])
 def test_a_bad_file_of_k3s_is_named_with_the_way_around_it(tmp_path, name, kind):
-    (tmp_path / "config.yaml.d").mkdir()
-    bad_file(tmp_path, kind).rename(tmp_path / name)
-    line = refusal(tmp_path, "config", "--cluster-config", tmp_path / "config.yaml")
-    assert str(tmp_path / name.partition("/")[0]) in line
+    folder = tmp_path / "etc/rancher/k3s"  # With this layout, the unit is looked for under tmp_path too.
+    (folder / "config.yaml.d").mkdir(parents=True)
+    bad_file(tmp_path, kind).rename(folder / name)
+    line = refusal(tmp_path, "config", "--cluster-config", folder / "config.yaml")
+    assert str(folder / name.partition("/")[0]) in line
     assert "set cluster-config to off" in line
 
 
