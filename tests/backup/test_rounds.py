@@ -21,8 +21,6 @@ from tests.support.inprocess import coordinator_with, save
 from tests.support.tcp_proxy import TcpProxy
 from tests.support.waiting import async_wait_until
 
-pytestmark = pytest.mark.etcd_versions
-
 
 def local_only(etcd, tmp_path, **more):
     return {**etcd.settings(), "etcd-snapshot-dir": tmp_path / "snapshots", "node-name": "n1", **more}
@@ -50,7 +48,9 @@ def put(etcd, node, key, value):
         rpc.KVStub(channel).Put(rpc.PutRequest(key=key, value=value), timeout=30)
 
 
-@pytest.mark.parametrize("compress", [False, True], ids=["plain", "zipped"])
+@pytest.mark.parametrize(
+    "compress", [pytest.param(False, marks=pytest.mark.etcd_versions), True], ids=["plain", "zipped"]
+)
 def test_copies_from_both_stores_restore_with_etcds_own_tool(rig, tmp_path, compress):
     for number in range(5):
         rig.etcdctl("put", f"/restore-test/{number}", f"value {number} {compress}")
@@ -76,6 +76,7 @@ def test_copies_from_both_stores_restore_with_etcds_own_tool(rig, tmp_path, comp
         assert keys == rig.etcd.keys("/restore-test/")
 
 
+@pytest.mark.etcd_versions
 async def test_one_endpoint_finds_every_member_and_is_then_not_needed(etcd, tmp_path, monkeypatch):
     monkeypatch.setattr(cluster, "QUORUM_SECONDS", 4)
     first = follower(etcd)
@@ -109,6 +110,7 @@ async def test_members_stream_at_the_same_time(etcd, tmp_path, monkeypatch):
         assert (await save(coordinator)).status == "ok"
 
 
+@pytest.mark.etcd_versions
 async def test_a_member_is_reached_through_a_tunnel_and_never_mistaken_for_another(
     make_etcd, tmp_path, monkeypatch
 ):
@@ -123,6 +125,7 @@ async def test_a_member_is_reached_through_a_tunnel_and_never_mistaken_for_anoth
             await reader.prepare(Member(member.id + 1, "other", member.client_urls), membership)
 
 
+@pytest.mark.etcd_versions
 def test_learners_are_skipped_without_a_word(make_etcd, tmp_path):
     etcd = make_etcd(size=1, tls=False)
     instance = Instance(tmp_path / "instance", local_only(etcd, tmp_path))
@@ -208,6 +211,7 @@ async def test_a_slow_stream_may_outlast_the_stall_limit(make_etcd, tmp_path, mo
 
 
 @pytest.mark.endurance
+@pytest.mark.etcd_versions
 async def test_a_lagging_member_catches_up_before_it_is_saved(make_etcd, tmp_path):
     etcd = make_etcd()
     lagging = follower(etcd)
@@ -224,6 +228,7 @@ async def test_a_lagging_member_catches_up_before_it_is_saved(make_etcd, tmp_pat
 
 
 @pytest.mark.endurance
+@pytest.mark.etcd_versions
 async def test_without_quorum_the_copy_is_made_and_marked(etcd, tmp_path, monkeypatch):
     monkeypatch.setattr(cluster, "QUORUM_SECONDS", 1)
     etcd["n2"].kill()

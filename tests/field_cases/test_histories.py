@@ -62,7 +62,6 @@ def plant(instance, minio, store, days_ago, **origin):
 
 
 @pytest.mark.endurance
-@pytest.mark.etcd_versions
 def test_turning_the_journal_on_and_restarting_past_compactions_removes_no_scheduled_backup(alone, instance):
     put(alone, "/a")
     run_ticks(instance, 3)
@@ -99,7 +98,6 @@ def ask_windows(instance):
 
 
 @pytest.mark.endurance
-@pytest.mark.etcd_versions
 def test_a_wiped_etcd_with_the_api_server_down_costs_no_copy_and_is_not_protected(make_rig, tmp_path):
     rig = make_rig(size=1)
     put(rig.etcd, "/precious")

@@ -18,7 +18,7 @@ from tests.support.keeping import metric
 from tests.support.services import coordinator_on, is_put, local_copies, s3_behind
 from tests.support.waiting import wait_until
 
-pytestmark = [pytest.mark.endurance, pytest.mark.etcd_versions]
+pytestmark = pytest.mark.endurance
 
 NOTE = "coordinator.suspect."
 
@@ -133,6 +133,7 @@ def test_an_outvoted_member_shows_everywhere_and_latest_takes_another(make_etcd,
         wait_until(lambda: calls, "the heartbeat")
 
 
+@pytest.mark.etcd_versions
 def test_a_corrupt_alarm_makes_the_named_member_suspect_or_else_all(make_etcd, tmp_path):
     etcd = make_etcd()
     with coordinator_on(etcd, tmp_path) as instance:
@@ -220,6 +221,7 @@ def test_the_journal_is_judged_only_by_a_member_that_is_not_suspect(make_etcd, t
     assert drills_compare_hashes() == compared  # Of two members that disagree, both are suspect.
 
 
+@pytest.mark.etcd_versions
 def test_writes_and_compactions_accuse_nobody_and_hide_no_corruption(make_etcd, tmp_path):
     etcd = make_etcd()
 
@@ -468,6 +470,7 @@ def test_with_scope_node_the_peers_exchange_hashes(make_etcd, tmp_path):
         assert "member on n3 does not answer now" in reasons(n1.get("/v1/status").json())
 
 
+@pytest.mark.etcd_versions
 def test_the_quota_warns_from_80_percent_and_nospace_is_named(make_etcd, tmp_path):
     quota = 16 << 20
     etcd = make_etcd(size=1, extra_args=[f"--quota-backend-bytes={quota}"])

@@ -98,7 +98,6 @@ class Traffic:
             live.put(self.key(), dice.randbytes(dice.randrange(300)), lease)
 
 
-@pytest.mark.etcd_versions
 def test_fifty_random_revisions_come_back_exactly_after_kills_and_elections(make_site):
     site, dice = make_site(size=3), random.Random(6)
     traffic, truths = Traffic(site, dice), {}
@@ -136,6 +135,21 @@ def test_fifty_random_revisions_come_back_exactly_after_kills_and_elections(make
                 leased += 1
         os.unlink(file)
     assert leased > 50
+
+
+@pytest.mark.etcd_versions
+async def test_every_kind_of_write_comes_back_exactly(site):
+    traffic = Traffic(site, random.Random(6))
+    async with site.journaling() as coordinator:
+        for number in range(120):
+            traffic.step(number)
+        await site.caught_up(coordinator)
+    truth = site.live.state()
+    leases = {entry[-1] for entry in truth.values()} - {0}
+    assert leases
+    with booted((await site.restore(site.live.revision())).path) as client:
+        assert (client.revision(), client.state()) == (site.live.revision(), truth)
+        assert all(client.granted(lease) == traffic.granted[lease] for lease in leases)
 
 
 @pytest.mark.etcd_versions

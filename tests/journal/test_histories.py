@@ -15,8 +15,6 @@ from tests.support.drilling import save_one
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
 
-pytestmark = pytest.mark.etcd_versions
-
 
 def snapshot(site):
     site.etcd.etcdctl("snapshot", "save", path := site.new_file())
@@ -34,6 +32,7 @@ async def past_the_journals_end(site):
     await async_wait_until(lambda: now().timestamp() >= ended + 1, "a second after the journal's end")
 
 
+@pytest.mark.etcd_versions
 async def test_a_restart_resumes_the_stretch_until_etcd_has_compacted_past_it(site):
     async with site.journaling():
         pass
@@ -54,6 +53,7 @@ async def test_a_restart_resumes_the_stretch_until_etcd_has_compacted_past_it(si
         await site.restore(lost)
 
 
+@pytest.mark.etcd_versions
 async def test_an_unbumped_restore_that_has_overtaken_the_journal_starts_a_new_stretch(site):
     earlier = snapshot(site)
     async with site.journaling() as coordinator:
@@ -76,6 +76,7 @@ async def test_an_unbumped_restore_that_has_overtaken_the_journal_starts_a_new_s
 
 
 @pytest.mark.endurance
+@pytest.mark.etcd_versions
 async def test_a_bumped_restore_under_a_running_journal_starts_a_new_stretch(site):
     async with site.journaling() as coordinator:
         kept = await site.write(coordinator, b"/kept")
@@ -195,6 +196,7 @@ async def test_two_writers_and_two_mergers_at_once_do_no_harm(site):
     assert await site.restored_state() == site.live.state()
 
 
+@pytest.mark.etcd_versions
 async def test_a_member_that_dies_under_two_calls_only_interrupts_the_journal(site, monkeypatch):
     """The question about a lease and the probe beside it then fail in the same instant."""
     member, ask, frozen = site.etcd["n1"], Line.granted_seconds, asyncio.Event()

@@ -29,7 +29,6 @@ def without_etcd(rig, tmp_path):
     return rig.settings(etcd_binary=tmp_path / "absent")
 
 
-@pytest.mark.etcd_versions
 @pytest.mark.endurance
 async def test_the_service_boots_the_newest_copy_on_schedule_in_a_humble_process(rig, monkeypatch):
     async with coordinator_with(rig.settings(etcd_snapshot_compress=True)) as coordinator:

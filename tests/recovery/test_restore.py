@@ -32,7 +32,6 @@ def revision_of(etcd):
     return json.loads(etcd.etcdctl("get", "/a", "-w", "json"))["header"]["revision"]
 
 
-@pytest.mark.etcd_versions
 @pytest.mark.parametrize("zipped", [False, True])
 def test_a_name_a_path_a_url_and_latest_work_with_only_the_bucket(site, make_etcd, tmp_path, zipped):
     etcd, elsewhere = make_etcd(size=1, tls=False, extra_args=QUICK), tmp_path / "old" / "snapshots"

@@ -32,8 +32,9 @@ def bare(tmp_path):
     return places | {"catalog": "off", "etcd-binary": binaries.find("etcd")}
 
 
-@pytest.mark.etcd_versions
-@pytest.mark.parametrize("depth", ["checksum", "pages", "boot"])
+@pytest.mark.parametrize(
+    "depth", ["checksum", "pages", pytest.param("boot", marks=pytest.mark.etcd_versions)]
+)
 async def test_a_sound_file_passes_each_depth_and_is_summed_up(snapshot, bare, depth):
     before = snapshot.read_bytes()
     [finding] = await verify(bare, snapshot, depth)
@@ -58,7 +59,6 @@ async def test_damage_is_caught_without_a_sidecar(snapshot, bare, tmp_path, how)
     assert str(path) in deep.detail
 
 
-@pytest.mark.etcd_versions
 @pytest.mark.parametrize("off", [(1, 0), (-1, 0), (0, 1)], ids=["later", "earlier", "keys"])
 async def test_boot_fails_if_etcd_serves_something_else_than_the_file_holds(snapshot, bare, monkeypatch, off):
     count_keys = PrivateEtcd.count_keys
