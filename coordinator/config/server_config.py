@@ -27,10 +27,10 @@ KEYS = (
     *("kube-apiserver-arg", "cluster-cidr", "service-cidr", "cluster-domain"),
 )
 # The spellings of `k3s etcd-snapshot`, which reads the same files. The server itself skips them.
+# Its `dir` and `snapshot-retention` are left out: they are meant for manual snapshots, and would move or
+# prune the scheduled ones.
 ALIASES = {
-    "dir": "etcd-snapshot-dir",
     "snapshot-compress": "etcd-snapshot-compress",
-    "snapshot-retention": "etcd-snapshot-retention",
     "etcd-token": "token",
     **{key.removeprefix("etcd-"): key for key in KEYS if key.startswith("etcd-s3")},
 }
@@ -140,10 +140,12 @@ def with_flags(config: dict[str, Given], flags: dict[str, Any], origin: str) -> 
 
 def from_aliases(config: Mapping[str, Given]) -> dict[str, Given]:
     """Return the settings that are written only in a spelling of `k3s etcd-snapshot`."""
+    # Copies must stay where the server itself puts them, so its S3 settings are never mixed with these.
+    has_own_s3 = any(key.startswith("etcd-s3") for key in config)
     return {
         key: Given(config[alias].value, f"{config[alias].origin} (as {alias})")
         for alias, key in ALIASES.items()
-        if alias in config and key not in config
+        if alias in config and key not in config and not (has_own_s3 and key.startswith("etcd-s3"))
     }
 
 

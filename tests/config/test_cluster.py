@@ -87,14 +87,26 @@ def test_yaml_that_only_the_servers_parser_accepts_is_read(host):
 
 
 def test_the_spellings_of_the_snapshot_command_count_below_the_servers_own(host):
-    aliases = {"snapshot-compress": True, "snapshot-retention": 2, "dir": "/d", "s3": True, "s3-bucket": "b"}
-    write(host.config, aliases | {"etcd-snapshot-retention": 9, "name": "manual"})
+    write(host.config, {"snapshot-compress": True, "s3": True, "s3-bucket": "b"})
     loaded = load({}, {})
     settings = loaded.settings
-    assert (settings.etcd_snapshot_compress, settings.etcd_snapshot_retention) == (True, 9)
-    assert (str(settings.snapshot_directory), settings.uses_s3, settings.etcd_s3_bucket) == ("/d", True, "b")
+    assert (settings.etcd_snapshot_compress, settings.uses_s3, settings.etcd_s3_bucket) == (True, True, "b")
     assert loaded.given["etcd-snapshot-compress"].origin == f"{host.config} (as snapshot-compress)"
-    assert loaded.cluster.values == {"etcd-snapshot-retention": "9"}  # The server skips the others.
+    assert loaded.cluster.values == {}  # The server skips them all.
+    host.drop_in("own.yaml", {"etcd-snapshot-compress": False})
+    assert not load({}, {}).settings.etcd_snapshot_compress
+
+
+def test_no_spelling_of_the_snapshot_command_moves_or_prunes_scheduled_copies(host):
+    write(host.config, {"etcd-s3": True, "etcd-s3-bucket": "b"})
+
+    def places_and_retention():
+        settings = load({}, {}).settings
+        return settings.snapshot_directory, settings.s3_options(), settings.etcd_snapshot_retention
+
+    before = places_and_retention()
+    host.drop_in("manual.yaml", {"snapshot-retention": 2, "dir": "/d", "s3-folder": "f", "s3-retention": 1})
+    assert places_and_retention() == before
 
 
 def test_a_relative_data_directory_starts_at_the_root(host, tmp_path):
