@@ -9,6 +9,9 @@ from coordinator.kube.credentials import KubeCredentials
 from coordinator.runtime.loopback import either_loopback
 
 LOOPBACK_PORTS = (6443, 6444)  # The second is k3s's own load balancer.
+SERVICE_NAME = "kubernetes.default.svc"  # Every API server's certificate holds it; kubeadm's lacks 127.0.0.1.
+CONNECT_SECONDS = 4.0  # Without kube-proxy, packets for the Service address can vanish without an answer.
+_UNAVAILABLE = (502, 503, 504)
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,25 @@ class Reply:
     content: bytes
 
 
+@dataclass(frozen=True)
+class _Address:
+    url: str
+    server_name: str | None
+
+
 class Connection:
+    """Sends each request to the first address that accepts a connection. One that fails moves to the end."""
+
     def __init__(self, credentials: KubeCredentials) -> None:
         self.credentials = credentials
         direct = not credentials.proxy
-        self._servers = either_loopback(credentials.server, LOOPBACK_PORTS if direct else ())
+        urls = either_loopback(credentials.server, LOOPBACK_PORTS if direct else ())
+        configured, local = [_Address(url, credentials.server_name) for url in urls], []
+        if port := credentials.local_port:
+            local = [
+                _Address(url, SERVICE_NAME) for url in either_loopback(f"https://127.0.0.1:{port}", [port])
+            ]
+        self._addresses, self._by_blame = local + configured, configured + local
         self._users = 0
         self._retired = False
         headers = {"Accept": "application/json", "User-Agent": "etcd-snapshot-coordinator"}
@@ -30,7 +47,10 @@ class Connection:
             headers["Authorization"] = credentials.authorization
         # It ignores the proxy variables, which are meant for S3.
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=credentials.tls), headers=headers, read_bufsize=2 << 20
+            connector=aiohttp.TCPConnector(ssl=credentials.tls),
+            headers=headers,
+            read_bufsize=2 << 20,
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS if local else None),
         )
 
     async def send(
@@ -39,29 +59,46 @@ class Connection:
         """Raises aiohttp's errors. The caller sets the deadline."""
         self._users += 1
         try:
-            unreachable: list[aiohttp.ClientConnectorError] = []
-            for server in tuple(self._servers):
+            failures: dict[_Address, aiohttp.ClientError] = {}
+            for address in tuple(self._addresses):
+                healthy = False
                 try:
-                    async with self._session.request(
-                        method,
-                        server + path,
-                        params=query,
-                        data=content,
-                        headers={"Content-Type": content_type},
-                        proxy=self.credentials.proxy,
-                        server_hostname=self.credentials.server_name,
-                        allow_redirects=False,
-                    ) as response:
-                        self._servers.sort(key=server.__ne__)  # The one that answers goes first.
-                        return Reply(response.status, response.headers, await response.read())
-                except aiohttp.ClientSSLError:
-                    raise
-                except aiohttp.ClientConnectorError as error:  # Nothing was sent.
-                    unreachable.append(error)
-            raise unreachable[0]
+                    reply = await self._send_to(address, method, path, query, content, content_type)
+                    healthy = reply.status not in _UNAVAILABLE
+                    return reply
+                except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+                    failures[address] = error  # Nothing was sent, so the next address may get the request.
+                finally:
+                    # This also covers a server that hangs until the caller's deadline.
+                    if not healthy:
+                        self._addresses.sort(key=address.__eq__)
+            # A refused certificate says more than a closed port. Otherwise the configured address is blamed.
+            ordered = [failures[address] for address in self._by_blame]
+            raise next((error for error in ordered if isinstance(error, aiohttp.ClientSSLError)), ordered[0])
         finally:
             self._users -= 1
             await self._close_if_done()
+
+    async def _send_to(
+        self,
+        address: _Address,
+        method: str,
+        path: str,
+        query: Mapping[str, str],
+        content: bytes | None,
+        content_type: str,
+    ) -> Reply:
+        async with self._session.request(
+            method,
+            address.url + path,
+            params=query,
+            data=content,
+            headers={"Content-Type": content_type},
+            proxy=self.credentials.proxy,
+            server_hostname=address.server_name,
+            allow_redirects=False,
+        ) as response:
+            return Reply(response.status, response.headers, await response.read())
 
     async def retire(self) -> None:
         """Close as soon as no request is in flight."""

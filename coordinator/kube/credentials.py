@@ -7,7 +7,7 @@ import os
 import ssl
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ from coordinator.kube.kubeconfig import FILE_KEYS, current_entry, read_kubeconfi
 from coordinator.model.errors import CoordinatorError, UsageError, describe
 from coordinator.runtime.tls import client_context
 
+# The port at which a pod on the host's network reaches the API server on loopback, without kube-proxy.
+LOCAL_PORT_VARIABLE = "KUBERNETES_LOCAL_PORT"
 _AUTH_PROVIDER_SECONDS = 30
 
 
@@ -34,6 +36,7 @@ class KubeCredentials:
     expires: float  # Unix time.
     files: Sequence[str]
     stamps: Sequence[object]
+    local_port: int | None = None
 
     def are_outdated(self) -> bool:
         """Whether they have expired, or a file that they came from has changed. Blocking."""
@@ -99,7 +102,15 @@ def _from_service_account() -> KubeCredentials:
     files = [incluster_config.SERVICE_TOKEN_FILENAME, incluster_config.SERVICE_CERT_FILENAME]
     stamps, configuration = _stamps(files), client.Configuration()
     config.load_incluster_config(client_configuration=configuration, try_refresh_token=False)
-    return _credentials(configuration, math.inf, files, stamps)
+    return replace(_credentials(configuration, math.inf, files, stamps), local_port=_local_port())
+
+
+def _local_port() -> int | None:
+    if not (text := os.environ.get(LOCAL_PORT_VARIABLE, "").strip()):
+        return None
+    if not (text.isdecimal() and len(text) <= 5 and int(text) < 1 << 16):
+        raise UsageError(f"{LOCAL_PORT_VARIABLE} must be a port number like 6443, or 0 for none")
+    return int(text) or None
 
 
 def _credentials(

@@ -89,6 +89,4 @@ def wheels():
             *pip, "--dest", directory, "--constraint", ROOT / "requirements.lock", "hatchling", f"{ROOT}[rig]"
         )
 
-    return cached(
-        "wheels", [(ROOT / name).read_text() for name in ("requirements.lock", "pyproject.toml")], make
-    )
+    return cached("wheels", (ROOT / "requirements.lock").read_text(), make)

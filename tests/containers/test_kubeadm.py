@@ -40,8 +40,10 @@ class Release:
         """Lay out a clone's chart, and the documented values."""
         values = yaml.safe_load(block("deploy.md", "preset: k3s").replace("REGISTRY", REGISTRY))
         values["preset"], values["image"]["tag"] = "kubeadm", tag
-        values["settings"] |= {"etcd-s3-endpoint": "http://s3:9000", "disk-reserve": 0}
+        values["settings"] |= {"etcd-s3-endpoint": "http://s3:9000"}
         values["settings"] |= {"etcd-snapshot-schedule-cron": "off", "drill-schedule-cron": "off"}
+        if version is PRESENT:
+            values["settings"]["disk-reserve"] = 0  # The disk is that of the machine, however full.
         values["settings"] |= {name.replace("_", "-"): value for name, value in settings.items()}
         self.desk.write("values.yaml", yaml.safe_dump(values))
         self.desk.sh("rm -rf deploy")
@@ -141,7 +143,7 @@ def test_an_upgrade_from_the_release_keeps_copies_and_secrets_and_records_them(c
 
 
 def test_the_daemonset_saves_records_drills_and_survives_the_loss_of_a_node(cluster, release):
-    release.prepare(PRESENT, drill_schedule_cron="@every 30s", etcd_s3_folder=FOLDER)
+    release.prepare(PRESENT, drill_schedule_cron="@every 30s")
     release.documented("")
     assert set(release.pods()) == set(NODES)
     assert cluster.get("daemonsets --field-selector=metadata.name=kube-proxy")["items"] == []

@@ -39,6 +39,22 @@ def test_it_grants_exactly_the_permissions_that_the_service_uses(values, needed)
     assert granted(render(**values)) == {(p.verb, p.resource, p.group, p.namespace, p.name) for p in needed}
 
 
+@pytest.mark.parametrize(
+    ("values", "port"),
+    [
+        ({}, "6444"),
+        ({"preset": "rke2"}, "6443"),
+        ({"preset": "kubeadm"}, "6443"),
+        ({"host": {"apiServerPort": 8443}}, "8443"),
+        ({"host": {"apiServerPort": 0}}, "0"),
+        ({"host": {"apiServerPort": None}}, "6444"),  # As after `helm upgrade --reuse-values`.
+    ],
+)
+def test_pods_are_told_where_their_nodes_api_server_listens(values, port):
+    (pod,) = [o["spec"]["template"]["spec"] for o in render(**values) if o["kind"] == "DaemonSet"]
+    assert {"name": "KUBERNETES_LOCAL_PORT", "value": port} in pod["containers"][0]["env"]
+
+
 def test_the_pod_monitor_picks_the_pods_and_trusts_their_ca():
     objects = render(podMonitor={"create": True, "labels": {"release": "prometheus"}})
     by_kind = {o["kind"]: o for o in objects}

@@ -50,7 +50,10 @@ def issue(issuer=None, *addresses, key_type="P-256", days=(-1, 1)):
         signer_name, name, key.public_key(), serial, now + timedelta(days[0]), now + timedelta(days[1])
     ).add_extension(x509.BasicConstraints(not addresses, None), critical=True)
     if addresses:
-        names = [x509.IPAddress(ipaddress.ip_address(address)) for address in addresses]
+        names = [
+            x509.DNSName(address) if address[0].isalpha() else x509.IPAddress(ipaddress.ip_address(address))
+            for address in addresses
+        ]
         builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
     digest = None if isinstance(signer, ed25519.Ed25519PrivateKey) else hashes.SHA256()
     return Certificate(key, builder.sign(signer, digest))

@@ -18,6 +18,8 @@ host:
   etcdTlsDir: ""  # <dataDir>/server/tls/etcd; kubeadm: /etc/kubernetes/pki/etcd.
   # The cluster's config.yaml, or "off". Its directory is mounted, for the drop-ins.
   clusterConfig: ""  # /etc/rancher/<preset>/config.yaml; kubeadm: off.
+  # Where the API server answers on each node's loopback, so that records need no kube-proxy. 0 turns that off.
+  apiServerPort: ""  # k3s: 6444; RKE2 and kubeadm: 6443.
 
 # The coordinator's settings by name, such as etcd-s3-bucket. They go into a ConfigMap, so no secrets.
 settings: {}

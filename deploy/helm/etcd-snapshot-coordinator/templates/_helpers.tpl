@@ -25,6 +25,7 @@ labels:
 {{- define "coordinator.host" -}}
 {{- $host := .Values.host }}
 {{- $config := ternary "off" $host.clusterConfig (kindIs "bool" $host.clusterConfig) }}
+{{- $port := ternary "" (toString $host.apiServerPort) (kindIs "invalid" $host.apiServerPort) }}
 {{- if eq .Values.preset "kubeadm" }}
 distribution: k3s
 nodeRole: node-role.kubernetes.io/control-plane
@@ -32,6 +33,7 @@ snapshotDir: {{ $host.snapshotDir | default "/var/lib/etcd-snapshot-coordinator/
 etcdTlsDir: {{ $host.etcdTlsDir | default "/etc/kubernetes/pki/etcd" | clean | quote }}
 etcdCa: ca.crt
 etcdClient: healthcheck-client
+apiServerPort: {{ $port | default "6443" | quote }}
 clusterConfig: {{ $config | default "off" | quote }}
 {{- else }}
 {{- $data := $host.dataDir | default (printf "/var/lib/rancher/%s" .Values.preset) | clean }}
@@ -42,6 +44,8 @@ snapshotDir: {{ $host.snapshotDir | default (printf "%s/server/db/snapshots" $da
 etcdTlsDir: {{ $host.etcdTlsDir | default (printf "%s/server/tls/etcd" $data) | clean | quote }}
 etcdCa: server-ca.crt
 etcdClient: client
+{{- /* On a node with etcd alone, this is the distribution's own load balancer for the API servers. */}}
+apiServerPort: {{ $port | default (eq .Values.preset "k3s" | ternary "6444" "6443") | quote }}
 clusterConfig: {{ $config | default (printf "/etc/rancher/%s/config.yaml" .Values.preset) | quote }}
 {{- end }}
 {{- end }}

@@ -47,6 +47,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: COORDINATOR_API_LISTEN
               value: {{ printf "%s:%v" .Values.api.address .Values.api.port | quote }}
+            - name: KUBERNETES_LOCAL_PORT
+              value: {{ $host.apiServerPort | quote }}
             - name: COORDINATOR_CONFIG
               value: /etc/coordinator/settings/config.yaml
             {{- with .Values.env }}
