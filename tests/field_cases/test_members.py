@@ -475,19 +475,24 @@ def test_the_quota_warns_from_80_percent_and_nospace_is_named(make_etcd, tmp_pat
     quota = 16 << 20
     etcd = make_etcd(size=1, extra_args=[f"--quota-backend-bytes={quota}"])
     with coordinator_on(etcd, tmp_path) as instance:
-        write_megabytes(etcd, 8)
+        write_megabytes(etcd, 6)
         assert instance.post().status == 201
         assert "quota" not in reasons(instance.get("/v1/status").json(), "note")
         assert gauge(instance, "etcd_quota_bytes", node="n1") == quota
 
+        # In small steps, since how much the file grows for each write varies.
+        with etcd.channel() as channel:
+            maintenance = rpc.MaintenanceStub(channel)
+            while maintenance.Status(rpc.StatusRequest(), timeout=60).dbSize < 0.8 * quota:
+                rpc.KVStub(channel).Put(rpc.PutRequest(key=b"/filler", value=bytes(1 << 18)), timeout=60)
+                list(maintenance.Snapshot(rpc.SnapshotRequest(), timeout=60))  # It makes etcd commit.
+
         def warned():
-            if gauge(instance, "etcd_database_bytes", node="n1") < 0.8 * quota:
-                etcd.etcdctl("put", "/filler", input="x" * (1 << 18))
-            instance.post()  # A snapshot makes etcd commit, and so count, what was written.
+            instance.post()
             return f"of etcd's quota of {quota} bytes." in reasons(instance.get("/v1/status").json(), "note")
 
-        write_megabytes(etcd, 4)
         wait_until(warned, "the warning")
+        assert gauge(instance, "etcd_database_bytes", node="n1") >= 0.8 * quota
         assert instance.get("/v1/status").json()["verdict"] == "protected"
         findings = checked(instance)[1]
         assert (findings["quota"]["status"], findings["alarms"]["status"]) == ("warning", "ok")
