@@ -11,6 +11,8 @@ from coordinator.rig import process
 from coordinator.rig.instance import COORDINATOR
 from tests.support.limited import limited
 
+pytestmark = pytest.mark.real_command
+
 REPEATED_LIST = (
     "k: &a [" + "item, " * 8000 + "]\n" + "".join(f"k{number}: *a\n" for number in range(8000))
 ).encode()

@@ -15,6 +15,8 @@ from tests.support import wait_until
 from tests.support.limited import metric
 from tests.support.services import coordinator_on, local_copies
 
+pytestmark = pytest.mark.real_command
+
 
 def redirected(command, redirection):
     return ["bash", "-c", f'exec "$@" {redirection}', "bash", *command]

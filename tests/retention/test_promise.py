@@ -226,6 +226,7 @@ def test_no_copy_is_displaced_by_another_historys():
 
 
 @pytest.mark.parametrize("feature", sorted(FEATURES))
+@pytest.mark.endurance
 def test_turning_a_feature_on_never_shortens_what_is_kept(feature):
     for seed in SEEDS:
         for step, (off, on) in enumerate(
