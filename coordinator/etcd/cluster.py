@@ -11,16 +11,18 @@ from urllib.parse import urlsplit
 from aetcd import rpc
 
 from coordinator.config.settings import Settings
-from coordinator.etcd.channels import Credentials, explain
+from coordinator.etcd.channels import Credentials, explain, remedy_for
 from coordinator.etcd.identity import read_uid
 from coordinator.etcd.limits import alarms_in
 from coordinator.etcd.members import THIS_HOST, Member, Membership
 from coordinator.model.errors import CoordinatorError, TransientError
 from coordinator.model.moments import to_milliseconds
 from coordinator.model.times import now
+from coordinator.runtime.loopback import either_loopback
 
 T = TypeVar("T")
 
+LOOPBACK_PORTS = (2379,)
 DISCOVERY_SECONDS = 5.0
 QUORUM_SECONDS = 10.0  # Long enough for an election.
 _RETRY_PAUSE = 0.25
@@ -30,6 +32,8 @@ _POSITION_SECONDS = 3.0
 
 class UnreachableError(TransientError):
     """The member does not answer."""
+
+    remedy = ""  # Set if a refusal has shown what to change.
 
 
 class LearnerError(UnreachableError):
@@ -68,7 +72,10 @@ class EtcdCluster:
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        return cls(settings.etcd_urls, settings.etcd_cacert, settings.etcd_cert, settings.etcd_key)
+        urls = dict.fromkeys(
+            url for given in settings.etcd_urls for url in either_loopback(given, LOOPBACK_PORTS)
+        )
+        return cls(list(urls), settings.etcd_cacert, settings.etcd_cert, settings.etcd_key)
 
     async def credentials(self) -> Credentials:
         return await asyncio.to_thread(Credentials.load, *self._files)
@@ -100,10 +107,11 @@ class EtcdCluster:
             )
         except UnreachableError as error:
             kind = LearnerError if "for learner" in str(error) else UnreachableError
-            raise kind(
-                f"list etcd's members: {error}; check that etcd runs, that etcd-endpoints names a voting "
-                "member with the right scheme, and etcd-cacert, etcd-cert and etcd-key"
-            ) from None
+            remedy = error.remedy or (
+                "check that etcd runs, that etcd-endpoints names a voting member with the right scheme, "
+                "and etcd-cacert, etcd-cert and etcd-key"
+            )
+            raise kind(f"list etcd's members: {error}; {remedy}") from None
         return self.last_known
 
     async def member_with_quorum(self, distrusted: Collection[int] = ()) -> tuple[str, Credentials]:
@@ -125,7 +133,8 @@ class EtcdCluster:
         try:
             return await _first_answer(urls, ask, DISCOVERY_SECONDS, retry=True), credentials
         except UnreachableError as error:
-            raise UnreachableError(f"no etcd member answers with quorum: {error}") from None
+            remedy = f"; {error.remedy}" if error.remedy else ""
+            raise UnreachableError(f"no etcd member answers with quorum: {error}{remedy}") from None
 
     async def position(self) -> tuple[str, int, str | None]:
         """The cluster's id, its revision and its UID, from the first member to answer with quorum."""
@@ -144,10 +153,17 @@ class EtcdCluster:
         return await _first_answer(urls, ask, _POSITION_SECONDS, retry=False)
 
     async def member_on_this_host(self) -> int | None:
-        """The id of the member behind the endpoint, if there is just one and it is on this host."""
-        if len(self.endpoints) == 1 and urlsplit(self.endpoints[0]).hostname in THIS_HOST:
-            with contextlib.suppress(rpc.AioRpcError, CoordinatorError):
-                status = await _status(await self.credentials(), self.endpoints[0], DISCOVERY_SECONDS)
+        """The id of the member behind the endpoints, if they are all the same port on this host."""
+        addresses = [urlsplit(url) for url in self.endpoints]
+        if all(a.hostname in THIS_HOST for a in addresses) and len({a.port for a in addresses}) == 1:
+            with contextlib.suppress(CoordinatorError):
+                credentials = await self.credentials()
+                status = await _first_answer(
+                    self.endpoints,
+                    lambda url: _status(credentials, url, DISCOVERY_SECONDS),
+                    DISCOVERY_SECONDS,
+                    retry=False,
+                )
                 return int(status.header.member_id)
         return None
 
@@ -168,9 +184,8 @@ class EtcdCluster:
         try:
             url, status = await _first_answer(urls, identify, QUORUM_SECONDS, retry=True)
         except UnreachableError as error:
-            raise UnreachableError(
-                f"reach etcd member {member.name}: {error}; check that it runs and is reachable"
-            ) from None
+            remedy = error.remedy or "check that it runs and is reachable"
+            raise UnreachableError(f"reach etcd member {member.name}: {error}; {remedy}") from None
         async with credentials.channel(url) as channel:
             began = to_milliseconds(now())
             revision = await _linearizable_revision(channel, deadline)
@@ -220,6 +235,7 @@ async def _first_answer(
     """Ask at every URL at once, so that a frozen one costs no time."""
     problems = dict.fromkeys((url for url in urls if url.startswith(("http://", "https://"))), "no answer")
     answers: list[T] = []
+    remedies: dict[str, str] = {}
 
     async def attempt(url: str) -> None:
         while True:
@@ -232,7 +248,7 @@ async def _first_answer(
                 problems[url] = str(error)
                 return
             except rpc.AioRpcError as error:
-                problems[url] = explain(error)
+                problems[url], remedies[url] = explain(error), remedy_for(error)
             if not retry:
                 return
             await asyncio.sleep(_RETRY_PAUSE)
@@ -241,7 +257,9 @@ async def _first_answer(
         async with asyncio.timeout(seconds), asyncio.TaskGroup() as group:
             tasks = [group.create_task(attempt(url)) for url in problems]
     if not answers:
-        raise UnreachableError(
+        failure = UnreachableError(
             ", ".join(f"{url}: {why}" for url, why in problems.items()) or "it has no address"
         )
+        failure.remedy = next(filter(None, map(remedies.get, problems)), "")
+        raise failure
     return answers[0]

@@ -17,6 +17,7 @@ from coordinator.etcd.members import Member, Membership
 from coordinator.model.errors import CoordinatorError
 from coordinator.model.members import MemberHash, MemberState
 from coordinator.runtime.tasks import task_group
+from coordinator.runtime.tls import client_context
 
 _HASH_SECONDS = 10.0
 _SLOWEST_HASH = 20 << 20  # Bytes a second.
@@ -122,8 +123,7 @@ class MemberHealth:
         return await reported_quota(aiohttp.TCPConnector(ssl=tls), url, _left(deadline) / 2)
 
     def _tls(self) -> ssl.SSLContext:
-        context = ssl.create_default_context(cafile=self._settings.etcd_cacert)
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # gRPC accepts these certificates without it too.
+        context = client_context(self._settings.etcd_cacert)
         if self._settings.etcd_cert:
             context.load_cert_chain(self._settings.etcd_cert, self._settings.etcd_key, password="")
         return context

@@ -7,6 +7,7 @@ from aetcd import rpc
 
 from coordinator.etcd.channels import Credentials, explain, remedy_for
 from coordinator.rig.etcd import EtcdCluster
+from tests.check.helpers import checked, having
 from tests.clients.helpers import stub_server
 from tests.support.certificates import issue
 
@@ -69,6 +70,13 @@ async def test_a_client_certificate_that_cannot_work_is_named_as_the_cause(clust
         files = issue(issue(), "127.0.0.1", key_type=key_type).write(tmp_path / "crt", tmp_path / "key")
         credentials = Credentials.load(cluster.client.ca, *files)
         assert re.search(expected, await outcome(member.client_url, credentials))
+
+
+async def test_check_gives_the_key_type_and_its_remedy(cluster, tmp_path):
+    cert, key = issue(issue(), "127.0.0.1", key_type="Ed25519").write(tmp_path / "crt", tmp_path / "key")
+    own = {"etcd-cert": cert, "etcd-key": key, "etcd-snapshot-dir": tmp_path, "cluster-config": "off"}
+    finding = having(await checked(cluster.settings() | own), "failed")["etcd: members"]
+    assert "Ed25519" in finding.detail and "P-256" in finding.remedy
 
 
 async def test_the_wrong_scheme_or_server_is_named(cluster):
