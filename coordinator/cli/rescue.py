@@ -1,4 +1,3 @@
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,6 +33,9 @@ def rescue(
     It needs an etcd of the data's own minor version, on PATH or named by etcd-binary.
     """
     from coordinator.recovery import rescue as rescuing
+    from coordinator.recovery.finishing import revision_by_clock
+    from coordinator.recovery.installation import kubeadm_member
+    from coordinator.recovery.steps import steps_after_rescue
     from coordinator.recovery.toolkit import Toolkit
 
     settings = configuration.settings
@@ -50,6 +52,6 @@ def rescue(
         *(f"Cleared the alarm {alarm}." for alarm in rescued.cleared_alarms),
         "This member may have lagged, and a crash can cost it its last acknowledged writes.",
         "If you have others, rescue them too and take the highest revision. Next:",
-        shlex.join(["coordinator", "restore", rescued.path, "--to", str(target.with_name("restored.db"))]),
+        *steps_after_rescue(target, Path(rescued.source), revision_by_clock(), kubeadm_member()),
     ]
     click.echo("\n".join(map(printable, lines)))

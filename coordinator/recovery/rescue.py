@@ -104,12 +104,14 @@ def _member_directory(source: Path) -> Path:
         if os.path.isfile(member / "snap" / "db"):
             if not any((member / "wal").glob("*.wal")):
                 raise UsageError(
-                    f"{member / 'wal'} holds no log; if etcd ran with wal-dir, copy that directory there"
+                    f"{member / 'wal'} holds no log; if etcd ran with wal-dir, copy that directory there. "
+                    f"If it is lost, give {member / 'snap' / 'db'} to 'coordinator restore --skip-hash-check'"
                 )
             return member
     raise UsageError(
         f"cannot find member/snap/db in {source}; name etcd's data directory, such as "
-        "/var/lib/rancher/k3s/server/db/etcd, and run as a user who may read it"
+        "/var/lib/rancher/k3s/server/db/etcd, and run as a user who may read it. "
+        "For a copy of that file alone, use 'coordinator restore FILE --skip-hash-check'"
     )
 
 
