@@ -8,14 +8,17 @@ HADOLINT := $(VENV)/hadolint/bin/hadolint
 ETCD_VERSIONS := 3.5 3.6 3.7
 ETCD_TESTS := $(addprefix test-etcd-,$(ETCD_VERSIONS))
 PROMTOOL := $(abspath $(VENV))/promtool/usr/bin
-PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+# More than a small machine has cores, since many tests mostly wait for a server or a timeout.
+WORKERS ?= 4
+PYTEST = $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal
 UV := $(or $(shell command -v uv),$(BIN)/uv)
 
-.PHONY: help demo servers etcd-builds test test-endurance test-browser test-alerts $(ETCD_TESTS) test-released test-containers soak bench lint lint-containers lock docs
+.PHONY: help demo servers etcd-builds test test-fast test-endurance test-browser test-alerts $(ETCD_TESTS) test-released test-containers soak bench lint lint-containers lock docs
 
 help:
 	@echo "make demo             real servers and a short tour (ARGS: --once, --scope node)"
 	@echo "make test             the tests (ARGS goes to pytest)"
+	@echo "make test-fast        those that need no server"
 	@echo "make test-endurance   the long ones: many rounds, a kill at every step, the demo (needs Go)"
 	@echo "make test-browser     the status page in Chromium, which must be on PATH"
 	@echo "make test-alerts      the alert rules in Debian's promtool (needs apt)"
@@ -41,13 +44,19 @@ servers: $(READY)
 etcd-builds: $(READY)
 	$(BIN)/python -m coordinator.rig.etcd_builds $(ETCD_VERSIONS)
 
+test: WORKERS = 3
 test: servers
 	$(PYTEST) -m 'not endurance and not browser and not promtool and not released and not containers' $(ARGS)
+
+test-fast: WORKERS = 2
+test-fast: $(READY)
+	$(PYTEST) --no-servers $(ARGS)
 
 # Some of these move data between versions of etcd.
 test-endurance: servers etcd-builds
 	$(PYTEST) -m endurance $(ARGS)
 
+test-browser: WORKERS = 0
 test-browser: servers
 	$(PYTEST) -m browser $(ARGS)
 

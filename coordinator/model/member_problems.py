@@ -36,11 +36,17 @@ def availability_problems(survey: Survey) -> Iterator[Problem]:
                 f"check that etcd runs on {node}, then run 'coordinator check'",
             )
     for node, why in survey.unasked.items():
-        yield Problem(
-            f"the member on {node} is not watched or compared from here ({why})",
-            f"check that this version of the coordinator runs on {node}",
-            warning=True,
-        )
+        if node in survey.unreachable:
+            yield Problem(
+                f"the member on {node} cannot be saved or watched from here now ({why})",
+                f"check that {node} is up and that its coordinator runs, then run 'coordinator check'",
+            )
+        else:
+            yield Problem(
+                f"the member on {node} is not watched or compared from here ({why})",
+                f"check that this version of the coordinator runs on {node}",
+                warning=True,
+            )
     if cut_off := [node for node in survey.answering if node not in survey.with_quorum]:
         yield Problem(
             f"etcd has no quorum on {listed(cut_off)}, so a snapshot from there may lack recent writes",

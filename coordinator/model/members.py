@@ -56,6 +56,7 @@ class Survey:
     states: Mapping[str, MemberState] = field(default_factory=dict)
     unasked: Mapping[str, str] = field(default_factory=dict)  # With scope node: why a peer gave no state.
     learner_ids: frozenset[str] = frozenset()
+    unreachable: frozenset[str] = frozenset()  # Those of `unasked` whose peer is down or refuses us.
 
     @property
     def answering(self) -> dict[str, MemberState]:

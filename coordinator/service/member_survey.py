@@ -32,6 +32,7 @@ class MemberSurveyor:
         if not isinstance(membership, Membership):
             return Survey()
         ids = {node: f"{member.id:x}" for node, member in roster.members.items()}
+        unreachable = set()
 
         async def ask(node: str) -> MemberState | str:
             if self._is_direct(node, roster):
@@ -41,10 +42,9 @@ class MemberSurveyor:
                     state = await self._peers.member_state(roster.members[node])
             except NotFoundError:
                 return "the coordinator there is too old to report on its member, or has none"
-            except TimeoutError:
-                return "the coordinator there does not answer"
-            except CoordinatorError as error:
-                return str(error)
+            except (TimeoutError, CoordinatorError) as error:
+                unreachable.add(node)
+                return str(error) or "the coordinator there does not answer"
             return state if state.id in (ids[node], "") else "the coordinator there reports on another member"
 
         answers = dict(zip(ids, await asyncio.gather(*map(ask, ids)), strict=True))
@@ -53,6 +53,7 @@ class MemberSurveyor:
             states={node: answer for node, answer in answers.items() if isinstance(answer, MemberState)},
             unasked={node: answer for node, answer in answers.items() if isinstance(answer, str)},
             learner_ids=frozenset(f"{member.id:x}" for member in membership.members if member.is_learner),
+            unreachable=frozenset(unreachable),
         )
 
     async def compare(self, roster: Roster, survey: Survey) -> Comparison:

@@ -4,12 +4,14 @@ No kube-proxy runs there, so the API server's Service address leads nowhere.
 """
 
 import json
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
 
 from coordinator.model.records import DRILL_DEPTH, DRILL_RESULT
-from tests.containers.kubeadm import NODES, REGISTRY, KubeadmCluster
+from tests.containers.kubeadm import BUCKET, NODES, REGISTRY, KubeadmCluster
 from tests.containers.manual import block
 from tests.released.versions import PRESENT, released
 from tests.support import wait_until
@@ -185,3 +187,51 @@ def test_the_daemonset_saves_records_drills_and_survives_the_loss_of_a_node(clus
     statuses = [release.pods()[node]["status"]["containerStatuses"][0] for node in NODES[:2]]
     assert [status["restartCount"] for status in statuses] == [0, 0]
     assert cluster.secret_key not in release.logs()
+
+
+# The nodes have neither crictl nor curl, which the steps use only to wait.
+ON_A_NODE = """
+export PATH=/opt/venv/bin:/opt/etcd/3.6:$PATH COORDINATOR_CONFIG=/root/coordinator.yaml
+crictl() { grep -lsxE 'etcd|kube-apiserver' /proc/[0-9]*/comm || true; }
+curl() { python -c 'import sys, urllib.request; urllib.request.urlopen(sys.argv[-1], timeout=5)' "$@"; }
+"""
+
+
+def test_the_printed_steps_restore_the_cluster_from_the_bucket(cluster):
+    pki, first = "/etc/kubernetes/pki/etcd", cluster.nodes[0]
+    settings = {"etcd-s3-endpoint": "http://s3:9000", "etcd-s3-bucket": BUCKET, "etcd-s3-folder": "by-hand"}
+    settings |= {"etcd-s3-access-key": cluster.access_key, "etcd-s3-secret-key": cluster.secret_key}
+    settings |= {"etcd-snapshot-dir": "/var/lib/by-hand/snapshots", "disk-reserve": 0, "catalog": "off"}
+    for node in cluster.nodes:
+        node.write("coordinator.yaml", yaml.safe_dump(settings))
+    cluster.kubectl("create configmap saved")
+    first.sh(
+        f"{ON_A_NODE}coordinator save --etcd-endpoints https://127.0.0.1:2379 --etcd-cacert {pki}/ca.crt "
+        f"--etcd-cert {pki}/healthcheck-client.crt --etcd-key {pki}/healthcheck-client.key\n"
+        "rm -r /var/lib/by-hand"
+    )
+    cluster.kubectl("delete configmap saved")
+    cluster.kubectl("create configmap later")
+
+    variables = {
+        "SNAPSHOT": min(cluster.keys("by-hand")),
+        "REVISION": first.sh(block("runbook.md", "REVISION=$((") + "echo $REVISION"),
+        "CLUSTER": ",".join(f"{name}=https://{address}:2380" for name, address in cluster.addresses.items()),
+        "DATA_DIR": "/var/lib/etcd",
+    }
+
+    def printed_steps(node):
+        assigned = "".join(f"{name}={value}\n" for name, value in (variables | {"NAME": node.name}).items())
+        output = node.sh(ON_A_NODE + assigned + block("runbook.md", '--to-data-dir "$DATA_DIR.new"'))
+        return re.split(r"^(?=# \d\. )", output, flags=re.MULTILINE)[1:]
+
+    with ThreadPoolExecutor() as pool:
+        for step in zip(*pool.map(printed_steps, cluster.nodes), strict=True):
+            list(pool.map(lambda node, text: node.sh(ON_A_NODE + text, timeout=300), cluster.nodes, step))
+    cluster.wait_for_api()
+    found = {item["metadata"]["name"] for item in cluster.get("configmaps")["items"]}
+    assert found & {"saved", "later"} == {"saved"}
+
+    # The controllers run on the restored data: one of them gives each new namespace its account.
+    cluster.kubectl("create namespace afterwards")
+    cluster.kubectl("wait --namespace=afterwards --for=create serviceaccount/default --timeout=180s")

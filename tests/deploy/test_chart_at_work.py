@@ -10,6 +10,7 @@ from tests.deploy.chart import NAME, Pod, Release
 from tests.support import wait_until
 from tests.support.catalog import assert_agreement, complaints, ready_records, wait_for_agreement
 from tests.support.keeping import left
+from tests.support.schedules import YEARLY
 
 pytestmark = [pytest.mark.endurance, pytest.mark.timeout(600)]
 
@@ -54,7 +55,7 @@ def test_it_saves_prunes_deletes_reconciles_and_drills(private_rig, monkeypatch,
     files, snapshots, settings = host(rig, place)
     monkeypatch.setattr(rig, "snapshot_dir", lambda node: rig.scratch / node / snapshots[1:])
     settings |= {"etcd-endpoints": list(rig.etcd.endpoints), "etcd-snapshot-retention": 1}
-    settings |= {"etcd-snapshot-schedule-cron": "@yearly", "drill-schedule-cron": "@yearly"}
+    settings |= {"etcd-snapshot-schedule-cron": YEARLY, "drill-schedule-cron": YEARLY}
     values = {
         "preset": preset,
         "scope": scope,

@@ -89,7 +89,13 @@ def test_three_instances_share_rounds_removals_and_holds_and_miss_a_dead_peer(ri
     assert n2.request("DELETE", held).status == 404
     assert [complaints(instance) for instance in trio] == [[], [], []]
 
+    def problems():
+        reasons = n2.get("/v1/status").json()["reasons"]
+        return [reason["text"] for reason in reasons if reason["level"] == "problem"]
+
+    wait_until(lambda: not any("cannot be saved" in text for text in problems()), "every peer to answer")
     n3.kill()
+    assert any("member on n3 cannot be saved" in text for text in problems())
     result = n1.run("save")
     assert (result.returncode, "no local copy of n3: cannot reach" in result.stderr) == (3, True)
     assert len(failure_records(rig)) == 2
