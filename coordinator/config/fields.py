@@ -137,9 +137,12 @@ class Fields(BaseModel):
     identity_file: FilePath | None = setting(None, "The age private keys that open encrypted copies.")
 
     drill_schedule_cron: Text = setting("17 3 * * *", "When to rehearse a restore, or 'off'.")
+    drill_depth: Annotated[Literal["boot", "pages"], Choice] = setting(
+        "boot", "How deep drills check the newest copy. 'pages' needs no etcd program."
+    )
     drill_dir: FilePath | None = setting(None, "Where drills and verify work. Default: in state-dir.")
     etcd_binary: Text = setting(
-        "", "The etcd for drills and rescue, with etcdutl beside it. Default: from PATH."
+        "", "An etcd with etcdutl beside it, or a directory with one subdirectory per version. Default: PATH."
     )
     etcd_arg: Lines = setting((), "key=value for the temporary etcd, as in k3s. Repeatable.")
 

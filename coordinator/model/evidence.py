@@ -49,6 +49,7 @@ class Evidence:
     reported: Sequence[Reason] = ()  # What the members, the keys and the background jobs add.
     starts: Sequence[HistoryStart] = ()
     serving: bool = True  # False if no service runs, and a command has gathered this.
+    drills_boot: bool = True  # False if the user has chosen a lesser depth.
 
     @cached_property
     def lineage(self) -> Lineage | None:
@@ -81,7 +82,7 @@ class Evidence:
     @cached_property
     def not_booted(self) -> list[NotBooted]:
         """For each instance that drills, its last drill if that was meant to boot a copy and could not."""
-        if not self.drill_schedule:
+        if not (self.drill_schedule and self.drills_boot):
             return []
         by_instance: dict[str, list[Drill]] = {}
         for own in self.own:

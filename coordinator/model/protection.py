@@ -149,7 +149,7 @@ def _drills_not_booted(evidence: Evidence) -> Iterator[tuple[str, str]]:
     for drill in evidence.not_booted:
         yield (
             f"The drill on {drill.node} at {format_time(drill.time)} could not boot a copy: {drill.detail}.",
-            _BOOT_REMEDIES[drill.cause],
+            f"{_BOOT_REMEDIES[drill.cause]} To accept drills that do not boot, set drill-depth to pages.",
         )
 
 
@@ -170,7 +170,12 @@ def _notes(evidence: Evidence) -> Iterator[tuple[str, str]]:
             "Run 'coordinator verify latest'.",
         )
     booted = any(copy.drill and copy.drill.proven == "boot" for copy in copies)
-    if copies and not (booted or unclear or evidence.not_booted):
+    if evidence.drill_schedule and not evidence.drills_boot:
+        yield (
+            "Drills check a copy's pages, but do not boot it, because drill-depth is pages.",
+            "Run 'coordinator verify latest --depth boot' now and then on a machine that has etcd.",
+        )
+    elif copies and not (booted or unclear or evidence.not_booted):
         yield "No stored copy has been restored in a drill yet.", "Run 'coordinator verify latest'."
     if others := len(evidence.copies) - len(evidence.own):
         yield (

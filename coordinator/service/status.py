@@ -79,6 +79,7 @@ async def current_status(coordinator: Coordinator, *, serving: bool = True) -> S
         own_member=roster.own,
         schedule=settings.schedule,
         drill_schedule=settings.drill_schedule,
+        drills_boot=settings.drill_depth == "boot",
         pending_uploads=await _pending_uploads(coordinator, serving=serving),
         running_rounds=coordinator.rounds.running,
         journal=journal,

@@ -68,6 +68,23 @@ async def test_verify_on_a_machine_without_etcd_raises_no_problem(settings):
         assert (await current_status(coordinator)).verdict == "protected"
 
 
+async def test_drill_depth_pages_accepts_it_and_the_status_still_says_so(settings):
+    async with coordinator_with(settings) as coordinator:
+        await save(coordinator)
+        await drill(coordinator)
+    async with serving(
+        settings | {"drill-depth": "pages", "etcd-binary": binaries.find("etcd")}
+    ) as coordinator:
+        await drill(coordinator)
+        status = await current_status(coordinator)
+        assert (status.verdict, status.last_good_drill, metric(coordinator, PROGRAM)) == (
+            "protected",
+            None,
+            0,
+        )
+        assert "do not boot it, because drill-depth is pages" in said(status, "note")
+
+
 def test_a_later_check_of_the_checksum_hides_nothing_and_an_earlier_boot_clears_nothing():
     def on(day, **facts):
         return Drill(result="good", time=datetime(2026, 1, day, tzinfo=UTC), **facts)
