@@ -43,7 +43,6 @@ def reasons(evidence: Evidence, failures: Sequence[FailureStatus]) -> list[Reaso
         *_gaps(evidence),
         *_flaws(evidence),
         *_setbacks(evidence, failures),
-        *_drills_not_booted(evidence),
     ]
     return [
         *(Reason(level="problem", text=text, remedy=remedy) for text, remedy in problems),
@@ -154,6 +153,7 @@ def _drills_not_booted(evidence: Evidence) -> Iterator[tuple[str, str]]:
 
 
 def _notes(evidence: Evidence) -> Iterator[tuple[str, str]]:
+    yield from _drills_not_booted(evidence)
     if "s3" not in evidence.stores:
         yield "The copies are on local disk only, and would be lost with it.", "Set etcd-s3-bucket."
     if not (evidence.schedule or evidence.serving):

@@ -29,7 +29,7 @@ def said(status, level):
     return " ".join(f"{reason.text} {reason.remedy}" for reason in status.reasons if reason.level == level)
 
 
-async def test_a_missing_etcd_is_a_problem_across_restarts_until_a_copy_has_booted(settings):
+async def test_a_missing_etcd_is_reported_across_restarts_until_a_copy_has_booted(settings):
     async with coordinator_with(settings) as coordinator:
         await save(coordinator)
         assert (await current_status(coordinator)).verdict == "protected"
@@ -38,17 +38,17 @@ async def test_a_missing_etcd_is_a_problem_across_restarts_until_a_copy_has_boot
         await async_wait_until(lambda: metric(coordinator, PROGRAM) == 1, "the metric")
         status = await current_status(coordinator)
         assert (status.verdict, [(one.node, one.cause) for one in status.not_booted]) == (
-            "at-risk",
+            "protected",
             [("n1", "program")],
         )
-        assert "is not a program; install etcd 3." in said(status, "problem")
+        assert "is not a program; install etcd 3." in said(status, "note")
 
         await verify(settings | {"etcd-binary": binaries.find("etcd")}, "latest")
         status = await current_status(coordinator)
         assert (status.verdict, status.not_booted) == ("protected", [])
 
 
-async def test_too_little_memory_is_a_problem_until_a_drill_boots(settings, monkeypatch):
+async def test_too_little_memory_is_reported_until_a_drill_boots(settings, monkeypatch):
     async with coordinator_with(settings | {"etcd-binary": binaries.find("etcd")}) as coordinator:
         coordinator.metrics.expect_boot_drills()
         await save(coordinator)
@@ -56,16 +56,16 @@ async def test_too_little_memory_is_a_problem_until_a_drill_boots(settings, monk
             patch.setattr(drills, "spare_memory", lambda: 200 << 20)
             await drill(coordinator)
         assert (metric(coordinator, RESOURCES), metric(coordinator, PROGRAM)) == (1, 0)
-        assert "of memory, and 200 MiB are free" in said(await current_status(coordinator), "problem")
+        assert "of memory, and 200 MiB are free" in said(await current_status(coordinator), "note")
         await drill(coordinator)
         assert (metric(coordinator, RESOURCES), (await current_status(coordinator)).not_booted) == (0, [])
 
 
-async def test_verify_on_a_machine_without_etcd_raises_no_problem(settings):
+async def test_verify_on_a_machine_without_etcd_reports_nothing(settings):
     async with coordinator_with(settings) as coordinator:
         await save(coordinator)
         assert [finding.depth for finding in await verify(settings, "latest")] == ["pages"]
-        assert (await current_status(coordinator)).verdict == "protected"
+        assert (await current_status(coordinator)).not_booted == []
 
 
 async def test_drill_depth_pages_accepts_it_and_the_status_still_says_so(settings):
@@ -82,6 +82,7 @@ async def test_drill_depth_pages_accepts_it_and_the_status_still_says_so(setting
             None,
             0,
         )
+        assert status.not_booted == []
         assert "do not boot it, because drill-depth is pages" in said(status, "note")
 
 

@@ -171,6 +171,6 @@ def test_a_drill_that_could_not_boot_is_cleared_only_by_its_own_instance():
     }
     assert status(**facts).not_booted == []  # One instance drills the copies of all nodes.
     facts |= {"scope": "node", "own_member": "n2"}
-    assert (status(**facts).verdict, status(**facts).not_booted) == ("at-risk", [stopped])
+    assert (status(**facts).verdict, status(**facts).not_booted) == ("protected", [stopped])
     assert status(**facts | {"drill_schedule": None}).not_booted == []
     assert status(**facts | {"cluster": Cluster("id", "uid", frozenset(["n2"]))}).not_booted == []
