@@ -97,6 +97,12 @@ def restore(
         skip_hash_check=skip_hash_check,
     )
     layout = Layout.of(directory, **member) if directory else None
+    if layout and not (member["cluster"] or member["peer_urls"]):
+        complain(
+            "the member gets etcd's default peer URL, http://localhost:2380, so no other member can join it; "
+            "for a real cluster, give --name and --initial-cluster",
+            "warning",
+        )
 
     if file:
         steps.require_outside_etcd_data(file, settings.server_directory)

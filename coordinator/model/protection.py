@@ -140,7 +140,7 @@ def _setbacks(evidence: Evidence, failures: Sequence[FailureStatus]) -> Iterator
     if evidence.pending_uploads:
         yield (
             f"Local copies that wait to be sent to S3: {evidence.pending_uploads}.",
-            "They are sent when S3 takes them.",
+            "'coordinator serve' sends them as soon as S3 takes them.",
         )
 
 
@@ -176,7 +176,10 @@ def _notes(evidence: Evidence) -> Iterator[tuple[str, str]]:
             "Run 'coordinator verify latest --depth boot' now and then on a machine that has etcd.",
         )
     elif copies and not (booted or unclear or evidence.not_booted):
-        yield "No stored copy has been restored in a drill yet.", "Run 'coordinator verify latest'."
+        yield (
+            "No stored copy has been restored in a drill yet.",
+            "Run 'coordinator verify latest --depth boot'.",
+        )
     if others := len(evidence.copies) - len(evidence.own):
         yield (
             f"Copies that do not count, being from another cluster, from before a restore or a wipe, "

@@ -81,7 +81,7 @@ async def rescue(source: Path, target: Path, toolkit: Toolkit, *, allow_newer_et
 
 async def _etcd_for(version: str, setting: str, space: Workspace, allow_newer: bool) -> Path:
     """Choose the etcd for data of `version`. A newer one would write its own version into the snapshot."""
-    etcd = choose_etcd(await installed_etcds(setting, space), setting, version, advise_newer=allow_newer)
+    etcd = choose_etcd(await installed_etcds(setting, space), setting, version)
     if not version or etcd.minor == minor_version(version):
         return etcd.path
     if not allow_newer:

@@ -84,10 +84,10 @@ async def test_check_says_which_versions_there_are_and_whether_one_fits(
 @pytest.mark.parametrize(
     ("script", "words"),
     [
-        (None, "is not a program; install etcd 3.5 or newer"),
+        (None, "is not a program; install etcd 3.5 from"),
         (
             "echo etcd Version: 3.4.16",
-            "is version 3.4.16, too old for data of etcd 3.5; install etcd 3.5 or newer",
+            "is version 3.4.16, too old for data of etcd 3.5; install etcd 3.5 from",
         ),
         ("exit 1", "does not tell an etcd version; install etcd"),
     ],

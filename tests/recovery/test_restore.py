@@ -137,7 +137,7 @@ def test_a_new_volume_takes_the_data_directory(site):
     site.plant(0)
     (site.out / "lost+found").mkdir()
     volume = site.out.stat().st_ino
-    site.run("restore", "--to-data-dir", site.out)
+    assert "default peer URL" in site.run("restore", "--to-data-dir", site.out).stderr
     assert (sorted(os.listdir(site.out)), site.out.stat().st_ino) == (["lost+found", "member"], volume)
     assert (site.out / "member" / "snap" / "db").is_file()
 

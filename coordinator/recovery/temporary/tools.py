@@ -53,15 +53,13 @@ async def find_etcd(setting: str, space: Workspace, needed: str) -> tuple[Path, 
     return chosen.path, chosen.version
 
 
-def choose_etcd(
-    installed: Sequence[Program], setting: str, needed: str, *, advise_newer: bool = True
-) -> Program:
+def choose_etcd(installed: Sequence[Program], setting: str, needed: str) -> Program:
     """The nearest fit among `installed`. Raises NoToolError, which says what to install, if none fits."""
     if chosen := _nearest(installed, needed):
         return chosen
     absent = f"etcd-binary {setting} is not a program"
     cause = _why_unfit(installed, needed) or (absent if setting else "there is no etcd on PATH")
-    wanted = f"etcd {needed or _OLDEST}{' or newer' if advise_newer or not needed else ''}"
+    wanted = f"etcd {needed or f'{_OLDEST} or newer'}"  # A newer one would serve drills, but not rescue.
     raise NoToolError(f"{cause}; {how_to_install(wanted, setting)}")
 
 

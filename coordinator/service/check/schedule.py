@@ -41,6 +41,8 @@ def check_schedules(settings: Settings, now: datetime) -> tuple[list[Finding], i
     drills = [SCHEDULE.skipped("drills", "drill-schedule-cron is off")]
     if settings.drill_schedule:
         drills = _runs("drills", settings.drill_schedule, now)
+    if any(problem.stops == "schedule" for problem in settings.problems):
+        return [SCHEDULE.skipped("snapshots", "the cluster's schedule cannot be used"), *drills], 0
     if not (schedule := settings.schedule):
         detail = "the schedule is off, so snapshots are taken only on request"
         return [SCHEDULE.warning("snapshots", detail, "set etcd-snapshot-schedule-cron"), *drills], 0

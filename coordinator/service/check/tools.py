@@ -45,6 +45,14 @@ async def check_tools(settings: Settings, versions: Sequence[str]) -> list[Findi
                 findings.append(TOOLS.error("restore tool", error, "set etcd-binary", status))
     except CoordinatorError as error:
         findings.append(TOOLS.error("etcd", error, "set drill-dir to a writable directory", status))
+    if settings.drill_depth == "pages":
+        note = " (drill-depth is pages, so only rescue and --to-data-dir need it)"
+        findings = [
+            finding
+            if finding.status == "ok"
+            else finding.model_copy(update={"detail": finding.detail + note})
+            for finding in findings
+        ]
     return findings + await check_keys(settings, toolkit)
 
 
