@@ -64,7 +64,7 @@ def read_cluster(
     """What the server is set to, and the layer of our settings that follows from it."""
     kind = found.distribution
     written, warnings = _read_server(found, own, environment, node_args)
-    aliases = from_aliases(written)
+    aliases = from_aliases(written, own)
     theirs = {key: item for key, item in written.items() if key in KEYS} | aliases
     if data_dir := as_the_server_reads(theirs.get("data-dir")):
         theirs["data-dir"] = data_dir
@@ -91,7 +91,7 @@ def read_cluster(
 
     takes_their_s3 = their_s3 or _is_on(own, "etcd-s3")
     layer = dict(theirs if takes_their_s3 else without_s3)
-    variables = S3Variables.of(found.unit, theirs) if found.unit and takes_their_s3 else None
+    variables = S3Variables.of(found.unit, theirs) if found.unit and their_s3 else None
     if _SECRET in own or _SECRET in layer:
         layer = {key: item for key, item in layer.items() if key not in S3_OPTIONS}
         if _SECRET in layer and variables and (key_id := variables.given.get("AWS_ACCESS_KEY_ID")):

@@ -17,7 +17,10 @@ from coordinator.model.errors import UsageError
 
 _KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 # With one of these, this process was given an AWS identity of its own.
-_OWN_IDENTITY = ("AWS_ACCESS_KEY_ID", "AWS_PROFILE", "AWS_WEB_IDENTITY_TOKEN_FILE")
+_OWN_IDENTITY = (
+    *("AWS_ACCESS_KEY_ID", "AWS_PROFILE", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+    *("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"),
+)
 # The server adds these settings to NO_PROXY. The values are their defaults.
 _CLUSTER_ADDRESSES = {
     "cluster-cidr": "10.42.0.0/16",

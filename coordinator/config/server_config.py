@@ -27,12 +27,12 @@ KEYS = (
     *("kube-apiserver-arg", "cluster-cidr", "service-cidr", "cluster-domain"),
 )
 # The spellings of `k3s etcd-snapshot`, which reads the same files. The server itself skips them.
-# Its `dir` and `snapshot-retention` are left out: they are meant for manual snapshots, and would move or
-# prune the scheduled ones.
+# Its `dir` and its retentions are left out: they are meant for manual snapshots, and would move or prune
+# the scheduled ones.
 ALIASES = {
     "snapshot-compress": "etcd-snapshot-compress",
     "etcd-token": "token",
-    **{key.removeprefix("etcd-"): key for key in KEYS if key.startswith("etcd-s3")},
+    **{key.removeprefix("etcd-"): key for key in ("etcd-s3", "etcd-s3-config-secret", *S3_OPTIONS)},
 }
 _LISTS = ("etcd-arg", "kube-apiserver-arg", "cluster-cidr", "service-cidr")
 _SWITCHES = (
@@ -138,14 +138,14 @@ def with_flags(config: dict[str, Given], flags: dict[str, Any], origin: str) -> 
     return merged
 
 
-def from_aliases(config: Mapping[str, Given]) -> dict[str, Given]:
+def from_aliases(config: Mapping[str, Given], own: Mapping[str, Given]) -> dict[str, Given]:
     """Return the settings that are written only in a spelling of `k3s etcd-snapshot`."""
-    # Copies must stay where the server itself puts them, so its S3 settings are never mixed with these.
-    has_own_s3 = any(key.startswith("etcd-s3") for key in config)
+    # Copies must stay where the server or our own settings put them, so those are never mixed with these.
+    has_s3 = any(key.startswith("etcd-s3") for key in (*config, *own))
     return {
         key: Given(config[alias].value, f"{config[alias].origin} (as {alias})")
         for alias, key in ALIASES.items()
-        if alias in config and key not in config and not (has_own_s3 and key.startswith("etcd-s3"))
+        if alias in config and key not in config and not (has_s3 and key.startswith("etcd-s3"))
     }
 
 

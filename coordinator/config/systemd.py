@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from coordinator.config.given import Given
-from coordinator.config.unit_files import Service, UnitFiles
+from coordinator.config.unit_files import UNKNOWN, Service, UnitFiles
 from coordinator.model.errors import describe
 
 # An earlier directory hides a file of the same name in a later one.
@@ -19,6 +19,8 @@ _DIRECTORIES = tuple(f"/{top}/systemd/system" for top in ("etc", "run", "usr/loc
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _WORD = re.compile(rf"""(?:{_QUOTED}|\\.|[^\s'"\\])++""", re.DOTALL)
 _WORD_PART = re.compile(rf"""{_QUOTED}|(?:\\.|[^'"\\])++""", re.DOTALL)
+_SPECIFIER = re.compile("%[%a-zA-Z]")
+_SUBSTITUTION = re.compile(r"\$\((?:[^()]|\([^()]*+\))*+\)|`[^`]*+`")
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|[0-3][0-7]{2}|.)", re.DOTALL)
 _ESCAPED = dict(zip("abfnrtvs\\\"'", "\a\b\f\n\r\t\v \\\"'", strict=True))
 _VALUE_PART = r"""[ \t]*+(?:'([^']*+)'|"((?:[^"\\]|\\.)*+)")"""
@@ -57,19 +59,21 @@ def _read(files: UnitFiles, name: str, paths: list[Path]) -> Service:
     for path in paths:
         for key, value in _service_section(files.read(path)):
             if key in settings and value:
-                settings[key].append((re.sub("%.", lambda m: specifiers.get(m[0], m[0]), value), path))
+                settings[key].append((_SPECIFIER.sub(lambda m: specifiers.get(m[0], UNKNOWN), value), path))
             elif key in settings:  # An empty value resets the list.
                 settings[key].clear()
     variables = {}
     for line, path in settings["Environment"]:
         for variable, _, value in (word.partition("=") for word in _words(line)):
             variables[variable] = Given(value, f"${variable} in {path}")
+    environment_files = []
     for pattern, _ in settings["EnvironmentFile"]:
         for path in files.matching(pattern.removeprefix("-")):
+            environment_files.append(f"/{path.relative_to(files.root)}")
             for variable, value in _assignments(files.read(path)):
                 variables[variable] = Given(value, f"${variable} in {path}")
     line, path = settings["ExecStart"][-1] if settings["ExecStart"] else ("", paths[0])
-    return Service(name, path, _command(files, line, variables), variables)
+    return Service(name, path, _command(files, line, variables), variables, tuple(environment_files))
 
 
 def _service_section(text: str) -> Iterator[tuple[str, str]]:
@@ -97,7 +101,7 @@ def _command(files: UnitFiles, line: str, variables: dict[str, Given]) -> list[s
         else:
             command.append(re.sub(r"\$\$|\$\{(\w+)\}", expand, word))
     if len(command) == 3 and os.path.basename(command[0]) in ("sh", "bash") and command[1].endswith("c"):
-        return shlex.split(re.sub(r"\$(\w+)", expand, command[2]))
+        return shlex.split(re.sub(r"\$(\w+)", expand, _SUBSTITUTION.sub(UNKNOWN, command[2])))
     return command
 
 

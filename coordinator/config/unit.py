@@ -41,7 +41,7 @@ class ServerUnit:
         merged |= config
         if "etcd-s3-session-token" in self.flags:
             merged.pop("etcd-s3-session-token", None)
-        unknown = Unreadable("it comes from a variable in a file that cannot be read")
+        unknown = Unreadable("it is known only when the server starts, or is in a file that cannot be read")
         flags = {
             key: unknown if isinstance(value, str) and UNKNOWN in value else value
             for key, value in self.flags.items()

@@ -11,7 +11,8 @@ from coordinator.config.given import Given
 from coordinator.model.errors import describe
 
 MAX_UNIT_BYTES = 1 << 20
-# Stands for a variable whose value may be in a file that could not be read. No real argument holds a NUL.
+# Stands for a value that is known only when the server starts, or may be in a file that could not be read.
+# No real argument holds a NUL.
 UNKNOWN = "\0"
 
 
@@ -21,6 +22,7 @@ class Service:
     path: Path  # The file that has the command.
     command: list[str] = field(repr=False)
     variables: dict[str, Given]
+    environment_files: tuple[str, ...] = ()  # Those that exist, by their paths on the host.
 
 
 class UnitFiles:

@@ -33,6 +33,10 @@ class DamagedError(PermanentError):
     """The bytes are not a whole snapshot."""
 
 
+class UnsupportedFormatError(PermanentError):
+    """The bytes are packed in a way that is not unpacked here. The snapshot inside may be sound."""
+
+
 class BusyError(CoordinatorError):
     """A stated limit was reached. HTTP 429."""
 

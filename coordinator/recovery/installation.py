@@ -28,6 +28,7 @@ class ServerService:
 
     name: str
     command: tuple[str, ...] = ()  # Empty if it is not known, or must not be printed.
+    environment_files: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,9 @@ def server_service(settings: Settings) -> ServerService | None:
             printable = all(word.isprintable() and not _may_hold_a_secret(word) for word in words)
             # The server refuses two spellings of one flag, and the steps add --server.
             command = tuple(re.sub("^-s(?==|$)", "--server", word) for word in words)
-            return ServerService(service.name, command if direct and printable else ())
+            return ServerService(
+                service.name, command if direct and printable else (), service.environment_files
+            )
     return None
 
 

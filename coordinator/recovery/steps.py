@@ -79,7 +79,7 @@ def steps_for_file(
         "",
         *_command_step(distribution, service),
         "",
-        *_reset_steps(path, distribution, unit, server_directory, token_file, drop_in),
+        *_reset_steps(path, distribution, service, server_directory, token_file, drop_in),
         "",
         *_join_steps(distribution, unit, server_directory, own_directories, drop_in),
         "",
@@ -111,7 +111,8 @@ def _command_step(distribution: Distribution, service: ServerService) -> list[st
     return [
         *_comment(
             f"2. Choose one etcd server, which has the restored file. {why} Show the unit, export its "
-            "Environment= variables if it has any, and set SERVER to its whole ExecStart, like this:"
+            "Environment= variables and those of any EnvironmentFile= that step 3 does not name, and set "
+            "SERVER to its whole ExecStart, like this:"
         ),
         f"#   SERVER=(/usr/local/bin/{distribution} server --node-ip 10.0.0.1)",
         show,
@@ -119,8 +120,14 @@ def _command_step(distribution: Distribution, service: ServerService) -> list[st
 
 
 def _reset_steps(
-    path: Path, distribution: Distribution, unit: str, server: Path, token_file: Path | None, drop_in: Path
+    path: Path,
+    distribution: Distribution,
+    service: ServerService,
+    server: Path,
+    token_file: Path | None,
+    drop_in: Path,
 ) -> list[str]:
+    unit = _quote(service.name)
     variable, token = f"{distribution.upper()}_TOKEN", server / "token"
     environment_files = [
         f"/etc/default/{unit}",
@@ -130,6 +137,8 @@ def _reset_steps(
             for folder in _UNIT_DIRECTORIES[distribution]
         ),
     ]
+    if service.environment_files:  # The unit was read, so the usual places need not be guessed.
+        environment_files = [_quote(file) for file in service.environment_files]
     # The reset ignores token-file, and the service that starts after it reads the file in the data directory.
     give_token = [f'export {variable}="$(cat {_quote(token)})"'] if token_file else []
     if token_file and token_file.absolute() != token:
@@ -202,6 +211,7 @@ def _join_steps(
             f"for name in {shlex.join(kept)}; do",
             '  if [ -e "$old/db/$name" ]; then mv "$old/db/$name" db; fi',
             "done",
+            "systemctl daemon-reload",
             f"systemctl start {unit}",
         ),
     ]
@@ -224,7 +234,8 @@ def steps_under_rancher(path: Path, server_directory: Path, name: str) -> list[s
         *_comment(
             f"2. In Rancher, open Cluster Management, the cluster and Snapshots, and restore {name}, etcd "
             "only. A cluster that is down cannot list a new file. Then edit the cluster's YAML instead: "
-            "under spec.rkeConfig.etcdSnapshotRestore, set name to that name, and raise generation by one."
+            "under spec.rkeConfig.etcdSnapshotRestore, set name to that name, and raise generation by one. "
+            "Rancher accepts a name without a record only if this node is the cluster's only etcd node."
         ),
         "",
         *_comment(
@@ -234,7 +245,8 @@ def steps_under_rancher(path: Path, server_directory: Path, name: str) -> list[s
         f"# {_RESTART_PODS}",
         "",
         *_comment(
-            "If Rancher itself is lost, stop rancher-system-agent on every node, and run this command "
+            "If Rancher itself is lost, or refuses the name because there are several etcd nodes, stop "
+            "rancher-system-agent on every node, and run this command "
             "again with --without-rancher and another --to. It then prints the steps for a restore by hand."
         ),
     ]

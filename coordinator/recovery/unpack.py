@@ -8,7 +8,7 @@ from typing import Any
 import pyrage
 import structlog
 
-from coordinator.model.errors import DamagedError, PermanentError, describe
+from coordinator.model.errors import DamagedError, UnsupportedFormatError, describe
 from coordinator.recovery import gunzip, unzip
 from coordinator.recovery import identities as age
 from coordinator.recovery.keyring import HEAD_BYTES, recipients_that_open
@@ -72,12 +72,15 @@ async def unpack(
         if encrypted and not keys and (write or not expected):
             raise age.NoKeyError(f"{source.location} is encrypted; give its age key with --identity-file")
         head = feed.peek(HEAD_BYTES) if encrypted and keys and on_opened else b""
-        problem = _decrypt(stored, content, keys) if encrypted and keys else None
-        while chunk := stored.read():
-            if not encrypted:
+        try:
+            problem = _decrypt(stored, content, keys) if encrypted and keys else None
+            while not encrypted and (chunk := stored.read()):
                 content.write(chunk)
-        if expected and stored.digest.hexdigest() != expected:
-            raise DamagedError("its bytes do not match the SHA-256 in its sidecar")
+        except UnsupportedFormatError:
+            if expected:  # A copy that was replaced is damaged, whatever has taken its place.
+                stored.finish(expected)
+            raise
+        stored.finish(expected)
         if problem and (expected or "matching key" in problem.lower()):
             raise age.NoKeyError(
                 f"identity-file does not open {source.location}: {problem}; give the key it was made for"
@@ -106,6 +109,13 @@ class _Hashed:
         data = self.feed.read(size)
         self.digest.update(data)
         return data
+
+    def finish(self, expected: str) -> None:
+        """Read the rest, and compare all of it with the sidecar's SHA-256, if there is one."""
+        while self.read():
+            pass
+        if expected and self.digest.hexdigest() != expected:
+            raise DamagedError("its bytes do not match the SHA-256 in its sidecar")
 
 
 def _decrypt(stored: _Hashed, content: "_Content", keys: Sequence[Any]) -> str | None:
@@ -193,7 +203,7 @@ def _refuse_other_formats(head: bytes) -> None:
     """Name a format that is not unpacked here, since the snapshot inside may well be sound."""
     for name, (offset, magic) in _OTHER_FORMATS.items():
         if head.startswith(magic, offset) and not starts_like_a_database(head):
-            raise PermanentError(
+            raise UnsupportedFormatError(
                 f"the file is or holds {name}, which is not unpacked here; "
                 "unpack it, and name the snapshot inside"
             )
@@ -217,7 +227,9 @@ class _Snapshot:
                 raise DamagedError("it does not begin like an etcd snapshot")
         self._size += len(data)
         if self._size > MAX_SNAPSHOT_BYTES:
-            raise PermanentError(f"the snapshot is larger than the limit of {MAX_SNAPSHOT_BYTES >> 30} GiB")
+            raise UnsupportedFormatError(
+                f"the snapshot is larger than the limit of {MAX_SNAPSHOT_BYTES >> 30} GiB"
+            )
         if self._write:
             self._write(data)
         # The last bytes seen are held back, since they may be the trailer.

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from isal import igzip_lib, isal_zlib
 
-from coordinator.model.errors import DamagedError, PermanentError
+from coordinator.model.errors import DamagedError, UnsupportedFormatError
 
 MAGIC = b"PK\x03\x04"
 HEAD_BYTES = 4096  # How much of each entry is looked at to decide whether it is the wanted one.
@@ -91,7 +91,7 @@ class Unzipper:
                     entry.flags,
                     entry.method,
                 ):
-                    raise PermanentError(
+                    raise UnsupportedFormatError(
                         "the zip has a password or is not Deflate; unzip it, and name the file inside"
                     )
                 archive.open(listed).close()  # Compares it with the local header.
@@ -126,7 +126,7 @@ class Unzipper:
             if self._buffer.startswith(_DIRECTORY_MAGIC):
                 self._at_directory = True
                 return
-        raise PermanentError(
+        raise UnsupportedFormatError(
             f"the zip has over {_MAX_ENTRIES} entries; unzip it, and name the snapshot inside"
         )
 
@@ -186,7 +186,7 @@ class Unzipper:
     def _pass_on(self, entry: _Entry, content: bytes) -> None:
         self._unpacked += len(content)
         if self._unpacked > self._limit:
-            raise PermanentError(f"the zip unpacks to more than the limit of {self._limit >> 30} GiB")
+            raise UnsupportedFormatError(f"the zip unpacks to more than the limit of {self._limit >> 30} GiB")
         if not entry.readable:
             return
         entry.size += len(content)
@@ -203,7 +203,7 @@ class Unzipper:
         if head is None or not self._wanted(head):
             return
         if self._chosen:
-            raise PermanentError(
+            raise UnsupportedFormatError(
                 f"the zip holds more than one snapshot, such as {self._chosen.name!r} and {entry.name!r}; "
                 "unzip it, and name the one that you want"
             )

@@ -95,6 +95,12 @@ def test_pruning_by_manual_snapshots_is_warned_of_where_it_reaches_our_folder(tm
     assert ("manual snapshots" in warnings(k3s_with(tmp_path, S3 | theirs, ours))) == warned
 
 
+def test_encrypted_copies_are_named_without_rancher_too(tmp_path):
+    found = warnings(k3s_with(tmp_path, S3, {}), copies=[copy("a-n1-1.age"), copy("b-n1-1")])
+    assert found.keys() == {"encrypted copies"}
+    assert "a-n1-1.age" in found["encrypted copies"] and "b-n1-1" not in found["encrypted copies"]
+
+
 def test_retention_in_the_config_secret_counts_too(tmp_path):
     sources = k3s_with(tmp_path, {"etcd-s3": True, "etcd-s3-config-secret": "s3"}, {}).settings.sources
     secret = {"etcd-s3-bucket": "b", "etcd-s3-retention": "3"}

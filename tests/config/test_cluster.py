@@ -87,22 +87,26 @@ def test_yaml_that_only_the_servers_parser_accepts_is_read(host):
 
 
 def test_the_spellings_of_the_snapshot_command_count_below_the_servers_own(host):
-    write(host.config, {"snapshot-compress": True, "s3": True, "s3-bucket": "b"})
+    write(host.config, {"snapshot-compress": True, "s3": True, "s3-bucket": "b", "s3-retention": 1})
     loaded = load({}, {})
     settings = loaded.settings
     assert (settings.etcd_snapshot_compress, settings.uses_s3, settings.etcd_s3_bucket) == (True, True, "b")
     assert loaded.given["etcd-snapshot-compress"].origin == f"{host.config} (as snapshot-compress)"
+    assert settings.retention("s3") == settings.retention("local")
     assert loaded.cluster.values == {}  # The server skips them all.
     host.drop_in("own.yaml", {"etcd-snapshot-compress": False})
     assert not load({}, {}).settings.etcd_snapshot_compress
 
 
-def test_no_spelling_of_the_snapshot_command_moves_or_prunes_scheduled_copies(host):
-    write(host.config, {"etcd-s3": True, "etcd-s3-bucket": "b"})
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_no_spelling_of_the_snapshot_command_moves_or_prunes_scheduled_copies(host, is_ours):
+    s3 = {"etcd-s3": "true", "etcd-s3-bucket": "b"}
+    write(host.config, {} if is_ours else s3)
 
     def places_and_retention():
-        settings = load({}, {}).settings
-        return settings.snapshot_directory, settings.s3_options(), settings.etcd_snapshot_retention
+        settings = load(s3 if is_ours else {}, {}).settings
+        policies = settings.retention("local"), settings.retention("s3")
+        return settings.snapshot_directory, settings.s3_options(), policies
 
     before = places_and_retention()
     host.drop_in("manual.yaml", {"snapshot-retention": 2, "dir": "/d", "s3-folder": "f", "s3-retention": 1})

@@ -160,6 +160,29 @@ def test_a_retention_from_a_file_that_cannot_be_read_does_not_become_the_default
     assert load({}, {}).settings.retention("local").rounds == 0
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "/bin/k3s server --etcd-s3-folder=%H --node-name n1",
+        "/bin/sh -c 'exec /bin/k3s server --etcd-s3-folder $(basename $(hostname -f)) --node-name n1'",
+        "/bin/sh -c 'exec /bin/k3s server --etcd-s3-folder=`hostname -f` --node-name n1'",
+    ],
+)
+def test_a_value_that_is_expanded_at_the_start_is_not_taken_as_written(host, tmp_path, command):
+    write(host.config, S3)
+    write(tmp_path / UNIT, f"[Service]\nExecStart={command}")
+    settings = load({}, {}).settings
+    assert [(problem.setting, problem.stops) for problem in settings.problems] == [("etcd-s3-folder", "s3")]
+    assert settings.node == "n1"
+
+
+def test_the_units_keys_and_proxy_are_not_used_if_the_server_has_no_s3(host, tmp_path):
+    write(host.config, "node-name: n1")
+    install(tmp_path, variables=f"{KEYS}https_proxy={PROXY}\n")
+    ours = options({"etcd-s3": "true", "etcd-s3-bucket": "b"})
+    assert (ours.secret_key, ours.proxy) == ("", "")
+
+
 def test_a_config_at_a_url_does_not_give_the_default_retention(host, tmp_path):
     write(host.server / "tls/present", "")
     install(tmp_path, "--config=https://127.0.0.1:1/config.yaml")

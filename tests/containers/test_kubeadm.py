@@ -77,7 +77,10 @@ class Release:
 
     def records(self):
         done = self.desk.run("kubectl get etcdsnapshotfiles --output=json")
-        return json.loads(done.stdout)["items"] if done.returncode == 0 else []
+        if "doesn't have a resource type" in done.stderr:
+            return []
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)["items"]
 
     def wait_for_records(self, copies):
         def recorded():
@@ -186,7 +189,8 @@ def test_the_daemonset_saves_records_drills_and_survives_the_loss_of_a_node(clus
     release.wait_for_records(copies)
     statuses = [release.pods()[node]["status"]["containerStatuses"][0] for node in NODES[:2]]
     assert [status["restartCount"] for status in statuses] == [0, 0]
-    assert cluster.secret_key not in release.logs()
+    log = cluster.kubectl("logs --selector=app.kubernetes.io/instance=coordinator --tail=-1")
+    assert "snapshot saved" in log and cluster.secret_key not in log
 
 
 # The nodes have neither crictl nor curl, which the steps use only to wait.

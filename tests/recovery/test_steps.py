@@ -157,6 +157,19 @@ def test_the_units_command_is_filled_in_unless_it_may_hold_a_secret(desk, tmp_pa
     assert "systemctl start k3s-blue" in text and "/etc/systemd/system/k3s-blue.service.env" in text
 
 
+def test_the_reset_reads_each_environment_file_of_the_unit_and_the_others_reload_theirs(
+    desk, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(host, "ROOT", tmp_path)
+    unit = units.install(tmp_path, "--node-name=%H")
+    write(Path(f"{unit}.d/own.conf"), "[Service]\nEnvironmentFile=/etc/k3s *.env")
+    write(tmp_path / "etc/k3s 1.env", "K3S_NODE_NAME=n1")
+    text = printed(desk, "--cluster-config", write(tmp_path / "etc/rancher/k3s/config.yaml", ""))
+    assert "for file in /etc/systemd/system/k3s.service.env '/etc/k3s 1.env'; do" in text
+    assert "%H" not in text  # A shell would not expand it.
+    assert "systemctl daemon-reload\n  systemctl start k3s" in numbered(text)[5]
+
+
 def test_a_place_that_the_reset_moves_away_is_refused(desk, tmp_path):
     (etcd := tmp_path / "server/db/etcd").mkdir(parents=True)
     said = invoke("restore", desk / "snapshots" / NAME, "--to", etcd / "new", "--data-dir", tmp_path, code=2)

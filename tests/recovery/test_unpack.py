@@ -180,6 +180,19 @@ async def test_a_sound_snapshot_that_cannot_be_taken_out_is_not_called_damaged(p
     assert not isinstance(caught.value, DamagedError)
 
 
+@pytest.mark.parametrize("keys", [(), (KEY,)])
+async def test_a_stored_copy_that_was_replaced_by_another_format_is_damaged(keys):
+    other = lzma.compress(GOOD)
+
+    async def read():
+        yield pyrage.encrypt(other, [KEY.to_public()]) if keys else other
+
+    source = source_of(read)
+    source.copy = SimpleNamespace(sha256="0" * 64)
+    with pytest.raises(DamagedError, match="SHA-256 in its sidecar"):
+        await unpacking.unpack(source, keys, None)
+
+
 async def test_a_zip_without_a_snapshot_is_refused():
     with pytest.raises(DamagedError, match="none of the files in the zip"):
         await plain(zipped_together({"cluster.rkestate": b"{}", "folder/": b""}))
@@ -204,7 +217,8 @@ async def test_a_bomb_is_stopped_early_and_unfolds_in_small_pieces(pack, head, w
 
     with pytest.raises(PermanentError, match=words):
         await unpacking.unpack(source_of(read), [], lambda data: sizes.append(len(data)))
-    assert most // 2 <= sum(sizes) <= most
+    # Pieces that still wait for the writer's thread are dropped at the error, so there is no lower bound.
+    assert sum(sizes) <= most and max(sizes, default=0) <= 1 << 20
 
 
 @pytest.mark.parametrize("form", ["plain", "encrypted-zip"])

@@ -108,6 +108,16 @@ async def test_a_cached_404_hides_no_sidecar(proxied, proxy, put):
         await proxied().stat(ZIP)
 
 
+async def test_a_cached_404_does_not_make_a_restore_pass_over_a_copy(proxied, proxy, put):
+    store = proxied()
+    await put(store, name=ZIP)
+    proxy.act_as_cdn()
+    await store.stat(ZIP)
+    proxy.answer(404, "NoSuchKey", lambda r: r.method == "GET" and r.path.endswith(f"prod/{ZIP}"))
+    with pytest.raises(TransientError, match="turn off caching"):
+        await read(store, ZIP)
+
+
 async def test_check_finds_the_cdn_and_does_not_blame_the_keys(proxy, minio, bucket):
     proxy.act_as_cdn()
     proxy.answer(400, "InvalidArgument", lambda request: "if-none-match" in request.headers)

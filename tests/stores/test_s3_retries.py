@@ -61,7 +61,7 @@ async def test_one_400_does_not_turn_conditional_writes_off(proxied, proxy, put)
     store = proxied()
     proxy.answer(400, "InvalidArgument", is_conditional, times=1)
     await put(store)
-    assert is_conditional(proxy.requests[-1])
+    assert all(is_conditional(request) for request in proxy.requests if request.method == "PUT")
     proxy.answer(400, "InvalidStorageClass", makes_copy_appear)
     with pytest.raises(PermanentError, match="etcd-s3-storage-class"):
         await put(store, name=f"b-{NAME}")

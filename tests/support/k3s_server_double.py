@@ -190,6 +190,8 @@ class Server:
         match program, *arguments:
             case ["systemctl", "cat", name] if name == unit:
                 print(f"ExecStart={shlex.join(self.exec_start)}")
+            case ["systemctl", "daemon-reload"]:
+                pass
             case ["systemctl", "start", name] if name == unit:
                 self.start()
             case ["systemctl", "stop", name] if name == unit:

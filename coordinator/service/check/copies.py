@@ -195,6 +195,8 @@ def _encrypted(configuration: Configuration, facts: CopyFacts) -> _Problems:
             encrypted,
             f"{remedy}, or replace encrypt-to with etcd-s3-sse",
         )
+    elif encrypted:
+        yield "encrypted copies", f"{kind} cannot restore an encrypted copy by itself", encrypted, remedy
 
 
 def _zipped(configuration: Configuration, facts: CopyFacts) -> _Problems:

@@ -19,6 +19,7 @@ from coordinator.stores.s3.client import Client
 from coordinator.stores.s3.errors import (
     BadKeysError,
     BadRequestError,
+    BlockedError,
     DeniedError,
     ExistsError,
     NeedsMd5Error,
@@ -100,16 +101,23 @@ class Bucket:
         Where the store refuses If-None-Match, a lookup just before the write stands in for it.
         """
         unsupported = not self._has_conditions
-        if self._has_conditions:
+        # One stray 400 must not cost the write its condition, so it takes two.
+        for _ in range(0 if unsupported else 2):
             try:
                 return await self.call(operation, IfNoneMatch="*", **parameters)
             except UnsupportedError:
                 unsupported = True
+                break
             except BadRequestError:
                 pass  # The header may not be the cause, so the next write has it again.
         key = parameters["Key"]
-        with contextlib.suppress(NotFoundError, DeniedError):  # A key may have put rights alone.
+        try:
             await self.lookup.describe(key)
+        except BlockedError:
+            raise
+        except (NotFoundError, DeniedError):
+            pass  # A key may have put rights alone.
+        else:
             raise ExistsError(f"{self.location(key)} exists already; save again")
         answer = await self.call(operation, **parameters)
         if unsupported:
@@ -154,6 +162,9 @@ class Bucket:
                         retries = self._retries()
                         resume = {"Range": f"bytes={offset}-", "IfMatch": answer.get("ETag", "")}
                         yield chunk
+            except NotFoundError:
+                await self.lookup.confirm_absent(key)
+                raise
             except TransientError as error:
                 await retries.pause(error)
 
