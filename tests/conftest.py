@@ -29,6 +29,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true", AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull
 )
 os.environ["COORDINATOR_CLUSTER_CONFIG"] = "off"
+os.environ.setdefault("GOGC", "400")  # The servers then spend memory, which is plentiful, and less CPU time.
 host.ROOT = Path(os.devnull)  # For settings that are loaded without the variables.
 # pytest then caches the test modules that it rewrites, which saves each worker most of its collection.
 sys.dont_write_bytecode = False
