@@ -23,6 +23,7 @@ def files_of(package):
 def test_from_a_wheel_and_from_git_it_saves_restores_and_gives_the_demo(etcd, minio, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Or each command would compile all anew.
     # A repository of its own, so that the test sees uncommitted work and needs no history.
     source = tmp_path / "source"
     shutil.copytree(

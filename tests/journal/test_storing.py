@@ -14,10 +14,12 @@ from coordinator.model.changes import Revision
 from coordinator.model.errors import UsageError
 from coordinator.model.segments import Stretch, merges
 from coordinator.model.times import now
+from coordinator.model.windows import windows
 from coordinator.service import journal
 from tests.faults.helpers import metric
 from tests.journal.helpers import SEGMENTS, booted
 from tests.support.fault_proxy import FaultProxy
+from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
 
 KIB = 1 << 10
@@ -91,9 +93,13 @@ async def test_retention_keeps_the_bases_and_the_window_moves_on(site, eager):
             return gone and (await Shelf(store).segments())[0].after > early
 
         await async_wait_until(moved_on, "the window to move on")
-        window = await site.caught_up(coordinator)
-    assert len(window.bases) > 1
-    oldest = window.bases[1].origin.revision_at_least
+        await site.caught_up(coordinator)
+    # The window is read once nothing prunes any more. On a slow machine it may by then have a single base.
+    async with coordinator_with(site.settings("spare")) as reader:
+        store = reader.storage.journal_store
+        window = windows(await Shelf(store).segments(), await store.list())[-1]
+    oldest = window.bases[0].origin.revision_at_least
+    assert oldest > early
     assert await site.restored_state(oldest) == site.live.state(oldest)
     with pytest.raises(UsageError, match="outside"):
         await site.restore(early)

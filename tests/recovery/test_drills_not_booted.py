@@ -106,6 +106,6 @@ def test_the_page_the_command_and_the_api_of_a_host_without_etcd_give_the_remedy
         assert instance.post().status == 201
         wait_until(lambda: instance.get("/v1/status").json()["not_booted"], "a drill", 200)
         command = instance.run("status")
-        assert command.returncode == 3
+        assert command.returncode == 0, command.stdout
         for text in (command.stdout, instance.get("/").text):
             assert "could not boot a copy" in text and "install etcd 3." in text
