@@ -41,8 +41,9 @@ servers: $(READY)
 	$(BIN)/python -m compileall -q coordinator
 	$(BIN)/python -c 'from coordinator.rig import binaries; binaries.fetch(tools=True)'
 
-etcd-builds: $(READY)
-	$(BIN)/python -m coordinator.rig.etcd_builds $(ETCD_VERSIONS)
+# It needs no package, so it can run while those are installed.
+etcd-builds:
+	$(PYTHON) -m coordinator.rig.etcd_builds $(ETCD_VERSIONS)
 
 test: WORKERS = 3
 test: servers
