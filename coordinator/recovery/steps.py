@@ -127,18 +127,7 @@ def _reset_steps(
     token_file: Path | None,
     drop_in: Path,
 ) -> list[str]:
-    unit = _quote(service.name)
     variable, token = f"{distribution.upper()}_TOKEN", server / "token"
-    environment_files = [
-        f"/etc/default/{unit}",
-        f"/etc/sysconfig/{unit}",
-        *(
-            f"{folder}/{unit}{'.service' if distribution == 'k3s' else ''}.env"
-            for folder in _UNIT_DIRECTORIES[distribution]
-        ),
-    ]
-    if service.environment_files:  # The unit was read, so the usual places need not be guessed.
-        environment_files = [_quote(file) for file in service.environment_files]
     # The reset ignores token-file, and the service that starts after it reads the file in the data directory.
     give_token = [f'export {variable}="$(cat {_quote(token)})"'] if token_file else []
     if token_file and token_file.absolute() != token:
@@ -162,7 +151,7 @@ def _reset_steps(
             ': "${SERVER[@]:?set it as step 2 says}"',
             f"mkdir -p {_quote(drop_in.parent)}",
             f"echo 'server: \"\"' > {_quote(drop_in)}",
-            f"for file in {' '.join(environment_files)}; do",
+            f"for file in {' '.join(_environment_files(distribution, service))}; do",
             '  if [ -e "$file" ]; then set -a; . "$file"; set +a; fi',
             "done",
             *give_token,
@@ -174,7 +163,22 @@ def _reset_steps(
             "4. Go on only if it logged that the cluster membership has been reset; its exit code does not "
             "tell. Start that server, and wait until 'kubectl get nodes' answers."
         ),
-        f"systemctl start {unit}",
+        f"systemctl start {_quote(service.name)}",
+    ]
+
+
+def _environment_files(distribution: Distribution, service: ServerService) -> list[str]:
+    """Those that the unit names, or else the usual places. They are quoted for the shell."""
+    if service.environment_files:
+        return [_quote(file) for file in service.environment_files]
+    unit = _quote(service.name)
+    return [
+        f"/etc/default/{unit}",
+        f"/etc/sysconfig/{unit}",
+        *(
+            f"{folder}/{unit}{'.service' if distribution == 'k3s' else ''}.env"
+            for folder in _UNIT_DIRECTORIES[distribution]
+        ),
     ]
 
 

@@ -53,10 +53,9 @@ class Drills:
         self._settings = coordinator.settings
         self._schedule = schedule
         self._errors: list[str] = []  # What kept the present drill from a verdict.
-        self._depth: Depth = self._settings.drill_depth
 
     async def run(self) -> None:
-        if self._depth == "boot":
+        if self._settings.drill_depth == "boot":
             self._coordinator.metrics.expect_boot_drills()
         await Scheduler(self._schedule, self._on_tick, last_run=self._last_run).run()
 
@@ -84,7 +83,7 @@ class Drills:
         def unread_in(kind: StoreKind) -> list[Copy]:
             return [copy for copy in unread.values() if copy.store == kind]
 
-        async def examine(copy: Copy, depth: Depth = self._depth) -> Finding | None:
+        async def examine(copy: Copy, depth: Depth = self._settings.drill_depth) -> Finding | None:
             del unread[copy.store, copy.name]
             return await self._examine(copy, depth)
 
@@ -145,7 +144,9 @@ class Drills:
                 async with open_line(self._coordinator.etcd, await self._suspect_members()) as line:
                     if live := await line.hash_at(window.span.last):
                         expected = Expected(expected.stretch, expected.revision, *live)
-            finding = await self._run(expected, location_of(store), window.bases[-1], self._depth)
+            finding = await self._run(
+                expected, location_of(store), window.bases[-1], self._settings.drill_depth
+            )
             assert finding
             drill = JournalDrill(**finding.as_drill().model_dump())
             self._coordinator.metrics.journal_drills.labels(drill.result).inc()
