@@ -57,10 +57,14 @@ def gauge(instance, name, **labels):
     return metric(instance.get("/metrics").text, name, **labels)
 
 
+def write_quarter_megabyte(channel):
+    rpc.KVStub(channel).Put(rpc.PutRequest(key=b"/filler", value=bytes(1 << 18)), timeout=60)
+
+
 def write_megabytes(etcd, count):
     with etcd.channel() as channel:
         for _ in range(count * 4):
-            rpc.KVStub(channel).Put(rpc.PutRequest(key=b"/filler", value=bytes(1 << 18)), timeout=60)
+            write_quarter_megabyte(channel)
 
 
 @pytest.fixture
@@ -484,7 +488,7 @@ def test_the_quota_warns_from_80_percent_and_nospace_is_named(make_etcd, tmp_pat
         with etcd.channel() as channel:
             maintenance = rpc.MaintenanceStub(channel)
             while maintenance.Status(rpc.StatusRequest(), timeout=60).dbSize < 0.8 * quota:
-                rpc.KVStub(channel).Put(rpc.PutRequest(key=b"/filler", value=bytes(1 << 18)), timeout=60)
+                write_quarter_megabyte(channel)
                 list(maintenance.Snapshot(rpc.SnapshotRequest(), timeout=60))  # It makes etcd commit.
 
         def warned():

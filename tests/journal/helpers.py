@@ -88,6 +88,10 @@ def state_of(path):
         return client.state()
 
 
+async def windows_in(store):
+    return windows(await Shelf(store).segments(), await store.list())
+
+
 class Site:
     def __init__(self, etcd, minio, directory):
         self.etcd, self.minio, self.directory = etcd, minio, directory
@@ -132,7 +136,7 @@ class Site:
 
         async def reached():
             await asyncio.sleep(0.03)
-            found = windows(await Shelf(store).segments(), await store.list())
+            found = await windows_in(store)
             return found and found[-1].end >= asked and found[-1].span.last == revision and found[-1]
 
         return await async_wait_until(reached, "the journal to catch up")

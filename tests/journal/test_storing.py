@@ -14,10 +14,9 @@ from coordinator.model.changes import Revision
 from coordinator.model.errors import UsageError
 from coordinator.model.segments import Stretch, merges
 from coordinator.model.times import now
-from coordinator.model.windows import windows
 from coordinator.service import journal
 from tests.faults.helpers import metric
-from tests.journal.helpers import SEGMENTS, booted
+from tests.journal.helpers import SEGMENTS, booted, windows_in
 from tests.support.fault_proxy import FaultProxy
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
@@ -96,8 +95,7 @@ async def test_retention_keeps_the_bases_and_the_window_moves_on(site, eager):
         await site.caught_up(coordinator)
     # The window is read once nothing prunes any more. On a slow machine it may by then have a single base.
     async with coordinator_with(site.settings("spare")) as reader:
-        store = reader.storage.journal_store
-        window = windows(await Shelf(store).segments(), await store.list())[-1]
+        window = (await windows_in(reader.storage.journal_store))[-1]
     oldest = window.bases[0].origin.revision_at_least
     assert oldest > early
     assert await site.restored_state(oldest) == site.live.state(oldest)
