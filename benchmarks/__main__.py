@@ -11,7 +11,7 @@ import click
 from benchmarks import journal, listing, released, restore, save, scale
 from benchmarks.measure import Options
 from benchmarks.report import Report, machine
-from coordinator.model.errors import CoordinatorError
+from coordinator.core.errors import CoordinatorError
 from coordinator.rig.process import forget_aws_settings
 
 # A benchmark is a module with `run(options, scratch_directory) -> Report`.

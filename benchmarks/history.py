@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 from benchmarks.measure import InvalidRunError, say
-from coordinator.model.names import snapshot_name
-from coordinator.model.records import record_of
-from coordinator.model.rounds import SaveRequest, scheduled_round_id
-from coordinator.model.sidecars import SHA256_KEY, decode_sidecar, encode_sidecar
+from coordinator.app.coordinator import Coordinator
+from coordinator.backup.models import SaveRequest, scheduled_round_id
+from coordinator.catalog.snapshot_file import record_of
+from coordinator.core.names import snapshot_name
+from coordinator.repository.sidecars import SHA256_KEY, decode_sidecar, encode_sidecar
 from coordinator.rig.cluster import Rig
-from coordinator.service.core import Coordinator
 
 IN_FLIGHT = 8
 HOUR = 3600

@@ -16,14 +16,14 @@ from benchmarks.history import fill_bucket, fill_catalog
 from benchmarks.measure import Case, InvalidRunError, Options, interleaved, say
 from benchmarks.plain_listing import PlainListing, Target
 from benchmarks.report import Figure, Report, times_table
+from coordinator.app.coordinator import Coordinator, open_coordinator
+from coordinator.catalog.config_map_entries import SIZE_LIMIT
 from coordinator.config.sources import load
-from coordinator.model.entries import SIZE_LIMIT
+from coordinator.core.logs import configure_logs
 from coordinator.rig import process
 from coordinator.rig.cluster import Rig
 from coordinator.rig.instance import Instance
 from coordinator.rig.kube import CONFIG_MAPS, RECORDS
-from coordinator.runtime.logs import configure_logs
-from coordinator.service.core import Coordinator, open_coordinator
 
 MOST_TIMES = 3
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from coordinator.model.errors import CoordinatorError
+from coordinator.core.errors import CoordinatorError
 
 MB = 10**6
 

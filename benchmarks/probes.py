@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from aetcd import rpc
 
 from benchmarks.measure import InvalidRunError, Timing
-from coordinator.etcd.channels import Credentials
+from coordinator.datastores.etcd.channels import Credentials
 from coordinator.rig import network
 from coordinator.rig.certificates import Identity
 

@@ -13,7 +13,7 @@ from botocore.config import Config
 
 from benchmarks.data import check_snapshot, check_upload, empty_bucket
 from benchmarks.measure import Case, InvalidRunError
-from coordinator.etcd.channels import Credentials
+from coordinator.datastores.etcd.channels import Credentials
 from coordinator.rig.cluster import Rig
 from coordinator.rig.network import Reply
 from tests.released.versions import PRESENT, Version, VersionedInstance

@@ -11,14 +11,14 @@ def run() -> None:
     at_once = signal.SIG_IGN if on_interrupt is signal.SIG_IGN else signal.SIG_DFL
     signal.signal(signal.SIGINT, at_once)
 
-    from coordinator.runtime.memory import tune_memory
-    from coordinator.runtime.streams import guard_streams
+    from coordinator.core.memory import tune_memory
+    from coordinator.core.streams import guard_streams
 
     stdout = guard_streams()
     tune_memory()
     from coordinator.cli import main
     from coordinator.cli.output import report_lost_output
-    from coordinator.runtime.logs import log_stray_errors
+    from coordinator.core.logs import log_stray_errors
 
     log_stray_errors()
     code: str | int | None = 0

@@ -1,13 +1,16 @@
 """Real servers for every test. Each starts when first asked for, once per pytest worker."""
 
 import os
+import random
 import shutil
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from aetcd import rpc
 
+from coordinator.backends.s3 import upload
 from coordinator.config import host
 from coordinator.rig import binaries
 from coordinator.rig.cluster import Rig
@@ -15,8 +18,10 @@ from coordinator.rig.etcd import EtcdCluster
 from coordinator.rig.process import is_foreign
 from coordinator.rig.s3 import Minio
 from tests.support import forking
+from tests.support.fault_proxy import FaultProxy
 from tests.support.moto_server import Moto
 from tests.support.s3_models import share_models
+from tests.support.stores import PART
 
 pytest_plugins = ["tests.support.selection"]
 
@@ -110,6 +115,29 @@ def rig(shared_rig, tmp_path):
     shared_rig.reset(tmp_path / "nodes")
     yield shared_rig
     _end_instances(shared_rig)
+
+
+@pytest.fixture
+def proxy(rig):
+    """A fault proxy in front of the rig's MinIO."""
+    with FaultProxy(rig.minio.url) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr(upload, "PART_SIZE", PART)
+
+
+@pytest.fixture(scope="session")
+def large_etcd(tmp_path_factory):
+    """One member, n1, whose snapshot takes two small parts even when zipped."""
+    with EtcdCluster(tmp_path_factory.mktemp("large-etcd"), size=1) as etcd:
+        with etcd.channel("n1") as channel:
+            for number in range(6):
+                value = random.Random(number).randbytes(1 << 20)
+                rpc.KVStub(channel).Put(rpc.PutRequest(key=b"%d" % number, value=value), timeout=30)
+        yield etcd
 
 
 @pytest.fixture

@@ -2,16 +2,16 @@
 
 import hashlib
 
+from coordinator.backends.spool import Spool
+from coordinator.backup.models import Progress
 from coordinator.backup.spool_writer import SpoolWriter
 from coordinator.backup.zipping import zipped
-from coordinator.etcd.cluster import Source
-from coordinator.etcd.stream import CheckedStream, read_snapshot
-from coordinator.model import names
-from coordinator.model.errors import CoordinatorError, PermanentError, describe
-from coordinator.model.rounds import Progress
-from coordinator.model.times import now
-from coordinator.stores.disks import DiskHungError
-from coordinator.stores.spool import Spool
+from coordinator.core import names
+from coordinator.core.disks import DiskHungError
+from coordinator.core.errors import CoordinatorError, PermanentError, describe
+from coordinator.core.times import now
+from coordinator.datastores.etcd.cluster import Source
+from coordinator.datastores.etcd.stream import CheckedStream, read_snapshot
 
 
 class SpoolError(PermanentError):

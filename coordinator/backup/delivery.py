@@ -4,12 +4,12 @@ from collections.abc import Awaitable, Callable
 
 import structlog
 
-from coordinator.backup.intents import Intent
-from coordinator.model.copies import Copy
-from coordinator.model.errors import NameTakenError
-from coordinator.model.sidecars import Stamp
-from coordinator.stores.base import Store
-from coordinator.stores.spool import Spool
+from coordinator.backends.spool import Spool
+from coordinator.core.errors import NameTakenError
+from coordinator.repository.copies import Copy
+from coordinator.repository.pending import Intent
+from coordinator.repository.repository import Store
+from coordinator.repository.sidecars import Stamp
 
 log = structlog.get_logger()
 

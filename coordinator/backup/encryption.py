@@ -6,15 +6,15 @@ from collections.abc import AsyncIterator, Sequence
 
 import pyrage
 
+from coordinator.backends.spool import Spool
 from coordinator.backup.spare_spools import SpareDirectory
 from coordinator.backup.spool_writer import SpoolWriter
 from coordinator.config.recipients import parse_recipient
-from coordinator.model import names
-from coordinator.model.errors import CoordinatorError, PermanentError, describe
-from coordinator.runtime.feed import Feed
-from coordinator.runtime.tasks import background
-from coordinator.stores.local import LocalStore
-from coordinator.stores.spool import Spool
+from coordinator.core import names
+from coordinator.core.errors import CoordinatorError, PermanentError, describe
+from coordinator.core.feed import Feed
+from coordinator.core.tasks import background
+from coordinator.repository.local_store import LocalStore
 
 _CHUNK = 1 << 20
 

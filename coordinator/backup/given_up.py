@@ -7,10 +7,10 @@ from pathlib import Path
 import structlog
 from pydantic import AwareDatetime, BaseModel
 
-from coordinator.model.errors import describe
-from coordinator.model.times import now
-from coordinator.runtime.files import write_file
-from coordinator.stores.disks import disk_at
+from coordinator.core.disks import disk_at
+from coordinator.core.errors import describe
+from coordinator.core.files import write_file
+from coordinator.core.times import now
 
 log = structlog.get_logger()
 

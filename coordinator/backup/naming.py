@@ -9,12 +9,12 @@ from pathlib import Path
 
 import structlog
 
-from coordinator.model.errors import describe
-from coordinator.model.names import with_time
-from coordinator.runtime.checkpoints import checkpoint
-from coordinator.runtime.files import locked
-from coordinator.stores.disks import DiskHungError, disk_at
-from coordinator.stores.naming import checked_time
+from coordinator.core.checkpoints import checkpoint
+from coordinator.core.disks import DiskHungError, disk_at
+from coordinator.core.errors import describe
+from coordinator.core.files import locked
+from coordinator.core.names import with_time
+from coordinator.repository.layout import checked_time
 
 log = structlog.get_logger()
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import structlog
 
+from coordinator.backup.models import CatalogState, CopyResult
 from coordinator.catalog.queue import Receipt
 from coordinator.catalog.writer import Catalog
-from coordinator.model.copies import Copy, Failure
-from coordinator.model.notes import label_of
-from coordinator.model.rounds import CatalogState, CopyResult
+from coordinator.repository.copies import Copy, Failure
+from coordinator.repository.note_types import label_of
 
 log = structlog.get_logger()
 

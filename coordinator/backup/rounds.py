@@ -6,24 +6,24 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from coordinator.backup.lanes import MAX_WAITING, Lane
+from coordinator.backup.member_queue import MAX_WAITING, Lane
+from coordinator.backup.members.roster import Roster, Rosters
+from coordinator.backup.models import CopyResult, Progress, Round, SaveRequest
 from coordinator.backup.outcomes import Outcomes
-from coordinator.backup.roster import Roster, Rosters
 from coordinator.backup.save import Save, Saver
 from coordinator.catalog.queue import Receipt
-from coordinator.etcd.members import Member, Membership
-from coordinator.model import names
-from coordinator.model.copies import Copy, Failure
-from coordinator.model.errors import (
+from coordinator.core import names
+from coordinator.core.errors import (
     BusyError,
     CoordinatorError,
     NothingToSaveError,
     TransientError,
     UsageError,
 )
-from coordinator.model.rounds import CopyResult, Progress, Round, SaveRequest
-from coordinator.model.sidecars import Origin, Stamp
-from coordinator.runtime.interrupts import AbandonedError
+from coordinator.core.interrupts import AbandonedError
+from coordinator.datastores.etcd.members import Member, Membership
+from coordinator.repository.copies import Copy, Failure
+from coordinator.repository.sidecars import Origin, Stamp
 
 # Has the instance on a member's node do its part of a round, and gives that part when it has ended.
 AskPeer = Callable[[Member, SaveRequest, Progress], Awaitable[Round]]

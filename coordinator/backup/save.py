@@ -10,29 +10,29 @@ from pathlib import Path
 
 import structlog
 
+from coordinator.backends.spool import Spool
 from coordinator.backup.capture import SpoolError, capture
 from coordinator.backup.delivery import deliver
 from coordinator.backup.encryption import Encryption
-from coordinator.backup.intents import Intent, Intents, Task
-from coordinator.backup.lanes import Lane
+from coordinator.backup.member_queue import Lane
+from coordinator.backup.models import Progress
 from coordinator.backup.naming import NameClaims
 from coordinator.backup.space import SpaceBudget
 from coordinator.backup.spare_spools import NoSpareSpoolError, SpareDirectory, SpareSpools
-from coordinator.etcd.cluster import EtcdCluster, Source, UnreachableError
-from coordinator.etcd.members import Member, Membership
-from coordinator.model import names
-from coordinator.model.copies import Copy, Failure
-from coordinator.model.errors import CoordinatorError, TransientError, describe
-from coordinator.model.names import StoreKind
-from coordinator.model.rounds import Progress
-from coordinator.model.sidecars import Stamp
-from coordinator.model.times import now
-from coordinator.runtime.interrupts import AbandonedError, Interrupter
-from coordinator.runtime.tasks import task_group
-from coordinator.stores.base import Store
-from coordinator.stores.disks import DiskHungError
-from coordinator.stores.local import LocalStore
-from coordinator.stores.spool import Spool
+from coordinator.core import names
+from coordinator.core.disks import DiskHungError
+from coordinator.core.errors import CoordinatorError, TransientError, describe
+from coordinator.core.interrupts import AbandonedError, Interrupter
+from coordinator.core.names import StoreKind
+from coordinator.core.tasks import task_group
+from coordinator.core.times import now
+from coordinator.datastores.etcd.cluster import EtcdCluster, Source, UnreachableError
+from coordinator.datastores.etcd.members import Member, Membership
+from coordinator.repository.copies import Copy, Failure
+from coordinator.repository.local_store import LocalStore
+from coordinator.repository.pending import Intent, Intents, Task
+from coordinator.repository.repository import Store
+from coordinator.repository.sidecars import Stamp
 
 log = structlog.get_logger()
 

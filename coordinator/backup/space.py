@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
-from coordinator.model.errors import PermanentError
-from coordinator.model.sidecars import Origin
-from coordinator.runtime.space import spare_bytes
-from coordinator.stores.spool import Spool
+from coordinator.backends.spool import Spool
+from coordinator.core.errors import PermanentError
+from coordinator.core.space import spare_bytes
+from coordinator.repository.sidecars import Origin
 
 ZIP_SHARE = 0.25  # A guess. If the zip turns out larger, the check after each write still holds.
 

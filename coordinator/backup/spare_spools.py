@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from coordinator.backends.spool import Spool
 from coordinator.backup.space import SpaceBudget
-from coordinator.model.errors import CoordinatorError, PermanentError, describe
-from coordinator.runtime.files import is_in_memory
-from coordinator.runtime.space import spare_memory
-from coordinator.runtime.threads import in_thread
-from coordinator.stores.disks import disk_at
-from coordinator.stores.spool import Spool
+from coordinator.core.disks import disk_at
+from coordinator.core.errors import CoordinatorError, PermanentError, describe
+from coordinator.core.files import is_in_memory
+from coordinator.core.space import spare_memory
+from coordinator.core.threads import in_thread
 
 _MEMORY_SHARE = 0.5
 

@@ -2,9 +2,9 @@
 
 from functools import partial
 
+from coordinator.backends.spool import Spool
 from coordinator.backup.space import append_if_room
-from coordinator.stores.disks import Call
-from coordinator.stores.spool import Spool
+from coordinator.core.disks import Call
 
 _PIECE = 1 << 20  # Each piece costs a switch of threads, and a zip comes in small ones.
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Literal
 
-from coordinator.backup.intents import Intent, directory_inode
-from coordinator.model.copies import Copy
-from coordinator.model.notes import MARKER_LIFETIME
-from coordinator.model.sidecars import Origin
-from coordinator.model.times import now
-from coordinator.stores.local import LocalStore
+from coordinator.core.times import now
+from coordinator.repository.copies import Copy
+from coordinator.repository.local_store import LocalStore
+from coordinator.repository.note_types import MARKER_LIFETIME
+from coordinator.repository.pending import Intent, directory_inode
+from coordinator.repository.sidecars import Origin
 
 MISSING_TIMEOUT: timedelta = MARKER_LIFETIME  # Any later, the upload could bring a deleted snapshot back.
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import structlog
 
 from coordinator.catalog.work import Work, key_of, lane_of, merged
+from coordinator.core.errors import CoordinatorError, TransientError, describe
 from coordinator.kube.api import InvalidError
-from coordinator.model.errors import CoordinatorError, TransientError, describe
 
 log = structlog.get_logger()
 

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import structlog
 
+from coordinator.catalog.config_map_entries import plan_patch
+from coordinator.catalog.record_comparison import agrees
+from coordinator.catalog.snapshot_file import Record, record_of
 from coordinator.catalog.work import Drop, Project, Sync, Work
 from coordinator.catalog.writer import Catalog
+from coordinator.core.names import StoreKind, is_subdomain
+from coordinator.core.times import now
 from coordinator.kube.facts import ClusterFacts
-from coordinator.model.agreement import agrees
-from coordinator.model.copies import Copy
-from coordinator.model.entries import plan_patch
-from coordinator.model.names import StoreKind, is_subdomain
-from coordinator.model.records import Record, record_of
-from coordinator.model.times import now
-from coordinator.stores.base import Store
-from coordinator.stores.noted import list_with_notes
+from coordinator.repository.copies import Copy
+from coordinator.repository.notes import list_with_notes
+from coordinator.repository.repository import Store
 
 log = structlog.get_logger()
 

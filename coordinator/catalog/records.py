@@ -5,16 +5,11 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from coordinator.catalog.jurisdiction import Jurisdiction
+from coordinator.catalog.kube_client import CatalogApi, Event
 from coordinator.catalog.queue import NotYetError
-from coordinator.catalog.work import Announce, Drop, Expire, Project, Sync, Work
-from coordinator.kube.api import ConflictError, InvalidError
-from coordinator.kube.catalog import CatalogApi, Event
-from coordinator.model.agreement import agrees, corrected
-from coordinator.model.copies import Copy, Failure
-from coordinator.model.errors import PermanentError
-from coordinator.model.names import configmap_key
-from coordinator.model.records import (
+from coordinator.catalog.record_comparison import agrees, corrected
+from coordinator.catalog.scope import Jurisdiction
+from coordinator.catalog.snapshot_file import (
     DRILL_DEPTH,
     DRILL_DETAIL,
     DRILL_RESULT,
@@ -23,7 +18,12 @@ from coordinator.model.records import (
     record_of,
     record_of_failure,
 )
-from coordinator.stores.noted import stat_with_drill
+from coordinator.catalog.work import Announce, Drop, Expire, Project, Sync, Work
+from coordinator.core.errors import PermanentError
+from coordinator.core.names import configmap_key
+from coordinator.kube.api import ConflictError, InvalidError
+from coordinator.repository.copies import Copy, Failure
+from coordinator.repository.notes import stat_with_drill
 
 _ATTEMPTS = 8
 

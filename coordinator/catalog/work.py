@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
-from coordinator.kube.catalog import Event
-from coordinator.model.copies import Copy, Failure
-from coordinator.model.names import StoreKind
-from coordinator.model.records import Record, name_of_record
+from coordinator.catalog.kube_client import Event
+from coordinator.catalog.snapshot_file import Record, name_of_record
+from coordinator.core.names import StoreKind
+from coordinator.repository.copies import Copy, Failure
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 from collections.abc import Collection, Iterable
 
-from coordinator.catalog.jurisdiction import Jurisdiction
-from coordinator.catalog.projection import Projector
+from coordinator.catalog.config_map import Projector
+from coordinator.catalog.kube_client import CatalogApi, Event
 from coordinator.catalog.queue import Receipt, WorkQueue
 from coordinator.catalog.records import RecordWriter
+from coordinator.catalog.scope import Jurisdiction
+from coordinator.catalog.snapshot_file import Record, name_of_record
 from coordinator.catalog.work import Announce, Drop, Expire, Fail, Project, Sync, Work, lane_of
-from coordinator.kube.catalog import CatalogApi, Event
-from coordinator.model.copies import Copy, Failure
-from coordinator.model.names import StoreKind, snapshot_of
-from coordinator.model.records import Record, name_of_record
+from coordinator.core.names import StoreKind, snapshot_of
+from coordinator.repository.copies import Copy, Failure
 
 PUBLISH_SECONDS = 15.0
 PATCH_INTERVAL = 1.0  # Each patch stores the whole ConfigMap in etcd again.

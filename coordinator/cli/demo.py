@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import click
 
-from coordinator.model.errors import UsageError
+from coordinator.core.errors import UsageError
 
 
 @click.command()

@@ -11,10 +11,10 @@ from coordinator.cli.points import (
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
-from coordinator.model.errors import UsageError
-from coordinator.model.moments import Moment
-from coordinator.model.objects import Selection
-from coordinator.model.times import now
+from coordinator.core.errors import UsageError
+from coordinator.core.moments import Moment
+from coordinator.core.times import now
+from coordinator.objects.selection import Selection
 
 
 @command
@@ -39,8 +39,8 @@ def diff(
     Each is a snapshot, a time like '10 minutes ago', rev:N or 'live'. --at-time or --at-revision may stand
     for A, and B defaults to live. No values are printed.
     """
-    from coordinator.recovery.objects.views import Difference, differences
-    from coordinator.service.inspecting import LIVE, Point
+    from coordinator.objects.inspector import LIVE, Point
+    from coordinator.objects.views import Difference, differences
 
     time, selection = now(), Selection.of(namespace, kinds, need_names=False)
     points = [

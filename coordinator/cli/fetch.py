@@ -10,7 +10,7 @@ from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
 
 if TYPE_CHECKING:
-    from coordinator.recovery.restore import Written
+    from coordinator.restore.restorer import Written
 
 
 @command

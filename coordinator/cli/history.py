@@ -5,10 +5,10 @@ from coordinator.cli.points import inspector, moment_options, namespace_option
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
-from coordinator.model.errors import UsageError
-from coordinator.model.moments import Moment, format_exactly
-from coordinator.model.objects import Selection
-from coordinator.model.times import now
+from coordinator.core.errors import UsageError
+from coordinator.core.moments import Moment, format_exactly
+from coordinator.core.times import now
+from coordinator.objects.selection import Selection
 
 
 @command
@@ -28,7 +28,7 @@ def history(
 
     With --at-time or --at-revision, only up to that point. No values are printed.
     """
-    from coordinator.recovery.objects.history import Change
+    from coordinator.objects.history import Change
 
     if not (items or namespace):
         raise UsageError("name an object, like secret/db-password, or a namespace with -n")

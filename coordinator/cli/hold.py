@@ -3,7 +3,7 @@ import click
 from coordinator.cli import reports
 from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
-from coordinator.model.reports import HoldRequest, check_hold_duration
+from coordinator.retention.models import HoldRequest, check_hold_duration
 
 
 @command

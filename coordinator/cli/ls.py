@@ -3,15 +3,22 @@ import asyncio
 import click
 import yaml
 
+from coordinator.catalog.snapshot_file import (
+    DRILL_DEPTH,
+    DRILL_RESULT,
+    DRILL_TIME,
+    SUSPECT,
+    WRONG_SIZE,
+    Record,
+)
 from coordinator.cli.output import complain, print_json, print_table
 from coordinator.cli.shell import EXIT_CODES, command, output_option
 from coordinator.config.sources import Configuration
-from coordinator.model.journal_status import JournalReport
-from coordinator.model.listing import HELD_UNTIL
-from coordinator.model.moments import format_exactly
-from coordinator.model.records import DRILL_DEPTH, DRILL_RESULT, DRILL_TIME, SUSPECT, WRONG_SIZE, Record
-from coordinator.model.sidecars import Origin
-from coordinator.model.times import format_time
+from coordinator.core.moments import format_exactly
+from coordinator.core.times import format_time
+from coordinator.journal.models import JournalReport
+from coordinator.repository.sidecars import Origin
+from coordinator.status.listing import HELD_UNTIL
 
 _COLUMNS = ("Name", "Location", "Size", "Created")
 _WIDE_COLUMNS = ("Node", "Revision", "Quorum", "Hold", "Drill")
@@ -21,7 +28,7 @@ _WIDE_COLUMNS = ("Node", "Revision", "Quorum", "Hold", "Drill")
 @output_option("table", "wide", "json", "yaml")
 def ls(configuration: Configuration, output: str) -> int:
     """List the copies in this node's directory and in S3, oldest first."""
-    from coordinator.service import dispatch
+    from coordinator.api import dispatch
 
     listing = asyncio.run(dispatch.listing(configuration))
     records = [Record(item) for item in listing.items]

@@ -11,9 +11,9 @@ from coordinator.cli.points import (
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
-from coordinator.model.moments import Moment
-from coordinator.model.objects import Selection
-from coordinator.model.times import now
+from coordinator.core.moments import Moment
+from coordinator.core.times import now
+from coordinator.objects.selection import Selection
 
 
 @command
@@ -37,8 +37,8 @@ def objects(
 
     SNAPSHOT is a name, a path, an s3:// URL, 'live' or 'latest', which is the default. No values are printed.
     """
-    from coordinator.recovery.objects.views import Inventory, inventory
-    from coordinator.service.inspecting import Point
+    from coordinator.objects.inspector import Point
+    from coordinator.objects.views import Inventory, inventory
 
     point = Point(snapshot, Moment.of(at_revision, at_time, now()), skip_hash_check)
     selection = Selection.of(namespace, kinds, need_names=False)

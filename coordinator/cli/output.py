@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from coordinator.model.errors import describe
+from coordinator.core.errors import describe
 
 _LONGEST_LINE = 4000
 

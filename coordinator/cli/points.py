@@ -9,7 +9,7 @@ import click
 from coordinator.config.settings import Settings
 
 if TYPE_CHECKING:
-    from coordinator.service.inspecting import Inspector
+    from coordinator.objects.inspector import Inspector
 
 namespace_option = click.option("--namespace", "-n", default="", metavar="NAME", help="Only this namespace.")
 kind_option = click.option(
@@ -34,9 +34,9 @@ def moment_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.asynccontextmanager
 async def inspector(settings: Settings) -> AsyncIterator["Inspector"]:
-    from coordinator.recovery.toolkit import Toolkit
-    from coordinator.service.inspecting import Inspector
-    from coordinator.service.storage import open_storage
+    from coordinator.objects.inspector import Inspector
+    from coordinator.repository.storage import open_storage
+    from coordinator.restore.config import Toolkit
 
     async with open_storage(settings, make_state=False) as storage:
         yield Inspector(settings, storage.stores, Toolkit.of(settings))

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from coordinator.backup.models import Round
 from coordinator.cli.output import printable
-from coordinator.model.rounds import Round
 
 if TYPE_CHECKING:
-    from coordinator.recovery.sources import Source
+    from coordinator.restore.sources import Source
 
 
 @contextlib.contextmanager

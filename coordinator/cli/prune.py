@@ -5,9 +5,9 @@ import click
 from coordinator.cli import reports
 from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
-from coordinator.model.errors import UsageError
-from coordinator.model.names import check_prefix
-from coordinator.model.reports import PruneRequest
+from coordinator.core.errors import UsageError
+from coordinator.core.names import check_prefix
+from coordinator.retention.models import PruneRequest
 
 
 @command

@@ -3,17 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
+from coordinator.api.operations import Keeping
 from coordinator.cli.output import complain, print_json, print_table
 from coordinator.cli.shell import EXIT_CODES
 from coordinator.config.sources import Configuration
-from coordinator.model.errors import NotFoundError
-from coordinator.model.names import check_snapshot_name
-from coordinator.model.reports import Report
-from coordinator.service.operations import Keeping
+from coordinator.core.errors import NotFoundError
+from coordinator.core.names import check_snapshot_name
+from coordinator.retention.models import Report
 
 
 def run(configuration: Configuration, ask: Callable[[Keeping], Awaitable[Report]]) -> Report:
-    from coordinator.service import dispatch
+    from coordinator.api import dispatch
 
     async def with_keeper() -> Report:
         async with dispatch.operations(configuration) as operations:

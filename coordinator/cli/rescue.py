@@ -32,11 +32,11 @@ def rescue(
 
     It needs an etcd of the data's own minor version, on PATH or named by etcd-binary.
     """
-    from coordinator.recovery import rescue as rescuing
-    from coordinator.recovery.finishing import revision_by_clock
-    from coordinator.recovery.installation import kubeadm_member
-    from coordinator.recovery.steps import steps_after_rescue
-    from coordinator.recovery.toolkit import Toolkit
+    from coordinator.host.installation import kubeadm_member
+    from coordinator.recover.steps import steps_after_rescue
+    from coordinator.restore import rescue as rescuing
+    from coordinator.restore.config import Toolkit
+    from coordinator.restore.finishing import revision_by_clock
 
     settings = configuration.settings
     # Beside the result by default, as that disk was chosen to hold a database.

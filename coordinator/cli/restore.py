@@ -9,10 +9,10 @@ from coordinator.cli.points import moment_options, skip_hash_check_option
 from coordinator.cli.running import absolute_path, restorer, run_until_signal
 from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
-from coordinator.model.errors import UsageError
-from coordinator.model.moments import Moment
-from coordinator.model.names import snapshot_name, token_hash
-from coordinator.model.times import now
+from coordinator.core.errors import UsageError
+from coordinator.core.moments import Moment
+from coordinator.core.names import snapshot_name, token_hash
+from coordinator.core.times import now
 
 
 @command
@@ -70,15 +70,15 @@ def restore(
     SNAPSHOT is a name, a path, an s3:// URL or 'latest', which is the default. With --at-time or
     --at-revision, the journal is applied to it, and 'latest' picks the one that fits.
     """
-    from coordinator.recovery import steps
-    from coordinator.recovery.datadir import Layout
-    from coordinator.recovery.installation import (
+    from coordinator.host.installation import (
         kubeadm_member,
         rancher_manages_host,
         server_config,
         server_service,
     )
-    from coordinator.recovery.restore import Choices, Written
+    from coordinator.recover import steps
+    from coordinator.restore.data_directory import Layout
+    from coordinator.restore.restorer import Choices, Written
 
     if (file is None) == (directory is None):
         raise UsageError("give one of --to FILE (for k3s and RKE2) and --to-data-dir DIR (for etcd itself)")

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from coordinator.config.settings import Settings
-from coordinator.model.errors import CoordinatorError
-from coordinator.runtime.files import absolute
-from coordinator.runtime.tasks import on_stop_signal
+from coordinator.core.errors import CoordinatorError
+from coordinator.core.files import absolute
+from coordinator.core.tasks import on_stop_signal
 
 if TYPE_CHECKING:
-    from coordinator.recovery.restore import Restorer
+    from coordinator.restore.restorer import Restorer
 
 T = TypeVar("T")
 
@@ -36,9 +36,9 @@ def run_until_signal(work: Callable[[], Awaitable[T]]) -> T:
 @contextlib.asynccontextmanager
 async def restorer(settings: Settings) -> AsyncIterator["Restorer"]:
     from coordinator.cli.progress import download_bar
-    from coordinator.recovery.restore import Restorer
-    from coordinator.recovery.toolkit import Toolkit
-    from coordinator.service.storage import open_storage
+    from coordinator.repository.storage import open_storage
+    from coordinator.restore.config import Toolkit
+    from coordinator.restore.restorer import Restorer
 
     async with open_storage(settings, make_state=False) as storage:
         with download_bar() as on_progress:

@@ -2,13 +2,13 @@ import asyncio
 
 import click
 
+from coordinator.backup.models import MAX_NODES, ON_DEMAND_PREFIX, Round, SaveRequest
 from coordinator.cli.output import complain, print_json, print_table, printable
 from coordinator.cli.shell import EXIT_CODES, command, output_option
 from coordinator.config.sources import Configuration
-from coordinator.model.errors import UsageError
-from coordinator.model.names import check_prefix
-from coordinator.model.rounds import MAX_NODES, ON_DEMAND_PREFIX, Round, SaveRequest
-from coordinator.model.times import format_time
+from coordinator.core.errors import UsageError
+from coordinator.core.names import check_prefix
+from coordinator.core.times import format_time
 
 
 @command
@@ -47,9 +47,9 @@ def save(configuration: Configuration, name: str, nodes: tuple[str, ...], output
 
 
 async def _run(configuration: Configuration, request: SaveRequest) -> Round:
+    from coordinator.api import dispatch
+    from coordinator.api.client import ApiClient
     from coordinator.cli.progress import progress_bars
-    from coordinator.service import dispatch
-    from coordinator.service.client import ApiClient
 
     async with dispatch.operations(configuration) as operations:
         with progress_bars() as show:

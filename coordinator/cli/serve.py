@@ -7,6 +7,6 @@ from coordinator.config.sources import Configuration
 @command
 def serve(configuration: Configuration) -> None:
     """Save on a schedule and on request, until stopped."""
-    from coordinator.web import server
+    from coordinator.api import server
 
     asyncio.run(server.serve(configuration.settings))

@@ -12,6 +12,7 @@ from typing import Any
 import click
 import structlog
 
+from coordinator.backup.models import Outcome
 from coordinator.cli.output import complain, print_error, printable
 from coordinator.config.certificates import check_certificate_files
 from coordinator.config.problems import Part, log_problems
@@ -26,11 +27,10 @@ from coordinator.config.sources import (
     variable_name,
 )
 from coordinator.config.values import FALSE_WORDS, TRUE_WORDS
-from coordinator.model.durations import format_duration
-from coordinator.model.errors import CoordinatorError, UsageError
-from coordinator.model.rounds import Outcome
-from coordinator.runtime.logs import configure_logs, is_debugging, summarize
-from coordinator.runtime.streams import never_wait_for_stderr
+from coordinator.core.durations import format_duration
+from coordinator.core.errors import CoordinatorError, UsageError
+from coordinator.core.logs import configure_logs, is_debugging, summarize
+from coordinator.core.streams import never_wait_for_stderr
 
 EXIT_CODES: Mapping[Outcome, int] = {"ok": 0, "failed": 1, "partial": 3}
 EXIT_USAGE = 2
@@ -177,7 +177,7 @@ def _with_cluster(configuration: Configuration, name: str) -> Configuration:
     if is_client:
         return configuration
     if name != "rescue" and (configuration.cluster or settings.uses_s3_secret):
-        from coordinator.service.cluster_settings import complete
+        from coordinator.app.cluster_settings import complete
 
         configuration = asyncio.run(complete(configuration, make_state=saves))
     if (saves or name == "check") and configuration.cluster and configuration.cluster.no_etcd:

@@ -6,8 +6,8 @@ from coordinator.cli.output import print_json, print_table, printable
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import EXIT_CODES, command, output_option
 from coordinator.config.sources import Configuration
-from coordinator.model.status import Status
-from coordinator.model.times import format_time
+from coordinator.core.times import format_time
+from coordinator.status.models import Status
 
 _EXIT_CODES = {"protected": EXIT_CODES["ok"], "at-risk": EXIT_CODES["partial"]}
 
@@ -20,7 +20,7 @@ def status(configuration: Configuration, output: str) -> int:
     It asks the running service, or else reads the stores itself. The exit code is 0 if the cluster is
     protected, 3 if it is at risk, and 1 if it is unprotected or that is not known.
     """
-    from coordinator.service import dispatch
+    from coordinator.api import dispatch
 
     found = run_until_signal(lambda: dispatch.status(configuration))
     if output == "json":

@@ -8,13 +8,13 @@ from coordinator.cli.points import inspector, moment_options, namespace_option, 
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import EXIT_CODES, command, output_option
 from coordinator.config.sources import Configuration
-from coordinator.model.errors import CoordinatorError, UsageError
-from coordinator.model.moments import Moment
-from coordinator.model.objects import Selection, is_kind
-from coordinator.model.times import now
+from coordinator.core.errors import CoordinatorError, UsageError
+from coordinator.core.moments import Moment
+from coordinator.core.times import now
+from coordinator.objects.selection import Selection, is_kind
 
 if TYPE_CHECKING:
-    from coordinator.recovery.objects.undelete import Undeletion
+    from coordinator.objects.undelete import Undeletion
 
 
 @command
@@ -44,8 +44,8 @@ def undelete(
     """
     from coordinator.kube.api import open_api
     from coordinator.kube.objects import ObjectsApi
-    from coordinator.recovery.objects.undelete import Undeleter
-    from coordinator.service.inspecting import Point
+    from coordinator.objects.inspector import Point
+    from coordinator.objects.undelete import Undeleter
 
     settings, selection = configuration.settings, Selection.of(namespace, items, need_names=True)
     if whole := [name for kind, name in selection.items if is_kind(kind, "namespaces")]:

@@ -6,11 +6,11 @@ from coordinator.cli.output import complain, print_json, printable
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import EXIT_CODES, command, output_option
 from coordinator.config.sources import Configuration
-from coordinator.model.drills import DEPTHS, Depth
-from coordinator.model.names import StoreKind
+from coordinator.core.names import StoreKind
+from coordinator.repository.drill_results import DEPTHS, Depth
 
 if TYPE_CHECKING:
-    from coordinator.recovery.verify import Finding
+    from coordinator.drills.verify import Finding
 
 
 @command
@@ -30,7 +30,7 @@ def verify(
     read has found the same damage.
     """
     from coordinator.cli.progress import download_bar
-    from coordinator.service.verifying import verify_snapshot
+    from coordinator.drills.on_demand import verify_snapshot
 
     with download_bar() as on_progress:
         findings = run_until_signal(

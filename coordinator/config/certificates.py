@@ -4,7 +4,7 @@ from pathlib import Path
 
 from coordinator.config.files import require_small_file
 from coordinator.config.settings import Settings
-from coordinator.model.errors import UsageError, describe
+from coordinator.core.errors import UsageError, describe
 
 
 def check_certificate_files(settings: Settings) -> None:

@@ -25,9 +25,9 @@ from coordinator.config.server_config import (
 from coordinator.config.settings import Settings, in_cluster
 from coordinator.config.unit import variable_of
 from coordinator.config.values import as_switch
-from coordinator.model import names
-from coordinator.model.durations import parse_duration
-from coordinator.model.errors import UsageError
+from coordinator.core import names
+from coordinator.core.durations import parse_duration
+from coordinator.core.errors import UsageError
 
 PREFIX_BESIDE_K3S = "coordinator"
 _SECRET = "etcd-s3-config-secret"

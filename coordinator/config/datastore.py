@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from coordinator.config.given import Given
 from coordinator.config.host import DataDirectory
-from coordinator.model.names import Distribution
+from coordinator.core.names import Distribution
 
 TLS_FILES = {
     "datastore-cafile": "etcd-cacert",

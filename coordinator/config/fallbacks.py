@@ -23,7 +23,7 @@ from coordinator.config.given import S3_KEYS, Given, Unreadable
 from coordinator.config.problems import Part, SettingProblem
 from coordinator.config.timezone import system_zone
 from coordinator.config.values import as_switch
-from coordinator.model.errors import UsageError, describe
+from coordinator.core.errors import UsageError, describe
 
 _SCHEDULE = "etcd-snapshot-schedule-cron"
 

@@ -30,9 +30,9 @@ from coordinator.config.values import (
     check_url,
     split_address,
 )
-from coordinator.model import names
-from coordinator.model.cron import Schedule, parse_schedule
-from coordinator.model.errors import UsageError
+from coordinator.core import names
+from coordinator.core.cron import Schedule, parse_schedule
+from coordinator.core.errors import UsageError
 
 NO_SECRET = SecretStr("")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from coordinator.model.errors import UsageError
+from coordinator.core.errors import UsageError
 
 S3_KEYS = ("etcd-s3-access-key", "etcd-s3-secret-key", "etcd-s3-session-token")
 

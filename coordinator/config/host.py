@@ -11,9 +11,9 @@ from coordinator.config.given import Given
 from coordinator.config.server_config import config_files, read_config
 from coordinator.config.unit import ServerUnit, read_unit
 from coordinator.config.yamlfile import read_pairs
-from coordinator.model.errors import UsageError
-from coordinator.model.names import Distribution
-from coordinator.runtime.files import absolute
+from coordinator.core.errors import UsageError
+from coordinator.core.files import absolute
+from coordinator.core.names import Distribution
 
 ROOT = Path("/")
 _DISTRIBUTIONS: tuple[Distribution, ...] = ("k3s", "rke2")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from coordinator.config.given import Given
 from coordinator.config.unit_files import Service, UnitFiles
-from coordinator.model.errors import describe
+from coordinator.core.errors import describe
 
 _PART = r"""'[^']*+'|"(?:[^"\\]|\\.)*+"|(?:\\.|[^\s'"\\;])++"""
 _ASSIGNMENT = re.compile(rf"^[ \t]*+(?:export[ \t]++)?(\w++)=((?:{_PART})*+)", re.DOTALL | re.MULTILINE)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from coordinator.model.errors import UsageError
+from coordinator.core.errors import UsageError
 
 
 def split_recipients(items: Iterable[str]) -> tuple[str, ...]:

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from coordinator.model.copies import S3Place
-from coordinator.model.errors import UsageError
+from coordinator.core.errors import UsageError
+from coordinator.repository.copies import S3Place
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from coordinator.config.given import Given
 from coordinator.config.server_config import S3_OPTIONS
 from coordinator.config.values import as_switch
-from coordinator.model.durations import parse_duration
-from coordinator.model.errors import UsageError
+from coordinator.core.durations import parse_duration
+from coordinator.core.errors import UsageError
 
 CA, CA_NAME = "etcd-s3-endpoint-ca", "etcd-s3-endpoint-ca-name"
 

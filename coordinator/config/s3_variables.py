@@ -13,7 +13,7 @@ from coordinator.config.s3 import split_endpoint
 from coordinator.config.server_config import texts_of
 from coordinator.config.unit import ServerUnit
 from coordinator.config.values import as_switch
-from coordinator.model.errors import UsageError
+from coordinator.core.errors import UsageError
 
 _KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 # With one of these, this process was given an AWS identity of its own.

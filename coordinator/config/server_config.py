@@ -8,7 +8,7 @@ from coordinator.config.files import MAX_FILE_BYTES
 from coordinator.config.given import S3_KEYS, Given
 from coordinator.config.values import FALSE_WORDS, TRUE_WORDS
 from coordinator.config.yamlfile import read_server_pairs
-from coordinator.model.errors import UsageError, describe
+from coordinator.core.errors import UsageError, describe
 
 REDACTED = "********"
 S3_OPTIONS = tuple(

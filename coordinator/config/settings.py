@@ -13,11 +13,11 @@ from coordinator.config.files import read_small_file
 from coordinator.config.problems import SettingProblem
 from coordinator.config.s3 import S3Options, split_endpoint
 from coordinator.config.values import split_address
-from coordinator.model import names
-from coordinator.model.copies import S3Place
-from coordinator.model.cron import Schedule
-from coordinator.model.errors import UsageError
-from coordinator.model.retention import Policy
+from coordinator.core import names
+from coordinator.core.cron import Schedule
+from coordinator.core.errors import UsageError
+from coordinator.repository.copies import S3Place
+from coordinator.retention.policy import Policy
 
 if TYPE_CHECKING:
     from coordinator.config.sources import Sources

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import SecretStr
 
 from coordinator.config.sources import SETTING_NAMES, Configuration
-from coordinator.model.durations import format_duration
+from coordinator.core.durations import format_duration
 
 HIDDEN = "(hidden)"
 

@@ -17,7 +17,7 @@ from coordinator.config.problems import SettingProblem
 from coordinator.config.s3_secret import secret_layer
 from coordinator.config.settings import Settings
 from coordinator.config.yamlfile import read_settings_file
-from coordinator.model.errors import UsageError
+from coordinator.core.errors import UsageError
 
 VARIABLE_PREFIX = "COORDINATOR_"
 CONFIG_VARIABLE = VARIABLE_PREFIX + "CONFIG"

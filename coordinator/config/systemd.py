@@ -12,7 +12,7 @@ from pathlib import Path
 
 from coordinator.config.given import Given
 from coordinator.config.unit_files import UNKNOWN, Service, UnitFiles
-from coordinator.model.errors import describe
+from coordinator.core.errors import describe
 
 # An earlier directory hides a file of the same name in a later one.
 _DIRECTORIES = tuple(f"/{top}/systemd/system" for top in ("etc", "run", "usr/local/lib", "usr/lib", "lib"))

@@ -10,7 +10,7 @@ from pathlib import Path
 from zoneinfo import ZoneInfo
 
 from coordinator.config.files import read_small_file
-from coordinator.model.errors import UsageError, describe
+from coordinator.core.errors import UsageError, describe
 
 _REMEDY = "set TZ to a name such as Europe/Berlin or UTC"
 

@@ -10,7 +10,7 @@ from coordinator.config import openrc, systemd
 from coordinator.config.given import Given, Unreadable
 from coordinator.config.server_config import read_flags, with_flags
 from coordinator.config.unit_files import UNKNOWN, Service, UnitFiles
-from coordinator.model.names import Distribution
+from coordinator.core.names import Distribution
 
 # The settings that also have a K3S_ or RKE2_ variable.
 _FROM_VARIABLES = (

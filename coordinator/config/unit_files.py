@@ -8,7 +8,7 @@ from pathlib import Path
 
 from coordinator.config.files import read_small_file, require_small_file
 from coordinator.config.given import Given
-from coordinator.model.errors import describe
+from coordinator.core.errors import describe
 
 MAX_UNIT_BYTES = 1 << 20
 # Stands for a value that is known only when the server starts, or may be in a file that could not be read.

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, SecretStr
 
-from coordinator.model.durations import parse_duration
-from coordinator.model.errors import UsageError
-from coordinator.runtime.files import absolute
+from coordinator.core.durations import parse_duration
+from coordinator.core.errors import UsageError
+from coordinator.core.files import absolute
 
 TRUE_WORDS = ("true", "yes", "on", "1", "t", "y")
 FALSE_WORDS = ("false", "no", "off", "0", "f", "n")

@@ -9,7 +9,7 @@ import yaml
 
 from coordinator.config.bounded_yaml import SERVER_LOADER, TextLoader, TooComplexError
 from coordinator.config.files import MAX_FILE_BYTES, read_small_file
-from coordinator.model.errors import UsageError, describe
+from coordinator.core.errors import UsageError, describe
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 

@@ -13,9 +13,9 @@ from typing import Any
 import pyrage
 from isal import isal_zlib
 
-from coordinator.model.changes import Event, Revision
-from coordinator.model.errors import DamagedError, PermanentError, UsageError
-from coordinator.model.segments import Segment, Stretch
+from coordinator.core.errors import DamagedError, PermanentError, UsageError
+from coordinator.datastores.revisions import Event, Revision
+from coordinator.journal.segments import Segment, Stretch
 
 FORMAT_VERSION = 1
 UNKNOWN = bytes(16)  # In place of the digest of a revision that was compacted before we could see it.

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
-from coordinator.journal.shelf import Shelf
-from coordinator.model.copies import Copy
-from coordinator.model.journal_status import JOURNAL_DRILL_LABEL, JournalDrill, JournalReport
-from coordinator.model.moments import Moment, from_milliseconds
-from coordinator.model.windows import needed_bases, window_for, windows, windows_to_keep
-from coordinator.stores.base import Store
+from coordinator.core.moments import Moment, from_milliseconds
+from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill, JournalReport
+from coordinator.journal.segment_store import Shelf
+from coordinator.journal.windows import needed_bases, window_for, windows, windows_to_keep
+from coordinator.repository.copies import Copy
+from coordinator.repository.repository import Store
 
 _NEW_BASE_LIFETIME = timedelta(minutes=5)
 

@@ -10,15 +10,15 @@ from dataclasses import replace
 
 import structlog
 
-from coordinator.etcd.cluster import EtcdCluster
-from coordinator.etcd.watch import CompactedError, Line, open_line
+from coordinator.core.errors import CoordinatorError, DamagedError, NotFoundError, TransientError
+from coordinator.core.tasks import background
+from coordinator.datastores.etcd.cluster import EtcdCluster
+from coordinator.datastores.etcd.watch import CompactedError, Line, open_line
+from coordinator.datastores.revisions import Revision
 from coordinator.journal.frames import UNKNOWN, digest_of
-from coordinator.journal.outbox import Outbox, Tip
-from coordinator.journal.shelf import Shelf
-from coordinator.model.changes import Revision
-from coordinator.model.errors import CoordinatorError, DamagedError, NotFoundError, TransientError
-from coordinator.model.segments import Stretch, short_uid
-from coordinator.runtime.tasks import background
+from coordinator.journal.segment_store import Shelf
+from coordinator.journal.segments import Stretch, short_uid
+from coordinator.journal.write_buffer import Outbox, Tip
 
 log = structlog.get_logger()
 

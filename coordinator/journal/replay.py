@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from coordinator.core.errors import PermanentError
+from coordinator.core.handover import consume_in_thread
+from coordinator.datastores.revisions import Revision
 from coordinator.journal.frames import UNKNOWN, Frame, digest_of
-from coordinator.journal.shelf import Shelf
-from coordinator.model.changes import Revision
-from coordinator.model.errors import PermanentError
-from coordinator.model.segments import Segment
-from coordinator.runtime.handover import consume_in_thread
+from coordinator.journal.segment_store import Shelf
+from coordinator.journal.segments import Segment
 
 T = TypeVar("T")
 

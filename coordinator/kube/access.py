@@ -1,9 +1,9 @@
 """What these credentials may do. Any authenticated user may ask that."""
 
-from coordinator.kube import crd
+from coordinator.catalog import crd
+from coordinator.catalog.snapshot_file import API_VERSION
 from coordinator.kube.api import KubeApi
-from coordinator.model.permissions import Permission
-from coordinator.model.records import API_VERSION
+from coordinator.kube.permissions import Permission
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 

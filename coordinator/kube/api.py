@@ -10,12 +10,12 @@ from pathlib import Path
 
 import aiohttp
 
+from coordinator.catalog.snapshot_file import Document
+from coordinator.core.errors import NotFoundError, PermanentError, UsageError
+from coordinator.core.http_failures import retry_after
 from coordinator.kube.connection import Connection, Reply
 from coordinator.kube.credentials import load_credentials
 from coordinator.kube.errors import ConflictError, InvalidError, UnreachableError, refusal, unreachable
-from coordinator.model.errors import NotFoundError, PermanentError, UsageError
-from coordinator.model.records import Document
-from coordinator.runtime.http_failures import retry_after
 
 __all__ = ["MERGE_PATCH", "ConflictError", "InvalidError", "KubeApi", "UnreachableError", "open_api"]
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from coordinator.core.loopback import either_loopback
 from coordinator.kube.credentials import KubeCredentials
-from coordinator.runtime.loopback import either_loopback
 
 LOOPBACK_PORTS = (6443, 6444)  # The second is k3s's own load balancer.
 SERVICE_NAME = "kubernetes.default.svc"  # Every API server's certificate holds it; kubeadm's lacks 127.0.0.1.

@@ -2,10 +2,10 @@
 
 import re
 
+from coordinator.catalog.snapshot_file import Document
+from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, TransientError, describe
+from coordinator.core.http_failures import Route, explain_connection, explain_page
 from coordinator.kube.connection import Reply
-from coordinator.model.errors import CoordinatorError, NotFoundError, PermanentError, TransientError, describe
-from coordinator.model.records import Document
-from coordinator.runtime.http_failures import Route, explain_connection, explain_page
 
 
 class ConflictError(TransientError):

@@ -13,7 +13,7 @@ import sys
 from datetime import datetime
 from typing import Any
 
-from coordinator.model.errors import PermanentError, describe
+from coordinator.core.errors import PermanentError, describe
 
 TIMEOUT_SECONDS = 60.0  # A plugin may wait for a person to log in.
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from coordinator.config.cluster import NodeArgs
 from coordinator.config.s3_secret import CA_NAME, secret_values
 from coordinator.config.server_config import read_flags
+from coordinator.core import names
+from coordinator.core.errors import PermanentError
 from coordinator.kube.api import KubeApi
-from coordinator.model import names
-from coordinator.model.errors import PermanentError
 
 _NAMESPACE = "/api/v1/namespaces/kube-system"
 

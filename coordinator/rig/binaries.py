@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from coordinator.model.errors import CoordinatorError, UsageError, describe
+from coordinator.core.errors import CoordinatorError, UsageError, describe
 
 BIN_VARIABLE = "COORDINATOR_RIG_BIN"
 # NAME behind this prefix is set for the download alone. Tests hide their proxy variables there.

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 import yaml
 
-from coordinator.model.errors import CoordinatorError
+from coordinator.core.errors import CoordinatorError
 from coordinator.rig.certificates import Authority, Identity
 from coordinator.rig.instance import ApiClient, write_config
 from coordinator.rig.kube import ApiServer

@@ -14,7 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from coordinator.model.errors import CoordinatorError, UsageError
+from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.rig import binaries
 
 VERSIONS = ("3.5", "3.6", "3.7")

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self, TypeVar
 
-from coordinator.model.errors import CoordinatorError
+from coordinator.core.errors import CoordinatorError
 
 T = TypeVar("T")
 Command = Sequence[str | Path]

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from aetcd import rpc
 
+from coordinator.backends.spool import Spool
 from coordinator.backup import capture
+from coordinator.backup.members.roster import members_by_node
 from coordinator.backup.naming import NameClaims
-from coordinator.backup.roster import members_by_node
-from coordinator.etcd import cluster, stream
-from coordinator.etcd.members import Member, Membership
+from coordinator.datastores.etcd import cluster, stream
+from coordinator.datastores.etcd.members import Member, Membership
 from coordinator.rig.instance import Instance
-from coordinator.stores.spool import Spool
 from tests.support.catalog import assert_agreement, complaints, failure_records, stored
 from tests.support.fault_proxy import FaultProxy
 from tests.support.inprocess import coordinator_with, save

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from coordinator.model.copies import Failure
-from coordinator.model.errors import TransientError
-from coordinator.model.reports import PruneRequest
-from coordinator.model.times import now
+from coordinator.core.errors import TransientError
+from coordinator.core.times import now
+from coordinator.repository.copies import Failure
+from coordinator.retention.models import PruneRequest
 from tests.support.catalog import assert_agreement, entries, failure_records, stored
 from tests.support.fault_proxy import FaultProxy
 from tests.support.inprocess import save

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from coordinator.kube import catalog as kube_catalog
-from coordinator.kube import crd
+from coordinator.catalog import crd
+from coordinator.catalog import kube_client as kube_catalog
+from coordinator.core import names
 from coordinator.kube.api import KubeApi
-from coordinator.model import names
 from coordinator.rig.kube import CONFIG_MAPS
 from tests.support.catalog import (
     assert_agreement,

@@ -5,8 +5,8 @@ import pytest
 from coordinator.catalog import queue as queue_module
 from coordinator.catalog.queue import WorkQueue
 from coordinator.catalog.work import Sync, merged
-from coordinator.model.errors import TransientError
-from coordinator.runtime.tasks import background
+from coordinator.core.errors import TransientError
+from coordinator.core.tasks import background
 from tests.support.waiting import async_wait_until
 
 

@@ -3,9 +3,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from coordinator.catalog.config_map_entries import DROPPED_COUNT, SIZE_LIMIT
+from coordinator.core.errors import CoordinatorError, PermanentError
 from coordinator.kube.api import KubeApi
-from coordinator.model.entries import DROPPED_COUNT, SIZE_LIMIT
-from coordinator.model.errors import CoordinatorError, PermanentError
 from coordinator.rig.kube import CONFIG_MAPS, RECORDS
 from tests.support.catalog import assert_agreement, entries, failure_records, ready_records
 from tests.support.fault_proxy import FaultProxy

@@ -8,7 +8,7 @@ from coordinator.config.cluster import NodeArgs
 from coordinator.config.s3 import settings_in_url
 from coordinator.config.server_config import read_flags
 from coordinator.config.sources import Sources, load
-from coordinator.model.errors import UsageError
+from coordinator.core.errors import UsageError
 from tests.support.hosts import Host, write
 from tests.support.restoring import invoke
 

@@ -8,7 +8,7 @@ from coordinator.config.cluster import NodeArgs
 from coordinator.config.server_config import ALIASES, KEYS, REDACTED
 from coordinator.config.shown import shown_settings
 from coordinator.config.sources import Sources, load
-from coordinator.model.errors import UsageError
+from coordinator.core.errors import UsageError
 from tests.support.hosts import write
 from tests.support.restoring import invoke
 

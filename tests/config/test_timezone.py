@@ -4,7 +4,7 @@ from importlib.resources import files
 import pytest
 
 from coordinator.config.timezone import system_zone
-from coordinator.model.errors import UsageError
+from coordinator.core.errors import UsageError
 
 
 def winter_and_summer(zone):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from coordinator.model.records import DRILL_DEPTH, DRILL_RESULT
+from coordinator.catalog.snapshot_file import DRILL_DEPTH, DRILL_RESULT
 from tests.containers.kubeadm import BUCKET, NODES, REGISTRY, KubeadmCluster
 from tests.containers.manual import block
 from tests.released.versions import PRESENT, released

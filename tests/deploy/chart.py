@@ -10,11 +10,11 @@ from pathlib import Path
 
 import yaml
 
+from coordinator.api.client import SHARED_NAME
 from coordinator.config.values import split_address
 from coordinator.rig import binaries, network
 from coordinator.rig.instance import COORDINATOR
 from coordinator.rig.process import Server, run
-from coordinator.service.client import SHARED_NAME
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy" / "helm" / "etcd-snapshot-coordinator"

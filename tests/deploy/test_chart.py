@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import yaml
 
-from coordinator.model.permissions import permissions
+from coordinator.kube.permissions import permissions
 from tests.deploy.chart import CHART, NAME, ROOT, Release, helm, render
 
 

@@ -3,12 +3,12 @@
 import pytest
 import yaml
 
-from coordinator.kube import crd
-from coordinator.model.records import DRILL_DEPTH, DRILL_RESULT
-from tests.check.helpers import keys_under_policy
+from coordinator.catalog import crd
+from coordinator.catalog.snapshot_file import DRILL_DEPTH, DRILL_RESULT
 from tests.deploy.chart import NAME, Pod, Release
 from tests.support import wait_until
 from tests.support.catalog import assert_agreement, complaints, ready_records, wait_for_agreement
+from tests.support.checking import keys_under_policy
 from tests.support.keeping import left
 from tests.support.schedules import YEARLY
 

@@ -1,7 +1,7 @@
 """The unit, as far as it can be judged without a running systemd."""
 
+from coordinator.app.coordinator import ABANDON_SECONDS, FLUSH_SECONDS
 from coordinator.config.settings import Settings
-from coordinator.service.core import ABANDON_SECONDS, FLUSH_SECONDS
 from tests.deploy.chart import CHART, ROOT, render
 
 LINES = (ROOT / "deploy" / "systemd" / f"{CHART.name}.service").read_text().splitlines()

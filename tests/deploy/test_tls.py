@@ -6,8 +6,8 @@ import pytest
 import trustme
 from aiohttp import web
 
-from coordinator.model.errors import UnavailableError
-from coordinator.service.client import SHARED_NAME, connect_to_url
+from coordinator.api.client import SHARED_NAME, connect_to_url
+from coordinator.core.errors import UnavailableError
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,15 @@
 import pytest
 
-from coordinator.service import journal, upkeep
+from coordinator.app import maintenance
+from coordinator.journal import service
 from tests.journal.helpers import Site
 from tests.support.restoring import QUICK
 
 
 @pytest.fixture
 def make_site(make_etcd, minio, tmp_path, monkeypatch):
-    monkeypatch.setattr(upkeep, "_FIRST_RETRY", 0.05)
-    monkeypatch.setattr(journal, "merges", lambda *_: [])  # Or the turn of a minute would move segments.
+    monkeypatch.setattr(maintenance, "_FIRST_RETRY", 0.05)
+    monkeypatch.setattr(service, "merges", lambda *_: [])  # Or the turn of a minute would move segments.
     sites = []
 
     def make(**options):
@@ -30,5 +31,5 @@ def site(make_site):
 @pytest.fixture
 def eager(monkeypatch):
     """The chores of each minute run all the time."""
-    monkeypatch.setattr(journal, "TIDY_SECONDS", 0.2)
-    monkeypatch.setattr(journal, "_BASE_RETRY_SECONDS", 0.2)
+    monkeypatch.setattr(service, "TIDY_SECONDS", 0.2)
+    monkeypatch.setattr(service, "_BASE_RETRY_SECONDS", 0.2)

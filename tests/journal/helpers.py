@@ -7,21 +7,21 @@ import itertools
 
 from aetcd import rpc
 
+from coordinator.core.errors import NotFoundError
+from coordinator.core.moments import Moment
+from coordinator.core.tasks import background
+from coordinator.core.times import now
 from coordinator.journal.frames import UNKNOWN
-from coordinator.journal.shelf import Shelf
-from coordinator.model.errors import NotFoundError
-from coordinator.model.moments import Moment
-from coordinator.model.segments import SEGMENT_PREFIX, Segment
-from coordinator.model.times import now
-from coordinator.model.windows import windows
-from coordinator.recovery.restore import Choices, Restorer
-from coordinator.recovery.toolkit import Toolkit
+from coordinator.journal.segment_store import Shelf
+from coordinator.journal.segments import SEGMENT_PREFIX, Segment
+from coordinator.journal.service import JournalService
+from coordinator.journal.windows import windows
+from coordinator.repository.storage import open_storage
+from coordinator.restore.config import Toolkit
+from coordinator.restore.restorer import Choices, Restorer
 from coordinator.rig import binaries
 from coordinator.rig.etcd import restored
 from coordinator.rig.instance import write_config
-from coordinator.runtime.tasks import background
-from coordinator.service.journal import JournalService
-from coordinator.service.storage import open_storage
 from tests.support.drilling import loaded
 from tests.support.inprocess import coordinator_with
 from tests.support.restoring import invoke

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from coordinator.drills import service
+from coordinator.drills.child_process import examine_here
 from coordinator.journal.frames import make_frame
-from coordinator.journal.shelf import Shelf
-from coordinator.model.journal_status import JOURNAL_DRILL_LABEL, JournalDrill
-from coordinator.recovery.drill_process import examine_here
-from coordinator.service import drills
-from tests.faults.helpers import metric
+from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill
+from coordinator.journal.segment_store import Shelf
 from tests.journal.helpers import state_of
+from tests.support.faults import metric
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
 
@@ -75,7 +75,7 @@ async def test_heavy_churn_gives_a_file_of_the_size_of_what_is_live(site):
 
 @pytest.mark.etcd_versions
 async def test_the_drill_compares_hashes_and_fails_on_a_wrong_journal(site, monkeypatch):
-    monkeypatch.setattr(drills, "examine_aside", lambda job, _: examine_here(job))
+    monkeypatch.setattr(service, "examine_aside", lambda job, _: examine_here(job))
     async with site.journaling() as coordinator:
         site.live.compact(await site.write(coordinator, b"/a"))
         last = await site.write(coordinator, b"/b", b"right")
@@ -84,7 +84,7 @@ async def test_the_drill_compares_hashes_and_fails_on_a_wrong_journal(site, monk
         shelf = Shelf(coordinator.storage.journal_store)
 
         async def drill():
-            await drills.Drills(coordinator, schedule=None).drill_journal()
+            await service.Drills(coordinator, schedule=None).drill_journal()
             found = await shelf.store.notes.get(JournalDrill, JOURNAL_DRILL_LABEL)
             return f"{found.result} at {found.depth}: {found.detail}"
 

@@ -10,8 +10,8 @@ import time
 import pytest
 from aetcd import rpc
 
+from coordinator.datastores.bbolt.rolling import UNKNOWN_LEASE_SECONDS
 from coordinator.rig.instance import Instance
-from coordinator.snapfile.rolling import UNKNOWN_LEASE_SECONDS
 from tests.journal.helpers import Client, booted, state_of
 from tests.support.keeping import metric
 from tests.support.waiting import wait_until

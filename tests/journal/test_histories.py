@@ -5,11 +5,11 @@ import asyncio
 import pytest
 from structlog.testing import capture_logs
 
-from coordinator.etcd.watch import Line
-from coordinator.journal.shelf import Shelf
-from coordinator.model.errors import DamagedError, UsageError
-from coordinator.model.times import now
-from coordinator.snapfile.rolling import UnfitBaseError
+from coordinator.core.errors import DamagedError, UsageError
+from coordinator.core.times import now
+from coordinator.datastores.bbolt.rolling import UnfitBaseError
+from coordinator.datastores.etcd.watch import Line
+from coordinator.journal.segment_store import Shelf
 from tests.journal.helpers import state_of
 from tests.support.drilling import save_one
 from tests.support.inprocess import coordinator_with
@@ -157,7 +157,7 @@ async def test_a_base_from_after_the_journals_end_leads_around_damage(site, beyo
 async def test_a_loss_in_the_bucket_is_made_good_with_a_new_base(site, eager, monkeypatch, loss):
     shelves = []
     monkeypatch.setattr(
-        "coordinator.service.journal.Shelf", lambda s: shelves.append(Shelf(s)) or shelves[-1]
+        "coordinator.journal.service.Shelf", lambda s: shelves.append(Shelf(s)) or shelves[-1]
     )
     async with site.journaling() as coordinator:
         hit = await site.write(coordinator, b"/hit")

@@ -4,12 +4,12 @@ from datetime import timedelta
 
 import pytest
 
-from coordinator.model.errors import DamagedError
-from coordinator.model.objects import Selection
-from coordinator.model.times import now
-from coordinator.recovery import points
-from coordinator.recovery.toolkit import Toolkit
-from coordinator.service.inspecting import Inspector
+from coordinator.core.errors import DamagedError
+from coordinator.core.times import now
+from coordinator.objects.inspector import Inspector
+from coordinator.objects.selection import Selection
+from coordinator.restore import point_in_time
+from coordinator.restore.config import Toolkit
 from tests.support.drilling import save_one
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
@@ -29,7 +29,7 @@ async def undeleted(coordinator):
 
 
 async def test_a_journal_that_stopped_before_the_latest_snapshot_is_not_believed(site, monkeypatch):
-    monkeypatch.setattr(points, "_USUAL_LAG", timedelta(0))
+    monkeypatch.setattr(point_in_time, "_USUAL_LAG", timedelta(0))
     async with site.journaling() as coordinator:
         site.live.put(KEY, b"old")
         site.live.delete(KEY)

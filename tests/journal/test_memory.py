@@ -24,10 +24,10 @@ COMMAND = "from coordinator.__main__ import run; run()"
 # The part of undelete that needs no API server.
 UNDELETE = """
 import asyncio, json, sys
-from coordinator.model.objects import Selection
-from coordinator.recovery.toolkit import Toolkit
-from coordinator.service.inspecting import Inspector
-from coordinator.service.storage import open_storage
+from coordinator.objects.selection import Selection
+from coordinator.restore.config import Toolkit
+from coordinator.objects.inspector import Inspector
+from coordinator.repository.storage import open_storage
 from tests.support.drilling import loaded
 
 async def main(settings):

@@ -6,14 +6,14 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from coordinator.core.errors import UsageError
+from coordinator.core.moments import Moment, from_milliseconds
 from coordinator.journal.overview import report_on
-from coordinator.journal.shelf import Shelf
-from coordinator.model.copies import Copy
-from coordinator.model.errors import UsageError
-from coordinator.model.moments import Moment, from_milliseconds
-from coordinator.model.segments import MAX_MERGED_BYTES, Segment, Stretch, merges, runs
-from coordinator.model.sidecars import Origin
-from coordinator.model.windows import expired_segments, needed_bases, window_for, windows, windows_before
+from coordinator.journal.segment_store import Shelf
+from coordinator.journal.segments import MAX_MERGED_BYTES, Segment, Stretch, merges, runs
+from coordinator.journal.windows import expired_segments, needed_bases, window_for, windows, windows_before
+from coordinator.repository.copies import Copy
+from coordinator.repository.sidecars import Origin
 
 MINUTE, HOUR = 60_000, 3_600_000
 STRETCH = Stretch(0, "e", "0", "a")

@@ -7,17 +7,16 @@ from datetime import timedelta
 import pyrage
 import pytest
 
-from coordinator.journal import outbox, recorder
+from coordinator.core.errors import UsageError
+from coordinator.core.times import now
+from coordinator.datastores.revisions import Revision
+from coordinator.journal import recorder, service, write_buffer
 from coordinator.journal.frames import digest_of
-from coordinator.journal.shelf import Shelf
-from coordinator.model.changes import Revision
-from coordinator.model.errors import UsageError
-from coordinator.model.segments import Stretch, merges
-from coordinator.model.times import now
-from coordinator.service import journal
-from tests.faults.helpers import metric
+from coordinator.journal.segment_store import Shelf
+from coordinator.journal.segments import Stretch, merges
 from tests.journal.helpers import SEGMENTS, booted, windows_in
 from tests.support.fault_proxy import FaultProxy
+from tests.support.faults import metric
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
 
@@ -38,8 +37,8 @@ async def test_without_s3_it_is_on_disk_and_leases_keep_their_time(site):
 
 
 async def test_memory_is_bounded_while_s3_is_down_and_nothing_is_lost(site, monkeypatch):
-    monkeypatch.setattr(outbox, "MAX_WAITING_BYTES", 512 * KIB)
-    monkeypatch.setattr(outbox, "_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(write_buffer, "MAX_WAITING_BYTES", 512 * KIB)
+    monkeypatch.setattr(write_buffer, "_RETRY_SECONDS", 0.05)
     with FaultProxy(site.minio.url) as proxy:
         async with site.journaling(etcd_s3_endpoint=proxy.endpoint) as coordinator:
             proxy.answer(403, "AccessDenied", lambda request: request.method == "PUT")
@@ -62,7 +61,7 @@ async def test_encrypted_it_writes_resumes_and_merges_with_no_private_key(site, 
     async with site.journaling(encrypt_to=identity.to_public()) as coordinator:
         await site.write(coordinator, b"/secret", b"1")
     site.live.put(b"/secret", b"2")
-    monkeypatch.setattr(journal, "merges", lambda segments, time: merges(segments, time + 3_600_000))
+    monkeypatch.setattr(service, "merges", lambda segments, time: merges(segments, time + 3_600_000))
     async with site.journaling(encrypt_to=identity.to_public()) as coordinator:
         last = await site.write(coordinator, b"/secret", b"3")
         await async_wait_until(lambda: any(s.last - s.after >= 2 for s in site.segments()), "a merge")
@@ -105,8 +104,8 @@ async def test_retention_keeps_the_bases_and_the_window_moves_on(site, eager):
 
 def test_times_do_not_run_ahead_when_many_revisions_share_a_millisecond(monkeypatch):
     monkeypatch.setattr(recorder, "_now", lambda: 5000)
-    writer = recorder.Recorder(None, None, outbox.Outbox(None, [], 1), 1, str, str)
-    writer.tip, writer.joined = outbox.Tip(Stretch(0, "a", "0", "b"), 1, digest_of([]), 5000), True
+    writer = recorder.Recorder(None, None, write_buffer.Outbox(None, [], 1), 1, str, str)
+    writer.tip, writer.joined = write_buffer.Tip(Stretch(0, "a", "0", "b"), 1, digest_of([]), 5000), True
     for number in range(2, 100):
         writer._accept([Revision(number, 5000, [(False, b"x")])], {})
     assert (writer.tip.revision, writer.tip.time) == (99, 5000)

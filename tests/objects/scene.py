@@ -5,8 +5,8 @@ import itertools
 import json
 import time
 
-from coordinator.model.moments import format_exactly
-from coordinator.model.times import now
+from coordinator.core.moments import format_exactly
+from coordinator.core.times import now
 from tests.support.restoring import invoke
 from tests.support.waiting import wait_until
 

@@ -6,8 +6,8 @@ import pytest
 from Crypto.Cipher import AES
 from Crypto.Util.Padding import pad
 
-from coordinator.model.errors import PermanentError, UsageError
-from coordinator.recovery.objects.at_rest import AtRest
+from coordinator.core.errors import PermanentError, UsageError
+from coordinator.objects.at_rest import AtRest
 from coordinator.rig.cluster import Rig
 from tests.objects.scene import PASSWORD, Scene, actions, reasons
 

@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from coordinator.model.errors import PermanentError
-from coordinator.model.objects import OTHER, Ref, Selection, is_kind
-from coordinator.model.stored import decode
-from coordinator.model.undeleting import When, deleted_with_namespace
-from coordinator.model.wire import Message
+from coordinator.core.errors import PermanentError
+from coordinator.datastores.protobuf import Message
+from coordinator.datastores.stored_objects import decode
+from coordinator.objects.selection import OTHER, Ref, Selection, is_kind
+from coordinator.objects.undelete_plan import When, deleted_with_namespace
 
 
 @pytest.mark.parametrize(

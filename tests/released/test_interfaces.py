@@ -13,7 +13,7 @@ import yaml
 
 from coordinator.cli import main
 from coordinator.config.sources import load
-from coordinator.model.errors import UsageError
+from coordinator.core.errors import UsageError
 from coordinator.rig.instance import write_config
 from coordinator.rig.process import RigError, run
 from tests.deploy.chart import render

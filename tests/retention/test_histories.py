@@ -5,16 +5,16 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from coordinator.model.copies import Copy
-from coordinator.model.errors import UsageError
-from coordinator.model.former import plan_former
-from coordinator.model.histories import lineage
-from coordinator.model.latest import best_first
-from coordinator.model.notes import Suspicion
-from coordinator.model.ownership import Cluster
-from coordinator.model.retention import Policy, Situation, plan
-from coordinator.model.room import plan_room
-from coordinator.model.sidecars import Origin
+from coordinator.core.errors import UsageError
+from coordinator.repository.copies import Copy
+from coordinator.repository.histories import lineage
+from coordinator.repository.note_types import Suspicion
+from coordinator.repository.ownership import Cluster
+from coordinator.repository.sidecars import Origin
+from coordinator.restore.latest import best_first
+from coordinator.retention.former_histories import plan_former
+from coordinator.retention.full_disk import plan_room
+from coordinator.retention.policy import Policy, Situation, plan
 
 NOW = datetime(2027, 3, 1, tzinfo=UTC)
 NODES = ("n1", "n3")

@@ -12,12 +12,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from coordinator.model.copies import Copy
-from coordinator.model.drills import DEPTHS, Drill
-from coordinator.model.notes import Suspicion
-from coordinator.model.ownership import Cluster
-from coordinator.model.retention import Policy, Situation, plan
-from coordinator.model.sidecars import Origin
+from coordinator.repository.copies import Copy
+from coordinator.repository.drill_results import DEPTHS, Drill
+from coordinator.repository.note_types import Suspicion
+from coordinator.repository.ownership import Cluster
+from coordinator.repository.sidecars import Origin
+from coordinator.retention.policy import Policy, Situation, plan
 
 SEEDS = range(40)
 NODES, STORES = ("n1", "n2"), ("local", "s3")

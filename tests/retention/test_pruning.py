@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 from structlog.testing import capture_logs
 
-from coordinator.model.errors import NotFoundError
-from coordinator.model.reports import HoldRequest, PruneRequest
-from coordinator.model.times import now
+from coordinator.core.errors import NotFoundError
+from coordinator.core.times import now
+from coordinator.retention.models import HoldRequest, PruneRequest
 from tests.support.catalog import assert_agreement, failure_records, views
 from tests.support.inprocess import coordinator_with, save
 from tests.support.keeping import left, metric, plant
@@ -51,7 +51,7 @@ def clock_a_year_ahead(monkeypatch):
             return datetime.now(tz) + YEAR
 
     def jump():
-        monkeypatch.setattr("coordinator.model.times.datetime", Ahead)
+        monkeypatch.setattr("coordinator.core.times.datetime", Ahead)
         clock = SimpleNamespace(time=lambda: time.time() + YEAR.total_seconds())
         monkeypatch.setattr("coordinator.backup.save.time", clock)
 

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from coordinator.model.errors import UsageError
+from coordinator.core.errors import UsageError
 from coordinator.rig import binaries
 from coordinator.rig.process import child_environment
 

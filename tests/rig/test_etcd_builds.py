@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from coordinator.model.errors import CoordinatorError
+from coordinator.core.errors import CoordinatorError
 from coordinator.rig import etcd_builds
 from coordinator.rig.process import run
 

@@ -26,7 +26,7 @@ def _reused_stream():
     """A save that follows another within a minute takes that one's bytes."""
     import time
 
-    from coordinator.etcd.stream import CheckedStream
+    from coordinator.datastores.etcd.stream import CheckedStream
 
     begin, cache = CheckedStream.__init__, {}
 
@@ -41,7 +41,7 @@ def _reused_stream():
 
 def _eager_retention():
     """Retention keeps one round too few."""
-    from coordinator.model import retention
+    from coordinator.retention import policy as retention
 
     to_keep = retention._rounds_to_keep
     retention._rounds_to_keep = lambda rounds, policy, *rest: to_keep(
@@ -51,7 +51,7 @@ def _eager_retention():
 
 def _counted_bases():
     """The journal's bases are saved as scheduled rounds, and counted as such."""
-    from coordinator.model.sidecars import Origin
+    from coordinator.repository.sidecars import Origin
 
     to_metadata = Origin.to_metadata
     Origin.to_metadata = lambda self: to_metadata(
@@ -62,7 +62,7 @@ def _counted_bases():
 
 def _one_history():
     """Neither a wipe nor a restore begins a new history."""
-    from coordinator.model import histories
+    from coordinator.repository import histories
 
     split = histories.split
 
@@ -78,8 +78,8 @@ def _one_history():
 
 def _hasty_verdict():
     """One bad read marks a copy as damaged, and retention removes damaged copies."""
-    from coordinator.model import retention
-    from coordinator.recovery import verify
+    from coordinator.drills import verify
+    from coordinator.retention import policy as retention
 
     examine_once, findings, plan = verify._examine_once, {}, retention.plan
 
@@ -102,7 +102,7 @@ def _hasty_verdict():
 
 def _forgotten_upload():
     """A copy that missed S3 is struck off the list without being sent."""
-    from coordinator.backup.late import LateWork
+    from coordinator.backup.replication import LateWork
 
     async def skip(*_):
         pass

@@ -1,6 +1,6 @@
 """Whether each failed copy shows as a metric, an Event and a record (promise 5)."""
 
-from coordinator.model.failures import KEPT_PER_NODE_AND_STORE
+from coordinator.catalog.failure_expiry import KEPT_PER_NODE_AND_STORE
 from tests.soak.names import node_in, shelf_of, snapshot_in
 from tests.soak.vitals import metrics_of
 from tests.support.catalog import failure_records

@@ -3,11 +3,11 @@
 import hashlib
 import json
 
+from coordinator.catalog.snapshot_file import ANNOTATION_PREFIX
 from coordinator.config.sources import load
-from coordinator.model.records import ANNOTATION_PREFIX
-from coordinator.recovery.drill_process import examine_here
-from coordinator.service import drills
-from coordinator.service.verifying import verify_snapshot
+from coordinator.drills import service
+from coordinator.drills.child_process import examine_here
+from coordinator.drills.on_demand import verify_snapshot
 from tests.support.inprocess import save
 
 
@@ -69,12 +69,12 @@ def drill_in_this_process(monkeypatch):
         jobs.append(("s3" if location.startswith("s3:") else "local", job.subject, job.depth))
         return await examine_here(job)
 
-    monkeypatch.setattr(drills, "examine_aside", examine)
+    monkeypatch.setattr(service, "examine_aside", examine)
     return jobs
 
 
 async def drill(coordinator):
-    await drills.Drills(coordinator, schedule=None).drill(await coordinator.rosters.current())
+    await service.Drills(coordinator, schedule=None).drill(await coordinator.rosters.current())
     if coordinator.catalog:
         await coordinator.catalog.queue.flush()
 

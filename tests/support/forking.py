@@ -21,7 +21,7 @@ import sys
 import threading
 from pathlib import Path
 
-import coordinator.etcd  # noqa: F401 (It sets gRPC's variables, which the server must start with.)
+import coordinator.datastores.etcd  # noqa: F401 (It sets gRPC's variables, which the server must start with.)
 from coordinator.rig import process
 from coordinator.rig.instance import COORDINATOR
 

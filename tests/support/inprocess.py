@@ -1,8 +1,8 @@
 """The coordinator inside the test's process, for tests that must reach between its steps."""
 
+from coordinator.app.coordinator import open_coordinator
+from coordinator.backup.models import SaveRequest
 from coordinator.config.sources import load
-from coordinator.model.rounds import SaveRequest
-from coordinator.service.core import open_coordinator
 
 
 def coordinator_with(settings):

@@ -6,8 +6,8 @@ import ssl
 import threading
 import urllib.request
 
-from coordinator.kube import crd
-from coordinator.kube.catalog import DEFINITIONS
+from coordinator.catalog import crd
+from coordinator.catalog.kube_client import DEFINITIONS
 from coordinator.rig.kube import RECORDS
 from tests.support.k3s_double import CONFIGMAP, record_for
 from tests.support.waiting import wait_until

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from coordinator.model.sidecars import Origin
+from coordinator.repository.sidecars import Origin
 from tests.support.catalog import stored
 from tests.support.samples import samples
 

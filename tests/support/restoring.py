@@ -12,8 +12,8 @@ import structlog
 from click.testing import CliRunner
 
 from coordinator.cli import main
-from coordinator.model.names import token_hash
-from coordinator.model.sidecars import Origin, Stamp
+from coordinator.core.names import token_hash
+from coordinator.repository.sidecars import Origin, Stamp
 from coordinator.rig import binaries
 from coordinator.rig.etcd import EtcdCluster
 from coordinator.rig.instance import write_config

@@ -8,10 +8,10 @@ import os
 import tempfile
 import zipfile
 
-from coordinator.snapfile import mvcc, pages
-from coordinator.snapfile.reader import Database
-from coordinator.snapfile.survey import survey
-from coordinator.snapfile.writer import Writer
+from coordinator.datastores.bbolt import mvcc, pages
+from coordinator.datastores.bbolt.reader import Database
+from coordinator.datastores.bbolt.survey import survey
+from coordinator.datastores.bbolt.writer import Writer
 
 KEYS = {b"/registry/things/%03d" % number: b"value %d " % number * 20 for number in range(60)}
 

@@ -1,0 +1,250 @@
+"""A client of the HTTP API."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import aiohttp
+from pydantic import BaseModel
+
+from coordinator.app.service_lock import socket_path
+from coordinator.backup.models import Round, SaveRequest
+from coordinator.catalog.snapshot_file import Document
+from coordinator.core.errors import (
+    BusyError,
+    CoordinatorError,
+    NotFoundError,
+    UnavailableError,
+    UsageError,
+    describe,
+)
+from coordinator.core.http_failures import WRONG_HOST, Route, explain_connection, explain_page
+from coordinator.core.names import StoreKind
+from coordinator.core.tls import client_context
+from coordinator.datastores.etcd.member_state import MemberHash, MemberState
+from coordinator.journal.models import JournalReport, Writing
+from coordinator.retention.models import HoldRequest, PruneRequest, Report
+from coordinator.status.listing import Listing
+from coordinator.status.models import Status
+
+M = TypeVar("M", bound=BaseModel)
+
+CONNECT_SECONDS = 5.0
+ANSWER_SECONDS = 20.0  # For what the service can answer by itself.
+STORE_SECONDS = 600.0  # For what waits on S3, where the service has timeouts of its own.
+START_RETRY_SECONDS = 2.0  # Short, since a peer that is down holds up the reply for this long.
+POLL_RETRY_SECONDS = 10.0
+_RETRY_PAUSE = 0.25
+# A certificate that is made before the nodes are known, as the chart's is, holds this name for their
+# addresses.
+SHARED_NAME = "etcd-snapshot-coordinator"
+
+_ROUTE = Route(
+    server="the coordinator",
+    address="api-url (for a peer, api-listen)",
+    ca="api-tls-ca",
+    proxy="the proxy's settings",
+    use_plain="use http:// in api-url, or give every instance an api-tls-cert",
+    use_tls="use https:// in api-url, or give every instance an api-tls-cert",
+)
+
+
+class TokenRefusedError(UsageError):
+    """The service does not accept this API token."""
+
+
+_ERRORS: Mapping[int, type[CoordinatorError]] = {
+    400: UsageError,
+    401: TokenRefusedError,
+    403: UsageError,
+    404: NotFoundError,
+    429: BusyError,
+    503: UnavailableError,
+}
+
+
+class UnansweredError(UnavailableError):
+    """A request was sent, and its whole time passed without an answer."""
+
+
+class ApiClient:
+    def __init__(self, session: aiohttp.ClientSession, url: str, name: str, *, own_ca: bool = False) -> None:
+        self.name = name
+        self._own_ca = own_ca
+        self._session = session
+        self._url = url
+
+    @property
+    def keeper(self) -> "ApiClient":
+        return self
+
+    async def check_alive(self) -> None:
+        with contextlib.suppress(NotFoundError):
+            await self._request("GET", "/v1/rounds/none")
+
+    async def prune(self, request: PruneRequest) -> Report:
+        return await self._report("POST", "/v1/prune", json=request.model_dump(exclude_defaults=True))
+
+    async def delete(self, name: str, store: StoreKind | None = None, fan_out: bool = True) -> Report:
+        query = _fan_out(fan_out) | ({"store": store} if store else {})
+        return await self._report("DELETE", _path_of(name), params=query)
+
+    async def hold(self, name: str, request: HoldRequest) -> Report:
+        return await self._report(
+            "PUT", f"{_path_of(name)}/hold", json=request.model_dump(exclude_defaults=True)
+        )
+
+    async def release(self, name: str, fan_out: bool = True) -> Report:
+        return await self._report("DELETE", f"{_path_of(name)}/hold", params=_fan_out(fan_out))
+
+    async def start_round(self, request: SaveRequest, key: str = "") -> Round:
+        body = request.model_dump(exclude_defaults=True) | {"wait": False}
+        headers = {"Idempotency-Key": key} if key else {}
+        start = functools.partial(self._request, "POST", "/v1/snapshots", json=body, headers=headers)
+        # With a key or a round id, asking again gives the same round and starts no second one.
+        retry = key or request.round
+        return self._parse(Round, await (_retried(start, START_RETRY_SECONDS) if retry else start()))
+
+    async def get_round(self, round_id: str, wait: float) -> Round:
+        path = f"/v1/rounds/{round_id}?wait={wait}"
+        poll = functools.partial(self._request, "GET", path, seconds=wait + ANSWER_SECONDS)
+        return self._parse(Round, await _retried(poll, POLL_RETRY_SECONDS))
+
+    async def member_state(self) -> MemberState:
+        return self._parse(MemberState, await self._request("GET", "/v1/member"))
+
+    async def member_hash(self, revision: int, seconds: float) -> MemberHash:
+        path = f"/v1/member/hash?revision={revision}"
+        return self._parse(MemberHash, await self._request("GET", path, seconds=seconds))
+
+    async def listing(self) -> Listing:
+        document = await self._request("GET", "/v1/snapshots", seconds=STORE_SECONDS, partial={502})
+        if "items" not in document:
+            raise UnavailableError(f"{self.name} did not answer with a list; check api-url")
+        journal = self._parse(JournalReport, document["journal"]) if document.get("journal") else None
+        return Listing(document["items"], document.get("errors", []), journal)
+
+    async def status(self) -> Status:
+        return self._parse(Status, await self._request("GET", "/v1/status"))
+
+    async def journal_state(self) -> Writing:
+        return self._parse(Writing, await self._request("GET", "/v1/journal", seconds=CONNECT_SECONDS))
+
+    async def _report(self, method: str, path: str, **options: Any) -> Report:
+        document = await self._request(method, path, seconds=STORE_SECONDS, partial={409, 500}, **options)
+        if "copies" not in document:
+            raise CoordinatorError(f"{self.name}: {document.get('detail', 'it gave no report')}")
+        return self._parse(Report, document)
+
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        *,
+        seconds: float = ANSWER_SECONDS,
+        partial: Collection[int] = (),
+        **options: Any,
+    ) -> Document:
+        timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, total=seconds)
+        try:
+            async with await self._send(
+                method, path, timeout=timeout, allow_redirects=False, **options
+            ) as response:
+                content = await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._unavailable(error) from None
+        try:
+            document = dict(await asyncio.to_thread(json.loads, content))
+        except (ValueError, TypeError):
+            raise UnavailableError(f"{self.name}: {explain_page(response.status, content, _ROUTE)}") from None
+        if response.status >= 300 and response.status not in partial:
+            raise _ERRORS.get(response.status, CoordinatorError)(
+                document.get("detail") or f"HTTP {response.status}"
+            )
+        return document
+
+    def _unavailable(self, error: Exception) -> UnavailableError:
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            return UnavailableError(f"cannot trust {self.name}: {explain_connection(error, _ROUTE)}")
+        explanation = explain_connection(error, _ROUTE)
+        if explanation and not explanation.transient:
+            return UnavailableError(f"cannot reach {self.name}: {explanation}")
+        remedy = "check that it runs"
+        if isinstance(error, aiohttp.ServerDisconnectedError) and self._url.startswith("http://"):
+            remedy += f", and if it serves TLS, {_ROUTE.use_tls}"
+        unanswered = isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ClientError)
+        kind = UnansweredError if unanswered else UnavailableError
+        return kind(f"cannot reach {self.name}: {describe(error)}; {remedy}")
+
+    async def _send(self, method: str, path: str, **options: Any) -> aiohttp.ClientResponse:
+        try:
+            return await self._session.request(method, self._url + path, **options)
+        except aiohttp.ClientConnectorCertificateError as error:
+            if not (self._own_ca and getattr(error.certificate_error, "verify_code", 0) in WRONG_HOST):
+                raise
+            # The handshake failed, so nothing was sent. If this fails too, the host's error says more.
+            with contextlib.suppress(aiohttp.ClientConnectorCertificateError):
+                return await self._session.request(
+                    method, self._url + path, server_hostname=SHARED_NAME, **options
+                )
+            raise
+
+    def _parse(self, model: type[M], document: Document) -> M:
+        try:
+            return model.model_validate(document)
+        except ValueError:
+            raise UnavailableError(
+                f"{self.name} does not answer like a coordinator; check the address"
+            ) from None
+
+
+async def _retried(request: Callable[[], Awaitable[Document]], seconds: float) -> Document:
+    """Repeat a request that does not get through, for `seconds` after its first failure.
+
+    A try that itself went unanswered for `ANSWER_SECONDS` is not repeated.
+    """
+    deadline = None
+    while True:
+        try:
+            return await request()
+        except UnansweredError:
+            raise
+        except UnavailableError:
+            deadline = deadline or time.monotonic() + seconds
+            if time.monotonic() >= deadline:
+                raise
+        await asyncio.sleep(_RETRY_PAUSE)
+
+
+def _path_of(name: str) -> str:
+    return f"/v1/snapshots/{quote(name, safe='', errors='surrogateescape')}"
+
+
+def _fan_out(fan_out: bool) -> dict[str, str]:
+    return {} if fan_out else {"fan_out": "false"}
+
+
+@contextlib.asynccontextmanager
+async def connect_to_url(url: str, token: str, ca: Path | None) -> AsyncIterator[ApiClient]:
+    try:
+        context = await asyncio.to_thread(client_context, ca) if url.startswith("https") else None
+    except OSError as error:
+        raise UsageError(f"api-tls-ca: cannot use {ca}: {describe(error)}; name a PEM file") from None
+    connector = aiohttp.TCPConnector(ssl=context or True)
+    async with aiohttp.ClientSession(
+        connector=connector, headers={"Authorization": f"Bearer {token}"}
+    ) as session:
+        yield ApiClient(session, url, f"the coordinator at {url}", own_ca=ca is not None)
+
+
+@contextlib.asynccontextmanager
+async def connect_to_state_directory(directory: Path) -> AsyncIterator[ApiClient]:
+    with socket_path(directory) as path:
+        async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(path)) as session:
+            yield ApiClient(session, "http://localhost", f"the coordinator that holds {directory}")

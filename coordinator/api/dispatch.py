@@ -1,0 +1,105 @@
+"""Choosing who does a command's work: a running service if there is one, or else this process."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+
+import structlog
+
+from coordinator.api.client import ApiClient, connect_to_state_directory, connect_to_url
+from coordinator.api.operations import Operations
+from coordinator.app.service_lock import api_token, fingerprints, running_service
+from coordinator.config.sources import Configuration
+from coordinator.core.errors import CoordinatorError, UsageError
+from coordinator.core.tasks import on_stop_signal
+from coordinator.repository.storage import open_storage
+from coordinator.status.listing import Listing
+from coordinator.status.models import Status
+
+log = structlog.get_logger()
+
+_CLIENT_SETTINGS = frozenset(
+    {
+        "api-url",
+        "api-token",
+        "api-token-file",
+        "api-tls-ca",
+        "state-dir",
+        "log-level",
+        "log-format",
+        "cluster-config",
+    }
+)
+
+
+@contextlib.asynccontextmanager
+async def operations(configuration: Configuration) -> AsyncIterator[Operations]:
+    async with _service(configuration) as service:
+        if service:
+            yield service
+            return
+    from coordinator.app.coordinator import open_coordinator  # Slow to import, and a client needs none of it.
+
+    async with open_coordinator(configuration.settings) as coordinator:
+        task = asyncio.current_task()
+        assert task
+        # A round is abandoned so that it can still report. Other work just stops.
+        with on_stop_signal(lambda: coordinator.abandon() if coordinator.rounds.running else task.cancel()):
+            try:
+                yield coordinator
+            except asyncio.CancelledError:
+                task.uncancel()
+                raise CoordinatorError("stopped by a signal; run the command again to finish") from None
+
+
+async def listing(configuration: Configuration) -> Listing:
+    async with _service(configuration) as service:
+        if service:
+            return await service.listing()
+    async with open_storage(configuration.settings, make_state=False) as storage:
+        return await storage.listing()
+
+
+async def status(configuration: Configuration) -> Status:
+    async with _service(configuration) as service:
+        if service:
+            return await service.status()
+
+    from coordinator.app.coordinator import open_coordinator  # Slow to import, and a client needs none of it.
+    from coordinator.status.service import current_status
+
+    async with open_coordinator(configuration.settings, make_state=False) as coordinator:
+        return await current_status(coordinator, serving=False)
+
+
+@contextlib.asynccontextmanager
+async def _service(configuration: Configuration) -> AsyncIterator[ApiClient | None]:
+    settings = configuration.settings
+    if settings.api_url:
+        _refuse_ignored(configuration, f"the service at {settings.api_url}", None)
+        token = await asyncio.to_thread(api_token, settings, create=False)
+        async with connect_to_url(settings.api_url, token, settings.api_tls_ca) as client:
+            yield client
+    elif (theirs := await asyncio.to_thread(running_service, settings.state_directory)) is not None:
+        _refuse_ignored(configuration, f"the service that holds {settings.state_directory}", theirs)
+        async with connect_to_state_directory(settings.state_directory) as client:
+            yield client
+    else:
+        yield None
+
+
+def _refuse_ignored(configuration: Configuration, service: str, theirs: Mapping[str, str] | None) -> None:
+    """A service works by its own settings. Variables and files, often shared with it, only warn."""
+    ours = fingerprints(configuration.settings)
+    ignored = {
+        name: given
+        for name, given in configuration.given.items()
+        if name not in _CLIENT_SETTINGS and (theirs or {}).get(name) != ours[name]
+    }
+    if flags := [given.origin for given in ignored.values() if given.is_flag]:
+        raise UsageError(
+            f"{service} does this by its own settings, and would ignore {', '.join(flags)}; "
+            "drop that, or work without the service by giving another state-dir and no api-url"
+        )
+    if ignored and theirs is not None:
+        log.warning("the running service has other values, and uses its own", settings=", ".join(ignored))

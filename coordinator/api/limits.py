@@ -1,0 +1,75 @@
+"""Middlewares that bound requests: their bodies, their number, and how long a connection is reused."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from coordinator.api.access import OPEN_PATHS
+from coordinator.api.connections import REUSE_BYTES, Connection, ConnectionPool
+from coordinator.api.problems import MAX_BODY_BYTES, problem
+from coordinator.core.errors import BusyError
+
+_PROBES = ("/healthz", "/readyz")
+_OPEN_REQUESTS = 2
+_QUEUE_SECONDS = 1  # A burst of quick requests passes in this time, and so gets no 429.
+
+
+class RequestLimits:
+    def __init__(self, pools: Sequence[ConnectionPool]) -> None:
+        self._pools = pools
+        self._open_requests = asyncio.Semaphore(_OPEN_REQUESTS)
+
+    def around(self, report_problems: Middleware, require_token: Middleware) -> list[Middleware]:
+        """Return all middlewares in their order. A body's size is checked before the token."""
+        return [self._track, report_problems, _refuse_large_body, require_token, self._admit]
+
+    def _connection_of(self, request: web.Request) -> Connection | None:
+        return next(filter(None, (pool.connection_of(request) for pool in self._pools)), None)
+
+    @web.middleware
+    async def _track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Mark the connection as in use, and close it afterwards unless it is cheap to keep."""
+        if not (connection := self._connection_of(request)):
+            return problem(503, "the connection is closed; send the request again")
+        with connection.running_request():
+            response = await handler(request)
+        more_may_come = not request.content.is_eof() or connection.received > REUSE_BYTES
+        if more_may_come or len(connection.pool) > connection.pool.busy_limit:
+            response.force_close()
+        if more_may_come:
+            with contextlib.suppress(ConnectionError):
+                await response.prepare(request)
+                await response.write_eof()
+                await connection.discard_until_closed()
+        return response
+
+    @web.middleware
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Limit the requests that run at once, so that the probes always get a connection."""
+        if request.path in _PROBES:
+            return await handler(request)
+        if request.path in OPEN_PATHS:  # These need no token, and work in the threads that saves use too.
+            async with self._open_requests:
+                return await handler(request)
+        connection = self._connection_of(request)
+        assert connection, "a connection stays in its pool while a request runs"
+        connection.authorised, pool = True, connection.pool
+        try:
+            async with asyncio.timeout(_QUEUE_SECONDS):
+                await pool.authorised_requests.acquire()
+        except TimeoutError:
+            raise BusyError(f"{pool.busy_limit} requests are running already; try again shortly") from None
+        try:
+            return await handler(request)
+        finally:
+            pool.authorised_requests.release()
+
+
+@web.middleware
+async def _refuse_large_body(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if (size := request.content_length or 0) > MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, size)
+    return await handler(request)

@@ -1,0 +1,116 @@
+"""With scope node: reaching the instances on the other etcd nodes."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from coordinator.api.client import ApiClient, connect_to_url
+from coordinator.backup.members.roster import Roster, Rosters
+from coordinator.backup.models import Progress, Round, SaveRequest
+from coordinator.config.settings import Settings
+from coordinator.config.values import split_address
+from coordinator.core.errors import CoordinatorError, NotFoundError, UnavailableError, UsageError
+from coordinator.datastores.etcd.member_state import MemberHash, MemberState
+from coordinator.datastores.etcd.members import THIS_HOST, Member
+from coordinator.retention.models import Report
+
+_POLL_SECONDS = 1.0
+
+
+class Peers:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    async def save(self, member: Member, request: SaveRequest, progress: Progress) -> Round:
+        async with self._connect(member) as peer:
+            part = await peer.start_round(request)
+            while part.status == "running":
+                for theirs in part.progress:
+                    for field in ("total", "received", "stored", "uploaded"):
+                        setattr(progress, field, getattr(theirs, field))
+                part = await peer.get_round(part.id, _POLL_SECONDS)
+        return part
+
+    async def member_state(self, member: Member) -> MemberState:
+        async with self._connect(member) as peer:
+            return await peer.member_state()
+
+    async def member_hash(self, member: Member, revision: int, seconds: float) -> MemberHash:
+        async with self._connect(member) as peer:
+            return await peer.member_hash(revision, seconds)
+
+    async def check_alive(self, member: Member) -> None:
+        async with self._connect(member) as peer:
+            await peer.check_alive()
+
+    async def can_write_journal(self, member: Member) -> bool:
+        try:
+            async with self._connect(member) as peer:
+                return (await peer.journal_state()).state in ("standby", "writing")
+        except CoordinatorError:
+            return False
+
+    async def ask_all(self, roster: Roster, ask: Callable[[ApiClient], Awaitable[Report]]) -> list[Report]:
+        """A peer that cannot be asked gives a report with that error."""
+
+        async def ask_one(node: str) -> Report:
+            try:
+                async with self._connect(roster.members[node]) as peer:
+                    # Or a frozen peer would get all the time that real work may take.
+                    await peer.check_alive()
+                    return await ask(peer)
+            except NotFoundError:
+                return Report()
+            except CoordinatorError as error:
+                return Report(errors=[f"{node} was left out: {error}"])
+
+        if isinstance(roster.membership, CoordinatorError):
+            return [Report(errors=[f"the other nodes were left out: {roster.membership}"])]
+        return await asyncio.gather(*(ask_one(node) for node in roster.members if node != roster.own))
+
+    @contextlib.asynccontextmanager
+    async def _connect(self, member: Member) -> AsyncIterator[ApiClient]:
+        settings = self._settings
+        if not member.hosts:
+            raise UnavailableError(
+                f"member {member.name} advertises no address at which to reach its coordinator"
+            )
+        host = f"[{member.hosts[0]}]" if ":" in member.hosts[0] else member.hosts[0]
+        url = (
+            f"{'https' if settings.api_tls_cert else 'http'}://{host}:{split_address(settings.api_listen)[1]}"
+        )
+        token = await asyncio.to_thread(settings.secret, "api-token")
+        async with connect_to_url(url, token, settings.api_tls_ca) as client:
+            yield client
+
+
+async def require_reachable(settings: Settings, rosters: Rosters) -> None:
+    """Refuse an address other than the one that peers will call."""
+    host, port = split_address(settings.api_listen)
+    if host in ("0.0.0.0", "::") and port:
+        return
+    roster = await rosters.current()
+    called = roster.members[roster.own].hosts[:1] if roster.own else ()
+    if called:
+        reachable = not (await _addresses(host)).isdisjoint(await _addresses(called[0]))
+    else:
+        reachable = host not in THIS_HOST
+    if not (reachable and port):
+        where = called[0] if called else "its member's host"
+        raise UsageError(
+            f"with scope node, peers call this instance at {where}, "
+            "on the port that they listen on themselves, "
+            f"so api-listen {settings.api_listen} is out of their reach; use 0.0.0.0 or that host, "
+            "and one fixed port"
+        )
+
+
+async def _addresses(host: str) -> set[str]:
+    try:
+        found = await asyncio.wait_for(
+            asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM), 5
+        )
+    except OSError:
+        return {host}
+    return {str(entry[4][0]) for entry in found}

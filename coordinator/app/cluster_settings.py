@@ -1,0 +1,134 @@
+"""The settings that only the API server knows. What it last said is kept, for the day when it is down."""
+
+import asyncio
+import contextlib
+import json
+import os
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import structlog
+
+from coordinator.config.cluster import NodeArgs
+from coordinator.config.settings import Settings
+from coordinator.config.sources import Configuration
+from coordinator.core.disks import disk_at
+from coordinator.core.errors import CoordinatorError, UsageError, describe
+from coordinator.core.files import write_file
+
+if TYPE_CHECKING:
+    from coordinator.kube.api import KubeApi
+
+log = structlog.get_logger()
+
+PATIENCE_SECONDS = 3.0
+FORMAT_VERSION = 1
+
+
+async def complete(configuration: Configuration, *, make_state: bool) -> Configuration:
+    """Adds the server's flags and the S3 config Secret. An API server that is down only gives a warning."""
+    if configuration.cluster:
+        configuration = await _with_node_args(configuration, make_state)
+    settings = configuration.settings
+    if not settings.uses_s3_secret:
+        return configuration
+    path = _secret_memory(settings)
+    try:
+        values = await ask_for_secret(settings)
+        completed = await asyncio.to_thread(replace(settings.sources, s3_secret=values).resolve)
+    except CoordinatorError as error:
+        known = await asyncio.to_thread(_recall, path)
+        log.warning(
+            "cannot use the S3 config Secret; "
+            + ("using it as last seen" if known else "S3 is out of reach"),
+            error=str(error),
+        )
+        return await asyncio.to_thread(replace(settings.sources, s3_secret=known or None).resolve)
+    await asyncio.to_thread(_remember, path, values, make_state)
+    return completed
+
+
+async def ask_for_secret(settings: Settings) -> dict[str, str]:
+    from coordinator.kube.server_settings import read_s3_secret
+
+    async with _asking(settings) as api:
+        return await read_s3_secret(api, settings.etcd_s3_config_secret)
+
+
+async def ask_for_node_args(settings: Settings, member: str = "") -> NodeArgs | None:
+    from coordinator.kube.server_settings import read_node_args
+
+    async with _asking(settings) as api:
+        return await read_node_args(api, settings.distribution, settings.node, member)
+
+
+def remember_secret(settings: Settings, values: dict[str, str]) -> None:
+    _remember(_secret_memory(settings), values, True)
+
+
+def remember_node_args(settings: Settings, found: NodeArgs, make_state: bool = True) -> None:
+    """Blocking."""
+    _remember(_node_args_memory(settings), {"node": found.node, "flags": found.flags}, make_state)
+
+
+async def _with_node_args(configuration: Configuration, make_state: bool) -> Configuration:
+    settings, cluster = configuration.settings, configuration.cluster
+    assert cluster
+    found, problem = None, ""
+    if settings.has_credentials:
+        member = "" if "node-name" in settings.sources.own else cluster.member_name
+        try:
+            found = await ask_for_node_args(settings, member)
+        except CoordinatorError as error:
+            problem = str(error)
+    if found:
+        await asyncio.to_thread(remember_node_args, settings, found, make_state)
+    else:
+        known = await asyncio.to_thread(lambda: _recall(_node_args_memory(settings)))
+        found = NodeArgs(**known) if known.keys() == {"node", "flags"} else None
+    if problem:
+        outcome = "using them as last seen" if found else "only its files count, so copies may go elsewhere"
+        log.warning(f"cannot read the flags of the {settings.distribution} server; {outcome}", error=problem)
+    return await asyncio.to_thread(replace(settings.sources, node_args=found).resolve)
+
+
+@contextlib.asynccontextmanager
+async def _asking(settings: Settings) -> AsyncIterator["KubeApi"]:
+    from coordinator.kube.api import UnreachableError, open_api  # Slow to import, and not always needed.
+
+    if not settings.has_credentials:
+        raise UsageError("there are no Kubernetes credentials; set kubeconfig")
+    try:
+        async with open_api(settings.kubeconfig) as api, asyncio.timeout(PATIENCE_SECONDS):
+            yield api
+    except TimeoutError:
+        raise UnreachableError("the API server does not answer; check that it runs") from None
+
+
+def _node_args_memory(settings: Settings) -> Path:
+    """Blocking. The flags can move the state directory, so they are kept where it is without them."""
+    if settings.sources.node_args:
+        settings = replace(settings.sources, node_args=None).resolve().settings
+    return settings.state_directory / "node-args.json"
+
+
+def _secret_memory(settings: Settings) -> Path:
+    return settings.state_directory / f"s3-secret-{settings.etcd_s3_config_secret[:200]}.json"
+
+
+def _recall(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(disk_at(path.parent).run_blocking(path.read_bytes))["values"])
+    except (OSError, ValueError, TypeError, KeyError):
+        return {}
+
+
+def _remember(path: Path, document: dict[str, Any], make_state: bool) -> None:
+    run = disk_at(path.parent).run_blocking
+    try:
+        if (make_state or run(os.access, path.parent, os.W_OK)) and _recall(path) != document:
+            run(write_file, path, json.dumps({"version": FORMAT_VERSION, "values": document}).encode())
+    except OSError as error:
+        log.warning("cannot keep the cluster's settings for an outage", path=str(path), error=describe(error))

@@ -1,0 +1,164 @@
+"""The parts, put together from the settings. `serve` runs one of these; other commands, one for a moment."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+
+import structlog
+
+from coordinator.app.round_wiring import build_rounds
+from coordinator.app.settings_reload import Rotation
+from coordinator.app.supervisor import Jobs
+from coordinator.backup.encryption import Encryption
+from coordinator.backup.members.roster import Rosters
+from coordinator.backup.models import Round, SaveRequest
+from coordinator.backup.naming import NameClaims
+from coordinator.backup.outcomes import Outcomes
+from coordinator.backup.replication import LateWork
+from coordinator.backup.round_log import History
+from coordinator.backup.save import Saver
+from coordinator.catalog.kube_client import CatalogApi
+from coordinator.catalog.reconciler import Reconciler
+from coordinator.catalog.scope import Jurisdiction
+from coordinator.catalog.writer import Catalog
+from coordinator.config.settings import Settings
+from coordinator.core.errors import UsageError
+from coordinator.core.tasks import background
+from coordinator.datastores.etcd.cluster import EtcdCluster
+from coordinator.journal.models import Writing
+from coordinator.kube.api import KubeApi, open_api
+from coordinator.kube.facts import ClusterFacts
+from coordinator.repository.pending import Intents
+from coordinator.repository.storage import Storage, open_storage
+from coordinator.retention.service import Keeper
+from coordinator.status.heartbeat import Heartbeat
+from coordinator.status.listing import Listing
+from coordinator.status.metrics import Metrics
+from coordinator.status.models import Reason
+
+log = structlog.get_logger()
+
+ABANDON_SECONDS = 8.0  # Longer than an upload may take to abort, so that its failure gets a record.
+FLUSH_SECONDS = 5.0
+
+
+class Coordinator:
+    def __init__(self, settings: Settings, storage: Storage, kube: KubeApi | None, history: History) -> None:
+        self.settings = settings
+        self.storage = storage
+        self.metrics = Metrics()
+        self.jobs = Jobs(self.metrics)
+        # Each says what it knows to stand in the way of a restore. The status waits a few seconds for it.
+        self.status_sources: list[Callable[[], Awaitable[list[Reason]]]] = [self._setting_reasons]
+        loop = asyncio.get_running_loop()
+        self.metrics.tasks.set_function(lambda: len(asyncio.all_tasks(loop)))
+        self.journal_state: Callable[[], Writing] = lambda: Writing(state="off")
+        self.etcd = EtcdCluster.of(settings)
+        self.facts: ClusterFacts | None = None
+        self.catalog: Catalog | None = None
+        self.reconciler: Reconciler | None = None
+        if kube:
+            self.facts = ClusterFacts(kube, settings.distribution)
+            api = CatalogApi(kube, settings.distribution, settings.node)
+            self.catalog = Catalog(api, Jurisdiction(storage.stores, settings.node, self.facts))
+            self.reconciler = Reconciler(self.catalog, self.facts)
+            queue = self.catalog.queue
+            queue.on_error = self.metrics.catalog_errors.inc
+            self.metrics.queue_depth.set_function(lambda: queue.depth)
+        self.rosters = Rosters(self.etcd, self.facts, settings.node, per_node=settings.scope == "node")
+        self.intents = Intents(settings.state_directory)
+        claims = NameClaims(settings.state_directory)
+        outcomes = Outcomes(self.catalog, self.metrics.observe_copy)
+        encryption = Encryption(settings.encrypt_to if storage.s3 else (), storage.local)
+        self._saver = Saver(
+            self.etcd,
+            storage.local,
+            storage.s3,
+            claims,
+            self.intents,
+            encryption,
+            compress=settings.etcd_snapshot_compress,
+            spare_directories=[settings.state_directory, Path(os.environ.get("TMPDIR") or "/tmp")],
+        )
+        self.late = LateWork(self.intents, storage.local, storage.s3, claims, outcomes, encryption)
+        self.late.on_given_up = self.metrics.given_up_uploads.inc
+        self.metrics.pending_uploads.set_function(lambda: self.late.pending_uploads)
+        self.keeper = Keeper(settings, storage, self.rosters, self.intents, outcomes, self.metrics)
+        self._saver.space.make_room = self.keeper.make_room
+        self.heartbeat = Heartbeat(settings, self.metrics.heartbeat_failures.inc, self.jobs)
+        self.rotation = Rotation(settings, storage, self.jobs)
+        self.rounds = build_rounds(self, self._saver, outcomes, history)
+        self.keeper.pruner.flush_notes = self.rounds.notes.flush
+        self.metrics.running_rounds.set_function(lambda: self.rounds.running)
+
+    async def start_round(self, request: SaveRequest, key: str = "") -> Round:
+        return await self.rounds.start(request, key=key)
+
+    async def get_round(self, round_id: str, wait: float) -> Round:
+        return await self.rounds.get(round_id, wait)
+
+    async def listing(self) -> Listing:
+        return await self.storage.listing()
+
+    async def _setting_reasons(self) -> list[Reason]:
+        """Report the cluster's values that cannot be used. Only those for S3 are read again while it runs."""
+        at_start = [p for p in self.settings.problems if not p.setting.startswith("etcd-s3")]
+        return [
+            Reason(
+                level="problem" if problem.stops else "note",
+                text=f"The setting {problem.text}.",
+                remedy=f"{problem.remedy[0].upper()}{problem.remedy[1:]}. Then restart the coordinator.",
+            )
+            for problem in dict.fromkeys((*at_start, *self.storage.setting_problems))
+        ]
+
+    def abandon(self) -> None:
+        """End running saves now. They report their failure and leave nothing behind."""
+        self._saver.interrupter.fire()
+
+    async def end_rounds(self) -> None:
+        self.abandon()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.rounds.drain(), ABANDON_SECONDS)
+        await self.rounds.cancel()
+
+    async def finish(self) -> None:
+        """Abandon what still runs, and write what the catalog is owed."""
+        await self.end_rounds()
+        if self.catalog:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.catalog.queue.flush(), FLUSH_SECONDS)
+            if unwritten := self.catalog.queue.depth:
+                log.warning(
+                    "catalog writes are left undone; 'serve' records copies when it starts", count=unwritten
+                )
+
+
+@contextlib.asynccontextmanager
+async def open_coordinator(
+    settings: Settings, *, serving: bool = False, make_state: bool = True
+) -> AsyncIterator[Coordinator]:
+    """Bad settings raise here. Servers that are down do not: nothing is asked of them yet."""
+    async with contextlib.AsyncExitStack() as stack:
+        storage = await stack.enter_async_context(open_storage(settings, make_state=make_state))
+        kube = None
+        if settings.catalog == "on" and not settings.has_catalog:
+            raise UsageError("catalog is on, but there are no Kubernetes credentials; set kubeconfig")
+        if settings.has_catalog:
+            kube = await stack.enter_async_context(open_api(settings.kubeconfig))
+        history = History(settings.state_directory / "rounds" if serving else None)
+        await history.load()
+        coordinator = Coordinator(settings, storage, kube, history)
+        await coordinator.etcd.credentials()
+        await asyncio.to_thread(settings.secret, "token")
+        supervised = coordinator.jobs.supervised
+        if coordinator.catalog:
+            await stack.enter_async_context(background(supervised("catalog", coordinator.catalog.queue.run)))
+        await stack.enter_async_context(coordinator.heartbeat.running())
+        if serving:
+            coordinator.rounds.members.serving = True
+            await stack.enter_async_context(background(supervised("rotation", coordinator.rotation.run)))
+        stack.push_async_callback(coordinator.finish)
+        yield coordinator

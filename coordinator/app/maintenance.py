@@ -1,0 +1,181 @@
+"""The chores of `serve`: reconciling, late uploads and sweeping.
+
+Each has its own loop, so none waits for another.
+"""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from typing import Any
+
+import structlog
+
+from coordinator.app.coordinator import Coordinator
+from coordinator.app.supervisor import Jobs
+from coordinator.catalog.reconciler import Reconciler
+from coordinator.core.disks import disk_at
+from coordinator.core.errors import CoordinatorError, TransientError
+from coordinator.core.files import sweep_temporary_files
+from coordinator.drills.own_copies import own_copies
+from coordinator.repository.repository import Store
+from coordinator.retention.sweep import sweep
+from coordinator.status.key_proof import KeyProofGauge
+from coordinator.status.service import present_lineage
+
+log = structlog.get_logger()
+
+Chore = Callable[[], Awaitable[bool]]  # False asks for an early retry.
+
+_FIRST_RETRY = 1.0
+_SLOWEST_RETRY = 30.0
+_SWEEP_SECONDS = 3600.0
+_JITTER = 0.05  # So that the nodes do not all list at once.
+
+
+def chores(coordinator: Coordinator) -> list[Coroutine[Any, Any, None]]:
+    interval = coordinator.settings.etcd_snapshot_reconcile_interval.total_seconds()
+    jobs = coordinator.jobs
+    late = reported(
+        jobs, "late-work", coordinator.late.catch_up, unfinished=partial(_late_error, coordinator)
+    )
+    work = [repeat(late, interval, coordinator.intents.left_open)]
+    for kind, store in coordinator.storage.stores.items():
+        work += [
+            repeat(reported(jobs, f"sweep-{kind}", partial(_sweep, coordinator, store)), _SWEEP_SECONDS),
+            repeat(reported(jobs, f"measure-{kind}", partial(_measure, coordinator, store)), interval),
+        ]
+    keys = KeyProofGauge(coordinator.settings, coordinator.storage.stores, coordinator.metrics)
+    work += [
+        repeat(reported(jobs, "measure-keys", keys.measure), interval),
+        repeat(reported(jobs, "measure-history", partial(_measure_history, coordinator)), interval),
+    ]
+    if coordinator.catalog and coordinator.reconciler:
+        reconcile = reported(jobs, "reconcile", _Reconciling(coordinator.reconciler, coordinator).once)
+        work.append(repeat(reconcile, interval, coordinator.catalog.overflowed))
+    return work
+
+
+def reported(jobs: Jobs, name: str, chore: Chore, *, unfinished: Callable[[], str] | None = None) -> Chore:
+    """Wrap a chore so that `jobs` learns how each run ends, and only a passing error is retried soon.
+
+    A run that gives False is neither a success nor an error, unless `unfinished` gives the error's text.
+    """
+
+    async def run() -> bool:
+        try:
+            done = await chore()
+        except CoordinatorError as error:
+            log.debug("a chore failed", job=name, error=str(error))
+            jobs.failed(name, str(error))
+            return not isinstance(error, TransientError)  # A refusal can wait for the next turn.
+        except Exception as error:
+            jobs.crashed(name, error)
+            return False
+        if done:
+            jobs.succeeded(name)
+        elif unfinished:
+            jobs.failed(name, unfinished())
+        return done
+
+    return run
+
+
+def _late_error(coordinator: Coordinator) -> str:
+    if coordinator.late.pending_uploads:
+        return "an upload that failed earlier still cannot be made"
+    return "the remains of a failed save or delete cannot be removed yet"
+
+
+async def repeat(chore: Chore, interval: float, wake: asyncio.Event | None = None) -> None:
+    """Now, then after each interval or when woken.
+
+    A chore that gives False is retried sooner, with backoff.
+    """
+    wake, retry = wake or asyncio.Event(), _FIRST_RETRY
+    while True:
+        wake.clear()
+        try:
+            done = await chore()
+        except Exception:  # The schedule must outlive a bug in a chore.
+            log.exception("unexpected error in the upkeep")
+            done = False
+        pause = min(interval, _FIRST_RETRY if done else retry)
+        retry = _FIRST_RETRY if done else min(_SLOWEST_RETRY, retry * 2)
+        await asyncio.sleep(pause)
+        if done:
+            with contextlib.suppress(TimeoutError):
+                # Not wait_for, which on Python 3.11 loses a cancellation that comes with the result.
+                async with asyncio.timeout(interval * random.uniform(1, 1 + _JITTER) - pause):
+                    await wake.wait()
+
+
+class _Reconciling:
+    def __init__(self, reconciler: Reconciler, coordinator: Coordinator) -> None:
+        self._reconciler = reconciler
+        self._metrics = coordinator.metrics
+        self._failing = False
+
+    async def once(self) -> bool:
+        try:
+            self._metrics.differences.inc(await self._reconciler.reconcile())
+        except CoordinatorError as error:
+            self._metrics.reconcile_errors.inc()
+            passing = isinstance(error, TransientError)
+            if not (passing and self._failing):
+                log.warning("reconciling failed and will be retried", error=str(error))
+            self._failing = True
+            raise
+        self._failing = False
+        self._metrics.last_reconcile.set_to_current_time()
+        return True
+
+
+async def _sweep(coordinator: Coordinator, store: Store) -> bool:
+    if store.kind == "local":
+        state = coordinator.settings.state_directory
+        for directory in (state, state / "rounds", state / "cache"):
+            await disk_at(state).run(sweep_temporary_files, directory)
+        await coordinator.intents.sweep()
+        if await coordinator.storage.local.volume_is_missing():
+            log.warning("the snapshot directory's volume is not mounted, so its sidecars are not swept")
+            return True
+    await sweep(store)
+    return True
+
+
+async def _measure_history(coordinator: Coordinator) -> bool:
+    line = await present_lineage(coordinator)
+    coordinator.metrics.looks_emptied.set(bool(line and line.lost))
+    return True
+
+
+async def _measure(coordinator: Coordinator, store: Store) -> bool:
+    """From the store itself, so that the metrics are right after a restart, a delete or a failed drill.
+
+    It also keeps the members known, so that peers can be called even when this node's member is dead.
+    """
+    metrics, rosters, doubts = coordinator.metrics, coordinator.rosters, coordinator.rounds.doubts
+    roster, events = await rosters.current(), metrics.events
+    nodes = list(filter(None, [roster.own]) if rosters.per_node else roster.members)
+    try:
+        copies = await own_copies(store, roster, rosters.node, per_node=rosters.per_node)
+    except CoordinatorError:
+        metrics.observe_unknown_store(store.kind, nodes if roster.members else [rosters.node])
+        raise
+    if store.kind == "s3":
+        if error := coordinator.storage.cache_error:
+            coordinator.jobs.failed("cache-s3", error)
+        else:
+            coordinator.jobs.succeeded("cache-s3")
+    if metrics.events != events:
+        return False
+    # Without etcd there is no telling which nodes count, or which objects are ours.
+    if roster.members:
+        metrics.observe_store(store.kind, copies, nodes, store.now(), doubts)
+    elif store.kind == "local" and copies:
+        metrics.observe_store("local", copies, {copy.taken_from for copy in copies}, store.now(), doubts)
+    else:
+        metrics.observe_unknown_store(store.kind, [rosters.node])
+    return True

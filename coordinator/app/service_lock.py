@@ -1,0 +1,145 @@
+"""How a command finds the service that holds its state directory: a lock, and a socket beside it."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import structlog
+from pydantic import SecretStr
+
+from coordinator.config.files import read_small_file
+from coordinator.config.settings import Settings
+from coordinator.core.disks import BRIEF_SECONDS, Call, DiskHungError, disk_at
+from coordinator.core.errors import UsageError, describe
+from coordinator.core.files import make_private_directory, write_file
+
+log = structlog.get_logger()
+
+FORMAT_VERSION = 1
+_LOCK = "service.lock"
+_SOCKET = "api.sock"
+
+
+def fingerprints(settings: Settings) -> dict[str, str]:
+    """Lets a command see whether the service has its settings, without writing any of them down."""
+    values = dict(settings) | {
+        "node_name": settings.node,
+        "etcd_s3": settings.uses_s3,
+        "etcd_snapshot_dir": settings.snapshot_directory,
+    }
+    plain = {
+        name: value.get_secret_value() if isinstance(value, SecretStr) else value
+        for name, value in values.items()
+    }
+    # Short, so that it tells values apart without being a handle for guessing a secret.
+    return {
+        name.replace("_", "-"): hashlib.sha256(repr(value).encode()).hexdigest()[:6]
+        for name, value in plain.items()
+    }
+
+
+@contextlib.contextmanager
+def hold_state_directory(settings: Settings) -> Iterator[socket.socket]:
+    """Yields the listening socket, which only this user can open."""
+    directory = settings.state_directory
+    disk, stack = disk_at(directory), contextlib.ExitStack()
+    try:
+        listener = disk.run_blocking(lambda: stack.enter_context(_held(settings)))
+    except OSError as error:
+        remedy = "" if isinstance(error, DiskHungError) else "; name a writable one"
+        raise UsageError(f"state-dir: cannot use {directory}: {describe(error)}{remedy}") from None
+    try:
+        yield listener
+    finally:
+        with contextlib.suppress(DiskHungError):  # The lock ends with the process.
+            Call(disk, stack.close, closes_after=set(), hung_seconds=BRIEF_SECONDS).start().wait()
+
+
+@contextlib.contextmanager
+def _held(settings: Settings) -> Iterator[socket.socket]:
+    directory = settings.state_directory
+    make_private_directory(directory)
+    with open(os.open(directory / _LOCK, os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as lock:
+        if not any(_try_lock(lock.fileno(), fcntl.LOCK_EX, pause) for pause in (0, 0.05, 0.2)):
+            raise UsageError(
+                f"another 'coordinator serve' holds {directory}; stop it, or set another state-dir"
+            )
+        text = json.dumps({"version": FORMAT_VERSION, "settings": fingerprints(settings)}).encode()
+        try:
+            lock.truncate(lock.write(text))
+        except OSError as error:  # A full disk must not keep the service down.
+            log.warning("commands may not find this service in state-dir", error=describe(error))
+        with socket_path(directory) as path, socket.socket(socket.AF_UNIX) as listener:
+            Path(path).unlink(missing_ok=True)
+            os.fchmod(listener.fileno(), 0o600)
+            listener.bind(path)
+            try:
+                listener.listen()
+                yield listener
+            finally:
+                Path(path).unlink(missing_ok=True)
+
+
+def running_service(directory: Path) -> dict[str, str] | None:
+    """The fingerprints of the settings of the service that holds this directory, if one does."""
+
+    def look() -> dict[str, str] | None:
+        with (directory / _LOCK).open("rb") as lock:
+            if _try_lock(lock.fileno(), fcntl.LOCK_SH):
+                return None
+            return dict(json.loads(lock.read())["settings"])
+
+    try:
+        return disk_at(directory).run_blocking(look)
+    except DiskHungError as error:
+        log.warning("cannot tell whether a service runs, so this command works by itself", error=str(error))
+        return None
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+@contextlib.contextmanager
+def socket_path(directory: Path) -> Iterator[str]:
+    """By way of an open directory, since a socket's address holds only 107 bytes."""
+    descriptor = os.open(directory, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{_SOCKET}"
+    finally:
+        os.close(descriptor)
+
+
+def api_token(settings: Settings, *, create: bool) -> str:
+    """The given token, or the one in the state directory. Blocking."""
+    if given := settings.secret("api-token"):
+        return given
+    path, disk = settings.state_directory / "token", disk_at(settings.state_directory)
+    with contextlib.suppress(OSError, UnicodeError):
+        if token := disk.run_blocking(read_small_file, path).decode().strip():
+            return token
+    if not create:
+        raise UsageError("api-url is set, but there is no token; set api-token or api-token-file")
+    token = secrets.token_urlsafe(32)
+    try:
+        disk.run_blocking(write_file, path, token.encode() + b"\n")
+    except OSError as error:
+        raise UsageError(
+            f"cannot write the API token to {path}: {describe(error)}; fix that, or set api-token"
+        ) from None
+    return token
+
+
+def _try_lock(descriptor: int, kind: int, pause: float = 0) -> bool:
+    """A command's look at the lock holds it for an instant, so the service tries again after a pause."""
+    time.sleep(pause)
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,84 @@
+"""Runs a round, and then retention, at each tick of the snapshot schedule."""
+
+import asyncio
+import contextlib
+from datetime import datetime
+from functools import partial
+
+import structlog
+
+from coordinator.app.coordinator import Coordinator
+from coordinator.app.scheduled_retention import TickRetention
+from coordinator.backup.members.roster import Roster
+from coordinator.backup.models import SaveRequest
+from coordinator.core.cron import Schedule
+from coordinator.core.errors import CoordinatorError, NothingToSaveError
+from coordinator.core.scheduler import Scheduler
+from coordinator.core.tasks import task_group
+from coordinator.core.times import CLOCK_TOLERANCE, format_time, now
+from coordinator.repository.ownership import why_not_ours
+from coordinator.repository.repository import Store
+
+log = structlog.get_logger()
+
+_S3_LISTING_SECONDS = 3.0
+
+
+async def follow_schedule(coordinator: Coordinator, schedule: Schedule) -> None:
+    async with task_group() as tasks:
+        await _run_scheduler(coordinator, schedule, TickRetention(coordinator, tasks))
+
+
+async def _run_scheduler(coordinator: Coordinator, schedule: Schedule, retention: TickRetention) -> None:
+    request = SaveRequest(name=coordinator.settings.etcd_snapshot_name)
+
+    async def save(tick: datetime) -> None:
+        try:
+            started = await coordinator.rounds.start(request, tick=tick)
+        except NothingToSaveError as error:
+            log.info("the tick is skipped", reason=str(error))
+        except CoordinatorError as error:
+            log.error("the scheduled round could not start", error=str(error))
+            coordinator.metrics.rounds.labels("scheduled", "failed").inc()
+        else:
+            await retention.follow(started)
+
+    last_run = partial(_last_run, coordinator)
+    scheduler = Scheduler(schedule, save, last_run=last_run, on_skip=coordinator.metrics.skipped_ticks.inc)
+    coordinator.metrics.next_run.set_function(lambda: scheduler.next_run.timestamp())
+    coordinator.metrics.last_tick.set_function(lambda: schedule.latest_until(now()).timestamp())
+    log.info(
+        "schedule set", cron=schedule.text, zone=schedule.zone_name, next=format_time(scheduler.next_run)
+    )
+    if schedule.warning:
+        log.warning("the schedule may not mean what you intend", detail=schedule.warning)
+    await scheduler.run()
+
+
+async def _last_run(coordinator: Coordinator) -> datetime | None:
+    """When the newest scheduled copy was taken. A slow S3 is waited for only if the disk holds none."""
+    roster, storage = await coordinator.rosters.current(), coordinator.storage
+    times = await _scheduled_times(storage.local, roster)
+    if storage.s3:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_S3_LISTING_SECONDS if times else None):
+                times += await _scheduled_times(storage.s3, roster)
+    return max(times, default=None)
+
+
+async def _scheduled_times(store: Store, roster: Roster) -> list[datetime]:
+    try:
+        copies = await store.list()
+    except CoordinatorError:  # Saves and the status report a store that cannot be listed.
+        return []
+    limit = now() + CLOCK_TOLERANCE  # One copy from a wrong clock must not hide the downtime.
+    # A bucket may hold other clusters' copies, and with scope node the peers' say nothing of this node.
+    return [
+        copy.created
+        for copy in copies
+        if (origin := copy.origin)
+        and origin.trigger == "scheduled"
+        and copy.created <= limit
+        and why_not_ours(copy, origin.node, roster.cluster) is None
+        and (copy.store == "local" or roster.own in (None, origin.node))
+    ]

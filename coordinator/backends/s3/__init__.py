@@ -1,0 +1,1 @@
+"""The S3 backend. Nothing outside this package imports aiobotocore or botocore."""

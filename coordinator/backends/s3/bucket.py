@@ -1,0 +1,209 @@
+"""Requests to one folder of one bucket, with retries and translated errors."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from datetime import timedelta
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from botocore import xform_name
+from botocore.exceptions import ClientError
+
+from coordinator.backends.s3.bodies import CHUNK, Body
+from coordinator.backends.s3.client import Client
+from coordinator.backends.s3.errors import (
+    BadKeysError,
+    BadRequestError,
+    BlockedError,
+    DeniedError,
+    ExistsError,
+    NeedsMd5Error,
+    UnsupportedError,
+    UploadConflictError,
+    translate,
+)
+from coordinator.backends.s3.lookup import Lookup
+from coordinator.backends.s3.retries import Retries, RetryPolicy
+from coordinator.backends.s3.transport import Exchange
+from coordinator.config.s3 import S3Options
+from coordinator.core.disks import DiskHungError
+from coordinator.core.errors import NotFoundError, TransientError
+from coordinator.core.times import now
+from coordinator.repository.layout import SIDECAR_DIRECTORY
+
+_CLOCK_TOLERANCE = timedelta(minutes=15)  # Beyond this AWS refuses requests, but not every store does.
+
+Answer = dict[str, Any]
+
+
+class Bucket:
+    def __init__(self, options: S3Options) -> None:
+        self.place = options.place
+        self.client = Client(options)
+        self.lookup = Lookup(self.call)
+        self.retry_policy = RetryPolicy()
+        self._prefix = f"{self.place.folder}/" if self.place.folder else ""
+        self._has_conditions = True
+        self._needs_md5 = False
+        self.clock_offset = timedelta(0)
+
+    def key(self, name: str) -> str:
+        return self._prefix + name
+
+    def sidecar_key(self, name: str) -> str:
+        return f"{self._prefix}{SIDECAR_DIRECTORY}/{name}"
+
+    def location(self, key: str) -> str:
+        return f"s3://{self.place.bucket}/{key}"
+
+    async def renew(self, options: S3Options) -> None:
+        """Running uploads send their next request with these options, as old keys may soon be revoked."""
+        old, self.client = self.client, Client(options)
+        await old.retire()
+
+    async def call(
+        self,
+        operation: str,
+        *,
+        body: Body | None = None,
+        finish: Callable[[Answer], Awaitable[None]] | None = None,
+        **parameters: Any,
+    ) -> Answer:
+        """`finish` reads a streamed answer, as part of the attempt."""
+        if body:
+            body.sha256 = body.sha256 or await body.run(body.compute_sha256)
+            parameters["ContentLength"] = body.size
+        # Sidecars too, or a policy would refuse them.
+        if operation in ("PutObject", "CreateMultipartUpload"):
+            options = self.client.options
+            encryption = {"ServerSideEncryption": options.sse, "SSEKMSKeyId": options.sse_kms_key_id}
+            parameters |= {key: value for key, value in encryption.items() if value}
+        retries = self._retries()
+        while True:
+            if body and self._needs_md5 and "ContentMD5" not in parameters:
+                parameters["ContentMD5"] = await body.run(body.compute_md5)
+            try:
+                return await self._attempt(operation, parameters, body, finish)
+            except NeedsMd5Error:
+                if not body or "ContentMD5" in parameters:
+                    raise
+                self._needs_md5 = True
+            except DiskHungError:  # The body cannot be read, and each further try would wait as long.
+                raise
+            except UploadConflictError:  # S3 has dropped the upload, so the same request cannot work.
+                raise
+            except TransientError as error:
+                await retries.pause(error)
+
+    async def create(self, operation: str, **parameters: Any) -> Answer:
+        """Write an object, but raise ExistsError rather than overwrite one.
+
+        Where the store refuses If-None-Match, a lookup just before the write stands in for it.
+        """
+        unsupported = not self._has_conditions
+        # One stray 400 must not cost the write its condition, so it takes two.
+        for _ in range(0 if unsupported else 2):
+            try:
+                return await self.call(operation, IfNoneMatch="*", **parameters)
+            except UnsupportedError:
+                unsupported = True
+                break
+            except BadRequestError:
+                pass  # The header may not be the cause, so the next write has it again.
+        key = parameters["Key"]
+        try:
+            await self.lookup.describe(key)
+        except BlockedError:
+            raise
+        except (NotFoundError, DeniedError):
+            pass  # A key may have put rights alone.
+        else:
+            raise ExistsError(f"{self.location(key)} exists already; save again")
+        answer = await self.call(operation, **parameters)
+        if unsupported:
+            self._has_conditions = False
+        return answer
+
+    async def delete(self, key: str) -> None:
+        """An absent object is no error."""
+        with contextlib.suppress(NotFoundError):
+            await self.call("DeleteObject", Key=key)
+
+    async def read(self, key: str) -> bytes:
+        async with contextlib.aclosing(self.download(key)) as chunks:
+            return b"".join([chunk async for chunk in chunks])
+
+    async def download(self, key: str) -> AsyncGenerator[bytes, None]:
+        """After a break it goes on where it was, in the same version of the object."""
+        offset, retries = 0, self._retries()
+        resume: dict[str, str] = {}
+        while True:
+            client = self.client
+            try:
+                async with contextlib.AsyncExitStack() as stack:
+                    with self._translated("GetObject", key, client):
+                        api = await stack.enter_async_context(client.use())
+                        async with Exchange(client.patience).watched():
+                            answer = await api.get_object(Bucket=self.place.bucket, Key=key, **resume)
+                        stack.callback(answer["Body"].raw_stream.close)
+                        if resume and not answer.get("ContentRange", "").startswith(f"bytes {offset}-"):
+                            raise ConnectionError("the download broke off, and the store cannot resume it")
+                        if resume and answer.get("ETag", "") != resume["IfMatch"]:  # A CDN drops If-Match.
+                            raise ExistsError(
+                                f"{self.location(key)} was replaced while it was read; try again"
+                            )
+                    while True:
+                        with self._translated("GetObject", key, client):
+                            async with Exchange(client.patience).watched():
+                                chunk = await answer["Body"].read(CHUNK)
+                        if not chunk:
+                            return
+                        offset += len(chunk)
+                        retries = self._retries()
+                        resume = {"Range": f"bytes={offset}-", "IfMatch": answer.get("ETag", "")}
+                        yield chunk
+            except NotFoundError:
+                await self.lookup.confirm_absent(key)
+                raise
+            except TransientError as error:
+                await retries.pause(error)
+
+    def _retries(self) -> Retries:
+        return Retries(self.retry_policy, self.client.patience)
+
+    async def _attempt(
+        self,
+        operation: str,
+        parameters: dict[str, Any],
+        body: Body | None,
+        finish: Callable[[Answer], Awaitable[None]] | None,
+    ) -> Answer:
+        client = self.client
+        # A store may be silent for minutes while it joins the parts.
+        patience = client.options.timeout if operation == "CompleteMultipartUpload" else client.patience
+        with self._translated(operation, parameters.get("Key") or parameters["Prefix"], client):
+            async with client.use() as api, Exchange(patience, body).watched():
+                request = getattr(api, xform_name(operation))
+                answer: Answer = await request(Bucket=self.place.bucket, **parameters)
+                self._read_clock(answer)
+                if finish:
+                    await finish(answer)
+                return answer
+
+    def _read_clock(self, answer: Answer) -> None:
+        with contextlib.suppress(KeyError, ValueError, TypeError):
+            offset = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"]) - now()
+            self.clock_offset = offset if abs(offset) > _CLOCK_TOLERANCE else timedelta(0)
+
+    @contextlib.contextmanager
+    def _translated(self, operation: str, key: str, client: Client) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, ClientError):  # A wrong clock gets nothing but refusals.
+                self._read_clock(dict(error.response))
+            translated = translate(error, operation, self.location(key), client.options)
+            # The answer to a HEAD has no body to tell bad keys from missing rights.
+            if isinstance(translated, BadKeysError | DeniedError):
+                client.forget_credentials()
+            raise translated from None  # The original can hold a proxy's password.

@@ -1,0 +1,134 @@
+"""k3s's S3 options, in the terms of our HTTP client."""
+
+import base64
+import contextlib
+import ipaddress
+import os
+import re
+import ssl
+import urllib.request
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from botocore.httpsession import get_cert_path
+
+from coordinator.config.s3 import S3Options
+from coordinator.core.errors import UsageError, describe
+from coordinator.core.tls import verify_like_go
+from coordinator.repository.copies import S3Place
+
+_AWS_ENDPOINT = "s3.amazonaws.com"
+_DEFAULT_REGION = "us-east-1"
+# AWS's public names. Those for FIPS, PrivateLink, acceleration and Outposts do not match.
+_AWS_NAME = re.compile(
+    r"s3(?:-external-1|(?:[.-]|\.dualstack\.)(?P<region>[a-z]{2}(?:-[a-z]+)+-\d+))?\.amazonaws\.com(?:\.cn)?"
+)
+_ISOLATED_REGION = re.compile(r"[a-z]+-iso")
+_PEM_START = "-----BEGIN "
+
+
+def endpoint_url(place: S3Place) -> str | None:
+    """None for AWS's public names, for which botocore picks the region's own endpoint."""
+    if place.endpoint in ("", _AWS_ENDPOINT) or uses_dual_stack(place):
+        return None
+    return f"{'http' if place.insecure else 'https'}://{place.endpoint}"
+
+
+def uses_dual_stack(place: S3Place) -> bool:
+    """Whether to use the AWS name that has IPv6 addresses too, as k3s's S3 library, minio-go, does."""
+    return (
+        _aws_name(place) is not None
+        and not _ISOLATED_REGION.match(region(place))
+        and os.environ.get("AWS_USE_DUALSTACK_ENDPOINT", "").lower() != "false"
+    )
+
+
+def region(place: S3Place) -> str:
+    """Return etcd-s3-region. If that is at its default, a region in the AWS endpoint's name counts."""
+    if place.region not in ("", _DEFAULT_REGION):
+        return place.region
+    name = _aws_name(place)
+    return (name["region"] if name else None) or _DEFAULT_REGION
+
+
+def addressing_style(place: S3Place) -> str:
+    lookup = place.bucket_lookup.lower() or "auto"
+    if lookup not in ("auto", "dns", "path"):
+        raise UsageError(f"etcd-s3-bucket-lookup-type is {lookup[:40]!r}; use auto, dns or path")
+    if lookup == "auto":
+        host = _host(place)
+        return (
+            "virtual"
+            if host.endswith((".amazonaws.com", ".amazonaws.com.cn")) or "aliyun" in host
+            else "path"
+        )
+    return "virtual" if lookup == "dns" else "path"
+
+
+def proxy_url(options: S3Options) -> str | None:
+    if options.proxy.lower() == "none":
+        return None
+    proxy = options.proxy or _proxy_from_variables(options.place)
+    if not proxy:
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(proxy)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in parts.path:
+            return proxy
+    source = "etcd-s3-proxy" if options.proxy else "the proxy in HTTP_PROXY or HTTPS_PROXY"
+    raise UsageError(
+        f"{source} must look like http://[user:password@]host:port, with special characters in the "
+        "password percent-encoded; set etcd-s3-proxy to 'none' to connect directly"
+    )
+
+
+def tls_context(place: S3Place) -> ssl.SSLContext:
+    """Blocking. Given authorities replace the system's."""
+    context = verify_like_go(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    if place.skip_ssl_verify:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    elif given := place.endpoint_ca.strip():
+        for number, item in enumerate([given] if _PEM_START in given else given.split(), 1):
+            try:
+                context.load_verify_locations(cadata=_pem(item).decode("ascii", "ignore"))
+            except (OSError, ValueError) as error:
+                shown = f" ({item})" if len(item) < 200 and _PEM_START not in item else ""
+                raise UsageError(
+                    f"item {number} of etcd-s3-endpoint-ca{shown} gives no certificate: {describe(error)}; "
+                    "give the path of a PEM file, or its content in base64"
+                ) from None
+    else:
+        context.load_default_certs()
+        context.load_verify_locations(get_cert_path(True))  # A small image may have no authorities.
+    return context
+
+
+def _pem(item: str) -> bytes:
+    if _PEM_START in item:
+        return item.encode()
+    with contextlib.suppress(ValueError):
+        decoded = base64.b64decode(item, validate=True)
+        if _PEM_START.encode() in decoded:  # Many paths are valid base64 too.
+            return decoded
+    return Path(item).read_bytes()
+
+
+def _aws_name(place: S3Place) -> re.Match[str] | None:
+    return _AWS_NAME.fullmatch(place.endpoint.lower() or _AWS_ENDPOINT)
+
+
+def _host(place: S3Place) -> str:
+    return urlsplit(f"//{place.endpoint or _AWS_ENDPOINT}").hostname or ""
+
+
+def _proxy_from_variables(place: S3Place) -> str:
+    proxies = urllib.request.getproxies()
+    if urllib.request.proxy_bypass(place.endpoint or _AWS_ENDPOINT):
+        return ""
+    for entry in proxies.get("no", "").split(","):  # As in Go, NO_PROXY may hold address ranges.
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(_host(place)) in ipaddress.ip_network(entry.strip(), strict=False):
+                return ""
+    return proxies.get("http" if place.insecure else "https", "")

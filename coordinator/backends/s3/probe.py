@@ -1,0 +1,92 @@
+"""Each kind of request that the store makes, tried on one small object among the sidecars."""
+
+import contextlib
+import secrets
+
+from coordinator.backends.s3.bodies import Body
+from coordinator.backends.s3.bucket import Answer, Bucket
+from coordinator.backends.s3.errors import BadRequestError, ExistsError, UnsupportedError, UploadGoneError
+from coordinator.backends.s3.listing import children
+from coordinator.backends.s3.objects import etag_of
+from coordinator.config.s3 import S3Options
+from coordinator.core.errors import NotFoundError, PermanentError
+from coordinator.core.names import NOTE_PREFIX, ZIP_SUFFIX
+
+_CONTENT = b"Written by 'coordinator check'. It is safe to delete.\n"
+
+
+class Probe:
+    def __init__(self, options: S3Options) -> None:
+        self.bucket = Bucket(options)
+        # The names end like those of compressed snapshots, since a CDN goes by the extension.
+        stem = self.bucket.sidecar_key(f"{NOTE_PREFIX}check.{secrets.token_hex(8)}")
+        self.key, self._absent_key = stem + ZIP_SUFFIX, f"{stem}.absent{ZIP_SUFFIX}"
+        self.written = False
+        self.upload_id = ""  # Of the unfinished upload, if there is one.
+        self._parts: list[Answer] = []
+
+    async def list(self) -> None:
+        """Both prefixes, since a policy can tell them apart."""
+        await self.bucket.call("ListObjectsV2", Prefix=self.bucket.key(""), Delimiter="/", MaxKeys=1)
+        await children(self.bucket, self.key)
+
+    async def put(self) -> None:
+        await self.bucket.call("PutObject", Key=self.key, body=Body.of_bytes(_CONTENT))
+        self.written = True
+
+    async def put_again_exclusively(self) -> None:
+        try:
+            await self.bucket.call("PutObject", Key=self.key, IfNoneMatch="*", body=Body.of_bytes(_CONTENT))
+        except ExistsError:
+            return
+        except BadRequestError:  # The same request has just worked without the header.
+            raise UnsupportedError("the store answers If-None-Match with HTTP 400") from None
+        raise UnsupportedError("the store ignores If-None-Match")
+
+    async def get(self) -> None:
+        if await self.bucket.read(self.key) != _CONTENT:
+            raise PermanentError(
+                f"{self.bucket.location(self.key)} came back changed; "
+                "check etcd-s3-endpoint and etcd-s3-proxy"
+            )
+        await self.bucket.lookup.describe(self.key)
+
+    async def head_absent(self) -> None:
+        with contextlib.suppress(NotFoundError):
+            await self.bucket.lookup.describe(self._absent_key)
+            raise PermanentError("an object that was never written is said to exist; check etcd-s3-endpoint")
+
+    async def begin_upload(self) -> None:
+        storage_class = self.bucket.client.options.storage_class
+        described: Answer = {"StorageClass": storage_class} if storage_class else {}
+        begun = await self.bucket.call("CreateMultipartUpload", Key=self.key, **described)
+        self.upload_id = begun.get("UploadId", "")
+        part = await self.bucket.call(
+            "UploadPart", Key=self.key, UploadId=self.upload_id, PartNumber=1, body=Body.of_bytes(_CONTENT)
+        )
+        self._parts = [{"PartNumber": 1, "ETag": part.get("ETag", "")}]
+
+    async def complete_upload(self) -> None:
+        upload: Answer = {
+            "Key": self.key,
+            "UploadId": self.upload_id,
+            "MultipartUpload": {"Parts": self._parts},
+        }
+        send = self.bucket.call if self.written else self.bucket.create
+        if not etag_of(await send("CompleteMultipartUpload", **upload)):
+            raise UploadGoneError("S3 did not confirm the multipart upload; check the S3 server")
+        self.upload_id, self.written = "", True
+
+    async def abort_upload(self) -> None:
+        await self.bucket.call("AbortMultipartUpload", Key=self.key, UploadId=self.upload_id)
+        self.upload_id = ""
+
+    async def list_uploads(self) -> None:
+        await self.bucket.call("ListMultipartUploads", Prefix=self.key)
+
+    async def delete(self) -> None:
+        await self.bucket.delete(self.key)
+        self.written = False
+
+    async def close(self) -> None:
+        await self.bucket.client.retire()

@@ -1,0 +1,174 @@
+"""Sends the requests that botocore has built and signed, and gives up on those that stop moving.
+
+aiobotocore's own sender can do neither that, nor take an in-memory CA, nor stream a body that was
+hashed beforehand.
+"""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from contextvars import ContextVar
+from typing import Any
+
+import aiohttp
+from aiobotocore.awsrequest import AioAWSResponse
+from aiohttp.abc import AbstractStreamWriter
+from yarl import URL
+
+from coordinator.backends.s3.bodies import Body
+
+_BYTES_ACKED = slice(120, 128)  # tcpi_bytes_acked in Linux's struct tcp_info.
+
+
+class StalledError(Exception):
+    pass
+
+
+class HangUpError(Exception):
+    pass
+
+
+class Exchange:
+    """One attempt at one request. botocore's hooks find it in `current`."""
+
+    def __init__(self, patience: float, body: Body | None = None) -> None:
+        self.patience = patience
+        self.body = body
+        self.sent = 0
+        self.connection: asyncio.BaseTransport | None = None
+        self.response: aiohttp.ClientResponse | None = None
+        self.body_error: Exception | None = None
+
+    @contextlib.asynccontextmanager
+    async def watched(self) -> AsyncIterator[None]:
+        """Raises StalledError once no byte has moved for `patience` seconds."""
+        loop = asyncio.get_running_loop()
+        started = moved = loop.time()
+        seen = self._progress()
+        timer: asyncio.Handle
+
+        def look() -> None:
+            nonlocal moved, seen, timer
+            now, progress = loop.time(), self._progress()
+            if progress != seen:
+                moved, seen = now, progress
+            if now - moved >= self.patience + self._drain_time(moved - started):
+                deadline.reschedule(now)
+            else:
+                timer = loop.call_later(min(1, self.patience / 10), look)
+
+        token = current.set(self)
+        timer = loop.call_soon(look)
+        try:
+            async with asyncio.timeout(None) as deadline:
+                yield
+        except BaseException as error:
+            if self.response:
+                self.response.close()
+            elif isinstance(self.connection, asyncio.WriteTransport):
+                self.connection.abort()  # A plain close would wait for the unsent bytes for ever.
+            if deadline.expired() and isinstance(error, TimeoutError):
+                raise StalledError(f"no progress for {self.patience:g} s") from None
+            raise
+        finally:
+            timer.cancel()
+            current.reset(token)
+
+    def _progress(self) -> tuple[int, bytes, int]:
+        # Socket buffers take megabytes at once, so on a slow link only acknowledgements show movement.
+        acknowledged = b""
+        if self.connection and not self.connection.is_closing():
+            with contextlib.suppress(OSError, AttributeError):
+                raw = self.connection.get_extra_info("socket")
+                acknowledged = raw.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 128)[_BYTES_ACKED]
+        return self.sent, acknowledged, self.response.content.total_bytes if self.response else -1
+
+    def _drain_time(self, elapsed: float) -> float:
+        """A proxy or the server's kernel may have acknowledged half a part without passing it on."""
+        if self.response or not self.body or self.sent < self.body.size:
+            return 0
+        return elapsed
+
+
+current: ContextVar[Exchange] = ContextVar("s3_exchange")
+
+
+class Transport:
+    def __init__(self, tls: ssl.SSLContext, proxy: str | None, connect_timeout: float) -> None:
+        self._proxy = proxy
+        self._session = aiohttp.ClientSession(
+            # No limit, or waiting for a connection would count as a stall. The callers bound themselves.
+            connector=aiohttp.TCPConnector(ssl=tls, limit=0, keepalive_timeout=12),
+            timeout=aiohttp.ClientTimeout(connect=connect_timeout),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=["Content-Type", "Accept-Encoding"],
+            auto_decompress=False,
+            read_bufsize=1 << 19,
+            middlewares=[_without_hidden_retry],
+        )
+
+    async def send(self, request: Any) -> Any:
+        exchange = current.get()
+        exchange.response = None
+        headers = {
+            name: value.decode() if isinstance(value, bytes) else value
+            for name, value in request.headers.items()
+        }
+        streamed = exchange.body if request.method == "PUT" else None
+        try:
+            exchange.response = response = await self._session.request(
+                request.method,
+                URL(request.url, encoded=True),
+                headers=headers | {"Accept-Encoding": "identity"},
+                data=_Payload(streamed, exchange) if streamed else request.body,
+                proxy=self._proxy,
+                allow_redirects=False,
+            )
+        except Exception as error:
+            raise exchange.body_error or error from None
+        answered = {name.lower(): value for name, value in response.headers.items()}
+        return AioAWSResponse(request.url, response.status, answered, response)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+class _Payload(aiohttp.Payload):
+    def __init__(self, body: Body, exchange: Exchange) -> None:
+        super().__init__(body)
+        self._size = body.size
+        self._body = body
+        self._exchange = exchange
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        raise TypeError("a streamed body has no text")
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        exchange = self._exchange
+        exchange.connection = getattr(writer, "transport", None)
+        exchange.sent = 0
+        chunks = self._body.chunks()
+        while exchange.sent < self._body.size:
+            try:
+                chunk = await self._body.run(lambda: next(chunks))
+            except Exception as error:
+                exchange.body_error = error  # aiohttp would report it as a broken connection.
+                raise
+            await writer.write(chunk)
+            exchange.sent += len(chunk)
+            if self._body.on_sent:
+                self._body.on_sent(exchange.sent)
+
+
+async def _without_hidden_retry(
+    request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp repeats a request after these errors, which would double our attempts."""
+    try:
+        return await handler(request)
+    except aiohttp.ClientConnectorError:
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise HangUpError("the connection was closed or reset") from error

@@ -1,0 +1,122 @@
+"""Words what is wrong with etcd's members, each with its remedy, for the status and `check`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from coordinator.backup.members.comparison import Comparison, Dissent, listed
+from coordinator.datastores.etcd.member_state import Survey
+from coordinator.status.models import Reason
+
+QUOTA_WARNING = 0.8
+
+
+@dataclass(frozen=True)
+class Problem:
+    text: str
+    remedy: str
+    warning: bool = False  # It does not yet stand in the way of a backup or a restore.
+
+    @property
+    def reason(self) -> Reason:
+        level = "note" if self.warning else "problem"
+        return Reason(level=level, text=_sentence(self.text), remedy=_sentence(self.remedy))
+
+
+def availability_problems(survey: Survey) -> Iterator[Problem]:
+    silent = {node: state.error for node, state in survey.states.items() if state.error is not None}
+    if len(silent) == len(survey.ids) > 1:
+        yield Problem(
+            f"no etcd member answers now, so nothing can be saved ({'; '.join(silent.values())})",
+            f"check that etcd runs on {listed(silent)}, then run 'coordinator check'",
+        )
+    else:
+        for node, error in silent.items():
+            yield Problem(
+                f"the etcd member on {node} does not answer now ({error})",
+                f"check that etcd runs on {node}, then run 'coordinator check'",
+            )
+    for node, why in survey.unasked.items():
+        if node in survey.unreachable:
+            yield Problem(
+                f"the member on {node} cannot be saved or watched from here now ({why})",
+                f"check that {node} is up and that its coordinator runs, then run 'coordinator check'",
+            )
+        else:
+            yield Problem(
+                f"the member on {node} is not watched or compared from here ({why})",
+                f"check that this version of the coordinator runs on {node}",
+                warning=True,
+            )
+    if cut_off := [node for node in survey.answering if node not in survey.with_quorum]:
+        yield Problem(
+            f"etcd has no quorum on {listed(cut_off)}, so a snapshot from there may lack recent writes",
+            f"bring back at least {len(survey.ids) // 2 + 1} of the {len(survey.ids)} members, "
+            "and the network between them",
+        )
+
+
+def data_problems(dissenting: Mapping[str, Dissent]) -> Iterator[Problem]:
+    for reason, remedy in dict.fromkeys((d.reason, d.remedy) for d in dissenting.values()):
+        yield Problem(f"copies are suspect, because {reason}", remedy)
+
+
+def omission_problems(comparison: Comparison) -> Iterator[Problem]:
+    if comparison.left_out:
+        yield Problem(
+            f"not every member's data was checked ({comparison.omissions})",
+            "run 'coordinator check' to compare them again",
+            warning=True,
+        )
+
+
+def alarm_problems(survey: Survey) -> Iterator[Problem]:
+    if named := survey.alarmed("CORRUPT"):
+        unknown = named - {*survey.ids.values(), *survey.learner_ids}
+        whom = (
+            "no known member, so unless one is outvoted, every member's"
+            if unknown
+            else f"{_named(survey, named)}, whose"
+        )
+        yield Problem(
+            f"etcd's CORRUPT alarm is raised and names {whom} copies are suspect",
+            f"replace the corrupt member if '{_etcdctl(survey)} endpoint hashkv' still shows one, "
+            f"run '{_etcdctl(survey)} alarm disarm', then run 'coordinator save'",
+        )
+    if named := survey.alarmed("NOSPACE"):
+        yield Problem(
+            f"etcd's NOSPACE alarm is raised for {_named(survey, named)}, so the cluster refuses writes",
+            f"{_make_room(survey)}, then run '{_etcdctl(survey)} alarm disarm'",
+        )
+
+
+def quota_problems(survey: Survey) -> Iterator[Problem]:
+    for node, state in survey.answering.items():
+        if state.quota and state.size >= QUOTA_WARNING * state.quota:
+            assumed = " (assumed, since etcd does not report it; set it in etcd-arg)"
+            yield Problem(
+                f"the database on {node} takes {state.size / state.quota:.0%} of etcd's quota "
+                f"of {state.quota} bytes{assumed if state.quota_assumed else ''}",
+                _make_room(survey),
+                warning=True,
+            )
+
+
+def _named(survey: Survey, ids: set[str]) -> str:
+    nodes = survey.nodes_of(ids)
+    return f"the member on {listed(nodes)}" if nodes else f"member {listed(sorted(ids))}"
+
+
+def _make_room(survey: Survey) -> str:
+    revision = min(state.revision for state in survey.answering.values())
+    return (
+        f"raise etcd's quota-backend-bytes, or run '{_etcdctl(survey)} compact {revision}' "
+        f"and '{_etcdctl(survey)} defrag'"
+    )
+
+
+def _etcdctl(survey: Survey) -> str:
+    return f"etcdctl --endpoints={','.join(state.url for state in survey.answering.values())}"
+
+
+def _sentence(clause: str) -> str:
+    return f"{clause if clause.startswith('etcd') else clause[0].upper() + clause[1:]}."

@@ -1,0 +1,110 @@
+"""Who is in the cluster: its members by node, and which of them is on this one."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from coordinator.core import names
+from coordinator.core.errors import CoordinatorError, UnavailableError
+from coordinator.datastores.etcd.cluster import EtcdCluster, LearnerError
+from coordinator.datastores.etcd.members import Member, Membership
+from coordinator.kube.facts import ClusterFacts, Facts
+from coordinator.repository.ownership import Cluster
+
+
+@dataclass(frozen=True)
+class Roster:
+    facts: Facts
+    membership: Membership | CoordinatorError  # Or why it is not known.
+    members: Mapping[str, Member]  # The voters.
+    own: str | None = None  # With scope node: the key of this node's member, if it is a voter.
+    learning: bool = False  # With scope node: this node's member is still a learner.
+
+    @property
+    def cluster(self) -> Cluster:
+        known = self.membership if isinstance(self.membership, Membership) else Membership("", ())
+        uid = self.uid_given(known.uid)
+        return Cluster(known.cluster_id, uid or "", frozenset(self.members), uid_absent=uid == "")
+
+    def uid_given(self, in_etcd: str | None) -> str | None:
+        """The cluster's UID, given what etcd holds. Empty if there is none, and None if that is not known.
+
+        The API server counts only if it has just answered: what it said before may be from before a wipe.
+        """
+        return in_etcd or (self.facts.uid if self.facts.uid_is_current else in_etcd)
+
+
+class Rosters:
+    def __init__(self, etcd: EtcdCluster, facts: ClusterFacts | None, node: str, *, per_node: bool) -> None:
+        self.node = node
+        self.per_node = per_node
+        self._etcd = etcd
+        self._facts = facts
+        self._member_here: int | None = None
+
+    async def current(self) -> Roster:
+        """Never raises. What cannot be asked now is as it was last seen."""
+        membership, facts = await asyncio.gather(self._discover(), self._current_facts())
+        roster = self._roster(membership, facts)
+        if self.per_node and roster.own != self.node and not self._is_learner(membership, facts):
+            # The node's name tells nothing, as when it is not the host's. A member on this host may.
+            # It is remembered, or its death would pass for a node that has nothing to save.
+            self._member_here = await self._etcd.member_on_this_host() or self._member_here
+            return self._roster(membership, facts)
+        return roster
+
+    async def confirmed(self, cluster: Cluster) -> Cluster:
+        """The cluster with its revision and UID from a member with quorum, if one answers at once."""
+        try:
+            etcd_id, revision, in_etcd = await self._etcd.position()
+        except CoordinatorError:
+            return cluster
+        uid = self.last_seen().uid_given(in_etcd)
+        return replace(cluster, etcd_id=etcd_id, uid=uid or "", uid_absent=uid == "", revision=revision)
+
+    def last_seen(self) -> Roster:
+        """For those who cannot wait for an answer."""
+        membership = self._etcd.last_known or UnavailableError("etcd does not answer")
+        return self._roster(membership, self._facts.known if self._facts else Facts())
+
+    def _roster(self, membership: Membership | CoordinatorError, facts: Facts) -> Roster:
+        known = membership if isinstance(membership, Membership) else Membership("", ())
+        members = members_by_node(known, facts.node_by_member)
+        if not self.per_node:
+            return Roster(facts, membership, members)
+        if self.node in members:
+            return Roster(facts, membership, members, self.node)
+        if self._is_learner(membership, facts):
+            return Roster(facts, membership, members, learning=True)
+        own = next((node for node, member in members.items() if member.id == self._member_here), None)
+        return Roster(facts, membership, members, own, isinstance(membership, LearnerError))
+
+    def _is_learner(self, membership: Membership | CoordinatorError, facts: Facts) -> bool:
+        members = membership.members if isinstance(membership, Membership) else ()
+        return any(m.is_learner and _node_of(m, facts.node_by_member) == self.node for m in members)
+
+    async def _discover(self) -> Membership | CoordinatorError:
+        try:
+            return await self._etcd.discover()
+        except CoordinatorError as error:
+            # With the members last seen, each gets its own try and its own failure.
+            return self._etcd.last_known or error
+
+    async def _current_facts(self) -> Facts:
+        return await self._facts.current() if self._facts else Facts()
+
+
+def members_by_node(membership: Membership, node_by_member: Mapping[str, str]) -> dict[str, Member]:
+    """Members that would share a node's name, as when one replaces another, are told apart by their ids."""
+    voters = membership.voters
+    nodes = [_node_of(member, node_by_member) for member in voters]
+    shared = {node for node, count in Counter(nodes).items() if count > 1}
+    return {
+        f"{node}-{member.id:x}" if node in shared and member.name not in node_by_member else node: member
+        for node, member in zip(nodes, voters, strict=True)
+    }
+
+
+def _node_of(member: Member, node_by_member: Mapping[str, str]) -> str:
+    return node_by_member.get(member.name) or names.node_of_member(member.name)

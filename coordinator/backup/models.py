@@ -1,0 +1,105 @@
+"""A round: what was asked for, and what came of it. These models are the API's JSON."""
+
+import secrets
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from coordinator.backup.members.comparison import ComparisonResult
+from coordinator.core.names import StoreKind, check_prefix
+from coordinator.repository.sidecars import Trigger
+
+ON_DEMAND_PREFIX = "on-demand"
+SCHEDULED_ROUND_PREFIX = "scheduled-"
+MAX_NODES = 64
+ROUND_ID_PATTERN = r"^[a-z0-9][-a-z0-9]{0,62}$"
+
+CatalogState = Literal["published", "pending", "off"]
+Outcome = Literal["ok", "partial", "failed"]
+Prefix = Annotated[str, AfterValidator(lambda prefix: check_prefix(prefix))]
+FAN_OUT: Any = Field(
+    True, description="With scope node: also call the peers. They call each other with false."
+)
+
+
+def scheduled_round_id(tick: datetime, *, for_journal: bool = False) -> str:
+    """The same on every node, so that their copies count as one round."""
+    own = f"-journal-{secrets.token_hex(2)}" if for_journal else ""  # One node decides on that, at any time.
+    return f"{SCHEDULED_ROUND_PREFIX}{int(tick.timestamp())}{own}"
+
+
+def new_round_id(now: datetime) -> str:
+    return f"{int(now.timestamp())}-{secrets.token_hex(4)}"
+
+
+class SaveRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    name: Prefix = Field(ON_DEMAND_PREFIX, description="The prefix of the snapshots' names.")
+    nodes: list[Annotated[str, Field(max_length=253)]] = Field(
+        default_factory=list,
+        max_length=MAX_NODES,
+        description="The nodes to save. Default: every voting member.",
+    )
+    wait: bool = Field(True, description="Answer when the round has ended, rather than at once with 202.")
+    round: str | None = Field(
+        None, pattern=ROUND_ID_PATTERN, description="The round's id, as peers pass it on."
+    )
+    fan_out: bool = FAN_OUT
+
+
+class CopyResult(BaseModel):
+    name: str
+    node: str
+    store: StoreKind
+    location: str
+    size: int
+    created: datetime
+    error: str | None = None
+    quorum: bool = Field(True, description="False if the member had no quorum, so the copy may be stale.")
+    seconds: float = Field(0, description="From the start of the save until this copy was stored.")
+    suspect: str | None = Field(None, description="Why its member may hold corrupt data, if it may.")
+
+    @property
+    def good(self) -> bool:
+        return not self.error and self.quorum and not self.suspect
+
+
+class Progress(BaseModel):
+    node: str
+    total: int = Field(0, description="The size of the member's database, once known.")
+    received: int = 0
+    stored: int = Field(0, description="Bytes on disk, after compression.")
+    uploaded: int | None = Field(None, description="Null without S3.")
+
+
+class Round(BaseModel):
+    id: str
+    status: Outcome | Literal["running"] = "running"
+    catalog: CatalogState = "pending"
+    trigger: Trigger = "on-demand"
+    started: datetime
+    snapshots: list[CopyResult] = Field(default_factory=list)
+    progress: list[Progress] = Field(default_factory=list, description="While the round is running.")
+    comparison: ComparisonResult | Literal["running"] = Field(
+        "not-compared",
+        description="Of the members' data. While it is running, a status of ok may still turn into partial.",
+    )
+    comparison_detail: str = Field("", description="Who agreed with whom, and who was left out and why.")
+
+    @property
+    def outcome(self) -> Outcome:
+        if all(copy.error for copy in self.snapshots):
+            return "failed"
+        return "ok" if all(copy.good for copy in self.snapshots) else "partial"
+
+    @property
+    def protected_stores(self) -> set[StoreKind]:
+        """Those that got at least one good, fresh copy."""
+        return {copy.store for copy in self.snapshots if copy.good}
+
+    @property
+    def protects(self) -> bool:
+        good = self.protected_stores
+        return bool(good) and good == {copy.store for copy in self.snapshots}

@@ -1,0 +1,67 @@
+"""Recent rounds, kept in the state directory so that their ids and idempotency keys outlive a restart."""
+
+import contextlib
+from collections import OrderedDict
+from pathlib import Path
+
+import structlog
+from pydantic import BaseModel
+
+from coordinator.backup.models import Round
+from coordinator.core.checkpoints import checkpoint
+from coordinator.core.disks import disk_at
+from coordinator.core.errors import describe
+from coordinator.core.files import write_file
+
+log = structlog.get_logger()
+
+REMEMBERED_ROUNDS = 500
+
+
+class Entry(BaseModel):
+    version: int = 1
+    round: Round
+    key_hash: str = ""  # Of the Idempotency-Key.
+    request: str = ""
+    number: int = 0  # Keeps the order over a restart: times are whole seconds.
+
+
+class History:
+    def __init__(self, directory: Path | None) -> None:
+        """Without a directory, nothing is kept beyond this process."""
+        self.entries: OrderedDict[str, Entry] = OrderedDict()
+        self._directory = directory
+
+    async def load(self) -> None:
+        known = await disk_at(self._directory.parent).run(self._read) if self._directory else []
+        for entry in sorted(known, key=lambda entry: entry.number):
+            self.entries[entry.round.id] = entry
+
+    async def add(self, entry: Entry) -> None:
+        entry.number = max((known.number for known in self.entries.values()), default=0) + 1
+        self.entries[entry.round.id] = entry
+        self.entries.move_to_end(entry.round.id)
+        forgotten = [
+            self.entries.popitem(last=False)[0] for _ in range(len(self.entries) - REMEMBERED_ROUNDS)
+        ]
+        try:
+            if self._directory:
+                await disk_at(self._directory.parent).run_briefly(self._write, entry, forgotten)
+        except OSError as error:
+            log.warning("cannot keep the round's result in the state directory", error=describe(error))
+
+    def _read(self) -> list[Entry]:
+        entries = []
+        for path in self._directory.glob("*.json") if self._directory else ():
+            checkpoint()
+            with contextlib.suppress(OSError, ValueError):
+                entries.append(Entry.model_validate_json(path.read_bytes()))
+        return entries
+
+    def _write(self, entry: Entry, forgotten: list[str]) -> None:
+        if self._directory:
+            for round_id in forgotten:
+                (self._directory / f"{round_id}.json").unlink(missing_ok=True)
+            write_file(
+                self._directory / f"{entry.round.id}.json", entry.model_dump_json().encode(), durable=False
+            )

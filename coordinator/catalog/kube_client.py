@@ -1,0 +1,130 @@
+"""The objects that make up the catalog: ETCDSnapshotFiles, the ConfigMap and Events."""
+
+import asyncio
+import contextlib
+import hashlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import structlog
+
+from coordinator.catalog import crd
+from coordinator.catalog.config_map_entries import Patch
+from coordinator.catalog.snapshot_file import API_VERSION, KIND, Document, Record
+from coordinator.core.errors import NotFoundError, TransientError
+from coordinator.core.names import Distribution
+from coordinator.core.times import format_time, now
+from coordinator.kube.api import MERGE_PATCH, ConflictError, KubeApi
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+RECORDS = f"/apis/{API_VERSION}/{crd.PLURAL}"
+CONFIGMAPS = "/api/v1/namespaces/kube-system/configmaps"
+EVENTS = "/api/v1/namespaces/default/events"  # Where Events about cluster-scoped objects must go.
+DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+
+
+@dataclass(frozen=True)
+class Event:
+    record_name: str
+    record_uid: str
+    reason: str
+    message: str
+    warning: bool = False
+
+    @property
+    def name(self) -> str:
+        """Made from the content, so that a retry cannot say the same thing twice."""
+        digest = hashlib.sha256(repr(self).encode(errors="replace")).hexdigest()[:16]
+        return f"{self.record_name[:200].rstrip('.-')}.{digest}"
+
+
+class CatalogApi:
+    def __init__(self, api: KubeApi, distribution: Distribution, node: str) -> None:
+        self.distribution = distribution
+        self.configmap_name = f"{distribution}-etcd-snapshots"
+        self._api = api
+        self._node = node
+
+    async def list_records(self) -> list[Record]:
+        return [Record(item) for item in await self._with_definition(lambda: self._api.list(RECORDS))]
+
+    async def get_record(self, name: str) -> Record | None:
+        document = await self._api.get(f"{RECORDS}/{name}")
+        return Record(document) if document else None
+
+    async def create_record(self, record: Record) -> Record:
+        return Record(
+            await self._with_definition(lambda: self._api.request("POST", RECORDS, record.document))
+        )
+
+    async def replace_record(self, record: Record) -> Record:
+        """Raises ConflictError if it has changed or gone since it was read."""
+        try:
+            return Record(await self._api.request("PUT", f"{RECORDS}/{record.name}", record.document))
+        except NotFoundError as error:
+            raise ConflictError(str(error)) from None
+
+    async def delete_record(self, record: Record) -> bool:
+        """Only that very version, or ConflictError. False if it was gone already."""
+        unchanged = {key: record.meta[key] for key in ("uid", "resourceVersion")}
+        try:
+            await self._api.request("DELETE", f"{RECORDS}/{record.name}", {"preconditions": unchanged})
+        except NotFoundError:
+            return False
+        return True
+
+    async def read_configmap(self) -> Document:
+        """Empty if there is none."""
+        return await self._api.get(f"{CONFIGMAPS}/{self.configmap_name}") or {}
+
+    async def patch_configmap(self, configmap: Document, patch: Patch) -> None:
+        """A merge patch of single keys, which cannot undo what others wrote meanwhile."""
+        meta: Document = {"annotations": dict(patch.annotations)} if patch.annotations else {}
+        if not configmap:
+            body = {"metadata": meta | {"name": self.configmap_name}, "data": dict(patch.data)}
+            await self._api.request("POST", CONFIGMAPS, body)
+            return
+        if patch.drops or patch.annotations:
+            meta["resourceVersion"] = configmap["metadata"]["resourceVersion"]
+        body = {"metadata": meta, "data": dict(patch.data)}
+        try:
+            await self._api.request(
+                "PATCH", f"{CONFIGMAPS}/{self.configmap_name}", body, content_type=MERGE_PATCH
+            )
+        except NotFoundError as error:
+            raise ConflictError(str(error)) from None
+
+    async def emit(self, event: Event) -> None:
+        time, component = format_time(now()), "etcd-snapshot-coordinator"
+        about = {"apiVersion": API_VERSION, "kind": KIND, "name": event.record_name, "uid": event.record_uid}
+        body = {
+            "metadata": {"name": event.name},
+            "involvedObject": about,
+            "reason": event.reason,
+            "message": event.message[:1000],
+            "type": "Warning" if event.warning else "Normal",
+            "source": {"component": component, "host": self._node},
+            "reportingComponent": component,
+            "reportingInstance": self._node,
+            "firstTimestamp": time,
+            "lastTimestamp": time,
+            "count": 1,
+        }
+        with contextlib.suppress(ConflictError):
+            await self._api.request("POST", EVENTS, body)
+
+    async def _with_definition(self, request: Callable[[], Awaitable[T]]) -> T:
+        """Install the CRD if the request finds none. An existing one is never changed."""
+        with contextlib.suppress(NotFoundError):
+            return await request()
+        with contextlib.suppress(ConflictError):
+            await self._api.request("POST", DEFINITIONS, crd.DEFINITION)
+            log.info("installed the missing CRD", name=crd.NAME)
+        for _ in range(100):
+            with contextlib.suppress(NotFoundError):
+                return await request()
+            await asyncio.sleep(0.1)
+        raise TransientError(f"the CRD {crd.NAME} is not being served; check its status with kubectl")

@@ -1,0 +1,193 @@
+"""ETCDSnapshotFiles: what one says, and what it should say about a copy or a failure."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+from coordinator.core import names
+from coordinator.core.names import Distribution, StoreKind
+from coordinator.core.times import format_time, parse_time
+from coordinator.repository.copies import Copy, Failure, S3Place
+
+API_VERSION = "k3s.cattle.io/v1"
+KIND = "ETCDSnapshotFile"
+MAX_MESSAGE_LENGTH = 900  # An Event's note holds 1 KiB.
+
+ANNOTATION_PREFIX = "coordinator.etcd/"
+NOT_READY = ANNOTATION_PREFIX + "not-ready"
+DRILL_RESULT = ANNOTATION_PREFIX + "drill-result"
+DRILL_DEPTH = ANNOTATION_PREFIX + "drill-depth"
+DRILL_TIME = ANNOTATION_PREFIX + "drill-time"
+DRILL_DETAIL = ANNOTATION_PREFIX + "drill-detail"
+PROVEN_DEPTH = ANNOTATION_PREFIX + "proven-depth"
+SUSPECT = ANNOTATION_PREFIX + "suspect"
+WRONG_SIZE = ANNOTATION_PREFIX + "wrong-size"
+
+Document = dict[str, Any]
+
+_WRONG_SIZE_REASON = "its size contradicts its sidecar"
+_QUANTITY = re.compile(r"([+-]?[0-9.]+(?:[eE][+-]?[0-9]{1,2})?)([kMGTPE]|[KMGTPE]i)?")
+
+
+def storage_label(distribution: Distribution) -> str:
+    return f"etcd.{distribution}.cattle.io/snapshot-storage-node"
+
+
+def token_annotation(distribution: Distribution) -> str:
+    return f"etcd.{distribution}.cattle.io/snapshot-token-hash"
+
+
+def parse_quantity(value: object) -> int:
+    match = _QUANTITY.fullmatch(str(value))
+    if not match or match[1].count(".") > 1 or not match[1].strip("+-."):
+        return 0
+    unit = match[2] or ""
+    power = "KMGTPE".index(unit[0].upper()) + 1 if unit else 0
+    return int(Decimal(match[1]) * (1024 if unit.endswith("i") else 1000) ** power)
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A view of one ETCDSnapshotFile, whoever wrote it. The schema lets almost any field be absent."""
+
+    document: Document
+
+    @property
+    def meta(self) -> Document:
+        return self.document.get("metadata") or {}
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        return self.meta.get("annotations") or {}
+
+    @property
+    def spec(self) -> Document:
+        return self.document.get("spec") or {}
+
+    @property
+    def status(self) -> Document:
+        return self.document.get("status") or {}
+
+    @property
+    def name(self) -> str:
+        return str(self.meta["name"])
+
+    @property
+    def snapshot_name(self) -> str:
+        return str(self.spec.get("snapshotName", ""))
+
+    @property
+    def node(self) -> str:
+        return str(self.spec.get("nodeName", ""))
+
+    @property
+    def location(self) -> str:
+        return str(self.spec.get("location", ""))
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return self.spec.get("metadata") or {}
+
+    @property
+    def store(self) -> StoreKind:
+        return "s3" if "s3" in self.spec or self.location.startswith("s3://") else "local"
+
+    @property
+    def key(self) -> str:
+        return names.configmap_key(self.store, self.snapshot_name)
+
+    @property
+    def size(self) -> int:
+        return parse_quantity(self.status.get("size"))
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.status.get("readyToUse"))
+
+    @property
+    def failed(self) -> bool:
+        return self.status.get("error") is not None and not self.ready
+
+    @property
+    def error(self) -> str:
+        return str((self.status.get("error") or {}).get("message", ""))
+
+    @property
+    def time(self) -> datetime | None:
+        """When the save failed, or else when the snapshot was taken."""
+        return parse_time((self.status.get("error") or {}).get("time") or self.status.get("creationTime"))
+
+    @property
+    def terminating(self) -> bool:
+        return "deletionTimestamp" in self.meta
+
+
+def name_of_record(copy: Copy) -> str:
+    return names.record_name(copy.store, copy.name, copy.node, copy.location, int(copy.created.timestamp()))
+
+
+def record_of(copy: Copy, distribution: Distribution) -> Record:
+    meta: Document = {
+        "name": name_of_record(copy),
+        "labels": {storage_label(distribution): "s3" if copy.store == "s3" else copy.node},
+    }
+    facts = {token_annotation(distribution): copy.token_hash, NOT_READY: _why_not_ready(copy)}
+    if copy.suspicion:
+        facts[SUSPECT] = copy.suspicion.reason[:MAX_MESSAGE_LENGTH]
+    if copy.wrong_size:
+        facts[WRONG_SIZE] = _WRONG_SIZE_REASON
+    if drill := copy.drill:
+        facts |= {
+            DRILL_RESULT: drill.result,
+            DRILL_DEPTH: drill.depth,
+            DRILL_TIME: format_time(drill.time),
+            DRILL_DETAIL: drill.detail[:MAX_MESSAGE_LENGTH],
+            PROVEN_DEPTH: drill.proven or "",
+        }
+    if annotations := {key: value for key, value in facts.items() if value}:
+        meta["annotations"] = annotations
+    spec: Document = {"snapshotName": copy.name, "nodeName": copy.node, "location": copy.location}
+    if copy.metadata:
+        spec["metadata"] = dict(copy.metadata)
+    if copy.place:
+        spec["s3"] = _s3_spec(copy.place)
+    status = {
+        "size": str(copy.size),
+        "creationTime": format_time(copy.created),
+        "readyToUse": not facts[NOT_READY],
+    }
+    return Record({"apiVersion": API_VERSION, "kind": KIND, "metadata": meta, "spec": spec, "status": status})
+
+
+def _why_not_ready(copy: Copy) -> str:
+    """Rancher removes the live database before k3s would find that it cannot use the file."""
+    if copy.damaged:
+        drilled = copy.drill and copy.drill.result == "damaged"
+        return "a drill found it damaged" if drilled else _WRONG_SIZE_REASON
+    if copy.name.endswith(names.AGE_SUFFIX):
+        return "it is encrypted, and k3s cannot read that; use 'coordinator restore' with the age key"
+    return ""
+
+
+def record_of_failure(failure: Failure, distribution: Distribution) -> Record:
+    record = record_of(failure.copy, distribution)
+    error = {"message": failure.message[:MAX_MESSAGE_LENGTH], "time": format_time(failure.time)}
+    record.meta.pop("annotations", None)
+    record.status.update(readyToUse=False, error=error)
+    return record
+
+
+def _s3_spec(place: S3Place) -> Document:
+    fields = {
+        "endpoint": place.endpoint,
+        "endpointCA": place.endpoint_ca,
+        "bucket": place.bucket,
+        "bucketLookup": place.bucket_lookup,
+        "region": place.region,
+        "prefix": place.folder,
+        "skipSSLVerify": place.skip_ssl_verify,
+        "insecure": place.insecure,
+    }
+    return {key: value for key, value in fields.items() if value}

@@ -1,0 +1,331 @@
+"""Blocking calls on a directory that may hang, as a dead NFS mount does.
+
+Nothing can interrupt such a call. So each directory has a few daemon threads of its own, and a caller stops
+waiting when its call makes no progress:
+
+- after `HUNG_SECONDS`, if a probe (statvfs) gets no answer either. The directory is then hung: new calls
+  fail at once, until the probe returns.
+- after `STALL_SECONDS`, if the probe is answered. The disk is then only slow, or one file is stuck.
+
+A call that was given up may wake later. It stops at its next `checkpoint`, the files that it uses stay open
+until it has ended (`OpenFile`), and if it changes something, later calls wait for it (`Disk.change`).
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from coordinator.core.checkpoints import checkpoint, checkpoints_to
+from coordinator.core.errors import TransientError
+from coordinator.core.threads import is_interrupted
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+HUNG_SECONDS = 10.0
+STALL_SECONDS = 60.0
+BRIEF_SECONDS = 1.5
+THREADS = 16
+_POLL_SECONDS = 0.25
+_PROBE_AFTER_SECONDS = 0.5
+_CANCEL_SECONDS = 2.0
+_CLOSE_SECONDS = 5.0
+_IDLE_SECONDS = 30.0
+
+_disks: weakref.WeakValueDictionary[Path, "Disk"] = weakref.WeakValueDictionary()
+_disks_lock = threading.Lock()
+
+
+class DiskHungError(TransientError, OSError):
+    """A directory does not answer. It is an OSError too, for code that can do without a faulty disk."""
+
+
+def disk_at(directory: Path) -> "Disk":
+    """Return the one `Disk` that this process has for the directory. It touches no file."""
+    directory = Path(os.path.abspath(directory))
+    with _disks_lock:
+        return _disks.setdefault(directory, Disk(directory))
+
+
+def probe_disks() -> list["Disk"]:
+    """Probe every directory in use, since several may lie on one mount, and return them."""
+    with _disks_lock:
+        disks = list(_disks.values())
+    for disk in disks:
+        disk.probe()
+    return disks
+
+
+class Call(Generic[T]):
+    """One piece of blocking work. `start` it, and then wait with `result` or `wait`."""
+
+    def __init__(
+        self,
+        disk: "Disk",
+        work: Callable[[], T],
+        *,
+        changes: bool = False,
+        closes_after: "set[Call[Any]] | None" = None,
+        hung_seconds: float | None = None,
+        stall_seconds: float | None = None,
+    ) -> None:
+        self.disk = disk
+        self.work = work
+        self.changes = changes
+        self.closes_after = closes_after  # A close is never dropped, and runs once this set is empty.
+        self.future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self.given_up = False
+        self.steps = 0
+        self._hung_seconds = hung_seconds or HUNG_SECONDS
+        self._stall_seconds = stall_seconds or STALL_SECONDS
+        self._seen = 0
+        self._idle = 0.0  # Counted in polls, so that a pause of the whole process is not held against a disk.
+
+    def start(self) -> "Call[T]":
+        if self.closes_after is None:
+            self.disk.require_answer(self._hung_seconds)
+        self.disk.enqueue(self)
+        return self
+
+    async def result(self) -> T:
+        """Wait for the call. If cancelled, wait a moment longer for a call that is about to end."""
+        ended = self._ended()
+        try:
+            while not self.future.done():
+                self._check()
+                await asyncio.wait([ended], timeout=_POLL_SECONDS)
+                self._idle += _POLL_SECONDS
+        except asyncio.CancelledError:
+            self.give_up()
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([ended], timeout=max(0, _CANCEL_SECONDS - self._idle))
+            raise
+        return self.future.result()
+
+    async def ends_within(self, seconds: float) -> None:
+        """Wait at most so long, and then let the call go on by itself."""
+        await asyncio.wait([self._ended()], timeout=seconds)
+
+    def _ended(self) -> asyncio.Future[None]:
+        loop = asyncio.get_running_loop()
+        ended = loop.create_future()
+
+        def wake(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop is closed.
+                loop.call_soon_threadsafe(ended.set_result, None)
+
+        self.future.add_done_callback(wake)
+        return ended
+
+    def wait(self) -> T:
+        """Wait for the call, blocking."""
+        while not self.future.done():
+            if is_interrupted():
+                self.give_up()
+                raise concurrent.futures.CancelledError
+            self._check()
+            concurrent.futures.wait([self.future], _POLL_SECONDS)
+            self._idle += _POLL_SECONDS
+        return self.future.result()
+
+    def give_up(self) -> None:
+        if self.closes_after is None:
+            self.given_up = True
+            self.disk.dequeue(self)
+
+    def on_checkpoint(self) -> None:
+        if self.given_up:
+            raise concurrent.futures.CancelledError
+        self.steps += 1
+        self.disk.steps += 1
+
+    def _check(self) -> None:
+        # While it waits for a thread, the progress of the calls ahead of it counts.
+        steps = self.steps if self.future.running() else self.disk.steps
+        if steps != self._seen:
+            self._seen, self._idle = steps, 0
+        if self._idle >= _PROBE_AFTER_SECONDS:
+            probe_disks()
+        try:
+            if self._idle >= _PROBE_AFTER_SECONDS or self.closes_after is not None:
+                self.disk.require_answer(self._hung_seconds)
+            if self._idle >= self._stall_seconds:
+                raise self.disk.error(f"a call made no progress for {self._idle:.0f} s")
+        except DiskHungError:
+            self.give_up()
+            raise
+
+
+class Disk:
+    """The threads of one directory. Get it from `disk_at`."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.steps = 0
+        self._changed = threading.Condition()
+        self._waiting: list[Call[Any]] = []
+        self._running: set[Call[Any]] = set()
+        self._threads = 0
+        self._probing_since: float | None = None
+
+    async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run work that does no harm if it ends late. Raises `DiskHungError` when it is given up."""
+        return await Call(self, partial(work, *args, **kwargs)).start().result()
+
+    async def change(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Like `run`, but if it is given up, no later call starts until it has ended."""
+
+        def if_still_wanted() -> T:
+            self._ask()  # On a mount that is dead already, it waits here and not inside the change.
+            checkpoint()
+            return work(*args, **kwargs)
+
+        return await Call(self, if_still_wanted, changes=True).start().result()
+
+    async def run_briefly(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Like `run`, for work that is optional: a silent directory gets only `BRIEF_SECONDS`."""
+        call = Call(self, partial(work, *args, **kwargs), hung_seconds=BRIEF_SECONDS)
+        return await call.start().result()
+
+    def run_blocking(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Like `run`, for callers outside the event loop."""
+        return Call(self, partial(work, *args, **kwargs)).start().wait()
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self, make: Callable[[], AbstractContextManager[T]]
+    ) -> AsyncIterator[tuple[T, "OpenFile"]]:
+        """`with make()`, and the `OpenFile` through which to use what it gives."""
+        stack, file = contextlib.ExitStack(), OpenFile(self)
+        try:
+            yield await file.run(lambda: stack.enter_context(make())), file
+        finally:
+            await file.close(stack.close)
+
+    def require_answer(self, seconds: float) -> None:
+        """Raise if the probe has been unanswered for so long, or if every thread is stuck."""
+        if (since := self._probing_since) is not None and (silence := time.monotonic() - since) >= seconds:
+            raise self.error(f"it has been silent for {silence:.0f} s")
+        with self._changed:
+            if sum(call.given_up for call in self._running) >= THREADS:
+                raise self.error(f"{THREADS} calls to it are stuck")
+
+    def error(self, symptom: str) -> DiskHungError:
+        return DiskHungError(f"{self.directory} does not answer: {symptom}; check its mount and its disk")
+
+    def probe(self) -> None:
+        """Ask the file system for a sign of life, unless that question is still open."""
+
+        def ask() -> None:
+            try:
+                self._ask()
+            finally:
+                self._probing_since = None
+
+        with self._changed:
+            if self._probing_since is None:
+                self._probing_since = time.monotonic()
+                try:
+                    threading.Thread(target=ask, name="disk-probe", daemon=True).start()
+                except (
+                    RuntimeError
+                ):  # The process may start no thread just now. That is not the disk's fault.
+                    self._probing_since = None
+
+    def enqueue(self, call: Call[Any]) -> None:
+        with self._changed:
+            if self._threads < min(THREADS, len(self._waiting) + len(self._running) + 1):
+                threading.Thread(target=self._serve, name="disk", daemon=True).start()
+                self._threads += 1
+            self._waiting.append(call)
+            self._changed.notify()
+
+    def dequeue(self, call: Call[Any]) -> None:
+        with self._changed:
+            if call in self._waiting:
+                self._waiting.remove(call)
+                call.future.cancel()
+
+    def _ask(self) -> None:
+        for path in (self.directory, *self.directory.parents):
+            with contextlib.suppress(OSError, ValueError):
+                os.statvfs(path)  # Unlike stat, NFS does not answer it from a cache.
+                return
+
+    def _next(self) -> Call[Any] | None:
+        if any(call.given_up and call.changes for call in self._running):
+            return None
+        return next((call for call in self._waiting if not call.closes_after), None)
+
+    def _serve(self) -> None:
+        while self._serve_one():
+            pass
+
+    def _serve_one(self) -> bool:
+        with self._changed:
+            if (call := self._changed.wait_for(self._next, _IDLE_SECONDS)) is None:
+                self._threads -= 1
+                return False
+            self._waiting.remove(call)
+            self._running.add(call)
+            call.future.set_running_or_notify_cancel()
+            if self._waiting:
+                self._changed.notify()
+        try:
+            with checkpoints_to(call.on_checkpoint):
+                finish = partial(call.future.set_result, call.work())
+        except BaseException as error:
+            finish = partial(call.future.set_exception, error)
+        with self._changed:
+            self._running.remove(call)
+            self.steps += 1
+            finish()
+        return True
+
+
+class OpenFile:
+    """The calls that use one descriptor. It is closed only after the last of them has ended.
+
+    Otherwise a call that wakes late could write to another file, which got the same descriptor.
+    """
+
+    def __init__(self, disk: Disk) -> None:
+        self.disk = disk
+        self._calls: set[Call[Any]] = set()
+        self._used = False
+
+    def start(self, work: Callable[[], T], *, changes: bool = False, extra_seconds: float = 0) -> Call[T]:
+        call = Call(self.disk, work, changes=changes, stall_seconds=STALL_SECONDS + extra_seconds).start()
+        self._used = True
+        self._calls.add(call)
+        # Weakly, since the future keeps its callbacks: a cycle would hold every buffer until a collection.
+        ended = weakref.ref(call)
+        call.future.add_done_callback(lambda _: self._calls.discard(ended()))
+        return call
+
+    async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self.start(partial(work, *args, **kwargs)).result()
+
+    async def close(self, work: Callable[[], object]) -> None:
+        """Run `work`, which closes the file. On a hung directory it is left to run when that returns."""
+        if self._used:
+            for call in self._calls.copy():
+                call.give_up()
+            closing = Call(
+                self.disk,
+                work,
+                closes_after=self._calls,
+                hung_seconds=BRIEF_SECONDS,
+                stall_seconds=_CLOSE_SECONDS,
+            )
+            with contextlib.suppress(DiskHungError):
+                await closing.start().result()

@@ -1,0 +1,82 @@
+"""Logs go to stderr: a constant message and variable fields."""
+
+import contextlib
+import logging
+import sys
+import threading
+from typing import Any
+
+import structlog
+
+from coordinator.core.streams import guard_log_stream
+
+
+def configure_logs(level: str, form: str = "text", *, tracebacks: bool = True) -> None:
+    """Without `tracebacks`, a logged exception becomes one field, unless the level is debug."""
+    guard_log_stream()
+    shared: list[structlog.typing.Processor] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="%Y-%m-%dT%H:%M:%SZ", utc=True),
+    ]
+    if not tracebacks and level != "debug":
+        shared.append(_without_traceback)
+    # The plain formatter, because rich's would print local variables, and those can hold secrets.
+    renderer = structlog.dev.ConsoleRenderer(
+        colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback, sort_keys=False
+    )
+    as_json: list[structlog.typing.Processor] = [
+        structlog.processors.format_exc_info,
+        structlog.processors.JSONRenderer(),
+    ]
+    last = [
+        structlog.stdlib.ProcessorFormatter.remove_processors_meta,
+        *(as_json if form == "json" else [renderer]),
+    ]
+    handler = _CurrentStderr()
+    handler.setFormatter(structlog.stdlib.ProcessorFormatter(processors=last, foreign_pre_chain=shared))
+    # Libraries stay at warnings even when we debug: botocore's debug lines hold credentials.
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("coordinator").setLevel(level.upper())
+    structlog.configure(
+        processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=lambda *_: logging.getLogger("coordinator"),
+    )
+
+
+def is_debugging() -> bool:
+    return logging.getLogger("coordinator").level == logging.DEBUG
+
+
+def summarize(error: BaseException) -> str:
+    """Return the type and text of an unexpected exception, on one short line."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}".removesuffix(": ")
+
+
+def log_stray_errors() -> None:
+    """Send exceptions that end a thread or a finalizer to the log. Python would print their tracebacks."""
+
+    def report(stray: Any) -> None:
+        if isinstance(stray.exc_value, Exception):
+            logging.getLogger("coordinator").error("unexpected error", exc_info=stray.exc_value)
+
+    threading.excepthook = sys.unraisablehook = report
+
+
+def _without_traceback(_: object, __: str, event: structlog.typing.EventDict) -> structlog.typing.EventDict:
+    if given := event.pop("exc_info", None):
+        error = sys.exception() if given is True else given[1] if isinstance(given, tuple) else given
+        if isinstance(error, BaseException):
+            event["exception_summary"] = summarize(error)
+    return event
+
+
+class _CurrentStderr(logging.Handler):
+    """Looks stderr up for each line, since progress bars swap it to keep lines above them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):  # There is nowhere left to report it.
+            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.flush()

@@ -1,0 +1,134 @@
+"""Runs a job on a schedule, one run at a time, whatever the wall clock does."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+import structlog
+
+from coordinator.core.cron import Schedule
+from coordinator.core.errors import CoordinatorError, describe
+
+log = structlog.get_logger()
+
+# Sleeping follows neither a suspend nor a change of the wall clock, so read the clock this often.
+_STEP = timedelta(seconds=5)
+# More than this between two readings is a jump or a suspend.
+_FORWARD_JUMP = timedelta(minutes=1)
+# A clock that goes back by up to this is waited for. Beyond it, a repeated tick beats a gap in the backups.
+_BACKWARD_LIMIT = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Clock:
+    now: Callable[[], datetime]
+    sleep: Callable[[float], Awaitable[object]]
+
+
+SYSTEM_CLOCK = Clock(now=lambda: datetime.now(UTC), sleep=asyncio.sleep)
+
+
+class Scheduler:
+    """`job` gets the time of its tick, and `on_skip` the number of ticks that found it still running.
+
+    `last_run` gives the time of the newest earlier run. If a tick has passed since, one run catches up.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        job: Callable[[datetime], Awaitable[object]],
+        *,
+        last_run: Callable[[], Awaitable[datetime | None]] | None = None,
+        on_skip: Callable[[int], None] = lambda count: None,
+        clock: Clock = SYSTEM_CLOCK,
+    ) -> None:
+        self._schedule = schedule
+        self._job = job
+        self._last_run = last_run
+        self._on_skip = on_skip
+        self._clock = clock
+        self._latest_reading = clock.now()
+        self._next = schedule.next_after(self._latest_reading)
+        self._owed: datetime | None = None
+        self._job_task: asyncio.Task[None] | None = None
+
+    @property
+    def next_run(self) -> datetime:
+        return self._next
+
+    async def run(self) -> None:
+        """Until cancelled. Cancelling it cancels a running job, and waits for that to end."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._catch_up(tasks))
+            while True:
+                self._follow_clock(self._clock.now())
+                if self._owed and not self._busy:
+                    self._job_task = tasks.create_task(self._run_job(self._owed))
+                    self._owed = None
+                await self._clock.sleep(min(_STEP, self._next - self._clock.now()).total_seconds())
+
+    @property
+    def _busy(self) -> bool:
+        return self._job_task is not None and not self._job_task.done()
+
+    def _follow_clock(self, now: datetime) -> None:
+        moved = now - self._latest_reading
+        self._latest_reading = max(now, self._latest_reading)
+        if moved < -_BACKWARD_LIMIT:
+            self._latest_reading, self._next, self._owed = now, self._schedule.next_after(now), None
+            log.warning(
+                "the clock went back; the schedule follows it",
+                seconds=round(-moved.total_seconds()),
+                next_run=self._next.isoformat(),
+            )
+        elif now < self._next:
+            return
+        elif moved > _FORWARD_JUMP:
+            self._owe_latest_tick(now)
+            log.info("the clock jumped past a tick; running once", seconds=round(moved.total_seconds()))
+        elif self._busy:
+            self._skip_until(now)
+        else:
+            self._owe_latest_tick(now)
+
+    def _owe_latest_tick(self, now: datetime) -> None:
+        self._owed, self._next = self._schedule.latest_until(now), self._schedule.next_after(now)
+
+    def _skip_until(self, now: datetime) -> None:
+        count = 0
+        while self._next <= now:
+            self._next = self._schedule.next_after(self._next)
+            count += 1
+        log.warning(
+            "skipped a tick: the previous run has not ended", count=count, next_run=self._next.isoformat()
+        )
+        self._on_skip(count)
+
+    async def _catch_up(self, tasks: asyncio.TaskGroup) -> None:
+        """Runs beside the schedule, so that a slow `last_run` holds up no tick."""
+        if self._last_run is None:
+            return
+        try:
+            last = await self._last_run()
+        except Exception as error:
+            _log_failure("cannot tell whether a scheduled run was missed; waiting for the next tick", error)
+            return
+        missed = self._schedule.latest_until(self._clock.now())
+        overtaken = self._job_task is not None or missed >= self._next
+        if last is not None and last < missed and not overtaken:
+            log.info("catching up on a missed tick", tick=missed.isoformat(), last_run=last.isoformat())
+            self._job_task = tasks.create_task(self._run_job(missed))
+
+    async def _run_job(self, tick: datetime) -> None:
+        try:
+            await self._job(tick)
+        except Exception as error:
+            _log_failure("the scheduled run failed", error, tick=tick.isoformat())
+
+
+def _log_failure(message: str, error: Exception, **fields: str) -> None:
+    # Only a bug deserves a traceback.
+    expected = isinstance(error, CoordinatorError | OSError)
+    log.error(message, error=describe(error), exc_info=not expected, **fields)

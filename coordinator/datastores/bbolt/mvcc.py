@@ -1,0 +1,52 @@
+"""How etcd lays out its history in the bucket `key`."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from coordinator.datastores.bbolt.pages import damaged
+from coordinator.datastores.bbolt.reader import Database
+
+_REVISION = struct.Struct(">QcQ")
+TOMBSTONE = b"t"
+
+
+def revision_key(main: int, sub: int = 0) -> bytes:
+    return _REVISION.pack(main, b"_", sub)
+
+
+def main_revision(key: bytes) -> int:
+    shaped = len(key) >= _REVISION.size and key[8:9] == b"_" and key[_REVISION.size :] in (b"", TOMBSTONE)
+    if not shaped or key[0] & 0x80:  # To etcd that is a negative number.
+        raise damaged("its history holds something that is no revision")
+    return int.from_bytes(key[:8], "big")
+
+
+def is_deletion(key: bytes) -> bool:
+    return len(key) > _REVISION.size
+
+
+def compacted_revision(database: Database) -> int:
+    meta = database.values(b"meta")
+    marks = (meta[key] for key in (b"finishedCompactRev", b"scheduledCompactRev") if key in meta)
+    return max(map(main_revision, marks), default=0)
+
+
+def _key_value_class() -> Any:
+    """etcd's mvccpb.KeyValue, declared here so that reading a file does not load gRPC."""
+    field = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="mvcc.proto", syntax="proto3")
+    message = file.message_type.add(name="KeyValue")
+    for number, name in enumerate(("key", "create_revision", "mod_revision", "version", "value", "lease"), 1):
+        kind = field.TYPE_BYTES if name in ("key", "value") else field.TYPE_INT64
+        message.field.add(name=name, number=number, type=kind, label=field.LABEL_OPTIONAL)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("KeyValue"))
+
+
+KeyValue = _key_value_class()
+# A new message each time: one that is parsed into again keeps all that it ever held in memory.
+decode: Callable[[bytes], Any] = KeyValue.FromString

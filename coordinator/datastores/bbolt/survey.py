@@ -1,0 +1,128 @@
+"""Walking every page of a snapshot, to check it and to say what it holds. Blocking."""
+
+import contextlib
+import json
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from coordinator.core.errors import PermanentError
+from coordinator.datastores.bbolt import mvcc, pages
+from coordinator.datastores.bbolt.pages import Item, damaged
+from coordinator.datastores.bbolt.reader import MAX_DEPTH, Bucket, Database
+from coordinator.datastores.bbolt.summary import MemberSummary, Summary
+from coordinator.datastores.stored_objects import decode
+
+_BOOTSTRAP = b"/bootstrap/"  # Under it, k3s keeps its CAs, encrypted with the token whose hash is the key.
+# Under the API server's default --etcd-prefix, and under the one that OpenShift uses.
+_KUBE_SYSTEM = (b"/registry/namespaces/kube-system", b"/kubernetes.io/namespaces/kube-system")
+
+Visit = Callable[[int, bytes, bytes, Any], None]  # A change's revision, key, value and decoded KeyValue.
+
+
+def survey(database: Database, stop: threading.Event | None = None, visit: Visit | None = None) -> Summary:
+    """Raises DamagedError unless all is sound. Setting `stop` makes it raise InterruptedError."""
+    if len(database.metas) < 2:
+        raise damaged("one of its two headers is not valid")
+    used: set[int] = set()
+    history = None
+    stack = [(b"", database.root, 0)]
+    while stack:
+        name, bucket, depth = stack.pop()
+        items = database.items(bucket, used)
+        if (name, depth) == (b"key", 1):
+            history = _read_history(items, stop or threading.Event(), visit)
+        elif depth > MAX_DEPTH:
+            raise damaged("its buckets are nested too deeply")
+        else:
+            stack += [
+                (key, Bucket.decode(value), depth + 1)
+                for key, value, flags in items
+                if flags & pages.IS_BUCKET
+            ]
+    database.check_freelist(used)
+    if history is None or database.bucket(b"meta") is None:
+        raise damaged("it lacks etcd's buckets")
+    last_revision, keys, token_hashes, cluster_uid = history
+    return Summary(
+        revision=max(1, last_revision, mvcc.compacted_revision(database)),
+        keys=keys,
+        size=database.size,
+        etcd_version=etcd_version(database),
+        members=[_member(key, value) for key, value in database.values(b"members").items()],
+        token_hashes=token_hashes,
+        leases=len(database.values(b"lease")),
+        cluster_uid=cluster_uid,
+    )
+
+
+def etcd_version(database: Database) -> str:
+    """Major and minor, like 3.5; empty if the cluster had not agreed on one yet."""
+    version = database.values(b"meta").get(b"storageVersion") or database.values(b"cluster").get(
+        b"clusterVersion"
+    )
+    parts = (version or b"").split(b".")[:2]
+    return (
+        b".".join(parts).decode()
+        if len(parts) == 2 and all(p.isdigit() and len(p) < 5 for p in parts)
+        else ""
+    )
+
+
+def _read_history(
+    items: Iterable[Item], stop: threading.Event, visit: Visit | None
+) -> tuple[int, int, list[str], str]:
+    live: set[int] = set()  # Hashes, since the keys themselves could take gigabytes.
+    bootstrap: set[bytes] = set()
+    namespaces: dict[bytes, bytes] = {}
+    revision = 0
+    for key, value, flags in items:
+        if stop.is_set():
+            raise InterruptedError
+        revision = mvcc.main_revision(key)
+        try:
+            entry = mvcc.decode(value)
+        except DecodeError:
+            raise damaged(f"revision {revision} cannot be decoded") from None
+        name = entry.key
+        if flags or (value and not (name and (mvcc.is_deletion(key) or entry.mod_revision == revision))):
+            raise damaged(f"revision {revision} holds the entry of another")
+        if visit and value:
+            visit(revision, key, value, entry)
+        if mvcc.is_deletion(key):
+            live.discard(hash(name))
+            bootstrap.discard(name)
+            namespaces.pop(name, None)
+        elif value:  # An empty one is the mark of a revision bump.
+            live.add(hash(name))
+            if name.startswith(_BOOTSTRAP):
+                bootstrap.add(name)
+            elif name in _KUBE_SYSTEM:
+                namespaces[name] = entry.value
+    return (
+        revision,
+        len(live),
+        sorted(name.removeprefix(_BOOTSTRAP).decode(errors="replace") for name in bootstrap),
+        next((_uid(namespaces[key]) for key in _KUBE_SYSTEM if key in namespaces), ""),
+    )
+
+
+def _uid(namespace: bytes) -> str:
+    with contextlib.suppress(PermanentError):  # It may be encrypted at rest.
+        return decode(namespace).uid[:64]
+    return ""
+
+
+def _member(key: bytes, value: bytes) -> MemberSummary:
+    try:
+        member = json.loads(value)
+        return MemberSummary(
+            id=key.decode(),
+            name=member.get("name", ""),
+            peer_urls=member.get("peerURLs") or [],
+            learner=member.get("isLearner", False),
+        )
+    except (ValueError, AttributeError, RecursionError):
+        raise damaged("a member's entry cannot be decoded") from None

@@ -1,0 +1,265 @@
+"""Finding the members, and making sure that one is fit to be saved."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from urllib.parse import urlsplit
+
+from aetcd import rpc
+
+from coordinator.config.settings import Settings
+from coordinator.core.errors import CoordinatorError, TransientError
+from coordinator.core.loopback import either_loopback
+from coordinator.core.moments import to_milliseconds
+from coordinator.core.times import now
+from coordinator.datastores.etcd.channels import Credentials, explain, remedy_for
+from coordinator.datastores.etcd.identity import read_uid
+from coordinator.datastores.etcd.limits import alarms_in
+from coordinator.datastores.etcd.members import THIS_HOST, Member, Membership
+
+T = TypeVar("T")
+
+LOOPBACK_PORTS = (2379,)
+DISCOVERY_SECONDS = 5.0
+QUORUM_SECONDS = 10.0  # Long enough for an election.
+_RETRY_PAUSE = 0.25
+_UID_SECONDS = 2.0
+_POSITION_SECONDS = 3.0
+
+
+class UnreachableError(TransientError):
+    """The member does not answer."""
+
+    remedy = ""  # Set if a refusal has shown what to change.
+
+
+class LearnerError(UnreachableError):
+    """Only a learner answers, and those do not tell who the members are."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A member that answered just now, at `url`."""
+
+    url: str
+    credentials: Credentials = field(repr=False)
+    cluster_id: str
+    version: str
+    size: int
+    revision: int
+    quorum: bool
+    uid: str | None = None  # As in `Membership`.
+    # The read that gave the revision began and ended at these Unix times, in milliseconds.
+    read_began: int = 0
+    read_ended: int = 0
+    corrupt_alarm: bool = False  # Whether that alarm is raised, for any member.
+
+
+class EtcdCluster:
+    def __init__(
+        self,
+        endpoints: Sequence[str],
+        ca: Path | None = None,
+        certificate: Path | None = None,
+        key: Path | None = None,
+    ) -> None:
+        self.endpoints = tuple(endpoints)
+        self.last_known: Membership | None = None
+        self._files = (ca, certificate, key)
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        urls = dict.fromkeys(
+            url for given in settings.etcd_urls for url in either_loopback(given, LOOPBACK_PORTS)
+        )
+        return cls(list(urls), settings.etcd_cacert, settings.etcd_cert, settings.etcd_key)
+
+    async def credentials(self) -> Credentials:
+        return await asyncio.to_thread(Credentials.load, *self._files)
+
+    async def discover(self) -> Membership:
+        """Ask the endpoints, and the members seen before, so that losing the given endpoint stops nothing."""
+        credentials, known = await self.credentials(), self.last_known
+        remembered = [url for member in known.voters for url in member.client_urls] if known else []
+
+        async def ask(url: str) -> Membership:
+            async with credentials.channel(url) as channel:
+                listing = rpc.ClusterStub(channel).MemberList(
+                    rpc.MemberListRequest(), timeout=DISCOVERY_SECONDS
+                )
+                uid = await read_uid(channel, _UID_SECONDS)  # While the first call is under way.
+                answer = await listing
+            cluster_id = f"{answer.header.cluster_id:x}"
+            if url not in self.endpoints and known and cluster_id != known.cluster_id:
+                raise UnreachableError("it now belongs to another cluster")
+            members = (
+                Member(m.ID, m.name, tuple(m.clientURLs), m.isLearner, tuple(m.peerURLs))
+                for m in answer.members
+            )
+            return Membership(cluster_id, tuple(sorted(members, key=lambda member: member.name)), uid)
+
+        try:
+            self.last_known = await _first_answer(
+                [*self.endpoints, *remembered], ask, DISCOVERY_SECONDS, retry=False
+            )
+        except UnreachableError as error:
+            kind = LearnerError if "for learner" in str(error) else UnreachableError
+            remedy = error.remedy or (
+                "check that etcd runs, that etcd-endpoints names a voting member with the right scheme, "
+                "and etcd-cacert, etcd-cert and etcd-key"
+            )
+            raise kind(f"list etcd's members: {error}; {remedy}") from None
+        return self.last_known
+
+    async def member_with_quorum(self, distrusted: Collection[int] = ()) -> tuple[str, Credentials]:
+        """The URL of the first to answer a linearizable read, other than the members with these ids."""
+        membership, credentials = await self.discover(), await self.credentials()
+
+        async def ask(url: str) -> str:
+            async with credentials.channel(url) as channel:
+                cluster_id, _ = await linearizable_read(channel, DISCOVERY_SECONDS)
+            if cluster_id != membership.cluster_id:
+                raise UnreachableError("another cluster answers there")
+            if distrusted:
+                status = await _status(credentials, url, DISCOVERY_SECONDS)
+                if status.header.member_id in distrusted:
+                    raise UnreachableError("its data is suspect")
+            return url
+
+        urls = [*self.endpoints, *(url for member in membership.voters for url in member.client_urls)]
+        try:
+            return await _first_answer(urls, ask, DISCOVERY_SECONDS, retry=True), credentials
+        except UnreachableError as error:
+            remedy = f"; {error.remedy}" if error.remedy else ""
+            raise UnreachableError(f"no etcd member answers with quorum: {error}{remedy}") from None
+
+    async def position(self) -> tuple[str, int, str | None]:
+        """The cluster's id, its revision and its UID, from the first member to answer with quorum."""
+        credentials, known = await self.credentials(), self.last_known
+        if known is None:
+            raise UnreachableError("etcd does not answer")
+
+        async def ask(url: str) -> tuple[str, int, str | None]:
+            async with credentials.channel(url) as channel:
+                cluster_id, revision = await linearizable_read(channel, _POSITION_SECONDS)
+                if cluster_id != known.cluster_id:
+                    raise UnreachableError("another cluster answers there")
+                return cluster_id, revision, await read_uid(channel, _UID_SECONDS)
+
+        urls = [*self.endpoints, *(url for member in known.voters for url in member.client_urls)]
+        return await _first_answer(urls, ask, _POSITION_SECONDS, retry=False)
+
+    async def member_on_this_host(self) -> int | None:
+        """The id of the member behind the endpoints, if they are all the same port on this host."""
+        addresses = [urlsplit(url) for url in self.endpoints]
+        if all(a.hostname in THIS_HOST for a in addresses) and len({a.port for a in addresses}) == 1:
+            with contextlib.suppress(CoordinatorError):
+                credentials = await self.credentials()
+                status = await _first_answer(
+                    self.endpoints,
+                    lambda url: _status(credentials, url, DISCOVERY_SECONDS),
+                    DISCOVERY_SECONDS,
+                    retry=False,
+                )
+                return int(status.header.member_id)
+        return None
+
+    async def prepare(self, member: Member, membership: Membership) -> Source:
+        """Reach the member and let it catch up: after a linearizable read it has all earlier writes."""
+        credentials = await self.credentials()
+        deadline = asyncio.get_running_loop().time() + QUORUM_SECONDS
+        others = {url for other in membership.members if other != member for url in other.client_urls}
+        # An endpoint can lead to a member by another way than the advertised one, as a tunnel does.
+        urls = [*member.client_urls, *(url for url in self.endpoints if url not in others)]
+
+        async def identify(url: str) -> tuple[str, Any]:
+            status = await _status(credentials, url, QUORUM_SECONDS + 1)
+            if status.header.member_id != member.id:
+                raise UnreachableError("another member answers there")
+            return url, status
+
+        try:
+            url, status = await _first_answer(urls, identify, QUORUM_SECONDS, retry=True)
+        except UnreachableError as error:
+            remedy = error.remedy or "check that it runs and is reachable"
+            raise UnreachableError(f"reach etcd member {member.name}: {error}; {remedy}") from None
+        async with credentials.channel(url) as channel:
+            began = to_milliseconds(now())
+            revision = await _linearizable_revision(channel, deadline)
+            ended = to_milliseconds(now())
+            uid = await read_uid(channel, _UID_SECONDS)
+        return Source(
+            url=url,
+            credentials=credentials,
+            cluster_id=f"{status.header.cluster_id:x}",
+            version=status.version,
+            size=status.dbSize,
+            revision=revision or status.header.revision,
+            quorum=revision is not None,
+            uid=uid,
+            read_began=began,
+            read_ended=ended,
+            corrupt_alarm=any(alarm.kind == "CORRUPT" for alarm in alarms_in(status)),
+        )
+
+
+async def linearizable_read(channel: Any, seconds: float) -> tuple[str, int]:
+    """The cluster's id, and a revision that includes every write acknowledged before the call."""
+    request = rpc.RangeRequest(key=b"health", count_only=True)
+    header = (await rpc.KVStub(channel).Range(request, timeout=seconds)).header
+    return f"{header.cluster_id:x}", header.revision
+
+
+async def _status(credentials: Credentials, url: str, seconds: float) -> Any:
+    async with credentials.channel(url) as channel:
+        return await rpc.MaintenanceStub(channel).Status(rpc.StatusRequest(), timeout=seconds)
+
+
+async def _linearizable_revision(channel: Any, deadline: float) -> int | None:
+    while True:
+        try:
+            _, revision = await linearizable_read(channel, 3)
+            return revision
+        except rpc.AioRpcError:
+            if asyncio.get_running_loop().time() >= deadline:
+                return None
+            await asyncio.sleep(_RETRY_PAUSE)
+
+
+async def _first_answer(
+    urls: Sequence[str], ask: Callable[[str], Awaitable[T]], seconds: float, *, retry: bool
+) -> T:
+    """Ask at every URL at once, so that a frozen one costs no time."""
+    problems = dict.fromkeys((url for url in urls if url.startswith(("http://", "https://"))), "no answer")
+    answers: list[T] = []
+    remedies: dict[str, str] = {}
+
+    async def attempt(url: str) -> None:
+        while True:
+            try:
+                answers.append(await ask(url))
+                for task in tasks:
+                    task.cancel()
+                return
+            except UnreachableError as error:
+                problems[url] = str(error)
+                return
+            except rpc.AioRpcError as error:
+                problems[url], remedies[url] = explain(error), remedy_for(error)
+            if not retry:
+                return
+            await asyncio.sleep(_RETRY_PAUSE)
+
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds), asyncio.TaskGroup() as group:
+            tasks = [group.create_task(attempt(url)) for url in problems]
+    if not answers:
+        failure = UnreachableError(
+            ", ".join(f"{url}: {why}" for url, why in problems.items()) or "it has no address"
+        )
+        failure.remedy = next(filter(None, map(remedies.get, problems)), "")
+        raise failure
+    return answers[0]

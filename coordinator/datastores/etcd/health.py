@@ -1,0 +1,147 @@
+"""Reads a live member's state and the hash of its keys. Nothing here writes to etcd or its log."""
+
+import asyncio
+import contextlib
+import ssl
+from typing import Any
+
+import aiohttp
+import grpc
+from aetcd import rpc
+
+from coordinator.config.settings import Settings
+from coordinator.core.errors import CoordinatorError
+from coordinator.core.tasks import task_group
+from coordinator.core.tls import client_context
+from coordinator.datastores.etcd.channels import explain
+from coordinator.datastores.etcd.cluster import EtcdCluster, UnreachableError, linearizable_read
+from coordinator.datastores.etcd.limits import alarms_in, configured_quota, reported_quota
+from coordinator.datastores.etcd.member_state import MemberHash, MemberState
+from coordinator.datastores.etcd.members import Member, Membership
+
+_HASH_SECONDS = 10.0
+_SLOWEST_HASH = 20 << 20  # Bytes a second.
+_RETRY_PAUSE = 0.1
+
+
+def hash_seconds(state: MemberState) -> float:
+    """The time that a member gets for one hash."""
+    return _HASH_SECONDS + state.size / _SLOWEST_HASH
+
+
+class MemberHealth:
+    def __init__(self, settings: Settings, etcd: EtcdCluster) -> None:
+        self._settings = settings
+        self._etcd = etcd
+        self._quotas: dict[int, int] = {}  # As each member last reported it.
+
+    async def state(self, member: Member, membership: Membership, seconds: float) -> MemberState:
+        """Ask a member for its state. It never raises, and takes at most `seconds`."""
+        deadline = asyncio.get_running_loop().time() + seconds
+        try:
+            credentials = await self._etcd.credentials()
+            url, status = await self._find(member, membership, deadline)
+        except CoordinatorError as error:
+            return MemberState(id=f"{member.id:x}", error=str(error))
+        async with credentials.channel(url) as channel:
+            current, quota = await asyncio.gather(
+                _status_with_quorum(channel, deadline), self._read_quota(url, deadline)
+            )
+        if quota is not None:
+            self._quotas[member.id] = quota
+        status = current or status
+        return MemberState(
+            id=f"{member.id:x}",
+            url=url,
+            version=status.version,
+            quorum=current is not None,
+            revision=status.header.revision,
+            size=status.dbSize,
+            quota=self._quotas.get(member.id, configured_quota(self._settings.etcd_arg)),
+            quota_assumed=member.id not in self._quotas,
+            alarms=alarms_in(status),
+        )
+
+    async def hash(self, state: MemberState, revision: int) -> MemberHash:
+        """Hash a member's keys at a revision, or with 0 at its newest."""
+        credentials, seconds = await self._etcd.credentials(), hash_seconds(state)
+        try:
+            async with credentials.channel(state.url) as channel:
+                stub = rpc.MaintenanceStub(channel)
+                _, newest = await linearizable_read(channel, _HASH_SECONDS)
+                if newest < revision:
+                    return MemberHash(id=state.id, result="behind", revision=newest)
+                answer = None
+                if revision in (0, newest):  # etcd refuses the number of a revision that it was compacted at.
+                    answer = await stub.HashKV(rpc.HashKVRequest(revision=0), timeout=seconds)
+                    revision = revision or answer.header.revision
+                if answer is None or answer.header.revision != revision:
+                    answer = await stub.HashKV(rpc.HashKVRequest(revision=revision), timeout=seconds)
+        except rpc.AioRpcError as error:
+            if error.code() == grpc.StatusCode.OUT_OF_RANGE:
+                return MemberHash(id=state.id, result="compacted", revision=revision)
+            raise UnreachableError(f"{state.url}: {explain(error)}") from None
+        return MemberHash(
+            id=f"{answer.header.member_id:x}",
+            revision=revision,
+            compact_revision=answer.compact_revision,
+            hash=answer.hash,
+        )
+
+    async def _find(self, member: Member, membership: Membership, deadline: float) -> tuple[str, Any]:
+        """The first URL at which this very member answers, and its status. A refusal is not retried."""
+        credentials = await self._etcd.credentials()
+        others = {url for other in membership.members if other != member for url in other.client_urls}
+        urls = [*member.client_urls, *(url for url in self._etcd.endpoints if url not in others)]
+        problems = {url: "no answer" for url in urls if url.startswith(("http://", "https://"))}
+
+        async def ask(url: str) -> tuple[str, Any] | None:
+            try:
+                async with credentials.channel(url) as channel:
+                    status = await _status(channel, deadline)
+            except rpc.AioRpcError as error:
+                problems[url] = explain(error)
+                return None
+            problems[url] = "another member answers there"
+            return (url, status) if status.header.member_id == member.id else None
+
+        async with task_group() as group:
+            tasks = [group.create_task(ask(url)) for url in problems]
+            for answer in asyncio.as_completed(tasks):
+                if found := await answer:
+                    for task in tasks:
+                        task.cancel()
+                    return found
+        raise UnreachableError(", ".join(f"{url}: {why}" for url, why in problems.items()) or "no address")
+
+    async def _read_quota(self, url: str, deadline: float) -> int | None:
+        try:
+            tls = await asyncio.to_thread(self._tls) if url.startswith("https://") else True
+        except OSError:  # The certificates are being replaced.
+            return None
+        # Half of the time, so that a port that serves only gRPC leaves the rest to others.
+        return await reported_quota(aiohttp.TCPConnector(ssl=tls), url, _left(deadline) / 2)
+
+    def _tls(self) -> ssl.SSLContext:
+        context = client_context(self._settings.etcd_cacert)
+        if self._settings.etcd_cert:
+            context.load_cert_chain(self._settings.etcd_cert, self._settings.etcd_key, password="")
+        return context
+
+
+async def _status(channel: Any, deadline: float) -> Any:
+    return await rpc.MaintenanceStub(channel).Status(rpc.StatusRequest(), timeout=_left(deadline))
+
+
+async def _status_with_quorum(channel: Any, deadline: float) -> Any | None:
+    """The member's status once it has applied every committed write. None if it has no quorum."""
+    while _left(deadline) > _RETRY_PAUSE:
+        with contextlib.suppress(rpc.AioRpcError):  # As during an election.
+            await linearizable_read(channel, _left(deadline))
+            return await _status(channel, deadline)
+        await asyncio.sleep(min(_RETRY_PAUSE, _left(deadline)))
+    return None
+
+
+def _left(deadline: float) -> float:
+    return max(0.001, deadline - asyncio.get_running_loop().time())

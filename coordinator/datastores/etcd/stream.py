@@ -1,0 +1,99 @@
+"""A member's snapshot stream, read in a thread and checked against its SHA-256 trailer."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import grpc
+from aetcd import rpc
+
+from coordinator.core.errors import DamagedError, TransientError
+from coordinator.core.threads import in_own_thread
+from coordinator.datastores.etcd.channels import explain
+from coordinator.datastores.etcd.cluster import Source, UnreachableError
+
+T = TypeVar("T")
+
+STALL_SECONDS = 15.0
+TRAILER_BYTES = 32
+_BATCH_BYTES = 1 << 20  # etcd sends 32 KiB at a time; hashing and compressing larger pieces is cheaper.
+_WATCH_SECONDS = 0.1
+
+
+class CheckedStream:
+    """Passes a snapshot on in batches, and raises before the end if the trailer does not match."""
+
+    def __init__(self, messages: Iterable[bytes]) -> None:
+        self._messages = messages
+        self._hash = hashlib.sha256()
+        self.received = 0
+
+    @property
+    def sha256(self) -> str:
+        """Of the whole stream, trailer included, once it has been read."""
+        return self._hash.hexdigest()
+
+    def __iter__(self) -> Iterator[bytes]:
+        pending: list[bytes] = []
+        passed_on = 0
+        for message in self._messages:
+            # Only a further message shows that the pending ones are no part of the trailer.
+            if self.received - passed_on >= _BATCH_BYTES and len(message) >= TRAILER_BYTES:
+                batch = b"".join(pending)
+                self._hash.update(batch)
+                yield batch
+                pending, passed_on = [], self.received
+            pending.append(message)
+            self.received += len(message)
+        rest = b"".join(pending)
+        self._hash.update(rest[:-TRAILER_BYTES])
+        if self.received <= TRAILER_BYTES or self.received % 512 != TRAILER_BYTES:
+            raise DamagedError(
+                f"the stream ended after {self.received} bytes without its SHA-256 trailer; save again"
+            )
+        if self._hash.digest() != rest[-TRAILER_BYTES:]:
+            raise DamagedError(
+                "the stream does not match its SHA-256 trailer; save again, and check the member's host"
+            )
+        self._hash.update(rest[-TRAILER_BYTES:])
+        yield rest
+
+
+async def read_snapshot(
+    source: Source, consume: Callable[[CheckedStream], T], on_progress: Callable[[int], None]
+) -> T:
+    """Run `consume` over the stream in a thread. It may take any time, but may not stall."""
+    channel = source.credentials.blocking_channel(source.url)
+    call = rpc.MaintenanceStub(channel).Snapshot(rpc.SnapshotRequest())
+    stream = CheckedStream(message.blob for message in call)
+    stalled = False
+
+    def work() -> T:
+        with channel:  # Closing ends the stream, which could otherwise hold up the member.
+            return consume(stream)
+
+    async def watch() -> None:
+        nonlocal stalled
+        seen, idle = 0, 0.0
+        while idle < STALL_SECONDS:
+            await asyncio.sleep(_WATCH_SECONDS)
+            seen, idle = stream.received, idle + _WATCH_SECONDS if stream.received == seen else 0
+            on_progress(seen)
+        stalled = True
+        call.cancel()
+
+    watchdog = asyncio.create_task(watch())
+    try:
+        return await in_own_thread(work, interrupt=call.cancel)
+    except grpc.RpcError as error:
+        step = f"read the snapshot from {source.url}"
+        if stalled:
+            raise UnreachableError(
+                f"{step}: no data for {STALL_SECONDS:.0f} s; check whether the member or a disk is frozen"
+            ) from None
+        raise TransientError(f"{step}: {explain(error)}; check the member's log") from None
+    finally:
+        watchdog.cancel()
+        on_progress(stream.received)
+        await asyncio.wait([watchdog])

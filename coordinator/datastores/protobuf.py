@@ -1,0 +1,79 @@
+"""Protobuf's wire format, for changing a few known fields of a message while all others stay as they are."""
+
+from collections.abc import Iterator
+
+from coordinator.core.errors import PermanentError
+
+_VARINT, _BYTES = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+class Message:
+    def __init__(self, data: bytes = b"") -> None:
+        self._fields = list(_split(data))
+
+    def __bytes__(self) -> bytes:
+        return b"".join(
+            _varint(number << 3 | kind) + (_varint(len(value)) if kind == _BYTES else b"") + value
+            for number, kind, value in sorted(self._fields, key=lambda field: field[0])
+        )
+
+    def all(self, number: int) -> list[bytes]:
+        return [value for found, _, value in self._fields if found == number]
+
+    def raw(self, number: int) -> bytes:
+        return next(reversed(self.all(number)), b"")
+
+    def text(self, number: int) -> str:
+        return self.raw(number).decode(errors="replace")
+
+    def integer(self, number: int) -> int:
+        return _read_varint(self.raw(number) or b"\0", 0)[0]
+
+    def child(self, number: int) -> "Message":
+        return Message(self.raw(number))
+
+    def set(self, number: int, *values: "int | str | bytes | Message") -> "Message":
+        """With no values, the field is removed."""
+        self._fields = [field for field in self._fields if field[0] != number]
+        for value in values:
+            if isinstance(value, int):
+                self._fields.append((number, _VARINT, _varint(value)))
+            else:
+                self._fields.append(
+                    (number, _BYTES, value.encode() if isinstance(value, str) else bytes(value))
+                )
+        return self
+
+
+def _split(data: bytes) -> Iterator[tuple[int, int, bytes]]:
+    position = 0
+    while position < len(data):
+        tag, start = _read_varint(data, position)
+        if (kind := tag & 7) == _VARINT:
+            position = _read_varint(data, start)[1]
+        elif kind == _BYTES:
+            size, start = _read_varint(data, start)
+            position = start + size
+        else:
+            position = start + _FIXED_SIZES.get(kind, len(data) + 1)
+        if position > len(data):
+            raise PermanentError("it is not valid protobuf")
+        yield tag >> 3, kind, data[start:position]
+
+
+def _read_varint(data: bytes, position: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(data[position : position + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, position + index + 1
+    raise PermanentError("it is not valid protobuf")
+
+
+def _varint(value: int) -> bytes:
+    value, encoded = value % 2**64, bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])

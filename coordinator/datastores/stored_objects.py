@@ -1,0 +1,139 @@
+"""An object as the API server stores it: protobuf for built-in kinds, JSON for custom ones."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from coordinator.core.errors import PermanentError
+from coordinator.datastores.protobuf import Message
+
+ENCRYPTED = b"k8s:enc:"
+_PROTOBUF = b"k8s\0"
+
+# Field numbers in Kubernetes' protobuf schemas, which never change.
+_TYPE, _RAW = 1, 2
+_META, SPEC = 1, 2
+_UID, _RESOURCE_VERSION, _DELETION_TIME, _DELETION_GRACE, _ANNOTATIONS, _OWNERS = 5, 6, 9, 10, 12, 13
+_OWNER_KIND, _OWNER_NAME, _OWNER_UID, _OWNER_API_VERSION, _OWNER_CONTROLLER = 1, 3, 4, 5, 6
+
+
+@dataclass(frozen=True)
+class Owner:
+    api_version: str
+    kind: str
+    name: str
+    uid: str
+    controller: bool
+
+
+class ProtobufObject:
+    content_type = "application/vnd.kubernetes.protobuf"
+
+    def __init__(self, value: bytes) -> None:
+        self._envelope = Message(value.removeprefix(_PROTOBUF))
+        self.api_version, self.kind = map(self._envelope.child(_TYPE).text, (1, 2))
+        self.body = self._envelope.child(_RAW)
+        self._meta = self.body.child(_META)
+        self.uid = self._meta.text(_UID)
+        self.terminating = bool(self._meta.raw(_DELETION_TIME))
+        self.owners = [
+            Owner(
+                ref.text(_OWNER_API_VERSION),
+                ref.text(_OWNER_KIND),
+                ref.text(_OWNER_NAME),
+                ref.text(_OWNER_UID),
+                bool(ref.integer(_OWNER_CONTROLLER)),
+            )
+            for ref in map(Message, self._meta.all(_OWNERS))
+        ]
+
+    def drop_annotations(self, unwanted: Callable[[str], bool]) -> None:
+        kept = (pair for pair in self._meta.all(_ANNOTATIONS) if not unwanted(Message(pair).text(1)))
+        self._meta.set(_ANNOTATIONS, *kept)
+
+    def for_creation(self, owner_uids: dict[str, str], resource_version: str = "") -> bytes:
+        """Only the owners in `owner_uids` stay, under the UIDs that it maps them to.
+
+        With a `resource_version`, the result replaces the object that has that version.
+        """
+        refs = (ref for ref in map(Message, self._meta.all(_OWNERS)) if ref.text(_OWNER_UID) in owner_uids)
+        meta = Message(bytes(self._meta)).set(
+            _OWNERS, *(ref.set(_OWNER_UID, owner_uids[ref.text(_OWNER_UID)]) for ref in refs)
+        )
+        for field in (_UID, _RESOURCE_VERSION, _DELETION_TIME, _DELETION_GRACE):
+            meta.set(field)
+        if resource_version:
+            meta.set(_RESOURCE_VERSION, resource_version)
+        return _PROTOBUF + bytes(self._envelope.set(_RAW, self.body.set(_META, meta)))
+
+
+class JsonObject:
+    content_type = "application/json"
+
+    def __init__(self, value: bytes) -> None:
+        self._document = _as_served(json.loads(value))
+        self.api_version, self.kind = str(self._document["apiVersion"]), str(self._document["kind"])
+        self._meta: dict[str, Any] = dict(self._document["metadata"])
+        self.uid = str(self._meta.get("uid", ""))
+        self.terminating = bool(self._meta.get("deletionTimestamp"))
+        self.owners = [
+            Owner(ref["apiVersion"], ref["kind"], ref["name"], ref["uid"], bool(ref.get("controller")))
+            for ref in self._meta.get("ownerReferences") or []
+        ]
+
+    def for_creation(self, owner_uids: dict[str, str], resource_version: str = "") -> bytes:
+        gone = ("uid", "resourceVersion", "deletionTimestamp", "deletionGracePeriodSeconds")
+        meta = {key: value for key, value in self._meta.items() if key not in gone}
+        if resource_version:
+            meta["resourceVersion"] = resource_version
+        refs = meta.get("ownerReferences") or []
+        meta["ownerReferences"] = [
+            ref | {"uid": owner_uids[ref["uid"]]} for ref in refs if ref["uid"] in owner_uids
+        ]
+        return json.dumps(self._document | {"metadata": meta}).encode()
+
+
+def _as_served(document: dict[str, Any]) -> dict[str, Any]:
+    """CRDs and APIServices are still stored as v1beta1, which no API server has accepted since 1.22."""
+    group, _, version = document["apiVersion"].partition("/")
+    if version != "v1beta1" or group not in ("apiextensions.k8s.io", "apiregistration.k8s.io"):
+        return document
+    if document["kind"] == "CustomResourceDefinition":
+        _convert_definition(document["spec"])
+    return document | {"apiVersion": f"{group}/v1"}
+
+
+def _convert_definition(spec: dict[str, Any]) -> None:
+    spec.pop("version", None)
+    # v1beta1 keeps at the top what all versions have in common.
+    for old in ("validation", "subresources", "additionalPrinterColumns", "selectableFields"):
+        if (shared := spec.pop(old, None)) is not None:
+            for version in spec["versions"]:
+                version["schema" if old == "validation" else old] = shared
+    for version in spec["versions"]:
+        for column in version.get("additionalPrinterColumns") or []:
+            if "JSONPath" in column:
+                column["jsonPath"] = column.pop("JSONPath")
+    conversion = spec.get("conversion") or {}
+    if client := conversion.pop("webhookClientConfig", None):
+        versions = conversion.pop("conversionReviewVersions", None)
+        conversion["webhook"] = {"clientConfig": client, "conversionReviewVersions": versions}
+
+
+Stored = ProtobufObject | JsonObject
+
+
+def decode(value: bytes) -> Stored:
+    """No error repeats anything of the value."""
+    try:
+        return ProtobufObject(value) if value.startswith(_PROTOBUF) else JsonObject(value)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, PermanentError):
+        raise PermanentError("its stored value is neither Kubernetes' protobuf nor JSON") from None
+
+
+def is_terminating(value: bytes) -> bool:
+    try:
+        return decode(value).terminating
+    except PermanentError:
+        return False

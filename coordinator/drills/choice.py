@@ -1,0 +1,53 @@
+"""Which copies a drill reads, and how deep this machine can afford to go."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from coordinator.core import names
+from coordinator.core.times import CLOCK_TOLERANCE
+from coordinator.repository.copies import Copy
+from coordinator.repository.drill_results import Depth
+
+_MIB = 1 << 20
+_ZIP_RATIO = 10  # A cautious guess, for copies whose sidecar does not give the database's size.
+
+
+def newest_first(copies: Sequence[Copy], now: datetime) -> list[Copy]:
+    """The candidates for a full drill. One of the wrong size is among them, so that it gets its verdict."""
+    unmarked = (c for c in copies if not (c.drill and c.drill.result == "damaged"))
+    present = (c for c in unmarked if c.created <= now + CLOCK_TOLERANCE)
+    return sorted(present, key=lambda c: (c.suspicion is None, c.quorum, c.created), reverse=True)
+
+
+def next_in_rotation(copies: Sequence[Copy]) -> Copy | None:
+    """The copy that has gone longest without being read. Saving it counts as the first reading."""
+    return min(copies, key=lambda copy: copy.drill.time if copy.drill else copy.created, default=None)
+
+
+def unconfirmed_damage(copies: Sequence[Copy]) -> list[Copy]:
+    """The copies that an older release marked damaged after a single read, the longest unread first."""
+    marked = [(c.drill, c) for c in copies if c.drill and c.drill.result == "damaged"]
+    return [copy for drill, copy in sorted(marked, key=lambda pair: pair[0].time) if not drill.copy_version]
+
+
+def rereading_depth(copy: Copy) -> Depth:
+    """The depth for an older copy: that which would clear its mark if it is damaged, else checksum."""
+    return copy.drill.depth if copy.drill and copy.drill.result == "damaged" else "checksum"
+
+
+def affordable_depth(copy: Copy, free_disk: int, free_memory: int) -> tuple[Depth, str]:
+    """The depth, and why it is not boot."""
+    guess = copy.size * (_ZIP_RATIO if names.is_compressed(copy.name) else 1)
+    size = (copy.origin.database_size if copy.origin else 0) or guess
+    needs: dict[Depth, tuple[int, int]] = {
+        # The file and etcd's copy of it, and its log. etcd maps the whole database, and indexes it.
+        "boot": (2 * size + 192 * _MIB, size + 256 * _MIB),
+        "pages": (size, size // 8 + 128 * _MIB),
+    }
+    why = ""
+    for depth, (disk, memory) in needs.items():
+        if disk <= free_disk and memory <= free_memory:
+            return depth, why and f"stepped down to {depth}: {why}"
+        what, need, free = ("disk", disk, free_disk) if disk > free_disk else ("memory", memory, free_memory)
+        why = f"{depth} needs {need // _MIB} MiB of {what}, and {max(free, 0) // _MIB} MiB are free"
+    return "checksum", f"stepped down to checksum: {why}"

@@ -1,0 +1,186 @@
+"""Proving a copy good, at three depths."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, Field
+
+from coordinator.config.s3 import S3Options
+from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError, UsageError
+from coordinator.core.times import now
+from coordinator.datastores.bbolt.summary import Summary
+from coordinator.drills.second_read import UnreliableReadError, confirm_source
+from coordinator.repository.copies import Copy
+from coordinator.repository.drill_results import Depth, Drill, NotBootedCause, Result
+from coordinator.restore import consistency, finishing, loading
+from coordinator.restore.config import Toolkit
+from coordinator.restore.data_directory import Identity, unpack_with_tool
+from coordinator.restore.identities import NoKeyError
+from coordinator.restore.outputs import Draft, draft_in
+from coordinator.restore.readings import Reading
+from coordinator.restore.sources import Source
+from coordinator.restore.temporary.tools import NoToolError, find_etcd, find_restore_tool
+from coordinator.restore.temporary.workspace import Workspace, workspace
+from coordinator.restore.unpack import unpack
+
+if TYPE_CHECKING:
+    from coordinator.datastores.etcd.private import PrivateEtcd
+
+
+class Finding(BaseModel):
+    location: str
+    result: Result = "good"
+    depth: Depth = Field("checksum", description="The depth that was passed, or at which it failed.")
+    detail: str = Field("", description="What is wrong, or why it went no deeper.")
+    token_hashes: list[str] = Field(default_factory=list)
+    summary: Summary | None = None
+    quota_backend_bytes: int | None = Field(None, description="As the temporary etcd reported it.")
+    copy_version: str = Field("", description="The size, and the ETag or time, of the bytes that were read.")
+    suspicion: str = Field("", description="Why its member's data is in doubt, even if the copy is good.")
+    stopped_by: NotBootedCause | None = Field(None, description="What this machine lacked to go deeper.")
+
+    def as_drill(self) -> Drill:
+        return Drill(
+            result=self.result,
+            depth=self.depth,
+            time=now().replace(microsecond=0),
+            detail=self.detail,
+            copy_version=self.copy_version,
+        )
+
+
+async def examine(
+    source: Source,
+    depth: Depth,
+    toolkit: Toolkit,
+    *,
+    insist: bool,
+    on_progress: loading.OnProgress | None = None,
+    s3: S3Options | None = None,
+) -> Finding:
+    """Check a copy. It is damaged only if a second read gives the same bytes, and they fail again.
+
+    Without `insist`, a missing key or program ends it at a lesser depth, and the finding says so.
+    With `s3`, the second read of a copy in S3 uses a new connection and the store's own checksum.
+    """
+    first = Reading()
+    finding = await _examine_once(replace(source, reading=first), depth, toolkit, insist, on_progress)
+    if finding.result != "damaged":
+        return finding
+    try:
+        await confirm_source(source, first, s3)
+        # The bytes are right, but this machine's memory or its work directory may have spoiled them.
+        again = await _examine_once(source, finding.depth, toolkit, insist, None)
+        if again.result == "inconclusive":
+            return again
+        if (again.result, again.depth) != (finding.result, finding.depth):
+            raise UnreliableReadError(source.location, "a second check did not find the same damage")
+    except CoordinatorError as error:
+        finding.result, finding.detail = "inconclusive", str(error)
+    return finding
+
+
+async def _examine_once(
+    source: Source, depth: Depth, toolkit: Toolkit, insist: bool, on_progress: loading.OnProgress | None
+) -> Finding:
+    finding = Finding(location=source.location)
+    if copy := source.copy:
+        finding.copy_version, finding.token_hashes = copy.version, list(filter(None, [copy.token_hash]))
+    try:
+        await _require_fitting_name(source)
+        if depth == "checksum":
+            await _checksum(source, toolkit, finding)
+        else:
+            try:
+                await _open_and_check(source, depth, toolkit, finding, on_progress)
+            except (NoKeyError, NoToolError) as error:
+                # A key that does not open the copy is what a rehearsal is there to find.
+                if insist or (isinstance(error, NoKeyError) and toolkit.identity_file):
+                    raise
+                if isinstance(error, NoKeyError):
+                    await unpack(source, [], None)
+                    finding.depth = "checksum"
+                else:
+                    finding.depth, finding.stopped_by = "pages", "program"
+                finding.detail = f"stopped at {finding.depth}: {error}"
+        if copy and (mismatch := consistency.size_mismatch(copy)):
+            raise DamagedError(f"{source.location} is damaged: {mismatch}")
+    except DamagedError as error:
+        finding.result, finding.depth, finding.detail = "damaged", loading.depth_of(error), str(error)
+    except CoordinatorError as error:
+        if insist and isinstance(error, UsageError):
+            raise
+        finding.result, finding.detail = "inconclusive", str(error)
+    return finding
+
+
+async def _require_fitting_name(source: Source) -> None:
+    if source.copy and (
+        mismatch := await loading.misnaming(source) or consistency.time_mismatch(source.copy)
+    ):
+        raise DamagedError(f"{source.location} is not the snapshot that its name says: {mismatch}")
+
+
+def _require_fitting_content(copy: Copy, summary: Summary, finding: Finding) -> None:
+    if mismatch := consistency.content_mismatch(copy, summary):
+        raise loading.PagesDamagedError(
+            f"{copy.location} is not the snapshot that its sidecar says: {mismatch}"
+        )
+    finding.detail = consistency.uid_mismatch(copy, summary)
+
+
+async def _checksum(source: Source, toolkit: Toolkit, finding: Finding) -> None:
+    keys = await toolkit.keys()
+    try:
+        opened = await loading.read_checked(source, keys, None)
+    except NoKeyError:  # An older copy may be for an older key. Its sidecar's hash has matched by now.
+        if not (source.copy and source.copy.sha256):
+            raise
+        opened = False
+    if not opened:
+        finding.detail = "it is encrypted, so its bytes were checked against the SHA-256 in its sidecar"
+
+
+async def _open_and_check(
+    source: Source, depth: Depth, toolkit: Toolkit, finding: Finding, on_progress: loading.OnProgress | None
+) -> None:
+    keys = await toolkit.keys()
+    async with workspace(toolkit.work_directory) as space, draft_in(space.directory, named=True) as draft:
+        await loading.load(source, keys, draft, on_progress)
+        finding.depth = "pages"
+        summary = finding.summary = await loading.check_pages(draft, source.location)
+        finding.token_hashes = summary.token_hashes or finding.token_hashes
+        if source.copy:
+            _require_fitting_content(source.copy, summary, finding)
+        if depth == "boot":
+            finding.depth = "boot"
+            async with booted(draft, summary, toolkit, space, bump=True) as (etcd, _):
+                finding.quota_backend_bytes = await etcd.quota()
+
+
+@contextlib.asynccontextmanager
+async def booted(
+    draft: Draft, summary: Summary, toolkit: Toolkit, space: Workspace, *, bump: bool
+) -> AsyncIterator[tuple["PrivateEtcd", str]]:
+    """An etcd on the very file that `restore` would write, unpacked by etcd's own tool; and its version."""
+    binary, version = await find_etcd(toolkit.etcd_binary, space, summary.etcd_version)
+    tool = await find_restore_tool(toolkit.etcd_binary, space, summary.etcd_version)
+    from coordinator.restore.temporary import server  # Loads gRPC, which the lesser depths do without.
+
+    revision = finishing.bumped_revision(summary) if bump else summary.revision
+    await finishing.make_restorable(draft, revision if bump else None)
+    assert draft.path
+    member = Identity(server.MEMBER_NAME, server.PEER_URL, f"{server.MEMBER_NAME}={server.PEER_URL}")
+    await unpack_with_tool(tool, draft.path, server.data_directory(space), member, space)
+    async with server.temporary_etcd(space, binary, toolkit.etcd_args, summary.size) as etcd:
+        served, keys = await etcd.count_keys(revision)
+        # A lease that runs out before we have asked adds one revision.
+        if not revision <= served <= revision + summary.leases or keys != summary.keys:
+            raise PermanentError(
+                f"etcd serves {keys} keys at revision {served}, "
+                f"but the file has {summary.keys} at {revision}; "
+                "keep the copy, and try it with 'coordinator fetch' and etcd's own tools"
+            )
+        yield etcd, version

@@ -1,0 +1,87 @@
+"""The segments in a store: listing, merging and trimming them."""
+
+from collections.abc import AsyncGenerator, Sequence
+
+import structlog
+
+from coordinator.core.errors import DamagedError, NotFoundError, PermanentError
+from coordinator.core.threads import in_thread
+from coordinator.journal.frames import Frame, frames_of
+from coordinator.journal.segments import SEGMENT_PREFIX, Segment
+from coordinator.repository.repository import Store
+
+log = structlog.get_logger()
+
+_RELISTINGS = 20
+
+
+class Shelf:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.damaged: set[Segment] = set()  # As found while merging.
+
+    async def segments(self) -> list[Segment]:
+        sizes = await self.store.blobs.sizes(SEGMENT_PREFIX)
+        return sorted(filter(None, (Segment.parse(label, size) for label, size in sizes.items())))
+
+    async def read(self, segment: Segment) -> list[Frame]:
+        return await in_thread(
+            frames_of, segment, await self.store.blobs.read(SEGMENT_PREFIX + segment.label)
+        )
+
+    async def write(self, frames: Sequence[Frame]) -> Segment:
+        segment = Segment.spanning([frame.span for frame in frames])
+        await self.store.blobs.write(SEGMENT_PREFIX + segment.label, b"".join(frame.raw for frame in frames))
+        return segment
+
+    async def delete(self, segment: Segment) -> None:
+        await self.store.blobs.delete(SEGMENT_PREFIX + segment.label)
+
+    async def merge(self, parts: Sequence[Segment]) -> None:
+        """The whole is written before any part goes, so a crash or a second merger leaves only overlap."""
+        if not self.damaged.isdisjoint(parts):
+            return
+        frames: dict[bytes, Frame] = {}
+        for part in parts:
+            try:
+                frames |= {frame.raw: frame for frame in await self.read(part)}
+            except NotFoundError:  # Another instance is at it.
+                return
+            except DamagedError as error:
+                self.damaged.add(part)
+                log.error("a journal segment is damaged", error=str(error))
+                return
+        merged = await self.write(sorted(frames.values(), key=lambda frame: frame.span))
+        for part in parts:
+            if part.label != merged.label:
+                await self.delete(part)
+
+    async def frames(self, segments: Sequence[Segment], after: int, last: int) -> AsyncGenerator[Frame, None]:
+        """Frames that lead from `after` to `last` within the stretch of these segments, even as they are
+        merged.
+        """
+        stretch, relistings = segments[0].stretch, 0
+        damage: DamagedError | None = None
+        unread = list(segments)
+        while after < last:
+            onward = [s for s in unread if s.stretch == stretch and s.after <= after < s.last]
+            try:
+                if not onward:
+                    raise damage or NotFoundError()
+                unread.remove(segment := max(onward, key=lambda segment: segment.last))
+                for frame in await self.read(segment):
+                    if frame.span.after <= after < frame.span.last and after < last:
+                        yield frame
+                        after = frame.span.last
+                damage = None
+            except DamagedError as error:
+                if not onward:
+                    raise
+                self.damaged.add(segment)
+                damage = error  # An overlapping segment may do.
+            except NotFoundError:
+                if (relistings := relistings + 1) > _RELISTINGS:
+                    raise PermanentError(
+                        f"the journal has a gap after revision {after}; pick an earlier point"
+                    ) from None
+                unread = await self.segments()

@@ -1,0 +1,108 @@
+"""The journal's objects.
+
+Their names alone tell what they cover, so a listing needs no key and no download.
+"""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from coordinator.core.names import NOTE_PREFIX
+
+SEGMENT_PREFIX = f"{NOTE_PREFIX}journal."
+MAX_MERGED_BYTES = 16 << 20
+
+_NUMBER = "([0-9]{1,19})"
+_TIME = "([0-9]{1,14})"
+_LABEL = re.compile(rf"v1\.([0-9a-f]+)-([0-9a-f]+)-{_TIME}-([0-9a-f]+)\.{_NUMBER}-{_NUMBER}\.{_TIME}-{_TIME}")
+_MERGE_SPANS = (15 * 60_000, 60_000)  # Two days are then about 200 objects, and the last minutes a few more.
+
+
+@dataclass(frozen=True, order=True)
+class Stretch:
+    """One unbroken run of one history."""
+
+    started: int  # Unix milliseconds, as all times here.
+    etcd_id: str
+    uid: str  # The first digits of the cluster's UID, or "0".
+    nonce: str
+
+    def __str__(self) -> str:
+        return f"{self.etcd_id}-{self.uid}-{self.started}-{self.nonce}"
+
+
+def short_uid(uid: str) -> str:
+    return uid[:8] if re.fullmatch("[0-9a-f]{8}", uid[:8]) else "0"
+
+
+@dataclass(frozen=True, order=True)
+class Segment:
+    """Holds the revisions above `after` up to `last`, which are all that were seen up to `until`."""
+
+    stretch: Stretch
+    after: int
+    last: int
+    since: int
+    until: int
+    size: int = 0
+
+    @property
+    def label(self) -> str:
+        return f"v1.{self.stretch}.{self.after}-{self.last}.{self.since}-{self.until}"
+
+    @classmethod
+    def parse(cls, label: str, size: int) -> "Segment | None":
+        if not (match := _LABEL.fullmatch(label)):
+            return None
+        etcd_id, uid, started, nonce, *numbers = match.groups()
+        after, last, since, until = map(int, numbers)
+        return cls(Stretch(int(started), etcd_id, uid, nonce), after, last, since, until, size)
+
+    @classmethod
+    def spanning(cls, parts: Sequence["Segment"]) -> "Segment":
+        return cls(
+            parts[0].stretch,
+            min(part.after for part in parts),
+            max(part.last for part in parts),
+            min(part.since for part in parts),
+            max(part.until for part in parts),
+            sum(part.size for part in parts),
+        )
+
+
+def runs(segments: Iterable[Segment]) -> list[list[Segment]]:
+    """Split by stretch and at every gap, in order. Segments may overlap, as when two instances wrote."""
+    found: list[list[Segment]] = []
+    reach = 0
+    for segment in sorted(segments):
+        if found and segment.stretch == found[-1][0].stretch and segment.after <= reach:
+            found[-1].append(segment)
+            reach = max(reach, segment.last)
+        else:
+            found.append([segment])
+            reach = segment.last
+    return found
+
+
+def merges(segments: Iterable[Segment], now: int) -> list[list[Segment]]:
+    """Groups that should each become one object: those of a minute, and later of a quarter of an hour, that
+    is over.
+    """
+    periods: dict[tuple[int, int], list[Segment]] = defaultdict(list)
+    for segment in segments:
+        if span := next((span for span in _MERGE_SPANS if segment.until // span < now // span), None):
+            periods[span, segment.until // span].append(segment)
+    groups: list[list[Segment]] = []
+    for run in itertools.chain.from_iterable(map(runs, periods.values())):
+        groups.append([])
+        size = 0
+        for segment in run:
+            if groups[-1] and size + segment.size > MAX_MERGED_BYTES:
+                groups.append([])
+                size = 0
+            groups[-1].append(segment)
+            size += segment.size
+    # Cutting by size can part a segment from the long one that bridged the gap before it.
+    return [run for group in groups for run in runs(group) if len(run) > 1]

@@ -1,0 +1,201 @@
+"""What can be restored: where a run of segments has a snapshot to start from."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from pydantic import BaseModel
+
+from coordinator.core.errors import UsageError
+from coordinator.core.moments import Moment, format_exactly, from_milliseconds, to_milliseconds
+from coordinator.core.times import CLOCK_TOLERANCE
+from coordinator.journal.segments import Segment, Stretch, runs
+from coordinator.repository.copies import Copy
+
+_SECOND = timedelta(seconds=1)  # The time in a snapshot's name is cut to this.
+_NAMES_AHEAD = timedelta(seconds=70)  # A name may run ahead of the clock when saves crowd.
+_BASES_PER_RETENTION = 4
+# For one window: the base that opens it, and one for each period that the retention touches.
+MOST_BASES = _BASES_PER_RETENTION + 2
+
+
+class WindowReport(BaseModel):
+    first_revision: int
+    last_revision: int
+    start: datetime
+    end: datetime
+    etcd_cluster_id: str
+    base: str
+    segments: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Window:
+    segments: Sequence[Segment]
+    span: Segment
+    bases: Sequence[Copy]  # By revision, lowest first. Never empty.
+
+    @property
+    def first_revision(self) -> int:
+        return revision_of(self.bases[0])
+
+    @property
+    def start(self) -> datetime:
+        return min(self.bases[0].created + _SECOND, self.end)
+
+    @property
+    def end(self) -> datetime:
+        return from_milliseconds(self.span.until)
+
+    def holds(self, moment: Moment) -> bool:
+        if moment.revision is not None:
+            return self.first_revision <= moment.revision <= self.span.last
+        return moment.time is None or self.start <= moment.time <= self.end
+
+    def report(self) -> WindowReport:
+        return WindowReport(
+            first_revision=self.first_revision,
+            last_revision=self.span.last,
+            start=self.start,
+            end=self.end,
+            etcd_cluster_id=self.span.stretch.etcd_id,
+            base=self.bases[0].name,
+            segments=len(self.segments),
+            size=self.span.size,
+        )
+
+    def __str__(self) -> str:
+        revisions = f"revisions {self.first_revision} to {self.span.last}"
+        return f"{revisions}, {format_exactly(self.start)} to {format_exactly(self.end)}"
+
+
+def revision_of(base: Copy) -> int:
+    return base.origin.revision_at_least if base.origin else 0
+
+
+def could_start(copy: Copy, stretch: Stretch, after: int, *, despite_notes: bool = False) -> bool:
+    """By what its sidecar says. A restore also compares the file with the journal."""
+    origin = copy.origin
+    return (
+        origin is not None
+        and origin.quorum
+        and (despite_notes or not copy.damaged)
+        and copy.suspicion is None
+        and origin.etcd_cluster_id == stretch.etcd_id
+        and origin.revision_at_least >= after
+        and copy.created + _SECOND > from_milliseconds(stretch.started)
+    )
+
+
+def windows(
+    segments: Iterable[Segment], copies: Sequence[Copy], *, despite_notes: bool = False
+) -> list[Window]:
+    """By their end, oldest first. `despite_notes` also takes the copies that were found damaged."""
+    found, pieces = [], runs(segments)
+    starts = {run[0].stretch.started for run in pieces}
+    for run in pieces:
+        span = Segment.spanning(run)
+        end = from_milliseconds(span.until)
+        latest = end + _NAMES_AHEAD
+        if following := [start for start in starts if start > span.until]:
+            # What may have been taken in the next stretch may be of another history.
+            latest = max(end, min(latest, from_milliseconds(min(following)) - _SECOND))
+        bases = [
+            copy
+            for copy in copies
+            if could_start(copy, span.stretch, span.after, despite_notes=despite_notes)
+            and revision_of(copy) <= span.last
+            and copy.created <= latest
+        ]
+        if bases:
+            found.append(Window(run, span, sorted(bases, key=lambda copy: (revision_of(copy), copy.created))))
+    return sorted(found, key=lambda window: window.span.until)
+
+
+def windows_to_keep(segments: Sequence[Segment], copies: Sequence[Copy]) -> list[Window]:
+    """The windows, and those that there would be without any verdict, so that a verdict removes nothing."""
+    unjudged = [replace(copy, suspicion=None) for copy in copies]
+    return windows(segments, copies) + windows(segments, unjudged, despite_notes=True)
+
+
+def window_for(moment: Moment, known: Sequence[Window], now: datetime) -> Window:
+    if not known:
+        raise UsageError(
+            "there is no journal with a snapshot to start from; check the bucket and folder, "
+            "and that 'serve' runs with journal: true"
+        )
+    fitting = [window for window in known if window.holds(moment)]
+    if not fitting:
+        raise UsageError(
+            f"that point is outside the journal's windows; the nearest that work: {_nearest(moment, known)}"
+        )
+    chosen = max(fitting, key=lambda window: (window.end <= now + CLOCK_TOLERANCE, window.end))
+    # Stretches that ran at different times and reach the same revision are different histories.
+    rivals = [window for window in fitting if window.span.until < chosen.span.stretch.started]
+    if moment.revision is not None and rivals:
+        choices = "; ".join(f"{window.bases[0].name} for {window}" for window in (*rivals, chosen))
+        raise UsageError(
+            f"the cluster was restored, so revision {moment.revision} happened more than once; "
+            f"use --at-time, or name the snapshot to start from: {choices}"
+        )
+    return chosen
+
+
+def windows_before(final: Window, known: Sequence[Window], now: datetime) -> list[Window]:
+    """Oldest first. One that a wrong clock ended in the future counts by its start."""
+
+    def place(window: Window) -> int:
+        return window.span.until if window.end <= now + CLOCK_TOLERANCE else window.span.since
+
+    return sorted((w for w in known if w is not final and place(w) < final.span.until), key=place)
+
+
+def needed_bases(window: Window, now: datetime, retention: timedelta) -> list[Copy]:
+    """The one that opens the window, and a few that will in turn, so that it can move on."""
+    cutoff = now - retention
+    if window.end < cutoff:
+        return []
+    opener = max(
+        (base for base in window.bases if base.created <= cutoff),
+        key=lambda base: base.created,
+        default=window.bases[0],
+    )
+    period = max(1, retention // timedelta(milliseconds=_BASES_PER_RETENTION))
+    later = {
+        to_milliseconds(base.created) // period: base
+        for base in reversed(window.bases)
+        if base.created > cutoff
+    }
+    return [opener, *later.values()]
+
+
+def expired_segments(
+    segments: Sequence[Segment], known: Sequence[Window], now: datetime, retention: timedelta
+) -> list[Segment]:
+    """Those from before the retention that no needed base leads through."""
+    needed = set()
+    for window in known:
+        if bases := needed_bases(window, now, retention):
+            first = min(map(revision_of, bases))
+            needed |= {
+                segment for segment in window.segments if segment.last >= max(first, segment.after + 1)
+            }
+    cutoff = to_milliseconds(now - retention)
+    return [segment for segment in segments if segment.until < cutoff and segment not in needed]
+
+
+def _nearest(moment: Moment, known: Sequence[Window]) -> str:
+    if (revision := moment.revision) is not None:
+        edges = {edge: window for window in known for edge in (window.first_revision, window.span.last)}
+        below, above = sorted(e for e in edges if e < revision), sorted(e for e in edges if e > revision)
+        choices = []
+        for edge in below[-1:] + above[:1]:
+            shared = sum(window.holds(Moment(edge)) for window in known) > 1
+            choices.append(f"{edges[edge].bases[0].name} " * shared + f"--at-revision {edge}")
+        return " or ".join(choices)
+    time = moment.time
+    assert time
+    times = sorted(edge for window in known for edge in (window.start, window.end))
+    nearest = [edge for edge in times if edge < time][-1:] + [edge for edge in times if edge > time][:1]
+    return " or ".join(f"--at-time {format_exactly(edge)}" for edge in nearest)

@@ -1,0 +1,66 @@
+"""Every Kubernetes permission that the service uses. `check` asks for these, and the chart grants them."""
+
+from dataclasses import dataclass
+
+from coordinator.core.names import Distribution
+
+SYSTEM = "kube-system"
+
+
+@dataclass(frozen=True)
+class Permission:
+    verb: str
+    resource: str
+    purpose: str
+    group: str = ""
+    namespace: str = ""  # Empty for what needs a ClusterRole.
+    name: str = ""  # Empty for any. RBAC cannot limit create to a name.
+
+    def __str__(self) -> str:
+        resource = f"{self.resource}.{self.group}" if self.group else self.resource
+        named = f"{resource}/{self.name}" if self.name else resource
+        return f"{self.verb} {named}" + (f" in {self.namespace}" if self.namespace else "")
+
+
+LIST_NODES = Permission("list", "nodes", "match etcd's members to nodes, and read the server's flags")
+
+
+def permissions(
+    distribution: Distribution, *, crd_missing: bool = False, s3_secret: str = "", s3_ca_configmap: str = ""
+) -> list[Permission]:
+    """`s3_secret` is etcd-s3-config-secret; `s3_ca_configmap` is the etcd-s3-endpoint-ca-name in it."""
+
+    def records(verb: str, purpose: str) -> Permission:
+        return Permission(verb, "etcdsnapshotfiles", purpose, group="k3s.cattle.io")
+
+    def configmap(verb: str, purpose: str, name: str = "") -> Permission:
+        return Permission(verb, "configmaps", purpose, namespace=SYSTEM, name=name)
+
+    snapshots, extra = f"{distribution}-etcd-snapshots", f"{distribution}-etcd-snapshot-extra-metadata"
+    needed = [
+        records("get", "read a copy's record"),
+        records("list", "compare the records with the stores"),
+        records("create", "record a copy"),
+        records("update", "correct a record"),
+        records("delete", "remove the record of a copy that is gone"),
+        configmap("get", "read the snapshot ConfigMap", snapshots),
+        configmap("patch", "change entries of the snapshot ConfigMap", snapshots),
+        configmap("create", "make the snapshot ConfigMap when it is missing"),
+        configmap("get", "read the metadata that goes with each snapshot", extra),
+        Permission("create", "events", "report saves and failures as Events", namespace="default"),
+        Permission("get", "namespaces", "read the cluster's id", name=SYSTEM),
+        LIST_NODES,
+    ]
+    if crd_missing:
+        group = "apiextensions.k8s.io"
+        needed.append(Permission("create", "customresourcedefinitions", "install the missing CRD", group))
+    return needed + secret_permissions(s3_secret, s3_ca_configmap)
+
+
+def secret_permissions(s3_secret: str, s3_ca_configmap: str) -> list[Permission]:
+    """These are needed even with the catalog off."""
+    both = (
+        Permission("get", "secrets", "read the S3 settings", namespace=SYSTEM, name=s3_secret),
+        Permission("get", "configmaps", "read the S3 endpoint's CA", namespace=SYSTEM, name=s3_ca_configmap),
+    )
+    return [permission for permission in both if permission.name]

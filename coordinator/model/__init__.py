@@ -1,1 +1,0 @@
-"""Names, copies, records, rounds and decisions. No I/O."""

@@ -1,0 +1,70 @@
+"""Opening values that the API server encrypted at rest."""
+
+import base64
+import contextlib
+from pathlib import Path
+
+import yaml
+from Crypto.Cipher import AES
+from Crypto.Util.Padding import unpad
+from nacl.exceptions import CryptoError
+from nacl.secret import SecretBox
+
+from coordinator.config.bounded_yaml import load_yaml
+from coordinator.config.files import read_small_file
+from coordinator.core.errors import PermanentError, UsageError, describe
+from coordinator.datastores.stored_objects import ENCRYPTED
+
+_PROVIDERS = ("aescbc", "secretbox", "aesgcm")
+
+
+class AtRest:
+    def __init__(self, path: Path | None) -> None:
+        """Blocking. No error repeats anything of the file."""
+        self._keys: dict[tuple[str, str], list[bytes]] = {}
+        if path is None:
+            return
+        try:
+            for resource in load_yaml(read_small_file(path))["resources"]:
+                for provider in resource["providers"]:
+                    for kind in provider.keys() & set(_PROVIDERS):
+                        for key in (provider[kind] or {}).get("keys") or []:
+                            self._keys.setdefault((kind, str(key["name"])), []).append(
+                                base64.b64decode(key["secret"])
+                            )
+        except OSError as error:
+            raise UsageError(
+                f"encryption-config: cannot read {path}: {describe(error)}; fix the path"
+            ) from None
+        except (yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError, OverflowError):
+            raise UsageError(
+                f"encryption-config: {path} is not the API server's EncryptionConfiguration; "
+                "name the file that its --encryption-provider-config flag names"
+            ) from None
+
+    def open(self, key: bytes, value: bytes) -> bytes:
+        if not value.startswith(ENCRYPTED):
+            return value
+        kind, _, name, data = (*value.removeprefix(ENCRYPTED).split(b":", 3), b"", b"", b"")[:4]
+        provider, key_name = kind.decode(errors="replace")[:20], name.decode(errors="replace")[:60]
+        if provider not in _PROVIDERS:
+            raise PermanentError(f"it is encrypted at rest by {provider}, which only the API server can open")
+        for secret in self._keys.get((provider, key_name), []):
+            with contextlib.suppress(ValueError, CryptoError):
+                # aescbc has no checksum: one wrong key in 256 gives valid padding.
+                if (plain := _decrypt(provider, secret, data, key)).startswith((b"k8s\0", b'{"')):
+                    return plain
+        raise PermanentError(
+            f"it is encrypted at rest with the {provider} key {key_name!r}; "
+            "give the EncryptionConfiguration that holds that key with --encryption-config"
+        )
+
+
+def _decrypt(provider: str, secret: bytes, data: bytes, etcd_key: bytes) -> bytes:
+    if provider == "secretbox":
+        return SecretBox(secret).decrypt(data)
+    if provider == "aescbc":
+        return unpad(AES.new(secret, AES.MODE_CBC, iv=data[:16]).decrypt(data[16:]), AES.block_size)
+    cipher = AES.new(secret, AES.MODE_GCM, nonce=data[:12])
+    cipher.update(etcd_key)
+    return cipher.decrypt_and_verify(data[12:-16], data[-16:])

@@ -1,0 +1,164 @@
+"""The work of `objects`, `diff`, `history` and `undelete`."""
+
+import asyncio
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import structlog
+
+from coordinator.config.settings import Settings
+from coordinator.core.errors import NotFoundError, UsageError
+from coordinator.core.moments import Moment, format_exactly
+from coordinator.core.names import StoreKind
+from coordinator.core.times import now
+from coordinator.journal.windows import window_for
+from coordinator.objects import history, views
+from coordinator.objects.at_rest import AtRest
+from coordinator.objects.history import Version
+from coordinator.objects.selection import Ref, Selection
+from coordinator.objects.undelete_plan import deleted_with_namespace, is_lasting
+from coordinator.repository.repository import Store
+from coordinator.restore.config import Toolkit
+from coordinator.restore.outputs import draft_in
+from coordinator.restore.point_in_time import Journal
+from coordinator.restore.sources import LATEST
+from coordinator.restore.temporary.workspace import workspace
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+LIVE = "live"
+
+
+@dataclass(frozen=True)
+class Point:
+    snapshot: str = LATEST
+    moment: Moment | None = None
+    skip_hash_check: bool = False
+
+
+class Inspector:
+    def __init__(self, settings: Settings, stores: Mapping[StoreKind, Store], toolkit: Toolkit) -> None:
+        self._settings = settings
+        self._stores = stores
+        self._toolkit = toolkit
+
+    async def glances(self, point: Point, selection: Selection) -> dict[Ref, views.Glance]:
+        if point.snapshot != LIVE:
+            return await self._view(point, selection.includes, views.Glance.at)
+        if point.moment:
+            raise UsageError("'live' is now; name a snapshot or a time instead")
+        from coordinator.datastores.etcd.cluster import EtcdCluster  # Slow to import, and only needed here.
+        from coordinator.datastores.etcd.watch import open_line
+
+        found: dict[Ref, views.Glance] = {}
+        async with open_line(EtcdCluster.of(self._settings)) as line:
+            async for page in line.entries():
+                found |= {
+                    ref: views.Glance.at(entry)
+                    for entry in page
+                    if selection.includes(ref := Ref.of_key(entry.key))
+                }
+        return found
+
+    async def history(self, selection: Selection, until: Moment | None) -> list[history.Change]:
+        journal, keys = await Journal.open(self._stores, despite_notes=True), await self._toolkit.keys()
+        return await history.despite_damage(
+            journal, lambda sound: history.changes(sound, selection.includes, until, keys)
+        )
+
+    async def at_rest(self) -> AtRest:
+        path = self._settings.encryption_config
+        found = self._settings.server_directory / "cred" / "encryption-config.json"
+        return await asyncio.to_thread(lambda: AtRest(path or (found if os.access(found, os.R_OK) else None)))
+
+    async def to_undelete(
+        self, selection: Selection, point: Point | None, at_rest: AtRest
+    ) -> dict[Ref, Version | None]:
+        """The chosen objects and their namespaces: at `point`, or each from just before its deletion."""
+
+        def wanted(ref: Ref) -> bool:
+            return selection.includes(ref) or ref.resource == "namespaces"
+
+        journal = None if point else await self._current_journal()
+        versions: dict[Ref, Version | None]
+        if journal:
+            keys = await self._toolkit.keys()
+            async with workspace(self._toolkit.work_directory) as space, draft_in(space.directory) as draft:
+                gone = await history.despite_damage(
+                    journal, lambda sound: history.departures(sound, wanted, at_rest, keys, draft)
+                )
+            chosen = {ref for ref in gone if selection.includes(ref)}
+            if not selection.items:
+                chosen = _last_accident(selection.namespace, {ref: gone[ref] for ref in chosen})
+            versions = {ref: departure.version for ref, departure in gone.items()}
+            where = "deleted in the journal"
+        else:
+            versions = dict(await self._view(point or Point(), wanted, Version.of))
+            chosen, where = {ref for ref in versions if selection.includes(ref)}, "at that point"
+        chosen = _one_of_each(selection, chosen, where)
+        chosen |= {Ref.of_namespace(ref.namespace) for ref in chosen} & versions.keys()
+        return {ref: versions[ref] for ref in chosen}
+
+    async def _view(
+        self, point: Point, wanted: Callable[[Ref], bool], take: Callable[[Any], T]
+    ) -> dict[Ref, T]:
+        return await views.view(
+            point.snapshot,
+            point.moment,
+            self._stores,
+            self._toolkit,
+            wanted,
+            take,
+            skip_hash_check=point.skip_hash_check,
+        )
+
+    async def _current_journal(self) -> Journal | None:
+        """One that stopped long ago would bring back what was deleted then, with the contents of then."""
+        journal = await Journal.open(self._stores, despite_notes=True)
+        if not journal.windows:
+            log.warning("there is no journal, so the objects come from the latest snapshot")
+            return None
+        end = window_for(Moment(), journal.windows, now()).end
+        if journal.taken_after(end + self._settings.journal_interval):
+            log.warning(
+                "the journal has stopped, so the objects come from the latest snapshot",
+                at=format_exactly(end),
+            )
+            return None
+        return journal
+
+
+def _last_accident(namespace: str, gone: Mapping[Ref, history.Departure]) -> set[Ref]:
+    itself = gone.get(Ref.of_namespace(namespace))
+    began = {ref: departure.began for ref, departure in gone.items()}
+    chosen = deleted_with_namespace(namespace, began, itself.back if itself else None)
+    if earlier := [ref for ref in gone.keys() - chosen if is_lasting(ref) and not gone[ref].back]:
+        log.info(
+            "objects that were deleted earlier stay gone; name them, or use --at-time",
+            count=len(earlier),
+            last=str(max(earlier, key=began.__getitem__)),
+        )
+    return chosen
+
+
+def _one_of_each(selection: Selection, found: set[Ref], where: str) -> set[Ref]:
+    remedy = (
+        "'coordinator history' shows deletions, and --from or --at-time take objects from an earlier point"
+    )
+    if not (found or selection.items):
+        raise NotFoundError(f"nothing of the namespace {selection.namespace} is {where}; {remedy}")
+    meant = set()
+    for item in selection.items:
+        matches = selection.meant_by(item, found)
+        if not matches:
+            raise NotFoundError(f"{'/'.join(item)} is not {where}; {remedy}")
+        if len(matches) > 1:
+            raise UsageError(
+                f"{'/'.join(item)} could be {' or '.join(map(str, matches[:5]))}; "
+                "pick one with -n or the kind's group"
+            )
+        meant.add(matches[0])
+    return meant or found

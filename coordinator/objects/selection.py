@@ -1,0 +1,108 @@
+"""Kubernetes objects by their keys in etcd, and choosing them as kubectl does."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from coordinator.core.errors import UsageError
+
+_REGISTRY = "/registry/"
+# Where the API server's directory is not the resource's name.
+_DIRECTORIES = {
+    "services/specs": "services",
+    "services/endpoints": "endpoints",
+    "minions": "nodes",
+    "controllers": "replicationcontrollers",
+    "ingress": "ingresses",
+}
+_SHORT_NAMES = {
+    "cj": "cronjobs",
+    "cm": "configmaps",
+    "crd": "customresourcedefinitions",
+    "deploy": "deployments",
+    "ds": "daemonsets",
+    "ep": "endpoints",
+    "ev": "events",
+    "hpa": "horizontalpodautoscalers",
+    "ing": "ingresses",
+    "netpol": "networkpolicies",
+    "no": "nodes",
+    "ns": "namespaces",
+    "pdb": "poddisruptionbudgets",
+    "po": "pods",
+    "pv": "persistentvolumes",
+    "pvc": "persistentvolumeclaims",
+    "rs": "replicasets",
+    "sa": "serviceaccounts",
+    "sc": "storageclasses",
+    "sts": "statefulsets",
+    "svc": "services",
+}
+OTHER = "(other)"  # The resource of keys that are no Kubernetes objects.
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class Ref:
+    namespace: str
+    resource: str  # Plural. A custom resource's is followed by its group.
+    name: str
+
+    @classmethod
+    def of_key(cls, key: bytes) -> "Ref":
+        text = key.decode(errors="backslashreplace")
+        parts = text.removeprefix(_REGISTRY).split("/") if text.startswith(_REGISTRY) else []
+        if "/".join(parts[:2]) in _DIRECTORIES:
+            parts[:2] = [_DIRECTORIES["/".join(parts[:2])]]
+        elif len(parts) > 2 and "." in parts[0]:
+            parts[:2] = [f"{parts[1]}.{parts[0]}"]
+        if len(parts) not in (2, 3):
+            return cls("", OTHER, text)
+        return cls(parts[1] if len(parts) == 3 else "", _DIRECTORIES.get(parts[0], parts[0]), parts[-1])
+
+    @classmethod
+    def of_namespace(cls, name: str) -> "Ref":
+        return cls("", "namespaces", name)
+
+    def __str__(self) -> str:
+        return f"{self.resource}/{self.name}" + (f" in {self.namespace}" if self.namespace else "")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Empty parts choose everything. A namespace includes the Namespace object itself."""
+
+    namespace: str = ""
+    items: Sequence[tuple[str, str]] = ()  # Kind and name.
+
+    @classmethod
+    def of(cls, namespace: str, items: Sequence[str], *, need_names: bool) -> "Selection":
+        pairs = [(kind.lower(), name) for kind, _, name in (item.partition("/") for item in items)]
+        for item, (kind, name) in zip(items, pairs, strict=True):
+            if not kind or "/" in name or (need_names and not name):
+                raise UsageError(f"expected KIND/NAME, like secret/db-password, not {item[:80]!r}")
+        return cls(namespace, pairs)
+
+    def includes(self, ref: Ref) -> bool:
+        if not self.items:
+            return self.namespace in ("", ref.namespace) or ref == Ref.of_namespace(self.namespace)
+        elsewhere = self.namespace and ref.namespace not in ("", self.namespace)
+        return not elsewhere and any(
+            name in ("", ref.name) and is_kind(kind, ref.resource) for kind, name in self.items
+        )
+
+    def meant_by(self, item: tuple[str, str], among: Collection[Ref]) -> list[Ref]:
+        """As in kubectl, a built-in kind wins over a custom one of the same name."""
+        matches = sorted(filter(Selection(self.namespace, [item]).includes, among))
+        custom = "." in item[0]
+        return [ref for ref in matches if ("." in ref.resource) == custom] or matches
+
+
+def is_kind(kind: str, resource: str) -> bool:
+    """`kind` is in lower case: singular, plural or short, and with or without its group."""
+    word, _, group = kind.partition(".")
+    plural, _, its_group = resource.partition(".")
+    group = re.sub(r"^v\d+((alpha|beta)\d+)?(\.|$)", "", group) if group != its_group else group
+    # The keys of built-in kinds name no group.
+    if group and not (group == its_group if its_group else "." not in group or group.endswith(".k8s.io")):
+        return False
+    return plural in (word, f"{word}s", f"{word}es", f"{word[:-1]}ies", _SHORT_NAMES.get(word))

@@ -1,0 +1,196 @@
+"""Which deleted objects to create again, in what order, and with what changes."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from coordinator.datastores.protobuf import Message
+from coordinator.datastores.stored_objects import SPEC, ProtobufObject, Stored
+from coordinator.objects.selection import OTHER, Ref
+
+BURST_MILLISECONDS = 60_000
+DEFINITIONS = "customresourcedefinitions.apiextensions.k8s.io"
+
+# What others need comes first. Custom resources and the rest stand at the "*".
+_ORDER = (
+    "namespaces",
+    DEFINITIONS,
+    "storageclasses",
+    "priorityclasses",
+    "limitranges",
+    "serviceaccounts",
+    "clusterroles",
+    "clusterrolebindings",
+    "roles",
+    "rolebindings",
+    "secrets",
+    "configmaps",
+    "persistentvolumes",
+    "persistentvolumeclaims",
+    "networkpolicies",
+    "services",
+    "*",
+    "deployments",
+    "statefulsets",
+    "daemonsets",
+    "replicasets",
+    "pods",
+    "cronjobs",
+    "resourcequotas",  # Last: until a controller has filled in its status, it refuses everything.
+    "mutatingwebhookconfigurations",
+    "validatingwebhookconfigurations",
+)
+_NEVER = {
+    "events": "events are history",
+    "jobs": "a Job would run again",
+    "leases": "its holder makes it again",
+    "masterleases": "it is the API server's own",
+    "ranges": "it is the API server's own",
+    OTHER: "it is no Kubernetes object",
+}
+_PASSING = ("pods", "replicasets", "controllerrevisions", "endpointslices")
+# Their controller would make new ones, but with other contents.
+_HOLDS_DATA = ("secrets", "configmaps", "persistentvolumeclaims")
+
+_CRONJOB_SUSPEND = 4
+_POD_NODE = 10
+_SECRET_TYPE = 3
+_CLAIM_VOLUME = 3
+_POD_DEBUG_CONTAINERS = 34
+_VOLUME_CLAIM, _REFERENCE_UID, _REFERENCE_VERSION = 4, 4, 6
+_SERVICE_PORTS, _SERVICE_SELECTOR, _SERVICE_IP, _SERVICE_HEALTH_PORT, _SERVICE_IPS = 1, 2, 3, 12, 18
+_PORT_NODE_PORT = 5
+
+
+class When(NamedTuple):
+    """The time comes first, since revisions start over when a cluster is restored."""
+
+    time: int
+    revision: int
+
+
+def never_restored(ref: Ref) -> str | None:
+    return _NEVER.get(ref.resource)
+
+
+def is_lasting(ref: Ref) -> bool:
+    """Whether its deletion is a sign of somebody's doing. The others come and go by themselves."""
+    in_every_namespace = (("configmaps", "kube-root-ca.crt"), ("serviceaccounts", "default"))
+    return not (
+        never_restored(ref) or ref.resource in _PASSING or (ref.resource, ref.name) in in_every_namespace
+    )
+
+
+def deleted_with_namespace(namespace: str, began: Mapping[Ref, When], back: When | None = None) -> set[Ref]:
+    """Those of the last accident, not all that ever went.
+
+    `began` has the start of each object's last deletion, even if it is back: else a second run would reach
+    for an earlier deletion. `back` is when the namespace itself was created again.
+    """
+    itself = Ref.of_namespace(namespace)
+    if back and any(when > back and ref != itself and is_lasting(ref) for ref, when in began.items()):
+        began = {ref: when for ref, when in began.items() if when > back}
+    lasting = sorted((when for ref, when in began.items() if ref != itself and is_lasting(ref)), reverse=True)
+    start = began.get(itself)
+    if not (start and lasting and lasting[0] > start):
+        # The namespace stands, or was emptied first. Then the last burst of deletions is meant.
+        for when in lasting:
+            if start and start.time - when.time > BURST_MILLISECONDS:
+                break
+            start = when
+    return {ref for ref, when in began.items() if start is None or when >= start}
+
+
+def in_order(objects: Mapping[Ref, Stored]) -> list[Ref]:
+    """By kind, but with each owner before what it owns, whose reference needs the new UID."""
+    by_uid = {stored.uid: ref for ref, stored in objects.items()}
+    ordered: dict[Ref, None] = {}
+    for first in sorted(
+        objects, key=lambda ref: (_ORDER.index(ref.resource if ref.resource in _ORDER else "*"), ref)
+    ):
+        path = [first]
+        while path:
+            owners = (by_uid.get(owner.uid) for owner in objects[path[-1]].owners)
+            if waiting := next(
+                (ref for ref in owners if ref and ref not in ordered and ref not in path), None
+            ):
+                path.append(waiting)
+            else:
+                ordered[path.pop()] = None
+    return list(ordered)
+
+
+def why_left_out(ref: Ref, objects: Mapping[Ref, Stored], coming_back: Collection[str]) -> str | None:
+    """For an object that was not asked for by name. `coming_back` has the UIDs of owners that will exist."""
+    stored = objects[ref]
+    controller = next((owner for owner in stored.owners if owner.controller), None)
+    if controller and controller.kind == "Job":
+        return "it belongs to a Job"
+    if controller and controller.uid in coming_back and ref.resource not in _HOLDS_DATA:
+        return f"{controller.kind} {controller.name} makes it again"
+    if (ref.resource, ref.name) == ("configmaps", "kube-root-ca.crt"):
+        return "Kubernetes makes it again"
+    if isinstance(stored, ProtobufObject):
+        if (
+            stored.kind == "Secret"
+            and stored.body.text(_SECRET_TYPE) == "kubernetes.io/service-account-token"
+        ):
+            return "the token is for the ServiceAccount's old UID; make a new one"
+        service = objects.get(Ref(ref.namespace, "services", ref.name))
+        if (
+            stored.kind == "Endpoints"
+            and isinstance(service, ProtobufObject)
+            and service.body.child(SPEC).all(_SERVICE_SELECTOR)
+        ):
+            return "its Service makes it again"
+    return None
+
+
+def adapt(stored: Stored) -> str:
+    """Change what must not come back as it was, and say so."""
+    if not isinstance(stored, ProtobufObject):
+        return ""
+    adapted = ("CronJob", "Pod", "PersistentVolume", "PersistentVolumeClaim")
+    spec = stored.body.child(SPEC) if stored.kind in adapted else Message()
+    if stored.kind == "CronJob":
+        stored.body.set(SPEC, spec.set(_CRONJOB_SUSPEND, 1))
+        return "suspended, so that it does not catch up on missed runs"
+    if stored.kind == "Pod" and spec.text(_POD_NODE):
+        stored.body.set(SPEC, spec.set(_POD_NODE).set(_POD_DEBUG_CONTAINERS))
+        return "it is scheduled anew"
+    if stored.kind == "PersistentVolume" and spec.raw(_VOLUME_CLAIM):
+        # With the UID of a claim that is gone, it would be released, and its data perhaps deleted.
+        claim = spec.child(_VOLUME_CLAIM).set(_REFERENCE_UID).set(_REFERENCE_VERSION)
+        stored.body.set(SPEC, spec.set(_VOLUME_CLAIM, claim))
+        return "it waits for its claim"
+    if stored.kind == "PersistentVolumeClaim":
+        # Marked as bound, it would be declared lost at once: its volume still names the old claim.
+        stored.drop_annotations(
+            lambda key: key in ("pv.kubernetes.io/bind-completed", "pv.kubernetes.io/bound-by-controller")
+        )
+        if volume := spec.text(_CLAIM_VOLUME):
+            return f"it waits for the volume {volume}"
+    return ""
+
+
+def release_taken(stored: Stored, refusal: str) -> str | None:
+    """Let a Service do without what the API server says that another has, and say so. The rest stays."""
+    if not (isinstance(stored, ProtobufObject) and stored.kind == "Service" and "allocat" in refusal):
+        return None
+    spec = stored.body.child(SPEC)
+    ports = [Message(port) for port in spec.all(_SERVICE_PORTS)]
+    named = re.search(r"ports\[(\d+)\]\.nodePort", refusal)
+    if named and (taken := ports[int(named[1])].integer(_PORT_NODE_PORT)):
+        ports[int(named[1])].set(_PORT_NODE_PORT)
+        spec.set(_SERVICE_PORTS, *ports)
+        what = f"node port {taken}"
+    elif "healthcheck" in refusal.lower() and (taken := spec.integer(_SERVICE_HEALTH_PORT)):
+        spec.set(_SERVICE_HEALTH_PORT)
+        what = f"health check port {taken}"
+    elif "clusterIP" in refusal and (address := spec.text(_SERVICE_IP)):
+        spec.set(_SERVICE_IP).set(_SERVICE_IPS)
+        what = f"address {address}"
+    else:
+        return None
+    stored.body.set(SPEC, spec)
+    return f"its {what} was taken, so it has a new one"

@@ -1,0 +1,390 @@
+"""The steps that follow a restore or a rescue, as lines for a shell. No line ever holds a secret.
+
+docs/runbook.md shows the same lines and gives the reasons, and a test keeps the two equal. Commands that
+must not go on after a failure are printed in a subshell with `set -e`, which also holds when they are pasted.
+"""
+
+import shlex
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from coordinator.core.errors import UsageError
+from coordinator.core.names import Distribution
+from coordinator.host.installation import KUBEADM_MANIFESTS, KubeadmMember, ServerService
+from coordinator.restore.data_directory import Layout
+
+_UNITS = {"k3s": "k3s", "rke2": "rke2-server"}
+_JOIN_PORTS = {"k3s": 6443, "rke2": 9345}
+# Where the installers put a unit's own environment file. RKE2's place depends on the way it was installed.
+_UNIT_DIRECTORIES = {
+    "k3s": ("/etc/systemd/system",),
+    "rke2": ("/usr/lib/systemd/system", "/usr/local/lib/systemd/system", "/opt/rke2/lib/systemd/system"),
+}
+_DROP_IN = "zz-restore.yaml"  # Drop-ins count in the order of their names, and the last one wins.
+_OUR_UNIT = "etcd-snapshot-coordinator"
+_RESTART_PODS = "With the Helm chart, run: kubectl -n kube-system rollout restart daemonset/coordinator"
+
+
+def require_outside_etcd_data(path: Path, server_directory: Path) -> None:
+    """Refuse a place for the restored file that the server moves away before it reads the file. Blocking."""
+    if path.resolve().is_relative_to((moved := server_directory / "db" / "etcd").resolve()):
+        raise UsageError(
+            f"{path} is inside {moved}, which the server moves away before it reads the snapshot; "
+            "name a file elsewhere, like /root/restored.db"
+        )
+
+
+def steps_for_file(
+    path: Path,
+    distribution: Distribution,
+    server_directory: Path,
+    token_file: Path | None,
+    *,
+    config: Path | None = None,
+    own_directories: Sequence[Path] = (),
+    service: ServerService | None = None,
+) -> list[str]:
+    """The steps that restore a k3s or RKE2 cluster from a file.
+
+    `config` is the server's config.yaml. `own_directories` hold our snapshots and state, which must stay.
+    `service` is the server's unit, if this host has one.
+    """
+    service = service or ServerService(_UNITS[distribution])
+    unit, data = _quote(service.name), server_directory.parent
+    drop_in = Path(f"{config or f'/etc/rancher/{distribution}/config.yaml'}.d", _DROP_IN)
+    custom = data != Path("/var/lib/rancher", distribution)
+    if distribution == "k3s":
+        stop_pods = _comment(
+            "If the coordinator runs as a pod, k3s-killall.sh stops it, with every other pod there."
+        )
+    else:
+        stop_pods = [
+            *_comment("etcd's static pod outlives the unit. This stops it, and every other pod there."),
+            f"RKE2_DATA_DIR={_quote(data)} rke2-killall.sh" if custom else "rke2-killall.sh",
+        ]
+    return [
+        *_comment(
+            f"Run these steps as root, in bash. A new host needs {distribution} installed but not started, "
+            "in the cluster's minor version or a later one, with the cluster's "
+            f"configuration{f' and data-dir {_quote(data)}' if custom else ''}. Wherever a server's "
+            "configuration, unit or environment file gives a token, it must be the one from the time of "
+            "the snapshot."
+        ),
+        "",
+        *_comment(f"1. On every server, stop the coordinator and {distribution}."),
+        f"systemctl stop {_OUR_UNIT} || true",
+        f"systemctl stop {unit}",
+        *stop_pods,
+        "",
+        *_command_step(distribution, service),
+        "",
+        *_reset_steps(path, distribution, service, server_directory, token_file, drop_in),
+        "",
+        *_join_steps(distribution, unit, server_directory, own_directories, drop_in),
+        "",
+        *_comment(
+            "6. On every server, once all are Ready, remove the temporary settings and restart the "
+            "coordinator, whose mounts still lead to the directories that were moved."
+        ),
+        f"rm {_quote(drop_in)}",
+        f"systemctl restart {_OUR_UNIT} || true",
+        f"# {_RESTART_PODS}",
+        "",
+        *_comment(
+            f"7. Restart {distribution}-agent on each agent, and delete the Nodes that no longer exist. "
+            f"Remove {_quote(path)}, which holds every Secret."
+        ),
+    ]
+
+
+def _command_step(distribution: Distribution, service: ServerService) -> list[str]:
+    """The step that sets SERVER to the command with which the unit starts the server."""
+    why = "The reset needs the unit's flags: without --node-ip, for example, it records a wrong peer URL."
+    show = f"systemctl cat {_quote(service.name)}"
+    if service.command:
+        text = f"2. On this server, which must run etcd, set SERVER to the unit's command. {why}"
+        return [
+            *_comment(f"{text} If '{show}' shows Environment= variables, export them."),
+            f"SERVER=({shlex.join(service.command)})",
+        ]
+    return [
+        *_comment(
+            f"2. Choose one etcd server, which has the restored file. {why} Show the unit, export its "
+            "Environment= variables and those of any EnvironmentFile= that step 3 does not name, and set "
+            "SERVER to its whole ExecStart, like this:"
+        ),
+        f"#   SERVER=(/usr/local/bin/{distribution} server --node-ip 10.0.0.1)",
+        show,
+    ]
+
+
+def _reset_steps(
+    path: Path,
+    distribution: Distribution,
+    service: ServerService,
+    server: Path,
+    token_file: Path | None,
+    drop_in: Path,
+) -> list[str]:
+    variable, token = f"{distribution.upper()}_TOKEN", server / "token"
+    # The reset ignores token-file, and the service that starts after it reads the file in the data directory.
+    give_token = [f'export {variable}="$(cat {_quote(token)})"'] if token_file else []
+    if token_file and token_file.absolute() != token:
+        give_token[:0] = [
+            f"mkdir -p -m 700 {_quote(server)}",
+            f"install -m 600 --backup=numbered {_quote(token_file.absolute())} {_quote(token)}",
+        ]
+    reset = "3. On that server, restore the file. The reset refuses a server URL, so this blanks it."
+    if not token_file:
+        reset += (
+            f" It needs the token in 'token:', --token, {variable} or {_quote(token)}; token-file does not "
+            "count. On a new host, write the token to that file first."
+        )
+    if distribution == "rke2":
+        reset += (
+            " It starts etcd's pod, so RKE2's images must be at hand. A hardened profile needs the user etcd."
+        )
+    return [
+        *_comment(reset),
+        *_stopping_at_failure(
+            ': "${SERVER[@]:?set it as step 2 says}"',
+            f"mkdir -p {_quote(drop_in.parent)}",
+            f"echo 'server: \"\"' > {_quote(drop_in)}",
+            f"for file in {' '.join(_environment_files(distribution, service))}; do",
+            '  if [ -e "$file" ]; then set -a; . "$file"; set +a; fi',
+            "done",
+            *give_token,
+            '"${SERVER[@]}" --server= --cluster-reset --etcd-s3=false \\',
+            f"  --cluster-reset-restore-path={_quote(path.absolute())}",
+        ),
+        "",
+        *_comment(
+            "4. Go on only if it logged that the cluster membership has been reset; its exit code does not "
+            "tell. Start that server, and wait until 'kubectl get nodes' answers."
+        ),
+        f"systemctl start {_quote(service.name)}",
+    ]
+
+
+def _environment_files(distribution: Distribution, service: ServerService) -> list[str]:
+    """Those that the unit names, or else the usual places. They are quoted for the shell."""
+    if service.environment_files:
+        return [_quote(file) for file in service.environment_files]
+    unit = _quote(service.name)
+    return [
+        f"/etc/default/{unit}",
+        f"/etc/sysconfig/{unit}",
+        *(
+            f"{folder}/{unit}{'.service' if distribution == 'k3s' else ''}.env"
+            for folder in _UNIT_DIRECTORIES[distribution]
+        ),
+    ]
+
+
+def _join_steps(
+    distribution: Distribution, unit: str, server: Path, own_directories: Sequence[Path], drop_in: Path
+) -> list[str]:
+    database = server / "db"
+    inside = [path.relative_to(database).parts[0] for path in own_directories if database in path.parents]
+    kept = [
+        name for name in dict.fromkeys(["snapshots", ".metadata", ".coordinator", *inside]) if name != "etcd"
+    ]
+    settings = [
+        f'"server: https://${{RESTORED:?set it as step 5 says}}:{_JOIN_PORTS[distribution]}"',
+        *(["'cluster-init: false'"] if distribution == "k3s" else []),
+        '"token-file: $PWD/token"',
+    ]
+    return [
+        *_comment(
+            "5. On each other server in turn, those with etcd first: set RESTORED to the restored server's "
+            f"address, and copy its {_quote(server / 'token')} to the same place here. Remove any --server "
+            "or --cluster-init from the unit's ExecStart. This moves the old data and certificates aside, "
+            "and keeps the local snapshots and the coordinator's state. Wait until the Node is Ready and, "
+            "if it runs etcd, has the condition EtcdIsVoter."
+        ),
+        *_stopping_at_failure(
+            f"cd {_quote(server)}",
+            "[ -s token ] || { echo 'copy the token first' >&2; exit 1; }",
+            f"mkdir -p {_quote(drop_in.parent)}",
+            f"printf '%s\\n' {settings[0]} \\",
+            f"  {' '.join(settings[1:])} > {_quote(drop_in)}",
+            "old=$(mktemp -d before-restore-XXXXXX)",
+            'for name in db tls cred; do if [ -e "$name" ]; then mv "$name" "$old"; fi; done',
+            "mkdir -m 700 db",
+            f"for name in {shlex.join(kept)}; do",
+            '  if [ -e "$old/db/$name" ]; then mv "$old/db/$name" db; fi',
+            "done",
+            "systemctl daemon-reload",
+            f"systemctl start {unit}",
+        ),
+    ]
+
+
+def steps_under_rancher(path: Path, server_directory: Path, name: str) -> list[str]:
+    """The steps for a cluster that Rancher manages. `name` is the snapshot name to give to the file."""
+    database = server_directory / "db"
+    return [
+        *_comment(
+            "Rancher manages this cluster and runs the restore itself, so do not run --cluster-reset by "
+            "hand. It deletes db/etcd before it opens the snapshot, and looks for a local one only in "
+            "db/snapshots."
+        ),
+        "",
+        *_comment("1. As root on one etcd node, which has the restored file, put it where Rancher looks."),
+        f"mkdir -p -m 700 {_quote(database / 'snapshots')}",
+        f"install -m 600 {_quote(path)} {_quote(database / 'snapshots' / name)}",
+        "",
+        *_comment(
+            f"2. In Rancher, open Cluster Management, the cluster and Snapshots, and restore {name}, etcd "
+            "only. A cluster that is down cannot list a new file. Then edit the cluster's YAML instead: "
+            "under spec.rkeConfig.etcdSnapshotRestore, set name to that name, and raise generation by one. "
+            "Rancher accepts a name without a record only if this node is the cluster's only etcd node."
+        ),
+        "",
+        *_comment(
+            f"3. Restart the coordinator on every server. Remove {_quote(path)}, which holds every Secret."
+        ),
+        f"systemctl restart {_OUR_UNIT} || true",
+        f"# {_RESTART_PODS}",
+        "",
+        *_comment(
+            "If Rancher itself is lost, or refuses the name because there are several etcd nodes, stop "
+            "rancher-system-agent on every node, and run this command "
+            "again with --without-rancher and another --to. It then prints the steps for a restore by hand."
+        ),
+    ]
+
+
+def steps_for_directories(layout: Layout, kubeadm: KubeadmMember | None = None) -> list[str]:
+    """The steps that start a cluster on restored directories. `kubeadm` is this host's member, if known."""
+    steps = _kubeadm_steps(layout, kubeadm or KubeadmMember())
+    if kubeadm:
+        return steps
+    steps += [
+        "",
+        *_comment(
+            "Without kubeadm, do this instead. Stop every API server and every old member. Start each new "
+            "member with its usual flags and these, and then the API servers. Restart the controllers and "
+            "kubelets."
+        ),
+    ]
+    for below, member in layout.members.items():
+        flags = [f"--name={member.name}", f"--data-dir={layout.directory / below}"]
+        steps.append(shlex.join(["etcd", *flags, f"--initial-advertise-peer-urls={member.peer_urls}"]))
+    return steps
+
+
+def _kubeadm_steps(layout: Layout, own: KubeadmMember) -> list[str]:
+    manifests, stopped = KUBEADM_MANIFESTS, KUBEADM_MANIFESTS.with_name("manifests.stopped")
+    others = "{kube-apiserver,kube-controller-manager,kube-scheduler}.yaml"
+    return [
+        *_comment(
+            "With kubeadm, run these steps as root, in bash, on every control-plane host. Finish each step "
+            "on all hosts before the next. Each host needs its own restored directory, made from the same "
+            "snapshot with the same members, cluster token and revision. A new host first needs "
+            "/etc/kubernetes and the kubelet's configuration from the old one."
+        ),
+        *_mismatch_warning(layout, own),
+        "",
+        *_comment(
+            "1. Stop the control plane. An API server that is left running can crash on the restored data."
+        ),
+        f"mkdir -p {stopped}",
+        f"mv {manifests}/{others} \\",
+        f"  {manifests}/etcd.yaml {stopped}",
+        "until left=$(crictl ps -q --name '^(etcd|kube-apiserver)$') && [ -z \"$left\" ]; do sleep 1; done",
+        "",
+        *_swap_steps(layout, own.data_directory),
+        "",
+        *_comment("3. Start etcd."),
+        f"mv {stopped}/etcd.yaml {manifests}",
+        "systemctl start kubelet",
+        "",
+        *_comment("4. Wait for quorum, and start the rest. Restart the kubelet on the workers too."),
+        f"until curl -fsS -m 5 --noproxy '*' {_quote(own.metrics_url + '/health')}; do sleep 1; done",
+        f"mv {stopped}/{others} \\",
+        f"  {manifests}",
+        "systemctl restart kubelet",
+        f"systemctl restart {_OUR_UNIT} || true",
+        f"# {_RESTART_PODS}",
+    ]
+
+
+def _mismatch_warning(layout: Layout, own: KubeadmMember) -> list[str]:
+    made = {(member.name, member.peer_urls) for member in layout.members.values()}
+    if not (own.name and own.peer_urls) or (own.name, own.peer_urls) in made:
+        return []
+    flags = shlex.join(["--name", own.name, "--initial-cluster", f"{own.name}={own.peer_urls}"])
+    warning = _comment(
+        f"WARNING: this host's etcd.yaml has the member {own.name} at {own.peer_urls}, and what was "
+        "restored is not for that member. For this host, restore again with these flags, adding any other "
+        "members:"
+    )
+    return [*warning, f"#   {flags}"]
+
+
+def _swap_steps(layout: Layout, data: Path) -> list[str]:
+    if "" in layout.members and layout.directory == data:
+        return _comment("2. The restored data is already in etcd's data directory.")
+    text = "2. Move the old data aside, and the restored data into its place."
+    restored = _quote(layout.directory / "member")
+    if "" not in layout.members:
+        text += (
+            f" First copy {_quote(layout.directory)} to each host, and set NAME to that host's member: "
+            f"{', '.join(layout.members)}."
+        )
+        restored = f'{_quote(layout.directory)}/"${{NAME:?set it as step 2 says}}"/member'
+    # Only `member` moves, since the directory may be a mount point, or hold snapshots or the restored data.
+    return _comment(text) + _stopping_at_failure(
+        f"ls -d {restored}",
+        f"mkdir -p -m 700 {_quote(data)}",
+        f"if [ -e {_quote(data / 'member')} ]; then",
+        f'  mv {_quote(data / "member")} "$(mktemp -d {_quote(f"{data}.before-restore-XXXXXX")})"',
+        "fi",
+        f"mv {restored} {_quote(data)}",
+    )
+
+
+def steps_after_rescue(path: Path, source: Path, revision: int, kubeadm: KubeadmMember | None) -> list[str]:
+    """The `restore` command for a file that was rescued from the data directory `source`.
+
+    `revision` is the one for every host to start at, and `kubeadm` is this host's member, if known.
+    """
+    restore = ["coordinator", "restore", str(path)]
+    to_file = [*restore, "--to", str(path.with_name("restored.db"))]
+    if source.parent.parts[-2:] == ("server", "db"):
+        data = source.parents[2]
+        kind = ["--distribution", data.name] if data.name in _UNITS else []
+        place = [] if kind and data.parent == Path("/var/lib/rancher") else ["--data-dir", str(data)]
+        return [shlex.join([*to_file, *kind, *place])]
+    own = kubeadm or KubeadmMember()
+    name = _quote(own.name) if own.name else '"${NAME:?}"'
+    to_directory = [
+        *_comment(
+            "With kubeadm or plain etcd, copy the file to every etcd host. Run this on each, with that "
+            "host's member as --name, and CLUSTER set to all members, like "
+            "cp1=https://10.0.0.1:2380,cp2=https://…:"
+        ),
+        f"{shlex.join([*restore, '--to-data-dir', f'{own.data_directory}.new'])} --name {name} \\",
+        f'  --initial-cluster "${{CLUSTER:?}}" --bump-to {revision} '
+        f"--initial-cluster-token restore-{revision}",
+    ]
+    return (
+        to_directory
+        if kubeadm
+        else [*to_directory, "# With k3s or RKE2, run this instead:", shlex.join(to_file)]
+    )
+
+
+def _comment(text: str) -> list[str]:
+    lines = textwrap.wrap(text, 108, break_long_words=False, break_on_hyphens=False)
+    return [f"# {line}" for line in lines]
+
+
+def _stopping_at_failure(*commands: str) -> list[str]:
+    return ["(", "  set -e", *(f"  {command}" for command in commands), ")"]
+
+
+def _quote(value: Path | str) -> str:
+    return shlex.quote(str(value))

@@ -1,0 +1,149 @@
+"""What we know about copies, valid while their ETags stay. Losing it costs only requests."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import structlog
+
+from coordinator.backends.s3.objects import Head, Objects, Sidecar
+from coordinator.core.disks import BRIEF_SECONDS, Call, Disk, DiskHungError, disk_at
+from coordinator.core.errors import CoordinatorError, describe
+from coordinator.core.files import write_file
+from coordinator.repository.copies import Copy
+
+FILE_NAME = "s3-copies.jsonl"
+_VERSION = 1
+_PASSING_DENIALS = 10
+_WRITE_SECONDS = 0.5
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    head: Head
+    sidecar_etag: str | None  # None without a sidecar.
+    copy: Copy
+
+    def matches(self, etag: str, size: int) -> bool:
+        return bool(etag) and (etag, size) == (self.head.etag, self.head.size)
+
+
+class Cache:
+    """The file has a line per copy, since one large JSON document would hold the GIL for too long."""
+
+    def __init__(self, objects: Objects, directory: Path | None) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.error = ""  # Why the last write of the file failed.
+        self._objects = objects
+        self._path = directory / FILE_NAME if directory else None
+        self._loaded = self._changed = False
+        self._denials_to_bear = 0
+        self._file_lock = asyncio.Lock()
+        self._writing: Call[None] | None = None
+
+    def remember(self, name: str, head: Head, sidecar: Sidecar | None) -> Copy:
+        entry = self._entry(name, head, sidecar)
+        if self.entries.get(name) != entry:
+            self.entries[name] = entry
+            self._changed = True
+        return entry.copy
+
+    def forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            if self.entries.pop(name, None):
+                self._changed = True
+
+    def listing_allowed(self) -> None:
+        self._denials_to_bear = _PASSING_DENIALS
+
+    def listing_denied(self) -> None:
+        """Only listings remove entries, so under a key that may only put, none would ever leave."""
+        if self._denials_to_bear:
+            self._denials_to_bear -= 1
+        else:
+            self.forget(list(self.entries))
+
+    async def load(self) -> None:
+        if self._path and not self._loaded:
+            async with self._file_lock:
+                if not self._loaded:
+                    with contextlib.suppress(DiskHungError):
+                        known = await _disk_of(self._path).run_briefly(self._read, self._path)
+                        self.entries = known | self.entries
+                    self._loaded = True
+
+    async def save(self) -> None:
+        """Write the file, but wait only a moment for it: a listing must not depend on the local disk."""
+        if not (self._path and self._changed):
+            return
+        await self.load()
+        if self._writing and not self._writing.future.done():
+            self.error = f"the last write of {self._path} has not ended"
+            return
+        self._changed = False
+        write = partial(self._try_write, self._path, list(self.entries.values()))
+        try:
+            self._writing = Call(_disk_of(self._path), write, hung_seconds=BRIEF_SECONDS).start()
+        except DiskHungError as error:
+            self._changed, self.error = True, f"cannot write {self._path}: {error}"
+        else:
+            await self._writing.ends_within(_WRITE_SECONDS)
+
+    async def close(self) -> None:
+        """Write what is left, and wait for it unless the disk is silent."""
+        for _ in range(2):  # A write that is under way may lack the latest changes.
+            await self.save()
+            if self._writing and not (self._writing.given_up or self._writing.future.done()):
+                with contextlib.suppress(DiskHungError):
+                    await self._writing.result()
+
+    def _try_write(self, path: Path, entries: list[Entry]) -> None:
+        try:
+            self._write(path, entries)
+        except OSError as error:
+            self._changed, self.error = True, f"cannot write {path}: {describe(error)}"
+            log.debug("cannot write the S3 cache", path=str(path), error=describe(error))
+        else:
+            self.error = ""
+
+    def _entry(self, name: str, head: Head, sidecar: Sidecar | None) -> Entry:
+        return Entry(head, sidecar.etag if sidecar else None, self._objects.copy(name, head, sidecar))
+
+    def _header(self, content: bytes) -> bytes:
+        place = self._objects.bucket.place
+        digest = hashlib.sha256(content).hexdigest()
+        return json.dumps([_VERSION, place.endpoint, place.bucket, place.folder, digest]).encode()
+
+    def _read(self, path: Path) -> dict[str, Entry]:
+        entries = {}
+        try:
+            header, _, content = path.read_bytes().partition(b"\n")
+            if header != self._header(content):
+                return {}
+            for line in content.splitlines():
+                name, etag, size, labels, sidecar_etag, metadata = json.loads(line)
+                sidecar = None if sidecar_etag is None else Sidecar(sidecar_etag, metadata)
+                entries[name] = self._entry(name, Head(etag, size, labels), sidecar)
+        except (OSError, ValueError, TypeError, CoordinatorError):
+            return {}
+        return entries
+
+    def _write(self, path: Path, entries: list[Entry]) -> None:
+        rows = (
+            [e.copy.name, e.head.etag, e.head.size, e.head.labels, e.sidecar_etag, e.copy.metadata]
+            for e in entries
+        )
+        content = b"\n".join(json.dumps(row).encode() for row in rows)
+        write_file(path, self._header(content) + b"\n" + content, durable=False)
+
+
+def _disk_of(path: Path) -> Disk:
+    """The cache's directory lies in the state directory, and shares its threads."""
+    return disk_at(path.parent.parent)

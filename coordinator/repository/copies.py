@@ -1,0 +1,107 @@
+"""A snapshot as one store holds it, and a copy that should have been made but was not."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+
+from coordinator.core.names import AGE_SUFFIX, ZIP_SUFFIX, StoreKind
+from coordinator.repository.drill_results import Drill
+from coordinator.repository.note_types import Hold, Suspicion
+from coordinator.repository.sidecars import SHA256_KEY, SIZE_KEY, Origin
+
+
+@dataclass(frozen=True)
+class S3Place:
+    """Where in S3 copies are, in the terms of a record's `spec.s3`. No credentials."""
+
+    endpoint: str  # host[:port]
+    bucket: str
+    folder: str = ""  # No slash at either end.
+    region: str = ""
+    endpoint_ca: str = ""
+    bucket_lookup: str = ""
+    insecure: bool = False
+    skip_ssl_verify: bool = False
+
+
+@dataclass(frozen=True)
+class Copy:
+    store: StoreKind
+    name: str
+    location: str
+    size: int
+    created: datetime  # The time in the name.
+    node: str  # A record's nodeName: the node that holds a local file; an object's node-name, else "s3".
+    metadata: Mapping[str, str] = field(default_factory=dict)  # The sidecar; empty without one.
+    token_hash: str = ""
+    cluster_uid: str = ""
+    place: S3Place | None = None
+    # From the store's notes, which only the functions in stores.noted read.
+    drill: Drill | None = None
+    hold: Hold | None = None
+    suspicion: Suspicion | None = None
+    version: str = field(default="", compare=False)  # Changes whenever the stored bytes are written again.
+
+    @property
+    def damaged(self) -> bool:
+        """Whether a drill found it damaged, or its size shows that it is."""
+        return self.wrong_size or (self.drill is not None and self.drill.result == "damaged")
+
+    @property
+    def wrong_size(self) -> bool:
+        """Whether its size contradicts its sidecar."""
+        if stated := self.metadata.get(SIZE_KEY):
+            return stated != str(self.size)
+        # Older sidecars give only the database's size, as it was a moment before the snapshot.
+        plain = not self.name.endswith((ZIP_SUFFIX, AGE_SUFFIX))
+        passed = self.drill is not None and self.drill.proven is not None
+        return plain and not passed and self.origin is not None and self.size < self.origin.database_size // 2
+
+    @property
+    def flaw(self) -> str:
+        """Why it is damaged or suspect. Empty if it is neither."""
+        if self.wrong_size:
+            return f"it has {self.size} bytes, which is not the size that its sidecar states"
+        if self.drill and self.damaged:
+            return self.drill.detail or "a drill found it so"
+        return self.suspicion.reason if self.suspicion else ""
+
+    @property
+    def trusted(self) -> bool:
+        """Whether nothing is known against it: it had quorum, and is neither damaged nor suspect."""
+        return self.quorum and not self.damaged and self.suspicion is None
+
+    @cached_property
+    def origin(self) -> Origin | None:
+        return Origin.from_metadata(self.metadata)
+
+    @property
+    def taken_from(self) -> str:
+        """The member's node, which for a local copy need not be the node that holds it."""
+        return self.origin.node if self.origin else self.node
+
+    @property
+    def quorum(self) -> bool:
+        """Only our own copies can say that they lacked it."""
+        return self.origin is None or self.origin.quorum
+
+    @property
+    def stated_uid(self) -> str:
+        """The cluster's UID by the object's label, or else by the sidecar.
+
+        A tool may have dropped the label, and it is named after a distribution that we may not know.
+        """
+        return self.cluster_uid or (self.origin.cluster_uid if self.origin else "")
+
+    @property
+    def sha256(self) -> str:
+        """Of the stored bytes. Empty for a copy that is not ours."""
+        return self.metadata.get(SHA256_KEY, "")
+
+
+@dataclass(frozen=True)
+class Failure:
+    copy: Copy  # As it would have been, with size 0.
+    message: str
+    time: datetime

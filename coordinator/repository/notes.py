@@ -1,0 +1,97 @@
+"""Copies together with the notes on them."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from datetime import datetime
+
+from coordinator.core.errors import CoordinatorError
+from coordinator.core.names import StoreKind
+from coordinator.repository.copies import Copy
+from coordinator.repository.drill_results import Drill
+from coordinator.repository.note_types import Hold, Suspicion, label_of
+from coordinator.repository.repository import Store
+
+
+def hold_clock(stores: Iterable[Store]) -> datetime:
+    """The time by which holds end: the earliest, so that one clock that runs ahead ends none."""
+    return min(store.now() for store in stores)
+
+
+async def hold_on(name: str, store: Store, stores: Mapping[StoreKind, Store]) -> Hold | None:
+    """A local hold covers the S3 copy too, since S3 may have been down when it was set."""
+    for holder in {"local": stores["local"], store.kind: store}.values():
+        hold = await holder.notes.get(Hold, label_of(name))
+        if hold and hold.applies(hold_clock(stores.values())):
+            return hold
+    return None
+
+
+async def list_with_notes(store: Store, others: Iterable[Store] = ()) -> list[Copy]:
+    """The clocks of the `others` have a say in whether a hold has ended."""
+    copies = await store.list()
+    if not copies:
+        return copies
+    drills, notes = await store.notes.all(Drill), await store.notes.all(Hold)
+    suspicions = await store.notes.all(Suspicion)
+    now = hold_clock([store, *others])
+    holds = {label: hold for label, hold in notes.items() if hold.applies(now)}
+
+    def attach(copy: Copy) -> Copy:
+        label = label_of(copy.name)
+        return _with_notes(copy, drills.get(label), suspicions.get(label), holds.get(label))
+
+    return await asyncio.to_thread(lambda: list(map(attach, copies)))
+
+
+async def stat_with_drill(store: Store, name: str, just_stored: Copy | None = None) -> Copy | None:
+    """One copy with the notes that its record shows: its drill and any suspicion.
+
+    A save's reply waits for its records, so the suspicion of a copy that was `just_stored` is read only
+    if its sidecar has a doubt. Otherwise one that is noted later reaches the record with the next reconcile.
+    """
+    if (copy := await store.stat(name)) is None:
+        return None
+    label = label_of(name)
+    if just_stored and not (copy.origin and copy.origin.doubt):
+        suspicion = just_stored.suspicion
+    else:
+        suspicion = await store.notes.get(Suspicion, label)
+    return _with_notes(copy, await store.notes.get(Drill, label), suspicion)
+
+
+async def with_suspicion(store: Store, copy: Copy) -> Copy:
+    return _with_notes(copy, copy.drill, await store.notes.get(Suspicion, label_of(copy.name)), copy.hold)
+
+
+async def with_known_suspicion(store: Store, copy: Copy) -> Copy:
+    """For work that an unreadable note must not stop. The sidecar's doubt then stands."""
+    try:
+        return await with_suspicion(store, copy)
+    except CoordinatorError:
+        return _with_notes(copy, copy.drill, copy.suspicion, copy.hold)
+
+
+def _with_notes(
+    copy: Copy, drill: Drill | None, suspicion: Suspicion | None, hold: Hold | None = None
+) -> Copy:
+    """Attach the notes, but for those that are about other bytes or another round of that name.
+
+    A doubt in the sidecar stands for a suspicion until the round's own note is there.
+    """
+    if drill and not drill.is_about(copy.version):
+        drill = None
+    if suspicion and copy.origin and suspicion.round not in ("", copy.origin.round):
+        suspicion = None
+    if suspicion and suspicion.cleared:
+        suspicion = None
+    elif not suspicion and copy.origin and copy.origin.doubt:
+        suspicion = Suspicion(reason=copy.origin.doubt, round=copy.origin.round)
+    return replace(copy, drill=drill, hold=hold, suspicion=suspicion) if drill or hold or suspicion else copy
+
+
+async def record_drill(store: Store, name: str, drill: Drill) -> Drill:
+    label = label_of(name)
+    drill = drill.after(await store.notes.get(Drill, label))
+    await store.notes.put(label, drill)
+    return drill

@@ -1,0 +1,105 @@
+"""Which of a store's copies are this cluster's to prune."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from coordinator.core import names
+from coordinator.repository.copies import Copy
+
+# How long a cluster that shares our ids, and none of our nodes, may be down before its copies count as ours.
+STRANGER_PATIENCE = timedelta(days=7)
+_RECENT_COPIES = 3  # Further back, the tiers have thinned them, and the gaps no longer show the schedule.
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Who we are. An empty value is not known."""
+
+    etcd_id: str = ""
+    uid: str = ""
+    nodes: frozenset[str] = frozenset()
+    uid_absent: bool = False  # etcd was asked, and holds no kube-system namespace.
+    revision: int = 0  # From a read with quorum, made after the copies were listed.
+
+
+def node_of(copy: Copy, prefix: str | None, cluster: Cluster) -> str | None:
+    """The node that a copy was taken from, if it has this prefix; None asks for those taken unasked."""
+    if origin := copy.origin:
+        matches = origin.trigger != "on-demand" if prefix is None else origin.prefix == prefix
+        return origin.node if matches else None
+    if prefix is None or not copy.name.startswith(f"{prefix}-"):
+        return None
+    node = names.without_time(copy.name).removeprefix(f"{prefix}-")
+    known = cluster.nodes | {copy.node}
+    # Prefix "on" must not claim "on-demand-n1" as a copy from node "demand-n1".
+    longer_prefix = node not in known and any(node.endswith(f"-{name}") for name in known)
+    return None if longer_prefix else node
+
+
+def why_not_ours(copy: Copy, node: str, cluster: Cluster) -> str | None:
+    origin = copy.origin
+    if origin and copy.store == "local":
+        return None
+    if copy.stated_uid and (cluster.uid or cluster.uid_absent) and copy.stated_uid != cluster.uid:
+        return "from another cluster: the kube-system UID differs"
+    if origin:
+        if not cluster.etcd_id:
+            return "its cluster cannot be checked while etcd does not answer"
+        same = origin.etcd_cluster_id == cluster.etcd_id
+        return None if same else "from another cluster: etcd's cluster id differs"
+    if copy.cluster_uid:
+        return None if cluster.uid else "its cluster cannot be checked without the API server"
+    return None if node in cluster.nodes else f"it names no cluster, and {node} is not a member"
+
+
+def twins(copies: Iterable[Copy], ours: Sequence[Copy], cluster: Cluster, now: datetime) -> set[str]:
+    """Nodes of another etcd with our UID that saved lately, and not just before a restore of this cluster."""
+    since = max(now - STRANGER_PATIENCE, min((copy.created for copy in ours), default=now))
+    return {
+        origin.node
+        for copy in copies
+        if copy.store == "s3"
+        and since < copy.created <= now
+        and (origin := copy.origin)
+        and cluster.uid
+        and copy.stated_uid == cluster.uid
+        and origin.etcd_cluster_id != cluster.etcd_id
+    }
+
+
+def strangers(copies: Iterable[Copy], cluster: Cluster, now: datetime) -> set[str]:
+    """Nodes that are no members but still save to S3 under our ids, as a clone of this cluster does."""
+    by_node: dict[str, list[Copy]] = defaultdict(list)
+    for copy in sorted(copies, key=lambda copy: copy.created):
+        if copy.store == "s3" and copy.taken_from != "s3":
+            by_node[copy.taken_from].append(copy)
+    return {
+        node
+        for node, theirs in by_node.items()
+        if node not in cluster.nodes and now - theirs[-1].created <= _patience(theirs, cluster, by_node, now)
+    }
+
+
+def _patience(
+    theirs: Sequence[Copy], cluster: Cluster, by_node: Mapping[str, Sequence[Copy]], now: datetime
+) -> timedelta:
+    """How long a node may be silent and still count as saving."""
+    two_turns = two_intervals([copy.created for copy in theirs])
+    origin = theirs[-1].origin
+    if origin is None or cluster.nodes.isdisjoint(origin.members):
+        return max(two_turns, STRANGER_PATIENCE)
+    # It was saved beside our members, so it has most likely left; unless it kept up with their last round.
+    latest = max(
+        (copy.created for node in cluster.nodes for copy in by_node.get(node, ()) if copy.created <= now),
+        default=now,
+    )
+    return max(two_turns, now - latest)
+
+
+def two_intervals(times: Sequence[datetime]) -> timedelta:
+    """Twice the longest of the last gaps between these times, which are in order."""
+    gaps = (later - earlier for earlier, later in itertools.pairwise(times[-_RECENT_COPIES:]))
+    return 2 * max(gaps, default=timedelta(0))

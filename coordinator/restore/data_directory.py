@@ -1,0 +1,111 @@
+"""Making members' data directories from a snapshot, through etcd's own tool."""
+
+import errno
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from coordinator.core.errors import UsageError
+from coordinator.core.files import sync_directory
+from coordinator.restore.outputs import require_parent, writing_in
+from coordinator.restore.temporary.tools import run_tool
+from coordinator.restore.temporary.workspace import Workspace
+
+_DEFAULT_PEER_URL = "http://localhost:2380"
+_MEMBER = re.compile(r"([A-Za-z0-9][-\w.]*)=(https?://[^/,\s]+:[0-9]+)/?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    peer_urls: str
+    cluster: str
+    cluster_token: str = "etcd-cluster"  # etcd's default. It only varies the ids, and is no secret.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The directories to make, below `directory`; "" is that directory itself."""
+
+    directory: Path
+    members: Mapping[str, Identity]
+    cluster_size: int
+
+    @classmethod
+    def of(cls, directory: Path, name: str, peer_urls: str, cluster: str, cluster_token: str) -> "Layout":
+        """With etcd's defaults. A cluster of several, without a name, gets a directory for each member."""
+        if not cluster:
+            cluster = ",".join(
+                f"{name or 'default'}={url}" for url in (peer_urls or _DEFAULT_PEER_URL).split(",")
+            )
+        urls: dict[str, list[str]] = {}
+        for part in cluster.split(","):
+            if not (match := _MEMBER.fullmatch(part.strip())):
+                raise UsageError(f"expected members like n1=https://10.0.0.1:2380, not {part[:80]!r}")
+            if any(match[2] in own for own in urls.values()):
+                raise UsageError(f"{match[2]} is in --initial-cluster twice; give each member its own URL")
+            urls.setdefault(match[1], []).append(match[2])
+        cluster = ",".join(f"{member}={url}" for member, own in urls.items() for url in own)
+        members = {
+            member: Identity(member, ",".join(own), cluster, cluster_token or Identity.cluster_token)
+            for member, own in urls.items()
+        }
+        if name and name not in members:
+            raise UsageError(f"--name {name} is not in --initial-cluster, which has {', '.join(members)}")
+        if not name and len(members) > 1:
+            if peer_urls:
+                raise UsageError("--initial-advertise-peer-urls is for one member; give its --name too")
+            return cls(directory, members, len(members))
+        member = members[name or next(iter(members))]
+        if peer_urls and {url.rstrip("/") for url in peer_urls.split(",")} != set(urls[member.name]):
+            raise UsageError(
+                f"--initial-advertise-peer-urls must be {member.name}'s URLs in --initial-cluster"
+            )
+        return cls(directory, {"": member}, len(members))
+
+    def require_free(self) -> None:
+        """Blocking."""
+        require_parent(self.directory)
+        with writing_in(self.directory.parent):
+            # A new volume's only content.
+            if os.path.lexists(self.directory) and not (
+                self.directory.is_dir() and set(os.listdir(self.directory)) <= {"lost+found"}
+            ):
+                raise _in_use(self.directory)
+
+    def publish(self, built: Path) -> None:
+        """Move the content of `built` in. An existing, empty directory stays, as it may be a mount point."""
+        with writing_in(self.directory):
+            self.directory.mkdir(mode=0o700, exist_ok=True)
+            for entry in built.iterdir():
+                try:
+                    entry.rename(self.directory / entry.name)  # A directory replaces only an empty one.
+                except OSError as error:
+                    if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                        raise _in_use(self.directory) from None
+                    raise
+            sync_directory(self.directory)
+            sync_directory(self.directory.parent)
+
+
+async def unpack_with_tool(
+    tool: Path, snapshot: Path, directory: Path, member: Identity, space: Workspace
+) -> None:
+    flags = {
+        "data-dir": directory,
+        "name": member.name,
+        "initial-advertise-peer-urls": member.peer_urls,
+        "initial-cluster": member.cluster,
+        "initial-cluster-token": member.cluster_token,
+    }
+    await run_tool(
+        [tool, "snapshot", "restore", snapshot, *(f"--{key}={value}" for key, value in flags.items())], space
+    )
+
+
+def _in_use(directory: Path) -> UsageError:
+    return UsageError(
+        f"{directory} is not empty, and nothing is ever deleted; move it aside, or name a new directory"
+    )

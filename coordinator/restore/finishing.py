@@ -1,0 +1,59 @@
+"""The last changes to a loaded snapshot: the revision bump, and compaction before it."""
+
+import os
+import time
+
+import structlog
+
+from coordinator.core.threads import in_thread
+from coordinator.datastores.bbolt.compacting import write_compacted
+from coordinator.datastores.bbolt.reader import Database
+from coordinator.datastores.bbolt.restoring import prepare_for_restore
+from coordinator.datastores.bbolt.summary import Summary
+from coordinator.restore.loading import Loaded
+from coordinator.restore.outputs import Draft, draft_in, writing_in
+
+log = structlog.get_logger()
+
+REVISIONS_PER_SECOND = 100_000  # More than etcd can make, so a later restore always lands higher.
+_FALLBACK_BUMP = 1_000_000_000
+_TOLERATED_GROWTH = 1.5
+_TOLERATED_SIZE = 1 << 30
+_COPY_BYTES = 4 << 20
+
+
+def revision_by_clock() -> int:
+    """From the clock, since a fixed step would go backwards when the same snapshot is restored again."""
+    return time.time_ns() * REVISIONS_PER_SECOND // 10**9
+
+
+def bumped_revision(summary: Summary) -> int:
+    if (by_clock := revision_by_clock()) > summary.revision:
+        return by_clock
+    log.warning(
+        "the snapshot's revision is ahead of this machine's clock; check the date", revision=summary.revision
+    )
+    return summary.revision + _FALLBACK_BUMP
+
+
+async def make_restorable(draft: Draft, revision: int | None) -> None:
+    with writing_in(draft.directory):
+        await in_thread(lambda: prepare_for_restore(Database(draft.descriptor), revision))
+
+
+async def shed_history(draft: Draft, loaded: Loaded) -> None:
+    """Before a bump, which marks it compacted anyway. Hours of changes could outgrow etcd's quota."""
+    if not (loaded.rolled_from and loaded.summary):
+        return
+    if loaded.summary.size <= min(loaded.rolled_from.size * _TOLERATED_GROWTH, _TOLERATED_SIZE):
+        return
+
+    def compact(spare: Draft) -> None:
+        with writing_in(draft.directory):
+            if write_compacted(Database(draft.descriptor), spare.descriptor):
+                draft.clear()
+                for offset in range(0, os.fstat(spare.descriptor).st_size, _COPY_BYTES):
+                    draft.write(os.pread(spare.descriptor, _COPY_BYTES, offset))
+
+    async with draft_in(draft.directory) as spare:
+        await in_thread(compact, spare)

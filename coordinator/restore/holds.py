@@ -1,0 +1,128 @@
+"""Holds the snapshots that a restore needs: the one that it reads, and those that a second try would need."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Self
+
+import structlog
+
+from coordinator.core.errors import CoordinatorError, describe
+from coordinator.core.names import StoreKind
+from coordinator.core.times import CLOCK_TOLERANCE
+from coordinator.repository.copies import Copy
+from coordinator.repository.identity import same_snapshot
+from coordinator.repository.notes import list_with_notes
+from coordinator.repository.repository import Store
+from coordinator.restore.sources import Source
+from coordinator.retention.holds import HoldWriter
+from coordinator.retention.policy import FOREIGN_ROUND_SPAN
+
+log = structlog.get_logger()
+
+HOLD_TIME = timedelta(days=7)
+_READING_TIME = timedelta(hours=12)  # Longer than a download. A restore that is killed leaves only this.
+_TIMEOUT_SECONDS = 60
+
+
+class RestoreHolds:
+    """The holds of one restore. If its block ends with an error, they are taken back.
+
+    A store that refuses a hold gets a warning, and stops no restore.
+    """
+
+    def __init__(self, stores: Mapping[StoreKind, Store]) -> None:
+        self._writers = [HoldWriter(store) for store in stores.values()]
+        self._errors: dict[StoreKind, Exception] = {}
+        self._kept: dict[StoreKind, list[str]] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, error_type: object, *_: object) -> None:
+        async def undo(writer: HoldWriter) -> None:
+            kind = writer.store.kind
+            if problem := await writer.undo(but=[] if error_type else self._kept.get(kind, [])):
+                log.warning("a hold of this restore stays until it ends", store=kind, error=problem)
+
+        await asyncio.gather(*map(undo, self._writers))
+
+    async def before_reading(self, source: Source) -> None:
+        """Hold a source, the other copies of its snapshot and the newest round, while the restore runs."""
+        usable = [writer for writer in self._writers if writer.store.kind not in self._errors]
+        await asyncio.gather(*(self._hold(writer, source, _READING_TIME) for writer in usable))
+
+    async def extend(self, source: Source) -> list[str]:
+        """Hold the same for a week, now that the source has been used. Gives the locations."""
+        usable = [w for w in self._writers if not isinstance(self._errors.get(w.store.kind), TimeoutError)]
+        held = await asyncio.gather(*(self._hold(writer, source, HOLD_TIME) for writer in usable))
+        return sorted(copy.location for copies in held for copy in copies)
+
+    async def _hold(self, writer: HoldWriter, source: Source, duration: timedelta) -> list[Copy]:
+        store = writer.store
+        try:
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                # The source comes first, since a listing can take long.
+                copies = [source.copy] if source.copy and source.store is store else []
+                self._kept[store.kind] = written = []
+                for copy in copies:
+                    await writer.write(copy.name, duration, keep_longer=True)
+                    written.append(copy.name)
+                for copy in _worth_holding(await list_with_notes(store), source.copy, store.now()):
+                    if copy.name not in written:
+                        await writer.write(copy.name, duration, keep_longer=True)
+                        written.append(copy.name)
+                        copies.append(copy)
+                return await writer.confirm(copies)
+        except (CoordinatorError, TimeoutError) as error:
+            if store.kind not in self._errors:
+                log.warning(
+                    "a hold could not be set, so retention may remove these snapshots",
+                    store=store.kind,
+                    error=describe(error),
+                )
+            self._errors[store.kind] = error
+            return []
+
+
+async def hold_for_second_thoughts(source: Source, stores: Mapping[StoreKind, Store]) -> list[str]:
+    """Hold the copy that was used and the newest round, where we may. Gives their locations."""
+    async with RestoreHolds(stores) as holds:
+        return await holds.extend(source)
+
+
+def _worth_holding(copies: Sequence[Copy], used: Copy | None, now: datetime) -> list[Copy]:
+    """The copies of the snapshot in use, and the newest rounds that may be of its cluster.
+
+    A restore changes etcd's id, and a wipe the UID. So the newest round of all may be of another history.
+    """
+    sound = [copy for copy in copies if copy.created <= now + CLOCK_TOLERANCE and not copy.damaged]
+    uid, etcd_id = (used.stated_uid, _etcd_id(used)) if used else ("", "")
+    related = [copy for copy in sound if not (uid and copy.stated_uid) or copy.stated_uid == uid]
+    same_uid = [copy for copy in related if copy.stated_uid == uid]
+    same_etcd = [copy for copy in same_uid if _etcd_id(copy) == etcd_id]
+    chosen = [copy for copy in copies if used and same_snapshot(copy, used)]
+    chosen += _newest_round(related)
+    for group in (related, same_uid, same_etcd):
+        # A journal base is one member's copy, and stands for no round.
+        good = [c for c in group if c.trusted and not (c.origin and c.origin.trigger == "journal")]
+        chosen += _newest_round(good)
+    return list({copy.name: copy for copy in chosen}.values())
+
+
+def _newest_round(copies: Sequence[Copy]) -> list[Copy]:
+    newest = max(copies, key=lambda copy: copy.created, default=None)
+    if newest is None:
+        return []
+    if origin := newest.origin:
+        # Clusters with one schedule have the same round ids.
+        return [
+            c
+            for c in copies
+            if c.origin and (c.origin.round, _etcd_id(c)) == (origin.round, origin.etcd_cluster_id)
+        ]
+    return [copy for copy in copies if newest.created - copy.created <= FOREIGN_ROUND_SPAN]
+
+
+def _etcd_id(copy: Copy) -> str:
+    return copy.origin.etcd_cluster_id if copy.origin else ""

@@ -1,0 +1,167 @@
+"""Getting a checked, plain snapshot into a file, from the first source that is sound."""
+
+import contextlib
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import structlog
+
+from coordinator.core.errors import CoordinatorError, DamagedError, NotFoundError
+from coordinator.core.threads import in_own_thread, in_thread
+from coordinator.datastores.bbolt.reader import Database
+from coordinator.datastores.bbolt.summary import Summary
+from coordinator.datastores.bbolt.survey import Visit, survey
+from coordinator.repository.drill_results import Depth
+from coordinator.repository.identity import same_snapshot
+from coordinator.restore import consistency
+from coordinator.restore.keyring import record_proof
+from coordinator.restore.outputs import Draft, writing_in
+from coordinator.restore.sources import NAMESAKE_REMEDY, Source
+from coordinator.restore.unpack import Write, unpack
+
+log = structlog.get_logger()
+
+_OTHER_COPIES = "'coordinator ls -o wide' shows the other copies"
+
+OnProgress = Callable[[Source, int], None]
+
+
+class PagesDamagedError(DamagedError):
+    """The hashes match, so the database was already broken when it was saved."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    source: Source
+    summary: Summary | None
+    passed_over: list[str]  # Why each better source was not used.
+    rolled_from: Summary | None = None  # The base, if the journal was applied to it.
+
+
+async def load(
+    source: Source, keys: Sequence[Any], draft: Draft, on_progress: OnProgress | None = None
+) -> None:
+    await in_thread(draft.clear)
+    await read_checked(
+        source, keys, draft.write, (lambda size: on_progress(source, size)) if on_progress else None
+    )
+
+
+async def read_checked(
+    source: Source, keys: Sequence[Any], write: Write | None, on_progress: Callable[[int], None] | None = None
+) -> bool:
+    """Unpack a source as `unpack` does, and note in the bucket which keys have proved to open it."""
+    recipients: list[str] = []
+    opened = await unpack(source, keys, write, on_progress, recipients.extend)
+    await record_proof(source, recipients)
+    return opened
+
+
+async def check_pages(
+    draft: Draft, location: str, visit: Visit | None = None, *, hash_checked: bool = True
+) -> Summary:
+    stop = threading.Event()
+    try:
+        with writing_in(draft.directory):
+            return await in_own_thread(
+                lambda: survey(Database(draft.descriptor), stop, visit), interrupt=stop.set
+            )
+    except DamagedError as error:
+        verdict = "matches its checksum, but" if hash_checked else "fails the page check:"
+        raise PagesDamagedError(f"{location} {verdict} {error}") from None
+
+
+async def load_first_sound(
+    sources: Sequence[Source],
+    keys: Sequence[Any],
+    draft: Draft,
+    on_progress: OnProgress | None,
+    *,
+    pages: bool,
+    before_reading: Callable[[Source], Awaitable[None]] | None = None,
+) -> Loaded:
+    """Load the first source that is sound as it is read now. No verdict is consulted, and none is written.
+
+    Only damage and absence lead on to the next source: any other error could hide the newest data.
+    """
+    problems: list[CoordinatorError] = []
+    for source in sources:
+        try:
+            _refuse_unless_exact(source, await misnaming(source))
+            if before_reading:
+                await before_reading(source)
+            await load(source, keys, draft, on_progress)
+            summary = None
+            if pages or source.skip_hash_check:
+                summary = await check_pages(draft, source.location, hash_checked=not source.skip_hash_check)
+            if source.copy and summary:
+                _refuse_unless_exact(source, consistency.content_mismatch(source.copy, summary))
+        except (DamagedError, NotFoundError) as error:
+            problems.append(error)
+            if source is not sources[-1]:
+                log.warning("passing over a copy that cannot be used", error=str(error))
+        else:
+            _warn_about(source, sources)
+            return Loaded(source, summary, list(map(str, problems)))
+    more = f", and {len(problems) - 1} more cannot be used either" if len(problems) > 1 else ""
+    namesakes = sources[0].namesakes
+    remedy = "; ".join([*namesakes, NAMESAKE_REMEDY]) if namesakes else _OTHER_COPIES
+    raise type(problems[0])(f"{problems[0]}{more}; {remedy}")
+
+
+def depth_of(error: DamagedError) -> Depth:
+    return "pages" if isinstance(error, PagesDamagedError) else "checksum"
+
+
+async def misnaming(source: Source) -> str:
+    """Why a copy and its sidecar cannot belong under their name. Empty if they can."""
+    if (copy := source.copy) is None:
+        return ""
+    if mismatch := consistency.name_mismatch(copy):
+        return mismatch
+    if source.store:
+        with contextlib.suppress(CoordinatorError):  # Without the right to list, S3 refuses absent names.
+            for name in consistency.likelier_names(copy):
+                other = await source.store.stat(name)
+                if other and other.sha256 == copy.sha256 and same_snapshot(copy, other):
+                    return f"it and its sidecar are duplicates of {name}"
+    return ""
+
+
+def suspicion_of(source: Source, sources: Sequence[Source]) -> str:
+    """Why a snapshot is suspect, by the note on any of its copies. Empty if it is not."""
+    if (copy := source.copy) is None:
+        return ""
+    copies = [copy, *(s.copy for s in sources if s.copy and s.copy.suspicion and same_snapshot(copy, s.copy))]
+    return next((other.suspicion.reason for other in copies if other.suspicion), "")
+
+
+def warn_of_suspicion(source: Source, reason: str) -> None:
+    if reason:
+        log.warning(
+            f"THIS SNAPSHOT IS SUSPECT, because {reason}; "
+            "prefer a snapshot that 'coordinator ls -o wide' shows without a warning",
+            location=source.location,
+        )
+
+
+def _refuse_unless_exact(source: Source, mismatch: str) -> None:
+    """Whoever gives a path or a URL means those very bytes, whatever they are called."""
+    if not mismatch:
+        return
+    problem = f"{source.location} is not the snapshot that its name says: {mismatch}"
+    if not source.exact:
+        raise DamagedError(f"{problem} (its path or URL would use it all the same)")
+    log.warning(problem)
+
+
+def _warn_about(source: Source, sources: Sequence[Source]) -> None:
+    if (copy := source.copy) is None:
+        return
+    if not copy.quorum:
+        log.warning("this snapshot was saved without quorum, and may lack the last writes before it")
+    if mismatch := consistency.time_mismatch(copy):
+        log.warning(f"this snapshot may have been renamed: {mismatch}", location=source.location)
+    warn_of_suspicion(source, suspicion_of(source, sources))

@@ -1,0 +1,105 @@
+"""Files that are built aside, and appear whole under a name that was free."""
+
+import contextlib
+import errno
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from coordinator.core.errors import PermanentError, UsageError, describe
+from coordinator.core.files import TEMPORARY_PREFIX, link_open_file, sync_directory, write_at
+from coordinator.core.space import spare_bytes
+from coordinator.core.threads import entered_in_thread
+
+_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # As on a USB stick or a network share.
+
+
+class Draft:
+    """A private file that goes when it is closed, unless it was published. Its methods block."""
+
+    def __init__(self, directory: Path, *, named: bool) -> None:
+        self.directory = directory
+        self.path: Path | None = None
+        self._size = 0
+        with writing_in(directory):
+            if not named and os.path.isdir("/proc/self/fd"):
+                with contextlib.suppress(OSError):  # With no name, not even SIGKILL leaves it behind.
+                    self.descriptor = os.open(directory, os.O_TMPFILE | os.O_RDWR, 0o600)
+                    return
+            self.descriptor, name = tempfile.mkstemp(prefix=TEMPORARY_PREFIX, dir=directory)
+            self.path = Path(name)
+
+    def write(self, data: bytes) -> None:
+        with writing_in(self.directory):
+            if spare_bytes(self.descriptor) < len(data):
+                raise PermanentError(f"not enough space in {self.directory}; free some, or use another disk")
+            write_at(self.descriptor, data, self._size)
+            # Starts writeback, so that the final flush has little left to do.
+            os.posix_fadvise(self.descriptor, self._size, len(data), os.POSIX_FADV_DONTNEED)
+            self._size += len(data)
+
+    def clear(self) -> None:
+        os.ftruncate(self.descriptor, 0)
+        self._size = 0
+
+    def publish(self, target: Path) -> None:
+        with writing_in(self.directory):
+            os.fsync(self.descriptor)
+            try:
+                self._link(target)
+            except FileExistsError:
+                raise _exists(target) from None
+            sync_directory(target.parent)
+
+    def close(self) -> None:
+        if self.path:
+            self.path.unlink(missing_ok=True)
+        os.close(self.descriptor)
+
+    def _link(self, target: Path) -> None:
+        try:
+            link_open_file(self.descriptor, self.path, target)
+        except OSError as error:
+            if not self.path or error.errno not in _NO_LINKS:
+                raise
+            # Claiming the name first still overwrites nothing.
+            target.touch(0o600, exist_ok=False)
+            self.path.replace(target)
+
+
+def draft_in(directory: Path, *, named: bool = False) -> contextlib.AbstractAsyncContextManager[Draft]:
+    return entered_in_thread(lambda: contextlib.closing(Draft(directory, named=named)))
+
+
+def require_free_name(target: Path) -> None:
+    """Before any work is done. Blocking."""
+    if os.path.lexists(target):
+        raise _exists(target)
+    if target.suffix in (".zip", ".age"):
+        raise UsageError(
+            f"{target} would be a plain snapshot, but k3s goes by the suffix; use a name like snapshot.db"
+        )
+    require_parent(target)
+
+
+def require_parent(target: Path) -> None:
+    """None is made, so that a mistyped path or a refused snapshot leaves nothing. Blocking."""
+    if not os.path.isdir(target.parent):
+        raise UsageError(
+            f"{target.parent} is not a directory that this user can reach; create it, or name another place"
+        )
+
+
+@contextlib.contextmanager
+def writing_in(directory: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PermanentError(
+            f"cannot write in {directory}: {describe(error)}; check its space and permissions"
+        ) from None
+
+
+def _exists(target: Path) -> UsageError:
+    return UsageError(f"{target} exists, and nothing is ever overwritten; name a new file")

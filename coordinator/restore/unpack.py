@@ -1,0 +1,255 @@
+"""From stored bytes to a checked snapshot, in one pass: decrypt, decompress, check both hashes."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pyrage
+import structlog
+
+from coordinator.core.errors import DamagedError, UnsupportedFormatError, describe
+from coordinator.core.feed import Feed
+from coordinator.core.threads import Relay
+from coordinator.datastores.bbolt.pages import META_BYTES, starts_like_a_database
+from coordinator.restore import gunzip, unzip
+from coordinator.restore import identities as age
+from coordinator.restore.keyring import HEAD_BYTES, recipients_that_open
+from coordinator.restore.sources import Source
+
+log = structlog.get_logger()
+
+MAX_SNAPSHOT_BYTES = 128 << 30
+_TRAILER_BYTES = 32
+_MAX_LAYERS = 2  # Enough for a gzip file in a zip, and for a zip that was gzipped.
+_FORMAT_BYTES = 262  # Up to the end of tar's signature, which comes latest.
+_OTHER_FORMATS: dict[str, tuple[int, bytes | tuple[bytes, ...]]] = {
+    "a tar archive": (257, b"ustar"),
+    "xz data": (0, b"\xfd7zXZ\0"),
+    "zstd data": (0, b"\x28\xb5\x2f\xfd"),
+    "bzip2 data": (0, b"BZh"),
+    "a 7z archive": (0, b"7z\xbc\xaf\x27\x1c"),
+    "an age file that was compressed afterwards": (0, age.MAGICS),
+    "more than two layers of zip or gzip": (0, (unzip.MAGIC, gunzip.MAGIC)),
+}
+_BARE_REMEDY = (
+    "; if it is a copy of etcd's member/snap/db, give its path to 'coordinator restore' or 'fetch' with "
+    "--skip-hash-check, or use 'coordinator rescue' if the member's wal directory is left too"
+)
+
+Write = Callable[[bytes], None]
+
+
+async def unpack(
+    source: Source,
+    keys: Sequence[Any],
+    write: Write | None,
+    on_progress: Callable[[int], None] | None = None,
+    on_opened: Callable[[list[str]], None] | None = None,
+) -> bool:
+    """Give the plain snapshot to `write`, in a thread.
+
+    Without `write` it only checks, and then needs no key. False if, for want of one, only the stored
+    bytes were checked. `on_opened` gets the public halves of the keys that opened it.
+    """
+    expected = source.copy.sha256 if source.copy else ""
+
+    def work(feed: Feed) -> bool:
+        snapshot = _Snapshot(write, accept_bare=source.skip_hash_check)
+        with contextlib.closing(_Content(snapshot)) as content:
+            opened = check(feed, content)
+        if snapshot.trailer_added:
+            log.warning(
+                "this file has no checksum, so only its pages are checked; damage inside a value would go "
+                "unnoticed, and writes that etcd had only in its write-ahead log are missing",
+                location=source.location,
+            )
+        return opened
+
+    def check(feed: Feed, content: _Content) -> bool:
+        stored = _Hashed(feed)
+        encrypted = feed.peek(64).startswith(age.MAGICS)
+        if encrypted and not keys and (write or not expected):
+            raise age.NoKeyError(f"{source.location} is encrypted; give its age key with --identity-file")
+        head = feed.peek(HEAD_BYTES) if encrypted and keys and on_opened else b""
+        try:
+            problem = _decrypt(stored, content, keys) if encrypted and keys else None
+            while not encrypted and (chunk := stored.read()):
+                content.write(chunk)
+        except UnsupportedFormatError:
+            if expected:  # A copy that was replaced is damaged, whatever has taken its place.
+                stored.finish(expected)
+            raise
+        stored.finish(expected)
+        if problem and (expected or "matching key" in problem.lower()):
+            raise age.NoKeyError(
+                f"identity-file does not open {source.location}: {problem}; give the key it was made for"
+            )
+        if problem:
+            raise DamagedError(f"it cannot be decrypted: {problem}")
+        if opened := bool(keys) or not encrypted:
+            content.finish()
+        if head and on_opened:
+            on_opened(recipients_that_open(head, keys))
+        return opened
+
+    try:
+        async with contextlib.aclosing(source.read()) as chunks:
+            return await Feed.run(chunks, work, on_progress)
+    except DamagedError as error:
+        raise DamagedError(f"{source.location} is damaged: {error}") from None
+
+
+class _Hashed:
+    def __init__(self, feed: Feed) -> None:
+        self.digest = hashlib.sha256()
+        self.feed = feed
+
+    def read(self, size: int = -1) -> bytes:
+        data = self.feed.read(size)
+        self.digest.update(data)
+        return data
+
+    def finish(self, expected: str) -> None:
+        """Read the rest, and compare all of it with the sidecar's SHA-256, if there is one."""
+        while self.read():
+            pass
+        if expected and self.digest.hexdigest() != expected:
+            raise DamagedError("its bytes do not match the SHA-256 in its sidecar")
+
+
+def _decrypt(stored: _Hashed, content: "_Content", keys: Sequence[Any]) -> str | None:
+    """Gives age's complaint, if it has one. It turns our own errors into text, so those are kept aside."""
+
+    ours: list[Exception | None] = []
+
+    class Sink:
+        def write(self, data: bytes) -> int:
+            try:
+                content.write(data)
+            except Exception as error:
+                ours.append(error)
+                raise
+            return len(data)
+
+        def flush(self) -> None:
+            pass
+
+    try:
+        pyrage.decrypt_io(stored, Sink(), list(keys))
+    except Exception as error:
+        for own in filter(None, [stored.feed.error, *ours]):
+            raise own from None
+        return describe(error)
+    return None
+
+
+class _Content:
+    """Takes a snapshot that is plain, zipped or gzipped. Its first bytes tell which, whatever its name."""
+
+    def __init__(self, snapshot: "_Snapshot", layers: int = 0) -> None:
+        self._snapshot = snapshot
+        self._layers = layers  # How many zip or gzip layers lie around this content.
+        self._head = b""
+        self._write: Write | None = None
+        self._relay = Relay(snapshot.write)  # Hashing and writing take as long as inflating.
+        self._decoder: unzip.Unzipper | gunzip.Gunzipper | None = None
+        self._inner: _Content | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._write:
+            self._write(data)
+            return
+        self._head += data
+        if len(self._head) >= _FORMAT_BYTES:
+            self._begin()
+
+    def close(self) -> None:
+        if self._inner:
+            self._inner.close()
+        self._relay.close()
+
+    def finish(self) -> None:
+        if not self._write:
+            self._begin()
+        if self._decoder and self._inner:
+            self._decoder.finish()
+            self._inner.finish()
+        else:
+            self._relay.drain()
+            self._snapshot.finish()
+
+    def _begin(self) -> None:
+        head, self._head = self._head, b""
+        if head.startswith((unzip.MAGIC, gunzip.MAGIC)) and self._layers < _MAX_LAYERS:
+            self._inner = _Content(self._snapshot, self._layers + 1)
+            if head.startswith(unzip.MAGIC):
+                self._decoder = unzip.Unzipper(self._inner.write, _is_snapshot, MAX_SNAPSHOT_BYTES)
+            else:
+                self._decoder = gunzip.Gunzipper(self._inner.write)
+            self._write = self._decoder.write
+        else:
+            _refuse_other_formats(head)
+            self._write = self._relay.write if self._layers else self._snapshot.write
+        self._write(head)
+
+
+def _is_snapshot(head: bytes) -> bool:
+    """Whether a file in a zip begins like a snapshot, plain or gzipped."""
+    return starts_like_a_database(head) or starts_like_a_database(gunzip.first_bytes(head, META_BYTES))
+
+
+def _refuse_other_formats(head: bytes) -> None:
+    """Name a format that is not unpacked here, since the snapshot inside may well be sound."""
+    for name, (offset, magic) in _OTHER_FORMATS.items():
+        if head.startswith(magic, offset) and not starts_like_a_database(head):
+            raise UnsupportedFormatError(
+                f"the file is or holds {name}, which is not unpacked here; "
+                "unpack it, and name the snapshot inside"
+            )
+
+
+class _Snapshot:
+    """Checks a plain snapshot's trailer. With `accept_bare`, a database without one gets one."""
+
+    def __init__(self, write: Write | None, *, accept_bare: bool) -> None:
+        self.trailer_added = False
+        self._write = write
+        self._accept_bare = accept_bare
+        self._digest = hashlib.sha256()
+        self._head = self._last = b""
+        self._size = 0
+
+    def write(self, data: bytes) -> None:
+        if len(self._head) < META_BYTES:
+            self._head += data[:META_BYTES]
+            if len(self._head) >= META_BYTES and not starts_like_a_database(self._head):
+                raise DamagedError("it does not begin like an etcd snapshot")
+        self._size += len(data)
+        if self._size > MAX_SNAPSHOT_BYTES:
+            raise UnsupportedFormatError(
+                f"the snapshot is larger than the limit of {MAX_SNAPSHOT_BYTES >> 30} GiB"
+            )
+        if self._write:
+            self._write(data)
+        # The last bytes seen are held back, since they may be the trailer.
+        if len(data) < _TRAILER_BYTES:
+            data, self._last = self._last + data, b""
+        self._digest.update(self._last)
+        self._digest.update(memoryview(data)[:-_TRAILER_BYTES])
+        self._last = data[-_TRAILER_BYTES:]
+
+    def finish(self) -> None:
+        # A database is a whole number of pages, so its size tells whether a trailer follows.
+        bare = self._size > 0 and self._size % 512 == 0
+        if bare and self._accept_bare:
+            self._digest.update(self._last)
+            self.trailer_added = True
+            if self._write:
+                self._write(self._digest.digest())
+        elif self._size < 512 or self._size % 512 != _TRAILER_BYTES:
+            hint = _BARE_REMEDY if bare else ""
+            raise DamagedError(f"it ends after {self._size} bytes without a SHA-256 trailer{hint}")
+        elif self._digest.digest() != self._last:
+            note = " (--skip-hash-check is only for a file that has none)" if self._accept_bare else ""
+            raise DamagedError(f"it does not match its SHA-256 trailer{note}")

@@ -1,0 +1,163 @@
+"""Holding a snapshot against all removal, and releasing it."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+
+from coordinator.core.errors import CoordinatorError, PermanentError, describe
+from coordinator.repository.copies import Copy
+from coordinator.repository.note_types import Hold, label_of
+from coordinator.repository.repository import Store, copies_of
+from coordinator.retention.counterparts import NamedSnapshot, S3Copies
+from coordinator.retention.models import Report, Verdict, verdict_on
+from coordinator.retention.removal_notices import wait_for_removals
+
+_UNDO_SECONDS = 10.0
+
+
+class HoldWriter:
+    """Writes holds in one store, and can take back those that it wrote."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._id = secrets.token_hex(8)
+        self._replaced: dict[str, Hold | None] = {}  # By label.
+
+    async def write(self, name: str, duration: timedelta | None, *, keep_longer: bool = False) -> Hold:
+        """Write a hold, and give the one that now applies. It promises nothing until `confirm`."""
+        until = (self.store.now() + duration).replace(microsecond=0) if duration else None
+        label, note = label_of(name), Hold(until=until, id=self._id)
+        present = await self.store.notes.get(Hold, label)
+        if present and keep_longer and present.outlasts(note):
+            return present
+        if not (present and present.id == self._id):
+            self._replaced[label] = present
+        await self.store.notes.put(label, note)
+        return note
+
+    async def confirm(self, copies: Sequence[Copy]) -> list[Copy]:
+        """Those of the copies that are still there, once no removal can have missed their holds."""
+        if copies:
+            await wait_for_removals(self.store, [copy.name for copy in copies])
+        return [
+            copy
+            for copy in copies
+            if (found := await self.store.stat(copy.name)) and is_same_copy(copy, found)
+        ]
+
+    async def undo(self, *, but: Collection[str] = ()) -> str:
+        """Put back what the holds replaced, except for the names in `but`. Gives the error, if that fails."""
+        try:
+            async with asyncio.timeout(_UNDO_SECONDS):
+                for label in self._replaced.keys() - set(map(label_of, but)):
+                    await self._undo(label, self._replaced[label])
+                    del self._replaced[label]
+        except (CoordinatorError, TimeoutError) as error:
+            return describe(error)
+        return ""
+
+    async def _undo(self, label: str, replaced: Hold | None) -> None:
+        present = await self.store.notes.get(Hold, label)
+        if not (present and present.id == self._id):
+            return
+        if replaced is None:
+            with contextlib.suppress(PermanentError):  # A key that may not delete can still end the hold.
+                await self.store.notes.delete(Hold, label)
+                return
+        await self.store.notes.put(label, replaced or Hold(until=self.store.now().replace(microsecond=0)))
+
+
+def is_same_copy(seen: Copy, found: Copy) -> bool:
+    """Whether a name still holds the copy that was seen there earlier."""
+    rewritten = bool(seen.version and found.version) and seen.version != found.version
+    # A removal takes the sidecar last, so a sidecar that is missing by now says nothing.
+    return not rewritten and (found.origin is None or seen.origin == found.origin)
+
+
+async def hold(
+    stores: Sequence[Store],
+    name: str,
+    duration: timedelta | None,
+    *,
+    expected: bool = False,
+    named: NamedSnapshot | None = None,
+) -> Report:
+    """Hold a snapshot in each store that has a copy. A copy that is reported as held exists afterwards.
+
+    S3 gets the hold also without a copy if another was `expected` or held, for a late upload.
+    """
+    report = Report(snapshot=named.id if named else None)
+    for store in stores:
+        writer, kept = HoldWriter(store), []
+        try:
+            found = await _copies(store, name, named, report)
+            for_upload = store.kind == "s3" and not (found.own or found.others)
+            if for_upload and (expected or any(copy.action == "held" for copy in report.copies)):
+                await writer.write(name, duration)
+                kept = [name]
+                found = await _copies(store, name, named, report)  # The upload may have ended meanwhile.
+            notes = {copy.name: await writer.write(copy.name, duration) for copy in found.own}
+            present = await writer.confirm(found.own)
+            kept += [copy.name for copy in present]
+            report.copies += [
+                verdict_on(copy, "held", notes[copy.name].reason)
+                if copy in present
+                else verdict_on(copy, "failed", "a prune or delete removed it before the hold took effect")
+                for copy in found.own
+            ]
+        except CoordinatorError as error:
+            kept = []
+            report.errors.append(f"cannot hold {name} in the {store.kind} store: {error}")
+        finally:
+            if problem := await writer.undo(but=kept):
+                report.warnings.append(
+                    f"a note of the failed hold may remain in the {store.kind} store, and promises nothing: "
+                    f"{problem}; 'coordinator release {name}' removes it"
+                )
+    return report
+
+
+async def release(
+    stores: Sequence[Store], name: str, node: str, named: NamedSnapshot | None = None
+) -> Report:
+    report = Report(snapshot=named.id if named else None)
+    for store in stores:
+        try:
+            found = await _copies(store, name, named, report)
+            # A hold can be there without its copy.
+            for one in [copy.name for copy in found.own] + ([] if found.others else [name]):
+                if any(v.store == store.kind and label_of(v.name) == label_of(one) for v in report.copies):
+                    continue
+                copies = [copy for copy in found.own if label_of(copy.name) == label_of(one)]
+                report.copies += await _release(store, one, copies, node)
+        except CoordinatorError as error:
+            report.errors.append(f"cannot release {name} in the {store.kind} store: {error}")
+    return report
+
+
+async def _release(store: Store, name: str, copies: Sequence[Copy], node: str) -> list[Verdict]:
+    held = await store.notes.get(Hold, label_of(name))
+    if held:
+        await store.notes.delete(Hold, label_of(name))
+    reason = f"it was {held.reason}" if held else "it was not held"
+    if held and not copies:
+        location = store.location(name)
+        return [
+            Verdict(
+                name=name, store=store.kind, node=node, location=location, action="released", reason=reason
+            )
+        ]
+    return [verdict_on(copy, "released", reason) for copy in copies]
+
+
+async def _copies(store: Store, name: str, named: NamedSnapshot | None, report: Report) -> S3Copies:
+    if not (named and store.kind == "s3"):
+        return S3Copies(await copies_of(store, name))
+    found = await named.to_hold(store)
+    report.warnings += [
+        f"{copy.location} has the same name but is another snapshot, so its hold was not changed"
+        for copy in found.others
+    ]
+    return found

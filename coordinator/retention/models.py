@@ -1,0 +1,112 @@
+"""What pruning, deleting, holding and releasing are asked, and what they answer. These are the API's JSON."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, computed_field, model_validator
+
+from coordinator.backup.models import FAN_OUT, ON_DEMAND_PREFIX, CatalogState, Outcome, Prefix
+from coordinator.core.durations import parse_duration
+from coordinator.core.errors import UsageError
+from coordinator.core.names import StoreKind
+from coordinator.repository.copies import Copy
+from coordinator.repository.note_types import SnapshotId
+
+Action = Literal["kept", "removed", "would-remove", "held", "released", "failed"]
+
+
+def check_hold_duration(text: str) -> str:
+    if not parse_duration(text):
+        raise UsageError("a hold must last longer than 0; use a duration like 30d")
+    return text
+
+
+class PruneRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    name: Prefix | None = Field(None, description="The prefix of the snapshots to prune. Default: on-demand.")
+    scheduled: bool = Field(False, description="Prune this cluster's scheduled snapshots instead.")
+    former: bool = Field(False, description="Remove the copies of former histories instead.")
+    dry_run: bool = Field(False, description="Only say what would be removed.")
+    fan_out: bool = FAN_OUT
+
+    @model_validator(mode="after")
+    def _one_choice(self) -> Self:
+        if self.scheduled and self.name is not None:
+            raise UsageError("name and scheduled each choose what to prune; give one")
+        if self.former and (self.scheduled or self.name is not None):
+            raise UsageError("former, name and scheduled each choose what to prune; give one")
+        return self
+
+    @property
+    def prefix(self) -> str | None:
+        return None if self.scheduled else self.name or ON_DEMAND_PREFIX
+
+
+class HoldRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    duration: Annotated[str, AfterValidator(check_hold_duration)] | None = Field(
+        None, description="How long, like 30d. Default: until released."
+    )
+    fan_out: bool = FAN_OUT
+
+
+class ReleaseOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    fan_out: bool = FAN_OUT
+
+
+class DeleteOptions(ReleaseOptions):
+    store: StoreKind | None = Field(None, description="Only from this store. Default: from both.")
+
+
+class Verdict(BaseModel):
+    name: str
+    store: StoreKind
+    node: str = Field(description="For a local copy, the node whose disk holds it.")
+    location: str
+    action: Action
+    reason: str
+
+
+def verdict_on(copy: Copy, action: Action, reason: str) -> Verdict:
+    node = copy.taken_from if copy.store == "s3" else copy.node
+    return Verdict(
+        name=copy.name, store=copy.store, node=node, location=copy.location, action=action, reason=reason
+    )
+
+
+class Report(BaseModel):
+    copies: list[Verdict] = Field(default_factory=list)
+    errors: list[str] = Field(default_factory=list, description="Stores and peers that could not be asked.")
+    warnings: list[str] = Field(default_factory=list)
+    catalog: CatalogState = "off"
+    refused: bool = Field(
+        False, description="A delete was stopped by a hold, or because the copy is another cluster's."
+    )
+    snapshot: SnapshotId | None = Field(
+        None, description="For delete, hold and release: which snapshot the local copy of that name is."
+    )
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def status(self) -> Outcome:
+        failures = sum(copy.action == "failed" for copy in self.copies)
+        if not (failures or self.errors):
+            return "ok"
+        return "partial" if len(self.copies) > failures else "failed"
+
+    @classmethod
+    def joined(cls, reports: Iterable["Report"]) -> "Report":
+        whole = cls()
+        for report in reports:
+            whole.copies += report.copies
+            whole.refused |= report.refused
+            whole.snapshot = whole.snapshot or report.snapshot
+            whole.errors += [error for error in report.errors if error not in whole.errors]
+            whole.warnings += [warning for warning in report.warnings if warning not in whole.warnings]
+            if report.catalog == "pending" or whole.catalog == "off":
+                whole.catalog = report.catalog
+        return whole

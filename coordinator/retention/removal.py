@@ -1,0 +1,217 @@
+"""Removing copies: never a held one, the copy before its record, and no failure unseen."""
+
+import contextlib
+import secrets
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import structlog
+
+from coordinator.catalog.queue import Receipt
+from coordinator.catalog.writer import Catalog
+from coordinator.core import names
+from coordinator.core.errors import CoordinatorError, TransientError
+from coordinator.core.names import StoreKind
+from coordinator.core.tasks import task_group
+from coordinator.repository.copies import Copy
+from coordinator.repository.drill_results import Drill
+from coordinator.repository.identity import same_snapshot
+from coordinator.repository.note_types import Deletion, Hold, SnapshotId, Suspicion, label_of
+from coordinator.repository.notes import hold_clock, hold_on
+from coordinator.repository.pending import Intent, Intents, Task
+from coordinator.repository.repository import Store
+from coordinator.retention.holds import is_same_copy
+from coordinator.retention.models import Verdict, verdict_on
+from coordinator.retention.removal_notices import Announcement, Announcer
+
+log = structlog.get_logger()
+
+_IN_FLIGHT = 4
+_NAMES_PER_ANNOUNCEMENT = 50  # Few enough that a hold which waits for them does not time out.
+_NAMES_PER_MARKER = 2000  # Keeps a marker under the size that is read back.
+
+
+@dataclass
+class _Run:
+    """One call of `Remover.remove`."""
+
+    store: Store
+    receipts: list[Receipt]
+    verdicts: list[Verdict] = field(default_factory=list)
+    removed: list[tuple[Copy, Verdict]] = field(default_factory=list)
+    failures: list[tuple[Copy, CoordinatorError]] = field(default_factory=list)
+
+    @property
+    def outage(self) -> CoordinatorError | None:
+        return next((error for _, error in self.failures if isinstance(error, TransientError)), None)
+
+
+class Remover:
+    def __init__(
+        self,
+        stores: Mapping[StoreKind, Store],
+        intents: Intents,
+        catalog: Catalog | None,
+        observe: Callable[[Verdict], None],
+    ) -> None:
+        self.stores = stores
+        self._intents = intents
+        self._catalog = catalog
+        self._observe = observe
+        self._announcer = Announcer()
+
+    async def mark_deleted(
+        self, store: Store, snapshots: Iterable[str], ids: Mapping[str, SnapshotId] | None = None
+    ) -> None:
+        """Write a marker that stops late uploads of these snapshots on any node. Call it before the removal.
+
+        `ids` says which snapshot each name stands for. By default, it is the one that the store holds.
+        """
+        listed = sorted({names.snapshot_of(name) for name in snapshots})
+        if ids is None:
+            copies = await store.list() if listed else []
+            ids = {names.snapshot_of(c.name): id_of(c) for c in copies}
+        for start in range(0, len(listed), _NAMES_PER_MARKER):
+            part = listed[start : start + _NAMES_PER_MARKER]
+            known = {name: ids[name] for name in part if name in ids}
+            await store.notes.put(
+                secrets.token_hex(8), Deletion(names=part, time=store.now(), snapshots=known)
+            )
+
+    async def remove(
+        self,
+        store: Store,
+        doomed: Sequence[tuple[Copy, str]],
+        receipts: list[Receipt],
+        warnings: list[str] | None = None,
+    ) -> list[Verdict]:
+        """Remove copies, unless they are held or have been replaced. `doomed` pairs each with its reason.
+
+        A waiting upload that loses its source is named in the verdict's reason, and added to `warnings`.
+        """
+        if not doomed:
+            return []
+        run, waiting = _Run(store, receipts), deque(doomed)
+        uploads = await self._open_uploads() if store.kind == "local" else []
+        async with self._intents.begin(Task(names={store.kind: [copy.name for copy, _ in doomed]})) as intent:
+            while waiting and not run.outage:
+                await self._remove_batch(run, waiting)
+            for copy, _ in waiting:
+                self._record(run, verdict_on(copy, "failed", f"not tried, after: {run.outage}"))
+            intent.done = not run.outage
+        await remove_notes(store, [copy for copy, _ in run.removed])
+        await self._report_lost_uploads(run, uploads, [] if warnings is None else warnings)
+        if run.failures:
+            # One line and one Event, where a key without the right could fail on thousands.
+            copy, error = run.failures[0]
+            count = sum(verdict.action == "failed" for verdict in run.verdicts)
+            log.error("snapshots could not be removed", count=count, store=store.kind, error=str(error))
+            if self._catalog:
+                message = f"Failed to delete snapshot {copy.name}: {error}"
+                receipts.append(self._catalog.warn(copy, "ETCDSnapshotDeleteFailed", message))
+        return run.verdicts
+
+    async def _remove_batch(self, run: _Run, waiting: deque[tuple[Copy, str]]) -> None:
+        """Remove the first copies under one announcement. Those that it has no time for stay in `waiting`."""
+        batch = deque(waiting.popleft() for _ in range(min(len(waiting), _NAMES_PER_ANNOUNCEMENT)))
+
+        async def work(announcement: Announcement) -> None:
+            while batch and not run.outage:
+                self._record(run, await self._remove_one(run, announcement, *batch.popleft()))
+                if not announcement.allows_more:
+                    return
+
+        try:
+            async with (
+                self._announcer.announce(run.store, (copy.name for copy, _ in batch)) as announcement,
+                task_group() as group,
+            ):
+                for _ in range(_IN_FLIGHT):
+                    group.create_task(work(announcement))
+        except TransientError as error:
+            run.failures.append((batch[0][0], error))
+        waiting.extendleft(reversed(batch))
+
+    async def _remove_one(self, run: _Run, announcement: Announcement, copy: Copy, reason: str) -> Verdict:
+        store = run.store
+        try:
+            found = await store.stat(copy.name)
+            if found and not is_same_copy(copy, found):
+                return verdict_on(copy, "kept", "another copy has taken this name since it was chosen")
+            if found:
+                if hold := await hold_on_copy(copy, store, self.stores):  # It may be newer than the plan.
+                    return verdict_on(copy, "kept", hold.reason)
+                await announcement.delete(store, copy.name)
+        except CoordinatorError as error:
+            run.failures.append((copy, error))
+            if self._catalog:
+                self._catalog.changed(copy)
+            return verdict_on(copy, "failed", str(error))
+        log.info("snapshot removed", name=copy.name, store=copy.store, reason=reason)
+        if self._catalog:
+            run.receipts.append(self._catalog.removed(copy))
+        run.removed.append((copy, verdict := verdict_on(copy, "removed", reason)))
+        return verdict
+
+    def _record(self, run: _Run, verdict: Verdict) -> None:
+        run.verdicts.append(verdict)
+        self._observe(verdict)
+
+    async def _report_lost_uploads(
+        self, run: _Run, uploads: Sequence[tuple[Intent, bool]], warnings: list[str]
+    ) -> None:
+        removed = {copy.name: (copy, verdict) for copy, verdict in run.removed}
+        for intent, is_running in uploads:
+            if (name := intent.name_in("local")) not in removed:
+                continue
+            copy, verdict = removed[name]
+            if not intent.task.was_saved_as(copy):
+                continue
+            await self._intents.mark_removed(intent, copy, verdict.reason)
+            if is_running:
+                verdict.reason += "; its upload to S3 still runs, and cannot be retried if it fails"
+                continue
+            log.warning("a copy was removed before its upload to S3", name=name, reason=verdict.reason)
+            verdict.reason += "; its upload to S3 was still waiting, and is given up"
+            warnings.append(
+                f"the upload of {name} to S3 is given up, because its local copy was removed first; "
+                "'coordinator save' takes a new snapshot"
+            )
+
+    async def _open_uploads(self) -> list[tuple[Intent, bool]]:
+        with contextlib.suppress(OSError):  # A hung state directory stops no removal.
+            uploads = await self._intents.uploads()
+            return [(one, runs) for one, runs in uploads if not (one.task.given_up or await one.withdrawn())]
+        return []
+
+
+async def remove_notes(store: Store, copies: Sequence[Copy]) -> None:
+    """Remove the drill results and suspicions of copies that are gone."""
+    labels = {label_of(copy.name) for copy in copies}
+    for kind in (Drill, Suspicion):
+        with contextlib.suppress(CoordinatorError):  # The sweep finds them.
+            if len(labels) > 1:
+                noted = labels & (await store.notes.all(kind)).keys()
+            else:
+                noted = {label for label in labels if await store.notes.get(kind, label)}
+            for label in noted:
+                await store.notes.delete(kind, label)
+
+
+async def hold_on_copy(copy: Copy, store: Store, stores: Mapping[StoreKind, Store]) -> Hold | None:
+    """The hold that protects a copy. A local hold covers its S3 copy too, even under a later second."""
+    if (hold := await hold_on(copy.name, store, stores)) or store.kind == "local":
+        return hold
+    local = stores["local"]
+    for label, hold in (await local.notes.all(Hold)).items():
+        related = names.is_snapshot_name(label) and names.without_time(label) == names.without_time(copy.name)
+        if related and hold.applies(hold_clock(stores.values())):
+            held = await local.stat(label)
+            if held and same_snapshot(held, copy):
+                return hold
+    return None
+
+
+def id_of(copy: Copy) -> SnapshotId:
+    return SnapshotId.of(copy.origin) if copy.origin else SnapshotId(cluster_uid=copy.stated_uid)

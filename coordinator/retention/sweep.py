@@ -1,0 +1,44 @@
+"""Removing what has outlived its use in a store, other than copies."""
+
+from datetime import timedelta
+
+from coordinator.core.moments import to_milliseconds
+from coordinator.core.names import is_snapshot_name, time_in_name
+from coordinator.repository.drill_results import Drill
+from coordinator.repository.histories import HistoryStart
+from coordinator.repository.note_types import MARKER_LIFETIME, Deletion, Hold, Suspicion, label_of
+from coordinator.repository.repository import Store, copies_of
+from coordinator.retention.removal_notices import sweep_announcements
+
+REMAINS_LIFETIME = timedelta(hours=24)  # Longer than any upload that is still alive.
+
+
+async def sweep(store: Store) -> None:
+    for label, marker in (await store.notes.all(Deletion)).items():
+        if marker.time is None or store.now() - marker.time > MARKER_LIFETIME:
+            await store.notes.delete(Deletion, label)
+    for label, hold in (await store.notes.all(Hold)).items():
+        # While the copy exists, a clock that jumps ahead must not end its hold for good.
+        if hold.applies(store.now()) or not is_snapshot_name(label) or await copies_of(store, label):
+            continue
+        # Read again, in case it was renewed since the listing.
+        if await store.notes.get(Hold, label) == hold:
+            await store.notes.delete(Hold, label)
+    # Notes before copies, so that no copy is newer than the listing in which it seems to be missing.
+    drilled, suspect = await store.notes.all(Drill), await store.notes.all(Suspicion)
+    starts = await store.notes.all(HistoryStart)
+    copies = await store.list() if drilled or suspect or starts else []
+    stored = {label_of(copy.name) for copy in copies}
+    for label in drilled.keys() - stored:
+        await store.notes.delete(Drill, label)
+    # These two can concern a copy whose upload still waits on another node.
+    long_ago = store.now() - MARKER_LIFETIME
+    for label in suspect.keys() - stored:
+        if (time_in_name(label) or long_ago) <= long_ago:
+            await store.notes.delete(Suspicion, label)
+    oldest = min([long_ago, *(copy.created for copy in copies)])
+    for label, start in starts.items():
+        if copies and start.began < to_milliseconds(oldest - REMAINS_LIFETIME):
+            await store.notes.delete(HistoryStart, label)
+    await sweep_announcements(store)
+    await store.sweep(store.now() - REMAINS_LIFETIME)

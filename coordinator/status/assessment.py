@@ -1,0 +1,166 @@
+"""The status, as a pure function of what the stores and the state directory hold."""
+
+from datetime import datetime
+
+from coordinator.core.names import StoreKind
+from coordinator.status import verdict
+from coordinator.status.evidence import Evidence
+from coordinator.status.models import (
+    CopyStatus,
+    FailureStatus,
+    Reason,
+    RoundStatus,
+    SizePoint,
+    Status,
+    StoreStatus,
+)
+
+MAX_ROUNDS = 20
+MAX_FAILURES = 20
+MAX_SIZES = 400
+_TOLERATED_LAG_SECONDS = 60
+
+
+def assess(evidence: Evidence) -> Status:
+    failures = _failures(evidence)
+    reasons = [*verdict.reasons(evidence, failures), *_journal_reasons(evidence), *evidence.reported]
+    reasons.sort(key=lambda reason: reason.level != "problem")
+    schedule, drill_schedule = evidence.schedule, evidence.drill_schedule
+    drills = (own.copy.drill for own in evidence.own if own.copy.drill)
+    lost = evidence.lineage.lost if evidence.lineage else None
+    return Status(
+        verdict=verdict.verdict(evidence, reasons),
+        reasons=reasons,
+        time=evidence.now,
+        node=evidence.node,
+        scope=evidence.scope,
+        serving=evidence.serving,
+        emptied_after=lost.last_copy.name if lost else None,
+        nodes=sorted(evidence.cluster.nodes),
+        newest_good=max(evidence.newest_good.values(), default=None),
+        last_good_drill=max(
+            (drill.proven_time for drill in drills if drill.proven == "boot" and drill.proven_time),
+            default=None,
+        ),
+        not_booted=evidence.not_booted,
+        schedule=schedule.text if schedule else None,
+        next_run=schedule.next_after(evidence.now) if schedule and evidence.serving else None,
+        next_drill=drill_schedule.next_after(evidence.now) if drill_schedule and evidence.serving else None,
+        running_rounds=evidence.running_rounds,
+        pending_uploads=evidence.pending_uploads,
+        stores=[_store(evidence, store) for store in evidence.stores],
+        journal=evidence.journal,
+        rounds=_rounds(evidence, failures),
+        failures=failures[:MAX_FAILURES],
+        sizes=_sizes(evidence),
+    )
+
+
+def _journal_reasons(evidence: Evidence) -> list[Reason]:
+    journal, interval = evidence.journal, evidence.journal_interval
+    if journal is None or interval is None:
+        return []
+    if journal.lag_seconds is None:
+        text = "The journal is on, but no point in it can be restored yet."
+    elif journal.lag_seconds > 2 * interval.total_seconds() + _TOLERATED_LAG_SECONDS:
+        text = f"The journal is {journal.lag_seconds:.0f} s behind."
+    elif journal.drill and journal.drill.result != "good":
+        text = f"The journal's last drill failed: {journal.drill.detail}"
+    else:
+        return []
+    return [Reason(level="problem", text=text, remedy="Run 'coordinator check', and read the service's log.")]
+
+
+def _store(evidence: Evidence, store: StoreKind) -> StoreStatus:
+    held = [own for own in evidence.own if own.copy.store == store]
+    return StoreStatus(
+        store=store,
+        error=evidence.unlisted.get(store),
+        copies=len(held),
+        size=sum(own.copy.size for own in held),
+        newest_good=max((own.copy.created for own in held if own.state == "good"), default=None),
+    )
+
+
+def _failures(evidence: Evidence) -> list[FailureStatus]:
+    # A late upload mends its own round. Times are whole seconds, so within one the history gives the order.
+    stored = {(own.origin.round, own.origin.node, own.copy.store) for own in evidence.own}
+    saved_later: set[tuple[str, StoreKind]] = set()
+    failures = []
+    for round_ in sorted(evidence.history, key=lambda round_: round_.started)[::-1]:
+        for result in round_.snapshots:
+            slot = result.node, result.store
+            if result.error:
+                overtaken = evidence.newest_good.get(slot, result.created) > result.created
+                failures.append(
+                    FailureStatus(
+                        round=round_.id,
+                        node=result.node,
+                        store=result.store,
+                        time=round_.started,
+                        cause=result.error,
+                        resolved=overtaken or slot in saved_later or (round_.id, *slot) in stored,
+                    )
+                )
+            elif result.quorum and round_.started <= evidence.now:
+                saved_later.add(slot)
+    return failures
+
+
+def _rounds(evidence: Evidence, failures: list[FailureStatus]) -> list[RoundStatus]:
+    """What is stored now, and what failed. Copies that were pruned are not shown."""
+    rounds: dict[str, RoundStatus] = {}
+    for own in evidence.own:
+        copy, origin = own.copy, own.origin
+        if origin.round not in rounds:
+            rounds[origin.round] = RoundStatus(
+                id=origin.round, trigger=origin.trigger, prefix=origin.prefix, started=copy.created, copies=[]
+            )
+        rounds[origin.round].copies.append(
+            CopyStatus(
+                name=copy.name,
+                node=origin.node,
+                store=copy.store,
+                state=own.state,
+                created=copy.created,
+                size=copy.size,
+                drill=copy.drill,
+                hold=copy.hold,
+                flaw=copy.flaw,
+            )
+        )
+    triggers = {round_.id: round_.trigger for round_ in evidence.history}
+    for failure in failures:
+        if failure.round not in rounds:
+            rounds[failure.round] = RoundStatus(
+                id=failure.round, trigger=triggers[failure.round], prefix="", started=failure.time, copies=[]
+            )
+        copies = rounds[failure.round].copies
+        if not any((copy.node, copy.store) == (failure.node, failure.store) for copy in copies):
+            copies.append(
+                CopyStatus(
+                    name="",
+                    node=failure.node,
+                    store=failure.store,
+                    state="failed",
+                    created=failure.time,
+                    error=failure.cause,
+                )
+            )
+    return sorted(rounds.values(), key=lambda round_: round_.started, reverse=True)[:MAX_ROUNDS]
+
+
+def _sizes(evidence: Evidence) -> list[SizePoint]:
+    """The history reaches further back than retention does."""
+    seen = [(own.origin.round, own.copy.store, own.copy.created, own.copy.size) for own in evidence.own]
+    seen += [
+        (round_.id, result.store, result.created, result.size)
+        for round_ in evidence.history
+        for result in round_.snapshots
+        if not result.error
+    ]
+    largest: dict[tuple[str, StoreKind], tuple[int, datetime]] = {}
+    for round_id, store, time, size in seen:
+        largest[round_id, store] = max((size, time), largest.get((round_id, store), (size, time)))
+    points = sorted((time, store, size) for (_, store), (size, time) in largest.items())
+    return [SizePoint(time=time, store=store, size=size) for time, store, size in points[-MAX_SIZES:]]

@@ -1,0 +1,85 @@
+"""The snapshots that k3s or RKE2 takes itself, and where they get in the way of ours."""
+
+import os
+
+from coordinator.backup.models import ON_DEMAND_PREFIX
+from coordinator.config.cluster import ClusterSettings
+from coordinator.config.sources import Configuration
+from coordinator.repository.copies import S3Place
+from coordinator.status.check.findings import Finding, Subject, cause_and_remedy
+
+_DISABLE = "set 'etcd-disable-snapshots: true' on every etcd server, and restart them one by one"
+_SECRET = "etcd-s3-config-secret"
+
+
+def check_built_in(configuration: Configuration, place: S3Place | None) -> list[Finding]:
+    """`place` is where we upload."""
+    if (cluster := configuration.cluster) is None:
+        return [
+            Subject(configuration.settings.distribution).skipped(
+                "snapshots", "its settings are not read here"
+            )
+        ]
+    kind, settings = cluster.distribution, configuration.settings
+    subject = Subject(kind)
+    findings = [
+        subject.warning("settings", cause, remedy or "see 'coordinator config'")
+        for cause, remedy in map(cause_and_remedy, configuration.warnings)
+    ]
+    if not cluster.snapshots_enabled:
+        findings.append(subject.ok("snapshots", f"{kind} takes none itself"))
+        return findings + _check_folder(configuration, cluster, place)
+    findings.append(subject.warning("snapshots", f"{kind} still takes snapshots itself", _DISABLE))
+    # Its retention takes every name that starts with its prefix.
+    theirs = _text(cluster.values.get("etcd-snapshot-name")) or "etcd-snapshot"
+    for ours in dict.fromkeys((settings.etcd_snapshot_name, ON_DEMAND_PREFIX)):
+        if f"{ours}-".startswith(theirs):
+            detail = f"its retention deletes whatever starts with {theirs!r}, as our copies named {ours}-… do"
+            remedy = f"change etcd-snapshot-name so that ours do not start with {theirs!r}, or {_DISABLE}"
+            findings.append(subject.warning("prefix", detail, remedy))
+    directory = (
+        _text(cluster.values.get("etcd-snapshot-dir")) or settings.server_directory / "db" / "snapshots"
+    )
+    if settings.has_catalog and os.path.normpath(directory) != os.path.normpath(settings.snapshot_directory):
+        detail = (
+            f"it looks in {directory}, so it removes the records of our local copies, which are elsewhere"
+        )
+        findings.append(
+            subject.warning("directory", detail, f"use the same etcd-snapshot-dir, or {_DISABLE}")
+        )
+    return findings + _check_folder(configuration, cluster, place)
+
+
+def _check_folder(
+    configuration: Configuration, cluster: ClusterSettings, place: S3Place | None
+) -> list[Finding]:
+    subject, values = Subject(cluster.distribution), cluster.values
+    if secret := _text(values.get(_SECRET)):
+        content = configuration.settings.sources.s3_secret
+        if content is None or secret != configuration.settings.etcd_s3_config_secret:
+            return [subject.skipped("s3 folder", f"it is named in Secret {secret}, which was not read")]
+        values = content
+    if not (bucket := _text(values.get("etcd-s3-bucket"))):
+        return []
+    theirs = _url(bucket, _text(values.get("etcd-s3-folder")))
+    if place is None:
+        detail = f"{cluster.distribution} is set to {theirs}, but this program uploads nothing"
+        return [subject.warning("s3 folder", detail, "turn etcd-s3 on here too")]
+    if theirs == (ours := _url(place.bucket, place.folder)):
+        return [subject.ok("s3 folder", f"both use {ours}")]
+    harm = (
+        "keeps removing the records of our copies"
+        if cluster.snapshots_enabled
+        else "restores from the wrong place"
+    )
+    detail = f"{cluster.distribution} is set to {theirs}, not {ours}, so it {harm}"
+    return [subject.warning("s3 folder", detail, "give both the same etcd-s3-bucket and etcd-s3-folder")]
+
+
+def _url(bucket: str, folder: str) -> str:
+    parts = f"{bucket.removeprefix('s3://')}/{folder}".split("/")
+    return "s3://" + "/".join(part for part in parts if part not in ("", "."))
+
+
+def _text(value: object) -> str:
+    return "" if value is None else str(value).strip()

@@ -1,0 +1,70 @@
+"""The API server, and each permission that the service needs of it."""
+
+import asyncio
+
+from coordinator.config.settings import Settings
+from coordinator.config.sources import Configuration
+from coordinator.core.errors import CoordinatorError
+from coordinator.kube.access import has_definition, is_allowed
+from coordinator.kube.api import KubeApi
+from coordinator.kube.permissions import LIST_NODES, Permission, permissions, secret_permissions
+from coordinator.kube.server_settings import read_s3_secret, s3_ca_configmap
+from coordinator.status.check.findings import Finding, Subject
+
+KUBERNETES = Subject("kubernetes")
+
+
+async def check_kubernetes(configuration: Configuration, api: KubeApi) -> list[Finding]:
+    settings = configuration.settings
+    secret = settings.etcd_s3_config_secret if settings.uses_s3_secret else ""
+    try:
+        defined = await has_definition(api)
+        ca = await s3_ca_configmap(api, secret) if secret else ""
+    except CoordinatorError as error:
+        return [KUBERNETES.error("connection", error, "check the API server and kubeconfig")]
+    if settings.has_catalog:
+        needed = permissions(
+            settings.distribution, crd_missing=not defined, s3_secret=secret, s3_ca_configmap=ca
+        )
+        state = (
+            "the CRD is installed" if defined else "the CRD is missing, and is installed when first needed"
+        )
+    else:
+        needed = ([LIST_NODES] if configuration.cluster else []) + secret_permissions(secret, ca)
+        state = "catalog is off, so only settings are read"
+
+    async def check(permission: Permission) -> Finding:
+        name = str(permission)
+        try:
+            if await is_allowed(api, permission):
+                return KUBERNETES.ok(name, "allowed")
+        except CoordinatorError as error:
+            return KUBERNETES.error(name, error, "check the API server")
+        role = f"a Role in {permission.namespace}" if permission.namespace else "a ClusterRole"
+        detail = f"denied, and needed to {permission.purpose}"
+        return KUBERNETES.failed(name, detail, f"grant it in {role} that is bound to these credentials")
+
+    found = dict(zip(needed, await asyncio.gather(*map(check, needed)), strict=True))
+    findings = [KUBERNETES.ok("connection", f"the API server answers; {state}"), *found.values()]
+    # The S3 checks cannot show this: they go by the Secret as it was last seen.
+    if secret and all(found[permission].status == "ok" for permission in secret_permissions(secret, ca)):
+        try:
+            await read_s3_secret(api, secret)
+        except CoordinatorError as error:
+            findings.append(KUBERNETES.error("etcd-s3-config-secret", error, "correct the Secret"))
+    return findings
+
+
+def uses_kubernetes(configuration: Configuration) -> bool:
+    settings = configuration.settings
+    return settings.has_catalog or (
+        settings.has_credentials and bool(configuration.cluster or settings.uses_s3_secret)
+    )
+
+
+def without_credentials(settings: Settings) -> Finding:
+    if settings.catalog == "off":
+        return KUBERNETES.skipped("connection", "catalog is off")
+    report = KUBERNETES.failed if settings.catalog == "on" else KUBERNETES.warning
+    detail = "there are no credentials, so copies get no records"
+    return report("connection", detail, "set kubeconfig, or set catalog to off")

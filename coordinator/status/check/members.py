@@ -1,0 +1,121 @@
+"""etcd's members and, with scope node, the instances beside them."""
+
+import asyncio
+from collections.abc import Iterable
+
+from coordinator.api.client import TokenRefusedError
+from coordinator.api.peers import Peers
+from coordinator.backup.members.comparison import dissents
+from coordinator.backup.members.problems import (
+    Problem,
+    alarm_problems,
+    data_problems,
+    omission_problems,
+    quota_problems,
+)
+from coordinator.backup.members.record import DissentRecord
+from coordinator.backup.members.roster import Roster
+from coordinator.backup.members.survey import MemberSurveyor
+from coordinator.config.settings import Settings
+from coordinator.core.errors import CoordinatorError
+from coordinator.datastores.etcd.cluster import EtcdCluster, Source
+from coordinator.datastores.etcd.members import Membership
+from coordinator.status.check.findings import PATIENCE_SECONDS, Finding, Subject, size_text
+
+ETCD, PEERS = Subject("etcd"), Subject("peers")
+
+
+async def check_members(
+    settings: Settings, etcd: EtcdCluster, roster: Roster
+) -> tuple[list[Finding], list[Source]]:
+    """Also gives the members that answered, of those that this instance saves."""
+    membership, per_node = roster.membership, settings.scope == "node"
+    if per_node and roster.own is None:
+        nodes = roster.facts.etcd_nodes
+        if roster.learning or isinstance(membership, Membership) or (nodes and settings.node not in nodes):
+            detail = f"{settings.node} has no voting member, so this instance saves nothing"
+            return [
+                ETCD.warning("members", detail, "if etcd runs here, set node-name to its node's name")
+            ], []
+    if not isinstance(membership, Membership):
+        return [ETCD.error("members", membership, "check etcd-endpoints")], []
+    sources: list[Source] = []
+
+    async def check(node: str) -> Finding:
+        name = f"member {node}"
+        try:
+            source = await etcd.prepare(roster.members[node], membership)
+        except CoordinatorError as error:
+            return ETCD.error(name, error, "check that it runs")
+        sources.append(source)
+        if not source.quorum:
+            detail = f"{source.url} answers, but has no quorum, so its snapshots may lack recent writes"
+            return ETCD.failed(
+                name, detail, "bring back a majority of the members, and the network between them"
+            )
+        return ETCD.ok(name, f"{source.url}, etcd {source.version}, {size_text(source.size)}, has quorum")
+
+    # With scope node, each instance reaches only its own member.
+    findings, data = await asyncio.gather(
+        asyncio.gather(*(check(n) for n in roster.members if not per_node or n == roster.own)),
+        _check_data(settings, etcd, roster),
+    )
+    unsaved = [member for member in membership.members if member not in membership.voters]
+    why = "a learner, or not yet started, so it is not saved"
+    skipped = (ETCD.skipped(f"member {m.name or f'{m.id:x}'}", why) for m in unsaved)
+    return [*findings, *skipped, *data], sources
+
+
+async def _check_data(settings: Settings, etcd: EtcdCluster, roster: Roster) -> list[Finding]:
+    """Compare the members, and read etcd's alarms and quota."""
+    surveyor, record = MemberSurveyor(settings, etcd), DissentRecord(settings.state_directory)
+    survey, _ = await asyncio.gather(surveyor.survey(roster, PATIENCE_SECONDS), record.load())
+    if not survey.answering:
+        return [ETCD.skipped(check, "no member answers") for check in ("comparison", "alarms", "quota")]
+    comparison = await surveyor.compare(roster, survey)
+    disagreements = [
+        *data_problems(dissents(survey, comparison, record.dissenting)),
+        *omission_problems(comparison),
+    ]
+    if len(survey.ids) == 1:
+        agreed = ETCD.skipped("comparison", "there is only one member")
+    else:
+        agreed = ETCD.ok("comparison", comparison.summary)
+    fullest = max(survey.answering.values(), key=lambda state: state.quota and state.size / state.quota)
+    room = f"{size_text(fullest.size)} of {size_text(fullest.quota)} used" if fullest.quota else "none is set"
+    return [
+        *_findings(disagreements, otherwise=agreed),
+        *_findings(alarm_problems(survey), otherwise=ETCD.ok("alarms", "none is raised")),
+        *_findings(quota_problems(survey), otherwise=ETCD.ok("quota", room)),
+    ]
+
+
+def _findings(problems: Iterable[Problem], otherwise: Finding) -> list[Finding]:
+    return [
+        (ETCD.warning if problem.warning else ETCD.failed)(otherwise.check, problem.text, problem.remedy)
+        for problem in problems
+    ] or [otherwise]
+
+
+async def check_peers(settings: Settings, roster: Roster) -> list[Finding]:
+    if settings.scope != "node":
+        return []
+    if not isinstance(roster.membership, Membership):
+        return [PEERS.skipped("peers", "they are not known while etcd does not answer")]
+
+    async def check(node: str) -> Finding:
+        name, otherwise = f"peer {node}", f"check the coordinator on {node}"
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await Peers(settings).check_alive(roster.members[node])
+        except TimeoutError:
+            return PEERS.failed(name, f"no answer in {PATIENCE_SECONDS:g} s", otherwise)
+        except TokenRefusedError:
+            return PEERS.failed(
+                name, "it refuses this instance's token", "give all instances the same api-token"
+            )
+        except CoordinatorError as error:
+            return PEERS.error(name, error, otherwise)
+        return PEERS.ok(name, "answers, and accepts this instance's token")
+
+    return await asyncio.gather(*(check(node) for node in roster.members if node != roster.own))

@@ -1,0 +1,78 @@
+"""The programs and keys that drills and restores need. Saving works without them."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from coordinator.config.settings import Settings
+from coordinator.core.disks import disk_at
+from coordinator.core.errors import CoordinatorError
+from coordinator.restore.config import Toolkit
+from coordinator.restore.temporary.tools import (
+    Program,
+    choose_etcd,
+    find_restore_tool,
+    how_to_install,
+    installed_etcds,
+    minor_version,
+)
+from coordinator.restore.temporary.workspace import workspace
+from coordinator.status.check.findings import Finding, Status, Subject
+from coordinator.status.check.keys import check_keys
+
+TOOLS = Subject("tools")
+
+
+async def check_tools(settings: Settings, versions: Sequence[str]) -> list[Finding]:
+    """`versions` are those of the members."""
+    toolkit = await asyncio.to_thread(Toolkit.of, settings)
+    needed = ".".join(map(str, max(map(minor_version, versions), default=())))
+    # Whoever names a program counts on it.
+    status: Status = "failed" if settings.etcd_binary else "warning"
+    findings = []
+    try:
+        async with workspace(await disk_at(toolkit.work_directory).run(_existing_place, toolkit)) as space:
+            try:
+                installed = await installed_etcds(settings.etcd_binary, space)
+                findings.append(_judge_etcds(installed, settings.etcd_binary, needed))
+            except CoordinatorError as error:
+                findings.append(TOOLS.error("etcd", error, "set etcd-binary", status))
+            try:
+                path = await find_restore_tool(settings.etcd_binary, space, needed)
+                findings.append(TOOLS.ok("restore tool", str(path)))
+            except CoordinatorError as error:
+                findings.append(TOOLS.error("restore tool", error, "set etcd-binary", status))
+    except CoordinatorError as error:
+        findings.append(TOOLS.error("etcd", error, "set drill-dir to a writable directory", status))
+    if settings.drill_depth == "pages":
+        note = " (drill-depth is pages, so only rescue and --to-data-dir need it)"
+        findings = [
+            finding
+            if finding.status == "ok"
+            else finding.model_copy(update={"detail": finding.detail + note})
+            for finding in findings
+        ]
+    return findings + await check_keys(settings, toolkit)
+
+
+def _judge_etcds(installed: Sequence[Program], setting: str, needed: str) -> Finding:
+    """Say which etcd would be used, and which others there are. Raises NoToolError if none fits."""
+    chosen = choose_etcd(installed, setting, needed)
+    detail = f"{chosen.path}, version {chosen.version}"
+    others = ", ".join(f"{p.version or 'no version'} in {p.path.parent}" for p in installed if p != chosen)
+    others = others and f" (also found: {others})"
+    if not needed:
+        return TOOLS.ok("etcd", detail + others)
+    if chosen.minor == minor_version(needed):
+        return TOOLS.ok("etcd", f"{detail}, fits the cluster's {needed}{others}")
+    return TOOLS.warning(
+        "etcd",
+        f"{detail}, is newer than the cluster's {needed}, so drills can use it but rescue cannot{others}",
+        how_to_install(f"etcd {needed}", setting),
+    )
+
+
+def _existing_place(toolkit: Toolkit) -> Path:
+    """Or the workspace would leave its parents behind."""
+    return next(p for p in (toolkit.work_directory, *toolkit.work_directory.parents) if os.path.isdir(p))

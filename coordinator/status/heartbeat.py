@@ -1,0 +1,117 @@
+"""Telling an outside monitor of each fully good round, so that it can raise the alarm when they stop."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from urllib.parse import urlsplit
+
+import aiohttp
+import structlog
+
+from coordinator.app.supervisor import Jobs
+from coordinator.backup.models import Round, SaveRequest
+from coordinator.config.settings import Settings
+from coordinator.core.errors import UsageError
+from coordinator.core.http_failures import Route, explain_connection, explain_page
+from coordinator.core.tasks import background
+from coordinator.core.tls import client_context
+from coordinator.status.metrics import Metrics
+
+log = structlog.get_logger()
+
+CALL_SECONDS = 10
+_PAUSES = (0, 1, 5)
+_LAST_CALL_SECONDS = 5
+_ROUTE = Route(
+    server="the monitor",
+    address="heartbeat-url",
+    ca="the system's CAs or the file that SSL_CERT_FILE names",
+    proxy="HTTPS_PROXY or HTTP_PROXY",
+    use_plain="start heartbeat-url with http://",
+    use_tls="start heartbeat-url with https://",
+)
+
+
+class Heartbeat:
+    """The URL is a secret, since whoever has it can hide an outage. No message repeats it."""
+
+    def __init__(
+        self, settings: Settings, on_failure: Callable[[], object], jobs: Jobs | None = None
+    ) -> None:
+        self._jobs = jobs or Jobs(Metrics())
+        self._settings = settings
+        self._on_failure = on_failure
+        self._due: asyncio.Queue[None] = asyncio.Queue(1)
+
+    def after(self, round_: Round, request: SaveRequest) -> None:
+        """A peer's part of a round, or a save of chosen nodes, says nothing of the whole."""
+        whole = request.fan_out and not request.nodes
+        if whole and round_.outcome == "ok" and round_.catalog != "pending" and not self._due.full():
+            self._due.put_nowait(None)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await asyncio.to_thread(heartbeat_url, self._settings)
+        async with background(self._jobs.supervised("heartbeat", self._run)):
+            yield
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._due.join(), _LAST_CALL_SECONDS)
+
+    async def _run(self) -> None:
+        while True:
+            await self._due.get()
+            try:
+                await self._send()
+            finally:
+                self._due.task_done()
+
+    async def _send(self) -> None:
+        for pause in _PAUSES:
+            await asyncio.sleep(pause)
+            if not (problem := await self._call()):
+                self._jobs.succeeded("heartbeat")
+                return
+        log.warning("the heartbeat URL could not be called", error=problem)
+        self._on_failure()
+        self._jobs.failed("heartbeat", f"the heartbeat URL could not be called: {problem}")
+
+    async def _call(self) -> str:
+        try:
+            if not (url := await asyncio.to_thread(heartbeat_url, self._settings)):
+                return ""
+            timeout = aiohttp.ClientTimeout(total=CALL_SECONDS)
+            connector = aiohttp.TCPConnector(ssl=await asyncio.to_thread(client_context))
+            async with (
+                aiohttp.ClientSession(connector=connector, timeout=timeout, trust_env=True) as session,
+                session.get(url) as answer,
+            ):
+                return "" if answer.ok else _explain_status(answer.status)
+        except UsageError as error:
+            return str(error)
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            if explanation := explain_connection(error, _ROUTE, show_host=False):
+                return str(explanation)
+            cause = (
+                f"no answer in {CALL_SECONDS} s" if isinstance(error, TimeoutError) else type(error).__name__
+            )
+            return f"{cause}; check that the monitor is up, and heartbeat-url"
+
+
+def _explain_status(status: int) -> str:
+    """The answer's text is left out, since it can quote the URL."""
+    if status == 407:
+        return str(explain_page(status, b"", _ROUTE))
+    if status == 429:
+        return "HTTP 429; raise the monitor's rate limit, or save less often"
+    if status >= 500:
+        return f"HTTP {status}; check that the monitor is up, and that any proxy reaches it"
+    return f"HTTP {status}; check heartbeat-url, and that the monitor and any proxy allow it"
+
+
+def heartbeat_url(settings: Settings) -> str:
+    """Blocking."""
+    url = settings.secret("heartbeat-url")
+    with contextlib.suppress(ValueError):
+        if not url or ((parts := urlsplit(url)).scheme in ("http", "https") and parts.hostname):
+            return url
+    raise UsageError("heartbeat-url: expected a URL that starts with https:// or http://")

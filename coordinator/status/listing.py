@@ -1,0 +1,41 @@
+"""What `ls` shows, in k3s's JSON."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from coordinator.catalog.snapshot_file import ANNOTATION_PREFIX, Document, record_of
+from coordinator.core.names import Distribution
+from coordinator.core.times import format_time
+from coordinator.journal.models import JournalReport
+from coordinator.repository.copies import Copy
+
+HELD_UNTIL = ANNOTATION_PREFIX + "held-until"
+
+
+@dataclass(frozen=True)
+class Listing:
+    items: list[Document]
+    errors: list[str] = field(default_factory=list)  # One for each store that could not be listed.
+    journal: JournalReport | None = None
+
+    @classmethod
+    def of(
+        cls,
+        copies: Iterable[Copy],
+        distribution: Distribution,
+        errors: list[str],
+        journal: JournalReport | None = None,
+    ) -> "Listing":
+        items = []
+        for copy in sorted(copies, key=lambda copy: (copy.created, copy.name, copy.store)):
+            record = record_of(copy, distribution)
+            record.meta["name"] = record.key
+            if hold := copy.hold:
+                until = format_time(hold.until) if hold.until else "released"
+                record.meta.setdefault("annotations", {})[HELD_UNTIL] = until
+            items.append(record.document)
+        return cls(items, errors, journal)
+
+    def document(self) -> Document:
+        more = {"journal": self.journal.model_dump(mode="json")} if self.journal else {}
+        return {"apiVersion": "v1", "kind": "List", "metadata": {}, "items": self.items, **more}

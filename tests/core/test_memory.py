@@ -1,0 +1,59 @@
+import platform
+import sys
+
+from coordinator.rig.instance import COORDINATOR
+from coordinator.rig.process import run
+from tests.support import wait_until
+from tests.support.keeping import metric
+from tests.support.services import coordinator_on
+
+# Every other buffer stays, so that the freed ones are holes and not the heap's end. A cycle holds them.
+PROGRAM = """
+from coordinator.core.memory import give_memory_back, tune_memory
+import resource
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+
+tune_memory()
+kept, cycle = [], []
+for size in [100_000] * 400:
+    cycle.append(b"x" * size)
+    kept.append(b"x" * size)
+cycle.append(cycle)
+del cycle
+before = resident()
+give_memory_back()
+print(before - resident())
+"""
+SERVICE = """
+from coordinator.__main__ import run
+from coordinator.api import server
+
+server._GIVE_BACK_SECONDS = 0.05
+server.give_memory_back = lambda: print("given back", flush=True)
+run()
+"""
+
+
+def test_buffers_that_only_a_cycle_holds_go_back_to_the_system():
+    assert platform.libc_ver()[0] == "glibc", "as the rig's servers need"
+    assert int(run([sys.executable, "-c", PROGRAM]).stdout) > 30_000_000
+
+
+def test_the_service_gives_back_again_and_again(etcd, tmp_path):
+    service = coordinator_on(etcd, tmp_path)
+    arguments = service.command()[len(COORDINATOR) :]
+    service.command = lambda: [sys.executable, "-c", SERVICE, *arguments]
+    with service:
+        wait_until(lambda: service.log.count("given back") > 1)
+
+
+def test_the_service_outlives_a_crash_while_giving_back(etcd, tmp_path):
+    service = coordinator_on(etcd, tmp_path)
+    arguments = service.command()[len(COORDINATOR) :]
+    crashing = SERVICE.replace('print("given back", flush=True)', "1 / 0")
+    service.command = lambda: [sys.executable, "-c", crashing, *arguments]
+    with service:
+        wait_until(lambda: metric(service.get("/metrics").text, "background_errors_total", name="memory"))
+        assert service.post().status == 201

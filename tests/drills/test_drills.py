@@ -1,0 +1,177 @@
+import asyncio
+import os
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+from coordinator.core.space import spare_memory
+from coordinator.core.times import now
+from coordinator.drills import service, verify
+from coordinator.retention.models import PruneRequest
+from tests.support.drilling import DAMAGE, damage, drill, drill_in_this_process, events, save_one, shown
+from tests.support.faults import metric, serving
+from tests.support.inprocess import coordinator_with
+from tests.support.keeping import left
+from tests.support.waiting import async_wait_until
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    return drill_in_this_process(monkeypatch)
+
+
+@pytest.fixture
+def without_etcd(rig, tmp_path):
+    return rig.settings(etcd_binary=tmp_path / "absent")
+
+
+@pytest.mark.endurance
+async def test_the_service_boots_the_newest_copy_on_schedule_in_a_humble_process(rig, monkeypatch):
+    async with coordinator_with(rig.settings(etcd_snapshot_compress=True)) as coordinator:
+        older, newest = await save_one(coordinator), await save_one(coordinator)
+    children, start = [], asyncio.create_subprocess_exec
+
+    async def watched(*command, **options):
+        children.append(await start(*command, **options))
+        return children[-1]
+
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", watched)
+    monkeypatch.setattr(service, "next_in_rotation", lambda _: None)
+    monkeypatch.setenv("COORDINATOR_ETCD_S3_SECRET_KEY", rig.minio.secret_key)
+    async with serving(rig.settings(drill_schedule_cron="@every 1s")) as coordinator:
+        pid = (await async_wait_until(lambda: children, "a drill"))[0].pid
+        process = Path(f"/proc/{pid}")
+        await async_wait_until(lambda: (process / "oom_score_adj").read_text() == "1000\n", "it to yield")
+        assert os.getpriority(os.PRIO_PROCESS, pid) == 19
+        assert os.getsid(pid) == os.getsid(0)  # Or the kernel would not weigh its niceness against ours.
+        for part in ("cmdline", "environ"):
+            assert rig.minio.secret_key.encode() not in (process / part).read_bytes()
+        await async_wait_until(lambda: metric(coordinator, "drills_total"), "its result", 200)
+        [event, *_] = await async_wait_until(lambda: events(rig, "ETCDSnapshotVerified"), "its Event")
+    assert f"{newest} was good at depth boot" in event["message"]
+    assert shown(rig, "s3", newest)["proven-depth"] == "boot"
+    assert "drill-result" not in shown(rig, "s3", older)
+    assert all(child.returncode is not None for child in children)
+    await async_wait_until(lambda: not list((rig.scratch / "n1/state/drills").glob("*")), "a clean directory")
+
+
+async def test_a_drill_whose_process_is_killed_blames_no_copy(rig, monkeypatch):
+    start = asyncio.create_subprocess_exec
+
+    async def killed(*command, **options):
+        (child := await start(*command, **options)).kill()
+        return child
+
+    async with coordinator_with(rig.settings(s3=False)) as coordinator:
+        name = await save_one(coordinator)
+        monkeypatch.setattr(asyncio, "create_subprocess_exec", killed)
+        await drill(coordinator)
+    record = shown(rig, "local", name)
+    assert (record["drill-result"], record["ready"]) == ("inconclusive", True)
+    assert "code -9" in events(rig, "ETCDSnapshotVerifyFailed")[0]["message"]
+
+
+@pytest.mark.endurance
+async def test_nodes_take_turns_and_each_drills_its_own_copies(rig, jobs, without_etcd, monkeypatch):
+    async with coordinator_with(without_etcd) as coordinator:
+        saved = {node: await save_one(coordinator, node) for node in ("n1", "n2", "n3")}
+    waits, stagger = [], service.stagger
+    monkeypatch.setattr(service, "stagger", lambda *facts: waits.append(stagger(*facts)) or 0)
+    for instance in rig.node_instances(etcd_binary=without_etcd["etcd-binary"], drill_schedule_cron="@daily"):
+        jobs.clear()
+        async with coordinator_with(instance.settings) as coordinator:
+            await service.Drills(coordinator, coordinator.settings.drill_schedule)._on_tick(now())
+        assert [name for store, name, _ in jobs if store == "s3"] == [saved[instance.settings["node-name"]]]
+    assert waits[0] == 0 < waits[1] < waits[2] <= 2400
+    assert [stagger(node, list(saved), 86400) for node in saved] == [0, 1200, 2400]
+    assert [stagger(node, list(saved), 60) for node in saved] == [0, 20, 40]
+
+
+@pytest.mark.endurance
+async def test_older_copies_are_read_in_rotation_and_without_etcd_the_newest_stops_at_pages(
+    rig, jobs, without_etcd, monkeypatch
+):
+    async with coordinator_with(without_etcd) as coordinator:
+        *older, newest = [await save_one(coordinator) for _ in range(3)]
+        for day in (1, 2, 3):
+            monkeypatch.setattr(verify, "now", lambda day=day: now() + timedelta(days=day))
+            await drill(coordinator)
+    read = {
+        kind: [n for store, n, depth in jobs if (store, depth) == (kind, "checksum")]
+        for kind in ("s3", "local")
+    }
+    assert read == {"s3": [*older, older[0]], "local": [*older, newest]}
+    record = shown(rig, "s3", newest)
+    assert (record["drill-result"], record["drill-depth"]) == ("good", "pages")
+    assert "stopped at pages" in record["drill-detail"]
+    assert "install etcd" in record["drill-detail"]
+
+
+async def test_a_drill_steps_down_for_disk_or_memory_and_says_so(rig, jobs, monkeypatch):
+    async with coordinator_with(rig.settings(s3=False)) as coordinator:
+        name = await save_one(coordinator)
+        for disk, memory, depth, lacking in (
+            (150, 9999, "pages", "of disk, and 150 MiB are free"),
+            (9999, 200, "pages", "of memory, and 200 MiB are free"),
+            (-5, 9999, "checksum", "of disk, and 0 MiB are free"),
+            (9999, 50, "checksum", "of memory, and 50 MiB are free"),
+        ):
+            monkeypatch.setattr(service, "spare_bytes", lambda *_, disk=disk: disk * MIB)
+            monkeypatch.setattr(service, "spare_memory", lambda memory=memory: memory * MIB)
+            await drill(coordinator)
+            record = shown(rig, "local", name)
+            assert (record["drill-result"], record["drill-depth"], jobs.pop()[2]) == ("good", depth, depth)
+            assert record["drill-detail"].startswith(f"stepped down to {depth}")
+            assert lacking in record["drill-detail"]
+
+
+def test_spare_memory_is_the_tightest_of_the_machine_and_its_cgroups(tmp_path):
+    def write(path, text):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+
+    write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 4000 kB\n")
+    write("proc/self/cgroup", "0::/pod/container\n")
+    write("sys/fs/cgroup/pod/container/memory.max", "max\n")
+    assert spare_memory(tmp_path) == 4000 << 10
+    for name, text in {"max": "1000", "current": "900", "stat": "anon 600\ninactive_file 300"}.items():
+        write(f"sys/fs/cgroup/pod/memory.{name}", text)
+    assert spare_memory(tmp_path) == 400
+
+
+@pytest.mark.parametrize("how", DAMAGE)
+@pytest.mark.endurance
+async def test_a_damaged_copy_is_not_ready_and_displaces_no_good_one(
+    rig, jobs, without_etcd, monkeypatch, how
+):
+    """E1"""
+    # Or the good local copy could stay merely because it was drilled.
+    monkeypatch.setattr(service, "next_in_rotation", lambda _: None)
+    async with coordinator_with(without_etcd | {"etcd-snapshot-retention": 1}) as coordinator:
+        _, good, bad = [await save_one(coordinator) for _ in range(3)]
+        damage(rig, bad, how)
+        await drill(coordinator)
+        await coordinator.keeper.prune(PruneRequest())
+        await coordinator.reconciler.reconcile()
+        assert await coordinator.reconciler.reconcile() == 0
+    for store in ("local", "s3"):
+        assert left(rig, store) == {good, bad}
+        assert (shown(rig, store, bad)["ready"], shown(rig, store, good)["ready"]) == (False, True)
+    assert shown(rig, "s3", good)["proven-depth"] == "pages"
+    assert len(events(rig, "ETCDSnapshotVerifyFailed")) == 2
+
+
+async def test_the_newest_drilled_round_stays_until_a_newer_one_has_passed(rig, jobs, without_etcd):
+    async with coordinator_with(without_etcd | {"etcd-snapshot-retention": 1}) as coordinator:
+        drilled = await save_one(coordinator)
+        await drill(coordinator)
+        _, newest = await save_one(coordinator), await save_one(coordinator)
+        await coordinator.keeper.prune(PruneRequest())
+        assert left(rig, "s3") == {drilled, newest}
+        await drill(coordinator)
+        await coordinator.keeper.prune(PruneRequest())
+    assert left(rig, "s3") == {newest}
+    assert not [key for key in rig.minio.keys(rig.bucket) if drilled in key]

@@ -1,0 +1,158 @@
+"""The API server's client renews its token, waits when it is told to, and finds either loopback address."""
+
+import asyncio
+import json
+import os
+import socket
+import threading
+import time
+
+import pytest
+from kubernetes_asyncio.config import incluster_config
+
+from coordinator.core.errors import PermanentError, TransientError, UsageError
+from coordinator.kube import api as kube_api
+from coordinator.kube import connection, exec_plugin
+from coordinator.kube.api import UnreachableError, open_api
+from coordinator.kube.credentials import KubeCredentials
+from tests.support.certificates import issue
+from tests.support.http_clients import NAMESPACE, Answer, kube_status, stub_server, write_kubeconfig
+
+PLUGIN = {"apiVersion": "client.authentication.k8s.io/v1", "command": "./plugin"}
+
+
+def accepting(token):
+    return lambda head: Answer() if f"Bearer {token}\r\n" in head else kube_status(401, "Unauthorized")
+
+
+def write_plugin(directory, script):
+    """Each run adds its process id to the file `runs`."""
+    (directory / "plugin").write_text(f"#!/bin/sh\necho $$ >> {directory}/runs\n{script}\n")
+    (directory / "plugin").chmod(0o700)
+
+
+def printing(token, **status):
+    return f"echo '{json.dumps({'kind': 'ExecCredential', 'status': {'token': token, **status}})}'"
+
+
+def runs(directory):
+    return (directory / "runs").read_text().split()
+
+
+@pytest.fixture
+async def server():
+    async with stub_server(accepting("old")) as server:
+        server.url = f"http://127.0.0.1:{server.port}"
+        yield server
+
+
+async def test_a_changed_token_file_is_used(server, tmp_path):
+    (tmp_path / "token").write_text("old\n")
+    async with open_api(write_kubeconfig(tmp_path, server.url, {"tokenFile": "token"})) as api:
+        assert await api.get(NAMESPACE)
+        for token in ("new", "newer"):  # The second comes too soon for a renewal that is forced.
+            (tmp_path / "token").write_text(f"{token}\n")
+            server.answer = accepting(token)
+            assert await api.get(NAMESPACE)
+
+
+async def test_a_pod_uses_its_changed_token_and_either_loopback(tmp_path, monkeypatch):
+    """The server listens on [::1] alone, and the pod is told 127.0.0.1."""
+    ca, token = issue(), tmp_path / "token"
+    (tmp_path / "ca.crt").write_bytes(ca.pem)
+    token.write_text("old")
+    tls = issue(ca, "::1").server_context(tmp_path)
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        port = refusing.getsockname()[1]
+        monkeypatch.setattr(connection, "LOOPBACK_PORTS", (port,))
+        monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", str(token))
+        monkeypatch.setattr(incluster_config, "SERVICE_CERT_FILENAME", str(tmp_path / "ca.crt"))
+        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+        monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(port))
+        async with stub_server(accepting("old"), tls, "::1", port) as server, open_api(None) as api:
+            assert await api.get(NAMESPACE)
+            token.write_text("newer")
+            server.answer = accepting("newer")
+            assert await api.get(NAMESPACE)
+
+
+async def test_a_refused_token_makes_the_plugin_run_once_for_all_requests(server, tmp_path):
+    write_plugin(tmp_path, printing("old"))
+    async with open_api(write_kubeconfig(tmp_path, server.url, {"exec": PLUGIN})) as api:
+        assert await api.get(NAMESPACE)
+        write_plugin(tmp_path, printing("new"))
+        server.answer = accepting("new")
+        assert all(await asyncio.gather(*(api.get(NAMESPACE) for _ in range(5))))
+        assert len(runs(tmp_path)) == 2
+
+
+async def test_a_token_that_stays_refused_does_not_run_the_plugin_for_each_request(
+    server, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(kube_api, "RENEWAL_SECONDS", 600)
+    write_plugin(tmp_path, printing("revoked"))
+    async with open_api(write_kubeconfig(tmp_path, server.url, {"exec": PLUGIN})) as api:
+        for _ in range(3):
+            with pytest.raises(PermanentError, match="renew the credentials"):
+                await api.get(NAMESPACE)
+    assert len(runs(tmp_path)) == 2
+
+
+async def test_an_expired_token_is_renewed_before_it_is_sent(server, tmp_path):
+    write_plugin(tmp_path, printing("expired", expirationTimestamp="2020-01-01T00:00:00Z"))
+    async with open_api(write_kubeconfig(tmp_path, server.url, {"exec": PLUGIN})) as api:
+        write_plugin(tmp_path, printing("old"))
+        assert await api.get(NAMESPACE)
+    assert len(server.requests) == 1
+
+
+async def test_a_plugin_that_fails_later_is_named_as_the_cause(server, tmp_path):
+    write_plugin(tmp_path, printing("revoked"))
+    async with open_api(write_kubeconfig(tmp_path, server.url, {"exec": PLUGIN})) as api:
+        write_plugin(tmp_path, "echo 'log in again' >&2; exit 3")
+        with pytest.raises(PermanentError, match=r"401.*exec plugin .* exited with 3: log in again"):
+            await api.get(NAMESPACE)
+
+
+async def test_a_plugin_that_hangs_is_named_and_ended(server, tmp_path, monkeypatch):
+    write_plugin(tmp_path, printing("revoked"))
+    kubeconfig = write_kubeconfig(tmp_path, server.url, {"exec": PLUGIN})
+    async with open_api(kubeconfig) as api:
+        write_plugin(tmp_path, "exec sleep 60")
+        monkeypatch.setattr(kube_api, "TIMEOUT_SECONDS", 1)
+        with pytest.raises(UnreachableError, match="check the exec plugin"):
+            await api.get(NAMESPACE)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(runs(tmp_path)[1]), 0)
+    monkeypatch.setattr(exec_plugin, "TIMEOUT_SECONDS", 0.1)
+    with pytest.raises(UsageError, match=r"did not end in 0\.1 s"):
+        await kube_api.KubeApi(kubeconfig).connect()
+
+
+async def test_a_kubeconfig_on_a_hung_disk_stops_no_request(server, tmp_path, monkeypatch):
+    disk_answers = threading.Event()
+    monkeypatch.setattr(KubeCredentials, "are_outdated", lambda _: not disk_answers.wait(60))
+    monkeypatch.setattr(kube_api, "_LOOK_SECONDS", 0.05)
+    try:
+        async with open_api(write_kubeconfig(tmp_path, server.url, {"token": "old"})) as api:
+            assert await api.get(NAMESPACE) and await api.get(NAMESPACE)
+    finally:
+        disk_answers.set()
+
+
+async def test_a_429_is_waited_out_within_the_deadline(server, tmp_path):
+    times = []
+
+    def busy_once(_):
+        times.append(time.monotonic())
+        return Answer() if times[1:] else kube_status(429, "Too many requests", **{"Retry-After": "1"})
+
+    async with open_api(write_kubeconfig(tmp_path, server.url)) as api:
+        server.answer = busy_once
+        assert await api.request("POST", NAMESPACE, {})
+        assert times[1] - times[0] >= 1
+        server.answer = kube_status(429, "Too many requests", **{"Retry-After": "3600"})
+        with pytest.raises(TransientError, match="HTTP 429"):
+            await api.get(NAMESPACE)
+    assert len(server.requests) == 3

@@ -1,0 +1,225 @@
+import asyncio
+import base64
+import hashlib
+from dataclasses import replace
+
+import pytest
+
+from coordinator.backends.s3 import bodies, upload
+from coordinator.core.errors import DamagedError, NameTakenError, PermanentError, TransientError
+from coordinator.repository.sidecars import Origin, Stamp
+from tests.support.stores import (
+    LARGE,
+    NAME,
+    PART,
+    SMALL,
+    STAMP,
+    is_complete,
+    is_part,
+    is_sidecar_write,
+    makes_copy_appear,
+    options_for,
+    other_bytes,
+    read,
+    sha256,
+)
+from tests.support.waiting import async_wait_until
+
+KEY = f"prod/{NAME}"
+both_sizes = pytest.mark.parametrize("content", [SMALL, LARGE], ids=["small", "large"])
+
+
+@both_sizes
+async def test_objects_carry_the_types_and_labels_of_k3s(make_s3, minio, bucket, put, content):
+    def described(key):
+        answer = minio.client.head_object(Bucket=bucket, Key=key)
+        return answer["ContentType"], answer["Metadata"]
+
+    await put(make_s3(minio, bucket), content)
+    labels = {"k3s-cluster-id": "uid-1", "k3s-node-name": "n1", "k3s-token-hash": "0123456789ab"}
+    labels["coordinator-format"] = "1"
+    assert described(KEY) == ("application/octet-stream", labels)
+    assert described(f"prod/.metadata/{NAME}") == ("application/json", labels)
+
+    rke2 = make_s3(minio, bucket, distribution="rke2", folder="")
+    await put(rke2, content, f"{NAME}.zip", Stamp(Origin("p", "n2", "r", "scheduled"), {}))
+    assert described(f"{NAME}.zip") == (
+        "application/zip",
+        {"rke2-node-name": "n2", "coordinator-format": "1"},
+    )
+
+
+async def test_equal_parts_follow_the_spool_and_wait_for_its_seal(proxied, proxy, open_spool):
+    """S9"""
+    store = proxied()
+    async with open_spool() as spool:
+        task = asyncio.create_task(store.put(NAME, spool, STAMP))
+        for start in range(0, len(LARGE), 777_777):
+            spool.write(LARGE[start : start + 777_777])
+            await asyncio.sleep(0)
+        await async_wait_until(lambda: sum(is_part(r) and r.status == 200 for r in proxy.requests) == 2)
+        assert not any(is_complete(r) or is_sidecar_write(r) for r in proxy.requests)
+        spool.seal(sha256(LARGE))
+        await task
+    assert [int(r.headers["content-length"]) for r in proxy.requests if is_part(r)] == [PART, PART, 1000]
+    assert is_sidecar_write(proxy.requests[-2]) and is_complete(proxy.requests[-1])
+
+
+async def test_four_parts_are_in_flight_across_all_uploads(proxied, proxy, put):
+    store, hold = proxied(), proxy.hold(is_part)
+    uploads = asyncio.gather(*(put(store, LARGE, f"{prefix}-{NAME}") for prefix in "ab"))
+    await async_wait_until(lambda: hold.hits >= 4)
+    assert await store.list() == []  # Other requests still pass.
+    assert sum(map(is_part, proxy.requests)) == 4
+    hold.release()
+    assert len(await uploads) == 2
+
+
+@both_sizes
+async def test_bodies_are_plain_and_signed(proxied, proxy, put, content):
+    """S7"""
+    await put(proxied(), content)
+    writes = [r.headers for r in proxy.requests if r.method == "PUT"]
+    assert sha256(content[:PART]) in [headers["x-amz-content-sha256"] for headers in writes]
+    assert all("content-length" in headers for headers in writes)
+    names = {name for r in proxy.requests for name in r.headers}
+    assert not names & {"transfer-encoding", "content-encoding", "x-amz-trailer", "expect"}
+    assert not [name for name in names if "checksum" in name]
+
+
+async def test_bytes_that_change_on_the_way_are_refused(make_s3, minio, bucket, put, monkeypatch):
+    monkeypatch.setattr(bodies.Body, "compute_sha256", lambda _: sha256(b"what was hashed"))
+    with pytest.raises(TransientError, match="XAmzContentSHA256Mismatch"):
+        await put(make_s3(minio, bucket), LARGE)
+    assert minio.keys(bucket) == []
+
+
+async def test_a_store_that_demands_md5_gets_it(proxied, proxy, put):
+    proxy.answer(400, "MissingContentMD5", lambda r: r.method == "PUT" and "content-md5" not in r.headers)
+    await put(proxied())
+    assert base64.b64decode(proxy.requests[-1].headers["content-md5"]) == hashlib.md5(SMALL).digest()
+
+
+@pytest.mark.endurance
+async def test_a_slow_link_outlasts_the_timeout(proxied, proxy, put, monkeypatch):
+    """S1: a part of the real size needs four times the timeout, and megabytes wait in socket buffers."""
+    size = 16 << 20
+    monkeypatch.setattr(upload, "PART_SIZE", size)
+    proxy.slow(when=is_part, bytes_per_second=size / 8)
+    copy = await put(proxied(timeout=2), bytes(size))
+    assert copy.size == size and sum(map(is_part, proxy.requests)) == 1
+
+
+@pytest.mark.parametrize("fault", ["stall", "reset", "slow-down"])
+async def test_only_the_failed_part_is_sent_again(proxied, proxy, put, fault):
+    """S1"""
+    second = {"when": lambda r: r.query.get("partNumber") == "2", "times": 1 if fault == "stall" else 2}
+    proxy.answer(503, "SlowDown", **second) if fault == "slow-down" else getattr(proxy, fault)(**second)
+    store = proxied(timeout=4)
+    await put(store, LARGE)
+    sent = sorted(r.query["partNumber"] for r in proxy.requests if is_part(r))
+    assert sent == ["1", *"2" * (second["times"] + 1), "3"]
+    assert await read(store) == LARGE
+
+
+async def test_a_failing_part_gets_three_attempts_and_the_upload_is_aborted(
+    proxied, proxy, put, minio, bucket
+):
+    """S1"""
+    fault = proxy.reset(lambda r: r.query.get("partNumber") == "3")
+    with pytest.raises(TransientError, match=f"UploadPart of s3://{bucket}/{KEY}.*reset"):
+        await put(proxied(), LARGE)
+    assert (fault.hits, minio.unfinished_uploads(bucket), minio.keys(bucket)) == (3, [], [])
+
+
+@pytest.mark.parametrize("ending", [DamagedError, asyncio.CancelledError])
+async def test_an_upload_that_ends_early_is_aborted(proxied, proxy, open_spool, minio, bucket, ending):
+    stall = proxy.stall(is_part)
+    async with open_spool() as spool:
+        spool.write(LARGE)
+        task = asyncio.create_task(proxied().put(NAME, spool, STAMP))
+        await async_wait_until(lambda: stall.hits)
+        assert minio.unfinished_uploads(bucket)
+        task.cancel() if ending is asyncio.CancelledError else spool.fail(DamagedError("bad trailer"))
+        with pytest.raises(ending):
+            await task
+    assert (minio.unfinished_uploads(bucket), minio.keys(bucket)) == ([], [])
+
+
+async def test_an_upload_cancelled_before_it_has_an_id_is_aborted(proxied, proxy, put, minio, bucket):
+    hold = proxy.hold(lambda r: "uploads" in r.query, response=True)
+    task = asyncio.create_task(put(proxied(), LARGE))
+    await async_wait_until(lambda: hold.hits)
+    task.cancel()
+    hold.release()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert minio.unfinished_uploads(bucket) == []
+
+
+@both_sizes
+@pytest.mark.parametrize("step", [is_sidecar_write, makes_copy_appear])
+async def test_a_lost_answer_is_not_taken_for_a_rival(proxied, proxy, put, content, step):
+    fault = proxy.reset(step, times=1, response=True)
+    copy = await put(proxied(), content)
+    assert fault.hits == 1 and await proxied().list() == [copy]
+
+
+@both_sizes
+async def test_a_k3s_copy_that_wins_the_race_keeps_no_sidecar_of_ours(
+    proxied, proxy, put, minio, bucket, content
+):
+    hold = proxy.hold(makes_copy_appear)
+    task = asyncio.create_task(put(proxied(), content))
+    await async_wait_until(lambda: hold.hits)
+    minio.client.put_object(Bucket=bucket, Key=KEY, Body=other_bytes(content))
+    hold.release()
+    with pytest.raises(NameTakenError):
+        await task
+    assert (minio.keys(bucket), minio.unfinished_uploads(bucket)) == ([KEY], [])
+    assert minio.read(bucket, KEY) == other_bytes(content)
+
+
+@both_sizes
+async def test_a_store_without_conditional_writes_still_overwrites_nothing(proxied, proxy, put, content):
+    refusals = proxy.answer(501, "NotImplemented", lambda r: "if-none-match" in r.headers)
+    store = proxied()
+    await put(store, content)
+    with pytest.raises(NameTakenError):
+        await put(store, other_bytes(content))
+    assert refusals.hits == 1 and await read(store) == content
+
+
+@both_sizes
+async def test_put_rights_are_enough_to_upload(proxied, proxy, put, minio, bucket, content):
+    """S4"""
+    proxy.answer(403, "AccessDenied", lambda r: r.method not in ("PUT", "POST"))
+    store = proxied()
+    await put(store, content)
+    assert all(r.path.endswith(NAME) for r in proxy.requests)  # Nothing probed the bucket.
+    with pytest.raises(NameTakenError):
+        await put(store, other_bytes(content))
+    assert minio.read(bucket, KEY) == content
+    with pytest.raises(PermanentError, match=r"GetObject.*403.*s3:GetObject"):
+        await store.stat(NAME)
+    with pytest.raises(PermanentError, match=r"ListObjectsV2.*AccessDenied.*s3:ListBucket"):
+        await store.list()
+
+
+async def test_new_options_do_not_break_an_upload_in_flight(proxied, proxy, put, minio, bucket):
+    """K3"""
+    store = proxied(secret_key="the-old-secret")
+    with pytest.raises(PermanentError, match="SignatureDoesNotMatch"):
+        await store.list()
+    options = options_for(minio, bucket, endpoint=proxy.endpoint)
+    await store.configure(options)
+    hold = proxy.hold(is_part)
+    task = asyncio.create_task(put(store, LARGE))
+    await async_wait_until(lambda: hold.hits)
+    await store.configure(replace(options, timeout=200))
+    await store.configure(replace(options, place=replace(options.place, folder="moved")))
+    hold.release()
+
+    assert (await task).location == f"s3://{bucket}/{KEY}"
+    assert minio.read(bucket, KEY) == LARGE
+    assert await store.list() == [] and store.location(NAME) == f"s3://{bucket}/moved/{NAME}"

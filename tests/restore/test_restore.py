@@ -1,0 +1,240 @@
+import errno
+import io
+import json
+import os
+import signal
+import subprocess
+import time
+import zipfile
+from datetime import datetime
+
+import pytest
+
+from coordinator.core.names import token_hash
+from coordinator.restore import restorer
+from coordinator.rig import process
+from coordinator.rig.etcd import restored
+from coordinator.rig.instance import COORDINATOR
+from tests.support import FaultProxy
+from tests.support.restoring import QUICK, TOKEN, Site, flipped, samples, tree, with_broken_pages
+from tests.support.waiting import wait_until
+
+TARGETS = ("--to", "--to-data-dir")
+PAIR = "a=http://127.0.0.1:1,b=http://127.0.0.1:2"
+
+
+@pytest.fixture
+def site(minio, tmp_path):
+    return Site(minio, tmp_path)
+
+
+def revision_of(etcd):
+    return json.loads(etcd.etcdctl("get", "/a", "-w", "json"))["header"]["revision"]
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_name_a_path_a_url_and_latest_work_with_only_the_bucket(site, make_etcd, tmp_path, zipped):
+    etcd, elsewhere = make_etcd(size=1, tls=False, extra_args=QUICK), tmp_path / "old" / "snapshots"
+    etcd.etcdctl("put", "/a", "1")
+    flags = ("--etcd-endpoints", etcd.endpoints[0], "--etcd-snapshot-dir", elsewhere)
+    site.run("save", *flags, f"--etcd-snapshot-compress={zipped}")
+    etcd.stop()
+    (path,) = elsewhere.iterdir()
+    plain = zipfile.ZipFile(io.BytesIO(path.read_bytes())).read(path.stem) if zipped else path.read_bytes()
+
+    forms = [path.name, path.stem, site.url(path.name), "latest", path, f"file://{path}"]
+    for number, form in enumerate(forms):
+        fetched, written = site.out / f"fetched{number}", site.out / f"restored{number}"
+        source = site.result("fetch", form, "--to", fetched)["source"]
+        assert source == (site.url(path.name) if number < 4 else f"file://{path}")
+        assert fetched.read_bytes() == plain
+        site.run("restore", form, "--to", written, "--bump-to", 1000)
+        assert written.read_bytes() == (site.out / "restored0").read_bytes()
+        assert (fetched.stat().st_mode & 0o777, written.stat().st_mode & 0o777) == (0o600, 0o600)
+    assert not site.home.exists()
+    with restored(written) as new:
+        assert (new.keys(), revision_of(new)) == ({b"/a": b"1"}, 1000)
+
+
+@pytest.mark.etcd_versions
+def test_the_revision_follows_the_clock_and_history_ends_unless_told_otherwise(site):
+    site.plant(0)
+    before = int(time.time() * 100_000)
+    revision = site.result("restore", "--to", site.out / "bumped")["revision"]
+    assert before <= revision <= time.time() * 100_000
+    with restored(site.out / "bumped") as etcd:
+        assert revision_of(etcd) == revision
+        with pytest.raises(process.RigError, match="compacted"):
+            etcd.etcdctl("get", "/a", "--rev=2")
+
+    assert site.result("restore", "--to", site.out / "same", "--no-bump")["revision"] == 2
+    with restored(site.out / "same") as etcd:
+        assert revision_of(etcd) == 2
+        assert etcd.etcdctl("get", "/a", "--rev=1") == ""
+
+
+@pytest.mark.parametrize("known_from", ["bootstrap key", "sidecar"])
+def test_a_wrong_token_is_said_before_anything_changes(site, known_from):
+    if known_from == "sidecar":
+        site.plant(0, token_hash=token_hash(TOKEN))
+    else:  # The sidecar agrees with the wrong token, but the file decides.
+        site.plant(0, samples()[1], token_hash=token_hash("rotated"))
+    for target in TARGETS:
+        said = site.run("restore", target, site.out / "new", "--token", "rotated", code=1).stderr
+        assert token_hash("rotated") in said and token_hash(TOKEN) in said
+        assert TOKEN not in said and "rotated" not in said
+    assert (tree(site.out), site.notes("hold"), site.notes("drill")) == ({}, {}, {})
+
+    site.run("restore", "--to", site.out / "right", "--token", f"K10abc::server:{TOKEN}")
+    site.run("restore", "--to", site.out / "forced", "--token", "rotated", "--ignore-token")
+
+
+def test_nothing_is_deleted_or_overwritten(site):
+    name = site.plant(0)
+    (site.out / "data" / "member").mkdir(parents=True)
+    (site.out / "data" / "member" / "db").write_text("damaged, but all that is left")
+    (site.out / "file").write_text("mine")
+    (site.out / "link").symlink_to("nowhere")
+    before = tree(site.out)
+    for command, target in (("fetch", "--to"), ("restore", "--to"), ("restore", "--to-data-dir")):
+        for taken in ("data", "file", "link"):
+            assert "nothing is ever" in site.run(command, name, target, site.out / taken, code=2).stderr
+    assert tree(site.out) == before
+
+
+@pytest.mark.parametrize(("target", "theirs"), [("--to", "new"), ("--to-data-dir", "new/member/db")])
+def test_what_appears_during_a_restore_is_not_overwritten(site, monkeypatch, target, theirs):
+    async def meanwhile(*_):
+        (site.out / theirs).parent.mkdir(parents=True, exist_ok=True)
+        (site.out / theirs).write_text("theirs")
+        return []
+
+    site.plant(0)
+    monkeypatch.setattr(restorer.RestoreHolds, "extend", meanwhile)
+    site.run("restore", target, site.out / "new", code=2)
+    assert [content for content in tree(site.out).values() if content] == [b"theirs"]
+
+
+@pytest.mark.parametrize("spoil", [flipped, with_broken_pages, lambda c: c[:-32], lambda c: c[:9000]])
+def test_a_bad_snapshot_leaves_nothing(site, spoil):
+    name = site.plant(0, spoil(samples()[0]))
+    site.plant(1)  # A name never stands for another snapshot.
+    for target in TARGETS:
+        assert site.url(name) in site.run("restore", name, target, site.out / "new", code=1).stderr
+    assert (tree(site.out), site.notes("hold")) == ({}, {})
+
+
+def test_a_damaged_local_copy_gives_way_to_the_one_in_s3(site):
+    name = site.plant(0)
+    site.plant(0, flipped(samples()[0]), store="local")
+    result = site.result("fetch", name, "--to", site.out / "new")
+    assert (result["source"], len(result["passed_over"])) == (site.url(name), 1)
+    assert (site.out / "new").read_bytes() == samples()[0]
+
+
+@pytest.mark.etcd_versions
+def test_a_new_volume_takes_the_data_directory(site):
+    site.plant(0)
+    (site.out / "lost+found").mkdir()
+    volume = site.out.stat().st_ino
+    assert "default peer URL" in site.run("restore", "--to-data-dir", site.out).stderr
+    assert (sorted(os.listdir(site.out)), site.out.stat().st_ino) == (["lost+found", "member"], volume)
+    assert (site.out / "member" / "snap" / "db").is_file()
+
+
+def test_a_file_system_without_links_takes_the_file(site, monkeypatch):
+    def unsupported(*_, **__):
+        raise OSError(errno.EOPNOTSUPP, "not supported")
+
+    site.plant(0)
+    monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # What a kernel without it sees.
+    monkeypatch.setattr(os, "link", unsupported)
+    site.run("fetch", "latest", "--to", site.out / "new")
+    assert tree(site.out) == {site.out / "new": samples()[0]}
+
+
+def test_the_copy_used_and_the_newest_round_are_held_for_a_week_and_no_hold_shrinks(site):
+    used, _between = site.plant(0), site.plant(100)
+    site.plant(0, store="local")
+    short, long, endless = (site.plant(200, node=node) for node in ("n1", "n2", "n3"))
+    site.plant(10 * 86400)  # From a wrong clock, and so not the newest round.
+    site.run("hold", short, "--for", "1h")
+    site.run("hold", long, "--for", "30d")
+    site.run("hold", endless)
+
+    held = site.result("restore", used, "--to", site.out / "new")["held"]
+    assert held == [f"file://{site.snapshots / used}", *sorted(map(site.url, (used, short, long, endless)))]
+    days = {
+        name: note["until"]
+        and round((datetime.fromisoformat(note["until"]).timestamp() - time.time()) / 86400)
+        for name, note in site.notes("hold").items()
+    }
+    assert days == {used: 7, short: 7, long: 30, endless: None}
+    assert "held" in site.run("delete", used, code=1).output
+
+
+def test_a_key_that_may_only_read_still_restores(site, minio):
+    good = site.plant(0)
+    site.plant(1, flipped(samples()[0]))
+    with FaultProxy(minio.url) as s3:
+        s3.answer(403, "AccessDenied", lambda request: request.method not in ("GET", "HEAD"))
+        result = site.result("restore", "--to", site.out / "new", "--etcd-s3-endpoint", s3.url)
+    assert (result["source"], result["held"]) == (site.url(good), [])
+    assert "a hold could not be set" in result["log"]
+    assert (site.out / "new").is_file()
+
+
+def test_bad_flags_get_their_remedy_and_leave_nothing(site, monkeypatch):
+    name = site.plant(0)
+    monkeypatch.chdir(site.out)
+    cases = {
+        "": "give one of",
+        "--to a --to-data-dir b": "give one of",
+        "--to -": "expected a path",
+        "--to a.zip": "goes by the suffix",
+        "--to no/such": "create it",
+        "--to-data-dir no/such": "create it",
+        "--to a --name n1": "need --to-data-dir",
+        "--to a --no-bump --bump-to 9": "contradict",
+        "--to a --bump-to 2": "must be above",
+        "--to a --token-file absent": "cannot read",
+        "s3://bucket --to a": "expected a URL",
+        "--to-data-dir d --initial-cluster ../a=http://127.0.0.1:1": "expected members like",
+        "--to-data-dir d --initial-cluster a=http://127.0.0.1:1,b=http://127.0.0.1:1": "twice",
+        f"--to-data-dir d --initial-cluster {PAIR} --name c": "is not in --initial-cluster",
+        f"--to-data-dir d --initial-cluster {PAIR} --name a --bump-to 9": "the same snapshot",
+        f"{name} --to-data-dir d --initial-cluster {PAIR} --name a": "the same revision",
+        f"--to-data-dir d --initial-cluster {PAIR} --initial-advertise-peer-urls x": "its --name too",
+    }
+    for flags, remedy in cases.items():
+        assert remedy in site.run("restore", *flags.split(), code=2).stderr, flags
+    for absent in ("s-n1-1700000000", "absent.db", "\x1b[2J"):
+        assert "\x1b" not in site.run("restore", absent, "--to", "a", code=1).stderr
+    assert (tree(site.out), site.notes("hold")) == ({}, {})
+
+
+def test_a_data_directory_that_this_user_cannot_enter_stops_no_restore(site):
+    site.plant(0)
+    site.home.mkdir(mode=0)
+    try:
+        site.run("restore", "--to", site.out / "new")
+    finally:
+        site.home.chmod(0o700)
+    assert (site.out / "new").is_file()
+
+
+@pytest.mark.parametrize(("target", "method"), [("--to-data-dir", "GET"), ("--to", "PUT")])
+def test_sigterm_during_the_download_or_the_holds_leaves_nothing(site, minio, target, method):
+    name = site.plant(0)
+    with FaultProxy(minio.url) as s3:
+        fault = s3.hold(lambda r: r.method == method and r.path.endswith((f"/f/{name}", f"hold.{name}")))
+        flags = ["-c", site.config, target, site.out / "new", "--etcd-s3-endpoint", s3.url]
+        command = process.tethered([*COORDINATOR, "restore", *flags])
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+            try:
+                wait_until(lambda: fault.hits, "the request")
+            finally:
+                child.send_signal(signal.SIGTERM)
+            said = child.communicate(timeout=60)[1]
+    assert (child.returncode, tree(site.out)) == (1, {})
+    assert "stopped by a signal" in said and "Traceback" not in said

@@ -1,0 +1,193 @@
+"""The temporary etcd: what it is given, what it can reach, and that nothing of it stays."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from structlog.testing import capture_logs
+
+from coordinator.core.errors import PermanentError
+from coordinator.restore.temporary import server
+from coordinator.restore.temporary.arguments import QUOTA, translate
+from coordinator.restore.temporary.tools import run_tool
+from coordinator.restore.temporary.workspace import workspace
+from coordinator.rig import binaries
+from tests.support.waiting import wait_until
+
+
+@contextlib.asynccontextmanager
+async def running(parent, *arguments):
+    async with workspace(parent) as space:
+        server.data_directory(space).mkdir()
+        async with server.temporary_etcd(space, binaries.find("etcd"), arguments, 0) as etcd:
+            yield etcd
+
+
+def processes_in(directory):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "cwd").readlink().is_relative_to(directory):
+                found.append(process)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("item", "key", "value"),
+    [
+        ("quota-backend-bytes=7000000000", QUOTA, 7_000_000_000),
+        ("-quota-backend-bytes=7000000000", QUOTA, 7_000_000_000),
+        ("--quota-backend-bytes=7000000000", QUOTA, 7_000_000_000),
+        (' --quota-backend-bytes="7000000000" ', QUOTA, 7_000_000_000),
+        ("snapshot-count=5000", "snapshot-count", 5000),
+        ("grpc-keepalive-timeout=1m30s", "grpc-keepalive-timeout", 90 * 10**9),
+        ("backend-batch-interval=10ms", "backend-batch-interval", 10**7),
+        ("auto-compaction-retention=1", "auto-compaction-retention", "1"),
+        ("pre-vote=True", "pre-vote", True),
+        ("pre-vote=false", "pre-vote", False),
+        ("things=[a, 'b']", "things", ["a", "b"]),
+        ("feature-gates=A=true,B=false", "feature-gates", "A=true,B=false"),
+    ],
+)
+def test_each_spelling_of_an_argument_arrives_typed(item, key, value):
+    given = translate([item], 0)
+    assert (given.settings[key], type(given.settings[key]), given.withheld) == (value, type(value), [])
+
+
+@pytest.mark.parametrize(
+    ("items", "size", "quota"),
+    [
+        ([], 1, 2 << 30),
+        ([], 5 << 30, 10 << 30),
+        ([f"{QUOTA}=0"], 5 << 30, 10 << 30),
+        ([f"{QUOTA}=1", f"{QUOTA}=2"], 9, 2),
+    ],
+)
+def test_the_quota_is_the_last_one_given_or_one_that_fits(items, size, quota):
+    assert translate(items, size).settings[QUOTA] == quota
+
+
+def test_whatever_leads_to_live_data_ports_certificates_or_peers_is_withheld():
+    names = """name data-dir wal-dir Wal-Dir config-file listen-client-urls listen-client-http-urls
+        listen-peer-urls listen-metrics-urls advertise-client-urls initial-advertise-peer-urls
+        initial-cluster initial-cluster-state discovery discovery-srv proxy cert-file key-file
+        trusted-ca-file client-cert-auth peer-auto-tls auto-tls client-transport-security auth-token
+        log-outputs force-new-cluster experimental-distributed-tracing-address""".split()  # noqa: SIM905
+    given = translate([*(f"--{name}=x" for name in names), "no-value secret"], 0)
+    assert (list(given.settings), given.withheld) == ([QUOTA], [*names, "no-value"])
+
+
+@pytest.mark.etcd_versions
+async def test_it_takes_the_users_quota_has_only_private_sockets_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("ETCD_WAL_DIR", str(tmp_path / "live"))
+    arguments = [
+        "--quota-backend-bytes=7000000000",
+        f"data-dir={tmp_path}/live",
+        f"--wal-dir={tmp_path}/live",
+        "listen-metrics-urls=http://127.0.0.1:0",
+        "auto-compaction-retention=1h",
+        "auto-compaction-mode=periodic",
+        "experimental-watch-progress-notify-interval=5s",
+        "experimental-initial-corrupt-check=true",
+        "of-a-later-version=1",
+    ]
+    with capture_logs() as logs:
+        async with running(tmp_path, *arguments) as etcd:
+            assert await etcd.quota() == 7_000_000_000
+            (process,) = processes_in(tmp_path)
+            directory = (process / "cwd").readlink()
+            assert directory.name == "etcd-tmp"
+            assert [path.stat().st_mode & 0o777 for path in (directory, directory.parent)] == [0o700, 0o700]
+            assert b"ETCD_WAL_DIR" not in (process / "environ").read_bytes()
+            links = [os.path.realpath(link) for link in (process / "fd").iterdir()]
+            tables = {kind: process / "net" / kind for kind in ("tcp", "tcp6", "unix")}
+            owned = {
+                kind
+                for kind, table in tables.items()
+                for line in (table.read_text().splitlines()[1:] if table.exists() else [])
+                if any(
+                    link.endswith(f"socket:[{line.split()[6 if kind == 'unix' else 9]}]") for link in links
+                )
+            }
+            assert owned == {"unix"}
+    assert [line["names"] for line in logs if "names" in line] == ["data-dir,wal-dir,listen-metrics-urls"]
+    assert not processes_in(tmp_path) and not os.listdir(tmp_path)
+
+
+@pytest.mark.etcd_versions
+async def test_a_quota_that_etcd_refuses_is_explained_and_leaves_nothing(tmp_path):
+    with pytest.raises(
+        PermanentError, match=r"exited: .*quota-backend-bytes.*check etcd-binary and etcd-arg"
+    ):
+        async with running(tmp_path, "quota-backend-bytes=8GB"):
+            pass
+    assert not processes_in(tmp_path) and not os.listdir(tmp_path)
+
+
+@pytest.mark.etcd_versions
+async def test_arguments_that_only_the_clusters_etcd_takes_are_dropped_but_the_quota_stays(tmp_path):
+    foreign = ["logger=of-another-version", "feature-gates=OfAnotherVersion=true", "v2-deprecation=not-yet"]
+    with capture_logs() as logs:
+        async with running(tmp_path, *foreign, f"{QUOTA}=7000000000") as etcd:
+            assert await etcd.quota() == 7_000_000_000
+    [warning] = [line for line in logs if line["log_level"] == "warning"]
+    assert warning["names"] == "feature-gates,logger,v2-deprecation"
+    assert not processes_in(tmp_path) and not os.listdir(tmp_path)
+
+
+async def test_an_error_in_its_user_leaves_nothing(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        async with running(tmp_path):
+            raise ZeroDivisionError
+    assert not processes_in(tmp_path) and not os.listdir(tmp_path)
+
+
+async def test_the_restore_tool_keeps_the_network_to_look_up_peers_names(tmp_path):
+    async with workspace(tmp_path) as space:
+        seen = await run_tool([shutil.which("readlink"), "/proc/self/ns/net"], space)
+    assert seen.strip() == os.readlink("/proc/self/ns/net")
+
+
+async def test_a_learners_data_is_explained(tmp_path):
+    (binary := tmp_path / "etcd").write_text(
+        "#!/bin/sh\necho 'panic: removed all voters'\n"
+    )  # As 3.4 and 3.5 do.
+    binary.chmod(0o755)
+    async with workspace(tmp_path) as space:
+        server.data_directory(space).mkdir()
+        with pytest.raises(PermanentError, match="rescue a voting member"):
+            async with server.temporary_etcd(space, binary, [], 0, force_new_cluster=True):
+                pass
+
+
+_HOLDER = """
+import asyncio, pathlib, sys
+from coordinator.cli.running import run_until_signal
+from coordinator.restore.temporary import server, workspace
+
+async def hold():
+    async with workspace.workspace(pathlib.Path(sys.argv[1])) as space:
+        server.data_directory(space).mkdir()
+        async with server.temporary_etcd(space, sys.argv[2], [], 0):
+            print("holding", flush=True)
+            await asyncio.sleep(200)
+
+run_until_signal(hold)
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_a_signal_leaves_nothing(number, tmp_path):
+    command = [sys.executable, "-c", _HOLDER, tmp_path, binaries.find("etcd")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as holder:
+        try:
+            assert "holding\n" in holder.stdout
+            assert processes_in(tmp_path) and os.listdir(tmp_path)
+        finally:
+            holder.send_signal(number)
+    wait_until(lambda: not processes_in(tmp_path) and not os.listdir(tmp_path), "etcd and its data to go")

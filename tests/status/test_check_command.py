@@ -1,0 +1,145 @@
+"""The command as a whole, and the checks of members, peers, disk and tools."""
+
+import json
+
+import pytest
+from aiohttp import web
+
+from coordinator.api.access import require_token
+from coordinator.api.credentials import Tokens
+from coordinator.api.problems import problem
+from coordinator.datastores.etcd import cluster
+from coordinator.rig.instance import write_config
+from coordinator.status.check import disk
+from coordinator.status.check.tools import check_tools
+from tests.support.checking import checked, configured, having
+from tests.support.restoring import invoke
+
+MIB = 1 << 20
+
+
+def test_a_sound_setup_passes_and_nothing_is_left_behind(rig, tmp_path):
+    settings = rig.settings(etcd_snapshot_schedule_cron="* */5 * * *", api_url="http://127.0.0.1:1")
+    done = invoke("check", "-o", "json", "-c", write_config(tmp_path / "config.yaml", settings))
+    report = json.loads(done.stdout)
+    assert report["status"] == "ok"
+    by_status = {(f["status"], f["check"]) for f in report["findings"]}
+    warned = {check for status, check in by_status if status not in ("ok", "skipped")}
+    assert warned == {"snapshots cron", "running"}
+    tried = [
+        "member n1",
+        "member n3",
+        "multipart",
+        "abort",
+        "absent key",
+        "list nodes",
+        "space",
+        "restore tool",
+    ]
+    assert {("ok", check) for check in tried} <= by_status
+    assert not rig.minio.keys(rig.bucket) and not rig.scratch.exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "check"),
+    [
+        ({"api-listen": "0.0.0.0:9579"}, "certificate"),
+        ({"api-tls-cert": "/absent.crt", "api-tls-key": "/absent.key"}, "certificate"),
+        ({"api-token": "a-secret-used-twice", "api-save-token": "a-secret-used-twice"}, "save token"),
+        ({"heartbeat-url": "monitor/a-secret"}, "heartbeat"),
+    ],
+)
+async def test_what_would_stop_serve_fails_the_check(etcd, tmp_path, settings, check):
+    findings = await checked(etcd.settings() | {"etcd-snapshot-dir": tmp_path / "s"} | settings)
+    assert having(findings, "failed").keys() == {f"serve: {check}"}
+    assert "a-secret" not in str(findings)
+
+
+def test_dead_servers_fail_only_their_own_findings(rig, tmp_path):
+    dead = f"{rig.subnet.host(1)}:{rig.subnet.port()}"
+    kubeconfig = rig.kube.write_kubeconfig(tmp_path / "kubeconfig", url=f"https://{dead}")
+    settings = rig.settings(etcd_s3_endpoint=dead, kubeconfig=str(kubeconfig))
+    lines = invoke(
+        "check", "-c", write_config(tmp_path / "config.yaml", settings), code=1
+    ).stdout.splitlines()
+    failed = [index for index, line in enumerate(lines) if line.startswith("failed ")]
+    assert [lines[index].split()[1:3] for index in failed] == [
+        ["s3", "connection"],
+        ["kubernetes", "connection"],
+    ]
+    assert all(lines[index + 1].split()[0] == "remedy:" for index in failed)
+    assert sum("has quorum" in line for line in lines) == 3
+
+
+@pytest.mark.endurance
+async def test_a_dead_member_and_a_lost_quorum_are_told_apart(make_etcd, tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster, "QUORUM_SECONDS", 1)
+    etcd = make_etcd(size=2, tls=False, extra_args=("--heartbeat-interval=10", "--election-timeout=100"))
+    etcd["n2"].kill()
+    failed = having(await checked(etcd.settings() | {"etcd-snapshot-dir": tmp_path / "s"}), "failed")
+    assert failed.keys() == {"etcd: member n1", "etcd: member n2"}
+    assert "no quorum" in failed["etcd: member n1"].detail
+    assert "reach etcd member" in failed["etcd: member n2"].detail
+
+
+async def test_each_peer_and_its_token_are_tried(rig):
+    """n2 has the API's guard and no rounds; n3 has no instance."""
+    port, theirs = rig.subnet.port(), "the-token-of-n2"
+
+    async def no_such_round(_):
+        return problem(404, "no such round")
+
+    app = web.Application(middlewares=[require_token(Tokens(configured({"api-token": theirs}).settings))])
+    app.router.add_get("/v1/rounds/{id}", no_such_round)
+    runner = web.AppRunner(app)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, rig.etcd["n2"].host, port).start()
+        settings = rig.settings(
+            s3=False, kube=False, scope="node", api_listen=f"{rig.etcd['n1'].host}:{port}"
+        )
+        right, wrong = [await checked(settings | {"api-token": token}) for token in (theirs, "another-token")]
+    finally:
+        await runner.cleanup()
+    assert having(right, "failed").keys() == {"peers: peer n3"}
+    assert {"etcd: member n1", "peers: peer n2"} <= having(right, "ok").keys()
+    assert "same api-token" in having(wrong, "failed")["peers: peer n2"].remedy
+
+
+@pytest.mark.parametrize(
+    ("spare", "stored", "kept", "status"),
+    [
+        (29, 0, 5, "failed"),
+        (179, 0, 5, "warning"),
+        (180, 0, 5, "ok"),
+        (30, 150, 5, "ok"),
+        (999, 0, None, "warning"),
+    ],
+)
+def test_space_must_hold_a_round_and_should_hold_what_retention_keeps(
+    tmp_path, monkeypatch, spare, stored, kept, status
+):
+    monkeypatch.setattr(disk, "spare_bytes", lambda *_: spare * MIB)
+    with (tmp_path / "etcd-snapshot-n1-1700000000").open("wb") as file:
+        file.truncate(stored * MIB)
+    settings = configured({"etcd-snapshot-dir": tmp_path}).settings
+    assert disk.check_space(settings, [10 * MIB] * 3, kept).status == status
+
+
+def test_a_directory_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    settings = configured(
+        {"etcd-snapshot-dir": tmp_path / "file/below", "state-dir": tmp_path / "new"}
+    ).settings
+    assert having(disk.check_directories(settings), "failed").keys() == {"disk: etcd-snapshot-dir"}
+
+
+async def test_missing_tools_warn_unless_one_was_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    flags = {"drill-dir": tmp_path}
+    unnamed = await check_tools(configured(flags).settings, ["3.5.9"])
+    assert having(unnamed, "warning").keys() == {"tools: etcd", "tools: restore tool"}
+    (old := tmp_path / "etcd").write_text("#!/bin/sh\necho etcd Version: 3.5.1\n")
+    old.chmod(0o755)
+    named = await check_tools(configured(flags | {"etcd-binary": old}).settings, ["3.5.9", "3.6.0"])
+    assert "too old for data of etcd 3.6" in having(named, "failed")["tools: etcd"].detail

@@ -1,0 +1,156 @@
+"""The documented policy is enough, and nothing in it is spare."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from coordinator.backends.s3 import upload
+from coordinator.core.times import now
+from coordinator.drills.on_demand import verify_snapshot
+from coordinator.kube.permissions import permissions
+from coordinator.retention.models import HoldRequest, PruneRequest
+from coordinator.status.check import s3 as s3_module
+from coordinator.status.check.s3 import check_s3
+from tests.support import FaultProxy
+from tests.support.catalog import assert_agreement
+from tests.support.checking import POLICY, Account, configured, having, keys_under_policy, s3_actions
+from tests.support.inprocess import coordinator_with, save
+
+
+@pytest.fixture
+def store(minio):
+    """A new bucket, without the cost of a whole rig."""
+    return SimpleNamespace(minio=minio, bucket=minio.create_bucket(), folder="prod")
+
+
+def options(store, extra):
+    return configured(store.minio.settings(store.bucket, store.folder) | extra).settings.s3_options()
+
+
+def unfinished(store):
+    return store.minio.unfinished_uploads(store.bucket)
+
+
+@pytest.mark.parametrize("action", s3_actions())
+async def test_a_missing_action_is_named_and_no_other(store, action):
+    """Also a key that may do all but delete, under which snapshots would pile up unnoticed."""
+    findings = await check_s3(
+        options(store, keys_under_policy(store.minio, store.bucket, store.folder, action))
+    )
+    bad = having(findings, "warning", "failed")
+    assert {f.remedy.split()[1] for f in bad.values() if f.check != "probe"} == {action}
+    assert bool(having(findings, "failed")) == ("Multipart" not in action)
+    assert not unfinished(store)
+    left = store.minio.keys(store.bucket)
+    if action == "s3:DeleteObject":
+        (key,) = left
+        assert (
+            key.startswith(f"{store.folder}/.metadata/coordinator.check.") and key in bad["s3: probe"].detail
+        )
+    else:
+        assert not left and "s3: probe" not in bad
+
+
+async def test_the_policy_covers_no_other_folder(store):
+    keys = keys_under_policy(store.minio, store.bucket, store.folder)
+    findings = await check_s3(options(store, keys | {"etcd-s3-folder": f"{store.folder}2"}))
+    assert having(findings, "failed").keys() == {"s3: put", "s3: multipart", "s3: delete"}
+
+
+@pytest.mark.parametrize(
+    ("wrong", "remedy"),
+    [
+        ({"etcd-s3-secret-key": "a-wrong-secret"}, "etcd-s3-secret-key"),
+        ({"etcd-s3-bucket": "absent"}, "create the bucket"),
+    ],
+)
+async def test_a_fault_of_the_whole_store_is_one_finding(store, wrong, remedy):
+    (finding,) = await check_s3(options(store, wrong))
+    assert finding.status == "failed" and remedy in finding.remedy
+    assert "a-wrong-secret" not in finding.model_dump_json()
+
+
+async def test_a_store_without_conditional_writes_gets_a_warning(store):
+    with FaultProxy(store.minio.url) as proxy:
+        proxy.answer(501, "NotImplemented", lambda request: "if-none-match" in request.headers)
+        findings = await check_s3(options(store, {"etcd-s3-endpoint": proxy.url}))
+    assert {name: f.status for name, f in having(findings, "warning", "failed").items()} == {
+        "s3: conditional write": "warning"
+    }
+
+
+async def test_a_store_that_hangs_midway_is_given_up_and_cleaned(store, monkeypatch):
+    with FaultProxy(store.minio.url) as proxy:
+
+        def is_download(request):
+            return request.method == "GET" and "coordinator.check." in request.path
+
+        async def impatient_from_now(self):
+            await put_again(self)
+            monkeypatch.setattr(s3_module, "PATIENCE_SECONDS", 1)
+
+        put_again = s3_module.Probe.put_again_exclusively
+        monkeypatch.setattr(s3_module.Probe, "put_again_exclusively", impatient_from_now)
+        proxy.hold(is_download)
+        findings = await check_s3(options(store, {"etcd-s3-endpoint": proxy.url}))
+    assert having(findings, "failed").keys() == {"s3: connection"}
+    assert not store.minio.keys(store.bucket)
+
+
+@pytest.fixture
+def several_parts(rig, monkeypatch):
+    monkeypatch.setattr(upload, "PART_SIZE", 5 << 20)  # S3's least.
+    for index in range(5):
+        rig.etcdctl("put", f"/filler/{index}", input="x" * (1 << 20))
+    yield
+    rig.etcdctl("del", "--prefix", "/filler/")
+
+
+async def test_the_whole_job_runs_with_the_least_rights(rig, tmp_path, several_parts):
+    account = Account(rig.kube, tmp_path)
+    account.grant(permissions("k3s", crd_missing=True))
+    keys = keys_under_policy(rig.minio, rig.bucket, rig.folder)
+    with FaultProxy(rig.minio.url) as proxy:
+        settings = rig.settings(
+            extra=keys, kubeconfig=account.kubeconfig, etcd_snapshot_retention=1, etcd_s3_endpoint=proxy.url
+        )
+        async with coordinator_with(settings) as coordinator:
+            keeper, s3 = coordinator.keeper, coordinator.storage.s3
+            first = await save(coordinator, nodes=["n1"])
+            assert (first.status, first.catalog) == ("ok", "published")
+            old = first.snapshots[0].name
+            assert await s3.stat("absent-n1-1700000000") is None  # 404, where a lesser policy gets 403.
+
+            # Neither the upload nor its abort gets through, which leaves both to the late work.
+            proxy.answer(400, "Refused", lambda request: "uploadId" in request.query)
+            second = await save(coordinator, nodes=["n1"])
+            new = second.snapshots[0].name
+            assert second.status != "ok" and unfinished(rig)
+            proxy.clear()
+            assert await coordinator.late.catch_up()
+            assert not unfinished(rig)
+            await s3.sweep(now())
+            assert "-" in rig.minio.client.head_object(Bucket=rig.bucket, Key=f"{rig.folder}/{new}")["ETag"]
+            listing = await coordinator.listing()
+            assert (len(listing.items), listing.errors) == (4, [])
+            (finding,) = await verify_snapshot(coordinator.settings, new, "checksum", "s3", None)
+            assert finding.result == "good"
+
+            assert actions(await keeper.hold(old, HoldRequest())) == {(old, "held")}
+            assert actions(await keeper.prune(PruneRequest())) == {(old, "kept"), (new, "kept")}
+            assert actions(await keeper.release(old)) == {(old, "released")}
+            assert actions(await keeper.prune(PruneRequest())) == {(old, "removed"), (new, "kept")}
+            await coordinator.catalog.queue.flush()
+            assert_agreement(rig)
+            assert actions(await keeper.delete(new)) == {(new, "removed")}
+            assert not await s3.list() and not rig.kube.records() and rig.kube.events()
+        assert 403 not in {request.status for request in proxy.requests}
+
+
+def actions(report):
+    assert not report.errors and not report.warnings
+    return {(verdict.name, verdict.action) for verdict in report.copies}
+
+
+def test_the_manual_shows_the_policy_that_is_tested():
+    assert POLICY.read_text() in (POLICY.parents[1] / "docs" / "s3.md").read_text()

@@ -1,0 +1,100 @@
+"""Running checks inside the test, and credentials with just some rights."""
+
+import json
+import secrets
+from pathlib import Path
+
+import botocore.config
+import botocore.session
+
+from coordinator.config.sources import load
+from coordinator.status.check import run_checks
+
+POLICY = Path(__file__).parents[2] / "deploy" / "s3-policy.json"
+RBAC = "/apis/rbac.authorization.k8s.io/v1"
+
+
+def configured(settings):
+    return load(
+        {name: value if isinstance(value, bool) else str(value) for name, value in settings.items()}, {}
+    )
+
+
+async def checked(settings):
+    return await run_checks(configured(settings))
+
+
+def having(findings, *statuses):
+    """By 'subject: check'. Whatever is bad news must come with a remedy."""
+    assert all(bool(f.remedy) == (f.status in ("warning", "failed")) for f in findings), findings
+    return {f"{f.subject}: {f.check}": f for f in findings if f.status in statuses}
+
+
+def s3_actions():
+    return [
+        action for statement in json.loads(POLICY.read_text())["Statement"] for action in statement["Action"]
+    ]
+
+
+def keys_under_policy(minio, bucket, folder, without=None):
+    """Temporary keys that have the documented policy and no more."""
+    policy = json.loads(POLICY.read_text().replace("BUCKET", bucket).replace("FOLDER", folder))
+    for statement in policy["Statement"]:
+        statement["Action"] = [action for action in statement["Action"] if action != without]
+    sts = _SESSION.create_client(
+        "sts",
+        region_name="us-east-1",
+        endpoint_url=minio.url,
+        aws_access_key_id=minio.access_key,
+        aws_secret_access_key=minio.secret_key,
+        config=botocore.config.Config(proxies={}),
+    )
+    keys = sts.assume_role(
+        RoleArn="arn:aws:iam::0:role/unused", RoleSessionName="test", Policy=json.dumps(policy)
+    )["Credentials"]
+    return {
+        "etcd-s3-access-key": keys["AccessKeyId"],
+        "etcd-s3-secret-key": keys["SecretAccessKey"],
+        "etcd-s3-session-token": keys["SessionToken"],
+    }
+
+
+_SESSION = botocore.session.Session()
+
+
+class Account:
+    """A new ServiceAccount with a ClusterRole, and a Role in each namespace, all empty at first."""
+
+    def __init__(self, kube, directory):
+        self._kube, self._name = kube, f"check-{secrets.token_hex(4)}"
+        self._rules = {}
+        accounts, meta = "/api/v1/namespaces/kube-system/serviceaccounts", {"metadata": {"name": self._name}}
+        kube.call("POST", accounts, meta)
+        token = kube.call("POST", f"{accounts}/{self._name}/token", {"spec": {}})["status"]["token"]
+        self.kubeconfig = kube.write_kubeconfig(directory / "account.kubeconfig", token=token)
+        subjects = [{"kind": "ServiceAccount", "name": self._name, "namespace": "kube-system"}]
+        for namespace in ("", "kube-system", "default"):
+            role = {"kind": "Role" if namespace else "ClusterRole", "name": self._name}
+            kube.call("POST", f"{_roles(namespace)}s", meta)
+            kube.call("POST", f"{_roles(namespace)}bindings", meta | {"roleRef": role, "subjects": subjects})
+            self._rules[namespace] = []
+
+    def grant(self, permissions):
+        """These and no others. The API server takes a moment to notice."""
+        for namespace, before in self._rules.items():
+            rules = self._rules[namespace] = [
+                {
+                    "apiGroups": [p.group],
+                    "resources": [p.resource],
+                    "verbs": [p.verb],
+                    "resourceNames": [p.name] if p.name else [],
+                }
+                for p in permissions
+                if p.namespace == namespace
+            ]
+            if rules != before:
+                self._kube.call("PATCH", f"{_roles(namespace)}s/{self._name}", {"rules": rules})
+
+
+def _roles(namespace):
+    return f"{RBAC}/namespaces/{namespace}/role" if namespace else f"{RBAC}/clusterrole"

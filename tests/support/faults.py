@@ -1,0 +1,82 @@
+import contextlib
+import hashlib
+import io
+import json
+import zipfile
+
+from coordinator.app.background_jobs import unattended
+from tests.support.catalog import failure_records, views
+from tests.support.inprocess import coordinator_with
+from tests.support.waiting import async_wait_until
+
+
+@contextlib.asynccontextmanager
+async def serving(settings):
+    """All that `serve` does by itself, inside the test."""
+    async with coordinator_with(settings) as coordinator, unattended(coordinator):
+        yield coordinator
+
+
+def metric(coordinator, name):
+    lines = coordinator.metrics.render().decode().splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"coordinator_{name}"))
+
+
+def pending(rig):
+    return list((rig.scratch / "n1" / "state" / "pending").glob("*"))
+
+
+def files(directory):
+    return {path.name: path.read_bytes() for path in directory.glob("*")}
+
+
+def contents(rig):
+    """(copies, sidecars) of the local store and of S3, as bytes by name. Notes are left out."""
+    objects = {
+        key.removeprefix(f"{rig.folder}/"): rig.minio.read(rig.bucket, key)
+        for key in rig.minio.keys(rig.bucket)
+    }
+    stores = [
+        (files(rig.snapshot_dir()), files(rig.snapshot_dir().parent / ".metadata")),
+        (
+            {key: data for key, data in objects.items() if "/" not in key},
+            {key.partition("/")[2]: data for key, data in objects.items() if "/" in key},
+        ),
+    ]
+    return [
+        (copies, {name: data for name, data in sidecars.items() if not name.startswith("coordinator.")})
+        for copies, sidecars in stores
+    ]
+
+
+def assert_whole(rig):
+    for copies, sidecars in contents(rig):
+        for name, data in copies.items():
+            assert json.loads(sidecars[name])["coordinator.sha256"] == hashlib.sha256(data).hexdigest()
+            if name.endswith(".zip"):
+                data = zipfile.ZipFile(io.BytesIO(data)).read(name.removesuffix(".zip"))
+            assert hashlib.sha256(data[:-32]).digest() == data[-32:], name
+
+
+def uploads(rig):
+    return rig.minio.unfinished_uploads(rig.bucket)
+
+
+async def healed(rig, copies=None):
+    """Waits until nothing is pending or failed and the catalog is right; then nothing may be left over."""
+
+    def settled():
+        if pending(rig) or failure_records(rig):
+            return False
+        in_stores, in_records, in_configmap = views(rig)
+        return in_stores == in_records == in_configmap and copies in (None, len(in_stores))
+
+    try:
+        await async_wait_until(settled, "everything to heal", 60)
+    except AssertionError:
+        print(pending(rig), failure_records(rig), *views(rig), sep="\n")
+        raise
+    assert_whole(rig)
+    for found, sidecars in contents(rig):
+        assert sidecars.keys() == found.keys()
+    assert uploads(rig) == []
