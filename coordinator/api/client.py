@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from coordinator.app.service_lock import socket_path
 from coordinator.backup.models import Round, SaveRequest
-from coordinator.catalog.snapshot_file import Document
+from coordinator.config.repositories import StoreName
 from coordinator.core.errors import (
     BusyError,
     CoordinatorError,
@@ -25,10 +25,10 @@ from coordinator.core.errors import (
     describe,
 )
 from coordinator.core.http_failures import WRONG_HOST, Route, explain_connection, explain_page
-from coordinator.core.names import StoreKind
 from coordinator.core.tls import client_context
 from coordinator.datastores.etcd.member_state import MemberHash, MemberState
 from coordinator.journal.models import JournalReport, Writing
+from coordinator.kube.documents import Document
 from coordinator.retention.models import HoldRequest, PruneRequest, Report
 from coordinator.status.listing import Listing
 from coordinator.status.models import Status
@@ -91,7 +91,7 @@ class ApiClient:
     async def prune(self, request: PruneRequest) -> Report:
         return await self._report("POST", "/v1/prune", json=request.model_dump(exclude_defaults=True))
 
-    async def delete(self, name: str, store: StoreKind | None = None, fan_out: bool = True) -> Report:
+    async def delete(self, name: str, store: StoreName | None = None, fan_out: bool = True) -> Report:
         query = _fan_out(fan_out) | ({"store": store} if store else {})
         return await self._report("DELETE", _path_of(name), params=query)
 

@@ -12,9 +12,9 @@ from coordinator.api.parsing import MAX_KEY_LENGTH, MAX_WAIT_SECONDS, read_body,
 from coordinator.api.problems import PROBLEM_TYPE, problem_document
 from coordinator.app.coordinator import Coordinator
 from coordinator.backup.models import SaveRequest
-from coordinator.catalog.snapshot_file import Document
 from coordinator.core.errors import UnavailableError, UsageError
 from coordinator.datastores.etcd.member_state import HashQuery
+from coordinator.kube.documents import Document
 from coordinator.retention.models import DeleteOptions, HoldRequest, PruneRequest, ReleaseOptions, Report
 from coordinator.status.service import current_status
 

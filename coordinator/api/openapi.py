@@ -14,9 +14,9 @@ from coordinator.api.access import OPEN_PATHS, save_token_may
 from coordinator.api.parsing import MAX_KEY_LENGTH, MAX_WAIT_SECONDS
 from coordinator.api.problems import PROBLEM_TYPE, Problem
 from coordinator.backup.models import Round, SaveRequest
-from coordinator.catalog.snapshot_file import Document
 from coordinator.datastores.etcd.member_state import HashQuery, MemberHash, MemberState
 from coordinator.journal.models import JournalReport, Writing
+from coordinator.kube.documents import Document
 from coordinator.retention.models import DeleteOptions, HoldRequest, PruneRequest, ReleaseOptions, Report
 from coordinator.status.models import Status
 

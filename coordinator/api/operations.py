@@ -3,15 +3,15 @@
 from typing import Protocol
 
 from coordinator.backup.models import Round, SaveRequest
-from coordinator.core.names import StoreKind
+from coordinator.config.repositories import StoreName
 from coordinator.retention.models import HoldRequest, PruneRequest, Report
 from coordinator.status.listing import Listing
 
 
-class Keeping(Protocol):
+class RetentionOperations(Protocol):
     async def prune(self, request: PruneRequest) -> Report: ...
 
-    async def delete(self, name: str, store: StoreKind | None = None, fan_out: bool = True) -> Report: ...
+    async def delete(self, name: str, store: StoreName | None = None, fan_out: bool = True) -> Report: ...
 
     async def hold(self, name: str, request: HoldRequest) -> Report: ...
 
@@ -20,7 +20,7 @@ class Keeping(Protocol):
 
 class Operations(Protocol):
     @property
-    def keeper(self) -> Keeping: ...
+    def keeper(self) -> RetentionOperations: ...
 
     async def start_round(self, request: SaveRequest, key: str = "") -> Round: ...
 

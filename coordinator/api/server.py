@@ -18,10 +18,10 @@ from coordinator.api.handlers import COORDINATOR, routes
 from coordinator.api.limits import RequestLimits
 from coordinator.api.peers import require_reachable
 from coordinator.api.problems import MAX_BODY_BYTES, report_problems
-from coordinator.app.background_jobs import unattended
+from coordinator.app.background_jobs import background_jobs
 from coordinator.app.coordinator import Coordinator, open_coordinator
 from coordinator.app.service_lock import hold_state_directory
-from coordinator.app.supervisor import Jobs
+from coordinator.app.supervisor import Supervisor
 from coordinator.config.settings import Settings
 from coordinator.config.values import split_address
 from coordinator.core.errors import UsageError, describe
@@ -53,7 +53,7 @@ async def serve(settings: Settings) -> None:
             never_wait_for_stderr(lost.inc)
             gc.freeze()  # What start-up made stays, so no collection need stop the loop to look at it.
             memory = coordinator.jobs.supervised("memory", lambda: _stay_small(coordinator.jobs))
-            async with background(memory), unattended(coordinator):
+            async with background(memory), background_jobs(coordinator):
                 await signals.get()
             log.info("stopping", running_rounds=coordinator.rounds.running)
             async with asyncio.TaskGroup() as group:
@@ -65,7 +65,7 @@ async def serve(settings: Settings) -> None:
             await coordinator.end_rounds()  # While callers can still be told how theirs ended.
 
 
-async def _stay_small(jobs: Jobs) -> None:
+async def _stay_small(jobs: Supervisor) -> None:
     while True:
         await asyncio.sleep(_GIVE_BACK_SECONDS)
         await asyncio.to_thread(give_memory_back)

@@ -16,7 +16,7 @@ _STOP_SECONDS = 15.0  # What a stop may take beyond shutdown-grace.
 
 
 @contextlib.asynccontextmanager
-async def unattended(coordinator: Coordinator) -> AsyncIterator[None]:
+async def background_jobs(coordinator: Coordinator) -> AsyncIterator[None]:
     settings, supervised = coordinator.settings, coordinator.jobs.supervised
     work = chores(coordinator)
     if schedule := settings.schedule:

@@ -9,22 +9,23 @@ from pathlib import Path
 import structlog
 
 from coordinator.app.round_wiring import build_rounds
-from coordinator.app.settings_reload import Rotation
-from coordinator.app.supervisor import Jobs
+from coordinator.app.settings_reload import SettingsReloader
+from coordinator.app.supervisor import Supervisor
 from coordinator.backup.encryption import Encryption
 from coordinator.backup.members.roster import Rosters
 from coordinator.backup.models import Round, SaveRequest
 from coordinator.backup.naming import NameClaims
 from coordinator.backup.outcomes import Outcomes
-from coordinator.backup.replication import LateWork
-from coordinator.backup.round_log import History
+from coordinator.backup.replication import Replicator
+from coordinator.backup.round_log import RoundLog
 from coordinator.backup.save import Saver
 from coordinator.catalog.kube_client import CatalogApi
 from coordinator.catalog.reconciler import Reconciler
-from coordinator.catalog.scope import Jurisdiction
+from coordinator.catalog.scope import RecordScope
 from coordinator.catalog.writer import Catalog
 from coordinator.config.settings import Settings
 from coordinator.core.errors import UsageError
+from coordinator.core.reasons import Reason
 from coordinator.core.tasks import background
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.journal.models import Writing
@@ -32,11 +33,10 @@ from coordinator.kube.api import KubeApi, open_api
 from coordinator.kube.facts import ClusterFacts
 from coordinator.repository.pending import Intents
 from coordinator.repository.storage import Storage, open_storage
-from coordinator.retention.service import Keeper
+from coordinator.retention.service import RetentionService
 from coordinator.status.heartbeat import Heartbeat
 from coordinator.status.listing import Listing
 from coordinator.status.metrics import Metrics
-from coordinator.status.models import Reason
 
 log = structlog.get_logger()
 
@@ -45,11 +45,11 @@ FLUSH_SECONDS = 5.0
 
 
 class Coordinator:
-    def __init__(self, settings: Settings, storage: Storage, kube: KubeApi | None, history: History) -> None:
+    def __init__(self, settings: Settings, storage: Storage, kube: KubeApi | None, history: RoundLog) -> None:
         self.settings = settings
         self.storage = storage
         self.metrics = Metrics()
-        self.jobs = Jobs(self.metrics)
+        self.jobs = Supervisor(self.metrics)
         # Each says what it knows to stand in the way of a restore. The status waits a few seconds for it.
         self.status_sources: list[Callable[[], Awaitable[list[Reason]]]] = [self._setting_reasons]
         loop = asyncio.get_running_loop()
@@ -62,7 +62,7 @@ class Coordinator:
         if kube:
             self.facts = ClusterFacts(kube, settings.distribution)
             api = CatalogApi(kube, settings.distribution, settings.node)
-            self.catalog = Catalog(api, Jurisdiction(storage.stores, settings.node, self.facts))
+            self.catalog = Catalog(api, RecordScope(storage.stores, settings.node, self.facts))
             self.reconciler = Reconciler(self.catalog, self.facts)
             queue = self.catalog.queue
             queue.on_error = self.metrics.catalog_errors.inc
@@ -82,13 +82,13 @@ class Coordinator:
             compress=settings.etcd_snapshot_compress,
             spare_directories=[settings.state_directory, Path(os.environ.get("TMPDIR") or "/tmp")],
         )
-        self.late = LateWork(self.intents, storage.local, storage.s3, claims, outcomes, encryption)
+        self.late = Replicator(self.intents, storage.local, storage.s3, claims, outcomes, encryption)
         self.late.on_given_up = self.metrics.given_up_uploads.inc
         self.metrics.pending_uploads.set_function(lambda: self.late.pending_uploads)
-        self.keeper = Keeper(settings, storage, self.rosters, self.intents, outcomes, self.metrics)
+        self.keeper = RetentionService(settings, storage, self.rosters, self.intents, outcomes, self.metrics)
         self._saver.space.make_room = self.keeper.make_room
         self.heartbeat = Heartbeat(settings, self.metrics.heartbeat_failures.inc, self.jobs)
-        self.rotation = Rotation(settings, storage, self.jobs)
+        self.rotation = SettingsReloader(settings, storage, self.jobs)
         self.rounds = build_rounds(self, self._saver, outcomes, history)
         self.keeper.pruner.flush_notes = self.rounds.notes.flush
         self.metrics.running_rounds.set_function(lambda: self.rounds.running)
@@ -148,7 +148,7 @@ async def open_coordinator(
             raise UsageError("catalog is on, but there are no Kubernetes credentials; set kubeconfig")
         if settings.has_catalog:
             kube = await stack.enter_async_context(open_api(settings.kubeconfig))
-        history = History(settings.state_directory / "rounds" if serving else None)
+        history = RoundLog(settings.state_directory / "rounds" if serving else None)
         await history.load()
         coordinator = Coordinator(settings, storage, kube, history)
         await coordinator.etcd.credentials()

@@ -3,35 +3,28 @@
 Each has its own loop, so none waits for another.
 """
 
-import asyncio
-import contextlib
-import random
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
 import structlog
 
 from coordinator.app.coordinator import Coordinator
-from coordinator.app.supervisor import Jobs
+from coordinator.app.supervisor import Supervisor
 from coordinator.catalog.reconciler import Reconciler
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, TransientError
 from coordinator.core.files import sweep_temporary_files
+from coordinator.core.tasks import Chore, repeat
 from coordinator.drills.own_copies import own_copies
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.retention.sweep import sweep
 from coordinator.status.key_proof import KeyProofGauge
 from coordinator.status.service import present_lineage
 
 log = structlog.get_logger()
 
-Chore = Callable[[], Awaitable[bool]]  # False asks for an early retry.
-
-_FIRST_RETRY = 1.0
-_SLOWEST_RETRY = 30.0
 _SWEEP_SECONDS = 3600.0
-_JITTER = 0.05  # So that the nodes do not all list at once.
 
 
 def chores(coordinator: Coordinator) -> list[Coroutine[Any, Any, None]]:
@@ -57,7 +50,9 @@ def chores(coordinator: Coordinator) -> list[Coroutine[Any, Any, None]]:
     return work
 
 
-def reported(jobs: Jobs, name: str, chore: Chore, *, unfinished: Callable[[], str] | None = None) -> Chore:
+def reported(
+    jobs: Supervisor, name: str, chore: Chore, *, unfinished: Callable[[], str] | None = None
+) -> Chore:
     """Wrap a chore so that `jobs` learns how each run ends, and only a passing error is retried soon.
 
     A run that gives False is neither a success nor an error, unless `unfinished` gives the error's text.
@@ -88,29 +83,6 @@ def _late_error(coordinator: Coordinator) -> str:
     return "the remains of a failed save or delete cannot be removed yet"
 
 
-async def repeat(chore: Chore, interval: float, wake: asyncio.Event | None = None) -> None:
-    """Now, then after each interval or when woken.
-
-    A chore that gives False is retried sooner, with backoff.
-    """
-    wake, retry = wake or asyncio.Event(), _FIRST_RETRY
-    while True:
-        wake.clear()
-        try:
-            done = await chore()
-        except Exception:  # The schedule must outlive a bug in a chore.
-            log.exception("unexpected error in the upkeep")
-            done = False
-        pause = min(interval, _FIRST_RETRY if done else retry)
-        retry = _FIRST_RETRY if done else min(_SLOWEST_RETRY, retry * 2)
-        await asyncio.sleep(pause)
-        if done:
-            with contextlib.suppress(TimeoutError):
-                # Not wait_for, which on Python 3.11 loses a cancellation that comes with the result.
-                async with asyncio.timeout(interval * random.uniform(1, 1 + _JITTER) - pause):
-                    await wake.wait()
-
-
 class _Reconciling:
     def __init__(self, reconciler: Reconciler, coordinator: Coordinator) -> None:
         self._reconciler = reconciler
@@ -132,8 +104,8 @@ class _Reconciling:
         return True
 
 
-async def _sweep(coordinator: Coordinator, store: Store) -> bool:
-    if store.kind == "local":
+async def _sweep(coordinator: Coordinator, store: Repository) -> bool:
+    if store.name == "local":
         state = coordinator.settings.state_directory
         for directory in (state, state / "rounds", state / "cache"):
             await disk_at(state).run(sweep_temporary_files, directory)
@@ -151,7 +123,7 @@ async def _measure_history(coordinator: Coordinator) -> bool:
     return True
 
 
-async def _measure(coordinator: Coordinator, store: Store) -> bool:
+async def _measure(coordinator: Coordinator, store: Repository) -> bool:
     """From the store itself, so that the metrics are right after a restart, a delete or a failed drill.
 
     It also keeps the members known, so that peers can be called even when this node's member is dead.
@@ -162,9 +134,9 @@ async def _measure(coordinator: Coordinator, store: Store) -> bool:
     try:
         copies = await own_copies(store, roster, rosters.node, per_node=rosters.per_node)
     except CoordinatorError:
-        metrics.observe_unknown_store(store.kind, nodes if roster.members else [rosters.node])
+        metrics.observe_unknown_store(store.name, nodes if roster.members else [rosters.node])
         raise
-    if store.kind == "s3":
+    if store.name == "s3":
         if error := coordinator.storage.cache_error:
             coordinator.jobs.failed("cache-s3", error)
         else:
@@ -173,9 +145,9 @@ async def _measure(coordinator: Coordinator, store: Store) -> bool:
         return False
     # Without etcd there is no telling which nodes count, or which objects are ours.
     if roster.members:
-        metrics.observe_store(store.kind, copies, nodes, store.now(), doubts)
-    elif store.kind == "local" and copies:
+        metrics.observe_store(store.name, copies, nodes, store.now(), doubts)
+    elif store.name == "local" and copies:
         metrics.observe_store("local", copies, {copy.taken_from for copy in copies}, store.now(), doubts)
     else:
-        metrics.observe_unknown_store(store.kind, [rosters.node])
+        metrics.observe_unknown_store(store.name, [rosters.node])
     return True

@@ -13,7 +13,7 @@ from coordinator.backup.members.monitor import MemberMonitor
 from coordinator.backup.members.suspect_notes import SuspectNotes
 from coordinator.backup.models import Round
 from coordinator.backup.outcomes import Outcomes
-from coordinator.backup.round_log import History
+from coordinator.backup.round_log import RoundLog
 from coordinator.backup.rounds import RoundRunner
 from coordinator.backup.save import Saver
 from coordinator.config.settings import Settings
@@ -29,7 +29,7 @@ _TICK_REFRESH_SECONDS = 3.0  # As long as a round waits for Kubernetes anyway.
 
 
 def build_rounds(
-    coordinator: "Coordinator", saver: Saver, outcomes: Outcomes, history: History
+    coordinator: "Coordinator", saver: Saver, outcomes: Outcomes, history: RoundLog
 ) -> ComparedRounds:
     settings = coordinator.settings
 

@@ -6,8 +6,8 @@ import structlog
 
 from coordinator.app.coordinator import Coordinator
 from coordinator.backup.models import Round
+from coordinator.config.repositories import StoreName
 from coordinator.core.errors import CoordinatorError, describe
-from coordinator.core.names import StoreKind
 
 log = structlog.get_logger()
 
@@ -47,7 +47,7 @@ class TickRetention:
             await self._prune(self._newest_uploaded[1], "s3")
         self._s3_is_pruning = False
 
-    async def _prune(self, round_: Round, store: StoreKind) -> None:
+    async def _prune(self, round_: Round, store: StoreName) -> None:
         if store not in round_.protected_stores:
             return
         coordinator, job = self._coordinator, f"retention-{store}"

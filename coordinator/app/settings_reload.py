@@ -12,7 +12,7 @@ from coordinator.app.cluster_settings import (
     remember_node_args,
     remember_secret,
 )
-from coordinator.app.supervisor import Jobs
+from coordinator.app.supervisor import Supervisor
 from coordinator.config.settings import Settings
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.errors import CoordinatorError, UsageError
@@ -24,9 +24,9 @@ log = structlog.get_logger()
 INTERVAL_SECONDS = 30.0
 
 
-class Rotation:
-    def __init__(self, settings: Settings, storage: Storage, jobs: Jobs | None = None) -> None:
-        self._jobs = jobs or Jobs(Metrics())
+class SettingsReloader:
+    def __init__(self, settings: Settings, storage: Storage, jobs: Supervisor | None = None) -> None:
+        self._jobs = jobs or Supervisor(Metrics())
         self._settings = settings
         self._storage = storage
         self._problem = ""

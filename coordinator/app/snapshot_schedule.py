@@ -17,7 +17,7 @@ from coordinator.core.scheduler import Scheduler
 from coordinator.core.tasks import task_group
 from coordinator.core.times import CLOCK_TOLERANCE, format_time, now
 from coordinator.repository.ownership import why_not_ours
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 
 log = structlog.get_logger()
 
@@ -66,7 +66,7 @@ async def _last_run(coordinator: Coordinator) -> datetime | None:
     return max(times, default=None)
 
 
-async def _scheduled_times(store: Store, roster: Roster) -> list[datetime]:
+async def _scheduled_times(store: Repository, roster: Roster) -> list[datetime]:
     try:
         copies = await store.list()
     except CoordinatorError:  # Saves and the status report a store that cannot be listed.

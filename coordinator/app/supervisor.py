@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import structlog
 
 from coordinator.core.errors import describe
+from coordinator.core.reasons import Reason
 from coordinator.status.metrics import Metrics
-from coordinator.status.models import Reason
 
 log = structlog.get_logger()
 
@@ -51,7 +51,7 @@ class _Trouble:
     crashed: bool = False
 
 
-class Jobs:
+class Supervisor:
     def __init__(self, metrics: Metrics) -> None:
         self._errors = metrics.counter("background_errors", "Errors in background jobs.", "name")
         self._failing = metrics.gauge(

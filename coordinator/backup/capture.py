@@ -10,7 +10,7 @@ from coordinator.core import names
 from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
 from coordinator.core.times import now
-from coordinator.datastores.etcd.cluster import Source
+from coordinator.datastores.etcd.cluster import SnapshotSource
 from coordinator.datastores.etcd.stream import CheckedStream, read_snapshot
 
 
@@ -22,7 +22,7 @@ class SpoolError(PermanentError):
         self.hung = hung
 
 
-async def capture(source: Source, name: str, spool: Spool, progress: Progress) -> None:
+async def capture(source: SnapshotSource, name: str, spool: Spool, progress: Progress) -> None:
     """Seal the spool if the stream was whole, or else raise. `SpoolError` blames the spool's disk."""
     writer = SpoolWriter(spool)
 

@@ -12,12 +12,12 @@ from coordinator.backup.members.survey import STREAM_WAIT_SECONDS
 from coordinator.backup.members.suspect_notes import SuspectNotes
 from coordinator.backup.models import CopyResult, Round, SaveRequest
 from coordinator.backup.outcomes import Outcomes
-from coordinator.backup.round_log import History
+from coordinator.backup.round_log import RoundLog
 from coordinator.backup.round_manager import Rounds
 from coordinator.backup.rounds import RoundRunner, RoundState
+from coordinator.config.repositories import StoreName
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.interrupts import AbandonedError, Interrupter
-from coordinator.core.names import StoreKind
 from coordinator.core.tasks import task_group
 from coordinator.datastores.etcd.member_state import SMALL_DATABASE
 from coordinator.repository.copies import Copy
@@ -36,7 +36,7 @@ class ComparedRounds(Rounds):
         notes: SuspectNotes,
         outcomes: Outcomes,
         interrupter: Interrupter,
-        history: History,
+        history: RoundLog,
         *,
         on_end: Callable[[Round], None],
         on_compared: Callable[[Round, SaveRequest], None],
@@ -97,7 +97,7 @@ class ComparedRounds(Rounds):
         comparison, suspects = await self._compare(round_, state)
         round_.comparison_detail = comparison.summary
         self._running[round_.id].suspect_nodes = set(suspects)
-        judged: set[tuple[str, StoreKind]] = set()
+        judged: set[tuple[str, StoreName]] = set()
         while True:  # Uploads and peers may end long after the comparison.
             last = state.ended.is_set()
             state.changed.clear()
@@ -125,7 +125,7 @@ class ComparedRounds(Rounds):
     async def _mark(
         self, round_: Round, state: RoundState, copies: list[CopyResult], suspects: Mapping[str, str]
     ) -> None:
-        stores: set[StoreKind] = set()
+        stores: set[StoreName] = set()
         for copy in copies:
             own = any(copy is other for other in state.own_copies)
             reason = suspects.get(copy.node) or (copy.suspect if own else None)  # The reply has said so.
@@ -148,7 +148,7 @@ class ComparedRounds(Rounds):
             if stored and not copy.suspect and self._outcomes.catalog:
                 self._outcomes.catalog.stored(stored)
 
-    async def _flush(self, store: StoreKind) -> None:
+    async def _flush(self, store: StoreName) -> None:
         try:
             async with self._interrupter.scope() if store == "s3" else contextlib.nullcontext():
                 await self.notes.flush(store)

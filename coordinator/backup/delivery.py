@@ -8,7 +8,7 @@ from coordinator.backends.spool import Spool
 from coordinator.core.errors import NameTakenError
 from coordinator.repository.copies import Copy
 from coordinator.repository.pending import Intent
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import Stamp
 
 log = structlog.get_logger()
@@ -17,7 +17,7 @@ _RENAMES = 70  # More seconds than another instance can have claimed ahead of th
 
 
 async def deliver(
-    store: Store,
+    store: Repository,
     spool: Spool,
     stamp: Stamp,
     intent: Intent,
@@ -26,10 +26,10 @@ async def deliver(
 ) -> Copy:
     """The name is the intent's, which follows each change of it."""
     for _ in range(_RENAMES):
-        name = intent.name_in(store.kind)
+        name = intent.name_in(store.name)
         try:
             return await store.put(name, spool, stamp, on_progress)
         except NameTakenError:
             log.warning("another writer took the name; is a second instance saving this member?", name=name)
-            await intent.rename(store.kind, await next_name(name))
-    return await store.put(intent.name_in(store.kind), spool, stamp, on_progress)
+            await intent.rename(store.name, await next_name(name))
+    return await store.put(intent.name_in(store.name), spool, stamp, on_progress)

@@ -2,25 +2,20 @@
 
 import secrets
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from coordinator.backup.members.comparison import ComparisonResult
-from coordinator.core.names import StoreKind, check_prefix
+from coordinator.catalog.writer import CatalogState
+from coordinator.config.repositories import StoreName
+from coordinator.core.names import ON_DEMAND_PREFIX
+from coordinator.core.requests import FAN_OUT, Outcome, Prefix
 from coordinator.repository.sidecars import Trigger
 
-ON_DEMAND_PREFIX = "on-demand"
 SCHEDULED_ROUND_PREFIX = "scheduled-"
 MAX_NODES = 64
 ROUND_ID_PATTERN = r"^[a-z0-9][-a-z0-9]{0,62}$"
-
-CatalogState = Literal["published", "pending", "off"]
-Outcome = Literal["ok", "partial", "failed"]
-Prefix = Annotated[str, AfterValidator(lambda prefix: check_prefix(prefix))]
-FAN_OUT: Any = Field(
-    True, description="With scope node: also call the peers. They call each other with false."
-)
 
 
 def scheduled_round_id(tick: datetime, *, for_journal: bool = False) -> str:
@@ -52,7 +47,7 @@ class SaveRequest(BaseModel):
 class CopyResult(BaseModel):
     name: str
     node: str
-    store: StoreKind
+    store: StoreName
     location: str
     size: int
     created: datetime
@@ -95,7 +90,7 @@ class Round(BaseModel):
         return "ok" if all(copy.good for copy in self.snapshots) else "partial"
 
     @property
-    def protected_stores(self) -> set[StoreKind]:
+    def protected_stores(self) -> set[StoreName]:
         """Those that got at least one good, fresh copy."""
         return {copy.store for copy in self.snapshots if copy.good}
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import structlog
 
-from coordinator.backup.models import CatalogState, CopyResult
+from coordinator.backup.models import CopyResult
 from coordinator.catalog.queue import Receipt
-from coordinator.catalog.writer import Catalog
+from coordinator.catalog.writer import Catalog, CatalogState
 from coordinator.repository.copies import Copy, Failure
 from coordinator.repository.note_types import label_of
 

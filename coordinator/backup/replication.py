@@ -18,6 +18,7 @@ from coordinator.backup.upload_state import MISSING_TIMEOUT, UploadState, is_sam
 from coordinator.catalog.queue import Receipt
 from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError
+from coordinator.core.reasons import Reason
 from coordinator.core.times import now
 from coordinator.repository.copies import Copy, Failure
 from coordinator.repository.identity import same_snapshot
@@ -26,23 +27,22 @@ from coordinator.repository.local_store import LocalStore
 from coordinator.repository.note_types import Deletion, Hold, SnapshotId, Suspicion, label_of
 from coordinator.repository.notes import with_known_suspicion, with_suspicion
 from coordinator.repository.pending import Intent, Intents
-from coordinator.repository.repository import Store, copies_of
+from coordinator.repository.repository import Repository, copies_of
 from coordinator.repository.sidecars import Origin, Stamp
 from coordinator.retention.removal import hold_on_copy, id_of, remove_notes
 from coordinator.retention.removal_notices import Announcer
-from coordinator.status.models import Reason
 
 log = structlog.get_logger()
 
 _CLEANUP_PATIENCE = timedelta(hours=24)  # After this the sweep finds the same remains by itself.
 
 
-class LateWork:
+class Replicator:
     def __init__(
         self,
         intents: Intents,
         local: LocalStore,
-        s3: Store | None,
+        s3: Repository | None,
         claims: NameClaims,
         outcomes: Outcomes,
         encryption: Encryption,
@@ -241,7 +241,7 @@ class LateWork:
             return mark.snapshot
         return SnapshotId(round=intent.task.round)
 
-    async def _take_back(self, s3: Store, intent: Intent, ours: SnapshotId) -> None:
+    async def _take_back(self, s3: Repository, intent: Intent, ours: SnapshotId) -> None:
         """Remove the copy that an upload made of a deleted snapshot, unless it is held."""
         copy = await s3.stat(intent.name_in("s3"))
         if not (copy and copy.origin and ours.agrees_with(id_of(copy))):
@@ -260,7 +260,7 @@ class LateWork:
                     catalog.removed(copy)
         await remove_notes(s3, [copy])
 
-    async def _upload(self, s3: Store, intent: Intent, source: Copy, origin: Origin) -> None:
+    async def _upload(self, s3: Repository, intent: Intent, source: Copy, origin: Origin) -> None:
         async def is_free(name: str) -> bool:
             with contextlib.suppress(PermanentError):  # A key with put rights alone cannot tell.
                 return all(same_snapshot(copy, source) for copy in await copies_of(s3, name))
@@ -301,7 +301,7 @@ class LateWork:
         suspicion = (await with_suspicion(self._local, source)).suspicion
         self._outcomes.report(replace(copy, suspicion=suspicion), seconds, [])
 
-    async def _pass_notes_on(self, source: Copy, s3: Store, name: str) -> None:
+    async def _pass_notes_on(self, source: Copy, s3: Repository, name: str) -> None:
         """Copy the local suspicion and hold to S3. A longer hold that is already there stays."""
         if suspicion := await self._local.notes.get(Suspicion, label_of(source.name)):
             await s3.notes.put(label_of(name), suspicion)
@@ -311,10 +311,10 @@ class LateWork:
                     return
             await s3.notes.put(label_of(name), hold)
 
-    async def _is_deleted(self, s3: Store, intent: Intent, ours: SnapshotId) -> bool:
+    async def _is_deleted(self, s3: Repository, intent: Intent, ours: SnapshotId) -> bool:
         return bool(await intent.withdrawn()) or await self._is_marked(s3, intent, ours)
 
-    async def _is_marked(self, s3: Store, intent: Intent, snapshot: SnapshotId) -> bool:
+    async def _is_marked(self, s3: Repository, intent: Intent, snapshot: SnapshotId) -> bool:
         try:
             markers = await s3.notes.all(Deletion)
         except PermanentError:  # A key with put rights alone cannot see them, and must still upload.

@@ -18,7 +18,7 @@ log = structlog.get_logger()
 REMEMBERED_ROUNDS = 500
 
 
-class Entry(BaseModel):
+class RoundLogEntry(BaseModel):
     version: int = 1
     round: Round
     key_hash: str = ""  # Of the Idempotency-Key.
@@ -26,10 +26,10 @@ class Entry(BaseModel):
     number: int = 0  # Keeps the order over a restart: times are whole seconds.
 
 
-class History:
+class RoundLog:
     def __init__(self, directory: Path | None) -> None:
         """Without a directory, nothing is kept beyond this process."""
-        self.entries: OrderedDict[str, Entry] = OrderedDict()
+        self.entries: OrderedDict[str, RoundLogEntry] = OrderedDict()
         self._directory = directory
 
     async def load(self) -> None:
@@ -37,7 +37,7 @@ class History:
         for entry in sorted(known, key=lambda entry: entry.number):
             self.entries[entry.round.id] = entry
 
-    async def add(self, entry: Entry) -> None:
+    async def add(self, entry: RoundLogEntry) -> None:
         entry.number = max((known.number for known in self.entries.values()), default=0) + 1
         self.entries[entry.round.id] = entry
         self.entries.move_to_end(entry.round.id)
@@ -50,15 +50,15 @@ class History:
         except OSError as error:
             log.warning("cannot keep the round's result in the state directory", error=describe(error))
 
-    def _read(self) -> list[Entry]:
+    def _read(self) -> list[RoundLogEntry]:
         entries = []
         for path in self._directory.glob("*.json") if self._directory else ():
             checkpoint()
             with contextlib.suppress(OSError, ValueError):
-                entries.append(Entry.model_validate_json(path.read_bytes()))
+                entries.append(RoundLogEntry.model_validate_json(path.read_bytes()))
         return entries
 
-    def _write(self, entry: Entry, forgotten: list[str]) -> None:
+    def _write(self, entry: RoundLogEntry, forgotten: list[str]) -> None:
         if self._directory:
             for round_id in forgotten:
                 (self._directory / f"{round_id}.json").unlink(missing_ok=True)

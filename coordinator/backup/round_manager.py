@@ -17,10 +17,10 @@ from coordinator.backup.models import (
     new_round_id,
     scheduled_round_id,
 )
-from coordinator.backup.round_log import REMEMBERED_ROUNDS, Entry, History
+from coordinator.backup.round_log import REMEMBERED_ROUNDS, RoundLog, RoundLogEntry
+from coordinator.config.repositories import StoreName
 from coordinator.core.errors import BusyError, NotFoundError, UnavailableError, UsageError
 from coordinator.core.interrupts import AbandonedError
-from coordinator.core.names import StoreKind
 from coordinator.core.times import now
 
 log = structlog.get_logger()
@@ -33,7 +33,7 @@ Run = Callable[[Round, SaveRequest, Callable[[], None]], Awaitable[None]]
 
 @dataclass
 class _Running:
-    entry: Entry
+    entry: RoundLogEntry
     decided: asyncio.Event = field(default_factory=asyncio.Event)
     local_part_ended: asyncio.Event = field(default_factory=asyncio.Event)
     answered: asyncio.Event = field(default_factory=asyncio.Event)  # Only its comparison may still run.
@@ -43,7 +43,9 @@ class _Running:
 
 
 class Rounds:
-    def __init__(self, run: Run, history: History, on_end: Callable[[Round], None], *, catalog: bool) -> None:
+    def __init__(
+        self, run: Run, history: RoundLog, on_end: Callable[[Round], None], *, catalog: bool
+    ) -> None:
         self.history = history
         self.accepting = True
         self._run = run
@@ -82,7 +84,7 @@ class Rounds:
                 catalog="pending" if self._catalog else "off",
                 started=now().replace(microsecond=0),
             )
-            entry = Entry(round=round_, key_hash=key_hash, request=asked)
+            entry = RoundLogEntry(round=round_, key_hash=key_hash, request=asked)
             self._launch(entry, request)
         if running := self._running.get(entry.round.id):
             await running.decided.wait()
@@ -133,11 +135,11 @@ class Rounds:
         await self.history.add(running.entry)
         running.answered.set()
 
-    def _by_key(self, key_hash: str) -> Entry | None:
+    def _by_key(self, key_hash: str) -> RoundLogEntry | None:
         entries = [*(running.entry for running in self._running.values()), *self.history.entries.values()]
         return next((entry for entry in entries if entry.key_hash == key_hash), None)
 
-    def _launch(self, entry: Entry, request: SaveRequest) -> None:
+    def _launch(self, entry: RoundLogEntry, request: SaveRequest) -> None:
         if not self.accepting:
             raise UnavailableError(_STOPPING)
         if len(self._running) >= MAX_RUNNING and entry.round.trigger == "on-demand":
@@ -183,7 +185,7 @@ def _fail_unreported(round_: Round, error: str) -> None:
     """Or a round that was cut short would be judged by its finished copies alone, and pass."""
     reported = {(copy.node, copy.store) for copy in round_.snapshots}
     for member in round_.progress:
-        stores: tuple[StoreKind, ...] = ("local",) if member.uploaded is None else ("local", "s3")
+        stores: tuple[StoreName, ...] = ("local",) if member.uploaded is None else ("local", "s3")
         for store in stores:
             if (member.node, store) not in reported:
                 log.error("snapshot failed", node=member.node, store=store, error=error)

@@ -19,19 +19,19 @@ from coordinator.backup.models import Progress
 from coordinator.backup.naming import NameClaims
 from coordinator.backup.space import SpaceBudget
 from coordinator.backup.spare_spools import NoSpareSpoolError, SpareDirectory, SpareSpools
+from coordinator.config.repositories import StoreName
 from coordinator.core import names
 from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import CoordinatorError, TransientError, describe
 from coordinator.core.interrupts import AbandonedError, Interrupter
-from coordinator.core.names import StoreKind
 from coordinator.core.tasks import task_group
 from coordinator.core.times import now
-from coordinator.datastores.etcd.cluster import EtcdCluster, Source, UnreachableError
+from coordinator.datastores.etcd.cluster import EtcdCluster, SnapshotSource, UnreachableError
 from coordinator.datastores.etcd.members import Member, Membership
 from coordinator.repository.copies import Copy, Failure
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.pending import Intent, Intents, Task
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import Stamp
 
 log = structlog.get_logger()
@@ -48,7 +48,7 @@ class Save:
     progress: Progress
     on_outcome: Callable[[Copy | Failure], None]
     name: str = ""
-    settled: set[StoreKind] = field(default_factory=set)
+    settled: set[StoreName] = field(default_factory=set)
     streamed: bool = False  # Whether bytes may exist under its name.
     device: int | None = None  # Of the snapshot directory, once a spool was opened there.
 
@@ -62,7 +62,7 @@ class Saver:
         self,
         etcd: EtcdCluster,
         local: LocalStore,
-        s3: Store | None,
+        s3: Repository | None,
         claims: NameClaims,
         intents: Intents,
         encryption: Encryption,
@@ -71,7 +71,7 @@ class Saver:
         spare_directories: Sequence[Path] = (),
     ) -> None:
         """`spare_directories` may hold the spool of an upload when the snapshot directory cannot."""
-        self.stores: Mapping[StoreKind, Store] = {store.kind: store for store in (local, s3) if store}
+        self.stores: Mapping[StoreName, Repository] = {store.name: store for store in (local, s3) if store}
         self.interrupter = Interrupter()
         self._etcd = etcd
         self._local = local
@@ -103,10 +103,10 @@ class Saver:
         """Report the error for every store that has no outcome yet."""
         save.name = save.name or await self._claim(save)
         for store in self.stores.values():
-            if store.kind not in save.settled:
-                save.settle(_failure(save.stamp, self._name_in(store.kind, save.name), store, error))
+            if store.name not in save.settled:
+                save.settle(_failure(save.stamp, self._name_in(store.name, save.name), store, error))
 
-    async def _stream_and_store(self, save: Save, source: Source, lane: Lane) -> None:
+    async def _stream_and_store(self, save: Save, source: SnapshotSource, lane: Lane) -> None:
         """Raises `SpoolError` if the snapshot directory keeps the copy from every store."""
         async with contextlib.AsyncExitStack() as stack:
             async with lane.turn():
@@ -125,7 +125,9 @@ class Saver:
                 raise hang if isinstance(stored, Copy) else SpoolError(str(hang), hung=True)
             intent.done = all(isinstance(o, Copy) for o in outcomes) and not await intent.withdrawn()
 
-    async def _reserve_spool(self, stack: contextlib.AsyncExitStack, save: Save, source: Source) -> Spool:
+    async def _reserve_spool(
+        self, stack: contextlib.AsyncExitStack, save: Save, source: SnapshotSource
+    ) -> Spool:
         try:
             spool = await stack.enter_async_context(self._local.open_spool())
             save.device = (await spool.file.run(os.fstat, spool.descriptor)).st_dev
@@ -155,7 +157,9 @@ class Saver:
         save.settle(outcome)
         return outcome
 
-    async def _upload_from_elsewhere(self, save: Save, source: Source, lane: Lane, cause: SpoolError) -> None:
+    async def _upload_from_elsewhere(
+        self, save: Save, source: SnapshotSource, lane: Lane, cause: SpoolError
+    ) -> None:
         """Report the local copy as failed, and read the member again for S3 alone."""
         if not self._s3 or "s3" in save.settled:
             raise cause
@@ -183,11 +187,11 @@ class Saver:
             save.settle(outcome := await upload)
             intent.done = isinstance(outcome, Copy) and not await intent.withdrawn()
 
-    def _begin(self, save: Save, stores: Iterable[StoreKind]) -> AbstractAsyncContextManager[Intent]:
+    def _begin(self, save: Save, stores: Iterable[StoreName]) -> AbstractAsyncContextManager[Intent]:
         names_in = {kind: [self._name_in(kind, save.name)] for kind in stores}
         return self._intents.begin(Task(round=save.stamp.origin.round, names=names_in))
 
-    async def _capture(self, save: Save, source: Source, spool: Spool) -> None:
+    async def _capture(self, save: Save, source: SnapshotSource, spool: Spool) -> None:
         save.streamed = True
         try:
             await capture(source, save.name, spool, save.progress)
@@ -195,29 +199,29 @@ class Saver:
             raise error if source.quorum else type(error)(f"{error}; {_RESCUE_HINT}") from None
 
     async def _deliver(
-        self, save: Save, store: Store, spool: Spool, intent: Intent, place: SpareDirectory | None = None
+        self, save: Save, store: Repository, spool: Spool, intent: Intent, place: SpareDirectory | None = None
     ) -> Copy | Failure:
         try:
             return await self._put(save, store, spool, intent, place)
         except Exception as error:
-            return _failure(save.stamp, intent.name_in(store.kind), store, error)
+            return _failure(save.stamp, intent.name_in(store.name), store, error)
 
     async def _put(
-        self, save: Save, store: Store, spool: Spool, intent: Intent, place: SpareDirectory | None = None
+        self, save: Save, store: Repository, spool: Spool, intent: Intent, place: SpareDirectory | None = None
     ) -> Copy:
         def on_progress(size: int) -> None:
-            if store.kind == "s3":
+            if store.name == "s3":
                 save.progress.uploaded = size
 
         async def next_name(_: str) -> str:
-            return self._name_in(store.kind, await self._claim(save))
+            return self._name_in(store.name, await self._claim(save))
 
         async with (
             self._encryption.for_s3(spool, place) if store.place else contextlib.nullcontext(spool) as content
         ):
             return await deliver(store, content, save.stamp, intent, next_name, on_progress)
 
-    def _name_in(self, store: StoreKind, name: str) -> str:
+    def _name_in(self, store: StoreName, name: str) -> str:
         return self._encryption.name_in_s3(name) if store == "s3" else name
 
     async def _claim(self, save: Save) -> str:
@@ -233,7 +237,7 @@ class Saver:
             return name
 
 
-def _stamped(stamp: Stamp, source: Source) -> Stamp:
+def _stamped(stamp: Stamp, source: SnapshotSource) -> Stamp:
     origin = replace(
         stamp.origin,
         cluster_uid=source.uid or stamp.origin.cluster_uid,
@@ -250,13 +254,13 @@ def _stamped(stamp: Stamp, source: Source) -> Stamp:
     return replace(stamp, origin=origin)
 
 
-def _failure(stamp: Stamp, name: str, store: Store, error: BaseException) -> Failure:
+def _failure(stamp: Stamp, name: str, store: Repository, error: BaseException) -> Failure:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if not isinstance(error, CoordinatorError | AbandonedError):
         log.error("unexpected error in a save", exc_info=error)
     copy = Copy(
-        store=store.kind,
+        store=store.name,
         name=name,
         # As in k3s: a failed upload has the name that its success would have, a failed local save no place.
         location=store.location(name) if store.place else "",

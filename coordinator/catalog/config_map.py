@@ -8,12 +8,13 @@ import structlog
 from coordinator.catalog.config_map_entries import DROPPED_COUNT, Patch, plan_patch
 from coordinator.catalog.kube_client import CatalogApi
 from coordinator.catalog.queue import NotYetError
-from coordinator.catalog.scope import Jurisdiction
-from coordinator.catalog.snapshot_file import Document, Record
+from coordinator.catalog.scope import RecordScope
+from coordinator.catalog.snapshot_file import Record
 from coordinator.catalog.work import Project
 from coordinator.core.errors import TransientError
 from coordinator.core.times import now
 from coordinator.kube.api import ConflictError, InvalidError
+from coordinator.kube.documents import Document
 
 log = structlog.get_logger()
 
@@ -22,7 +23,7 @@ _MOST_SINGLE_READS = 48  # Beyond this, one listing is cheaper.
 
 
 class Projector:
-    def __init__(self, api: CatalogApi, jurisdiction: Jurisdiction, on_patch: Callable[[], None]) -> None:
+    def __init__(self, api: CatalogApi, jurisdiction: RecordScope, on_patch: Callable[[], None]) -> None:
         self._api = api
         self._jurisdiction = jurisdiction
         self._on_patch = on_patch

@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from coordinator.catalog.snapshot_file import Document, Record
+from coordinator.catalog.snapshot_file import Record
 from coordinator.core import names
 from coordinator.core.times import format_time, parse_time
+from coordinator.kube.documents import Document
 from coordinator.repository.sidecars import decode_sidecar, encode_sidecar
 
 SIZE_LIMIT = 1 << 20

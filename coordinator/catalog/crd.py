@@ -1,6 +1,7 @@
 """The ETCDSnapshotFile definition, for clusters that lack k3s's."""
 
-from coordinator.catalog.snapshot_file import KIND, Document
+from coordinator.catalog.snapshot_file import KIND
+from coordinator.kube.documents import Document
 
 GROUP = "k3s.cattle.io"
 PLURAL = "etcdsnapshotfiles"

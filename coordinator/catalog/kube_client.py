@@ -11,17 +11,17 @@ import structlog
 
 from coordinator.catalog import crd
 from coordinator.catalog.config_map_entries import Patch
-from coordinator.catalog.snapshot_file import API_VERSION, KIND, Document, Record
+from coordinator.catalog.snapshot_file import API_VERSION, KIND, Record
 from coordinator.core.errors import NotFoundError, TransientError
 from coordinator.core.names import Distribution
 from coordinator.core.times import format_time, now
 from coordinator.kube.api import MERGE_PATCH, ConflictError, KubeApi
+from coordinator.kube.documents import CONFIGMAPS, Document
 
 log = structlog.get_logger()
 T = TypeVar("T")
 
 RECORDS = f"/apis/{API_VERSION}/{crd.PLURAL}"
-CONFIGMAPS = "/api/v1/namespaces/kube-system/configmaps"
 EVENTS = "/api/v1/namespaces/default/events"  # Where Events about cluster-scoped objects must go.
 DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 
@@ -128,3 +128,9 @@ class CatalogApi:
                 return await request()
             await asyncio.sleep(0.1)
         raise TransientError(f"the CRD {crd.NAME} is not being served; check its status with kubectl")
+
+
+async def has_definition(api: KubeApi) -> bool:
+    """By discovery, which needs no permission. k3s has other resources in the group."""
+    served = await api.get(f"/apis/{API_VERSION}") or {}
+    return any(resource.get("name") == crd.PLURAL for resource in served.get("resources", []))

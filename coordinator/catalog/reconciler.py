@@ -11,12 +11,13 @@ from coordinator.catalog.record_comparison import agrees
 from coordinator.catalog.snapshot_file import Record, record_of
 from coordinator.catalog.work import Drop, Project, Sync, Work
 from coordinator.catalog.writer import Catalog
-from coordinator.core.names import StoreKind, is_subdomain
+from coordinator.config.repositories import StoreName
+from coordinator.core.names import is_subdomain
 from coordinator.core.times import now
 from coordinator.kube.facts import ClusterFacts
 from coordinator.repository.copies import Copy
 from coordinator.repository.notes import list_with_notes
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 
 log = structlog.get_logger()
 
@@ -49,11 +50,11 @@ class Reconciler:
                 differences += len(patch.data)
                 await self._hand_over([Project(everything=True)])
 
-        async def check_store(store: Store) -> None:
+        async def check_store(store: Repository) -> None:
             nonlocal differences
             copies = await list_with_notes(store)
-            adopting = await self._jurisdiction.keeps_records_of(store.kind)
-            suspects = await asyncio.to_thread(self._suspects, store.kind, copies, records, adopting)
+            adopting = await self._jurisdiction.keeps_records_of(store.name)
+            suspects = await asyncio.to_thread(self._suspects, store.name, copies, records, adopting)
             differences += len(suspects)
             await self._hand_over(suspects)
 
@@ -65,7 +66,7 @@ class Reconciler:
         return differences
 
     def _suspects(
-        self, store: StoreKind, copies: Sequence[Copy], records: Sequence[Record], adopting: bool
+        self, store: StoreName, copies: Sequence[Copy], records: Sequence[Record], adopting: bool
     ) -> list[Sync]:
         by_name = {record.name: record for record in records}
         copy_by_name = {copy.name: copy for copy in copies}

@@ -1,7 +1,7 @@
 """Comparing a record, whoever wrote it, with what it should say."""
 
 from coordinator.catalog.snapshot_file import ANNOTATION_PREFIX, Record
-from coordinator.repository.copies import S3Place
+from coordinator.config.s3 import S3Place
 
 
 def agrees(record: Record, wanted: Record) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from coordinator.catalog.kube_client import CatalogApi, Event
 from coordinator.catalog.queue import NotYetError
 from coordinator.catalog.record_comparison import agrees, corrected
-from coordinator.catalog.scope import Jurisdiction
+from coordinator.catalog.scope import RecordScope
 from coordinator.catalog.snapshot_file import (
     DRILL_DEPTH,
     DRILL_DETAIL,
@@ -30,7 +30,7 @@ _ATTEMPTS = 8
 
 class RecordWriter:
     def __init__(
-        self, api: CatalogApi, jurisdiction: Jurisdiction, follow_up: Callable[[Work], object]
+        self, api: CatalogApi, jurisdiction: RecordScope, follow_up: Callable[[Work], object]
     ) -> None:
         self._api = api
         self._jurisdiction = jurisdiction

@@ -5,16 +5,17 @@ from collections.abc import Iterable, Mapping
 from coordinator.catalog.failure_expiry import expired
 from coordinator.catalog.record_comparison import is_at
 from coordinator.catalog.snapshot_file import Record
-from coordinator.core.names import StoreKind, is_snapshot_name
+from coordinator.config.repositories import StoreName
+from coordinator.core.names import is_snapshot_name
 from coordinator.core.times import now
 from coordinator.kube.facts import ClusterFacts
 from coordinator.repository.copies import Copy
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import SHA256_KEY, Origin
 
 
-class Jurisdiction:
-    def __init__(self, stores: Mapping[StoreKind, Store], node: str, facts: ClusterFacts) -> None:
+class RecordScope:
+    def __init__(self, stores: Mapping[StoreName, Repository], node: str, facts: ClusterFacts) -> None:
         self.stores = stores
         self._node = node
         self._facts = facts
@@ -51,7 +52,7 @@ class Jurisdiction:
             and record.metadata.get(SHA256_KEY, "") == copy.sha256
         )
 
-    async def keeps_records_of(self, store: StoreKind) -> bool:
+    async def keeps_records_of(self, store: StoreName) -> bool:
         """k3s deletes a local record that names no etcd node, and Rancher could not use it."""
         if store == "s3":
             return True

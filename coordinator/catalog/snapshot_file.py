@@ -4,12 +4,14 @@ import re
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
-from typing import Any
 
+from coordinator.config.repositories import StoreName
+from coordinator.config.s3 import S3Place
 from coordinator.core import names
-from coordinator.core.names import Distribution, StoreKind
+from coordinator.core.names import Distribution
 from coordinator.core.times import format_time, parse_time
-from coordinator.repository.copies import Copy, Failure, S3Place
+from coordinator.kube.documents import Document
+from coordinator.repository.copies import Copy, Failure
 
 API_VERSION = "k3s.cattle.io/v1"
 KIND = "ETCDSnapshotFile"
@@ -25,7 +27,6 @@ PROVEN_DEPTH = ANNOTATION_PREFIX + "proven-depth"
 SUSPECT = ANNOTATION_PREFIX + "suspect"
 WRONG_SIZE = ANNOTATION_PREFIX + "wrong-size"
 
-Document = dict[str, Any]
 
 _WRONG_SIZE_REASON = "its size contradicts its sidecar"
 _QUANTITY = re.compile(r"([+-]?[0-9.]+(?:[eE][+-]?[0-9]{1,2})?)([kMGTPE]|[KMGTPE]i)?")
@@ -91,7 +92,7 @@ class Record:
         return self.spec.get("metadata") or {}
 
     @property
-    def store(self) -> StoreKind:
+    def store(self) -> StoreName:
         return "s3" if "s3" in self.spec or self.location.startswith("s3://") else "local"
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from coordinator.catalog.kube_client import Event
 from coordinator.catalog.snapshot_file import Record, name_of_record
-from coordinator.core.names import StoreKind
+from coordinator.config.repositories import StoreName
 from coordinator.repository.copies import Copy, Failure
 
 
@@ -13,7 +13,7 @@ from coordinator.repository.copies import Copy, Failure
 class Sync:
     """Make the records of one name in one store agree with the copy, or with its absence."""
 
-    store: StoreKind
+    store: StoreName
     name: str
     records: frozenset[str] = frozenset()  # Where to look: a gone copy cannot tell its record's name.
     just_stored: Copy | None = None  # Believed only if the store refuses to be read.

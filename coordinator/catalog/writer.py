@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 from collections.abc import Collection, Iterable
+from typing import Literal
 
 from coordinator.catalog.config_map import Projector
 from coordinator.catalog.kube_client import CatalogApi, Event
 from coordinator.catalog.queue import Receipt, WorkQueue
 from coordinator.catalog.records import RecordWriter
-from coordinator.catalog.scope import Jurisdiction
+from coordinator.catalog.scope import RecordScope
 from coordinator.catalog.snapshot_file import Record, name_of_record
 from coordinator.catalog.work import Announce, Drop, Expire, Fail, Project, Sync, Work, lane_of
-from coordinator.core.names import StoreKind, snapshot_of
+from coordinator.config.repositories import StoreName
+from coordinator.core.names import snapshot_of
 from coordinator.repository.copies import Copy, Failure
 
 PUBLISH_SECONDS = 15.0
@@ -20,7 +22,7 @@ GATHER_SECONDS = 2.0  # Unless somebody waits for it, a patch or a listing waits
 
 
 class Catalog:
-    def __init__(self, api: CatalogApi, jurisdiction: Jurisdiction) -> None:
+    def __init__(self, api: CatalogApi, jurisdiction: RecordScope) -> None:
         self.api = api
         self.jurisdiction = jurisdiction
         self.overflowed = asyncio.Event()
@@ -47,7 +49,7 @@ class Catalog:
         return self.queue.put(Announce(Event(name_of_record(copy), "", reason, message, warning=True)))
 
     async def forget(
-        self, snapshot: str, stores: Collection[StoreKind], receipts: list[Receipt]
+        self, snapshot: str, stores: Collection[StoreName], receipts: list[Receipt]
     ) -> list[Record]:
         """Remove the failure records of a snapshot that is no longer wanted, and give them."""
         failures = [
@@ -87,3 +89,6 @@ class Catalog:
 
     def _follow_up(self, work: Work) -> None:
         self.queue.put(work, delay=GATHER_SECONDS if isinstance(work, Project | Expire) else 0)
+
+
+CatalogState = Literal["published", "pending", "off"]

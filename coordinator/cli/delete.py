@@ -2,15 +2,15 @@ import click
 
 from coordinator.cli import reports
 from coordinator.cli.shell import command, output_option
+from coordinator.config.repositories import StoreName
 from coordinator.config.sources import Configuration
-from coordinator.core.names import StoreKind
 
 
 @command
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 @click.option("--store", type=click.Choice(["local", "s3"]), help="Only from this store. Default: from both.")
 @output_option("table", "json")
-def delete(configuration: Configuration, names: tuple[str, ...], store: StoreKind | None, output: str) -> int:
+def delete(configuration: Configuration, names: tuple[str, ...], store: StoreName | None, output: str) -> int:
     """Remove snapshots, with their records and any upload that still waits.
 
     An S3 copy of that name which is another cluster's stays, unless you pass --store s3.

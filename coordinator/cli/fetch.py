@@ -10,7 +10,7 @@ from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
 
 if TYPE_CHECKING:
-    from coordinator.restore.restorer import Written
+    from coordinator.restore.restorer import RestoreResult
 
 
 @command
@@ -27,7 +27,7 @@ def fetch(
     gets a checksum, and so becomes an ordinary snapshot.
     """
 
-    async def work() -> "Written":
+    async def work() -> "RestoreResult":
         async with restorer(configuration.settings) as recovery:
             return await recovery.fetch(snapshot, target, skip_hash_check=skip_hash_check)
 

@@ -36,7 +36,7 @@ def moment_options(function: Callable[..., Any]) -> Callable[..., Any]:
 async def inspector(settings: Settings) -> AsyncIterator["Inspector"]:
     from coordinator.objects.inspector import Inspector
     from coordinator.repository.storage import open_storage
-    from coordinator.restore.config import Toolkit
+    from coordinator.restore.config import RestoreConfig
 
     async with open_storage(settings, make_state=False) as storage:
-        yield Inspector(settings, storage.stores, Toolkit.of(settings))
+        yield Inspector(settings, storage.stores, RestoreConfig.of(settings))

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
-from coordinator.api.operations import Keeping
+from coordinator.api.operations import RetentionOperations
 from coordinator.cli.output import complain, print_json, print_table
 from coordinator.cli.shell import EXIT_CODES
 from coordinator.config.sources import Configuration
@@ -12,7 +12,7 @@ from coordinator.core.names import check_snapshot_name
 from coordinator.retention.models import Report
 
 
-def run(configuration: Configuration, ask: Callable[[Keeping], Awaitable[Report]]) -> Report:
+def run(configuration: Configuration, ask: Callable[[RetentionOperations], Awaitable[Report]]) -> Report:
     from coordinator.api import dispatch
 
     async def with_keeper() -> Report:
@@ -23,12 +23,14 @@ def run(configuration: Configuration, ask: Callable[[Keeping], Awaitable[Report]
 
 
 def run_for_each(
-    configuration: Configuration, names: Sequence[str], ask: Callable[[Keeping, str], Awaitable[Report]]
+    configuration: Configuration,
+    names: Sequence[str],
+    ask: Callable[[RetentionOperations, str], Awaitable[Report]],
 ) -> Report:
     """All names are checked first, and one that is not found stops no other."""
     checked = dict.fromkeys(map(check_snapshot_name, names))
 
-    async def ask_each(keeper: Keeping) -> Report:
+    async def ask_each(keeper: RetentionOperations) -> Report:
         reports = []
         for name in checked:
             try:

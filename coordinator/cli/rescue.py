@@ -35,12 +35,12 @@ def rescue(
     from coordinator.host.installation import kubeadm_member
     from coordinator.recover.steps import steps_after_rescue
     from coordinator.restore import rescue as rescuing
-    from coordinator.restore.config import Toolkit
+    from coordinator.restore.config import RestoreConfig
     from coordinator.restore.finishing import revision_by_clock
 
     settings = configuration.settings
     # Beside the result by default, as that disk was chosen to hold a database.
-    toolkit = replace(Toolkit.of(settings), work_directory=settings.drill_dir or target.parent)
+    toolkit = replace(RestoreConfig.of(settings), work_directory=settings.drill_dir or target.parent)
     rescued = run_until_signal(
         lambda: rescuing.rescue(source, target, toolkit, allow_newer_etcd=allow_newer_etcd)
     )

@@ -78,7 +78,7 @@ def restore(
     )
     from coordinator.recover import steps
     from coordinator.restore.data_directory import Layout
-    from coordinator.restore.restorer import Choices, Written
+    from coordinator.restore.restorer import RestoreOptions, RestoreResult
 
     if (file is None) == (directory is None):
         raise UsageError("give one of --to FILE (for k3s and RKE2) and --to-data-dir DIR (for etcd itself)")
@@ -88,7 +88,7 @@ def restore(
         raise UsageError("--no-bump and --bump-to contradict each other; give one")
     settings = configuration.settings
     token = "" if ignore_token else settings.secret("token")
-    choices = Choices(
+    choices = RestoreOptions(
         not no_bump,
         bump_to,
         token_hash(token) if token else "",
@@ -113,7 +113,7 @@ def restore(
                 "warning",
             )
 
-    async def work() -> Written:
+    async def work() -> RestoreResult:
         async with restorer(settings) as recovery:
             if layout:
                 return await recovery.to_data_directories(snapshot, layout, choices)

@@ -37,12 +37,12 @@ def run_until_signal(work: Callable[[], Awaitable[T]]) -> T:
 async def restorer(settings: Settings) -> AsyncIterator["Restorer"]:
     from coordinator.cli.progress import download_bar
     from coordinator.repository.storage import open_storage
-    from coordinator.restore.config import Toolkit
+    from coordinator.restore.config import RestoreConfig
     from coordinator.restore.restorer import Restorer
 
     async with open_storage(settings, make_state=False) as storage:
         with download_bar() as on_progress:
-            yield Restorer(storage.stores, await asyncio.to_thread(Toolkit.of, settings), on_progress)
+            yield Restorer(storage.stores, await asyncio.to_thread(RestoreConfig.of, settings), on_progress)
 
 
 def absolute_path(_: click.Context, __: click.Parameter, text: str | None) -> Path | None:

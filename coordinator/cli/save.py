@@ -2,12 +2,12 @@ import asyncio
 
 import click
 
-from coordinator.backup.models import MAX_NODES, ON_DEMAND_PREFIX, Round, SaveRequest
+from coordinator.backup.models import MAX_NODES, Round, SaveRequest
 from coordinator.cli.output import complain, print_json, print_table, printable
 from coordinator.cli.shell import EXIT_CODES, command, output_option
 from coordinator.config.sources import Configuration
 from coordinator.core.errors import UsageError
-from coordinator.core.names import check_prefix
+from coordinator.core.names import ON_DEMAND_PREFIX, check_prefix
 from coordinator.core.times import format_time
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import click
 import structlog
 
-from coordinator.backup.models import Outcome
 from coordinator.cli.output import complain, print_error, printable
 from coordinator.config.certificates import check_certificate_files
 from coordinator.config.problems import Part, log_problems
@@ -30,6 +29,7 @@ from coordinator.config.values import FALSE_WORDS, TRUE_WORDS
 from coordinator.core.durations import format_duration
 from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.core.logs import configure_logs, is_debugging, summarize
+from coordinator.core.requests import Outcome
 from coordinator.core.streams import never_wait_for_stderr
 
 EXIT_CODES: Mapping[Outcome, int] = {"ok": 0, "failed": 1, "partial": 3}

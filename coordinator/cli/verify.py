@@ -5,12 +5,12 @@ import click
 from coordinator.cli.output import complain, print_json, printable
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import EXIT_CODES, command, output_option
+from coordinator.config.repositories import StoreName
 from coordinator.config.sources import Configuration
-from coordinator.core.names import StoreKind
 from coordinator.repository.drill_results import DEPTHS, Depth
 
 if TYPE_CHECKING:
-    from coordinator.drills.verify import Finding
+    from coordinator.drills.verify import VerifyResult
 
 
 @command
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @click.option("--store", type=click.Choice(["local", "s3"]), help="Only this store's copy. Default: each.")
 @output_option("table", "json")
 def verify(
-    configuration: Configuration, snapshot: str, depth: Depth | None, store: StoreKind | None, output: str
+    configuration: Configuration, snapshot: str, depth: Depth | None, store: StoreName | None, output: str
 ) -> int:
     """Prove a snapshot's copies good, and record the result beside them.
 
@@ -48,7 +48,7 @@ def verify(
     return EXIT_CODES["ok" if good else "failed"]
 
 
-def _lines(finding: "Finding") -> list[str]:
+def _lines(finding: "VerifyResult") -> list[str]:
     facts: dict[str, object] = {"Copy": finding.location, "Result": finding.result, "Depth": finding.depth}
     if summary := finding.summary:
         facts |= {

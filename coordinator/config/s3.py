@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from coordinator.core.errors import UsageError
-from coordinator.repository.copies import S3Place
 
 
 @dataclass(frozen=True)
@@ -85,3 +84,17 @@ def settings_in_url(url: str) -> dict[str, str]:
     if not (bucket and name):
         raise UsageError("expected a URL like s3://bucket/folder/name, as 'coordinator ls' shows them")
     return {"etcd-s3": "true", "etcd-s3-bucket": bucket, "etcd-s3-folder": folder}
+
+
+@dataclass(frozen=True)
+class S3Place:
+    """Where in S3 copies are, in the terms of a record's `spec.s3`. No credentials."""
+
+    endpoint: str  # host[:port]
+    bucket: str
+    folder: str = ""  # No slash at either end.
+    region: str = ""
+    endpoint_ca: str = ""
+    bucket_lookup: str = ""
+    insecure: bool = False
+    skip_ssl_verify: bool = False

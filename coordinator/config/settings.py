@@ -1,5 +1,6 @@
 """The settings as a whole: what follows from them, and which combinations are refused."""
 
+import dataclasses
 import ipaddress
 import os
 import socket
@@ -11,13 +12,11 @@ from pydantic import PrivateAttr, ValidationInfo, model_validator
 from coordinator.config.fields import Fields, schedule_of
 from coordinator.config.files import read_small_file
 from coordinator.config.problems import SettingProblem
-from coordinator.config.s3 import S3Options, split_endpoint
+from coordinator.config.repositories import Policy, RepositoryConfig, StoreName
+from coordinator.config.s3 import S3Options, S3Place, split_endpoint
 from coordinator.config.values import split_address
-from coordinator.core import names
 from coordinator.core.cron import Schedule
 from coordinator.core.errors import UsageError
-from coordinator.repository.copies import S3Place
-from coordinator.retention.policy import Policy
 
 if TYPE_CHECKING:
     from coordinator.config.sources import Sources
@@ -104,10 +103,15 @@ class Settings(Fields):
     def uses_s3_secret(self) -> bool:
         return self.uses_s3 and bool(self.etcd_s3_config_secret)
 
-    def retention(self, store: names.StoreKind) -> Policy:
+    def retention(self, store: StoreName) -> Policy:
         own = self.etcd_s3_retention if store == "s3" else None
         rounds = self.etcd_snapshot_retention if own is None else own
         return Policy(rounds, self.keep_hourly, self.keep_daily, self.keep_weekly, self.keep_monthly)
+
+    def repository(self, default: RepositoryConfig) -> RepositoryConfig:
+        """Add the configured retention and recipients to `repositories.LOCAL` or `repositories.S3`."""
+        recipients = tuple(self.encrypt_to) if default.shared else ()
+        return dataclasses.replace(default, retention=self.retention(default.name), recipients=recipients)
 
     def secret(self, name: str) -> str:
         """A secret's value, or its file's content as it is now. Blocking."""

@@ -2,7 +2,15 @@
 
 
 class CoordinatorError(Exception):
-    """Shown as it is, without a traceback. Exit code 1."""
+    """A failure that is shown to the user as one line, without a traceback. Exit code 1.
+
+    `cause` names the step, the object and what went wrong. `remedy` says what to do about it, and may be
+    empty. Code decides by an error's class and fields, never by its text.
+    """
+
+    def __init__(self, cause: object = "", remedy: str = "") -> None:
+        self.cause, self.remedy = str(cause), remedy
+        super().__init__(f"{cause}; {remedy}" if remedy else cause)
 
 
 class UsageError(CoordinatorError, ValueError):

@@ -7,7 +7,6 @@ from typing import Literal
 
 from coordinator.core.errors import UsageError
 
-StoreKind = Literal["local", "s3"]
 Distribution = Literal["k3s", "rke2"]
 
 ZIP_SUFFIX = ".zip"
@@ -75,7 +74,7 @@ def is_subdomain(name: str) -> bool:
     return len(name) <= MAX_KEY_LENGTH and _SUBDOMAIN.fullmatch(name) is not None
 
 
-def record_name(store: StoreKind, name: str, node: str, location: str, unix: int) -> str:
+def record_name(store: str, name: str, node: str, location: str, unix: int) -> str:
     """The name of a copy's ETCDSnapshotFile. k3s deletes records that are named any other way."""
     base = name.lower()
     if len(base) > _MAX_RECORD_BASE or not is_subdomain(base):
@@ -86,7 +85,7 @@ def record_name(store: StoreKind, name: str, node: str, location: str, unix: int
     return f"{store}-{base}-{digest}"
 
 
-def configmap_key(store: StoreKind, name: str) -> str:
+def configmap_key(store: str, name: str) -> str:
     return f"{store}-{re.sub(r'[^-._a-zA-Z0-9]', '_', name)}"
 
 
@@ -131,3 +130,6 @@ def token_hash(token: str) -> str:
     token = token.strip()
     full = re.fullmatch(r"K10[^:]*::[^:]*:(.*)", token, re.DOTALL)
     return hashlib.sha256((full[1] if full else token).encode()).hexdigest()[:12]
+
+
+ON_DEMAND_PREFIX = "on-demand"

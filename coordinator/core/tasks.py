@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import random
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any
+
+import structlog
 
 
 @contextlib.asynccontextmanager
@@ -38,3 +41,37 @@ def on_stop_signal(handler: Callable[[], object]) -> Iterator[None]:
     finally:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.remove_signal_handler(number)
+
+
+log = structlog.get_logger()
+
+Chore = Callable[[], Awaitable[bool]]  # False asks for an early retry.
+
+_FIRST_RETRY = 1.0
+
+_SLOWEST_RETRY = 30.0
+
+_JITTER = 0.05  # So that the nodes do not all list at once.
+
+
+async def repeat(chore: Chore, interval: float, wake: asyncio.Event | None = None) -> None:
+    """Now, then after each interval or when woken.
+
+    A chore that gives False is retried sooner, with backoff.
+    """
+    wake, retry = wake or asyncio.Event(), _FIRST_RETRY
+    while True:
+        wake.clear()
+        try:
+            done = await chore()
+        except Exception:  # The schedule must outlive a bug in a chore.
+            log.exception("unexpected error in the upkeep")
+            done = False
+        pause = min(interval, _FIRST_RETRY if done else retry)
+        retry = _FIRST_RETRY if done else min(_SLOWEST_RETRY, retry * 2)
+        await asyncio.sleep(pause)
+        if done:
+            with contextlib.suppress(TimeoutError):
+                # Not wait_for, which on Python 3.11 loses a cancellation that comes with the result.
+                async with asyncio.timeout(interval * random.uniform(1, 1 + _JITTER) - pause):
+                    await wake.wait()

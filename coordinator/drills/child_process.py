@@ -18,11 +18,11 @@ from coordinator.core.errors import CoordinatorError
 from coordinator.core.logs import configure_logs
 from coordinator.core.names import Distribution
 from coordinator.drills.journal import Expected, examine_journal
-from coordinator.drills.verify import Finding, examine
+from coordinator.drills.verify import VerifyResult, examine
 from coordinator.repository.drill_results import Depth
 from coordinator.repository.local_store import LocalStore
-from coordinator.repository.repository import Store
-from coordinator.restore.config import Toolkit
+from coordinator.repository.repository import Repository
+from coordinator.restore.config import RestoreConfig
 from coordinator.restore.sources import Source
 
 MAX_SECONDS = 6 * 3600
@@ -32,19 +32,19 @@ _LOWEST_BEST_EFFORT = 2 << 13 | 7
 
 
 @dataclass(frozen=True)
-class Job:
+class DrillJob:
     subject: str | Expected  # A copy's name, or a point in the journal.
     place: S3Options | Path
     distribution: Distribution
     depth: Depth
-    toolkit: Toolkit
+    toolkit: RestoreConfig
     logging: tuple[str, str]  # Level and format.
 
 
-_JOB = TypeAdapter(Job)
+_JOB = TypeAdapter(DrillJob)
 
 
-async def examine_aside(job: Job, location: str) -> Finding | None:
+async def verify_in_subprocess(job: DrillJob, location: str) -> VerifyResult | None:
     """None if the copy has been pruned meanwhile."""
     environment = {key: value for key, value in os.environ.items() if not key.startswith("COORDINATOR_")}
     pipe = asyncio.subprocess.PIPE
@@ -65,7 +65,7 @@ async def examine_aside(job: Job, location: str) -> Finding | None:
             answer = await process.stdout.read()
             code = await process.wait()
         if code == 0:
-            return Finding.model_validate_json(answer) if answer.strip() else None
+            return VerifyResult.model_validate_json(answer) if answer.strip() else None
         detail = f"the drill's process ended with code {code}; if memory ran out, the kernel killed it first"
     except TimeoutError:
         detail = f"the drill did not end within {MAX_SECONDS // 3600} hours"
@@ -74,7 +74,7 @@ async def examine_aside(job: Job, location: str) -> Finding | None:
             process.kill()  # Its janitor then removes the temporary etcd.
         process.stdin.close()
         await process.wait()
-    return Finding(location=location, result="inconclusive", depth=job.depth, detail=detail)
+    return VerifyResult(location=location, result="inconclusive", depth=job.depth, detail=detail)
 
 
 def _import_path() -> dict[str, str]:
@@ -86,13 +86,13 @@ def _import_path() -> dict[str, str]:
     }
 
 
-async def _work(job: Job) -> Finding | None:
+async def _work(job: DrillJob) -> VerifyResult | None:
     asyncio.get_running_loop().add_reader(sys.stdin, os._exit, 1)  # The service is gone.
-    return await examine_here(job)
+    return await verify_in_this_process(job)
 
 
-async def examine_here(job: Job) -> Finding | None:
-    store: Store
+async def verify_in_this_process(job: DrillJob) -> VerifyResult | None:
+    store: Repository
     if isinstance(job.place, Path):
         store = LocalStore(job.place, "")
     else:
@@ -108,7 +108,9 @@ async def examine_here(job: Job) -> Finding | None:
         finding = await examine(Source.of(copy, store), job.depth, job.toolkit, insist=False, s3=s3)
         return finding if finding.result == "good" or await store.stat(job.subject) else None
     except CoordinatorError as error:
-        return Finding(location=store.location(str(job.subject)), result="inconclusive", detail=str(error))
+        return VerifyResult(
+            location=store.location(str(job.subject)), result="inconclusive", detail=str(error)
+        )
     finally:
         await store.close()
 

@@ -10,15 +10,15 @@ from coordinator.core.threads import in_thread
 from coordinator.core.times import now
 from coordinator.datastores.bbolt.summary import Summary
 from coordinator.drills.second_read import UnreliableReadError, confirm_blob
-from coordinator.drills.verify import Finding, booted, examine
+from coordinator.drills.verify import VerifyResult, booted, examine
 from coordinator.journal.frames import Frame, frames_of
-from coordinator.journal.segment_store import Shelf
+from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import SEGMENT_PREFIX, Segment
 from coordinator.journal.windows import window_for, windows
 from coordinator.repository.drill_results import Depth
 from coordinator.repository.notes import list_with_notes
-from coordinator.repository.repository import Store
-from coordinator.restore.config import Toolkit
+from coordinator.repository.repository import Repository
+from coordinator.restore.config import RestoreConfig
 from coordinator.restore.outputs import Draft, draft_in
 from coordinator.restore.point_in_time import Journal
 from coordinator.restore.readings import Reading
@@ -38,10 +38,10 @@ class Expected:
     etcd_version: str = ""
 
 
-class _RecordingShelf(Shelf):
+class _RecordingShelf(SegmentStore):
     """Remembers what was read of each segment that proved damaged."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Repository) -> None:
         super().__init__(store)
         self.failed_reads: dict[str, Reading] = {}
 
@@ -56,8 +56,8 @@ class _RecordingShelf(Shelf):
 
 
 async def examine_journal(
-    store: Store, expected: Expected, depth: Depth, toolkit: Toolkit, s3: S3Options | None = None
-) -> Finding:
+    store: Repository, expected: Expected, depth: Depth, toolkit: RestoreConfig, s3: S3Options | None = None
+) -> VerifyResult:
     """Check the journal. It is damaged only if a second read gives the same bytes, and they fail again."""
     shelf, bases = _RecordingShelf(store), dict[str, Source]()
     finding = await _examine_once(shelf, expected, depth, toolkit, bases)
@@ -71,7 +71,7 @@ async def examine_journal(
                 checked = await examine(base, "checksum", toolkit, insist=False, s3=s3)
                 if checked.result == "inconclusive":
                     raise PermanentError(checked.detail)
-        again = await _examine_once(Shelf(store), expected, depth, toolkit, {})
+        again = await _examine_once(SegmentStore(store), expected, depth, toolkit, {})
         if again.result == "inconclusive":
             return again
         if (again.result, again.depth) != (finding.result, finding.depth):
@@ -82,19 +82,19 @@ async def examine_journal(
 
 
 async def _examine_once(
-    shelf: Shelf, expected: Expected, depth: Depth, toolkit: Toolkit, bases: dict[str, Source]
-) -> Finding:
+    shelf: SegmentStore, expected: Expected, depth: Depth, toolkit: RestoreConfig, bases: dict[str, Source]
+) -> VerifyResult:
     """Adds each base that it reads to `bases`."""
 
     def on_progress(base: Source, _: int) -> None:
         bases[base.location] = base
 
     store = shelf.store
-    finding = Finding(location=location_of(store))
+    finding = VerifyResult(location=location_of(store))
     try:
         segments = [s for s in await shelf.segments() if str(s.stretch) == expected.stretch]
         copies = await list_with_notes(store)
-        journal = Journal({store.kind: store}, shelf, copies, windows(segments, copies))
+        journal = Journal({store.name: store}, shelf, copies, windows(segments, copies))
         window = window_for(Moment(expected.revision), journal.windows, now())
         encrypted = False
         async for frame in shelf.frames(window.segments, window.first_revision, expected.revision):
@@ -121,12 +121,12 @@ async def _examine_once(
     return finding
 
 
-def location_of(store: Store) -> str:
+def location_of(store: Repository) -> str:
     return f"the journal of {store.location('')}"
 
 
 async def _compare(
-    draft: Draft, summary: Summary, expected: Expected, toolkit: Toolkit, space: Workspace
+    draft: Draft, summary: Summary, expected: Expected, toolkit: RestoreConfig, space: Workspace
 ) -> str:
     async with booted(draft, summary, toolkit, space, bump=False) as (etcd, version):
         if expected.hash is None:

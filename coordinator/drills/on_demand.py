@@ -5,18 +5,18 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 
 import structlog
 
+from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, UsageError
-from coordinator.core.names import StoreKind
-from coordinator.drills.verify import Finding, examine
+from coordinator.drills.verify import VerifyResult, examine
 from coordinator.repository.copies import Copy
 from coordinator.repository.drill_results import Depth
 from coordinator.repository.identity import of_different_clusters, same_snapshot
 from coordinator.repository.notes import record_drill
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.repository.storage import open_storage
 from coordinator.restore.by_name import describe_namesake, look_up
-from coordinator.restore.config import Toolkit
+from coordinator.restore.config import RestoreConfig
 from coordinator.restore.loading import OnProgress, misnaming, suspicion_of, warn_of_suspicion
 from coordinator.restore.sources import Source, find, is_name, no_copy_of, sources_of
 
@@ -27,13 +27,13 @@ async def verify_snapshot(
     settings: Settings,
     snapshot: str,
     depth: Depth | None,
-    only: StoreKind | None,
+    only: StoreName | None,
     on_progress: OnProgress | None,
-) -> list[Finding]:
-    toolkit = await asyncio.to_thread(Toolkit.of, settings)
+) -> list[VerifyResult]:
+    toolkit = await asyncio.to_thread(RestoreConfig.of, settings)
     recorded: list[Copy] = []
 
-    async def check(source: Source, group: Sequence[Source]) -> Finding:
+    async def check(source: Source, group: Sequence[Source]) -> VerifyResult:
         finding = await examine(
             source,
             depth or "boot",
@@ -52,7 +52,7 @@ async def verify_snapshot(
                 log.warning("the result could not be recorded", location=source.location, error=str(error))
         return finding
 
-    findings: list[Finding] = []
+    findings: list[VerifyResult] = []
     async with open_storage(settings, make_state=False) as storage:
         if only and only not in storage.stores:
             raise UsageError("there is no S3 store; set etcd-s3-bucket")
@@ -69,7 +69,7 @@ async def verify_snapshot(
 
 
 async def _snapshots(
-    text: str, stores: Mapping[StoreKind, Store], only: StoreKind | None
+    text: str, stores: Mapping[StoreName, Repository], only: StoreName | None
 ) -> AsyncIterator[list[Source]]:
     """The copies to check. For `latest`, those of each snapshot in the order in which a restore would try."""
     chosen = {kind: store for kind, store in stores.items() if only in (None, kind)}
@@ -87,7 +87,7 @@ async def _snapshots(
         sources = [other for other in others if other not in twins]
 
 
-async def _named(name: str, stores: Mapping[StoreKind, Store], only: StoreKind | None) -> list[Source]:
+async def _named(name: str, stores: Mapping[StoreName, Repository], only: StoreName | None) -> list[Source]:
     """The snapshot's copies, and whatever else has its name without being another cluster's own copy."""
     named = await look_up(name, stores)
     copies = list(named.copies)

@@ -14,9 +14,9 @@ from coordinator.core.errors import PermanentError
 from coordinator.core.threads import in_thread
 from coordinator.repository.layout import SIDECAR_DIRECTORY
 from coordinator.repository.local_store import LocalStore
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import MAX_SIDECAR_BYTES, decode_sidecar
-from coordinator.restore.readings import Comparison, Reading
+from coordinator.restore.readings import ReadComparison, Reading
 from coordinator.restore.sources import Source
 
 _DIFFERENT = "two reads of it gave different bytes"
@@ -35,8 +35,8 @@ class UnreliableReadError(PermanentError):
 
 async def confirm_source(source: Source, first: Reading, s3: S3Options | None) -> None:
     """Read a copy and its sidecar again. `s3` allows a new connection, if the copy is in S3."""
-    store, copy, second = source.store, source.copy, Comparison(first)
-    if store and copy and store.kind == "s3" and s3:
+    store, copy, second = source.store, source.copy, ReadComparison(first)
+    if store and copy and store.name == "s3" and s3:
         from coordinator.backends.s3.second_read import read_again  # Slow to import, and not always needed.
 
         if not await read_again(s3, copy.name, second.add, sidecar=False):
@@ -55,10 +55,10 @@ async def confirm_source(source: Source, first: Reading, s3: S3Options | None) -
             raise PermanentError(f"{source.location} changed while it was checked; check it again")
 
 
-async def confirm_blob(store: Store, name: str, first: Reading, s3: S3Options | None) -> None:
+async def confirm_blob(store: Repository, name: str, first: Reading, s3: S3Options | None) -> None:
     """Read an object among the sidecars again, such as a segment of the journal."""
-    location, second = store.location(f"{SIDECAR_DIRECTORY}/{name}"), Comparison(first)
-    if store.kind == "s3" and s3:
+    location, second = store.location(f"{SIDECAR_DIRECTORY}/{name}"), ReadComparison(first)
+    if store.name == "s3" and s3:
         from coordinator.backends.s3.second_read import read_again
 
         if not await read_again(s3, name, second.add, sidecar=True):
@@ -88,7 +88,7 @@ async def _confirm_sidecar(source: Source, s3: S3Options) -> None:
         raise UnreliableReadError(source.location, "its sidecar does not arrive as it is stored")
 
 
-async def _drain(chunks: AsyncGenerator[bytes, None], second: Comparison) -> None:
+async def _drain(chunks: AsyncGenerator[bytes, None], second: ReadComparison) -> None:
     async with contextlib.aclosing(chunks):
         async for chunk in chunks:
             second.add(chunk)

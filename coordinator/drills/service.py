@@ -10,17 +10,17 @@ import structlog
 
 from coordinator.app.coordinator import Coordinator
 from coordinator.backup.members.roster import Roster
+from coordinator.config.repositories import StoreName
 from coordinator.core import names
 from coordinator.core.cron import Schedule
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.moments import Moment
-from coordinator.core.names import StoreKind
 from coordinator.core.scheduler import Scheduler
 from coordinator.core.space import spare_bytes, spare_memory
 from coordinator.core.times import now
-from coordinator.datastores.etcd.watch import open_line
-from coordinator.drills.child_process import Job, examine_aside
+from coordinator.datastores.etcd.watch import connect_to_member
+from coordinator.drills.child_process import DrillJob, verify_in_subprocess
 from coordinator.drills.choice import (
     affordable_depth,
     newest_first,
@@ -30,15 +30,15 @@ from coordinator.drills.choice import (
 )
 from coordinator.drills.journal import Expected, location_of
 from coordinator.drills.own_copies import own_copies
-from coordinator.drills.verify import Finding
+from coordinator.drills.verify import VerifyResult
 from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill
-from coordinator.journal.segment_store import Shelf
+from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.windows import window_for, windows
 from coordinator.repository.copies import Copy
 from coordinator.repository.drill_results import DEPTHS, Depth, NotBooted
 from coordinator.repository.identity import same_snapshot
 from coordinator.repository.notes import list_with_notes, record_drill
-from coordinator.restore.config import Toolkit
+from coordinator.restore.config import RestoreConfig
 
 log = structlog.get_logger()
 
@@ -80,14 +80,14 @@ class Drills:
         copies = await self._own_copies(roster)
         unread = {(copy.store, copy.name): copy for copy in copies}
 
-        def unread_in(kind: StoreKind) -> list[Copy]:
+        def unread_in(kind: StoreName) -> list[Copy]:
             return [copy for copy in unread.values() if copy.store == kind]
 
-        async def examine(copy: Copy, depth: Depth = self._settings.drill_depth) -> Finding | None:
+        async def examine(copy: Copy, depth: Depth = self._settings.drill_depth) -> VerifyResult | None:
             del unread[copy.store, copy.name]
             return await self._examine(copy, depth)
 
-        async def prove_newest(kind: StoreKind) -> bool:
+        async def prove_newest(kind: StoreName) -> bool:
             for copy in newest_first(unread_in(kind), now())[:_TRIES]:
                 if (finding := await examine(copy)) is None:
                     continue
@@ -129,7 +129,7 @@ class Drills:
             try:
                 copies += await own_copies(store, roster, node, per_node=per_node)
             except CoordinatorError as error:
-                log.warning("no drill in a store that cannot be listed", store=store.kind, error=str(error))
+                log.warning("no drill in a store that cannot be listed", store=store.name, error=str(error))
                 self._errors.append(str(error))
         return copies
 
@@ -137,11 +137,11 @@ class Drills:
         """The instance that writes it rolls it to its end, and asks a live member for the hash there."""
         store = self._coordinator.storage.journal_store
         try:
-            found = windows(await Shelf(store).segments(), await list_with_notes(store))
+            found = windows(await SegmentStore(store).segments(), await list_with_notes(store))
             window = window_for(Moment(), found, store.now())
             expected = Expected(str(window.span.stretch), window.span.last)
             with contextlib.suppress(CoordinatorError):  # The rest of the drill needs no cluster.
-                async with open_line(self._coordinator.etcd, await self._suspect_members()) as line:
+                async with connect_to_member(self._coordinator.etcd, await self._suspect_members()) as line:
                     if live := await line.hash_at(window.span.last):
                         expected = Expected(expected.stretch, expected.revision, *live)
             finding = await self._run(
@@ -161,7 +161,7 @@ class Drills:
         suspects = await self._coordinator.rounds.members.known_suspects(roster)
         return [roster.members[node].id for node in suspects]
 
-    async def _examine(self, copy: Copy, depth: Depth) -> Finding | None:
+    async def _examine(self, copy: Copy, depth: Depth) -> VerifyResult | None:
         coordinator = self._coordinator
         if (finding := await self._run(copy.name, copy.location, copy, depth)) is None:
             return None
@@ -181,10 +181,12 @@ class Drills:
             coordinator.catalog.changed(copy)
         return finding
 
-    async def _run(self, subject: str | Expected, location: str, copy: Copy, depth: Depth) -> Finding | None:
+    async def _run(
+        self, subject: str | Expected, location: str, copy: Copy, depth: Depth
+    ) -> VerifyResult | None:
         """Check at `depth`, or as deep as the machine has room for, going by the size of `copy`."""
         settings, stepped_down = self._settings, ""
-        toolkit = await asyncio.to_thread(Toolkit.of, settings)
+        toolkit = await asyncio.to_thread(RestoreConfig.of, settings)
         if depth != "checksum":
             room = await disk_at(toolkit.work_directory).run(
                 _room, toolkit.work_directory, settings.disk_reserve
@@ -195,8 +197,8 @@ class Drills:
         place = self._coordinator.storage.s3_options if copy.store == "s3" else settings.snapshot_directory
         assert place
         logging = settings.log_level, settings.log_format
-        finding = await examine_aside(
-            Job(subject, place, settings.distribution, depth, toolkit, logging), location
+        finding = await verify_in_subprocess(
+            DrillJob(subject, place, settings.distribution, depth, toolkit, logging), location
         )
         if finding is None:
             return None

@@ -15,7 +15,7 @@ from coordinator.drills.second_read import UnreliableReadError, confirm_source
 from coordinator.repository.copies import Copy
 from coordinator.repository.drill_results import Depth, Drill, NotBootedCause, Result
 from coordinator.restore import consistency, finishing, loading
-from coordinator.restore.config import Toolkit
+from coordinator.restore.config import RestoreConfig
 from coordinator.restore.data_directory import Identity, unpack_with_tool
 from coordinator.restore.identities import NoKeyError
 from coordinator.restore.outputs import Draft, draft_in
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from coordinator.datastores.etcd.private import PrivateEtcd
 
 
-class Finding(BaseModel):
+class VerifyResult(BaseModel):
     location: str
     result: Result = "good"
     depth: Depth = Field("checksum", description="The depth that was passed, or at which it failed.")
@@ -54,12 +54,12 @@ class Finding(BaseModel):
 async def examine(
     source: Source,
     depth: Depth,
-    toolkit: Toolkit,
+    toolkit: RestoreConfig,
     *,
     insist: bool,
     on_progress: loading.OnProgress | None = None,
     s3: S3Options | None = None,
-) -> Finding:
+) -> VerifyResult:
     """Check a copy. It is damaged only if a second read gives the same bytes, and they fail again.
 
     Without `insist`, a missing key or program ends it at a lesser depth, and the finding says so.
@@ -83,9 +83,9 @@ async def examine(
 
 
 async def _examine_once(
-    source: Source, depth: Depth, toolkit: Toolkit, insist: bool, on_progress: loading.OnProgress | None
-) -> Finding:
-    finding = Finding(location=source.location)
+    source: Source, depth: Depth, toolkit: RestoreConfig, insist: bool, on_progress: loading.OnProgress | None
+) -> VerifyResult:
+    finding = VerifyResult(location=source.location)
     if copy := source.copy:
         finding.copy_version, finding.token_hashes = copy.version, list(filter(None, [copy.token_hash]))
     try:
@@ -123,7 +123,7 @@ async def _require_fitting_name(source: Source) -> None:
         raise DamagedError(f"{source.location} is not the snapshot that its name says: {mismatch}")
 
 
-def _require_fitting_content(copy: Copy, summary: Summary, finding: Finding) -> None:
+def _require_fitting_content(copy: Copy, summary: Summary, finding: VerifyResult) -> None:
     if mismatch := consistency.content_mismatch(copy, summary):
         raise loading.PagesDamagedError(
             f"{copy.location} is not the snapshot that its sidecar says: {mismatch}"
@@ -131,7 +131,7 @@ def _require_fitting_content(copy: Copy, summary: Summary, finding: Finding) -> 
     finding.detail = consistency.uid_mismatch(copy, summary)
 
 
-async def _checksum(source: Source, toolkit: Toolkit, finding: Finding) -> None:
+async def _checksum(source: Source, toolkit: RestoreConfig, finding: VerifyResult) -> None:
     keys = await toolkit.keys()
     try:
         opened = await loading.read_checked(source, keys, None)
@@ -144,7 +144,11 @@ async def _checksum(source: Source, toolkit: Toolkit, finding: Finding) -> None:
 
 
 async def _open_and_check(
-    source: Source, depth: Depth, toolkit: Toolkit, finding: Finding, on_progress: loading.OnProgress | None
+    source: Source,
+    depth: Depth,
+    toolkit: RestoreConfig,
+    finding: VerifyResult,
+    on_progress: loading.OnProgress | None,
 ) -> None:
     keys = await toolkit.keys()
     async with workspace(toolkit.work_directory) as space, draft_in(space.directory, named=True) as draft:
@@ -162,7 +166,7 @@ async def _open_and_check(
 
 @contextlib.asynccontextmanager
 async def booted(
-    draft: Draft, summary: Summary, toolkit: Toolkit, space: Workspace, *, bump: bool
+    draft: Draft, summary: Summary, toolkit: RestoreConfig, space: Workspace, *, bump: bool
 ) -> AsyncIterator[tuple["PrivateEtcd", str]]:
     """An etcd on the very file that `restore` would write, unpacked by etcd's own tool; and its version."""
     binary, version = await find_etcd(toolkit.etcd_binary, space, summary.etcd_version)

@@ -11,11 +11,9 @@ from coordinator.config import host, systemd
 from coordinator.config.files import MAX_FILE_BYTES, read_small_file
 from coordinator.config.settings import Settings
 from coordinator.config.unit_files import UnitFiles
-from coordinator.repository.copies import Copy
 
 KUBEADM_MANIFESTS = Path("/etc/kubernetes/manifests")
 _RANCHER_DROP_IN = "50-rancher.yaml"
-_RANCHER_METADATA = "provisioning-cluster-spec"
 _MAY_HOLD_A_SECRET = re.compile(
     r"token|secret|passw|key|auth|credential|datastore|proxy|@|^--?t(=|$)", re.IGNORECASE
 )
@@ -75,11 +73,6 @@ def rancher_manages_host(settings: Settings) -> bool:
     """Whether Rancher has written this server's configuration. Blocking."""
     reads_host = settings.cluster_config.lower() not in ("", "off", "false")
     return reads_host and os.path.exists(f"{server_config(settings)}.d/{_RANCHER_DROP_IN}")
-
-
-def taken_under_rancher(copy: Copy | None) -> bool:
-    """Whether the copy's sidecar has the cluster description that Rancher adds to every snapshot."""
-    return copy is not None and _RANCHER_METADATA in copy.metadata
 
 
 def kubeadm_member() -> KubeadmMember | None:

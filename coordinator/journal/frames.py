@@ -15,7 +15,7 @@ from isal import isal_zlib
 
 from coordinator.core.errors import DamagedError, PermanentError, UsageError
 from coordinator.datastores.revisions import Event, Revision
-from coordinator.journal.segments import Segment, Stretch
+from coordinator.journal.segments import Segment, Timeline
 
 FORMAT_VERSION = 1
 UNKNOWN = bytes(16)  # In place of the digest of a revision that was compacted before we could see it.
@@ -132,7 +132,7 @@ def _decode(payload: bytes, span: Segment) -> tuple[list[Revision], dict[int, in
     return revisions, leases
 
 
-def _checksum(stretch: Stretch, body: bytes) -> bytes:
+def _checksum(stretch: Timeline, body: bytes) -> bytes:
     """It covers the stretch, so that a frame cannot pass for part of another history."""
     digest = hashlib.sha256(str(stretch).encode())
     digest.update(body)

@@ -5,20 +5,20 @@ from datetime import timedelta
 
 from coordinator.core.moments import Moment, from_milliseconds
 from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill, JournalReport
-from coordinator.journal.segment_store import Shelf
+from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.windows import needed_bases, window_for, windows, windows_to_keep
 from coordinator.repository.copies import Copy
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 
 _NEW_BASE_LIFETIME = timedelta(minutes=5)
 
 
-async def report_on(store: Store, copies: Sequence[Copy]) -> JournalReport | None:
+async def report_on(store: Repository, copies: Sequence[Copy]) -> JournalReport | None:
     """None if there is no journal. Only that store's copies count as bases, as after a disaster."""
-    segments = await Shelf(store).segments()
+    segments = await SegmentStore(store).segments()
     if not segments:
         return None
-    found = windows(segments, [copy for copy in copies if copy.store == store.kind])
+    found = windows(segments, [copy for copy in copies if copy.store == store.name])
     end = window_for(Moment(), found, store.now()).end if found else None
     return JournalReport(
         windows=[window.report() for window in found],
@@ -27,9 +27,9 @@ async def report_on(store: Store, copies: Sequence[Copy]) -> JournalReport | Non
     )
 
 
-async def pinned_bases(store: Store, copies: Sequence[Copy], retention: timedelta) -> dict[str, str]:
+async def pinned_bases(store: Repository, copies: Sequence[Copy], retention: timedelta) -> dict[str, str]:
     """For retention: the reason to keep each, by its name."""
-    segments, now = await Shelf(store).segments(), store.now()
+    segments, now = await SegmentStore(store).segments(), store.now()
     found = windows_to_keep(segments, copies)
     bases = [base for window in found for base in needed_bases(window, now, retention)]
     # A new base stays for a moment in any case: its first segment, or its upload, may still be on the way.

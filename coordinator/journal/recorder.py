@@ -13,12 +13,12 @@ import structlog
 from coordinator.core.errors import CoordinatorError, DamagedError, NotFoundError, TransientError
 from coordinator.core.tasks import background
 from coordinator.datastores.etcd.cluster import EtcdCluster
-from coordinator.datastores.etcd.watch import CompactedError, Line, open_line
+from coordinator.datastores.etcd.watch import CompactedError, MemberConnection, connect_to_member
 from coordinator.datastores.revisions import Revision
 from coordinator.journal.frames import UNKNOWN, digest_of
-from coordinator.journal.segment_store import Shelf
-from coordinator.journal.segments import Stretch, short_uid
-from coordinator.journal.write_buffer import Outbox, Tip
+from coordinator.journal.segment_store import SegmentStore
+from coordinator.journal.segments import Timeline, short_uid
+from coordinator.journal.write_buffer import Position, WriteBuffer
 
 log = structlog.get_logger()
 
@@ -38,13 +38,13 @@ class Recorder:
     def __init__(
         self,
         etcd: EtcdCluster,
-        shelf: Shelf,
-        outbox: Outbox,
+        shelf: SegmentStore,
+        outbox: WriteBuffer,
         interval: float,
         uid: Callable[[], str],
         on_stretch: Callable[[], object],
     ) -> None:
-        self.tip: Tip | None = None
+        self.tip: Position | None = None
         self.joined = False  # Whether the watch has shown that it continues the tip.
         self.error = ""
         self._etcd = etcd
@@ -53,7 +53,7 @@ class Recorder:
         self._interval = min(interval, STALL_SECONDS / 3)
         self._uid = uid
         self._on_stretch = on_stretch
-        self._ended: Stretch | None = None
+        self._ended: Timeline | None = None
         self._granted: dict[int, int] = {}
         self._probes: deque[tuple[int, int]] = deque(maxlen=1000)  # When the cluster was at which revision.
         self._safe_until = 0
@@ -73,7 +73,7 @@ class Recorder:
         pause = _RECONNECT_SECONDS
         while True:
             try:
-                async with open_line(self._etcd) as line:
+                async with connect_to_member(self._etcd) as line:
                     await self._follow(line)
             except (_BrokenError, CompactedError) as reason:
                 log.warning("the journal cannot continue, so it starts a new stretch", reason=str(reason))
@@ -89,15 +89,15 @@ class Recorder:
             self.joined = False
             await asyncio.sleep(pause)
 
-    async def _follow(self, line: Line) -> None:
+    async def _follow(self, line: MemberConnection) -> None:
         etcd_id, _ = await line.position()
         tip = await self._best_tip(etcd_id)
         now = _now()
         etcd_id, current = await line.position()  # After the tip, which another may have moved.
         self._outbox.cut()
         if tip is None:
-            tip = Tip(
-                Stretch(now, etcd_id, short_uid(self._uid()), secrets.token_hex(2)), current, UNKNOWN, now
+            tip = Position(
+                Timeline(now, etcd_id, short_uid(self._uid()), secrets.token_hex(2)), current, UNKNOWN, now
             )
             log.info("the journal starts a stretch", revision=current)
             self._granted.clear()
@@ -139,10 +139,10 @@ class Recorder:
         if revisions or (self._probes and tip.revision >= self._probes[-1][1]):
             self._outbox.add(tip, revisions, leases, until)
             digest = digest_of(revisions[-1].events) if revisions else tip.digest
-            self.tip = Tip(tip.stretch, tip.revision + len(revisions), digest, until)
+            self.tip = Position(tip.stretch, tip.revision + len(revisions), digest, until)
         self.error = ""
 
-    async def _probe(self, line: Line) -> None:
+    async def _probe(self, line: MemberConnection) -> None:
         """A watch is silent when all is idle, and also when the member is frozen or cut off."""
         progress = time.monotonic()
         while True:
@@ -166,14 +166,14 @@ class Recorder:
                     raise _BrokenError(f"etcd no longer has the events of revision {before.revision}")
                 raise TransientError("the watch has stalled")
 
-    async def _granted_seconds(self, line: Line, leases: set[int]) -> dict[int, int]:
+    async def _granted_seconds(self, line: MemberConnection, leases: set[int]) -> dict[int, int]:
         if len(self._granted) > _REMEMBERED_LEASES:
             self._granted.clear()
         if new := leases - self._granted.keys():
             self._granted |= dict.fromkeys(new, 0) | await line.granted_seconds(new)
         return {lease: seconds for lease in leases if (seconds := self._granted[lease])}
 
-    async def _best_tip(self, etcd_id: str) -> Tip | None:
+    async def _best_tip(self, etcd_id: str) -> Position | None:
         """Ours or the store's, whichever is further on: another instance may have written meanwhile."""
         try:
             async with asyncio.timeout(_STORE_PATIENCE if self.tip or self._ended else None):
@@ -185,7 +185,7 @@ class Recorder:
         tips = filter(None, (self.tip, stored))
         return max(tips, key=lambda tip: (tip.stretch, tip.revision, tip.time), default=None)
 
-    async def _stored_tip(self, etcd_id: str) -> Tip | None:
+    async def _stored_tip(self, etcd_id: str) -> Position | None:
         horizon = _now() + _CLOCK_SLACK
         ours = [
             s
@@ -203,7 +203,7 @@ class Recorder:
             log.error("the journal's last segment is damaged", error=str(error))
             return None
         frame = max(frames, key=lambda frame: (frame.span.last, frame.span.until))
-        return Tip(last.stretch, last.last, frame.digest_last, last.until)
+        return Position(last.stretch, last.last, frame.digest_last, last.until)
 
 
 def _now() -> int:

@@ -8,7 +8,7 @@ from coordinator.core.errors import PermanentError
 from coordinator.core.handover import consume_in_thread
 from coordinator.datastores.revisions import Revision
 from coordinator.journal.frames import UNKNOWN, Frame, digest_of
-from coordinator.journal.segment_store import Shelf
+from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import Segment
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class Replay:
 
 
 async def replay(
-    shelf: Shelf,
+    shelf: SegmentStore,
     segments: Sequence[Segment],
     after: int,
     last: int,

@@ -8,15 +8,15 @@ from coordinator.core.errors import DamagedError, NotFoundError, PermanentError
 from coordinator.core.threads import in_thread
 from coordinator.journal.frames import Frame, frames_of
 from coordinator.journal.segments import SEGMENT_PREFIX, Segment
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 
 log = structlog.get_logger()
 
 _RELISTINGS = 20
 
 
-class Shelf:
-    def __init__(self, store: Store) -> None:
+class SegmentStore:
+    def __init__(self, store: Repository) -> None:
         self.store = store
         self.damaged: set[Segment] = set()  # As found while merging.
 

@@ -21,7 +21,7 @@ _MERGE_SPANS = (15 * 60_000, 60_000)  # Two days are then about 200 objects, and
 
 
 @dataclass(frozen=True, order=True)
-class Stretch:
+class Timeline:
     """One unbroken run of one history."""
 
     started: int  # Unix milliseconds, as all times here.
@@ -41,7 +41,7 @@ def short_uid(uid: str) -> str:
 class Segment:
     """Holds the revisions above `after` up to `last`, which are all that were seen up to `until`."""
 
-    stretch: Stretch
+    stretch: Timeline
     after: int
     last: int
     since: int
@@ -58,7 +58,7 @@ class Segment:
             return None
         etcd_id, uid, started, nonce, *numbers = match.groups()
         after, last, since, until = map(int, numbers)
-        return cls(Stretch(int(started), etcd_id, uid, nonce), after, last, since, until, size)
+        return cls(Timeline(int(started), etcd_id, uid, nonce), after, last, since, until, size)
 
     @classmethod
     def spanning(cls, parts: Sequence["Segment"]) -> "Segment":

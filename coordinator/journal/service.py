@@ -9,21 +9,21 @@ import structlog
 
 from coordinator.api.peers import Peers
 from coordinator.app.coordinator import Coordinator
-from coordinator.app.maintenance import repeat, reported
+from coordinator.app.maintenance import reported
 from coordinator.backup.members.roster import Roster
 from coordinator.backup.models import SaveRequest
 from coordinator.config.recipients import parse_recipient
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError, describe
 from coordinator.core.moments import to_milliseconds
-from coordinator.core.tasks import background
+from coordinator.core.tasks import background, repeat
 from coordinator.core.times import now
 from coordinator.datastores.etcd.members import Membership
 from coordinator.journal.models import Writing
 from coordinator.journal.recorder import Recorder
-from coordinator.journal.segment_store import Shelf
-from coordinator.journal.segments import Stretch, merges, runs, short_uid
+from coordinator.journal.segment_store import SegmentStore
+from coordinator.journal.segments import Timeline, merges, runs, short_uid
 from coordinator.journal.windows import could_start, expired_segments, windows, windows_to_keep
-from coordinator.journal.write_buffer import Outbox
+from coordinator.journal.write_buffer import WriteBuffer
 from coordinator.repository.copies import Copy
 from coordinator.repository.notes import list_with_notes
 from coordinator.status.service import present_lineage
@@ -45,7 +45,7 @@ class JournalService:
         self._roster: tuple[float, Roster] | None = None
         self._new_stretch = asyncio.Event()
         self._base_error = ""
-        self._last_base: tuple[Stretch, float] | None = None
+        self._last_base: tuple[Timeline, float] | None = None
 
     async def run(self) -> None:
         try:
@@ -63,11 +63,11 @@ class JournalService:
 
     async def _write_during_our_turn(self) -> None:
         coordinator, interval = self._coordinator, self._settings.journal_interval.total_seconds()
-        shelf = Shelf(coordinator.storage.journal_store)
+        shelf = SegmentStore(coordinator.storage.journal_store)
         recipients = (
             [parse_recipient(text) for text in self._settings.encrypt_to] if shelf.store.place else []
         )
-        outbox = Outbox(shelf, recipients, interval)
+        outbox = WriteBuffer(shelf, recipients, interval)
         recorder = Recorder(coordinator.etcd, shelf, outbox, interval, self._uid, self._new_stretch.set)
 
         def state() -> Writing:
@@ -79,7 +79,7 @@ class JournalService:
         self._metrics.follow_journal(
             lambda: (time.time() - (recorder.safe_until / 1000 or began), outbox.waiting_bytes)
         )
-        log.info("this instance writes the journal", store=shelf.store.kind)
+        log.info("this instance writes the journal", store=shelf.store.name)
         base = reported(coordinator.jobs, "journal-base", partial(self._ensure_base, shelf, recorder))
         tidy = reported(coordinator.jobs, "journal-tidy", partial(self._tidy, shelf, recorder))
         bases = repeat(base, TIDY_SECONDS, self._new_stretch)
@@ -116,7 +116,7 @@ class JournalService:
     def _uid(self) -> str:
         return self._coordinator.rosters.last_seen().cluster.uid
 
-    async def _ensure_base(self, shelf: Shelf, recorder: Recorder) -> bool:
+    async def _ensure_base(self, shelf: SegmentStore, recorder: Recorder) -> bool:
         """A stretch needs a snapshot at its start, and newer ones so that its start can be let go."""
         if (tip := recorder.tip) is None:
             return False
@@ -186,7 +186,7 @@ class JournalService:
         if nodes and all(node in suspects for node in nodes):
             raise TransientError(f"its snapshot would be suspect, because {suspects[nodes[0]]}")
 
-    async def _tidy(self, shelf: Shelf, recorder: Recorder) -> bool:
+    async def _tidy(self, shelf: SegmentStore, recorder: Recorder) -> bool:
         if (tip := recorder.tip) is None:
             return False
         uid, store = short_uid(self._uid()), shelf.store
@@ -216,5 +216,5 @@ class JournalService:
         return True
 
 
-def _copies_in(shelf: Shelf, copies: list[Copy]) -> list[Copy]:
-    return [copy for copy in copies if copy.store == shelf.store.kind]
+def _copies_in(shelf: SegmentStore, copies: list[Copy]) -> list[Copy]:
+    return [copy for copy in copies if copy.store == shelf.store.name]

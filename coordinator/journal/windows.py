@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from coordinator.core.errors import UsageError
 from coordinator.core.moments import Moment, format_exactly, from_milliseconds, to_milliseconds
 from coordinator.core.times import CLOCK_TOLERANCE
-from coordinator.journal.segments import Segment, Stretch, runs
+from coordinator.journal.segments import Segment, Timeline, runs
 from coordinator.repository.copies import Copy
 
 _SECOND = timedelta(seconds=1)  # The time in a snapshot's name is cut to this.
@@ -74,7 +74,7 @@ def revision_of(base: Copy) -> int:
     return base.origin.revision_at_least if base.origin else 0
 
 
-def could_start(copy: Copy, stretch: Stretch, after: int, *, despite_notes: bool = False) -> bool:
+def could_start(copy: Copy, stretch: Timeline, after: int, *, despite_notes: bool = False) -> bool:
     """By what its sidecar says. A restore also compares the file with the journal."""
     origin = copy.origin
     return (

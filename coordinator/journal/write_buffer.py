@@ -13,8 +13,8 @@ from coordinator.core.errors import CoordinatorError
 from coordinator.core.threads import in_thread
 from coordinator.datastores.revisions import Revision
 from coordinator.journal.frames import Frame, digest_of, make_frame
-from coordinator.journal.segment_store import Shelf
-from coordinator.journal.segments import MAX_MERGED_BYTES, Segment, Stretch
+from coordinator.journal.segment_store import SegmentStore
+from coordinator.journal.segments import MAX_MERGED_BYTES, Segment, Timeline
 
 log = structlog.get_logger()
 
@@ -25,10 +25,10 @@ _RETRY_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Tip:
+class Position:
     """Where a stretch has got to."""
 
-    stretch: Stretch
+    stretch: Timeline
     revision: int
     digest: bytes
     time: int
@@ -36,15 +36,15 @@ class Tip:
 
 @dataclass
 class _Batch:
-    start: Tip
+    start: Position
     until: int
     revisions: list[Revision] = field(default_factory=list)
     leases: dict[int, int] = field(default_factory=dict)
     size: int = _OVERHEAD
 
 
-class Outbox:
-    def __init__(self, shelf: Shelf, recipients: Sequence[Any], interval: float) -> None:
+class WriteBuffer:
+    def __init__(self, shelf: SegmentStore, recipients: Sequence[Any], interval: float) -> None:
         self.stored: Segment | None = None  # The last one written.
         self.error = ""
         self.waiting_bytes = 0
@@ -66,7 +66,9 @@ class Outbox:
             self._room.clear()
             await self._room.wait()
 
-    def add(self, start: Tip, revisions: Sequence[Revision], leases: Mapping[int, int], until: int) -> None:
+    def add(
+        self, start: Position, revisions: Sequence[Revision], leases: Mapping[int, int], until: int
+    ) -> None:
         """These follow `start`, and are all that there was by `until`. There may be none."""
         if not (self._open and self._batches):
             self._batches.append(_Batch(start, until))

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import aiohttp
 
-from coordinator.catalog.snapshot_file import Document
 from coordinator.core.errors import NotFoundError, PermanentError, UsageError
 from coordinator.core.http_failures import retry_after
-from coordinator.kube.connection import Connection, Reply
+from coordinator.kube.connection import ApiConnection, Reply
 from coordinator.kube.credentials import load_credentials
-from coordinator.kube.errors import ConflictError, InvalidError, UnreachableError, refusal, unreachable
+from coordinator.kube.documents import Document
+from coordinator.kube.errors import ApiUnreachableError, ConflictError, InvalidError, refusal, unreachable
 
 __all__ = ["MERGE_PATCH", "ConflictError", "InvalidError", "KubeApi", "UnreachableError", "open_api"]
 
@@ -32,14 +32,14 @@ class KubeApi:
     def __init__(self, kubeconfig: Path | None) -> None:
         """Without a kubeconfig, the pod's service account is used."""
         self._kubeconfig = kubeconfig
-        self._connection: Connection | None = None
+        self._connection: ApiConnection | None = None
         self._renewal: asyncio.Task[None] | None = None
         self._renewal_error = ""  # Why the credentials could not be read again, the last time.
         self._next_look = self._next_forced_renewal = 0.0
 
     async def connect(self) -> None:
         """Read the credentials. Nothing is sent yet."""
-        new = Connection(await load_credentials(self._kubeconfig))
+        new = ApiConnection(await load_credentials(self._kubeconfig))
         old, self._connection, self._renewal_error = self._connection, new, ""
         if old:
             await old.retire()
@@ -66,7 +66,7 @@ class KubeApi:
             reply = await self._send(method, path, query or {}, content, content_type)
         except (aiohttp.ClientError, OSError) as error:
             if isinstance(error, TimeoutError) and self._renewal and not self._renewal.done():
-                raise UnreachableError(
+                raise ApiUnreachableError(
                     f"{step}: renewing the credentials takes over {TIMEOUT_SECONDS:g} s; "
                     "check the exec plugin and the files in kubeconfig"
                 ) from None
@@ -108,7 +108,7 @@ class KubeApi:
                         continue
                 return reply
 
-    async def _renew_after_refusal(self, refused: Connection) -> None:
+    async def _renew_after_refusal(self, refused: ApiConnection) -> None:
         if self._renewal:
             await asyncio.shield(self._renewal)
         if self._connection is refused:

@@ -27,7 +27,7 @@ class _Address:
     server_name: str | None
 
 
-class Connection:
+class ApiConnection:
     """Sends each request to the first address that accepts a connection. One that fails moves to the end."""
 
     def __init__(self, credentials: KubeCredentials) -> None:

@@ -2,10 +2,10 @@
 
 import re
 
-from coordinator.catalog.snapshot_file import Document
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, TransientError, describe
 from coordinator.core.http_failures import Route, explain_connection, explain_page
 from coordinator.kube.connection import Reply
+from coordinator.kube.documents import Document
 
 
 class ConflictError(TransientError):
@@ -16,7 +16,7 @@ class InvalidError(PermanentError):
     """The API server will never accept this object."""
 
 
-class UnreachableError(TransientError):
+class ApiUnreachableError(TransientError):
     """The API server does not answer."""
 
 
@@ -91,7 +91,7 @@ def refusal(step: str, reply: Reply, document: Document, *, in_pod: bool) -> Coo
     return kind(f"{cause}; {remedy}" if remedy else cause)
 
 
-def unreachable(step: str, error: BaseException, *, in_pod: bool) -> UnreachableError:
+def unreachable(step: str, error: BaseException, *, in_pod: bool) -> ApiUnreachableError:
     explanation = explain_connection(error, _POD if in_pod else _KUBECONFIG)
     cause = re.sub(r"[^/\s]*@", "***@", describe(error))  # A proxy's URL can hold a password.
-    return UnreachableError(f"{step}: {explanation or f'{cause}; check that the API server runs'}")
+    return ApiUnreachableError(f"{step}: {explanation or f'{cause}; check that the API server runs'}")

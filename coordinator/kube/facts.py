@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 import structlog
 
-from coordinator.catalog.kube_client import CONFIGMAPS
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.names import Distribution
 from coordinator.kube.api import KubeApi
+from coordinator.kube.documents import CONFIGMAPS
 
 log = structlog.get_logger()
 

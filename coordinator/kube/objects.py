@@ -5,9 +5,9 @@ import contextlib
 import json
 from urllib.parse import quote
 
-from coordinator.catalog.snapshot_file import Document
 from coordinator.core.errors import NotFoundError
 from coordinator.kube.api import KubeApi
+from coordinator.kube.documents import Document
 
 _DEFINITION_SECONDS = 15
 

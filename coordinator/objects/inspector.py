@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import structlog
 
+from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
 from coordinator.core.errors import NotFoundError, UsageError
 from coordinator.core.moments import Moment, format_exactly
-from coordinator.core.names import StoreKind
 from coordinator.core.times import now
 from coordinator.journal.windows import window_for
 from coordinator.objects import history, views
@@ -19,8 +19,8 @@ from coordinator.objects.at_rest import AtRest
 from coordinator.objects.history import Version
 from coordinator.objects.selection import Ref, Selection
 from coordinator.objects.undelete_plan import deleted_with_namespace, is_lasting
-from coordinator.repository.repository import Store
-from coordinator.restore.config import Toolkit
+from coordinator.repository.repository import Repository
+from coordinator.restore.config import RestoreConfig
 from coordinator.restore.outputs import draft_in
 from coordinator.restore.point_in_time import Journal
 from coordinator.restore.sources import LATEST
@@ -40,7 +40,9 @@ class Point:
 
 
 class Inspector:
-    def __init__(self, settings: Settings, stores: Mapping[StoreKind, Store], toolkit: Toolkit) -> None:
+    def __init__(
+        self, settings: Settings, stores: Mapping[StoreName, Repository], toolkit: RestoreConfig
+    ) -> None:
         self._settings = settings
         self._stores = stores
         self._toolkit = toolkit
@@ -51,10 +53,10 @@ class Inspector:
         if point.moment:
             raise UsageError("'live' is now; name a snapshot or a time instead")
         from coordinator.datastores.etcd.cluster import EtcdCluster  # Slow to import, and only needed here.
-        from coordinator.datastores.etcd.watch import open_line
+        from coordinator.datastores.etcd.watch import connect_to_member
 
         found: dict[Ref, views.Glance] = {}
-        async with open_line(EtcdCluster.of(self._settings)) as line:
+        async with connect_to_member(EtcdCluster.of(self._settings)) as line:
             async for page in line.entries():
                 found |= {
                     ref: views.Glance.at(entry)

@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
-from coordinator.backup.models import Outcome
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError
+from coordinator.core.requests import Outcome
 from coordinator.datastores.stored_objects import Owner, Stored, decode
 from coordinator.kube.api import ConflictError, InvalidError, KubeApi
 from coordinator.kube.objects import ObjectsApi

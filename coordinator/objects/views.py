@@ -8,14 +8,14 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
+from coordinator.config.repositories import StoreName
 from coordinator.core.moments import Moment
-from coordinator.core.names import StoreKind
 from coordinator.core.threads import in_thread
 from coordinator.datastores.bbolt import mvcc
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.objects.selection import Ref
-from coordinator.repository.repository import Store
-from coordinator.restore.config import Toolkit
+from coordinator.repository.repository import Repository
+from coordinator.restore.config import RestoreConfig
 from coordinator.restore.outputs import Draft, draft_in
 from coordinator.restore.point_in_time import load_point
 from coordinator.restore.temporary.workspace import workspace
@@ -84,8 +84,8 @@ def read_objects(draft: Draft, wanted: Callable[[Ref], bool], take: Callable[[An
 async def view(
     snapshot: str,
     moment: Moment | None,
-    stores: Mapping[StoreKind, Store],
-    toolkit: Toolkit,
+    stores: Mapping[StoreName, Repository],
+    toolkit: RestoreConfig,
     wanted: Callable[[Ref], bool],
     take: Callable[[Any], T],
     *,

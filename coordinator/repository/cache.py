@@ -26,7 +26,7 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class CacheEntry:
     head: Head
     sidecar_etag: str | None  # None without a sidecar.
     copy: Copy
@@ -39,7 +39,7 @@ class Cache:
     """The file has a line per copy, since one large JSON document would hold the GIL for too long."""
 
     def __init__(self, objects: Objects, directory: Path | None) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, CacheEntry] = {}
         self.error = ""  # Why the last write of the file failed.
         self._objects = objects
         self._path = directory / FILE_NAME if directory else None
@@ -104,7 +104,7 @@ class Cache:
                 with contextlib.suppress(DiskHungError):
                     await self._writing.result()
 
-    def _try_write(self, path: Path, entries: list[Entry]) -> None:
+    def _try_write(self, path: Path, entries: list[CacheEntry]) -> None:
         try:
             self._write(path, entries)
         except OSError as error:
@@ -113,15 +113,15 @@ class Cache:
         else:
             self.error = ""
 
-    def _entry(self, name: str, head: Head, sidecar: Sidecar | None) -> Entry:
-        return Entry(head, sidecar.etag if sidecar else None, self._objects.copy(name, head, sidecar))
+    def _entry(self, name: str, head: Head, sidecar: Sidecar | None) -> CacheEntry:
+        return CacheEntry(head, sidecar.etag if sidecar else None, self._objects.copy(name, head, sidecar))
 
     def _header(self, content: bytes) -> bytes:
         place = self._objects.bucket.place
         digest = hashlib.sha256(content).hexdigest()
         return json.dumps([_VERSION, place.endpoint, place.bucket, place.folder, digest]).encode()
 
-    def _read(self, path: Path) -> dict[str, Entry]:
+    def _read(self, path: Path) -> dict[str, CacheEntry]:
         entries = {}
         try:
             header, _, content = path.read_bytes().partition(b"\n")
@@ -135,7 +135,7 @@ class Cache:
             return {}
         return entries
 
-    def _write(self, path: Path, entries: list[Entry]) -> None:
+    def _write(self, path: Path, entries: list[CacheEntry]) -> None:
         rows = (
             [e.copy.name, e.head.etag, e.head.size, e.head.labels, e.sidecar_etag, e.copy.metadata]
             for e in entries

@@ -5,29 +5,17 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
-from coordinator.core.names import AGE_SUFFIX, ZIP_SUFFIX, StoreKind
+from coordinator.config.repositories import StoreName, is_shared
+from coordinator.config.s3 import S3Place
+from coordinator.core.names import AGE_SUFFIX, ZIP_SUFFIX
 from coordinator.repository.drill_results import Drill
 from coordinator.repository.note_types import Hold, Suspicion
 from coordinator.repository.sidecars import SHA256_KEY, SIZE_KEY, Origin
 
 
 @dataclass(frozen=True)
-class S3Place:
-    """Where in S3 copies are, in the terms of a record's `spec.s3`. No credentials."""
-
-    endpoint: str  # host[:port]
-    bucket: str
-    folder: str = ""  # No slash at either end.
-    region: str = ""
-    endpoint_ca: str = ""
-    bucket_lookup: str = ""
-    insecure: bool = False
-    skip_ssl_verify: bool = False
-
-
-@dataclass(frozen=True)
 class Copy:
-    store: StoreKind
+    store: StoreName
     name: str
     location: str
     size: int
@@ -42,6 +30,11 @@ class Copy:
     hold: Hold | None = None
     suspicion: Suspicion | None = None
     version: str = field(default="", compare=False)  # Changes whenever the stored bytes are written again.
+
+    @property
+    def shared(self) -> bool:
+        """Whether it is in a store that other nodes and clusters may write to, and not on a node's own disk."""
+        return is_shared(self.store)
 
     @property
     def damaged(self) -> bool:
@@ -105,3 +98,11 @@ class Failure:
     copy: Copy  # As it would have been, with size 0.
     message: str
     time: datetime
+
+
+_RANCHER_METADATA = "provisioning-cluster-spec"
+
+
+def taken_under_rancher(copy: Copy | None) -> bool:
+    """Whether the copy's sidecar has the cluster description that Rancher adds to every snapshot."""
+    return copy is not None and _RANCHER_METADATA in copy.metadata

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 from coordinator.core.errors import CoordinatorError
 from coordinator.repository.histories import HistoryStart
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 
 
-async def starts_in(store: Store) -> list[HistoryStart]:
+async def starts_in(store: Repository) -> list[HistoryStart]:
     return list((await store.notes.all(HistoryStart)).values())
 
 
-async def history_starts(stores: Iterable[Store]) -> list[HistoryStart]:
+async def history_starts(stores: Iterable[Repository]) -> list[HistoryStart]:
     """Those of the stores that answer."""
     starts = []
     for store in stores:

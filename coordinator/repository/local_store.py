@@ -14,11 +14,11 @@ from coordinator.backends.directory import CopyFiles
 from coordinator.backends.local_blobs import LocalBlobs
 from coordinator.backends.local_notes import LocalNotes
 from coordinator.backends.spool import Spool
+from coordinator.config.repositories import LOCAL, StoreName
 from coordinator.core.checkpoints import checkpoint
 from coordinator.core.disk_errors import explained
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.errors import DamagedError, NotFoundError, PermanentError, describe
-from coordinator.core.names import StoreKind
 from coordinator.core.times import now
 from coordinator.repository.copies import Copy
 from coordinator.repository.layout import checked_time, oldest_first
@@ -29,7 +29,7 @@ _SLOWEST_FLUSH = 1 << 18  # Bytes a second. An fsync shows no progress, so its d
 
 
 class LocalStore:
-    kind: StoreKind = "local"
+    config = LOCAL
     place = None
 
     def __init__(self, directory: Path, node: str, *, disk_reserve: int | None = None) -> None:
@@ -39,6 +39,14 @@ class LocalStore:
         self.disk = disk_at(self.directory)
         self.blobs = LocalBlobs(self._files.sidecars.directory, self.disk, disk_reserve)
         self.notes = LocalNotes(self._files.sidecars.directory, self.disk)
+
+    @property
+    def name(self) -> StoreName:
+        return self.config.name
+
+    @property
+    def shared(self) -> bool:
+        return self.config.shared
 
     def now(self) -> datetime:
         return now()

@@ -5,29 +5,29 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
 
+from coordinator.config.repositories import StoreName
 from coordinator.core.errors import CoordinatorError
-from coordinator.core.names import StoreKind
 from coordinator.repository.copies import Copy
 from coordinator.repository.drill_results import Drill
 from coordinator.repository.note_types import Hold, Suspicion, label_of
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 
 
-def hold_clock(stores: Iterable[Store]) -> datetime:
+def hold_clock(stores: Iterable[Repository]) -> datetime:
     """The time by which holds end: the earliest, so that one clock that runs ahead ends none."""
     return min(store.now() for store in stores)
 
 
-async def hold_on(name: str, store: Store, stores: Mapping[StoreKind, Store]) -> Hold | None:
+async def hold_on(name: str, store: Repository, stores: Mapping[StoreName, Repository]) -> Hold | None:
     """A local hold covers the S3 copy too, since S3 may have been down when it was set."""
-    for holder in {"local": stores["local"], store.kind: store}.values():
+    for holder in {"local": stores["local"], store.name: store}.values():
         hold = await holder.notes.get(Hold, label_of(name))
         if hold and hold.applies(hold_clock(stores.values())):
             return hold
     return None
 
 
-async def list_with_notes(store: Store, others: Iterable[Store] = ()) -> list[Copy]:
+async def list_with_notes(store: Repository, others: Iterable[Repository] = ()) -> list[Copy]:
     """The clocks of the `others` have a say in whether a hold has ended."""
     copies = await store.list()
     if not copies:
@@ -44,7 +44,7 @@ async def list_with_notes(store: Store, others: Iterable[Store] = ()) -> list[Co
     return await asyncio.to_thread(lambda: list(map(attach, copies)))
 
 
-async def stat_with_drill(store: Store, name: str, just_stored: Copy | None = None) -> Copy | None:
+async def stat_with_drill(store: Repository, name: str, just_stored: Copy | None = None) -> Copy | None:
     """One copy with the notes that its record shows: its drill and any suspicion.
 
     A save's reply waits for its records, so the suspicion of a copy that was `just_stored` is read only
@@ -60,11 +60,11 @@ async def stat_with_drill(store: Store, name: str, just_stored: Copy | None = No
     return _with_notes(copy, await store.notes.get(Drill, label), suspicion)
 
 
-async def with_suspicion(store: Store, copy: Copy) -> Copy:
+async def with_suspicion(store: Repository, copy: Copy) -> Copy:
     return _with_notes(copy, copy.drill, await store.notes.get(Suspicion, label_of(copy.name)), copy.hold)
 
 
-async def with_known_suspicion(store: Store, copy: Copy) -> Copy:
+async def with_known_suspicion(store: Repository, copy: Copy) -> Copy:
     """For work that an unreadable note must not stop. The sidecar's doubt then stands."""
     try:
         return await with_suspicion(store, copy)
@@ -90,7 +90,7 @@ def _with_notes(
     return replace(copy, drill=drill, hold=hold, suspicion=suspicion) if drill or hold or suspicion else copy
 
 
-async def record_drill(store: Store, name: str, drill: Drill) -> Drill:
+async def record_drill(store: Repository, name: str, drill: Drill) -> Drill:
     label = label_of(name)
     drill = drill.after(await store.notes.get(Drill, label))
     await store.notes.put(label, drill)

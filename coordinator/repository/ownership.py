@@ -55,7 +55,9 @@ def why_not_ours(copy: Copy, node: str, cluster: Cluster) -> str | None:
     return None if node in cluster.nodes else f"it names no cluster, and {node} is not a member"
 
 
-def twins(copies: Iterable[Copy], ours: Sequence[Copy], cluster: Cluster, now: datetime) -> set[str]:
+def same_uid_other_etcd(
+    copies: Iterable[Copy], ours: Sequence[Copy], cluster: Cluster, now: datetime
+) -> set[str]:
     """Nodes of another etcd with our UID that saved lately, and not just before a restore of this cluster."""
     since = max(now - STRANGER_PATIENCE, min((copy.created for copy in ours), default=now))
     return {
@@ -70,7 +72,7 @@ def twins(copies: Iterable[Copy], ours: Sequence[Copy], cluster: Cluster, now: d
     }
 
 
-def strangers(copies: Iterable[Copy], cluster: Cluster, now: datetime) -> set[str]:
+def non_member_writers(copies: Iterable[Copy], cluster: Cluster, now: datetime) -> set[str]:
     """Nodes that are no members but still save to S3 under our ids, as a clone of this cluster does."""
     by_node: dict[str, list[Copy]] = defaultdict(list)
     for copy in sorted(copies, key=lambda copy: copy.created):

@@ -17,11 +17,12 @@ from pathlib import Path
 import structlog
 from pydantic import AwareDatetime, BaseModel
 
+from coordinator.config.repositories import StoreName
 from coordinator.core.checkpoints import checkpoint
 from coordinator.core.disks import Disk, OpenFile, disk_at
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
 from coordinator.core.files import make_private_directory, sync_directory
-from coordinator.core.names import StoreKind, snapshot_of
+from coordinator.core.names import snapshot_of
 from coordinator.repository.copies import Copy
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.note_types import SnapshotId
@@ -37,7 +38,7 @@ _LOCK_TRIES, _LOCK_PAUSE = 3, 0.01  # `Intents.uploads` takes each lock for an i
 class Task(BaseModel):
     version: int = 1
     round: str = ""  # For a save, its round. A removal has none.
-    names: dict[StoreKind, list[str]] = {}
+    names: dict[StoreName, list[str]] = {}
     directory_inode: int = 0  # Of the snapshot directory. Another volume at the same path has another.
     origin: dict[str, str] = {}  # Our keys of the local copy's sidecar, once that copy has been seen.
     missing_since: AwareDatetime | None = None
@@ -84,10 +85,10 @@ class Intent:
         nanoseconds = self.path.name.partition("-")[0]
         return datetime.fromtimestamp(int(nanoseconds[:10]) if nanoseconds.isdecimal() else 0, UTC)
 
-    def name_in(self, store: StoreKind) -> str:
+    def name_in(self, store: StoreName) -> str:
         return self.task.names[store][0]
 
-    async def rename(self, store: StoreKind, name: str) -> None:
+    async def rename(self, store: StoreName, name: str) -> None:
         self.task.names[store] = [name]
         await self.write()
 

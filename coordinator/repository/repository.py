@@ -5,8 +5,10 @@ from datetime import datetime
 from typing import Protocol
 
 from coordinator.backends.spool import Spool
-from coordinator.core.names import AGE_SUFFIX, StoreKind, snapshot_of
-from coordinator.repository.copies import Copy, S3Place
+from coordinator.config.repositories import RepositoryConfig, StoreName
+from coordinator.config.s3 import S3Place
+from coordinator.core.names import AGE_SUFFIX, snapshot_of
+from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import N, Note
 from coordinator.repository.sidecars import Stamp
 
@@ -36,11 +38,16 @@ class Blobs(Protocol):
     async def delete(self, name: str) -> None: ...
 
 
-class Store(Protocol):
+class Repository(Protocol):
     """Every call ends in bounded time without progress, and raises only `CoordinatorError`s."""
 
+    config: RepositoryConfig
+
     @property
-    def kind(self) -> StoreKind: ...
+    def name(self) -> StoreName: ...
+
+    @property
+    def shared(self) -> bool: ...
 
     @property
     def place(self) -> S3Place | None: ...
@@ -91,8 +98,8 @@ class Store(Protocol):
     async def close(self) -> None: ...
 
 
-async def copies_of(store: Store, name: str) -> list[Copy]:
+async def copies_of(store: Repository, name: str) -> list[Copy]:
     """A snapshot's copies in one store, by either form of its name."""
     snapshot = snapshot_of(name)
-    forms = [snapshot, snapshot + AGE_SUFFIX] if store.kind == "s3" else [snapshot]
+    forms = [snapshot, snapshot + AGE_SUFFIX] if store.shared else [snapshot]
     return [copy for form in forms if (copy := await store.stat(form))]

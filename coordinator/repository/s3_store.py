@@ -13,18 +13,19 @@ from coordinator.backends.s3.notes import S3Notes
 from coordinator.backends.s3.objects import Objects
 from coordinator.backends.s3.upload import PARTS_IN_FLIGHT, Upload
 from coordinator.backends.spool import Spool
-from coordinator.config.s3 import S3Options
-from coordinator.core.names import Distribution, StoreKind
+from coordinator.config.repositories import S3, StoreName
+from coordinator.config.s3 import S3Options, S3Place
+from coordinator.core.names import Distribution
 from coordinator.core.times import now
 from coordinator.repository import remains
 from coordinator.repository.cache import Cache
-from coordinator.repository.copies import Copy, S3Place
+from coordinator.repository.copies import Copy
 from coordinator.repository.layout import checked_time
 from coordinator.repository.sidecars import Stamp
 
 
 class S3Store:
-    kind: StoreKind = "s3"
+    config = S3
 
     def __init__(self, options: S3Options, distribution: Distribution, cache_dir: Path | None = None) -> None:
         self._distribution = distribution
@@ -40,6 +41,14 @@ class S3Store:
     def cache_error(self) -> str:
         """Why the cache file could not be written the last time, or empty."""
         return self._cache.error
+
+    @property
+    def name(self) -> StoreName:
+        return self.config.name
+
+    @property
+    def shared(self) -> bool:
+        return self.config.shared
 
     def now(self) -> datetime:
         return now() + self._bucket.clock_offset

@@ -9,16 +9,16 @@ from pathlib import Path
 import structlog
 
 from coordinator.config.problems import log_problems
+from coordinator.config.repositories import StoreName
 from coordinator.config.s3 import S3Options
 from coordinator.config.settings import Settings
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.errors import CoordinatorError
-from coordinator.core.names import StoreKind
 from coordinator.journal.overview import report_on
 from coordinator.repository.copies import Copy
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.notes import list_with_notes
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.status.listing import Listing
 
 log = structlog.get_logger()
@@ -26,13 +26,15 @@ log = structlog.get_logger()
 
 class Storage:
     def __init__(
-        self, settings: Settings, local: LocalStore, s3: Store | None, s3_options: S3Options | None
+        self, settings: Settings, local: LocalStore, s3: Repository | None, s3_options: S3Options | None
     ) -> None:
         self.local = local
         self.s3 = s3
         self.s3_options = s3_options
-        self.stores: Mapping[StoreKind, Store] = {store.kind: store for store in (local, s3) if store}
-        self.policies = {kind: settings.retention(kind) for kind in self.stores}
+        self.stores: Mapping[StoreName, Repository] = {store.name: store for store in (local, s3) if store}
+        self.remotes = [store for store in self.stores.values() if store.shared]
+        for store in self.stores.values():
+            store.config = settings.repository(store.config)
         self.setting_problems = settings.problems  # As of the last reading of the S3 settings.
         self._distribution = settings.distribution
 
@@ -45,7 +47,8 @@ class Storage:
             await self.s3.configure(options)
             self.s3_options = options
             log.info("the S3 settings have changed", location=self.s3.location(""))
-        self.policies["s3"] = settings.retention("s3")
+        if self.s3:
+            self.s3.config = settings.repository(self.s3.config)
         log_problems(problem for problem in settings.problems if problem not in self.setting_problems)
         self.setting_problems = settings.problems
 
@@ -57,7 +60,7 @@ class Storage:
         return self.s3.cache_error if isinstance(self.s3, S3Store) else ""
 
     @property
-    def journal_store(self) -> Store:
+    def journal_store(self) -> Repository:
         return self.s3 or self.local
 
     async def copies(self) -> tuple[list[Copy], list[str]]:
@@ -65,7 +68,7 @@ class Storage:
         copies: list[Copy] = []
         errors: list[str] = []
 
-        async def collect(store: Store) -> None:
+        async def collect(store: Repository) -> None:
             try:
                 copies.extend(await list_with_notes(store, self.stores.values()))
             except CoordinatorError as error:

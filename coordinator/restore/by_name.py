@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import structlog
 
+from coordinator.config.repositories import StoreName
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, NotFoundError, UsageError
-from coordinator.core.names import StoreKind
 from coordinator.repository.copies import Copy
 from coordinator.repository.identity import of_different_clusters, same_snapshot
-from coordinator.repository.repository import Store, copies_of
+from coordinator.repository.repository import Repository, copies_of
 from coordinator.repository.sidecars import decode_sidecar
 
 log = structlog.get_logger()
@@ -24,16 +24,16 @@ class Named:
     meant: Copy  # What the others were compared with.
 
 
-async def look_up(name: str, stores: Mapping[StoreKind, Store]) -> Named:
+async def look_up(name: str, stores: Mapping[StoreName, Repository]) -> Named:
     """A name means this machine's snapshot if it has one of that name, and else the one in S3."""
     found: list[Copy] = []
-    errors: dict[StoreKind, CoordinatorError] = {}
+    errors: dict[StoreName, CoordinatorError] = {}
     for store in stores.values():
         try:
             # Also without its suffix, which is easily left out.
             found += await copies_of(store, name) or await copies_of(store, names.other_form(name))
         except CoordinatorError as error:
-            errors[store.kind] = error
+            errors[store.name] = error
     if errors and not found:
         raise next(iter(errors.values()))
     for problem in errors.values():
@@ -62,7 +62,7 @@ def describe_namesake(meant: Copy, other: Copy) -> str:
     return f"{other.location} has the same name, but its sidecar or size does not show the same snapshot"
 
 
-async def _lost_local_copy(local: Store, remote: Copy) -> Copy | None:
+async def _lost_local_copy(local: Repository, remote: Copy) -> Copy | None:
     """A local copy that is gone or empty, as the sidecar that it left describes it."""
     name = names.snapshot_of(remote.name)
     try:
@@ -73,7 +73,7 @@ async def _lost_local_copy(local: Store, remote: Copy) -> Copy | None:
     return lost if lost.origin else None
 
 
-async def _require_unambiguous(remote: Copy, local: Store, s3: Store) -> None:
+async def _require_unambiguous(remote: Copy, local: Repository, s3: Repository) -> None:
     """Refuse another cluster's copy if this machine's cluster saved the same round of the same node."""
     if (origin := remote.origin) is None:
         return
@@ -89,7 +89,7 @@ async def _require_unambiguous(remote: Copy, local: Store, s3: Store) -> None:
             )
 
 
-async def _listed(store: Store) -> list[Copy]:
+async def _listed(store: Repository) -> list[Copy]:
     with contextlib.suppress(CoordinatorError):  # A key that may only read single objects can still restore.
         return await store.list()
     return []

@@ -13,14 +13,14 @@ from coordinator.restore.keyring import Keyring
 
 
 @dataclass(frozen=True)
-class Toolkit:
+class RestoreConfig:
     work_directory: Path
     etcd_binary: str = ""
     etcd_args: tuple[str, ...] = ()
     identity_file: Path | None = None
 
     @classmethod
-    def of(cls, settings: Settings) -> "Toolkit":
+    def of(cls, settings: Settings) -> "RestoreConfig":
         """Blocking. A machine that has only the bucket gets no state directory made for it."""
         state = settings.state_directory
         try:

@@ -7,13 +7,13 @@ from typing import Self
 
 import structlog
 
+from coordinator.config.repositories import StoreName
 from coordinator.core.errors import CoordinatorError, describe
-from coordinator.core.names import StoreKind
 from coordinator.core.times import CLOCK_TOLERANCE
 from coordinator.repository.copies import Copy
 from coordinator.repository.identity import same_snapshot
 from coordinator.repository.notes import list_with_notes
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.restore.sources import Source
 from coordinator.retention.holds import HoldWriter
 from coordinator.retention.policy import FOREIGN_ROUND_SPAN
@@ -31,17 +31,17 @@ class RestoreHolds:
     A store that refuses a hold gets a warning, and stops no restore.
     """
 
-    def __init__(self, stores: Mapping[StoreKind, Store]) -> None:
+    def __init__(self, stores: Mapping[StoreName, Repository]) -> None:
         self._writers = [HoldWriter(store) for store in stores.values()]
-        self._errors: dict[StoreKind, Exception] = {}
-        self._kept: dict[StoreKind, list[str]] = {}
+        self._errors: dict[StoreName, Exception] = {}
+        self._kept: dict[StoreName, list[str]] = {}
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, error_type: object, *_: object) -> None:
         async def undo(writer: HoldWriter) -> None:
-            kind = writer.store.kind
+            kind = writer.store.name
             if problem := await writer.undo(but=[] if error_type else self._kept.get(kind, [])):
                 log.warning("a hold of this restore stays until it ends", store=kind, error=problem)
 
@@ -49,12 +49,12 @@ class RestoreHolds:
 
     async def before_reading(self, source: Source) -> None:
         """Hold a source, the other copies of its snapshot and the newest round, while the restore runs."""
-        usable = [writer for writer in self._writers if writer.store.kind not in self._errors]
+        usable = [writer for writer in self._writers if writer.store.name not in self._errors]
         await asyncio.gather(*(self._hold(writer, source, _READING_TIME) for writer in usable))
 
     async def extend(self, source: Source) -> list[str]:
         """Hold the same for a week, now that the source has been used. Gives the locations."""
-        usable = [w for w in self._writers if not isinstance(self._errors.get(w.store.kind), TimeoutError)]
+        usable = [w for w in self._writers if not isinstance(self._errors.get(w.store.name), TimeoutError)]
         held = await asyncio.gather(*(self._hold(writer, source, HOLD_TIME) for writer in usable))
         return sorted(copy.location for copies in held for copy in copies)
 
@@ -64,7 +64,7 @@ class RestoreHolds:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
                 # The source comes first, since a listing can take long.
                 copies = [source.copy] if source.copy and source.store is store else []
-                self._kept[store.kind] = written = []
+                self._kept[store.name] = written = []
                 for copy in copies:
                     await writer.write(copy.name, duration, keep_longer=True)
                     written.append(copy.name)
@@ -75,17 +75,17 @@ class RestoreHolds:
                         copies.append(copy)
                 return await writer.confirm(copies)
         except (CoordinatorError, TimeoutError) as error:
-            if store.kind not in self._errors:
+            if store.name not in self._errors:
                 log.warning(
                     "a hold could not be set, so retention may remove these snapshots",
-                    store=store.kind,
+                    store=store.name,
                     error=describe(error),
                 )
-            self._errors[store.kind] = error
+            self._errors[store.name] = error
             return []
 
 
-async def hold_for_second_thoughts(source: Source, stores: Mapping[StoreKind, Store]) -> list[str]:
+async def hold_after_restore(source: Source, stores: Mapping[StoreName, Repository]) -> list[str]:
     """Hold the copy that was used and the newest round, where we may. Gives their locations."""
     async with RestoreHolds(stores) as holds:
         return await holds.extend(source)

@@ -45,7 +45,7 @@ def recipients_that_open(head: bytes, keys: Sequence[Any]) -> list[str]:
 async def record_proof(source: Source, recipients: Sequence[str]) -> None:
     """Note in the bucket that these recipients' keys opened a copy. A refusal stops nothing."""
     store, copy = source.store, source.copy
-    if not (store and copy and store.kind == "s3"):
+    if not (store and copy and store.name == "s3"):
         return
     try:
         for recipient in recipients:

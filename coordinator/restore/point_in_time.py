@@ -7,22 +7,22 @@ from typing import Any
 
 import structlog
 
+from coordinator.config.repositories import StoreName
 from coordinator.core.errors import CoordinatorError, DamagedError, NotFoundError, UsageError
 from coordinator.core.moments import Moment, format_exactly, from_milliseconds, to_milliseconds
-from coordinator.core.names import StoreKind
 from coordinator.core.times import CLOCK_TOLERANCE, now
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.rolling import Roll, UnfitBaseError
 from coordinator.journal.frames import UNKNOWN, digest_of
 from coordinator.journal.replay import Replay, replay
-from coordinator.journal.segment_store import Shelf
+from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.windows import Window, revision_of, window_for, windows
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import Lineage, lineage
 from coordinator.repository.history_notes import history_starts
 from coordinator.repository.notes import list_with_notes
 from coordinator.repository.ownership import Cluster
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.restore import loading
 from coordinator.restore.latest import refuse_emptied, require_one_cluster, without_emptied
 from coordinator.restore.outputs import Draft, writing_in
@@ -39,8 +39,8 @@ BeforeReading = Callable[[Source], Awaitable[None]]
 class Journal:
     """The journal in the stores, as it is now."""
 
-    stores: Mapping[StoreKind, Store]
-    shelf: Shelf
+    stores: Mapping[StoreName, Repository]
+    shelf: SegmentStore
     copies: Sequence[Copy]
     windows: Sequence[Window]
     recorded_until: int = 0  # Also where no snapshot leads.
@@ -49,7 +49,7 @@ class Journal:
     @classmethod
     async def open(
         cls,
-        stores: Mapping[StoreKind, Store],
+        stores: Mapping[StoreName, Repository],
         snapshot: str = LATEST,
         *,
         despite_notes: bool = False,
@@ -60,7 +60,7 @@ class Journal:
         With `despite_notes`, a copy that a note calls damaged is a base too, and is judged when it is read.
         With `by_time`, a cluster and those that it has replaced count as one, since a time tells them apart.
         """
-        shelf = Shelf(stores.get("s3") or stores["local"])
+        shelf = SegmentStore(stores.get("s3") or stores["local"])
         if snapshot == LATEST:
             copies = [copy for store in stores.values() for copy in await list_with_notes(store)]
         else:
@@ -203,7 +203,7 @@ class Journal:
 async def load_point(
     snapshot: str,
     moment: Moment | None,
-    stores: Mapping[StoreKind, Store],
+    stores: Mapping[StoreName, Repository],
     keys: Sequence[Any],
     draft: Draft,
     on_progress: loading.OnProgress | None = None,

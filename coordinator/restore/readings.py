@@ -34,7 +34,7 @@ class Reading:
         self.complete = True
 
 
-class Comparison:
+class ReadComparison:
     """Takes the bytes of a second read, and tells whether the first delivered the same."""
 
     def __init__(self, first: Reading) -> None:

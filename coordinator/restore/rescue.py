@@ -14,7 +14,7 @@ from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.summary import Summary
 from coordinator.datastores.bbolt.survey import etcd_version
 from coordinator.datastores.etcd.stream import CheckedStream, read_snapshot
-from coordinator.restore.config import Toolkit
+from coordinator.restore.config import RestoreConfig
 from coordinator.restore.loading import check_pages
 from coordinator.restore.outputs import Draft, draft_in, require_free_name
 from coordinator.restore.temporary.server import data_directory, temporary_etcd
@@ -42,7 +42,9 @@ class Rescued(BaseModel):
     defragmented: str = Field(description="The temporary database that was defragmented. It is gone now.")
 
 
-async def rescue(source: Path, target: Path, toolkit: Toolkit, *, allow_newer_etcd: bool = False) -> Rescued:
+async def rescue(
+    source: Path, target: Path, toolkit: RestoreConfig, *, allow_newer_etcd: bool = False
+) -> Rescued:
     """Make a snapshot at `target`. The source is only read, and etcd only ever sees a copy of it."""
     await in_thread(require_free_name, target)
     member = await in_thread(_member_directory, source)

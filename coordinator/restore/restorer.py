@@ -7,15 +7,15 @@ from pathlib import Path
 import structlog
 from pydantic import BaseModel, Field
 
+from coordinator.config.repositories import StoreName
 from coordinator.core.errors import PermanentError, UsageError
 from coordinator.core.moments import Moment
-from coordinator.core.names import StoreKind
 from coordinator.core.threads import in_thread
 from coordinator.datastores.bbolt.summary import TESTED_ETCD_VERSIONS, Summary
-from coordinator.host.installation import taken_under_rancher
-from coordinator.repository.repository import Store
+from coordinator.repository.copies import taken_under_rancher
+from coordinator.repository.repository import Repository
 from coordinator.restore import finishing, loading
-from coordinator.restore.config import Toolkit
+from coordinator.restore.config import RestoreConfig
 from coordinator.restore.data_directory import Layout, unpack_with_tool
 from coordinator.restore.holds import RestoreHolds
 from coordinator.restore.outputs import Draft, draft_in, require_free_name
@@ -28,7 +28,7 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Choices:
+class RestoreOptions:
     bump: bool = True
     bump_to: int | None = None
     token_hash: str = ""  # Of the cluster's token, if it is known and should be checked.
@@ -37,7 +37,7 @@ class Choices:
     skip_hash_check: bool = False
 
 
-class Written(BaseModel):
+class RestoreResult(BaseModel):
     source: str
     path: str
     revision: int | None = Field(None, description="The revision that the restored cluster starts at.")
@@ -53,15 +53,15 @@ class Written(BaseModel):
 class Restorer:
     def __init__(
         self,
-        stores: Mapping[StoreKind, Store],
-        toolkit: Toolkit,
+        stores: Mapping[StoreName, Repository],
+        toolkit: RestoreConfig,
         on_progress: loading.OnProgress | None = None,
     ) -> None:
         self._stores = stores
         self._toolkit = toolkit
         self._on_progress = on_progress
 
-    async def fetch(self, snapshot: str, target: Path, *, skip_hash_check: bool = False) -> Written:
+    async def fetch(self, snapshot: str, target: Path, *, skip_hash_check: bool = False) -> RestoreResult:
         """Checked by its hashes alone, so that it works for any version of etcd.
 
         With `skip_hash_check`, the pages are checked, and a database without a trailer gets one.
@@ -72,9 +72,9 @@ class Restorer:
             keys = await self._toolkit.keys()
             loaded = await loading.load_first_sound(sources, keys, draft, self._on_progress, pages=False)
             await in_thread(draft.publish, target)
-        return Written(source=loaded.source.location, path=str(target), passed_over=loaded.passed_over)
+        return RestoreResult(source=loaded.source.location, path=str(target), passed_over=loaded.passed_over)
 
-    async def to_file(self, snapshot: str, target: Path, choices: Choices) -> Written:
+    async def to_file(self, snapshot: str, target: Path, choices: RestoreOptions) -> RestoreResult:
         await in_thread(require_free_name, target)
         async with self._holds(choices) as holds, draft_in(target.parent) as draft:
             source, written = await self._prepare(snapshot, draft, target, choices, holds)
@@ -83,7 +83,9 @@ class Restorer:
             await in_thread(draft.publish, target)
         return written
 
-    async def to_data_directories(self, snapshot: str, layout: Layout, choices: Choices) -> Written:
+    async def to_data_directories(
+        self, snapshot: str, layout: Layout, choices: RestoreOptions
+    ) -> RestoreResult:
         if len(layout.members) < layout.cluster_size:
             _require_same_result_everywhere(snapshot, choices)
         await in_thread(layout.require_free)
@@ -105,12 +107,12 @@ class Restorer:
             await in_thread(layout.publish, built)
         return written
 
-    def _holds(self, choices: Choices) -> RestoreHolds:
+    def _holds(self, choices: RestoreOptions) -> RestoreHolds:
         return RestoreHolds(self._stores if choices.hold else {})
 
     async def _prepare(
-        self, snapshot: str, draft: Draft, target: Path, choices: Choices, holds: RestoreHolds
-    ) -> tuple[Source, Written]:
+        self, snapshot: str, draft: Draft, target: Path, choices: RestoreOptions, holds: RestoreHolds
+    ) -> tuple[Source, RestoreResult]:
         keys = await self._toolkit.keys()
         loaded = await load_point(
             snapshot,
@@ -137,7 +139,7 @@ class Restorer:
         if revision is not None:
             await finishing.shed_history(draft, loaded)
         await finishing.make_restorable(draft, revision)
-        return source, Written(
+        return source, RestoreResult(
             source=source.location,
             path=str(target),
             revision=revision or summary.revision,
@@ -161,7 +163,7 @@ def _check_token(source: Source, summary: Summary, ours: str) -> None:
         )
 
 
-def _require_same_result_everywhere(snapshot: str, choices: Choices) -> None:
+def _require_same_result_everywhere(snapshot: str, choices: RestoreOptions) -> None:
     """Members that start from different revisions or snapshots silently form a corrupt cluster."""
     if choices.moment and choices.moment.revision is None:
         raise UsageError(

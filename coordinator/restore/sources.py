@@ -9,19 +9,19 @@ from pathlib import Path
 
 import structlog
 
+from coordinator.config.repositories import StoreName
 from coordinator.config.s3 import clean_folder
 from coordinator.core import names
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, UsageError, describe
 from coordinator.core.files import absolute
-from coordinator.core.names import StoreKind
 from coordinator.core.threads import in_thread
 from coordinator.core.times import now
 from coordinator.repository.copies import Copy
 from coordinator.repository.history_notes import history_starts
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.notes import list_with_notes, with_known_suspicion
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.restore.by_name import Named, describe_namesake, look_up
 from coordinator.restore.latest import best_first
 from coordinator.restore.readings import Reading
@@ -39,14 +39,14 @@ class Source:
 
     location: str
     copy: Copy | None = None  # For a file elsewhere, what a sidecar beside it says.
-    store: Store | None = None
+    store: Repository | None = None
     exact: bool = False  # It was given by its path or URL.
     namesakes: tuple[str, ...] = ()  # Says which other copies have its name, and cannot stand in for it.
     reading: Reading | None = None  # Records what each read delivers.
     skip_hash_check: bool = False  # It may lack a trailer. A checksum that it does have must still match.
 
     @classmethod
-    def of(cls, copy: Copy, store: Store) -> "Source":
+    def of(cls, copy: Copy, store: Repository) -> "Source":
         return cls(copy.location, copy, store)
 
     def read(self) -> AsyncGenerator[bytes, None]:
@@ -58,7 +58,7 @@ class Source:
 
 
 async def find(
-    text: str, stores: Mapping[StoreKind, Store], *, skip_hash_check: bool = False
+    text: str, stores: Mapping[StoreName, Repository], *, skip_hash_check: bool = False
 ) -> list[Source]:
     """What to try, best first.
 
@@ -93,7 +93,9 @@ async def is_name(text: str) -> bool:
     return not await in_thread(os.path.isfile, await in_thread(absolute, text))
 
 
-async def sources_of(named: Named, copies: Iterable[Copy], stores: Mapping[StoreKind, Store]) -> list[Source]:
+async def sources_of(
+    named: Named, copies: Iterable[Copy], stores: Mapping[StoreName, Repository]
+) -> list[Source]:
     """The sources for copies that were found by name, with any suspicion on them."""
     namesakes = tuple(describe_namesake(named.meant, other) for other in named.namesakes)
     return [replace(await _stored(copy, stores[copy.store]), namesakes=namesakes) for copy in copies]
@@ -105,11 +107,11 @@ def no_copy_of(named: Named, where: str = "left") -> NotFoundError:
     return NotFoundError("; ".join([f"there is no copy of {named.meant.name!r} {where}", *namesakes, remedy]))
 
 
-async def _stored(copy: Copy, store: Store) -> Source:
+async def _stored(copy: Copy, store: Repository) -> Source:
     return Source.of(await with_known_suspicion(store, copy), store)
 
 
-async def _latest(stores: Mapping[StoreKind, Store]) -> list[Source]:
+async def _latest(stores: Mapping[StoreName, Repository]) -> list[Source]:
     listed = await asyncio.gather(*map(list_with_notes, stores.values()), return_exceptions=True)
     copies = [copy for found in listed if isinstance(found, list) for copy in found]
     for error in listed:
@@ -123,7 +125,7 @@ async def _latest(stores: Mapping[StoreKind, Store]) -> list[Source]:
     return [Source.of(copy, stores[copy.store]) for copy in ordered]
 
 
-async def _file(path: Path, local: Store | None) -> Source:
+async def _file(path: Path, local: Repository | None) -> Source:
     if not await in_thread(os.path.isfile, path):
         raise NotFoundError(f"{path} is not a file; give a snapshot's name, a path, an s3:// URL or 'latest'")
     location = f"file://{path}"

@@ -6,14 +6,14 @@ from coordinator.api.client import ApiClient
 from coordinator.api.peers import Peers
 from coordinator.backup.members.roster import Rosters
 from coordinator.backup.outcomes import Outcomes
+from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
 from coordinator.core import names
 from coordinator.core.durations import parse_duration
 from coordinator.core.errors import NotFoundError, UsageError
-from coordinator.core.names import StoreKind
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.pending import Intents
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.repository.storage import Storage
 from coordinator.retention import holds
 from coordinator.retention.counterparts import Counterparts
@@ -39,7 +39,7 @@ class NamedOperations:
         self._counterparts = Counterparts(storage.local, self._cluster)
         self._deleter = Deleter(remover, intents, outcomes, settings.node, self._counterparts)
 
-    async def delete(self, name: str, store: StoreKind | None = None, fan_out: bool = True) -> Report:
+    async def delete(self, name: str, store: StoreName | None = None, fan_out: bool = True) -> Report:
         name = names.check_snapshot_name(name)
         if store and store not in self._storage.stores:
             raise UsageError("there is no S3 store to delete from; set etcd-s3-bucket")
@@ -96,7 +96,7 @@ class NamedOperations:
     async def _cluster(self) -> Cluster:
         return (await self._rosters.current()).cluster
 
-    def _stores(self, fan_out: bool) -> list[Store]:
+    def _stores(self, fan_out: bool) -> list[Repository]:
         """S3 is shared, so it falls to the instance that was asked first."""
         return [self._storage.local] if self._is_for_peer(fan_out) else list(self._storage.stores.values())
 

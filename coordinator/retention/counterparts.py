@@ -14,7 +14,7 @@ from coordinator.repository.copies import Copy
 from coordinator.repository.identity import same_snapshot
 from coordinator.repository.note_types import SnapshotId
 from coordinator.repository.ownership import Cluster
-from coordinator.repository.repository import Store, copies_of
+from coordinator.repository.repository import Repository, copies_of
 
 _RENAME_SPAN = timedelta(seconds=70)  # How far an upload moves on in search of a free second.
 
@@ -26,7 +26,7 @@ class S3Copies:
 
 
 class Counterparts:
-    def __init__(self, local: Store, cluster: Callable[[], Awaitable[Cluster]] | None = None) -> None:
+    def __init__(self, local: Repository, cluster: Callable[[], Awaitable[Cluster]] | None = None) -> None:
         self.local = local
         self._cluster = cluster
 
@@ -57,7 +57,7 @@ class NamedSnapshot:
             return same_snapshot(self.local_copy, copy)
         return bool(self.id and copy.origin and self.id.agrees_with(SnapshotId.of(copy.origin)))
 
-    async def to_delete(self, s3: Store) -> S3Copies:
+    async def to_delete(self, s3: Repository) -> S3Copies:
         """When in doubt, a copy is not this snapshot's."""
         named = await copies_of(s3, self.name)
         if self.local_copy or self.id:
@@ -66,7 +66,7 @@ class NamedSnapshot:
             return S3Copies(named)
         return await self._by_cluster(named, await s3.list())
 
-    async def to_hold(self, s3: Store) -> S3Copies:
+    async def to_hold(self, s3: Repository) -> S3Copies:
         """When in doubt, the copy of that name is this snapshot's."""
         named = await copies_of(s3, self.name)
         if self.id:
@@ -79,7 +79,7 @@ class NamedSnapshot:
                 return found
         return S3Copies(named)
 
-    async def _by_sidecar(self, s3: Store, named: list[Copy]) -> S3Copies:
+    async def _by_sidecar(self, s3: Repository, named: list[Copy]) -> S3Copies:
         own = list(filter(self.matches, named))
         if not own and self.id:
             own = [copy for copy in await s3.list() if _in_series(copy, self.name) and self.matches(copy)]

@@ -7,13 +7,13 @@ from collections.abc import Collection, Sequence
 
 from coordinator.backup.outcomes import Outcomes
 from coordinator.catalog.queue import Receipt
+from coordinator.config.repositories import StoreName
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError
-from coordinator.core.names import StoreKind
 from coordinator.repository.copies import Copy
 from coordinator.repository.notes import hold_on
 from coordinator.repository.pending import Intents
-from coordinator.repository.repository import Store, copies_of
+from coordinator.repository.repository import Repository, copies_of
 from coordinator.retention.counterparts import Counterparts, NamedSnapshot, S3Copies
 from coordinator.retention.models import Action, Report, Verdict, verdict_on
 from coordinator.retention.removal import Remover, id_of
@@ -37,12 +37,12 @@ class Deleter:
         self._node = node
         self._counterparts = counterparts or Counterparts(remover.stores["local"])
 
-    async def refusal(self, name: str, kinds: Collection[StoreKind], *, for_peer: bool) -> Report | None:
+    async def refusal(self, name: str, kinds: Collection[StoreName], *, for_peer: bool) -> Report | None:
         """Why nothing may be deleted, if a hold says so. A local hold covers the S3 copy too."""
         snapshot = names.snapshot_of(name)
         # The answer names a copy that was asked for, if one is held.
-        for store in sorted(self._remover.stores.values(), key=lambda store: store.kind not in kinds):
-            if store.kind == "local" or (store.kind in kinds and not for_peer):
+        for store in sorted(self._remover.stores.values(), key=lambda store: store.name not in kinds):
+            if store.name == "local" or (store.name in kinds and not for_peer):
                 # A store that cannot tell fails later by itself, and must not stop the other.
                 with contextlib.suppress(CoordinatorError):
                     for one in await self._names_in(store, snapshot, kinds):
@@ -51,8 +51,8 @@ class Deleter:
                             return Report(copies=[self._verdict(store, one, "failed", reason)], refused=True)
         return None
 
-    async def _names_in(self, store: Store, snapshot: str, kinds: Collection[StoreKind]) -> list[str]:
-        if store.kind == "local" or "local" not in kinds:
+    async def _names_in(self, store: Repository, snapshot: str, kinds: Collection[StoreName]) -> list[str]:
+        if store.name == "local" or "local" not in kinds:
             return [snapshot]
         found = await (await self._counterparts.named(snapshot)).to_delete(store)
         return [names.snapshot_of(copy.name) for copy in found.own] + ([] if found.others else [snapshot])
@@ -60,7 +60,7 @@ class Deleter:
     async def delete(
         self,
         name: str,
-        kinds: Collection[StoreKind],
+        kinds: Collection[StoreName],
         *,
         for_peer: bool,
         has_peers: bool,
@@ -75,24 +75,24 @@ class Deleter:
         named = await self._counterparts.named(snapshot, on_peers.snapshot)
         report = Report(snapshot=named.id)
         receipts: list[Receipt] = []
-        stores = [store for store in self._remover.stores.values() if store.kind in kinds]
-        s3 = next((store for store in stores if store.kind == "s3"), None)
+        stores = [store for store in self._remover.stores.values() if store.name in kinds]
+        s3 = next((store for store in stores if store.name == "s3"), None)
         by_name = "local" not in kinds
         # Deleting another cluster's object on purpose leaves this snapshot's upload as it is.
         is_foreign = bool(s3 and by_name and await _holds_another_snapshot(s3, named))
         if s3 and not is_foreign and await self._intents.withdraw(snapshot, named.id):
             report.copies.append(self._verdict(s3, snapshot, "removed", "its upload is called off"))
-        stores = [store for store in stores if store.kind == "local" or not for_peer]
+        stores = [store for store in stores if store.name == "local" or not for_peer]
         if not is_foreign:
-            await self._forget(snapshot, [store.kind for store in stores], report, receipts)
+            await self._forget(snapshot, [store.name for store in stores], report, receipts)
         left: list[Copy] = []
 
-        async def find(store: Store) -> S3Copies:
+        async def find(store: Repository) -> S3Copies:
             if store is s3 and not by_name:
                 return await named.to_delete(store)
             return S3Copies(await copies_of(store, snapshot))
 
-        async def delete_in(store: Store) -> None:
+        async def delete_in(store: Repository) -> None:
             try:
                 found = await find(store)
                 if store is s3 and (found.own or report.copies or has_peers):
@@ -111,7 +111,7 @@ class Deleter:
                         report.refused = True
                 report.copies += verdicts
             except CoordinatorError as error:
-                report.errors.append(f"cannot delete {snapshot} from the {store.kind} store: {error}")
+                report.errors.append(f"cannot delete {snapshot} from the {store.name} store: {error}")
 
         await asyncio.gather(*map(delete_in, stores))
         _report_left(left, report, is_all=not (report.copies or on_peers.copies))
@@ -119,7 +119,9 @@ class Deleter:
         report.catalog = "pending" if report.catalog == "pending" else state
         return report
 
-    async def _mark(self, s3: Store, named: NamedSnapshot, copies: Sequence[Copy], report: Report) -> None:
+    async def _mark(
+        self, s3: Repository, named: NamedSnapshot, copies: Sequence[Copy], report: Report
+    ) -> None:
         ids = {names.snapshot_of(copy.name): id_of(copy) for copy in copies}
         if named.name not in ids:
             ids[named.name] = named.id or next(iter(ids.values()), None) or await self._counterparts.cluster()
@@ -129,7 +131,7 @@ class Deleter:
             report.warnings.append(f"a late upload could bring {named.name} back: {error}")
 
     async def _forget(
-        self, snapshot: str, kinds: Collection[StoreKind], report: Report, receipts: list[Receipt]
+        self, snapshot: str, kinds: Collection[StoreName], report: Report, receipts: list[Receipt]
     ) -> None:
         if catalog := self._outcomes.catalog:
             try:
@@ -149,10 +151,10 @@ class Deleter:
                 for record in failures
             ]
 
-    def _verdict(self, store: Store, name: str, action: Action, reason: str) -> Verdict:
+    def _verdict(self, store: Repository, name: str, action: Action, reason: str) -> Verdict:
         return Verdict(
             name=name,
-            store=store.kind,
+            store=store.name,
             node=self._node,
             location=store.location(name),
             action=action,
@@ -160,7 +162,7 @@ class Deleter:
         )
 
 
-async def _holds_another_snapshot(s3: Store, named: NamedSnapshot) -> bool:
+async def _holds_another_snapshot(s3: Repository, named: NamedSnapshot) -> bool:
     with contextlib.suppress(CoordinatorError):
         copies = await copies_of(s3, named.name) if named.id else []
         return bool(copies) and not any(map(named.matches, copies))

@@ -6,7 +6,12 @@ from datetime import datetime
 from coordinator.core.times import format_time
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import History, Lineage, lineage
-from coordinator.repository.ownership import STRANGER_PATIENCE, strangers, two_intervals, why_not_ours
+from coordinator.repository.ownership import (
+    STRANGER_PATIENCE,
+    non_member_writers,
+    two_intervals,
+    why_not_ours,
+)
 from coordinator.retention.policy import Decision, Plan, Situation
 
 
@@ -17,7 +22,9 @@ def plan_former(copies: Sequence[Copy], situation: Situation) -> Plan:
     if line is None:
         return Plan([], [])
     # A clone can have every id of ours. Only its nodes tell it apart.
-    clones = strangers((c for c in copies if not why_not_ours(c, c.taken_from, cluster)), cluster, now)
+    clones = non_member_writers(
+        (c for c in copies if not why_not_ours(c, c.taken_from, cluster)), cluster, now
+    )
     here, decisions = {(copy.store, copy.name) for copy in copies}, []
     for history in (*line.earlier, *line.others):
         ended = f"of a former history, whose last round is from {format_time(history.copies[-1].created)}"

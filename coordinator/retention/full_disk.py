@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from coordinator.config.repositories import Policy
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import lineage
 from coordinator.repository.sidecars import Origin
-from coordinator.retention.policy import Plan, Policy, Situation, plan
+from coordinator.retention.policy import Plan, Situation, plan
 
 _COMING = "(the coming copy)"
 

@@ -9,7 +9,7 @@ from datetime import timedelta
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import Hold, label_of
-from coordinator.repository.repository import Store, copies_of
+from coordinator.repository.repository import Repository, copies_of
 from coordinator.retention.counterparts import NamedSnapshot, S3Copies
 from coordinator.retention.models import Report, Verdict, verdict_on
 from coordinator.retention.removal_notices import wait_for_removals
@@ -20,7 +20,7 @@ _UNDO_SECONDS = 10.0
 class HoldWriter:
     """Writes holds in one store, and can take back those that it wrote."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Repository) -> None:
         self.store = store
         self._id = secrets.token_hex(8)
         self._replaced: dict[str, Hold | None] = {}  # By label.
@@ -77,7 +77,7 @@ def is_same_copy(seen: Copy, found: Copy) -> bool:
 
 
 async def hold(
-    stores: Sequence[Store],
+    stores: Sequence[Repository],
     name: str,
     duration: timedelta | None,
     *,
@@ -93,7 +93,7 @@ async def hold(
         writer, kept = HoldWriter(store), []
         try:
             found = await _copies(store, name, named, report)
-            for_upload = store.kind == "s3" and not (found.own or found.others)
+            for_upload = store.name == "s3" and not (found.own or found.others)
             if for_upload and (expected or any(copy.action == "held" for copy in report.copies)):
                 await writer.write(name, duration)
                 kept = [name]
@@ -109,18 +109,18 @@ async def hold(
             ]
         except CoordinatorError as error:
             kept = []
-            report.errors.append(f"cannot hold {name} in the {store.kind} store: {error}")
+            report.errors.append(f"cannot hold {name} in the {store.name} store: {error}")
         finally:
             if problem := await writer.undo(but=kept):
                 report.warnings.append(
-                    f"a note of the failed hold may remain in the {store.kind} store, and promises nothing: "
+                    f"a note of the failed hold may remain in the {store.name} store, and promises nothing: "
                     f"{problem}; 'coordinator release {name}' removes it"
                 )
     return report
 
 
 async def release(
-    stores: Sequence[Store], name: str, node: str, named: NamedSnapshot | None = None
+    stores: Sequence[Repository], name: str, node: str, named: NamedSnapshot | None = None
 ) -> Report:
     report = Report(snapshot=named.id if named else None)
     for store in stores:
@@ -128,16 +128,16 @@ async def release(
             found = await _copies(store, name, named, report)
             # A hold can be there without its copy.
             for one in [copy.name for copy in found.own] + ([] if found.others else [name]):
-                if any(v.store == store.kind and label_of(v.name) == label_of(one) for v in report.copies):
+                if any(v.store == store.name and label_of(v.name) == label_of(one) for v in report.copies):
                     continue
                 copies = [copy for copy in found.own if label_of(copy.name) == label_of(one)]
                 report.copies += await _release(store, one, copies, node)
         except CoordinatorError as error:
-            report.errors.append(f"cannot release {name} in the {store.kind} store: {error}")
+            report.errors.append(f"cannot release {name} in the {store.name} store: {error}")
     return report
 
 
-async def _release(store: Store, name: str, copies: Sequence[Copy], node: str) -> list[Verdict]:
+async def _release(store: Repository, name: str, copies: Sequence[Copy], node: str) -> list[Verdict]:
     held = await store.notes.get(Hold, label_of(name))
     if held:
         await store.notes.delete(Hold, label_of(name))
@@ -146,14 +146,14 @@ async def _release(store: Store, name: str, copies: Sequence[Copy], node: str) -
         location = store.location(name)
         return [
             Verdict(
-                name=name, store=store.kind, node=node, location=location, action="released", reason=reason
+                name=name, store=store.name, node=node, location=location, action="released", reason=reason
             )
         ]
     return [verdict_on(copy, "released", reason) for copy in copies]
 
 
-async def _copies(store: Store, name: str, named: NamedSnapshot | None, report: Report) -> S3Copies:
-    if not (named and store.kind == "s3"):
+async def _copies(store: Repository, name: str, named: NamedSnapshot | None, report: Report) -> S3Copies:
+    if not (named and store.name == "s3"):
         return S3Copies(await copies_of(store, name))
     found = await named.to_hold(store)
     report.warnings += [

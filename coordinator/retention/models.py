@@ -5,10 +5,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, computed_field, model_validator
 
-from coordinator.backup.models import FAN_OUT, ON_DEMAND_PREFIX, CatalogState, Outcome, Prefix
+from coordinator.catalog.writer import CatalogState
+from coordinator.config.repositories import StoreKind, StoreName
 from coordinator.core.durations import parse_duration
 from coordinator.core.errors import UsageError
-from coordinator.core.names import StoreKind
+from coordinator.core.names import ON_DEMAND_PREFIX
+from coordinator.core.requests import FAN_OUT, Outcome, Prefix
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import SnapshotId
 
@@ -64,7 +66,7 @@ class DeleteOptions(ReleaseOptions):
 
 class Verdict(BaseModel):
     name: str
-    store: StoreKind
+    store: StoreName
     node: str = Field(description="For a local copy, the node whose disk holds it.")
     location: str
     action: Action

@@ -6,11 +6,18 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
+from coordinator.config.repositories import Policy
 from coordinator.core.times import CLOCK_TOLERANCE, format_time
 from coordinator.repository.copies import Copy
 from coordinator.repository.drill_results import DEPTHS
 from coordinator.repository.histories import History, HistoryStart, Lineage, lineage
-from coordinator.repository.ownership import Cluster, node_of, strangers, twins, why_not_ours
+from coordinator.repository.ownership import (
+    Cluster,
+    node_of,
+    non_member_writers,
+    same_uid_other_etcd,
+    why_not_ours,
+)
 
 FORMER_LOCAL_LIFETIME = timedelta(days=30)  # From a restore until the local copies from before it go.
 FOREIGN_ROUND_SPAN = timedelta(seconds=60)
@@ -22,15 +29,6 @@ _PERIODS: Mapping[str, Callable[[datetime], Hashable]] = {
     "weekly": lambda time: time.isocalendar()[:2],
     "monthly": lambda time: (time.year, time.month),
 }
-
-
-@dataclass(frozen=True)
-class Policy:
-    rounds: int  # 0 turns retention off.
-    hourly: int = 0
-    daily: int = 0
-    weekly: int = 0
-    monthly: int = 0
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,9 @@ def plan(copies: Sequence[Copy], policy: Policy, situation: Situation) -> Plan:
         for copy in copies
         if (node := node_of(copy, None, cluster)) and not why_not_ours(copy, node, cluster)
     ]
-    clones = strangers(ours, cluster, situation.now) | strangers(scheduled, cluster, situation.now)
+    clones = non_member_writers(ours, cluster, situation.now) | non_member_writers(
+        scheduled, cluster, situation.now
+    )
     ahead = [copy for copy in ours if copy.created > horizon]
     kept |= {copy.name: "dated in the future, so not counted" for copy in ahead}
     kept |= {
@@ -121,7 +121,7 @@ def plan(copies: Sequence[Copy], policy: Policy, situation: Situation) -> Plan:
             return Decision(copy, False, "a base that the journal no longer needs")
         return Decision(copy, False, f"older than the newest {_count(policy.rounds, 'round')}")
 
-    warnings = _warnings(rounds, ahead, clones | twins(matched, ours, cluster, horizon))
+    warnings = _warnings(rounds, ahead, clones | same_uid_other_etcd(matched, ours, cluster, horizon))
     if line and (lost := line.lost):
         warnings.append(
             f"the cluster looks emptied; its copies up to {format_time(lost.last_copy.created)} stay until "

@@ -8,8 +8,8 @@ import structlog
 
 from coordinator.backup.outcomes import Outcomes
 from coordinator.catalog.queue import Receipt
+from coordinator.config.repositories import Policy, StoreName
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError
-from coordinator.core.names import StoreKind
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import HistoryStart
 from coordinator.repository.history_notes import starts_in
@@ -17,15 +17,17 @@ from coordinator.repository.identity import same_snapshot
 from coordinator.repository.note_types import Hold, label_of
 from coordinator.repository.notes import hold_clock, list_with_notes
 from coordinator.repository.ownership import Cluster
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.retention.former_histories import plan_former
 from coordinator.retention.models import PruneRequest, Report, verdict_on
-from coordinator.retention.policy import Plan, Policy, Situation, plan
+from coordinator.retention.policy import Plan, Situation, plan
 from coordinator.retention.removal import Remover
 
 log = structlog.get_logger()
 
-Needed = Callable[[Store, Sequence[Copy]], Awaitable[dict[str, str]]]  # Why others need a copy, by its name.
+Needed = Callable[
+    [Repository, Sequence[Copy]], Awaitable[dict[str, str]]
+]  # Why others need a copy, by its name.
 
 
 Decide = Callable[[Sequence[Copy], Policy, Situation], Plan]
@@ -36,16 +38,14 @@ class Pruner:
         self,
         remover: Remover,
         outcomes: Outcomes,
-        policies: Mapping[StoreKind, Policy],
         needed: Needed,
         confirm: Callable[[Cluster], Awaitable[Cluster]] | None = None,
     ) -> None:
         """`confirm` asks a member with quorum who the cluster is now."""
         # Writes the notes that a store still lacks, or raises: an unmarked suspect copy would count as good.
-        self.flush_notes: Callable[[StoreKind], Awaitable[None]] | None = None
+        self.flush_notes: Callable[[StoreName], Awaitable[None]] | None = None
         self._remover = remover
         self._outcomes = outcomes
-        self._policies = policies
         self._needed = needed
         self._confirm = confirm
 
@@ -53,20 +53,20 @@ class Pruner:
         self,
         request: PruneRequest,
         cluster: Cluster,
-        stores: Collection[StoreKind],
+        stores: Collection[StoreName],
         just_saved: str = "",
         decide: Decide = plan,
     ) -> Report:
         """`just_saved` is the scheduled round that this follows; without one, somebody asked for it."""
         receipts: list[Receipt] = []
 
-        async def prune_store(store: Store) -> Report:
+        async def prune_store(store: Repository) -> Report:
             try:
                 copies, situation = await self._look(store, request, cluster, just_saved)
                 if request.former:
                     planned = await asyncio.to_thread(plan_former, copies, situation)
                 else:
-                    planned = await asyncio.to_thread(decide, copies, self._policies[store.kind], situation)
+                    planned = await asyncio.to_thread(decide, copies, store.config.retention, situation)
                 unnoted = False
                 try:
                     await self._note_start(store, planned, request)
@@ -81,23 +81,23 @@ class Pruner:
                 return report
             except CoordinatorError as error:
                 log.warning(
-                    "nothing is pruned from a store that cannot be read", store=store.kind, error=str(error)
+                    "nothing is pruned from a store that cannot be read", store=store.name, error=str(error)
                 )
-                return Report(errors=[f"cannot prune the {store.kind} store: {error}"])
+                return Report(errors=[f"cannot prune the {store.name} store: {error}"])
 
-        chosen = [store for store in self._remover.stores.values() if store.kind in stores]
+        chosen = [store for store in self._remover.stores.values() if store.name in stores]
         # S3 first: its answers show whether our clock can be trusted to end a hold.
         report = Report.joined(reversed([await prune_store(store) for store in reversed(chosen)]))
         report.catalog = await self._outcomes.catalog_state(receipts)
         return report
 
     async def _look(
-        self, store: Store, request: PruneRequest, cluster: Cluster, just_saved: str
+        self, store: Repository, request: PruneRequest, cluster: Cluster, just_saved: str
     ) -> tuple[list[Copy], Situation]:
-        if store.kind == "s3" and not cluster.etcd_id:
+        if store.name == "s3" and not cluster.etcd_id:
             raise TransientError("etcd does not answer, so this cluster's copies cannot be told from others'")
         if self.flush_notes:
-            await self.flush_notes(store.kind)
+            await self.flush_notes(store.name)
         stores = self._remover.stores
         local = stores["local"]
         copies = await list_with_notes(store, stores.values())
@@ -125,14 +125,14 @@ class Pruner:
         situation = Situation(store.now(), cluster, request.prefix, just_saved, pinned, starts, elsewhere)
         return copies, situation
 
-    async def _note_start(self, store: Store, planned: Plan, request: PruneRequest) -> None:
+    async def _note_start(self, store: Repository, planned: Plan, request: PruneRequest) -> None:
         """Write down where the present history began, before the copies that show it are removed."""
         start = None if request.dry_run else planned.start
         if start and await store.notes.get(HistoryStart, start.label) != start:
             await store.notes.put(start.label, start)
 
     async def _follow(
-        self, planned: Plan, store: Store, request: PruneRequest, receipts: list[Receipt], *, asked: bool
+        self, planned: Plan, store: Repository, request: PruneRequest, receipts: list[Receipt], *, asked: bool
     ) -> Report:
         doomed = [(decision.copy, decision.reason) for decision in planned.decisions if not decision.keep]
         report = Report(warnings=planned.warnings)
@@ -140,7 +140,7 @@ class Pruner:
             report.copies = [verdict_on(copy, "would-remove", reason) for copy, reason in doomed]
         else:
             # What retention removes needs no marker: were it to come back, the next round would remove it.
-            if asked and store.kind == "s3":
+            if asked and store.name == "s3":
                 try:
                     await self._remover.mark_deleted(store, (copy.name for copy, _ in doomed))
                 except CoordinatorError as error:

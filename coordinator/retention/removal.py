@@ -10,9 +10,9 @@ import structlog
 
 from coordinator.catalog.queue import Receipt
 from coordinator.catalog.writer import Catalog
+from coordinator.config.repositories import StoreName
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, TransientError
-from coordinator.core.names import StoreKind
 from coordinator.core.tasks import task_group
 from coordinator.repository.copies import Copy
 from coordinator.repository.drill_results import Drill
@@ -20,7 +20,7 @@ from coordinator.repository.identity import same_snapshot
 from coordinator.repository.note_types import Deletion, Hold, SnapshotId, Suspicion, label_of
 from coordinator.repository.notes import hold_clock, hold_on
 from coordinator.repository.pending import Intent, Intents, Task
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.retention.holds import is_same_copy
 from coordinator.retention.models import Verdict, verdict_on
 from coordinator.retention.removal_notices import Announcement, Announcer
@@ -36,7 +36,7 @@ _NAMES_PER_MARKER = 2000  # Keeps a marker under the size that is read back.
 class _Run:
     """One call of `Remover.remove`."""
 
-    store: Store
+    store: Repository
     receipts: list[Receipt]
     verdicts: list[Verdict] = field(default_factory=list)
     removed: list[tuple[Copy, Verdict]] = field(default_factory=list)
@@ -50,7 +50,7 @@ class _Run:
 class Remover:
     def __init__(
         self,
-        stores: Mapping[StoreKind, Store],
+        stores: Mapping[StoreName, Repository],
         intents: Intents,
         catalog: Catalog | None,
         observe: Callable[[Verdict], None],
@@ -62,7 +62,7 @@ class Remover:
         self._announcer = Announcer()
 
     async def mark_deleted(
-        self, store: Store, snapshots: Iterable[str], ids: Mapping[str, SnapshotId] | None = None
+        self, store: Repository, snapshots: Iterable[str], ids: Mapping[str, SnapshotId] | None = None
     ) -> None:
         """Write a marker that stops late uploads of these snapshots on any node. Call it before the removal.
 
@@ -81,7 +81,7 @@ class Remover:
 
     async def remove(
         self,
-        store: Store,
+        store: Repository,
         doomed: Sequence[tuple[Copy, str]],
         receipts: list[Receipt],
         warnings: list[str] | None = None,
@@ -93,8 +93,8 @@ class Remover:
         if not doomed:
             return []
         run, waiting = _Run(store, receipts), deque(doomed)
-        uploads = await self._open_uploads() if store.kind == "local" else []
-        async with self._intents.begin(Task(names={store.kind: [copy.name for copy, _ in doomed]})) as intent:
+        uploads = await self._open_uploads() if store.name == "local" else []
+        async with self._intents.begin(Task(names={store.name: [copy.name for copy, _ in doomed]})) as intent:
             while waiting and not run.outage:
                 await self._remove_batch(run, waiting)
             for copy, _ in waiting:
@@ -106,7 +106,7 @@ class Remover:
             # One line and one Event, where a key without the right could fail on thousands.
             copy, error = run.failures[0]
             count = sum(verdict.action == "failed" for verdict in run.verdicts)
-            log.error("snapshots could not be removed", count=count, store=store.kind, error=str(error))
+            log.error("snapshots could not be removed", count=count, store=store.name, error=str(error))
             if self._catalog:
                 message = f"Failed to delete snapshot {copy.name}: {error}"
                 receipts.append(self._catalog.warn(copy, "ETCDSnapshotDeleteFailed", message))
@@ -186,7 +186,7 @@ class Remover:
         return []
 
 
-async def remove_notes(store: Store, copies: Sequence[Copy]) -> None:
+async def remove_notes(store: Repository, copies: Sequence[Copy]) -> None:
     """Remove the drill results and suspicions of copies that are gone."""
     labels = {label_of(copy.name) for copy in copies}
     for kind in (Drill, Suspicion):
@@ -199,9 +199,9 @@ async def remove_notes(store: Store, copies: Sequence[Copy]) -> None:
                 await store.notes.delete(kind, label)
 
 
-async def hold_on_copy(copy: Copy, store: Store, stores: Mapping[StoreKind, Store]) -> Hold | None:
+async def hold_on_copy(copy: Copy, store: Repository, stores: Mapping[StoreName, Repository]) -> Hold | None:
     """The hold that protects a copy. A local hold covers its S3 copy too, even under a later second."""
-    if (hold := await hold_on(copy.name, store, stores)) or store.kind == "local":
+    if (hold := await hold_on(copy.name, store, stores)) or store.name == "local":
         return hold
     local = stores["local"]
     for label, hold in (await local.notes.all(Hold)).items():

@@ -19,7 +19,7 @@ from coordinator.core.names import snapshot_of
 from coordinator.core.times import format_time
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.note_types import Removal
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.retention import directory_lock
 
 log = structlog.get_logger()
@@ -48,7 +48,7 @@ class Announcement:
         wall, steady = self._began
         return max(time.time() - wall, time.monotonic() - steady)
 
-    async def delete(self, store: Store, name: str) -> None:
+    async def delete(self, store: Repository, name: str) -> None:
         """Delete a copy. Without a definite answer it stays announced, as the request may still arrive."""
         if self._age >= _START_SECONDS:
             raise TransientError(
@@ -69,11 +69,11 @@ class Announcer:
         self._spare_labels: dict[str, list[str]] = {"local": [], "s3": []}
 
     @contextlib.asynccontextmanager
-    async def announce(self, store: Store, names: Iterable[str]) -> AsyncIterator[Announcement]:
+    async def announce(self, store: Repository, names: Iterable[str]) -> AsyncIterator[Announcement]:
         """Announce a removal for the length of the block. Raises `TransientError` if the store is down."""
-        spare, announcement = self._spare_labels[store.kind], Announcement()
+        spare, announcement = self._spare_labels[store.name], Announcement()
         label = spare.pop() if spare else secrets.token_hex(8)
-        note = Removal(names=sorted(set(map(snapshot_of, names))), until=store.now() + _LIFETIME[store.kind])
+        note = Removal(names=sorted(set(map(snapshot_of, names))), until=store.now() + _LIFETIME[store.name])
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._end, store, label, note, announcement)
             try:
@@ -89,7 +89,7 @@ class Announcer:
                     )
             yield announcement
 
-    async def _end(self, store: Store, label: str, note: Removal, announcement: Announcement) -> None:
+    async def _end(self, store: Repository, label: str, note: Removal, announcement: Announcement) -> None:
         rest = note.model_copy(update={"names": tuple(sorted(announcement._in_doubt))})
         try:
             async with asyncio.timeout(_CLEANUP_SECONDS):
@@ -98,12 +98,12 @@ class Announcer:
                         return await store.notes.delete(Removal, label)
                 await store.notes.put(label, rest)
                 if not rest.names:
-                    self._spare_labels[store.kind].append(label)
+                    self._spare_labels[store.name].append(label)
         except (CoordinatorError, TimeoutError):
-            log.info("the announcement of a removal stays until it expires", store=store.kind)
+            log.info("the announcement of a removal stays until it expires", store=store.name)
 
 
-async def wait_for_removals(store: Store, names: Collection[str]) -> None:
+async def wait_for_removals(store: Repository, names: Collection[str]) -> None:
     """Wait until no removal that began before this call can still take one of these copies.
 
     Call it after writing the holds. Raises `TransientError` if such a removal does not end.
@@ -133,7 +133,7 @@ async def wait_for_removals(store: Store, names: Collection[str]) -> None:
         pause = min(_LONGEST_PAUSE, pause * 2)
 
 
-async def sweep_announcements(store: Store) -> None:
+async def sweep_announcements(store: Repository) -> None:
     """Remove the announcements that have expired, or that a wrong clock dated far ahead."""
     for label, note in (await store.notes.all(Removal)).items():
         now = store.now()

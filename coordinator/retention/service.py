@@ -10,8 +10,8 @@ from coordinator.api.peers import Peers
 from coordinator.backup.members.roster import Rosters
 from coordinator.backup.models import Round
 from coordinator.backup.outcomes import Outcomes
+from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
-from coordinator.core.names import StoreKind
 from coordinator.journal.overview import pinned_bases
 from coordinator.repository.pending import Intents
 from coordinator.repository.sidecars import Origin
@@ -26,7 +26,7 @@ from coordinator.status.metrics import Metrics
 log = structlog.get_logger()
 
 
-class Keeper:
+class RetentionService:
     def __init__(
         self,
         settings: Settings,
@@ -40,14 +40,14 @@ class Keeper:
         self._rosters = rosters
         self._metrics = metrics
         self._peers = Peers(settings)
-        self._warnings: dict[StoreKind, list[str]] = {}
+        self._warnings: dict[StoreName, list[str]] = {}
         self._making_room = asyncio.Lock()
         remover = Remover(storage.stores, intents, outcomes.catalog, metrics.observe_removal)
         bases = partial(pinned_bases, retention=settings.journal_retention)
-        self.pruner = Pruner(remover, outcomes, storage.policies, bases, rosters.confirmed)
+        self.pruner = Pruner(remover, outcomes, bases, rosters.confirmed)
         self._named = NamedOperations(settings, storage, rosters, remover, intents, outcomes)
 
-    async def apply_retention(self, round_: Round, only: StoreKind | None = None) -> list[str]:
+    async def apply_retention(self, round_: Round, only: StoreName | None = None) -> list[str]:
         """Prune after a scheduled round, in each store that got a good copy, or `only` in that one.
 
         Gives the errors of the stores that could not be pruned.
@@ -75,7 +75,7 @@ class Keeper:
         roster = await self._rosters.current()
         for_peer = self._rosters.per_node and not request.fan_out
         # S3 is shared, so it falls to the instance that was asked first.
-        stores: list[StoreKind] = ["local"] if for_peer else list(self._storage.stores)
+        stores: list[StoreName] = ["local"] if for_peer else list(self._storage.stores)
         theirs = request.model_copy(update={"fan_out": False})
 
         async def ask_peers() -> list[Report]:
@@ -87,7 +87,7 @@ class Keeper:
         self._metrics.prune_errors.inc(len(ours.errors))
         return Report.joined([ours, *peers])
 
-    async def delete(self, name: str, store: StoreKind | None = None, fan_out: bool = True) -> Report:
+    async def delete(self, name: str, store: StoreName | None = None, fan_out: bool = True) -> Report:
         return await self._named.delete(name, store, fan_out)
 
     async def hold(self, name: str, request: HoldRequest) -> Report:

@@ -7,13 +7,13 @@ from coordinator.core.names import is_snapshot_name, time_in_name
 from coordinator.repository.drill_results import Drill
 from coordinator.repository.histories import HistoryStart
 from coordinator.repository.note_types import MARKER_LIFETIME, Deletion, Hold, Suspicion, label_of
-from coordinator.repository.repository import Store, copies_of
+from coordinator.repository.repository import Repository, copies_of
 from coordinator.retention.removal_notices import sweep_announcements
 
 REMAINS_LIFETIME = timedelta(hours=24)  # Longer than any upload that is still alive.
 
 
-async def sweep(store: Store) -> None:
+async def sweep(store: Repository) -> None:
     for label, marker in (await store.notes.all(Deletion)).items():
         if marker.time is None or store.now() - marker.time > MARKER_LIFETIME:
             await store.notes.delete(Deletion, label)

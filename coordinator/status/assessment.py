@@ -2,18 +2,11 @@
 
 from datetime import datetime
 
-from coordinator.core.names import StoreKind
+from coordinator.config.repositories import StoreName
+from coordinator.core.reasons import Reason
 from coordinator.status import verdict
 from coordinator.status.evidence import Evidence
-from coordinator.status.models import (
-    CopyStatus,
-    FailureStatus,
-    Reason,
-    RoundStatus,
-    SizePoint,
-    Status,
-    StoreStatus,
-)
+from coordinator.status.models import CopyStatus, FailureStatus, RoundStatus, SizePoint, Status, StoreStatus
 
 MAX_ROUNDS = 20
 MAX_FAILURES = 20
@@ -71,7 +64,7 @@ def _journal_reasons(evidence: Evidence) -> list[Reason]:
     return [Reason(level="problem", text=text, remedy="Run 'coordinator check', and read the service's log.")]
 
 
-def _store(evidence: Evidence, store: StoreKind) -> StoreStatus:
+def _store(evidence: Evidence, store: StoreName) -> StoreStatus:
     held = [own for own in evidence.own if own.copy.store == store]
     return StoreStatus(
         store=store,
@@ -85,7 +78,7 @@ def _store(evidence: Evidence, store: StoreKind) -> StoreStatus:
 def _failures(evidence: Evidence) -> list[FailureStatus]:
     # A late upload mends its own round. Times are whole seconds, so within one the history gives the order.
     stored = {(own.origin.round, own.origin.node, own.copy.store) for own in evidence.own}
-    saved_later: set[tuple[str, StoreKind]] = set()
+    saved_later: set[tuple[str, StoreName]] = set()
     failures = []
     for round_ in sorted(evidence.history, key=lambda round_: round_.started)[::-1]:
         for result in round_.snapshots:
@@ -159,7 +152,7 @@ def _sizes(evidence: Evidence) -> list[SizePoint]:
         for result in round_.snapshots
         if not result.error
     ]
-    largest: dict[tuple[str, StoreKind], tuple[int, datetime]] = {}
+    largest: dict[tuple[str, StoreName], tuple[int, datetime]] = {}
     for round_id, store, time, size in seen:
         largest[round_id, store] = max((size, time), largest.get((round_id, store), (size, time)))
     points = sorted((time, store, size) for (_, store), (size, time) in largest.items())

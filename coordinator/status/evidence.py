@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Literal
 
 from coordinator.backup.models import Round
+from coordinator.config.repositories import StoreName
 from coordinator.core.cron import Schedule
-from coordinator.core.names import StoreKind
+from coordinator.core.reasons import Reason
 from coordinator.core.times import CLOCK_TOLERANCE
 from coordinator.journal.models import JournalReport
 from coordinator.repository.copies import Copy
@@ -16,7 +17,7 @@ from coordinator.repository.drill_results import Drill, NotBooted, last_not_boot
 from coordinator.repository.histories import HistoryStart, Lineage, lineage
 from coordinator.repository.ownership import Cluster, why_not_ours
 from coordinator.repository.sidecars import Origin
-from coordinator.status.models import CopyState, Reason
+from coordinator.status.models import CopyState
 
 GRACE = timedelta(minutes=15)  # For a tick's round to end.
 UNSCHEDULED_LIFETIME = timedelta(hours=24)
@@ -34,9 +35,9 @@ class Evidence:
     now: datetime
     node: str
     cluster: Cluster
-    stores: Sequence[StoreKind]
+    stores: Sequence[StoreName]
     copies: Sequence[Copy]
-    unlisted: Mapping[StoreKind, str] = field(default_factory=dict)  # With the cause.
+    unlisted: Mapping[StoreName, str] = field(default_factory=dict)  # With the cause.
     history: Sequence[Round] = ()
     scope: Literal["cluster", "node"] = "cluster"
     own_member: str | None = None  # With scope node: the only one whose local copies are on this disk.
@@ -74,7 +75,7 @@ class Evidence:
         ]
 
     @cached_property
-    def newest_good(self) -> dict[tuple[str, StoreKind], datetime]:
+    def newest_good(self) -> dict[tuple[str, StoreName], datetime]:
         return {
             (own.origin.node, own.copy.store): own.copy.created for own in self.own if own.state == "good"
         }
@@ -92,7 +93,7 @@ class Evidence:
                 by_instance.setdefault(own.origin.node, []).append(own.copy.drill)
         return [found for _, drills in sorted(by_instance.items()) if (found := last_not_booted(drills))]
 
-    def sees(self, node: str, store: StoreKind) -> bool:
+    def sees(self, node: str, store: StoreName) -> bool:
         """Whether that node's copies in that store would be among `copies`."""
         on_a_peer = self.scope == "node" and store == "local" and node != self.own_member
         return store not in self.unlisted and not on_a_peer

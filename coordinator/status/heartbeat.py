@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import structlog
 
-from coordinator.app.supervisor import Jobs
+from coordinator.app.supervisor import Supervisor
 from coordinator.backup.models import Round, SaveRequest
 from coordinator.config.settings import Settings
 from coordinator.core.errors import UsageError
@@ -36,9 +36,9 @@ class Heartbeat:
     """The URL is a secret, since whoever has it can hide an outage. No message repeats it."""
 
     def __init__(
-        self, settings: Settings, on_failure: Callable[[], object], jobs: Jobs | None = None
+        self, settings: Settings, on_failure: Callable[[], object], jobs: Supervisor | None = None
     ) -> None:
-        self._jobs = jobs or Jobs(Metrics())
+        self._jobs = jobs or Supervisor(Metrics())
         self._settings = settings
         self._on_failure = on_failure
         self._due: asyncio.Queue[None] = asyncio.Queue(1)

@@ -7,25 +7,25 @@ from collections.abc import Mapping, Sequence
 
 import structlog
 
+from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
-from coordinator.core.names import StoreKind
+from coordinator.core.reasons import Reason
 from coordinator.repository.key_proofs import KeyProof, public_key
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.status.metrics import Metrics
-from coordinator.status.models import Reason
 
 log = structlog.get_logger()
 
 _COMMAND = "'coordinator verify latest --store s3 --depth pages --identity-file KEY'"
 
 
-async def unproven_recipients(recipients: Sequence[str], store: Store) -> list[str]:
+async def unproven_recipients(recipients: Sequence[str], store: Repository) -> list[str]:
     """The recipients whose key has opened no copy in this store."""
     proven = {proof.recipient for proof in (await store.notes.all(KeyProof)).values()}
     return [recipient for recipient in recipients if public_key(recipient) not in proven]
 
 
-async def key_reasons(settings: Settings, stores: Mapping[StoreKind, Store]) -> list[Reason]:
+async def key_reasons(settings: Settings, stores: Mapping[StoreName, Repository]) -> list[Reason]:
     """For the status: a problem while no recipient is proven, and a note while only some are."""
     if not (settings.encrypt_to and "s3" in stores):
         return []
@@ -50,7 +50,7 @@ async def key_reasons(settings: Settings, stores: Mapping[StoreKind, Store]) -> 
 class KeyProofGauge:
     """Keeps the metric for the alert up to date, since a proof may come from another machine."""
 
-    def __init__(self, settings: Settings, stores: Mapping[StoreKind, Store], metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, stores: Mapping[StoreName, Repository], metrics: Metrics) -> None:
         self._settings = settings
         self._stores = stores
         self._gauge = metrics.gauge(

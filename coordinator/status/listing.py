@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from coordinator.catalog.snapshot_file import ANNOTATION_PREFIX, Document, record_of
+from coordinator.catalog.snapshot_file import ANNOTATION_PREFIX, record_of
 from coordinator.core.names import Distribution
 from coordinator.core.times import format_time
 from coordinator.journal.models import JournalReport
+from coordinator.kube.documents import Document
 from coordinator.repository.copies import Copy
 
 HELD_UNTIL = ANNOTATION_PREFIX + "held-until"

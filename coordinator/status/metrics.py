@@ -8,7 +8,7 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from coordinator.backup.models import CopyResult, Round
-from coordinator.core.names import StoreKind
+from coordinator.config.repositories import StoreName
 from coordinator.core.times import CLOCK_TOLERANCE, now
 from coordinator.journal.windows import Window
 from coordinator.repository.copies import Copy
@@ -55,7 +55,7 @@ class Metrics:
             "drill_not_booted", "1 if the last drill was meant to boot a copy and could not, else 0.", "cause"
         )
         self._boot_expected = False
-        self._drill_results: dict[StoreKind, dict[str, Drill]] = {}  # By the copy's name.
+        self._drill_results: dict[StoreName, dict[str, Drill]] = {}  # By the copy's name.
         self._newest: dict[tuple[str, str], datetime] = {}
         self._failed: set[tuple[str, str]] = set()
         self._drilled: set[tuple[str, str, str]] = set()
@@ -142,7 +142,7 @@ class Metrics:
             self.events += 1
             self._set_drilled((copy.taken_from, copy.store, drill.depth), drill.time)
 
-    def observe_unknown_store(self, store: StoreKind, nodes: Collection[str]) -> None:
+    def observe_unknown_store(self, store: StoreName, nodes: Collection[str]) -> None:
         """Alerts need a series. Only a failed save makes one, since a key with put rights cannot list."""
         for node in nodes:
             self.failures.labels(node, store)
@@ -151,7 +151,7 @@ class Metrics:
 
     def observe_store(
         self,
-        store: StoreKind,
+        store: StoreName,
         copies: Sequence[Copy],
         nodes: Collection[str],
         time: datetime,
@@ -196,7 +196,7 @@ class Metrics:
         for cause in get_args(NotBootedCause):
             self.not_booted.labels(cause).set(stopped is not None and stopped.cause == cause)
 
-    def _set_newest(self, node: str, store: StoreKind, copy: Copy | None, time: datetime) -> None:
+    def _set_newest(self, node: str, store: StoreName, copy: Copy | None, time: datetime) -> None:
         self._newest[node, store] = min(copy.created, time) if copy else datetime.fromtimestamp(0, UTC)
         self.last_success.labels(node, store).set(copy.created.timestamp() if copy else 0)
         self.size.labels(node, store).set(copy.size if copy else 0)

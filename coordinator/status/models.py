@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from coordinator.core.names import StoreKind
+from coordinator.config.repositories import StoreName
+from coordinator.core.reasons import Reason
 from coordinator.journal.models import JournalReport
 from coordinator.repository.drill_results import Drill, NotBooted
 from coordinator.repository.note_types import Hold
@@ -15,16 +16,10 @@ Protection = Literal["protected", "at-risk", "unprotected", "unknown"]
 CopyState = Literal["good", "damaged", "suspect", "no-quorum", "future", "unchecked", "failed"]
 
 
-class Reason(BaseModel):
-    level: Literal["problem", "note"] = Field(description="Any problem rules out the verdict 'protected'.")
-    text: str
-    remedy: str = ""
-
-
 class CopyStatus(BaseModel):
     name: str
     node: str = Field(description="The node whose member it was taken from.")
-    store: StoreKind
+    store: StoreName
     state: CopyState = Field(
         description="suspect: its member disagreed with the others, or was under a CORRUPT alarm. "
         "future: dated ahead of the clock. unchecked: etcd has not said which cluster this is."
@@ -46,7 +41,7 @@ class RoundStatus(BaseModel):
 
 
 class StoreStatus(BaseModel):
-    store: StoreKind
+    store: StoreName
     error: str | None = Field(description="Why it could not be listed.")
     copies: int = Field(description="Of this cluster, made by the coordinator.")
     size: int
@@ -56,7 +51,7 @@ class StoreStatus(BaseModel):
 class FailureStatus(BaseModel):
     round: str
     node: str
-    store: StoreKind
+    store: StoreName
     time: datetime
     cause: str
     resolved: bool = Field(description="That store has since got a good copy from that node.")
@@ -64,7 +59,7 @@ class FailureStatus(BaseModel):
 
 class SizePoint(BaseModel):
     time: datetime
-    store: StoreKind
+    store: StoreName
     size: int = Field(description="Of the round's largest copy in that store.")
 
 

@@ -7,8 +7,9 @@ from functools import partial
 
 from coordinator.app.coordinator import Coordinator
 from coordinator.backup.members.roster import Roster
+from coordinator.config.repositories import StoreName
 from coordinator.core.errors import CoordinatorError, describe
-from coordinator.core.names import StoreKind
+from coordinator.core.reasons import Reason
 from coordinator.core.times import now
 from coordinator.journal.models import JournalReport
 from coordinator.journal.overview import report_on
@@ -16,11 +17,11 @@ from coordinator.repository.copies import Copy
 from coordinator.repository.histories import HistoryStart, Lineage, lineage
 from coordinator.repository.history_notes import history_starts, starts_in
 from coordinator.repository.notes import list_with_notes
-from coordinator.repository.repository import Store
+from coordinator.repository.repository import Repository
 from coordinator.status.assessment import assess
 from coordinator.status.evidence import Evidence
 from coordinator.status.key_proof import key_reasons
-from coordinator.status.models import Reason, Status
+from coordinator.status.models import Status
 
 PATIENCE_SECONDS = 4.0
 _CONFIRM_SECONDS = 1.0
@@ -32,11 +33,11 @@ async def current_status(coordinator: Coordinator, *, serving: bool = True) -> S
     history = [entry.round for entry in coordinator.rounds.history.entries.values()]
     copies: list[Copy] = []
     starts: list[HistoryStart] = []
-    unlisted: dict[StoreKind, str] = {}
+    unlisted: dict[StoreName, str] = {}
 
     journal: JournalReport | None = None
 
-    async def collect(store: Store) -> None:
+    async def collect(store: Repository) -> None:
         nonlocal journal
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
@@ -47,9 +48,9 @@ async def current_status(coordinator: Coordinator, *, serving: bool = True) -> S
                         JournalReport() if settings.journal else None
                     )
         except TimeoutError:
-            unlisted[store.kind] = f"no answer within {PATIENCE_SECONDS:g} s"
+            unlisted[store.name] = f"no answer within {PATIENCE_SECONDS:g} s"
         except CoordinatorError as error:
-            unlisted[store.kind] = str(error)
+            unlisted[store.name] = str(error)
 
     async with asyncio.TaskGroup() as group:
         sources: list[Callable[[], Awaitable[list[Reason]]]] = [

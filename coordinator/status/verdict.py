@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from coordinator.core.moments import format_exactly
+from coordinator.core.reasons import Reason
 from coordinator.core.times import format_time
 from coordinator.repository.histories import History
 from coordinator.status.evidence import Evidence
-from coordinator.status.models import FailureStatus, Protection, Reason
+from coordinator.status.models import FailureStatus, Protection
 
 NOTHING_RUNS = "Nothing is running the schedule: no service holds state-dir, and api-url is not set."
 START_SERVICE = "Start 'coordinator serve'. If it runs elsewhere, set api-url."

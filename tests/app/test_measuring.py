@@ -5,7 +5,9 @@ import asyncio
 import pytest
 
 from coordinator.app import maintenance
+from coordinator.core import tasks
 from coordinator.core.errors import TransientError
+from coordinator.core.tasks import repeat
 from tests.support.corruption import raise_alarm
 from tests.support.faults import metric
 from tests.support.inprocess import coordinator_with, save
@@ -63,10 +65,10 @@ async def test_a_chore_that_is_woken_as_it_is_cancelled_ends(monkeypatch):
     async def chore():
         return True
 
-    monkeypatch.setattr(maintenance, "_FIRST_RETRY", 0)
+    monkeypatch.setattr(tasks, "_FIRST_RETRY", 0)
     for turns in range(4):  # Of the event loop, between the two.
         wake, waiting = Wake(), asyncio.Event()
-        repeating = asyncio.create_task(maintenance.repeat(chore, 3600, wake))
+        repeating = asyncio.create_task(repeat(chore, 3600, wake))
         await waiting.wait()
         wake.set()
         for _ in range(turns):

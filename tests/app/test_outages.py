@@ -6,9 +6,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from coordinator.app import maintenance
 from coordinator.backup import save as saving
+from coordinator.core import tasks
 from coordinator.core.errors import PermanentError, TransientError
+from coordinator.core.tasks import repeat
 from coordinator.datastores.etcd import cluster
 from coordinator.journal.service import JournalService
 from tests.support.catalog import assert_agreement, failure_records, stored
@@ -161,14 +162,14 @@ async def test_a_proxy_that_answers_for_the_api_server_stops_no_save(etcd, tmp_p
 
 
 async def test_a_chore_outlives_its_own_bug(monkeypatch):
-    monkeypatch.setattr(maintenance, "_FIRST_RETRY", 0.01)
+    monkeypatch.setattr(tasks, "_FIRST_RETRY", 0.01)
     calls = []
 
     async def chore():
         calls.append(1)
         raise KeyError
 
-    task = asyncio.create_task(maintenance.repeat(chore, 3600))
+    task = asyncio.create_task(repeat(chore, 3600))
     await async_wait_until(lambda: len(calls) > 1)
     task.cancel()
     await asyncio.wait([task])

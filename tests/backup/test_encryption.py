@@ -105,7 +105,7 @@ async def test_a_late_upload_ends_in_one_encrypted_copy(rig, key_file, monkeypat
 
     async def lose_the_outcome(store, *arguments):
         copy = await deliver(store, *arguments)
-        if store.kind == "s3":
+        if store.name == "s3":
             raise TransientError("as if the process had died here")
         return copy
 

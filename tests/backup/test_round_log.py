@@ -5,14 +5,14 @@ import asyncio
 import pytest
 
 from coordinator.backup.models import CopyResult, Progress, Round, SaveRequest
-from coordinator.backup.round_log import Entry, History
+from coordinator.backup.round_log import RoundLog, RoundLogEntry
 from coordinator.backup.round_manager import Rounds
 from coordinator.core.errors import UnavailableError
 from coordinator.core.times import now
 
 
 def rounds_of(run):
-    return Rounds(run, History(None), lambda _: None, catalog=False)
+    return Rounds(run, RoundLog(None), lambda _: None, catalog=False)
 
 
 @pytest.mark.parametrize("error", [asyncio.CancelledError, RuntimeError])
@@ -50,8 +50,8 @@ async def test_rounds_of_one_second_keep_their_order_over_restarts(tmp_path):
     """The status takes a failure as mended if a good round comes after it."""
     second, ids = now().replace(microsecond=0), [f"round-{number * 7 % 20}" for number in range(20)]
     for run in (ids[:10], ids[10:], []):
-        history = History(tmp_path)
+        history = RoundLog(tmp_path)
         await history.load()
         for round_id in run:
-            await history.add(Entry(round=Round(id=round_id, trigger="on-demand", started=second)))
+            await history.add(RoundLogEntry(round=Round(id=round_id, trigger="on-demand", started=second)))
     assert list(history.entries) == ids

@@ -7,7 +7,8 @@ import pytest
 from coordinator.catalog.config_map_entries import entry_of
 from coordinator.catalog.record_comparison import agrees, corrected
 from coordinator.catalog.snapshot_file import parse_quantity, record_of, record_of_failure
-from coordinator.repository.copies import Copy, Failure, S3Place
+from coordinator.config.s3 import S3Place
+from coordinator.repository.copies import Copy, Failure
 from coordinator.repository.sidecars import Origin, Stamp, decode_sidecar, encode_sidecar
 
 TIME = datetime(2024, 10, 25, 20, 0, 3, tzinfo=UTC)

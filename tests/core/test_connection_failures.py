@@ -5,7 +5,7 @@ import re
 import pytest
 
 from coordinator.api.client import connect_to_url
-from coordinator.app.supervisor import Jobs
+from coordinator.app.supervisor import Supervisor
 from coordinator.backends.s3 import retries
 from coordinator.core.errors import CoordinatorError
 from coordinator.kube.api import open_api
@@ -45,7 +45,7 @@ def call(tmp_path, monkeypatch):
         monkeypatch.setenv("SSL_CERT_FILE", str(ca))
         if proxy:
             monkeypatch.setenv("HTTPS_PROXY", proxy)
-        jobs, problems = Jobs(Metrics()), []
+        jobs, problems = Supervisor(Metrics()), []
         monkeypatch.setattr(jobs, "failed", lambda _, problem: problems.append(problem))
         settings = configured({"heartbeat-url": f"{url}/hidden", "cluster-config": "off"}).settings
         await heartbeat.Heartbeat(settings, lambda: None, jobs)._send()

@@ -8,7 +8,7 @@ import pytest
 from aetcd import rpc
 
 from coordinator.datastores.bbolt import mvcc, pages
-from coordinator.datastores.bbolt.reader import Bucket
+from coordinator.datastores.bbolt.reader import BoltBucket
 from coordinator.datastores.bbolt.restoring import prepare_for_restore
 from coordinator.datastores.bbolt.writer import Writer
 from coordinator.rig.etcd import EtcdCluster, restored
@@ -164,7 +164,9 @@ def test_unknown_buckets_and_keys_survive_a_restore(revision):
     assert expected[b"meta"][b"futureMark"] == b"1"
     assert after == snapshots.sealed(after[:-32])
     with snapshots.opened(after) as database:
-        assert list(database.items(Bucket.decode(database.values(b"future")[b"nested"]))) == [(b"a", b"b", 0)]
+        assert list(database.items(BoltBucket.decode(database.values(b"future")[b"nested"]))) == [
+            (b"a", b"b", 0)
+        ]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -152,7 +152,7 @@ async def test_the_secret_is_followed_remembered_and_never_shown(rig, root, put_
         assert refusal
         put_secret(good | {"etcd-s3-retention": 7})
         assert not await error_of_upload()
-        assert (len(in_bucket(rig, "first")), coordinator.storage.policies["s3"].rounds) == (1, 7)
+        assert (len(in_bucket(rig, "first")), coordinator.storage.s3.config.retention.rounds) == (1, 7)
 
         bucket = minio_tls.create_bucket()
         bundle = {"metadata": {"name": "s3-ca"}, "data": {"ca.pem": minio_tls.ca.read_text()}}

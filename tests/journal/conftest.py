@@ -1,6 +1,6 @@
 import pytest
 
-from coordinator.app import maintenance
+from coordinator.core import tasks
 from coordinator.journal import service
 from tests.journal.helpers import Site
 from tests.support.restoring import QUICK
@@ -8,7 +8,7 @@ from tests.support.restoring import QUICK
 
 @pytest.fixture
 def make_site(make_etcd, minio, tmp_path, monkeypatch):
-    monkeypatch.setattr(maintenance, "_FIRST_RETRY", 0.05)
+    monkeypatch.setattr(tasks, "_FIRST_RETRY", 0.05)
     monkeypatch.setattr(service, "merges", lambda *_: [])  # Or the turn of a minute would move segments.
     sites = []
 

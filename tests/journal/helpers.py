@@ -12,13 +12,13 @@ from coordinator.core.moments import Moment
 from coordinator.core.tasks import background
 from coordinator.core.times import now
 from coordinator.journal.frames import UNKNOWN
-from coordinator.journal.segment_store import Shelf
+from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import SEGMENT_PREFIX, Segment
 from coordinator.journal.service import JournalService
 from coordinator.journal.windows import windows
 from coordinator.repository.storage import open_storage
-from coordinator.restore.config import Toolkit
-from coordinator.restore.restorer import Choices, Restorer
+from coordinator.restore.config import RestoreConfig
+from coordinator.restore.restorer import RestoreOptions, Restorer
 from coordinator.rig import binaries
 from coordinator.rig.etcd import restored
 from coordinator.rig.instance import write_config
@@ -89,7 +89,7 @@ def state_of(path):
 
 
 async def windows_in(store):
-    return windows(await Shelf(store).segments(), await store.list())
+    return windows(await SegmentStore(store).segments(), await store.list())
 
 
 class Site:
@@ -173,8 +173,8 @@ class Site:
         """By default on a machine that has nothing but the bucket."""
         settings, target = loaded(self.settings(node, **overrides)), self.new_file()
         async with open_storage(settings, make_state=False) as storage:
-            choices = Choices(bump=bump, moment=Moment(revision, time))
-            return await Restorer(storage.stores, Toolkit.of(settings)).to_file(base, target, choices)
+            choices = RestoreOptions(bump=bump, moment=Moment(revision, time))
+            return await Restorer(storage.stores, RestoreConfig.of(settings)).to_file(base, target, choices)
 
     async def restored_state(self, revision=None, **options):
         return state_of((await self.restore(revision, **options)).path)
@@ -194,7 +194,7 @@ class Site:
 
 async def _can_resume(coordinator):
     """etcd sends a new watch its first event up to 100 ms late, and only then is the digest known."""
-    shelf = Shelf(coordinator.storage.journal_store)
+    shelf = SegmentStore(coordinator.storage.journal_store)
     with contextlib.suppress(NotFoundError):  # Merged meanwhile.
         last = max(await shelf.segments(), key=lambda segment: (segment.stretch, segment.last, segment.until))
         return any(frame.digest_last != UNKNOWN for frame in await shelf.read(last))

@@ -8,8 +8,8 @@ from structlog.testing import capture_logs
 from coordinator.core.errors import DamagedError, UsageError
 from coordinator.core.times import now
 from coordinator.datastores.bbolt.rolling import UnfitBaseError
-from coordinator.datastores.etcd.watch import Line
-from coordinator.journal.segment_store import Shelf
+from coordinator.datastores.etcd.watch import MemberConnection
+from coordinator.journal.segment_store import SegmentStore
 from tests.journal.helpers import state_of
 from tests.support.drilling import save_one
 from tests.support.inprocess import coordinator_with
@@ -157,7 +157,7 @@ async def test_a_base_from_after_the_journals_end_leads_around_damage(site, beyo
 async def test_a_loss_in_the_bucket_is_made_good_with_a_new_base(site, eager, monkeypatch, loss):
     shelves = []
     monkeypatch.setattr(
-        "coordinator.journal.service.Shelf", lambda s: shelves.append(Shelf(s)) or shelves[-1]
+        "coordinator.journal.service.SegmentStore", lambda s: shelves.append(SegmentStore(s)) or shelves[-1]
     )
     async with site.journaling() as coordinator:
         hit = await site.write(coordinator, b"/hit")
@@ -189,7 +189,7 @@ async def test_two_writers_and_two_mergers_at_once_do_no_harm(site):
     assert len(held) > len(set(held))
     assert await site.restored_state(middle) == site.live.state(middle)
     async with coordinator_with(site.settings()) as other:
-        shelf = Shelf(other.storage.journal_store)
+        shelf = SegmentStore(other.storage.journal_store)
         parts = await shelf.segments()
         await asyncio.gather(shelf.merge(parts), shelf.merge(parts[: len(parts) // 2]))
     assert len(site.segments()) < len(parts)
@@ -199,7 +199,7 @@ async def test_two_writers_and_two_mergers_at_once_do_no_harm(site):
 @pytest.mark.etcd_versions
 async def test_a_member_that_dies_under_two_calls_only_interrupts_the_journal(site, monkeypatch):
     """The question about a lease and the probe beside it then fail in the same instant."""
-    member, ask, frozen = site.etcd["n1"], Line.granted_seconds, asyncio.Event()
+    member, ask, frozen = site.etcd["n1"], MemberConnection.granted_seconds, asyncio.Event()
 
     async def freeze_and_ask(line, leases):
         if not frozen.is_set():
@@ -208,7 +208,7 @@ async def test_a_member_that_dies_under_two_calls_only_interrupts_the_journal(si
         return await ask(line, leases)
 
     async with site.journaling() as coordinator:
-        monkeypatch.setattr(Line, "granted_seconds", freeze_and_ask)
+        monkeypatch.setattr(MemberConnection, "granted_seconds", freeze_and_ask)
         site.live.put(b"/leased", b"1", site.live.grant(700))
         await frozen.wait()
         await asyncio.sleep(0.3)

@@ -9,7 +9,7 @@ from coordinator.core.times import now
 from coordinator.objects.inspector import Inspector
 from coordinator.objects.selection import Selection
 from coordinator.restore import point_in_time
-from coordinator.restore.config import Toolkit
+from coordinator.restore.config import RestoreConfig
 from tests.support.drilling import save_one
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
@@ -19,7 +19,7 @@ SECRET = Selection.of("shop", ["secret/x"], need_names=True)
 
 
 def inspector(coordinator):
-    return Inspector(coordinator.settings, coordinator.storage.stores, Toolkit.of(coordinator.settings))
+    return Inspector(coordinator.settings, coordinator.storage.stores, RestoreConfig.of(coordinator.settings))
 
 
 async def undeleted(coordinator):

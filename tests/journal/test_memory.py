@@ -25,14 +25,14 @@ COMMAND = "from coordinator.__main__ import run; run()"
 UNDELETE = """
 import asyncio, json, sys
 from coordinator.objects.selection import Selection
-from coordinator.restore.config import Toolkit
+from coordinator.restore.config import RestoreConfig
 from coordinator.objects.inspector import Inspector
 from coordinator.repository.storage import open_storage
 from tests.support.drilling import loaded
 
 async def main(settings):
     async with open_storage(settings, make_state=False) as storage:
-        inspector = Inspector(settings, storage.stores, Toolkit.of(settings))
+        inspector = Inspector(settings, storage.stores, RestoreConfig.of(settings))
         secret = Selection.of("shop", ["secret/x"], need_names=True)
         assert await inspector.to_undelete(secret, None, await inspector.at_rest())
 

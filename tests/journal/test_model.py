@@ -9,14 +9,14 @@ import pytest
 from coordinator.core.errors import UsageError
 from coordinator.core.moments import Moment, from_milliseconds
 from coordinator.journal.overview import report_on
-from coordinator.journal.segment_store import Shelf
-from coordinator.journal.segments import MAX_MERGED_BYTES, Segment, Stretch, merges, runs
+from coordinator.journal.segment_store import SegmentStore
+from coordinator.journal.segments import MAX_MERGED_BYTES, Segment, Timeline, merges, runs
 from coordinator.journal.windows import expired_segments, needed_bases, window_for, windows, windows_before
 from coordinator.repository.copies import Copy
 from coordinator.repository.sidecars import Origin
 
 MINUTE, HOUR = 60_000, 3_600_000
-STRETCH = Stretch(0, "e", "0", "a")
+STRETCH = Timeline(0, "e", "0", "a")
 NOW = datetime(2026, 1, 31, 12, tzinfo=UTC)
 
 
@@ -54,7 +54,7 @@ def test_two_days_are_hundreds_of_objects():
 def test_merging_neither_loses_a_revision_nor_bridges_a_gap(seed):
     dice, segments = random.Random(seed), set()
     for _ in range(300):
-        after, stretch = dice.randrange(1000), dice.choice([STRETCH, Stretch(1, "e", "0", "b")])
+        after, stretch = dice.randrange(1000), dice.choice([STRETCH, Timeline(1, "e", "0", "b")])
         last = after + dice.choice([0, 1, 5, 30])
         segments.add(Segment(stretch, after, last, after * 3000, last * 3000, dice.randrange(6 << 20)))
     result = merged(segments, HOUR)
@@ -83,7 +83,7 @@ def test_the_window_always_spans_the_retention_and_moves_on(per_hour):
 
 
 def test_only_a_fresh_snapshot_from_within_the_run_is_a_base():
-    run = [Segment(Stretch(HOUR, "e", "0", "a"), 10, 20, HOUR, 2 * HOUR)]
+    run = [Segment(Timeline(HOUR, "e", "0", "a"), 10, 20, HOUR, 2 * HOUR)]
     unfit = [
         base(9, HOUR),
         base(21, HOUR),
@@ -100,13 +100,13 @@ async def test_a_window_that_a_wrong_clock_ended_in_the_future_hides_neither_his
     again, time = HOUR + MINUTE, from_milliseconds(3 * HOUR)
     segments = [
         Segment(STRETCH, 10, 20, 0, 25 * HOUR),
-        Segment(Stretch(again, "e", "0", "b"), 30, 40, again, 2 * HOUR),
+        Segment(Timeline(again, "e", "0", "b"), 30, 40, again, 2 * HOUR),
     ]
     copies = [base(10, 0), base(30, again)]
     present, wrong = known = windows(segments, copies)
     assert windows_before(present, known, time) == [wrong]
 
-    monkeypatch.setattr(Shelf, "segments", AsyncMock(return_value=segments))
+    monkeypatch.setattr(SegmentStore, "segments", AsyncMock(return_value=segments))
     store = Mock(kind="s3", now=lambda: time, notes=AsyncMock(**{"get.return_value": None}))
     assert (await report_on(store, copies)).lag_seconds == 3600
 
@@ -115,7 +115,7 @@ def test_after_a_quick_restore_each_history_keeps_its_own_base_and_a_refusal_nam
     again = HOUR + 20_000
     segments = [
         Segment(STRETCH, 10, 20, 0, HOUR),
-        Segment(Stretch(again, "e", "0", "b"), 10, 12, again, 2 * HOUR),
+        Segment(Timeline(again, "e", "0", "b"), 10, 12, again, 2 * HOUR),
     ]
     old, new = base(10, 0), base(10, again)
     known = windows(segments, [old, new])

@@ -12,8 +12,8 @@ from coordinator.core.times import now
 from coordinator.datastores.revisions import Revision
 from coordinator.journal import recorder, service, write_buffer
 from coordinator.journal.frames import digest_of
-from coordinator.journal.segment_store import Shelf
-from coordinator.journal.segments import Stretch, merges
+from coordinator.journal.segment_store import SegmentStore
+from coordinator.journal.segments import Timeline, merges
 from tests.journal.helpers import SEGMENTS, booted, windows_in
 from tests.support.fault_proxy import FaultProxy
 from tests.support.faults import metric
@@ -88,7 +88,7 @@ async def test_retention_keeps_the_bases_and_the_window_moves_on(site, eager):
                 first.bases[0].created + timedelta(seconds=1), now() - timedelta(seconds=2)
             )
             gone = first.bases[0].name not in {copy.name for copy in await store.list()}
-            return gone and (await Shelf(store).segments())[0].after > early
+            return gone and (await SegmentStore(store).segments())[0].after > early
 
         await async_wait_until(moved_on, "the window to move on")
         await site.caught_up(coordinator)
@@ -104,8 +104,11 @@ async def test_retention_keeps_the_bases_and_the_window_moves_on(site, eager):
 
 def test_times_do_not_run_ahead_when_many_revisions_share_a_millisecond(monkeypatch):
     monkeypatch.setattr(recorder, "_now", lambda: 5000)
-    writer = recorder.Recorder(None, None, write_buffer.Outbox(None, [], 1), 1, str, str)
-    writer.tip, writer.joined = write_buffer.Tip(Stretch(0, "a", "0", "b"), 1, digest_of([]), 5000), True
+    writer = recorder.Recorder(None, None, write_buffer.WriteBuffer(None, [], 1), 1, str, str)
+    writer.tip, writer.joined = (
+        write_buffer.Position(Timeline(0, "a", "0", "b"), 1, digest_of([]), 5000),
+        True,
+    )
     for number in range(2, 100):
         writer._accept([Revision(number, 5000, [(False, b"x")])], {})
     assert (writer.tip.revision, writer.tip.time) == (99, 5000)

@@ -48,7 +48,7 @@ async def test_a_copy_is_the_same_however_it_is_reached(site, put, content):
     assert (copy.name, copy.size, copy.sha256, copy.node) == (NAME, len(content), sha256(content), "n1")
     assert (copy.origin, copy.cluster_uid, copy.token_hash) == (STAMP.origin, "uid-1", "0123456789ab")
     assert copy.created == datetime(2024, 10, 25, 22, 11, 29, tzinfo=UTC)
-    assert (copy.store, copy.location, copy.place) == (store.kind, store.location(NAME), store.place)
+    assert (copy.store, copy.location, copy.place) == (store.name, store.location(NAME), store.place)
     assert await store.list() == await site.open().list() == [copy]
     assert await store.stat(NAME) == await site.open().stat(NAME) == copy
     assert await read(store) == content

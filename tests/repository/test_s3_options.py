@@ -7,8 +7,8 @@ import trustme
 
 from coordinator.backends.s3.options import endpoint_url
 from coordinator.backends.s3.transport import Transport
+from coordinator.config.s3 import S3Place
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError, UsageError
-from coordinator.repository.copies import S3Place
 from tests.support.forward_proxy import ForwardProxy
 from tests.support.stores import LARGE, NAME, SMALL, read
 

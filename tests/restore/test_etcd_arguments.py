@@ -3,7 +3,7 @@
 import pytest
 from structlog.testing import capture_logs
 
-from coordinator.restore.config import Toolkit
+from coordinator.restore.config import RestoreConfig
 from coordinator.restore.rescue import rescue
 from coordinator.rig import binaries
 from coordinator.rig.etcd import EtcdCluster
@@ -39,7 +39,7 @@ async def test_a_drill_and_a_rescue_work_with_it(directory, tmp_path, argument, 
     with capture_logs() as logs:
         [finding] = await verify(settings, directory / "saved.db", "boot")
         rescued = await rescue(
-            directory / "n1/data", tmp_path / "out.db", Toolkit(tmp_path, etcd, (argument,))
+            directory / "n1/data", tmp_path / "out.db", RestoreConfig(tmp_path, etcd, (argument,))
         )
     assert (finding.result, finding.depth, finding.detail) == ("good", "boot", "")
     assert rescued.snapshot.keys == 1

@@ -12,7 +12,7 @@ import pytest
 from aetcd import rpc
 
 from coordinator.core.errors import DamagedError, PermanentError, UsageError
-from coordinator.restore.config import Toolkit
+from coordinator.restore.config import RestoreConfig
 from coordinator.restore.rescue import rescue
 from coordinator.rig import binaries
 from coordinator.rig.instance import COORDINATOR
@@ -22,7 +22,7 @@ from tests.support.waiting import wait_until
 
 
 def toolkit(directory, *arguments):
-    return Toolkit(directory, str(binaries.find("etcd")), arguments)
+    return RestoreConfig(directory, str(binaries.find("etcd")), arguments)
 
 
 def fingerprint(directory):

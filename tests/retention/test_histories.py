@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from coordinator.config.repositories import Policy
 from coordinator.core.errors import UsageError
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import lineage
@@ -14,7 +15,7 @@ from coordinator.repository.sidecars import Origin
 from coordinator.restore.latest import best_first
 from coordinator.retention.former_histories import plan_former
 from coordinator.retention.full_disk import plan_room
-from coordinator.retention.policy import Policy, Situation, plan
+from coordinator.retention.policy import Situation, plan
 
 NOW = datetime(2027, 3, 1, tzinfo=UTC)
 NODES = ("n1", "n3")

@@ -6,11 +6,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from coordinator.config.repositories import Policy
 from coordinator.repository.copies import Copy
 from coordinator.repository.drill_results import Drill
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.sidecars import Origin
-from coordinator.retention.policy import Policy, Situation, plan
+from coordinator.retention.policy import Situation, plan
 
 NOW = datetime(2027, 1, 4, 6, tzinfo=UTC)  # Just after a new year whose first days are in week 53.
 NODES = ("n1", "n2", "n3")

@@ -12,12 +12,13 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from coordinator.config.repositories import Policy
 from coordinator.repository.copies import Copy
 from coordinator.repository.drill_results import DEPTHS, Drill
 from coordinator.repository.note_types import Suspicion
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.sidecars import Origin
-from coordinator.retention.policy import Policy, Situation, plan
+from coordinator.retention.policy import Situation, plan
 
 SEEDS = range(40)
 NODES, STORES = ("n1", "n2"), ("local", "s3")

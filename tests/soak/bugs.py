@@ -102,12 +102,12 @@ def _hasty_verdict():
 
 def _forgotten_upload():
     """A copy that missed S3 is struck off the list without being sent."""
-    from coordinator.backup.replication import LateWork
+    from coordinator.backup.replication import Replicator
 
     async def skip(*_):
         pass
 
-    LateWork._upload = skip
+    Replicator._upload = skip
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from coordinator.config.repositories import Policy
 from coordinator.core.cron import parse_schedule
-from coordinator.retention.policy import Policy, _rounds_to_keep
+from coordinator.retention.policy import _rounds_to_keep
 from coordinator.status.check.schedule import check_schedules, shortest_history
 from tests.support.checking import configured, having
 

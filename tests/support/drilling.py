@@ -6,7 +6,7 @@ import json
 from coordinator.catalog.snapshot_file import ANNOTATION_PREFIX
 from coordinator.config.sources import load
 from coordinator.drills import service
-from coordinator.drills.child_process import examine_here
+from coordinator.drills.child_process import verify_in_this_process
 from coordinator.drills.on_demand import verify_snapshot
 from tests.support.inprocess import save
 
@@ -67,9 +67,9 @@ def drill_in_this_process(monkeypatch):
 
     async def examine(job, location):
         jobs.append(("s3" if location.startswith("s3:") else "local", job.subject, job.depth))
-        return await examine_here(job)
+        return await verify_in_this_process(job)
 
-    monkeypatch.setattr(service, "examine_aside", examine)
+    monkeypatch.setattr(service, "verify_in_subprocess", examine)
     return jobs
 
 

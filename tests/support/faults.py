@@ -4,7 +4,7 @@ import io
 import json
 import zipfile
 
-from coordinator.app.background_jobs import unattended
+from coordinator.app.background_jobs import background_jobs
 from tests.support.catalog import failure_records, views
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
@@ -13,7 +13,7 @@ from tests.support.waiting import async_wait_until
 @contextlib.asynccontextmanager
 async def serving(settings):
     """All that `serve` does by itself, inside the test."""
-    async with coordinator_with(settings) as coordinator, unattended(coordinator):
+    async with coordinator_with(settings) as coordinator, background_jobs(coordinator):
         yield coordinator
 
 

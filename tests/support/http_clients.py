@@ -6,8 +6,7 @@ import json
 from dataclasses import dataclass, field
 
 from coordinator.backends.s3.bucket import Bucket
-from coordinator.config.s3 import S3Options
-from coordinator.repository.copies import S3Place
+from coordinator.config.s3 import S3Options, S3Place
 
 NAMESPACE = "/api/v1/namespaces/kube-system"
 

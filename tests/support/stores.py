@@ -2,8 +2,7 @@ import hashlib
 import random
 from dataclasses import fields, replace
 
-from coordinator.config.s3 import S3Options
-from coordinator.repository.copies import S3Place
+from coordinator.config.s3 import S3Options, S3Place
 from coordinator.repository.sidecars import Origin, Stamp
 
 NAME = "on-demand-n1-1729894289"

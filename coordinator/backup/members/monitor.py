@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from coordinator.backup.members.comparison import Comparison, dissents, suspects
 from coordinator.backup.members.problems import (
-    Problem,
+    MemberProblem,
     alarm_problems,
     availability_problems,
     data_problems,
@@ -19,12 +19,12 @@ from coordinator.backup.members.roster import Roster, Rosters
 from coordinator.backup.members.survey import PEER_STATE_SECONDS, STREAM_WAIT_SECONDS, MemberSurveyor
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, NotFoundError, UnavailableError
+from coordinator.core.reasons import Reason
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.etcd.member_state import SMALL_DATABASE, MemberHash, MemberState, Survey
 from coordinator.datastores.etcd.members import Membership
 from coordinator.status.member_metrics import MemberMetrics
 from coordinator.status.metrics import Metrics
-from coordinator.status.models import Reason
 
 SURVEY_SECONDS = 3.0
 STATUS_SECONDS = 2.8
@@ -91,7 +91,7 @@ class MemberMonitor:
                 roster = await self._quick_roster()
         except TimeoutError:
             text = f"no etcd member answers within {STATUS_SECONDS:g} s ({', '.join(self._etcd.endpoints)})"
-            return [Problem(text, "check that etcd runs, then run 'coordinator check'").reason]
+            return [MemberProblem(text, "check that etcd runs, then run 'coordinator check'").reason]
         if not roster.members:  # The status says by itself that etcd does not answer.
             return []
         survey, _ = await asyncio.gather(
@@ -162,7 +162,7 @@ class MemberMonitor:
         if survey.ids:
             self._record.dissenting = dissents(survey, self._last, self._record.dissenting)
 
-    def _omissions(self, survey: Survey) -> list[Problem]:
+    def _omissions(self, survey: Survey) -> list[MemberProblem]:
         """Members that answer and were not compared. Those that do not answer are problems of their own."""
         last = self._last
         if len(survey.with_quorum) > 1 and not (last.groups or last.left_out):

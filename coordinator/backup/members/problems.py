@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from coordinator.backup.members.comparison import Comparison, Dissent, listed
+from coordinator.core.reasons import Reason
 from coordinator.datastores.etcd.member_state import Survey
-from coordinator.status.models import Reason
 
 QUOTA_WARNING = 0.8
 
 
 @dataclass(frozen=True)
-class Problem:
+class MemberProblem:
     text: str
     remedy: str
     warning: bool = False  # It does not yet stand in the way of a backup or a restore.
@@ -22,54 +22,54 @@ class Problem:
         return Reason(level=level, text=_sentence(self.text), remedy=_sentence(self.remedy))
 
 
-def availability_problems(survey: Survey) -> Iterator[Problem]:
+def availability_problems(survey: Survey) -> Iterator[MemberProblem]:
     silent = {node: state.error for node, state in survey.states.items() if state.error is not None}
     if len(silent) == len(survey.ids) > 1:
-        yield Problem(
+        yield MemberProblem(
             f"no etcd member answers now, so nothing can be saved ({'; '.join(silent.values())})",
             f"check that etcd runs on {listed(silent)}, then run 'coordinator check'",
         )
     else:
         for node, error in silent.items():
-            yield Problem(
+            yield MemberProblem(
                 f"the etcd member on {node} does not answer now ({error})",
                 f"check that etcd runs on {node}, then run 'coordinator check'",
             )
     for node, why in survey.unasked.items():
         if node in survey.unreachable:
-            yield Problem(
+            yield MemberProblem(
                 f"the member on {node} cannot be saved or watched from here now ({why})",
                 f"check that {node} is up and that its coordinator runs, then run 'coordinator check'",
             )
         else:
-            yield Problem(
+            yield MemberProblem(
                 f"the member on {node} is not watched or compared from here ({why})",
                 f"check that this version of the coordinator runs on {node}",
                 warning=True,
             )
     if cut_off := [node for node in survey.answering if node not in survey.with_quorum]:
-        yield Problem(
+        yield MemberProblem(
             f"etcd has no quorum on {listed(cut_off)}, so a snapshot from there may lack recent writes",
             f"bring back at least {len(survey.ids) // 2 + 1} of the {len(survey.ids)} members, "
             "and the network between them",
         )
 
 
-def data_problems(dissenting: Mapping[str, Dissent]) -> Iterator[Problem]:
+def data_problems(dissenting: Mapping[str, Dissent]) -> Iterator[MemberProblem]:
     for reason, remedy in dict.fromkeys((d.reason, d.remedy) for d in dissenting.values()):
-        yield Problem(f"copies are suspect, because {reason}", remedy)
+        yield MemberProblem(f"copies are suspect, because {reason}", remedy)
 
 
-def omission_problems(comparison: Comparison) -> Iterator[Problem]:
+def omission_problems(comparison: Comparison) -> Iterator[MemberProblem]:
     if comparison.left_out:
-        yield Problem(
+        yield MemberProblem(
             f"not every member's data was checked ({comparison.omissions})",
             "run 'coordinator check' to compare them again",
             warning=True,
         )
 
 
-def alarm_problems(survey: Survey) -> Iterator[Problem]:
+def alarm_problems(survey: Survey) -> Iterator[MemberProblem]:
     if named := survey.alarmed("CORRUPT"):
         unknown = named - {*survey.ids.values(), *survey.learner_ids}
         whom = (
@@ -77,23 +77,23 @@ def alarm_problems(survey: Survey) -> Iterator[Problem]:
             if unknown
             else f"{_named(survey, named)}, whose"
         )
-        yield Problem(
+        yield MemberProblem(
             f"etcd's CORRUPT alarm is raised and names {whom} copies are suspect",
             f"replace the corrupt member if '{_etcdctl(survey)} endpoint hashkv' still shows one, "
             f"run '{_etcdctl(survey)} alarm disarm', then run 'coordinator save'",
         )
     if named := survey.alarmed("NOSPACE"):
-        yield Problem(
+        yield MemberProblem(
             f"etcd's NOSPACE alarm is raised for {_named(survey, named)}, so the cluster refuses writes",
             f"{_make_room(survey)}, then run '{_etcdctl(survey)} alarm disarm'",
         )
 
 
-def quota_problems(survey: Survey) -> Iterator[Problem]:
+def quota_problems(survey: Survey) -> Iterator[MemberProblem]:
     for node, state in survey.answering.items():
         if state.quota and state.size >= QUOTA_WARNING * state.quota:
             assumed = " (assumed, since etcd does not report it; set it in etcd-arg)"
-            yield Problem(
+            yield MemberProblem(
                 f"the database on {node} takes {state.size / state.quota:.0%} of etcd's quota "
                 f"of {state.quota} bytes{assumed if state.quota_assumed else ''}",
                 _make_room(survey),

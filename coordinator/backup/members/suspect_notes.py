@@ -8,13 +8,13 @@ from pathlib import Path
 import structlog
 from pydantic import BaseModel
 
+from coordinator.config.repositories import StoreName
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.errors import CoordinatorError, TransientError, describe
 from coordinator.core.files import write_file
-from coordinator.core.names import StoreKind
+from coordinator.core.reasons import Reason
 from coordinator.repository.note_types import Suspicion, label_of
-from coordinator.repository.repository import Store
-from coordinator.status.models import Reason
+from coordinator.repository.repository import Repository
 
 log = structlog.get_logger()
 
@@ -28,30 +28,30 @@ _SLOWEST_RETRY = 30.0
 
 class _Unwritten(BaseModel):
     version: int = 1
-    notes: dict[StoreKind, dict[str, Suspicion]] = {}  # By store and label.
+    notes: dict[StoreName, dict[str, Suspicion]] = {}  # By store and label.
 
 
 class SuspectNotes:
     """Unwritten notes are kept in the state directory, so that the next process writes them."""
 
-    def __init__(self, stores: Mapping[StoreKind, Store], state_directory: Path) -> None:
+    def __init__(self, stores: Mapping[StoreName, Repository], state_directory: Path) -> None:
         self._stores = stores
         self._disk = disk_at(state_directory)
         self._path = state_directory / "suspect-notes.json"
-        self._unwritten: dict[StoreKind, dict[str, Suspicion]] = {kind: {} for kind in stores}
+        self._unwritten: dict[StoreName, dict[str, Suspicion]] = {kind: {} for kind in stores}
         self._loaded = False
         self._file_has_notes = False
         self._file_lock = asyncio.Lock()
         self._retrying: asyncio.Task[None] | None = None
 
-    def add(self, store: StoreKind, name: str, note: Suspicion) -> None:
+    def add(self, store: StoreName, name: str, note: Suspicion) -> None:
         """Queue a note for the next `flush` of its store."""
         if (notes := self._unwritten.get(store)) is not None:
             notes[label_of(name)] = note
             if len(notes) > MAX_UNWRITTEN:
                 del notes[next(iter(notes))]
 
-    async def flush(self, store: StoreKind) -> None:
+    async def flush(self, store: StoreName) -> None:
         """Write a store's queued notes. What is left is retried in the background.
 
         Raises only if a suspect copy stays unmarked. One that is not yet cleared displaces nothing.
@@ -88,7 +88,7 @@ class SuspectNotes:
             self._retrying.cancel()
             await asyncio.wait([self._retrying])
 
-    async def _write(self, store: StoreKind) -> None:
+    async def _write(self, store: StoreName) -> None:
         notes = self._unwritten[store]
         newest_first = reversed(notes.items())
         for label, note in sorted(newest_first, key=lambda item: item[1].cleared):

@@ -2,7 +2,7 @@
 
 from coordinator.datastores.bbolt import mvcc
 from coordinator.datastores.bbolt.pages import IS_BUCKET
-from coordinator.datastores.bbolt.reader import Bucket, Database
+from coordinator.datastores.bbolt.reader import BoltBucket, Database
 from coordinator.datastores.bbolt.writer import Writer
 
 
@@ -12,7 +12,7 @@ def write_compacted(database: Database, descriptor: int) -> bool:
     False, with nothing written, if a bucket holds further buckets; none of etcd's does.
     """
     buckets = {
-        name: Bucket.decode(value)
+        name: BoltBucket.decode(value)
         for name, value, flags in database.items(database.root)
         if flags & IS_BUCKET
     }

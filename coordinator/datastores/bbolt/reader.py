@@ -13,13 +13,13 @@ MAX_NODE_BYTES = 256 << 20  # A page with its overflow. etcd's values are a hund
 
 
 @dataclass(frozen=True)
-class Bucket:
+class BoltBucket:
     root: int
     sequence: int = 0
     inline: bytes = b""
 
     @classmethod
-    def decode(cls, value: bytes) -> "Bucket":
+    def decode(cls, value: bytes) -> "BoltBucket":
         if len(value) < pages.BUCKET.size:
             raise damaged("a bucket has no header")
         root, sequence = pages.BUCKET.unpack_from(value)
@@ -37,20 +37,20 @@ class Database:
         self.size = self.meta.pages * self.meta.page_size
         if (actual := os.fstat(descriptor).st_size) < self.size or self.meta.pages < 3:
             raise damaged(f"it has {actual} bytes, and its header says {self.size}")
-        self.root = Bucket(self.meta.root, self.meta.sequence)
+        self.root = BoltBucket(self.meta.root, self.meta.sequence)
 
-    def bucket(self, name: bytes) -> Bucket | None:
+    def bucket(self, name: bytes) -> BoltBucket | None:
         found = (
             value for key, value, flags in self.items(self.root) if key == name and flags & pages.IS_BUCKET
         )
-        return next(map(Bucket.decode, found), None)
+        return next(map(BoltBucket.decode, found), None)
 
     def values(self, name: bytes) -> dict[bytes, bytes]:
         """All of a small bucket; empty if there is none."""
         bucket = self.bucket(name)
         return {key: value for key, value, _ in self.items(bucket)} if bucket else {}
 
-    def items(self, bucket: Bucket, used: set[int] | None = None) -> Iterator[Item]:
+    def items(self, bucket: BoltBucket, used: set[int] | None = None) -> Iterator[Item]:
         """In order, checking the tree on the way. `used` collects its pages; none may be in it already."""
         used = set() if used is None else used
         previous = b""

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from coordinator.core.errors import PermanentError
 from coordinator.datastores.bbolt import mvcc, pages
 from coordinator.datastores.bbolt.pages import Item, damaged
-from coordinator.datastores.bbolt.reader import MAX_DEPTH, Bucket, Database
+from coordinator.datastores.bbolt.reader import MAX_DEPTH, BoltBucket, Database
 from coordinator.datastores.bbolt.summary import MemberSummary, Summary
 from coordinator.datastores.stored_objects import decode
 
@@ -38,7 +38,7 @@ def survey(database: Database, stop: threading.Event | None = None, visit: Visit
             raise damaged("its buckets are nested too deeply")
         else:
             stack += [
-                (key, Bucket.decode(value), depth + 1)
+                (key, BoltBucket.decode(value), depth + 1)
                 for key, value, flags in items
                 if flags & pages.IS_BUCKET
             ]

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from coordinator.core.files import write_at
 from coordinator.datastores.bbolt import pages
 from coordinator.datastores.bbolt.pages import ELEMENT_SIZE, HEADER, Child, Item, Meta
-from coordinator.datastores.bbolt.reader import Bucket, Database
+from coordinator.datastores.bbolt.reader import BoltBucket, Database
 
 _BUFFER_BYTES = 1 << 20
 
@@ -47,7 +47,7 @@ class Writer:
 
     def append(self, name: bytes, items: Iterable[Item]) -> None:
         """Add items that sort after all that a bucket has. Only the tree's right edge is written anew."""
-        bucket = self._database.bucket(name) or Bucket(0, inline=HEADER.pack(0, pages.LEAF, 0, 0))
+        bucket = self._database.bucket(name) or BoltBucket(0, inline=HEADER.pack(0, pages.LEAF, 0, 0))
         used: set[int] = set()
         page = bucket.inline or self._database.page(bucket.root, used)
         left: list[list[Child]] = []

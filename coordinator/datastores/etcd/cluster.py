@@ -41,7 +41,7 @@ class LearnerError(UnreachableError):
 
 
 @dataclass(frozen=True)
-class Source:
+class SnapshotSource:
     """A member that answered just now, at `url`."""
 
     url: str
@@ -167,7 +167,7 @@ class EtcdCluster:
                 return int(status.header.member_id)
         return None
 
-    async def prepare(self, member: Member, membership: Membership) -> Source:
+    async def prepare(self, member: Member, membership: Membership) -> SnapshotSource:
         """Reach the member and let it catch up: after a linearizable read it has all earlier writes."""
         credentials = await self.credentials()
         deadline = asyncio.get_running_loop().time() + QUORUM_SECONDS
@@ -191,7 +191,7 @@ class EtcdCluster:
             revision = await _linearizable_revision(channel, deadline)
             ended = to_milliseconds(now())
             uid = await read_uid(channel, _UID_SECONDS)
-        return Source(
+        return SnapshotSource(
             url=url,
             credentials=credentials,
             cluster_id=f"{status.header.cluster_id:x}",

@@ -12,7 +12,7 @@ from aetcd import rpc
 
 from coordinator.core.errors import PermanentError
 from coordinator.datastores.etcd.channels import Credentials, explain
-from coordinator.datastores.etcd.cluster import Source
+from coordinator.datastores.etcd.cluster import SnapshotSource
 from coordinator.datastores.etcd.limits import alarm_name, reported_quota
 
 _QUICK_SECONDS = 10
@@ -31,7 +31,7 @@ class NeedsUserError(PermanentError):
 class PrivateEtcd:
     def __init__(self, socket: str) -> None:
         self._socket = socket
-        self.source = Source(f"unix:{socket}", Credentials(), "", "", 0, 0, quorum=True)
+        self.source = SnapshotSource(f"unix:{socket}", Credentials(), "", "", 0, 0, quorum=True)
 
     async def is_ready(self) -> bool:
         """Listing alarms goes through the log, so all earlier entries are applied when it answers."""

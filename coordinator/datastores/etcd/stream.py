@@ -11,7 +11,7 @@ from aetcd import rpc
 from coordinator.core.errors import DamagedError, TransientError
 from coordinator.core.threads import in_own_thread
 from coordinator.datastores.etcd.channels import explain
-from coordinator.datastores.etcd.cluster import Source, UnreachableError
+from coordinator.datastores.etcd.cluster import SnapshotSource, UnreachableError
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class CheckedStream:
 
 
 async def read_snapshot(
-    source: Source, consume: Callable[[CheckedStream], T], on_progress: Callable[[int], None]
+    source: SnapshotSource, consume: Callable[[CheckedStream], T], on_progress: Callable[[int], None]
 ) -> T:
     """Run `consume` over the stream in a thread. It may take any time, but may not stall."""
     channel = source.credentials.blocking_channel(source.url)

@@ -25,7 +25,7 @@ class CompactedError(PermanentError):
     """etcd no longer has the revision."""
 
 
-class Line:
+class MemberConnection:
     """A connection to a member that had quorum when it was opened. It only reads."""
 
     def __init__(self, channel: Any, url: str) -> None:
@@ -126,7 +126,9 @@ class Line:
 
 
 @contextlib.asynccontextmanager
-async def open_line(etcd: EtcdCluster, distrusted: Collection[int] = ()) -> AsyncIterator[Line]:
+async def connect_to_member(
+    etcd: EtcdCluster, distrusted: Collection[int] = ()
+) -> AsyncIterator[MemberConnection]:
     url, credentials = await etcd.member_with_quorum(distrusted)
     async with credentials.channel(url, streaming=True) as channel:
-        yield Line(channel, url)
+        yield MemberConnection(channel, url)

@@ -15,7 +15,7 @@ from coordinator.core.threads import in_thread
 from coordinator.datastores.etcd.private import PrivateEtcd
 from coordinator.restore.outputs import writing_in
 from coordinator.restore.temporary import arguments
-from coordinator.restore.temporary.tools import last_words, tail_of
+from coordinator.restore.temporary.tools import last_error_line, tail_of
 from coordinator.restore.temporary.workspace import NOT_ISOLATED, Workspace
 
 log = structlog.get_logger()
@@ -109,7 +109,7 @@ async def _running(
             except CoordinatorError as error:
                 if process.returncode is None:
                     raise
-                raise _ExitedError(last_words(await in_thread(tail_of, output))) from error
+                raise _ExitedError(last_error_line(await in_thread(tail_of, output))) from error
             finally:
                 for line in (await in_thread(tail_of, output)).splitlines():
                     log.debug("temporary etcd said", line=line)

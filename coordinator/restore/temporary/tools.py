@@ -27,7 +27,7 @@ class NoToolError(UsageError):
 
 
 @dataclass(frozen=True)
-class Program:
+class EtcdProgram:
     path: Path
     version: str  # Like 3.6.4. Empty if the program does not tell one.
 
@@ -42,7 +42,7 @@ def which(program: str, directory: Path | None = None) -> Path | None:
     return Path(os.path.abspath(found)) if found else None
 
 
-async def installed_etcds(setting: str, space: Workspace) -> list[Program]:
+async def installed_etcds(setting: str, space: Workspace) -> list[EtcdProgram]:
     """Every etcd that etcd-binary names, or without that `setting`, every etcd on PATH."""
     return [await _identify(path, space) for path in await in_thread(_etcd_paths, setting)]
 
@@ -53,7 +53,7 @@ async def find_etcd(setting: str, space: Workspace, needed: str) -> tuple[Path, 
     return chosen.path, chosen.version
 
 
-def choose_etcd(installed: Sequence[Program], setting: str, needed: str) -> Program:
+def choose_etcd(installed: Sequence[EtcdProgram], setting: str, needed: str) -> EtcdProgram:
     """The nearest fit among `installed`. Raises NoToolError, which says what to install, if none fits."""
     if chosen := _nearest(installed, needed):
         return chosen
@@ -65,7 +65,7 @@ def choose_etcd(installed: Sequence[Program], setting: str, needed: str) -> Prog
 
 async def find_restore_tool(setting: str, space: Workspace, needed: str) -> Path:
     """Choose an etcdutl, or an etcdctl that can restore. One beside etcd-binary wins over those on PATH."""
-    seen: list[Program] = []
+    seen: list[EtcdProgram] = []
     for paths in await in_thread(_restore_tool_paths, setting):
         for path in paths:
             tool = await _identify(path, space)
@@ -93,7 +93,7 @@ async def run_tool(command: Sequence[str | Path], space: Workspace) -> str:
         code = await process.wait()
     text = await in_thread(tail_of, output)
     if code:
-        raise PermanentError(f"{Path(command[0]).name} failed with exit code {code}: {last_words(text)}")
+        raise PermanentError(f"{Path(command[0]).name} failed with exit code {code}: {last_error_line(text)}")
     return text
 
 
@@ -103,7 +103,7 @@ def tail_of(log: Path) -> str:
         return file.read().decode(errors="replace")
 
 
-def last_words(log: str) -> str:
+def last_error_line(log: str) -> str:
     lines = [line for line in log.splitlines() if line.strip() and line != NOT_ISOLATED]
     if not lines:
         return "it printed nothing"
@@ -155,7 +155,7 @@ def _programs_in(directories: Sequence[Path], names: Sequence[str]) -> list[Path
     return list(found.values())
 
 
-async def _identify(path: Path, space: Workspace) -> Program:
+async def _identify(path: Path, space: Workspace) -> EtcdProgram:
     option = "version" if path.name in ("etcdutl", "etcdctl") else "--version"
     try:
         async with asyncio.timeout(_VERSION_SECONDS):
@@ -163,21 +163,21 @@ async def _identify(path: Path, space: Workspace) -> Program:
     except (PermanentError, TimeoutError):
         text = ""
     match = re.search(r"etcd\w* version: v?([0-9]+\.[0-9]+\.[0-9]+)", text, re.I)
-    return Program(path, match[1] if match else "")
+    return EtcdProgram(path, match[1] if match else "")
 
 
-def _can_restore(tool: Program) -> bool:
+def _can_restore(tool: EtcdProgram) -> bool:
     return tool.path.name != "etcdctl" or tool.minor < _ETCDCTL_RESTORES_BEFORE
 
 
-def _nearest(programs: Iterable[Program], needed: str) -> Program | None:
+def _nearest(programs: Iterable[EtcdProgram], needed: str) -> EtcdProgram | None:
     """Of several with the same minor version, the first."""
     fitting = (program for program in programs if program.minor >= minor_version(needed or _OLDEST))
     return min(fitting, key=lambda program: program.minor, default=None)
 
 
-def _why_unfit(programs: Sequence[Program], needed: str) -> str:
-    def why(program: Program) -> str:
+def _why_unfit(programs: Sequence[EtcdProgram], needed: str) -> str:
+    def why(program: EtcdProgram) -> str:
         if not program.version:
             return "does not tell an etcd version"
         if not _can_restore(program):

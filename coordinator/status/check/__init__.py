@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from coordinator.api.checks import check_running, check_serving
 from coordinator.backup.members.roster import Rosters
+from coordinator.config.s3 import S3Place
 from coordinator.config.settings import Settings
 from coordinator.config.sources import Configuration
 from coordinator.core.disks import DiskHungError, disk_at
@@ -15,7 +16,6 @@ from coordinator.core.times import now
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.kube.api import KubeApi, open_api
 from coordinator.kube.facts import ClusterFacts
-from coordinator.repository.copies import S3Place
 from coordinator.repository.storage import open_storage
 from coordinator.status.check.built_in import check_built_in
 from coordinator.status.check.copies import check_copies

@@ -2,10 +2,10 @@
 
 import os
 
-from coordinator.backup.models import ON_DEMAND_PREFIX
 from coordinator.config.cluster import ClusterSettings
+from coordinator.config.s3 import S3Place
 from coordinator.config.sources import Configuration
-from coordinator.repository.copies import S3Place
+from coordinator.core.names import ON_DEMAND_PREFIX
 from coordinator.status.check.findings import Finding, Subject, cause_and_remedy
 
 _DISABLE = "set 'etcd-disable-snapshots: true' on every etcd server, and restart them one by one"

@@ -11,18 +11,18 @@ from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from coordinator.backup.models import ON_DEMAND_PREFIX
 from coordinator.catalog.kube_client import RECORDS
-from coordinator.catalog.snapshot_file import Document, Record
+from coordinator.catalog.snapshot_file import Record
 from coordinator.config.s3 import clean_folder, split_endpoint
 from coordinator.config.server_config import REDACTED
 from coordinator.config.sources import Configuration
 from coordinator.core.errors import CoordinatorError, NotFoundError, UsageError
-from coordinator.core.names import AGE_SUFFIX, ZIP_SUFFIX
+from coordinator.core.names import AGE_SUFFIX, ON_DEMAND_PREFIX, ZIP_SUFFIX
 from coordinator.core.threads import in_thread
-from coordinator.host.installation import rancher_manages_host, taken_under_rancher
+from coordinator.host.installation import rancher_manages_host
 from coordinator.kube.api import KubeApi
-from coordinator.repository.copies import Copy
+from coordinator.kube.documents import Document
+from coordinator.repository.copies import Copy, taken_under_rancher
 from coordinator.repository.notes import list_with_notes
 from coordinator.repository.storage import open_storage
 from coordinator.status.check.findings import PATIENCE_SECONDS, Finding, Subject

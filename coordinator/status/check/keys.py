@@ -11,21 +11,21 @@ from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.threads import in_thread
 from coordinator.repository.storage import open_storage
-from coordinator.restore.config import Toolkit
+from coordinator.restore.config import RestoreConfig
 from coordinator.status.check.findings import PATIENCE_SECONDS, Finding, Subject
 from coordinator.status.key_proof import key_reasons
 
 _TOOLS = Subject("tools")
 
 
-async def check_keys(settings: Settings, toolkit: Toolkit) -> list[Finding]:
+async def check_keys(settings: Settings, toolkit: RestoreConfig) -> list[Finding]:
     findings = [await _check_identity_file(settings, toolkit)] if settings.identity_file else []
     if settings.encrypt_to and settings.uses_s3:
         findings.append(await _check_proof(settings))
     return findings
 
 
-async def _check_identity_file(settings: Settings, toolkit: Toolkit) -> Finding:
+async def _check_identity_file(settings: Settings, toolkit: RestoreConfig) -> Finding:
     path, recipients = settings.identity_file, settings.encrypt_to
     try:
         keys = await toolkit.keys()

@@ -7,7 +7,7 @@ from coordinator.api.client import TokenRefusedError
 from coordinator.api.peers import Peers
 from coordinator.backup.members.comparison import dissents
 from coordinator.backup.members.problems import (
-    Problem,
+    MemberProblem,
     alarm_problems,
     data_problems,
     omission_problems,
@@ -18,7 +18,7 @@ from coordinator.backup.members.roster import Roster
 from coordinator.backup.members.survey import MemberSurveyor
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
-from coordinator.datastores.etcd.cluster import EtcdCluster, Source
+from coordinator.datastores.etcd.cluster import EtcdCluster, SnapshotSource
 from coordinator.datastores.etcd.members import Membership
 from coordinator.status.check.findings import PATIENCE_SECONDS, Finding, Subject, size_text
 
@@ -27,7 +27,7 @@ ETCD, PEERS = Subject("etcd"), Subject("peers")
 
 async def check_members(
     settings: Settings, etcd: EtcdCluster, roster: Roster
-) -> tuple[list[Finding], list[Source]]:
+) -> tuple[list[Finding], list[SnapshotSource]]:
     """Also gives the members that answered, of those that this instance saves."""
     membership, per_node = roster.membership, settings.scope == "node"
     if per_node and roster.own is None:
@@ -39,7 +39,7 @@ async def check_members(
             ], []
     if not isinstance(membership, Membership):
         return [ETCD.error("members", membership, "check etcd-endpoints")], []
-    sources: list[Source] = []
+    sources: list[SnapshotSource] = []
 
     async def check(node: str) -> Finding:
         name = f"member {node}"
@@ -90,7 +90,7 @@ async def _check_data(settings: Settings, etcd: EtcdCluster, roster: Roster) -> 
     ]
 
 
-def _findings(problems: Iterable[Problem], otherwise: Finding) -> list[Finding]:
+def _findings(problems: Iterable[MemberProblem], otherwise: Finding) -> list[Finding]:
     return [
         (ETCD.warning if problem.warning else ETCD.failed)(otherwise.check, problem.text, problem.remedy)
         for problem in problems

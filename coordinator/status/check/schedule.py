@@ -5,12 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from coordinator.config.repositories import Policy, StoreName
 from coordinator.config.settings import Settings
 from coordinator.core.cron import Schedule
 from coordinator.core.durations import format_duration
-from coordinator.core.names import StoreKind
 from coordinator.journal.windows import MOST_BASES
-from coordinator.retention.policy import Policy
 from coordinator.status.check.findings import Finding, Subject, cause_and_remedy
 
 SCHEDULE = Subject("schedule")
@@ -30,7 +29,7 @@ _PERIOD_STARTS: dict[str, Callable[[datetime], datetime]] = {
 
 
 @dataclass(frozen=True)
-class History:
+class KeptHistory:
     rounds: int
     span: timedelta  # From the oldest round to the newest, just after pruning.
     whole: bool = True  # False if there is more than was worth counting.
@@ -47,7 +46,7 @@ def check_schedules(settings: Settings, now: datetime) -> tuple[list[Finding], i
         detail = "the schedule is off, so snapshots are taken only on request"
         return [SCHEDULE.warning("snapshots", detail, "set etcd-snapshot-schedule-cron"), *drills], 0
     findings, kept = _runs("snapshots", schedule, now), None
-    stores: tuple[StoreKind, ...] = ("local", "s3") if settings.uses_s3 else ("local",)
+    stores: tuple[StoreName, ...] = ("local", "s3") if settings.uses_s3 else ("local",)
     for store in stores:
         name, policy = f"{store} history", settings.retention(store)
         if policy.rounds < 1:
@@ -70,11 +69,11 @@ def check_schedules(settings: Settings, now: datetime) -> tuple[list[Finding], i
     return findings + drills, kept
 
 
-def shortest_history(schedule: Schedule, policy: Policy, now: datetime) -> History:
+def shortest_history(schedule: Schedule, policy: Policy, now: datetime) -> KeptHistory:
     """The least that stays after one of the next ticks, had the schedule always run."""
     before = functools.cache(lambda time: schedule.latest_until(time - timedelta(seconds=1)))
 
-    def after(newest: datetime) -> History:
+    def after(newest: datetime) -> KeptHistory:
         kept, whole = {newest}, True
         for tier, start_of_period in _PERIOD_STARTS.items():
             tick = newest
@@ -83,7 +82,7 @@ def shortest_history(schedule: Schedule, policy: Policy, now: datetime) -> Histo
                     whole = False
                     break
                 kept.add(tick := before(start_of_period(tick)))
-        return History(len(kept), newest - min(kept), whole)
+        return KeptHistory(len(kept), newest - min(kept), whole)
 
     return min(map(after, _next_ticks(schedule, now, _RUNS_COMPARED)), key=lambda history: history.span)
 

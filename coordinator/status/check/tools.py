@@ -8,9 +8,9 @@ from pathlib import Path
 from coordinator.config.settings import Settings
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError
-from coordinator.restore.config import Toolkit
+from coordinator.restore.config import RestoreConfig
 from coordinator.restore.temporary.tools import (
-    Program,
+    EtcdProgram,
     choose_etcd,
     find_restore_tool,
     how_to_install,
@@ -26,7 +26,7 @@ TOOLS = Subject("tools")
 
 async def check_tools(settings: Settings, versions: Sequence[str]) -> list[Finding]:
     """`versions` are those of the members."""
-    toolkit = await asyncio.to_thread(Toolkit.of, settings)
+    toolkit = await asyncio.to_thread(RestoreConfig.of, settings)
     needed = ".".join(map(str, max(map(minor_version, versions), default=())))
     # Whoever names a program counts on it.
     status: Status = "failed" if settings.etcd_binary else "warning"
@@ -56,7 +56,7 @@ async def check_tools(settings: Settings, versions: Sequence[str]) -> list[Findi
     return findings + await check_keys(settings, toolkit)
 
 
-def _judge_etcds(installed: Sequence[Program], setting: str, needed: str) -> Finding:
+def _judge_etcds(installed: Sequence[EtcdProgram], setting: str, needed: str) -> Finding:
     """Say which etcd would be used, and which others there are. Raises NoToolError if none fits."""
     chosen = choose_etcd(installed, setting, needed)
     detail = f"{chosen.path}, version {chosen.version}"
@@ -73,6 +73,6 @@ def _judge_etcds(installed: Sequence[Program], setting: str, needed: str) -> Fin
     )
 
 
-def _existing_place(toolkit: Toolkit) -> Path:
+def _existing_place(toolkit: RestoreConfig) -> Path:
     """Or the workspace would leave its parents behind."""
     return next(p for p in (toolkit.work_directory, *toolkit.work_directory.parents) if os.path.isdir(p))

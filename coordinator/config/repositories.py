@@ -1,0 +1,55 @@
+"""The repositories that the settings declare, and the properties of each.
+
+A repository is a place that holds copies. Users know it as a "store", by its name. This module is where a name
+turns into properties, so that other code asks for a property and never compares names.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, get_args
+
+from pydantic import WithJsonSchema
+
+# The names that the settings can give to a store. Requests and flags accept only these.
+StoreKind = Literal["local", "s3"]
+# Any store's name. The OpenAPI document lists the names that the settings can give.
+StoreName = Annotated[str, WithJsonSchema({"type": "string", "enum": list(get_args(StoreKind))})]
+# The two forms of an ETCDSnapshotFile. k3s deletes records of any other form.
+RecordKind = Literal["local", "s3"]
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How many rounds retention keeps: the newest ones, and one for each recent hour, day, week and month."""
+
+    rounds: int  # 0 turns retention off.
+    hourly: int = 0
+    daily: int = 0
+    weekly: int = 0
+    monthly: int = 0
+
+
+@dataclass(frozen=True)
+class RepositoryConfig:
+    """A repository's name and declared properties, which do not depend on the backend that holds its bytes."""
+
+    name: StoreName
+    retention: Policy = Policy(0)
+    recipients: tuple[str, ...] = ()  # The age public keys to which everything in it is encrypted.
+    record_kind: RecordKind | None = None  # How its copies appear in the catalog. None gives them no records.
+
+    @property
+    def shared(self) -> bool:
+        """Whether other nodes and clusters may write to it too."""
+        return is_shared(self.name)
+
+
+LOCAL = RepositoryConfig("local", record_kind="local")
+S3 = RepositoryConfig("s3", record_kind="s3")
+
+
+def is_shared(store: StoreName) -> bool:
+    """Whether other nodes and clusters may write to the named store. Only a node's own directory is private.
+
+    Use this where only the name is at hand, as in a peer's reply or a file in the state directory.
+    """
+    return store != LOCAL.name

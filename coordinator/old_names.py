@@ -1,0 +1,330 @@
+"""Keeps every released module and name importable after it has been moved or renamed.
+
+Using an old name gives the new object and a `DeprecationWarning` that says what to use. Nothing in this
+project uses an old name. `OLD_NAMES` has three kinds of row, each without the leading "coordinator.":
+
+- `"old.module": "new.module"`. The value is empty if the module has no single successor.
+- `"old.module:Name": "new.module:NewName"`, for a name that went elsewhere than its module, or was renamed.
+- `"module:Class.old_member": "new_member"`, where the module and the class have their present names.
+"""
+
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType, ModuleType
+
+OLD_NAMES = {
+    "backup.delete": "retention.delete",
+    "backup.holds": "retention.holds",
+    "backup.intents": "repository.pending",
+    "backup.lanes": "backup.member_queue",
+    "backup.late": "backup.replication",
+    "backup.late:LateWork": "backup.replication:Replicator",
+    "backup.prune": "retention.prune",
+    "backup.removal": "retention.removal",
+    "backup.roster": "backup.members.roster",
+    "backup.sweep": "retention.sweep",
+    "catalog.jurisdiction": "catalog.scope",
+    "catalog.jurisdiction:Jurisdiction": "catalog.scope:RecordScope",
+    "catalog.projection": "catalog.config_map",
+    "etcd": "datastores.etcd",
+    "etcd.channels": "datastores.etcd.channels",
+    "etcd.cluster": "datastores.etcd.cluster",
+    "etcd.cluster:Source": "datastores.etcd.cluster:SnapshotSource",
+    "etcd.members": "datastores.etcd.members",
+    "etcd.private": "datastores.etcd.private",
+    "etcd.stream": "datastores.etcd.stream",
+    "etcd.watch": "datastores.etcd.watch",
+    "etcd.watch:Line": "datastores.etcd.watch:MemberConnection",
+    "etcd.watch:open_line": "datastores.etcd.watch:connect_to_member",
+    "journal.outbox": "journal.write_buffer",
+    "journal.outbox:Outbox": "journal.write_buffer:WriteBuffer",
+    "journal.outbox:Tip": "journal.write_buffer:Position",
+    "journal.shelf": "journal.segment_store",
+    "journal.shelf:Shelf": "journal.segment_store:SegmentStore",
+    "kube.access:has_definition": "catalog.kube_client:has_definition",
+    "kube.catalog": "catalog.kube_client",
+    "kube.catalog:CONFIGMAPS": "kube.documents:CONFIGMAPS",
+    "kube.crd": "catalog.crd",
+    "model": "",
+    "model.agreement": "catalog.record_comparison",
+    "model.assessment": "status.assessment",
+    "model.changes": "datastores.revisions",
+    "model.copies": "repository.copies",
+    "model.copies:S3Place": "config.s3:S3Place",
+    "model.cron": "core.cron",
+    "model.cron_fields": "core.cron_fields",
+    "model.drill_choice": "drills.choice",
+    "model.drills": "repository.drill_results",
+    "model.durations": "core.durations",
+    "model.entries": "catalog.config_map_entries",
+    "model.errors": "core.errors",
+    "model.evidence": "status.evidence",
+    "model.failures": "catalog.failure_expiry",
+    "model.journal_status": "journal.models",
+    "model.latest": "restore.latest",
+    "model.listing": "status.listing",
+    "model.moments": "core.moments",
+    "model.names": "core.names",
+    "model.names:StoreKind": "config.repositories:StoreKind",
+    "model.notes": "repository.note_types",
+    "model.objects": "objects.selection",
+    "model.ownership": "repository.ownership",
+    "model.ownership:strangers": "repository.ownership:non_member_writers",
+    "model.ownership:twins": "repository.ownership:same_uid_other_etcd",
+    "model.permissions": "kube.permissions",
+    "model.protection": "status.verdict",
+    "model.records": "catalog.snapshot_file",
+    "model.records:Document": "kube.documents:Document",
+    "model.reports": "retention.models",
+    "model.retention": "retention.policy",
+    "model.retention:Policy": "config.repositories:Policy",
+    "model.rounds": "backup.models",
+    "model.rounds:CatalogState": "catalog.writer:CatalogState",
+    "model.rounds:FAN_OUT": "core.requests:FAN_OUT",
+    "model.rounds:ON_DEMAND_PREFIX": "core.names:ON_DEMAND_PREFIX",
+    "model.rounds:Outcome": "core.requests:Outcome",
+    "model.rounds:Prefix": "core.requests:Prefix",
+    "model.segments": "journal.segments",
+    "model.segments:Stretch": "journal.segments:Timeline",
+    "model.sidecars": "repository.sidecars",
+    "model.status": "status.models",
+    "model.status:Reason": "core.reasons:Reason",
+    "model.stored": "datastores.stored_objects",
+    "model.summary": "datastores.bbolt.summary",
+    "model.times": "core.times",
+    "model.undeleting": "objects.undelete_plan",
+    "model.windows": "journal.windows",
+    "model.wire": "datastores.protobuf",
+    "recovery": "restore",
+    "recovery.datadir": "restore.data_directory",
+    "recovery.drill_process": "drills.child_process",
+    "recovery.drill_process:Job": "drills.child_process:DrillJob",
+    "recovery.drill_process:examine_aside": "drills.child_process:verify_in_subprocess",
+    "recovery.drill_process:examine_here": "drills.child_process:verify_in_this_process",
+    "recovery.finishing": "restore.finishing",
+    "recovery.identities": "restore.identities",
+    "recovery.journal_drill": "drills.journal",
+    "recovery.loading": "restore.loading",
+    "recovery.objects": "objects",
+    "recovery.objects.at_rest": "objects.at_rest",
+    "recovery.objects.history": "objects.history",
+    "recovery.objects.undelete": "objects.undelete",
+    "recovery.objects.views": "objects.views",
+    "recovery.outputs": "restore.outputs",
+    "recovery.points": "restore.point_in_time",
+    "recovery.rescue": "restore.rescue",
+    "recovery.restore": "restore.restorer",
+    "recovery.restore:Choices": "restore.restorer:RestoreOptions",
+    "recovery.restore:Written": "restore.restorer:RestoreResult",
+    "recovery.safeguard": "restore.holds",
+    "recovery.safeguard:hold_for_second_thoughts": "restore.holds:hold_after_restore",
+    "recovery.sources": "restore.sources",
+    "recovery.steps": "recover.steps",
+    "recovery.temporary": "restore.temporary",
+    "recovery.temporary.arguments": "restore.temporary.arguments",
+    "recovery.temporary.server": "restore.temporary.server",
+    "recovery.temporary.tools": "restore.temporary.tools",
+    "recovery.temporary.tools:last_words": "restore.temporary.tools:last_error_line",
+    "recovery.temporary.workspace": "restore.temporary.workspace",
+    "recovery.toolkit": "restore.config",
+    "recovery.toolkit:Toolkit": "restore.config:RestoreConfig",
+    "recovery.unpack": "restore.unpack",
+    "recovery.unzip": "restore.unzip",
+    "recovery.verify": "drills.verify",
+    "recovery.verify:Finding": "drills.verify:VerifyResult",
+    "repository.local_store:LocalStore.kind": "name",
+    "repository.repository:Repository.kind": "name",
+    "repository.s3_store:S3Store.kind": "name",
+    "runtime": "core",
+    "runtime.feed": "core.feed",
+    "runtime.files": "core.files",
+    "runtime.handover": "core.handover",
+    "runtime.interrupts": "core.interrupts",
+    "runtime.logs": "core.logs",
+    "runtime.memory": "core.memory",
+    "runtime.space": "core.space",
+    "runtime.tasks": "core.tasks",
+    "runtime.threads": "core.threads",
+    "service": "app",
+    "service.check": "status.check",
+    "service.check.built_in": "status.check.built_in",
+    "service.check.disk": "status.check.disk",
+    "service.check.findings": "status.check.findings",
+    "service.check.kubernetes": "status.check.kubernetes",
+    "service.check.members": "status.check.members",
+    "service.check.s3": "status.check.s3",
+    "service.check.schedule": "status.check.schedule",
+    "service.check.schedule:History": "status.check.schedule:KeptHistory",
+    "service.check.serving": "api.checks",
+    "service.check.tools": "status.check.tools",
+    "service.client": "api.client",
+    "service.cluster_settings": "app.cluster_settings",
+    "service.core": "app.coordinator",
+    "service.credentials": "api.credentials",
+    "service.dispatch": "api.dispatch",
+    "service.drills": "drills.service",
+    "service.heartbeat": "status.heartbeat",
+    "service.history": "backup.round_log",
+    "service.history:Entry": "backup.round_log:RoundLogEntry",
+    "service.history:History": "backup.round_log:RoundLog",
+    "service.inspecting": "objects.inspector",
+    "service.journal": "journal.service",
+    "service.keeper": "retention.service",
+    "service.keeper:Keeper": "retention.service:RetentionService",
+    "service.metrics": "status.metrics",
+    "service.operations": "api.operations",
+    "service.operations:Keeping": "api.operations:RetentionOperations",
+    "service.own_copies": "drills.own_copies",
+    "service.peers": "api.peers",
+    "service.presence": "app.service_lock",
+    "service.rotation": "app.settings_reload",
+    "service.rotation:Rotation": "app.settings_reload:SettingsReloader",
+    "service.rounds": "backup.round_manager",
+    "service.scheduler": "core.scheduler",
+    "service.status": "status.service",
+    "service.storage": "repository.storage",
+    "service.unattended": "app.background_jobs",
+    "service.unattended:unattended": "app.background_jobs:background_jobs",
+    "service.upkeep": "app.maintenance",
+    "service.upkeep:repeat": "core.tasks:repeat",
+    "service.verifying": "drills.on_demand",
+    "snapfile": "datastores.bbolt",
+    "snapfile.compacting": "datastores.bbolt.compacting",
+    "snapfile.mvcc": "datastores.bbolt.mvcc",
+    "snapfile.pages": "datastores.bbolt.pages",
+    "snapfile.reader": "datastores.bbolt.reader",
+    "snapfile.reader:Bucket": "datastores.bbolt.reader:BoltBucket",
+    "snapfile.restoring": "datastores.bbolt.restoring",
+    "snapfile.rolling": "datastores.bbolt.rolling",
+    "snapfile.survey": "datastores.bbolt.survey",
+    "snapfile.writer": "datastores.bbolt.writer",
+    "stores": "backends",
+    "stores.base": "repository.repository",
+    "stores.base:Store": "repository.repository:Repository",
+    "stores.disk_errors": "core.disk_errors",
+    "stores.local": "repository.local_store",
+    "stores.local_blobs": "backends.local_blobs",
+    "stores.local_files": "backends.directory",
+    "stores.local_notes": "backends.local_notes",
+    "stores.naming": "repository.layout",
+    "stores.noted": "repository.notes",
+    "stores.s3": "backends.s3",
+    "stores.s3:S3Store": "repository.s3_store:S3Store",
+    "stores.s3.blobs": "backends.s3.blobs",
+    "stores.s3.bodies": "backends.s3.bodies",
+    "stores.s3.bucket": "backends.s3.bucket",
+    "stores.s3.cache": "repository.cache",
+    "stores.s3.cache:Entry": "repository.cache:CacheEntry",
+    "stores.s3.claim": "repository.claim",
+    "stores.s3.client": "backends.s3.client",
+    "stores.s3.errors": "backends.s3.errors",
+    "stores.s3.listing": "backends.s3.listing",
+    "stores.s3.notes": "backends.s3.notes",
+    "stores.s3.objects": "backends.s3.objects",
+    "stores.s3.options": "backends.s3.options",
+    "stores.s3.probe": "backends.s3.probe",
+    "stores.s3.remains": "repository.remains",
+    "stores.s3.store": "repository.s3_store",
+    "stores.s3.transport": "backends.s3.transport",
+    "stores.s3.upload": "backends.s3.upload",
+    "stores.sidecar_files": "backends.sidecar_files",
+    "stores.spool": "backends.spool",
+    "stores.spool_files": "backends.spool_files",
+    "web": "api",
+    "web.access": "api.access",
+    "web.openapi": "api.openapi",
+    "web.page": "api.page",
+    "web.parsing": "api.parsing",
+    "web.plot": "api.plot",
+    "web.problems": "api.problems",
+    "web.routes": "api.handlers",
+    "web.server": "api.server",
+}
+
+_PREFIX = "coordinator."
+_AFFECTED = {_PREFIX + row.partition(":")[0] for row in OLD_NAMES}
+
+
+def install() -> None:
+    """Make the import system consult `OLD_NAMES`. No other module's import changes."""
+    sys.meta_path.insert(0, _Finder())
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Sequence[str] | None, _: object = None) -> ModuleSpec | None:
+        if name not in _AFFECTED:
+            return None
+        if name.removeprefix(_PREFIX) in OLD_NAMES:
+            is_package = any(other.startswith(f"{name}.") for other in _AFFECTED)
+            return ModuleSpec(name, _Loader(name, __file__), is_package=is_package)
+        if (spec := PathFinder.find_spec(name, path)) and spec.origin:
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    """Loads a module that has rows in the table, and adds the old names to it."""
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        """Give a moved module's present code, which is what `python -m old.module` runs."""
+        if new := OLD_NAMES.get(fullname.removeprefix(_PREFIX)):
+            return compile(
+                f"import runpy; runpy.run_module({_PREFIX + new!r}, None, __name__, True)", "", "exec"
+            )
+        return super().get_code(fullname)
+
+    def exec_module(self, module: ModuleType) -> None:
+        old = self.name.removeprefix(_PREFIX)
+        rows = {row.partition(":")[2]: new for row, new in OLD_NAMES.items() if row.startswith(f"{old}:")}
+        if old not in OLD_NAMES:
+            super().exec_module(module)
+        else:
+            successor = vars(_resolve(OLD_NAMES[old])) if OLD_NAMES[old] else {}
+            kept = (name for name in successor if name[0] != "_" and f"{self.name}.{name}" not in _AFFECTED)
+            rows = {name: f"{OLD_NAMES[old]}:{name}" for name in kept} | rows
+            vars(module)["__all__"] = list(rows)
+            if successor:
+                _warn(old, OLD_NAMES[old])
+        vars(module)["__getattr__"] = partial(_old_name, old, rows)
+        for row in (row for row in rows if "." in row):
+            owner, member = row.split(".")
+            setattr(getattr(module, owner), member, _OldMember(f"{old}:{row}", rows[row]))
+
+
+class _OldMember:
+    """Stands in a class for a method or attribute that was renamed."""
+
+    def __init__(self, old: str, new: str) -> None:
+        self._old, self._new = old, new
+
+    def __get__(self, instance: object, owner: type) -> object:
+        warnings.warn(f"{_dotted(self._old)} is now named {self._new}", DeprecationWarning, stacklevel=2)
+        return getattr(owner, self._new, self) if instance is None else getattr(instance, self._new)
+
+
+def _old_name(module: str, rows: dict[str, str], name: str) -> object:
+    if name not in rows:
+        raise AttributeError(f"module {_PREFIX + module!r} has no attribute {name!r}")
+    if f"{module}:{name}" in OLD_NAMES:
+        _warn(f"{module}:{name}", rows[name])
+    else:  # The same text as at the import, so that Python shows it once.
+        _warn(module, OLD_NAMES[module])
+    return _resolve(rows[name])
+
+
+def _resolve(target: str) -> object:
+    module, _, name = target.partition(":")
+    found = importlib.import_module(_PREFIX + module)
+    return getattr(found, name) if name else found
+
+
+def _warn(old: str, new: str) -> None:
+    warnings.warn(f"{_dotted(old)} has moved to {_dotted(new)}", DeprecationWarning, stacklevel=3)
+
+
+def _dotted(row: str) -> str:
+    return _PREFIX + row.replace(":", ".")
