@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Sequence
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from operator import attrgetter
 from types import CodeType, ModuleType
 
 OLD_NAMES = {
@@ -30,6 +31,7 @@ OLD_NAMES = {
     "catalog.jurisdiction": "catalog.scope",
     "catalog.jurisdiction:Jurisdiction": "catalog.scope:RecordScope",
     "catalog.projection": "catalog.config_map",
+    "config.yamlfile:MAX_FILE_BYTES": "config.files:MAX_FILE_BYTES",
     "etcd": "datastores.etcd",
     "etcd.channels": "datastores.etcd.channels",
     "etcd.cluster": "datastores.etcd.cluster",
@@ -46,6 +48,9 @@ OLD_NAMES = {
     "journal.shelf": "journal.segment_store",
     "journal.shelf:Shelf": "journal.segment_store:SegmentStore",
     "kube.access:has_definition": "catalog.kube_client:has_definition",
+    "kube.api:ConflictError": "kube.errors:ConflictError",
+    "kube.api:InvalidError": "kube.errors:InvalidError",
+    "kube.api:UnreachableError": "kube.errors:ApiUnreachableError",
     "kube.catalog": "catalog.kube_client",
     "kube.catalog:CONFIGMAPS": "kube.documents:CONFIGMAPS",
     "kube.crd": "catalog.crd",
@@ -81,6 +86,7 @@ OLD_NAMES = {
     "model.records:Document": "kube.documents:Document",
     "model.reports": "retention.models",
     "model.retention": "retention.policy",
+    "model.retention:CLOCK_TOLERANCE": "core.times:CLOCK_TOLERANCE",
     "model.retention:Policy": "config.repositories:Policy",
     "model.rounds": "backup.models",
     "model.rounds:CatalogState": "catalog.writer:CatalogState",
@@ -217,12 +223,14 @@ OLD_NAMES = {
     "stores.s3.blobs": "backends.s3.blobs",
     "stores.s3.bodies": "backends.s3.bodies",
     "stores.s3.bucket": "backends.s3.bucket",
+    "stores.s3.bucket:ATTEMPTS": "backends.s3.retries:ATTEMPTS",
     "stores.s3.cache": "repository.cache",
     "stores.s3.cache:Entry": "repository.cache:CacheEntry",
     "stores.s3.claim": "repository.claim",
     "stores.s3.client": "backends.s3.client",
     "stores.s3.errors": "backends.s3.errors",
     "stores.s3.listing": "backends.s3.listing",
+    "stores.s3.listing:Children": "backends.s3.listing_page:Children",
     "stores.s3.notes": "backends.s3.notes",
     "stores.s3.objects": "backends.s3.objects",
     "stores.s3.options": "backends.s3.options",
@@ -319,7 +327,7 @@ def _old_name(module: str, rows: dict[str, str], name: str) -> object:
 def _resolve(target: str) -> object:
     module, _, name = target.partition(":")
     found = importlib.import_module(_PREFIX + module)
-    return getattr(found, name) if name else found
+    return attrgetter(name)(found) if name else found
 
 
 def _warn(old: str, new: str) -> None:

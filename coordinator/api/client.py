@@ -126,7 +126,7 @@ class ApiClient:
     async def listing(self) -> Listing:
         document = await self._request("GET", "/v1/snapshots", seconds=STORE_SECONDS, partial={502})
         if "items" not in document:
-            raise UnavailableError(f"{self.name} did not answer with a list; check api-url")
+            raise UnavailableError(f"{self.name} did not answer with a list", "check api-url")
         journal = self._parse(JournalReport, document["journal"]) if document.get("journal") else None
         return Listing(document["items"], document.get("errors", []), journal)
 
@@ -200,7 +200,7 @@ class ApiClient:
             return model.model_validate(document)
         except ValueError:
             raise UnavailableError(
-                f"{self.name} does not answer like a coordinator; check the address"
+                f"{self.name} does not answer like a coordinator", "check the address"
             ) from None
 
 
@@ -235,7 +235,7 @@ async def connect_to_url(url: str, token: str, ca: Path | None) -> AsyncIterator
     try:
         context = await asyncio.to_thread(client_context, ca) if url.startswith("https") else None
     except OSError as error:
-        raise UsageError(f"api-tls-ca: cannot use {ca}: {describe(error)}; name a PEM file") from None
+        raise UsageError(f"api-tls-ca: cannot use {ca}: {describe(error)}", "name a PEM file") from None
     connector = aiohttp.TCPConnector(ssl=context or True)
     async with aiohttp.ClientSession(
         connector=connector, headers={"Authorization": f"Bearer {token}"}

@@ -26,7 +26,7 @@ _REREAD_SECONDS = 2.0
 def save_token(settings: Settings, full: str) -> str:
     """Blocking."""
     if (token := settings.secret("api-save-token")) and token == full:
-        raise UsageError("api-save-token equals api-token, so it would limit nobody; give it another value")
+        raise UsageError("api-save-token equals api-token, so it would limit nobody", "give it another value")
     return token
 
 
@@ -102,8 +102,8 @@ class Certificate:
             context.load_cert_chain(cert, key, password="")
         except OSError as error:
             raise UsageError(
-                f"api-tls-cert and api-tls-key: cannot use {cert} and {key}: "
-                f"{describe(error)}; name a PEM certificate and its unencrypted key"
+                f"api-tls-cert and api-tls-key: cannot use {cert} and {key}: {describe(error)}",
+                "name a PEM certificate and its unencrypted key",
             ) from None
         return context
 
@@ -114,7 +114,8 @@ def certificate_of(settings: Settings) -> Certificate | None:
         if not (settings.listens_on_loopback or settings.api_insecure):
             raise UsageError(
                 f"api-listen {settings.api_listen} is not on loopback, so the token would travel in "
-                "the clear; set api-tls-cert and api-tls-key, or api-insecure"
+                "the clear",
+                "set api-tls-cert and api-tls-key, or api-insecure",
             )
         return None
     return Certificate(settings.api_tls_cert, settings.api_tls_key)

@@ -49,7 +49,7 @@ async def operations(configuration: Configuration) -> AsyncIterator[Operations]:
                 yield coordinator
             except asyncio.CancelledError:
                 task.uncancel()
-                raise CoordinatorError("stopped by a signal; run the command again to finish") from None
+                raise CoordinatorError("stopped by a signal", "run the command again to finish") from None
 
 
 async def listing(configuration: Configuration) -> Listing:
@@ -98,8 +98,8 @@ def _refuse_ignored(configuration: Configuration, service: str, theirs: Mapping[
     }
     if flags := [given.origin for given in ignored.values() if given.is_flag]:
         raise UsageError(
-            f"{service} does this by its own settings, and would ignore {', '.join(flags)}; "
-            "drop that, or work without the service by giving another state-dir and no api-url"
+            f"{service} does this by its own settings, and would ignore {', '.join(flags)}",
+            "drop that, or work without the service by giving another state-dir and no api-url",
         )
     if ignored and theirs is not None:
         log.warning("the running service has other values, and uses its own", settings=", ".join(ignored))

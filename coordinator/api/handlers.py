@@ -28,7 +28,7 @@ async def save(request: web.Request) -> web.Response:
     rounds, asked = request.app[COORDINATOR].rounds, await read_body(request, SaveRequest)
     key = request.headers.get("Idempotency-Key", "")
     if len(key) > MAX_KEY_LENGTH:
-        raise UsageError(f"the Idempotency-Key is longer than {MAX_KEY_LENGTH} characters; use a UUID")
+        raise UsageError(f"the Idempotency-Key is longer than {MAX_KEY_LENGTH} characters", "use a UUID")
     round_ = await rounds.start(asked, key=key)
     status = 202
     if asked.wait:

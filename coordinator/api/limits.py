@@ -61,7 +61,7 @@ class RequestLimits:
             async with asyncio.timeout(_QUEUE_SECONDS):
                 await pool.authorised_requests.acquire()
         except TimeoutError:
-            raise BusyError(f"{pool.busy_limit} requests are running already; try again shortly") from None
+            raise BusyError(f"{pool.busy_limit} requests are running already", "try again shortly") from None
         try:
             return await handler(request)
         finally:

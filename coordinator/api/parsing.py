@@ -29,7 +29,7 @@ async def read_body(request: web.Request, model: type[M]) -> M:
         async with asyncio.timeout(BODY_SECONDS):
             content = await request.read()
     except (TimeoutError, ConnectionError, web.RequestPayloadError):
-        raise UsageError(f"the body did not arrive whole within {BODY_SECONDS} s; send it again") from None
+        raise UsageError(f"the body did not arrive whole within {BODY_SECONDS} s", "send it again") from None
     if content and request.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate"):
         content = _decompress(content)
     try:
@@ -57,7 +57,7 @@ def _decompress(content: bytes) -> bytes:
                 raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, len(plain))
             if unpacker.eof and not unpacker.unused_data:
                 return plain
-    raise UsageError("the body is not compressed as its Content-Encoding says; send it uncompressed")
+    raise UsageError("the body is not compressed as its Content-Encoding says", "send it uncompressed")
 
 
 def _refusal(invalid: ValidationError, model: type[BaseModel], expected: str) -> UsageError:

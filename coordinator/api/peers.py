@@ -101,8 +101,8 @@ async def require_reachable(settings: Settings, rosters: Rosters) -> None:
         raise UsageError(
             f"with scope node, peers call this instance at {where}, "
             "on the port that they listen on themselves, "
-            f"so api-listen {settings.api_listen} is out of their reach; use 0.0.0.0 or that host, "
-            "and one fixed port"
+            f"so api-listen {settings.api_listen} is out of their reach",
+            "use 0.0.0.0 or that host, and one fixed port",
         )
 
 

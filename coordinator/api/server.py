@@ -109,7 +109,7 @@ async def _listening(
             listeners = await stack.enter_async_context(listening_sockets(host, port))
         except (OSError, UnicodeError) as error:
             raise UsageError(
-                f"api-listen: cannot listen on {settings.api_listen}: {describe(error)}; pick another"
+                f"api-listen: cannot listen on {settings.api_listen}: {describe(error)}", "pick another"
             ) from None
         await stack.enter_async_context(private.accepting([private_socket], runner.server))
         await stack.enter_async_context(

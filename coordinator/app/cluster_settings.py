@@ -96,15 +96,16 @@ async def _with_node_args(configuration: Configuration, make_state: bool) -> Con
 
 @contextlib.asynccontextmanager
 async def _asking(settings: Settings) -> AsyncIterator["KubeApi"]:
-    from coordinator.kube.api import UnreachableError, open_api  # Slow to import, and not always needed.
+    from coordinator.kube.api import open_api  # Slow to import, and not always needed.
+    from coordinator.kube.errors import ApiUnreachableError
 
     if not settings.has_credentials:
-        raise UsageError("there are no Kubernetes credentials; set kubeconfig")
+        raise UsageError("there are no Kubernetes credentials", "set kubeconfig")
     try:
         async with open_api(settings.kubeconfig) as api, asyncio.timeout(PATIENCE_SECONDS):
             yield api
     except TimeoutError:
-        raise UnreachableError("the API server does not answer; check that it runs") from None
+        raise ApiUnreachableError("the API server does not answer", "check that it runs") from None
 
 
 def _node_args_memory(settings: Settings) -> Path:

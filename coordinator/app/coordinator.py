@@ -145,7 +145,7 @@ async def open_coordinator(
         storage = await stack.enter_async_context(open_storage(settings, make_state=make_state))
         kube = None
         if settings.catalog == "on" and not settings.has_catalog:
-            raise UsageError("catalog is on, but there are no Kubernetes credentials; set kubeconfig")
+            raise UsageError("catalog is on, but there are no Kubernetes credentials", "set kubeconfig")
         if settings.has_catalog:
             kube = await stack.enter_async_context(open_api(settings.kubeconfig))
         history = RoundLog(settings.state_directory / "rounds" if serving else None)

@@ -69,7 +69,7 @@ def _held(settings: Settings) -> Iterator[socket.socket]:
     with open(os.open(directory / _LOCK, os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as lock:
         if not any(_try_lock(lock.fileno(), fcntl.LOCK_EX, pause) for pause in (0, 0.05, 0.2)):
             raise UsageError(
-                f"another 'coordinator serve' holds {directory}; stop it, or set another state-dir"
+                f"another 'coordinator serve' holds {directory}", "stop it, or set another state-dir"
             )
         text = json.dumps({"version": FORMAT_VERSION, "settings": fingerprints(settings)}).encode()
         try:
@@ -124,13 +124,13 @@ def api_token(settings: Settings, *, create: bool) -> str:
         if token := disk.run_blocking(read_small_file, path).decode().strip():
             return token
     if not create:
-        raise UsageError("api-url is set, but there is no token; set api-token or api-token-file")
+        raise UsageError("api-url is set, but there is no token", "set api-token or api-token-file")
     token = secrets.token_urlsafe(32)
     try:
         disk.run_blocking(write_file, path, token.encode() + b"\n")
     except OSError as error:
         raise UsageError(
-            f"cannot write the API token to {path}: {describe(error)}; fix that, or set api-token"
+            f"cannot write the API token to {path}: {describe(error)}", "fix that, or set api-token"
         ) from None
     return token
 

@@ -68,7 +68,9 @@ class SettingsReloader:
         sources = replace(started.sources, s3_secret=secret, node_args=self._flags)
         current = (await asyncio.to_thread(sources.resolve)).settings
         if not current.uses_s3 or current.etcd_s3_config_secret != started.etcd_s3_config_secret:
-            raise UsageError("the cluster has turned S3 off or changed its Secret's name; restart to follow")
+            raise UsageError(
+                "the cluster has turned S3 off or changed its Secret's name", "restart to follow"
+            )
         await self._storage.configure(current)
         state = disk_at(started.state_directory)
         try:

@@ -56,7 +56,8 @@ def _create_named_file(directory: Path) -> tuple[int, Path]:
     if sibling.stat().st_dev != directory.stat().st_dev:
         raise PermanentError(
             f"cannot spool a snapshot for {directory}: its file system has no unnamed files, and "
-            f"{sibling} is on another one; set etcd-snapshot-dir to a directory below the mount point"
+            f"{sibling} is on another one",
+            "set etcd-snapshot-dir to a directory below the mount point",
         )
     sweep_spool_files(directory)
     while True:

@@ -62,7 +62,7 @@ class Encryption:
         except Exception as error:
             place = encrypted.file.disk.directory
             encrypted.fail(
-                PermanentError(f"encrypt the snapshot: {describe(error)}; check the disk of {place}")
+                PermanentError(f"encrypt the snapshot: {describe(error)}", f"check the disk of {place}")
             )
 
 
@@ -92,6 +92,6 @@ async def _follow(spool: Spool) -> AsyncIterator[bytes]:
     while (size := await spool.grown_to(offset + _CHUNK)) > offset:
         chunk = await spool.file.run(spool.read, offset, min(_CHUNK, size - offset))
         if not chunk:
-            raise PermanentError("the local copy shrank while it was encrypted; check its disk")
+            raise PermanentError("the local copy shrank while it was encrypted", "check its disk")
         offset += len(chunk)
         yield chunk

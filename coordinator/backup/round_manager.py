@@ -65,7 +65,7 @@ class Rounds:
         """Admit a round or raise. With a known `key`, the earlier round is the answer."""
         if request.round and request.round.startswith(SCHEDULED_ROUND_PREFIX):
             raise UsageError(
-                f"round ids that start with {SCHEDULED_ROUND_PREFIX} are the schedule's; use another"
+                f"round ids that start with {SCHEDULED_ROUND_PREFIX} are the schedule's", "use another"
             )
         key_hash = hashlib.sha256(key.encode(errors="replace")).hexdigest() if key else ""
         asked = request.model_dump_json(include={"name", "nodes"})
@@ -74,7 +74,9 @@ class Rounds:
             known = self._running.get(request.round)
             entry = known.entry if known else self.history.entries.get(request.round)
         if entry and entry.request != asked:
-            raise UsageError("this Idempotency-Key or round was used for a different request; use a new one")
+            raise UsageError(
+                "this Idempotency-Key or round was used for a different request", "use a new one"
+            )
         if entry is None:
             round_ = Round(
                 id=scheduled_round_id(tick, for_journal=for_journal)
@@ -99,7 +101,7 @@ class Rounds:
             return running.entry.round
         if entry := self.history.entries.get(round_id):
             return entry.round
-        raise NotFoundError(f"no such round; the last {REMEMBERED_ROUNDS} that ended are remembered")
+        raise NotFoundError("no such round", f"the last {REMEMBERED_ROUNDS} that ended are remembered")
 
     async def reply(self, round_id: str, wait: float | None = 0) -> Round:
         """Like `get`, but a round that is still saving is given as soon as only its comparison is left."""
@@ -143,7 +145,7 @@ class Rounds:
         if not self.accepting:
             raise UnavailableError(_STOPPING)
         if len(self._running) >= MAX_RUNNING and entry.round.trigger == "on-demand":
-            raise BusyError(f"{MAX_RUNNING} rounds are running already; try again when they are done")
+            raise BusyError(f"{MAX_RUNNING} rounds are running already", "try again when they are done")
         running = self._running[entry.round.id] = _Running(entry)
         running.task = asyncio.create_task(self._conduct(running, request))
 

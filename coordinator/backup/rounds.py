@@ -157,12 +157,12 @@ class RoundRunner:
         if not roster.members:
             if roster.learning:
                 raise NothingToSaveError(
-                    f"the member on {here} is still a learner; ask the coordinator on another node"
+                    f"the member on {here} is still a learner", "ask the coordinator on another node"
                 )
             etcd_nodes = roster.facts.etcd_nodes
             if self._rosters.per_node and etcd_nodes and here not in etcd_nodes:
                 raise NothingToSaveError(
-                    f"etcd does not answer, and {here} is no etcd node; ask the coordinator on one that is"
+                    f"etcd does not answer, and {here} is no etcd node", "ask the coordinator on one that is"
                 )
             names.check_prefix(request.name, here)
             return {}
@@ -170,18 +170,18 @@ class RoundRunner:
         if self._rosters.per_node and (scheduled or not request.fan_out):
             if roster.own is None:
                 cause = "its member is still a learner" if roster.learning else "if it has one, set node-name"
-                raise NothingToSaveError(f"no voting etcd member runs on {here}; {cause}")
+                raise NothingToSaveError(f"no voting etcd member runs on {here}", f"{cause}")
             wanted = {roster.own}
         if unknown := sorted(wanted - roster.members.keys()):
             raise UsageError(
-                f"no voting etcd member runs on {unknown[0]!r}; the nodes are {', '.join(roster.members)}"
+                f"no voting etcd member runs on {unknown[0]!r}", f"the nodes are {', '.join(roster.members)}"
             )
         members = {node: member for node, member in roster.members.items() if not wanted or node in wanted}
         for node, member in members.items():
             names.check_prefix(request.name, node)
             if self._lanes[member.id].full and not scheduled:  # Requests must not crowd out the schedule.
                 raise BusyError(
-                    f"{MAX_WAITING} saves are waiting for {node} already; try again when they are done"
+                    f"{MAX_WAITING} saves are waiting for {node} already", "try again when they are done"
                 )
         return members
 

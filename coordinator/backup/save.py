@@ -89,7 +89,7 @@ class Saver:
                 try:
                     source = await self._etcd.prepare(member, membership)
                 except UnreachableError as error:
-                    raise UnreachableError(f"{error}; {_RESCUE_HINT}") from None
+                    raise UnreachableError(f"{error}", f"{_RESCUE_HINT}") from None
                 save.stamp = _stamped(save.stamp, source)
                 save.progress.total = source.size
                 try:

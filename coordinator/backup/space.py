@@ -22,9 +22,9 @@ def append_if_room(spool: Spool, data: bytes) -> None:
 def _no_room(directory: Path | str, needed: int, spare: int) -> PermanentError:
     return PermanentError(
         f"not enough space in {directory}: {needed / 2**20:.0f} MiB more are needed, "
-        f"and {max(spare, 0) / 2**20:.0f} MiB are free above the reserve; "
+        f"and {max(spare, 0) / 2**20:.0f} MiB are free above the reserve",
         "free some, as with 'coordinator prune', 'prune --former' or 'delete', move etcd-snapshot-dir, "
-        "or lower disk-reserve"
+        "or lower disk-reserve",
     )
 
 

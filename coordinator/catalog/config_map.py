@@ -13,8 +13,8 @@ from coordinator.catalog.snapshot_file import Record
 from coordinator.catalog.work import Project
 from coordinator.core.errors import TransientError
 from coordinator.core.times import now
-from coordinator.kube.api import ConflictError, InvalidError
 from coordinator.kube.documents import Document
+from coordinator.kube.errors import ConflictError, InvalidError
 
 log = structlog.get_logger()
 

@@ -15,8 +15,9 @@ from coordinator.catalog.snapshot_file import API_VERSION, KIND, Record
 from coordinator.core.errors import NotFoundError, TransientError
 from coordinator.core.names import Distribution
 from coordinator.core.times import format_time, now
-from coordinator.kube.api import MERGE_PATCH, ConflictError, KubeApi
+from coordinator.kube.api import MERGE_PATCH, KubeApi
 from coordinator.kube.documents import CONFIGMAPS, Document
+from coordinator.kube.errors import ConflictError
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -127,7 +128,7 @@ class CatalogApi:
             with contextlib.suppress(NotFoundError):
                 return await request()
             await asyncio.sleep(0.1)
-        raise TransientError(f"the CRD {crd.NAME} is not being served; check its status with kubectl")
+        raise TransientError(f"the CRD {crd.NAME} is not being served", "check its status with kubectl")
 
 
 async def has_definition(api: KubeApi) -> bool:

@@ -11,7 +11,7 @@ import structlog
 
 from coordinator.catalog.work import Work, key_of, lane_of, merged
 from coordinator.core.errors import CoordinatorError, TransientError, describe
-from coordinator.kube.api import InvalidError
+from coordinator.kube.errors import InvalidError
 
 log = structlog.get_logger()
 

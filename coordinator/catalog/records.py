@@ -21,7 +21,7 @@ from coordinator.catalog.snapshot_file import (
 from coordinator.catalog.work import Announce, Drop, Expire, Project, Sync, Work
 from coordinator.core.errors import PermanentError
 from coordinator.core.names import configmap_key
-from coordinator.kube.api import ConflictError, InvalidError
+from coordinator.kube.errors import ConflictError, InvalidError
 from coordinator.repository.copies import Copy, Failure
 from coordinator.repository.notes import stat_with_drill
 

@@ -25,7 +25,7 @@ def prune(
 ) -> int:
     """Apply retention, saying what stays, what goes and why."""
     if scheduled + former + (name is not None) > 1:
-        raise UsageError("--name, --scheduled and --former each choose what to prune; give one")
+        raise UsageError("--name, --scheduled and --former each choose what to prune", "give one")
     request = PruneRequest(
         name=name if name is None else check_prefix(name), scheduled=scheduled, former=former, dry_run=dry_run
     )

@@ -85,7 +85,7 @@ def restore(
     if file and any(member.values()):
         raise UsageError("--name and the --initial-… flags describe a member, so they need --to-data-dir")
     if no_bump and bump_to:
-        raise UsageError("--no-bump and --bump-to contradict each other; give one")
+        raise UsageError("--no-bump and --bump-to contradict each other", "give one")
     settings = configuration.settings
     token = "" if ignore_token else settings.secret("token")
     choices = RestoreOptions(

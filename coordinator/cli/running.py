@@ -28,7 +28,7 @@ def run_until_signal(work: Callable[[], Awaitable[T]]) -> T:
             try:
                 return await work()
             except asyncio.CancelledError:
-                raise CoordinatorError("stopped by a signal; run the command again to finish") from None
+                raise CoordinatorError("stopped by a signal", "run the command again to finish") from None
 
     return asyncio.run(guarded())
 

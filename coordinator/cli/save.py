@@ -23,7 +23,7 @@ def save(configuration: Configuration, name: str, nodes: tuple[str, ...], output
     """Save every etcd member now."""
     wanted = [printable(node.strip())[:253] for group in nodes for node in group.split(",")]
     if len(wanted) > MAX_NODES:
-        raise UsageError(f"--node takes at most {MAX_NODES} nodes; leave it out to save them all")
+        raise UsageError(f"--node takes at most {MAX_NODES} nodes", "leave it out to save them all")
     round_ = asyncio.run(_run(configuration, SaveRequest(name=check_prefix(name), nodes=wanted)))
     if output == "json":
         print_json(round_.model_dump(mode="json"))

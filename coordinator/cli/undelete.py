@@ -53,11 +53,11 @@ def undelete(
             raise UsageError(f"a namespace comes back with all that it held, so name it alone: -n {whole[0]}")
         selection = Selection(whole[0])
     if snapshot == "":
-        raise UsageError("--from is empty; name a snapshot, or leave it out")
+        raise UsageError("--from is empty", "name a snapshot, or leave it out")
     if not (items or namespace):
         raise UsageError("name objects, like secret/db-password, or a whole namespace with -n")
     if not settings.has_credentials:
-        raise UsageError("undelete works through the API server; set kubeconfig")
+        raise UsageError("undelete works through the API server", "set kubeconfig")
     moment = Moment.of(at_revision, at_time, now())
     point = Point(snapshot or "latest", moment, skip_hash_check) if snapshot or moment else None
     undeleter = Undeleter()
@@ -96,7 +96,7 @@ def _confirm(plan: "Undeletion", count: int) -> None:
     answer = sys.stdin.readline()
     if not answer:
         click.echo(err=True)
-        raise UsageError("there is nobody to ask, so nothing was created; pass --yes or --dry-run")
+        raise UsageError("there is nobody to ask, so nothing was created", "pass --yes or --dry-run")
     if answer.strip().lower() not in ("y", "yes"):
         raise CoordinatorError("nothing was created")
 

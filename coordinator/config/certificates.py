@@ -30,7 +30,7 @@ def check_certificate_file(setting: str, path: Path) -> None:
     try:
         require_small_file(path)
     except OSError as error:
-        raise UsageError(f"{setting}: cannot read {path}: {describe(error)}; name a PEM file") from None
+        raise UsageError(f"{setting}: cannot read {path}: {describe(error)}", "name a PEM file") from None
 
 
 def _is_inherited(path: Path) -> bool:

@@ -198,7 +198,7 @@ class Fields(BaseModel):
     @classmethod
     def _count(cls, count: int | None) -> int | None:
         if count and abs(count) >= 2**63:  # The limit of k3s too.
-            raise UsageError("the number is too large; to keep everything, set the retention to 0")
+            raise UsageError("the number is too large", "to keep everything, set the retention to 0")
         return count
 
     @field_validator("node_name")

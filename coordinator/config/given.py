@@ -34,6 +34,6 @@ def lay_over(given: dict[str, Given], layer: Mapping[str, Given]) -> None:
             given.pop(name, None)
             continue
         if twin in layer and layer[twin].value:
-            raise UsageError(f"{item.origin}: both {name} and {twin} are set; keep one")
+            raise UsageError(f"{item.origin}: both {name} and {twin} are set", "keep one")
         given.pop(twin, None)
         given[name] = item

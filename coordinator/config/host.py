@@ -70,7 +70,7 @@ def data_directory(distribution: Distribution, *choices: Given | None) -> DataDi
     chosen = next((item.value for item in choices if item and isinstance(item.value, str | Path)), None)
     path = str(chosen).strip() if chosen else ROOT / "var/lib/rancher" / distribution
     if "\0" in str(path):
-        raise UsageError("data-dir: a path cannot hold a NUL character; remove it")
+        raise UsageError("data-dir: a path cannot hold a NUL character", "remove it")
     return DataDirectory(absolute(path))
 
 
@@ -112,7 +112,9 @@ def find_installation(own: Mapping[str, Given], environment: Mapping[str, str]) 
         path = path / "config.yaml" if os.path.isdir(path) else path
         chosen = likeliest([_with_config(kind, path) for kind in kinds])
         if not config_files(path) and not data(chosen).is_a_servers:
-            raise UsageError(f"there is no {path}, nor a server's data in {data(chosen).path}; fix the path")
+            raise UsageError(
+                f"there is no {path}, nor a server's data in {data(chosen).path}", "fix the path"
+            )
         return chosen
     moved = {kind: environment.get(f"{kind.upper()}_CONFIG_FILE") for kind in kinds}
     candidates = [
@@ -130,7 +132,7 @@ def find_installation(own: Mapping[str, Given], environment: Mapping[str, str]) 
     best = [found for found in with_data if data(found).has_etcd] or with_data or present
     best = best or [found for found in candidates if found.unit and found.unit.applied_to({})]
     if len(best) > 1:
-        raise UsageError("this host has files of both k3s and RKE2; set distribution to the one that runs")
+        raise UsageError("this host has files of both k3s and RKE2", "set distribution to the one that runs")
     return best[0] if best else None
 
 

@@ -22,7 +22,7 @@ def parse_recipient(text: str) -> Any:
     import pyrage  # Most installations never need it.
 
     if "SECRET-KEY" in text.upper():
-        raise UsageError("this is a private key; give its public half, which 'age-keygen -y' prints")
+        raise UsageError("this is a private key", "give its public half, which 'age-keygen -y' prints")
     try:
         return (pyrage.ssh if text.startswith("ssh-") else pyrage.x25519).Recipient.from_str(text)
     except pyrage.RecipientError:

@@ -1,6 +1,6 @@
 """The repositories that the settings declare, and the properties of each.
 
-A repository is a place that holds copies. Users know it as a "store", by its name. This module is where a name
+A repository is a place that holds copies. Users know it as a "store", by its name. Here a name
 turns into properties, so that other code asks for a property and never compares names.
 """
 
@@ -30,7 +30,7 @@ class Policy:
 
 @dataclass(frozen=True)
 class RepositoryConfig:
-    """A repository's name and declared properties, which do not depend on the backend that holds its bytes."""
+    """A repository's name and declared properties, which are the same on any backend."""
 
     name: StoreName
     retention: Policy = Policy(0)

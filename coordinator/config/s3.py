@@ -8,6 +8,20 @@ from coordinator.core.errors import UsageError
 
 
 @dataclass(frozen=True)
+class S3Place:
+    """Where in S3 copies are, in the terms of a record's `spec.s3`. No credentials."""
+
+    endpoint: str  # host[:port]
+    bucket: str
+    folder: str = ""  # No slash at either end.
+    region: str = ""
+    endpoint_ca: str = ""
+    bucket_lookup: str = ""
+    insecure: bool = False
+    skip_ssl_verify: bool = False
+
+
+@dataclass(frozen=True)
 class S3Options:
     place: S3Place
     timeout: float = 300  # Seconds without progress.
@@ -25,8 +39,8 @@ def split_endpoint(text: str) -> tuple[str, str]:
     """The scheme, which may be empty, and host[:port]."""
     scheme, _, rest = text.strip().rpartition("://")
     problem = UsageError(
-        "etcd-s3-endpoint must be host[:port], with or without http:// or https://; "
-        "put the bucket in etcd-s3-bucket and keys in etcd-s3-access-key and etcd-s3-secret-key"
+        "etcd-s3-endpoint must be host[:port], with or without http:// or https://",
+        "put the bucket in etcd-s3-bucket and keys in etcd-s3-access-key and etcd-s3-secret-key",
     )
     try:
         parts = urlsplit("//" + rest.rstrip("/"))
@@ -43,14 +57,16 @@ def split_endpoint(text: str) -> tuple[str, str]:
 def clean_folder(text: str) -> str:
     parts = [part for part in text.strip().split("/") if part not in ("", ".")]
     if ".." in parts or not text.strip().isprintable():
-        raise UsageError("etcd-s3-folder must not hold '..' or control characters; use a path like prod/etcd")
+        raise UsageError(
+            "etcd-s3-folder must not hold '..' or control characters", "use a path like prod/etcd"
+        )
     return "/".join(parts)
 
 
 def check_bucket(text: str) -> str:
     bucket = text.removeprefix("s3://").strip("/")
     if not re.fullmatch(r"[-\w.]{1,255}", bucket, re.ASCII):
-        raise UsageError("expected a bucket's name alone; a path inside it goes in etcd-s3-folder")
+        raise UsageError("expected a bucket's name alone", "a path inside it goes in etcd-s3-folder")
     return bucket
 
 
@@ -68,7 +84,7 @@ def check_sse(text: str) -> str:
     for kind in ("AES256", "aws:kms", "aws:kms:dsse"):
         if text.lower() == kind.lower():
             return kind
-    raise UsageError("expected AES256, aws:kms or aws:kms:dsse; customer-provided keys are not supported")
+    raise UsageError("expected AES256, aws:kms or aws:kms:dsse", "customer-provided keys are not supported")
 
 
 def check_storage_class(text: str) -> str:
@@ -84,17 +100,3 @@ def settings_in_url(url: str) -> dict[str, str]:
     if not (bucket and name):
         raise UsageError("expected a URL like s3://bucket/folder/name, as 'coordinator ls' shows them")
     return {"etcd-s3": "true", "etcd-s3-bucket": bucket, "etcd-s3-folder": folder}
-
-
-@dataclass(frozen=True)
-class S3Place:
-    """Where in S3 copies are, in the terms of a record's `spec.s3`. No credentials."""
-
-    endpoint: str  # host[:port]
-    bucket: str
-    folder: str = ""  # No slash at either end.
-    region: str = ""
-    endpoint_ca: str = ""
-    bucket_lookup: str = ""
-    insecure: bool = False
-    skip_ssl_verify: bool = False

@@ -52,9 +52,11 @@ def config_files(path: Path) -> list[Path]:
         files = [file for file in (path, *drop_ins) if file.is_file()]
         size = sum(file.stat().st_size for file in files if file != path)
     except OSError as error:
-        raise UsageError(f"cannot read {error.filename}: {describe(error)}; run as root") from None
+        raise UsageError(f"cannot read {error.filename}: {describe(error)}", "run as root") from None
     if size > MAX_FILE_BYTES:
-        raise UsageError(f"the files in {folder} are larger than 1 MiB together; move out what is no setting")
+        raise UsageError(
+            f"the files in {folder} are larger than 1 MiB together", "move out what is no setting"
+        )
     return files
 
 

@@ -123,7 +123,9 @@ class Settings(Fields):
             value = read_small_file(path).decode("utf-8-sig").strip()
         except (OSError, UnicodeError) as error:
             reason = error.strerror if isinstance(error, OSError) else "not UTF-8 text"
-            raise UsageError(f"{name}-file: cannot read {path}: {reason}; fix the path or the file") from None
+            raise UsageError(
+                f"{name}-file: cannot read {path}: {reason}", "fix the path or the file"
+            ) from None
         if not value or not value.isprintable():
             raise UsageError(f"{name}-file: {path} must hold the secret alone, on one line")
         return value
@@ -169,34 +171,34 @@ class Settings(Fields):
         self._problems = tuple(info.context or ())
         s3_is_stopped = any(problem.stops == "s3" for problem in self._problems)
         if self.uses_s3 and not (self.etcd_s3_bucket or self.etcd_s3_config_secret or s3_is_stopped):
-            raise UsageError("etcd-s3 is on, but there is no bucket; set etcd-s3-bucket")
+            raise UsageError("etcd-s3 is on, but there is no bucket", "set etcd-s3-bucket")
         if self.etcd_s3 is None and not self.uses_s3 and (stray := self.model_fields_set & _S3_INTENT):
             raise UsageError(
-                f"{min(stray).replace('_', '-')} is set, but with no bucket nothing is uploaded; "
-                "set etcd-s3-bucket, or etcd-s3: false"
+                f"{min(stray).replace('_', '-')} is set, but with no bucket nothing is uploaded",
+                "set etcd-s3-bucket, or etcd-s3: false",
             )
         if self.etcd_s3_insecure and split_endpoint(self.etcd_s3_endpoint)[0] == "https":
             raise UsageError(
-                "etcd-s3-insecure means plain HTTP, but etcd-s3-endpoint says https; drop one "
-                "(etcd-s3-skip-ssl-verify is the setting for an untrusted certificate)"
+                "etcd-s3-insecure means plain HTTP, but etcd-s3-endpoint says https",
+                "drop one (etcd-s3-skip-ssl-verify is the setting for an untrusted certificate)",
             )
         if self.scope == "node" and not (self.api_token.get_secret_value() or self.api_token_file):
             raise UsageError(
-                "with scope node, instances call each other; give them all one api-token or api-token-file"
+                "with scope node, instances call each other", "give them all one api-token or api-token-file"
             )
         if self.etcd_s3_sse_kms_key_id and self.etcd_s3_sse == "AES256":
             raise UsageError("etcd-s3-sse-kms-key-id needs etcd-s3-sse aws:kms, not AES256")
         if self.encrypt_to and self.etcd_s3 is None and not self.uses_s3:
             raise UsageError(
-                "encrypt-to applies to S3 copies alone, and there is no bucket; set etcd-s3-bucket"
+                "encrypt-to applies to S3 copies alone, and there is no bucket", "set etcd-s3-bucket"
             )
         if self.drill_dir and self.drill_dir.is_relative_to(self.snapshot_directory):
             raise UsageError(
-                "drill-dir is inside etcd-snapshot-dir, where k3s takes any file for a snapshot; move it"
+                "drill-dir is inside etcd-snapshot-dir, where k3s takes any file for a snapshot", "move it"
             )
         if self.journal_interval.total_seconds() < 0.1:
             raise UsageError(
-                "journal-interval is below 100ms, and each interval costs a request; use 1s or more"
+                "journal-interval is below 100ms, and each interval costs a request", "use 1s or more"
             )
         if bool(self.etcd_cert) != bool(self.etcd_key):
             raise UsageError("give both etcd-cert and etcd-key, or neither")
@@ -204,6 +206,6 @@ class Settings(Fields):
             raise UsageError("give both api-tls-cert and api-tls-key, or neither")
         if self.state_directory.is_relative_to(self.snapshot_directory):
             raise UsageError(
-                "state-dir is inside etcd-snapshot-dir, where k3s takes any file for a snapshot; move it"
+                "state-dir is inside etcd-snapshot-dir, where k3s takes any file for a snapshot", "move it"
             )
         return self

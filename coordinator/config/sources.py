@@ -72,7 +72,7 @@ class Sources:
         lacks_bucket = not settings.etcd_s3_bucket and not any(p.stops == "s3" for p in problems)
         if settings.uses_s3_secret and self.s3_secret is not None and lacks_bucket:
             raise UsageError(
-                f"Secret kube-system/{settings.etcd_s3_config_secret} has no etcd-s3-bucket; add it"
+                f"Secret kube-system/{settings.etcd_s3_config_secret} has no etcd-s3-bucket", "add it"
             )
         # Without the Secret's endpoint and keys, a request would go to AWS under any identity at hand.
         has_keys = any(name.startswith("etcd-s3-access-key") for name in self.own)
@@ -133,7 +133,7 @@ def _from_file(path: Path) -> dict[str, Given]:
             close = difflib.get_close_matches(key[:100].lower().replace("_", "-"), SETTING_NAMES, 1)
             hint = f"did you mean {close[0]}?" if close else "see 'coordinator serve --help' for the names"
             # Up to the colon only: with no space after it, YAML takes the value for part of the key.
-            raise UsageError(f"{path}: unknown setting {key.partition(':')[0][:60]!r}; {hint}")
+            raise UsageError(f"{path}: unknown setting {key.partition(':')[0][:60]!r}", f"{hint}")
     return {key: Given(value, str(path)) for key, value in values.items() if value is not None}
 
 

@@ -29,7 +29,7 @@ def system_zone(localtime: Path = Path("/etc/localtime")) -> tzinfo:
     if re.match(r"([A-Za-z]{3,}|<[^>]+>)[-+]?[0-9]", name):
         with suppress(ValueError):
             return _from_posix_rule(name)
-    raise UsageError(f"the TZ variable holds the unknown time zone {name!r}; {_REMEDY}")
+    raise UsageError(f"the TZ variable holds the unknown time zone {name!r}", f"{_REMEDY}")
 
 
 def _from_file(path: Path) -> tzinfo:
@@ -37,7 +37,7 @@ def _from_file(path: Path) -> tzinfo:
     try:
         return ZoneInfo.from_file(io.BytesIO(read_small_file(path)), key=name)
     except (OSError, ValueError, struct.error) as error:
-        raise UsageError(f"cannot read the time zone in {path}: {describe(error)}; {_REMEDY}") from None
+        raise UsageError(f"cannot read the time zone in {path}: {describe(error)}", f"{_REMEDY}") from None
 
 
 def _from_posix_rule(rule: str) -> tzinfo:

@@ -25,11 +25,11 @@ def _single(value: Any) -> str:
 
 def _text(value: Any) -> str:
     if "\0" in (text := _single(value)):
-        raise UsageError("a value cannot hold a NUL character; remove it")
+        raise UsageError("a value cannot hold a NUL character", "remove it")
     try:
         text.encode()
     except UnicodeError:
-        raise UsageError("the value is not UTF-8 text; type it again, in a UTF-8 locale") from None
+        raise UsageError("the value is not UTF-8 text", "type it again, in a UTF-8 locale") from None
     return text
 
 
@@ -58,7 +58,7 @@ def _duration(value: Any) -> timedelta:
 def _path(value: Any) -> Path:
     path = Path(value if isinstance(value, Path) else _single(value))
     if "\0" in str(path):
-        raise UsageError("a path cannot hold a NUL character; remove it")
+        raise UsageError("a path cannot hold a NUL character", "remove it")
     if len(os.fsencode(path)) >= _MAX_PATH_BYTES:
         raise UsageError(f"expected a path, which is shorter than {_MAX_PATH_BYTES} bytes")
     return absolute(path)

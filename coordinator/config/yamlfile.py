@@ -18,7 +18,7 @@ def read_settings_file(path: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value, line in read_pairs(path):
         if key in values:
-            raise UsageError(f"{path}, line {line}: {key} is set twice; keep one")
+            raise UsageError(f"{path}, line {line}: {key} is set twice", "keep one")
         values[key] = value
     return values
 
@@ -31,7 +31,9 @@ def read_pairs(path: Path) -> list[tuple[str, Any, int]]:
     with _explained(path):
         roots = list(_documents(path, TextLoader))
     if len(roots) > 1:
-        raise UsageError(f"{path}, line {roots[1].start_mark.line + 1}: a second document; remove the '---'")
+        raise UsageError(
+            f"{path}, line {roots[1].start_mark.line + 1}: a second document", "remove the '---'"
+        )
     pairs = _pairs(path, roots[0]) if roots else []
     for key, _, line in pairs:
         if not isinstance(key, str):
@@ -63,19 +65,20 @@ def _explained(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UsageError(
-            f"cannot read {path}: {describe(error)}; check the path and its permissions"
+            f"cannot read {path}: {describe(error)}", "check the path and its permissions"
         ) from None
     except TooComplexError as error:
-        raise UsageError(f"cannot use {path}: {error}; write plain 'key: value' lines") from None
+        raise UsageError(f"cannot use {path}: {error}", "write plain 'key: value' lines") from None
     except yaml.MarkedYAMLError as error:
         # Only the position: the parser's own text quotes the line, which may hold a secret.
         mark = error.problem_mark or error.context_mark
         raise UsageError(
-            f"{path}, line {mark.line + 1 if mark else 1}: not valid YAML; write 'key: value' lines, indent "
-            "with spaces, and put quotes around a value that starts with * or @ or holds ': '"
+            f"{path}, line {mark.line + 1 if mark else 1}: not valid YAML",
+            "write 'key: value' lines, indent "
+            "with spaces, and put quotes around a value that starts with * or @ or holds ': '",
         ) from None
     except (yaml.YAMLError, ValueError, OverflowError):
-        raise UsageError(f"{path} is not YAML text; check the path, and save it as UTF-8") from None
+        raise UsageError(f"{path} is not YAML text", "check the path, and save it as UTF-8") from None
 
 
 def _pairs(path: Path, root: yaml.Node) -> list[tuple[Any, Any, int]]:

@@ -120,7 +120,7 @@ def parse_schedule(text: str, zone: tzinfo | None = None) -> Schedule:
     """A `TZ=` prefix wins over `zone`. With neither, the local time of the process applies."""
     text = text.strip()
     if len(text) > _MAX_CHARACTERS:
-        raise UsageError(f"a schedule has at most {_MAX_CHARACTERS} characters; shorten it with ranges")
+        raise UsageError(f"a schedule has at most {_MAX_CHARACTERS} characters", "shorten it with ranges")
     try:
         return _parse(text, zone)
     except UsageError as error:
@@ -139,7 +139,7 @@ def _parse(text: str, zone: tzinfo | None) -> Schedule:
             raise UsageError("@every needs 1s or more, as in '@every 6h'")
         return _Every(text, zone, None, seconds)
     if body.startswith("@") and body not in _DESCRIPTORS:
-        raise UsageError(f"unknown descriptor; use {', '.join(_DESCRIPTORS)} or '@every 6h'")
+        raise UsageError("unknown descriptor", f"use {', '.join(_DESCRIPTORS)} or '@every 6h'")
 
     body = _DESCRIPTORS.get(body, body)
     fields = expand_fields(body)
@@ -149,7 +149,7 @@ def _parse(text: str, zone: tzinfo | None) -> Schedule:
     except CronSimError:
         # The fields are valid one by one, so only this is left.
         raise UsageError(
-            "it never fires, as none of its months has that day-of-month; choose an earlier day"
+            "it never fires, as none of its months has that day-of-month", "choose an earlier day"
         ) from None
     warning = None
     if fields[0] == "*" and not every_hour:
@@ -162,7 +162,7 @@ def _named_zone(name: str) -> tzinfo:
     try:
         return ZoneInfo(name)
     except (KeyError, ValueError, OSError, ImportError, TypeError):
-        raise UsageError(f"unknown time zone {name!r}; use a name such as Europe/Berlin or UTC") from None
+        raise UsageError(f"unknown time zone {name!r}", "use a name such as Europe/Berlin or UTC") from None
 
 
 def _unix(t: datetime) -> int:

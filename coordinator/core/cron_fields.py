@@ -26,7 +26,7 @@ class _Field:
                 raise self._refusal(term)
             step = int(match["step"] or 1)
             if step == 0:
-                raise UsageError(f"the {self.name} field has a step of 0 in {term!r}; use 1 or more")
+                raise UsageError(f"the {self.name} field has a step of 0 in {term!r}", "use 1 or more")
             first, last = self.low, self.high
             if match["first"]:
                 first = self._value(match["first"], term)
@@ -36,8 +36,8 @@ class _Field:
                 unrestricted = True
             if first > last:
                 raise UsageError(
-                    f"the {self.name} field's range {term!r} runs backwards; "
-                    f"split it in two, as in {first}-{self.high},{self.low}-{last}"
+                    f"the {self.name} field's range {term!r} runs backwards",
+                    f"split it in two, as in {first}-{self.high},{self.low}-{last}",
                 )
             values.update(range(first, last + 1, step))
         return "*" if unrestricted else ",".join(map(str, sorted(values)))
@@ -52,8 +52,8 @@ class _Field:
     def _refusal(self, term: str) -> UsageError:
         words = f" or {self.words[0]}-{self.words[-1]}" if self.words else ""
         return UsageError(
-            f"the {self.name} field cannot hold {term!r}; "
-            f"use {self.low}-{self.high}{words}, *, or lists (a,b), ranges (a-b) and steps (*/n) of them"
+            f"the {self.name} field cannot hold {term!r}",
+            f"use {self.low}-{self.high}{words}, *, or lists (a,b), ranges (a-b) and steps (*/n) of them",
         )
 
 
@@ -75,7 +75,7 @@ def expand_fields(text: str) -> list[str]:
     parts = text.split()
     if len(parts) != len(_FIELDS):
         raise UsageError(
-            f"it needs 5 fields ({', '.join(field.name for field in _FIELDS)}) and has {len(parts)}; "
-            "write one such as '0 */12 * * *', '@daily' or '@every 6h'"
+            f"it needs 5 fields ({', '.join(field.name for field in _FIELDS)}) and has {len(parts)}",
+            "write one such as '0 */12 * * *', '@daily' or '@every 6h'",
         )
     return [field.expand(part) for field, part in zip(_FIELDS, parts, strict=True)]

@@ -27,4 +27,4 @@ def explained(action: str, path: Path) -> Iterator[None]:
         culprit = error.filename2 or error.filename
         where = f" ({culprit})" if culprit and str(culprit) not in (str(path), path.name) else ""
         remedy = _REMEDIES.get(error.errno or 0, "check etcd-snapshot-dir and its disk")
-        raise PermanentError(f"cannot {action} {path}: {describe(error)}{where}; {remedy}") from error
+        raise PermanentError(f"cannot {action} {path}: {describe(error)}{where}", f"{remedy}") from error

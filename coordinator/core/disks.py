@@ -220,7 +220,7 @@ class Disk:
                 raise self.error(f"{THREADS} calls to it are stuck")
 
     def error(self, symptom: str) -> DiskHungError:
-        return DiskHungError(f"{self.directory} does not answer: {symptom}; check its mount and its disk")
+        return DiskHungError(f"{self.directory} does not answer: {symptom}", "check its mount and its disk")
 
     def probe(self) -> None:
         """Ask the file system for a sign of life, unless that question is still open."""

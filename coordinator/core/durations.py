@@ -30,16 +30,16 @@ def parse_duration(text: str) -> timedelta:
     """A day is always 24 hours. The result is rounded up to a microsecond, so only zero gives zero."""
     text = text.strip()
     if len(text) > _MAX_CHARACTERS:
-        raise UsageError(f"a duration has at most {_MAX_CHARACTERS} characters; write one {_EXAMPLE}")
+        raise UsageError(f"a duration has at most {_MAX_CHARACTERS} characters", f"write one {_EXAMPLE}")
     if text.startswith("-"):
-        raise UsageError(f"the duration {text!r} is negative; write one {_EXAMPLE}")
+        raise UsageError(f"the duration {text!r} is negative", f"write one {_EXAMPLE}")
     if not _DURATION.fullmatch(text):
         raise UsageError(
-            f"{text!r} is not a duration; give each number a unit (ms, s, m, h, d or w), {_EXAMPLE}"
+            f"{text!r} is not a duration", f"give each number a unit (ms, s, m, h, d or w), {_EXAMPLE}"
         )
     nanoseconds = sum(Fraction(number) * _NANOSECONDS[unit] for number, unit in _TERM.findall(text))
     if nanoseconds > _LONGEST:
-        raise UsageError(f"the duration {text!r} is over the limit of 292 years; write one {_EXAMPLE}")
+        raise UsageError(f"the duration {text!r} is over the limit of 292 years", f"write one {_EXAMPLE}")
     return timedelta(microseconds=-(-nanoseconds // 1000))
 
 

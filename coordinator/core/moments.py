@@ -31,7 +31,7 @@ class Moment:
     @classmethod
     def of(cls, revision: int | None, time: str | None, now: datetime) -> "Moment | None":
         if revision is not None and time is not None:
-            raise UsageError("--at-revision and --at-time each name a point; give one")
+            raise UsageError("--at-revision and --at-time each name a point", "give one")
         if time is not None:
             return cls(time=_parse_time(time.strip(), now))
         return None if revision is None else cls(revision)
@@ -70,7 +70,7 @@ def _parse_time(text: str, now: datetime) -> datetime | None:
         if time.tzinfo:
             return time.astimezone(UTC)
     except (ValueError, OverflowError):
-        raise UsageError(f"{text[:60]!r} is not a time; {_FORMS}") from None
+        raise UsageError(f"{text[:60]!r} is not a time", f"{_FORMS}") from None
     raise UsageError(
-        f"{text!r} names no time zone, and a guess could be hours off; add Z or an offset like +01:00"
+        f"{text!r} names no time zone, and a guess could be hours off", "add Z or an offset like +01:00"
     )

@@ -40,8 +40,8 @@ def check_snapshot_name(name: str) -> str:
     """Refusing all other names keeps a store inside its own directory or folder."""
     if not is_snapshot_name(name) or len(name.encode(errors="replace")) > MAX_FILE_NAME_BYTES:
         raise UsageError(
-            f"{name[:80]!r} is not the name of a snapshot (<prefix>-<node>-<unix time>[.zip]); "
-            "use a name that 'coordinator ls' shows"
+            f"{name[:80]!r} is not the name of a snapshot (<prefix>-<node>-<unix time>[.zip])",
+            "use a name that 'coordinator ls' shows",
         )
     return name
 
@@ -94,16 +94,16 @@ def check_prefix(prefix: str, node: str = "n") -> str:
     shown = repr(prefix if len(prefix) <= 40 else prefix[:40] + "…")
     if not prefix or prefix != prefix.strip() or prefix.startswith("."):
         raise UsageError(
-            f"snapshot name {shown} is empty, starts with a dot or has a space at one end; "
-            "use a name like 'pre-upgrade'"
+            f"snapshot name {shown} is empty, starts with a dot or has a space at one end",
+            "use a name like 'pre-upgrade'",
         )
     if "/" in prefix or "\\" in prefix or not prefix.isprintable():
         raise UsageError(
-            f"snapshot name {shown} holds a slash or a control character; use a name like 'pre-upgrade'"
+            f"snapshot name {shown} holds a slash or a control character", "use a name like 'pre-upgrade'"
         )
     if prefix.startswith(NOTE_PREFIX):
         raise UsageError(
-            f"snapshot name {shown} starts with {NOTE_PREFIX!r}, which is reserved; use a hyphen"
+            f"snapshot name {shown} starts with {NOTE_PREFIX!r}, which is reserved", "use a hyphen"
         )
     longest = snapshot_name(prefix, node, 10**9, compressed=True) + AGE_SUFFIX
     excess = max(
@@ -112,8 +112,8 @@ def check_prefix(prefix: str, node: str = "n") -> str:
     if excess > 0:
         raise UsageError(
             f"snapshot name {shown} is too long: with node and time it must fit a ConfigMap key "
-            f"({MAX_KEY_LENGTH} characters) and a file name ({MAX_FILE_NAME_BYTES} bytes); "
-            f"shorten it by at least {excess}"
+            f"({MAX_KEY_LENGTH} characters) and a file name ({MAX_FILE_NAME_BYTES} bytes)",
+            f"shorten it by at least {excess}",
         )
     return prefix
 

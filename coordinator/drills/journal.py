@@ -139,7 +139,7 @@ async def _compare(
         if found != expected.hash:
             raise DamagedError(
                 f"at revision {expected.revision} the restored HashKV is {found}, and the live member's is "
-                f"{expected.hash}; save a snapshot now, and compare the members with 'etcdctl endpoint "
-                "hashkv'"
+                f"{expected.hash}",
+                "save a snapshot now, and compare the members with 'etcdctl endpoint hashkv'",
             )
         return f"HashKV at revision {expected.revision} equals the live member's"

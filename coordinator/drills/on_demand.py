@@ -55,7 +55,7 @@ async def verify_snapshot(
     findings: list[VerifyResult] = []
     async with open_storage(settings, make_state=False) as storage:
         if only and only not in storage.stores:
-            raise UsageError("there is no S3 store; set etcd-s3-bucket")
+            raise UsageError("there is no S3 store", "set etcd-s3-bucket")
         async for group in _snapshots(snapshot, storage.stores, only):
             for passed_over in findings:
                 log.warning("passing over a copy that is still damaged", location=passed_over.location)

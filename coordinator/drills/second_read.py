@@ -52,7 +52,7 @@ async def confirm_source(source: Source, first: Reading, s3: S3Options | None) -
     if store and copy:
         current = await store.stat(copy.name)
         if current is None or (current.version, current.metadata) != (copy.version, copy.metadata):
-            raise PermanentError(f"{source.location} changed while it was checked; check it again")
+            raise PermanentError(f"{source.location} changed while it was checked", "check it again")
 
 
 async def confirm_blob(store: Repository, name: str, first: Reading, s3: S3Options | None) -> None:

@@ -184,7 +184,7 @@ async def booted(
         if not revision <= served <= revision + summary.leases or keys != summary.keys:
             raise PermanentError(
                 f"etcd serves {keys} keys at revision {served}, "
-                f"but the file has {summary.keys} at {revision}; "
-                "keep the copy, and try it with 'coordinator fetch' and etcd's own tools"
+                f"but the file has {summary.keys} at {revision}",
+                "keep the copy, and try it with 'coordinator fetch' and etcd's own tools",
             )
         yield etcd, version

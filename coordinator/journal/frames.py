@@ -45,7 +45,9 @@ class Frame:
             try:
                 payload = pyrage.decrypt(payload, list(keys))
             except pyrage.DecryptError:
-                raise UsageError("the journal is encrypted; give its age key with --identity-file") from None
+                raise UsageError(
+                    "the journal is encrypted", "give its age key with --identity-file"
+                ) from None
         try:
             return _decode(isal_zlib.decompress(payload), self.span)
         except (isal_zlib.error, struct.error, ValueError):  # type: ignore[misc]  # Its stub is wrong.
@@ -102,7 +104,9 @@ def _split(segment: Segment, content: bytes) -> Iterator[Frame]:
         if magic != _MAGIC or raw[-_CHECKSUM_BYTES:] != _checksum(segment.stretch, raw[:-_CHECKSUM_BYTES]):
             raise _damaged(segment, "does not match its checksum")
         if version != FORMAT_VERSION:
-            raise PermanentError(f"the journal has format {version}; use a newer release of the coordinator")
+            raise PermanentError(
+                f"the journal has format {version}", "use a newer release of the coordinator"
+            )
         span = Segment(segment.stretch, after, last, since, until)
         yield Frame(span, before, digest, bool(flags & _ENCRYPTED), raw)
         start = end
@@ -141,6 +145,6 @@ def _checksum(stretch: Timeline, body: bytes) -> bytes:
 
 def _damaged(segment: Segment, problem: str) -> DamagedError:
     return DamagedError(
-        f"the journal's segment for revisions {segment.after + 1} to {segment.last} {problem}; "
-        f"points up to revision {segment.after}, and from the next snapshot on, are not affected"
+        f"the journal's segment for revisions {segment.after + 1} to {segment.last} {problem}",
+        f"points up to revision {segment.after}, and from the next snapshot on, are not affected",
     )

@@ -35,7 +35,7 @@ class Replay:
                 self.digest_before = theirs
             if UNKNOWN not in (digest, theirs) and digest != theirs:
                 raise PermanentError(
-                    f"the journal holds two histories at revision {reached}; pick an earlier point"
+                    f"the journal holds two histories at revision {reached}", "pick an earlier point"
                 )
             self.leases |= leases
             yield from revisions[repeated : self._last - frame.span.after]

@@ -82,6 +82,6 @@ class SegmentStore:
             except NotFoundError:
                 if (relistings := relistings + 1) > _RELISTINGS:
                     raise PermanentError(
-                        f"the journal has a gap after revision {after}; pick an earlier point"
+                        f"the journal has a gap after revision {after}", "pick an earlier point"
                     ) from None
                 unread = await self.segments()

@@ -122,13 +122,13 @@ def windows_to_keep(segments: Sequence[Segment], copies: Sequence[Copy]) -> list
 def window_for(moment: Moment, known: Sequence[Window], now: datetime) -> Window:
     if not known:
         raise UsageError(
-            "there is no journal with a snapshot to start from; check the bucket and folder, "
-            "and that 'serve' runs with journal: true"
+            "there is no journal with a snapshot to start from",
+            "check the bucket and folder, and that 'serve' runs with journal: true",
         )
     fitting = [window for window in known if window.holds(moment)]
     if not fitting:
         raise UsageError(
-            f"that point is outside the journal's windows; the nearest that work: {_nearest(moment, known)}"
+            "that point is outside the journal's windows", f"the nearest that work: {_nearest(moment, known)}"
         )
     chosen = max(fitting, key=lambda window: (window.end <= now + CLOCK_TOLERANCE, window.end))
     # Stretches that ran at different times and reach the same revision are different histories.
@@ -136,8 +136,8 @@ def window_for(moment: Moment, known: Sequence[Window], now: datetime) -> Window
     if moment.revision is not None and rivals:
         choices = "; ".join(f"{window.bases[0].name} for {window}" for window in (*rivals, chosen))
         raise UsageError(
-            f"the cluster was restored, so revision {moment.revision} happened more than once; "
-            f"use --at-time, or name the snapshot to start from: {choices}"
+            f"the cluster was restored, so revision {moment.revision} happened more than once",
+            f"use --at-time, or name the snapshot to start from: {choices}",
         )
     return chosen
 

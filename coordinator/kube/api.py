@@ -15,9 +15,7 @@ from coordinator.core.http_failures import retry_after
 from coordinator.kube.connection import ApiConnection, Reply
 from coordinator.kube.credentials import load_credentials
 from coordinator.kube.documents import Document
-from coordinator.kube.errors import ApiUnreachableError, ConflictError, InvalidError, refusal, unreachable
-
-__all__ = ["MERGE_PATCH", "ConflictError", "InvalidError", "KubeApi", "UnreachableError", "open_api"]
+from coordinator.kube.errors import ApiUnreachableError, refusal, unreachable
 
 TIMEOUT_SECONDS = 10.0  # For a request, with its waits and repeats.
 ROTATION_SECONDS = 1.0  # How often, at most, the credentials' files are looked at.
@@ -67,8 +65,8 @@ class KubeApi:
         except (aiohttp.ClientError, OSError) as error:
             if isinstance(error, TimeoutError) and self._renewal and not self._renewal.done():
                 raise ApiUnreachableError(
-                    f"{step}: renewing the credentials takes over {TIMEOUT_SECONDS:g} s; "
-                    "check the exec plugin and the files in kubeconfig"
+                    f"{step}: renewing the credentials takes over {TIMEOUT_SECONDS:g} s",
+                    "check the exec plugin and the files in kubeconfig",
                 ) from None
             raise unreachable(step, error, in_pod=in_pod) from None
         document = _decode(reply.content)

@@ -55,7 +55,7 @@ async def load_credentials(kubeconfig: Path | None) -> KubeCredentials:
         reason = describe(error) if safe else "it is not a valid kubeconfig"
         source = kubeconfig or "the pod's service account"
         raise UsageError(
-            f"kubeconfig: cannot use {source}: {reason}; fix it, or set catalog to off"
+            f"kubeconfig: cannot use {source}: {reason}", "fix it, or set catalog to off"
         ) from None
 
 

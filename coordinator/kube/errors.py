@@ -72,7 +72,7 @@ def refusal(step: str, reply: Reply, document: Document, *, in_pod: bool) -> Coo
     status = reply.status
     is_page = "html" in reply.headers.get("Content-Type", "")
     if status == 429 and not is_page:  # The API server's own can be plain text.
-        return TransientError(f"{step}: too many requests (HTTP 429); {_OVERLOADED}")
+        return TransientError(f"{step}: too many requests (HTTP 429)", f"{_OVERLOADED}")
     if document.get("kind") != "Status":
         # For a group that it does not serve, the API server's own 404 is plain text.
         if status == 404 and not is_page:

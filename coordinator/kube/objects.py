@@ -56,7 +56,7 @@ class ObjectsApi:
                     self._resources[api_version, resource["kind"]] = resource["name"], resource["namespaced"]
         if (api_version, kind) not in self._resources:
             raise NotFoundError(
-                f"the API server does not serve {kind} in {api_version}; undelete or install its CRD first"
+                f"the API server does not serve {kind} in {api_version}", "undelete or install its CRD first"
             )
         plural, namespaced = self._resources[api_version, kind]
         return f"{base}/namespaces/{quote(namespace, safe='')}/{plural}" if namespaced else f"{base}/{plural}"

@@ -38,12 +38,12 @@ async def read_node_args(api: KubeApi, kind: names.Distribution, node: str, memb
 
 async def read_s3_secret(api: KubeApi, name: str) -> dict[str, str]:
     if (secret := await api.get(f"{_NAMESPACE}/secrets/{name}")) is None:
-        raise PermanentError(f"there is no Secret {name} in kube-system; create it")
+        raise PermanentError(f"there is no Secret {name} in kube-system", "create it")
     data, bundles = _decoded(secret.get("data") or {}), {}
     if ca_name := data.get(CA_NAME, "").strip():
         found = await api.get(f"{_NAMESPACE}/configmaps/{ca_name}") if names.is_subdomain(ca_name) else None
         if found is None:
-            raise PermanentError(f"{CA_NAME} in Secret {name} names no ConfigMap in kube-system; create it")
+            raise PermanentError(f"{CA_NAME} in Secret {name} names no ConfigMap in kube-system", "create it")
         bundles = {**(found.get("data") or {}), **_decoded(found.get("binaryData") or {})}
     return secret_values(data, (bundles[key] for key in sorted(bundles)))
 

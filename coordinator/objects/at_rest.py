@@ -34,12 +34,12 @@ class AtRest:
                             )
         except OSError as error:
             raise UsageError(
-                f"encryption-config: cannot read {path}: {describe(error)}; fix the path"
+                f"encryption-config: cannot read {path}: {describe(error)}", "fix the path"
             ) from None
         except (yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError, OverflowError):
             raise UsageError(
-                f"encryption-config: {path} is not the API server's EncryptionConfiguration; "
-                "name the file that its --encryption-provider-config flag names"
+                f"encryption-config: {path} is not the API server's EncryptionConfiguration",
+                "name the file that its --encryption-provider-config flag names",
             ) from None
 
     def open(self, key: bytes, value: bytes) -> bytes:
@@ -55,8 +55,8 @@ class AtRest:
                 if (plain := _decrypt(provider, secret, data, key)).startswith((b"k8s\0", b'{"')):
                     return plain
         raise PermanentError(
-            f"it is encrypted at rest with the {provider} key {key_name!r}; "
-            "give the EncryptionConfiguration that holds that key with --encryption-config"
+            f"it is encrypted at rest with the {provider} key {key_name!r}",
+            "give the EncryptionConfiguration that holds that key with --encryption-config",
         )
 
 

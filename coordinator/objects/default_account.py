@@ -8,8 +8,9 @@ import json
 from collections.abc import Callable
 from urllib.parse import quote
 
-from coordinator.kube.api import ConflictError, KubeApi
+from coordinator.kube.api import KubeApi
 from coordinator.kube.documents import Document
+from coordinator.kube.errors import ConflictError
 from coordinator.objects.selection import Ref
 
 _SET_BY_KUBERNETES = {"name", "namespace", "uid", "resourceVersion", "creationTimestamp", "managedFields"}

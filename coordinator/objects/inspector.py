@@ -51,7 +51,7 @@ class Inspector:
         if point.snapshot != LIVE:
             return await self._view(point, selection.includes, views.Glance.at)
         if point.moment:
-            raise UsageError("'live' is now; name a snapshot or a time instead")
+            raise UsageError("'live' is now", "name a snapshot or a time instead")
         from coordinator.datastores.etcd.cluster import EtcdCluster  # Slow to import, and only needed here.
         from coordinator.datastores.etcd.watch import connect_to_member
 
@@ -151,16 +151,16 @@ def _one_of_each(selection: Selection, found: set[Ref], where: str) -> set[Ref]:
         "'coordinator history' shows deletions, and --from or --at-time take objects from an earlier point"
     )
     if not (found or selection.items):
-        raise NotFoundError(f"nothing of the namespace {selection.namespace} is {where}; {remedy}")
+        raise NotFoundError(f"nothing of the namespace {selection.namespace} is {where}", f"{remedy}")
     meant = set()
     for item in selection.items:
         matches = selection.meant_by(item, found)
         if not matches:
-            raise NotFoundError(f"{'/'.join(item)} is not {where}; {remedy}")
+            raise NotFoundError(f"{'/'.join(item)} is not {where}", f"{remedy}")
         if len(matches) > 1:
             raise UsageError(
-                f"{'/'.join(item)} could be {' or '.join(map(str, matches[:5]))}; "
-                "pick one with -n or the kind's group"
+                f"{'/'.join(item)} could be {' or '.join(map(str, matches[:5]))}",
+                "pick one with -n or the kind's group",
             )
         meant.add(matches[0])
     return meant or found

@@ -9,7 +9,8 @@ from pydantic import BaseModel, computed_field
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError
 from coordinator.core.requests import Outcome
 from coordinator.datastores.stored_objects import Owner, Stored, decode
-from coordinator.kube.api import ConflictError, InvalidError, KubeApi
+from coordinator.kube.api import KubeApi
+from coordinator.kube.errors import ConflictError, InvalidError
 from coordinator.kube.objects import ObjectsApi
 from coordinator.objects import default_account, undelete_plan
 from coordinator.objects.at_rest import AtRest

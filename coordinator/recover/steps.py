@@ -30,8 +30,8 @@ def require_outside_etcd_data(path: Path, server_directory: Path) -> None:
     """Refuse a place for the restored file that the server moves away before it reads the file. Blocking."""
     if path.resolve().is_relative_to((moved := server_directory / "db" / "etcd").resolve()):
         raise UsageError(
-            f"{path} is inside {moved}, which the server moves away before it reads the snapshot; "
-            "name a file elsewhere, like /root/restored.db"
+            f"{path} is inside {moved}, which the server moves away before it reads the snapshot",
+            "name a file elsewhere, like /root/restored.db",
         )
 
 

@@ -33,7 +33,7 @@ class Copy:
 
     @property
     def shared(self) -> bool:
-        """Whether it is in a store that other nodes and clusters may write to, and not on a node's own disk."""
+        """Whether it is in a store that other nodes and clusters may write to, not on a node's own disk."""
         return is_shared(self.store)
 
     @property

@@ -29,7 +29,9 @@ def was_left_by(sidecar: Mapping[str, str], round_id: str) -> bool:
 
 
 def name_taken(location: str) -> NameTakenError:
-    return NameTakenError(f"cannot write {location}: another snapshot holds that name; save under a new one")
+    return NameTakenError(
+        f"cannot write {location}: another snapshot holds that name", "save under a new one"
+    )
 
 
 def oldest_first(copies: Iterable[Copy]) -> list[Copy]:

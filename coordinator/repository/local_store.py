@@ -76,13 +76,13 @@ class LocalStore:
                 spool.fail(error)
                 return
             except OSError as error:
-                spool.fail(PermanentError(f"cannot read {path}: {describe(error)}; check its disk"))
+                spool.fail(PermanentError(f"cannot read {path}: {describe(error)}", "check its disk"))
                 return
             if digest.hexdigest() == copy.sha256:
                 spool.seal(copy.sha256)
             else:
                 spool.fail(
-                    DamagedError(f"{path} has changed since it was saved; check its disk, and save again")
+                    DamagedError(f"{path} has changed since it was saved", "check its disk, and save again")
                 )
 
         async with contextlib.AsyncExitStack() as stack:
@@ -142,7 +142,7 @@ class LocalStore:
                     while chunk := await file.run(reader.read, _CHUNK):
                         yield chunk
             except FileNotFoundError:
-                raise NotFoundError(f"{path} does not exist; 'coordinator ls' shows what does") from None
+                raise NotFoundError(f"{path} does not exist", "'coordinator ls' shows what does") from None
 
     async def delete(self, name: str) -> None:
         with explained("delete", self._path(name)):

@@ -248,8 +248,8 @@ class Intents:
             return any([await self._disk.run(mark, path) for path in await self.paths()])
         except OSError as error:
             raise PermanentError(
-                f"cannot call off the upload of {snapshot} in {self._directory}: {describe(error)}; "
-                "make it writable"
+                f"cannot call off the upload of {snapshot} in {self._directory}: {describe(error)}",
+                "make it writable",
             ) from None
 
     async def mark_removed(self, intent: Intent, copy: Copy, reason: str) -> None:

@@ -40,7 +40,7 @@ async def look_up(name: str, stores: Mapping[StoreName, Repository]) -> Named:
         log.warning("a store cannot be read, so its copy is left out", error=str(problem))
     if not found:
         places = " or ".join(store.location("") for store in stores.values())
-        raise NotFoundError(f"there is no snapshot {name!r} in {places}; 'coordinator ls' shows the names")
+        raise NotFoundError(f"there is no snapshot {name!r} in {places}", "'coordinator ls' shows the names")
     found.sort(key=lambda copy: (copy.store != "local", copy.name != name))
     meant = found[0]
     local, s3 = (None if kind in errors else stores.get(kind) for kind in ("local", "s3"))
@@ -85,7 +85,8 @@ async def _require_unambiguous(remote: Copy, local: Repository, s3: Repository) 
         if same_turn and not of_different_clusters(copy, own[-1]):
             raise UsageError(
                 f"{remote.location} is from another cluster ({_cluster_of(remote)}), and this cluster's copy "
-                f"of that round is {copy.location}; give the URL of the one that you mean"
+                f"of that round is {copy.location}",
+                "give the URL of the one that you mean",
             )
 
 

@@ -45,7 +45,7 @@ class Layout:
             if not (match := _MEMBER.fullmatch(part.strip())):
                 raise UsageError(f"expected members like n1=https://10.0.0.1:2380, not {part[:80]!r}")
             if any(match[2] in own for own in urls.values()):
-                raise UsageError(f"{match[2]} is in --initial-cluster twice; give each member its own URL")
+                raise UsageError(f"{match[2]} is in --initial-cluster twice", "give each member its own URL")
             urls.setdefault(match[1], []).append(match[2])
         cluster = ",".join(f"{member}={url}" for member, own in urls.items() for url in own)
         members = {
@@ -56,7 +56,7 @@ class Layout:
             raise UsageError(f"--name {name} is not in --initial-cluster, which has {', '.join(members)}")
         if not name and len(members) > 1:
             if peer_urls:
-                raise UsageError("--initial-advertise-peer-urls is for one member; give its --name too")
+                raise UsageError("--initial-advertise-peer-urls is for one member", "give its --name too")
             return cls(directory, members, len(members))
         member = members[name or next(iter(members))]
         if peer_urls and {url.rstrip("/") for url in peer_urls.split(",")} != set(urls[member.name]):
@@ -107,5 +107,5 @@ async def unpack_with_tool(
 
 def _in_use(directory: Path) -> UsageError:
     return UsageError(
-        f"{directory} is not empty, and nothing is ever deleted; move it aside, or name a new directory"
+        f"{directory} is not empty, and nothing is ever deleted", "move it aside, or name a new directory"
     )

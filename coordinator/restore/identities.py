@@ -20,7 +20,7 @@ def load_identities(path: Path) -> list[Any]:
     try:
         content = read_small_file(path)
     except OSError as error:
-        raise UsageError(f"identity-file: cannot read {path}: {describe(error)}; fix the path") from None
+        raise UsageError(f"identity-file: cannot read {path}: {describe(error)}", "fix the path") from None
     try:
         if b"PRIVATE KEY-----" in content:
             return [pyrage.ssh.Identity.from_buffer(content)]

@@ -20,7 +20,7 @@ def best_first(
     """The copies in the order in which to try them, and what the user should know about that choice."""
     if not copies:
         raise NotFoundError(
-            "there are no snapshots; check etcd-snapshot-dir, etcd-s3-bucket and etcd-s3-folder"
+            "there are no snapshots", "check etcd-snapshot-dir, etcd-s3-bucket and etcd-s3-folder"
         )
     line = lineage(copies, now, Cluster(), starts)
     refuse_emptied(line)
@@ -63,9 +63,10 @@ def refuse_emptied(line: Lineage | None) -> None:
     if line and (lost := line.lost):
         raise UsageError(
             "the cluster looks emptied, so the snapshots are like those of 2 clusters, and 'latest' would be "
-            f"a guess; name one. The last from before: {lost.last_copy.name}. "
+            "a guess",
+            f"name one. The last from before: {lost.last_copy.name}. "
             f"The newest of the emptied cluster: {line.current.last_copy.name}. If the journal was on, "
-            "--at-time with a time before the wipe also brings back the changes after that snapshot"
+            "--at-time with a time before the wipe also brings back the changes after that snapshot",
         )
 
 
@@ -101,8 +102,8 @@ def require_one_cluster(copies: Sequence[Copy]) -> list[str]:
         rivals = by_uid if len(by_uid) > 1 else by_etcd
         choices = ", ".join(f"{group[-1].name} (cluster {key})" for key, group in list(rivals.items())[-10:])
         raise UsageError(
-            f"the snapshots come from {len(rivals)} clusters, so 'latest' would be a guess; "
-            f"name one. The newest of each: {choices}"
+            f"the snapshots come from {len(rivals)} clusters, so 'latest' would be a guess",
+            f"name one. The newest of each: {choices}",
         )
     if len(eras) > 1:
         return [

@@ -33,7 +33,9 @@ class Draft:
     def write(self, data: bytes) -> None:
         with writing_in(self.directory):
             if spare_bytes(self.descriptor) < len(data):
-                raise PermanentError(f"not enough space in {self.directory}; free some, or use another disk")
+                raise PermanentError(
+                    f"not enough space in {self.directory}", "free some, or use another disk"
+                )
             write_at(self.descriptor, data, self._size)
             # Starts writeback, so that the final flush has little left to do.
             os.posix_fadvise(self.descriptor, self._size, len(data), os.POSIX_FADV_DONTNEED)
@@ -78,7 +80,7 @@ def require_free_name(target: Path) -> None:
         raise _exists(target)
     if target.suffix in (".zip", ".age"):
         raise UsageError(
-            f"{target} would be a plain snapshot, but k3s goes by the suffix; use a name like snapshot.db"
+            f"{target} would be a plain snapshot, but k3s goes by the suffix", "use a name like snapshot.db"
         )
     require_parent(target)
 
@@ -87,7 +89,7 @@ def require_parent(target: Path) -> None:
     """None is made, so that a mistyped path or a refused snapshot leaves nothing. Blocking."""
     if not os.path.isdir(target.parent):
         raise UsageError(
-            f"{target.parent} is not a directory that this user can reach; create it, or name another place"
+            f"{target.parent} is not a directory that this user can reach", "create it, or name another place"
         )
 
 
@@ -97,9 +99,9 @@ def writing_in(directory: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise PermanentError(
-            f"cannot write in {directory}: {describe(error)}; check its space and permissions"
+            f"cannot write in {directory}: {describe(error)}", "check its space and permissions"
         ) from None
 
 
 def _exists(target: Path) -> UsageError:
-    return UsageError(f"{target} exists, and nothing is ever overwritten; name a new file")
+    return UsageError(f"{target} exists, and nothing is ever overwritten", "name a new file")

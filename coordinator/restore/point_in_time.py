@@ -67,8 +67,8 @@ class Journal:
             copies = [source.copy for source in await find(snapshot, stores) if source.copy and source.store]
             if not copies:
                 raise UsageError(
-                    f"{snapshot} is a file outside the stores, and the journal needs a stored copy; "
-                    "name the copy from another directory, or by its s3:// URL"
+                    f"{snapshot} is a file outside the stores, and the journal needs a stored copy",
+                    "name the copy from another directory, or by its s3:// URL",
                 )
         segments = await shelf.segments()
         found = windows(segments, copies, despite_notes=despite_notes)
@@ -79,7 +79,7 @@ class Journal:
                 require_one_cluster(bases)
         elif snapshot != LATEST:
             raise UsageError(
-                f"the journal does not continue {snapshot}; leave it out, and one that fits is picked"
+                f"the journal does not continue {snapshot}", "leave it out, and one that fits is picked"
             )
         return cls(
             stores, shelf, copies, found, max((segment.until for segment in segments), default=0), line

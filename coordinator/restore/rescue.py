@@ -49,7 +49,7 @@ async def rescue(
     await in_thread(require_free_name, target)
     member = await in_thread(_member_directory, source)
     if any(path.resolve().is_relative_to(member.resolve()) for path in (target, toolkit.work_directory)):
-        raise UsageError(f"nothing may be written inside {member}; put --to and drill-dir elsewhere")
+        raise UsageError(f"nothing may be written inside {member}", "put --to and drill-dir elsewhere")
     async with workspace(toolkit.work_directory) as space, draft_in(target.parent) as draft:
         database = data_directory(space) / "member" / "snap" / "db"
         try:
@@ -59,8 +59,8 @@ async def rescue(
                 await _copy_member(member, database.parents[1], size)
         except OSError as error:
             raise PermanentError(
-                f"cannot copy {member} to {space.directory.parent}: {describe(error)}; "
-                "check permissions and space"
+                f"cannot copy {member} to {space.directory.parent}: {describe(error)}",
+                "check permissions and space",
             ) from None
         async with temporary_etcd(space, binary, toolkit.etcd_args, size, force_new_cluster=True) as etcd:
             log.info("defragmenting the copy", path=str(database))
@@ -89,9 +89,9 @@ async def _etcd_for(version: str, setting: str, space: Workspace, allow_newer: b
     if not allow_newer:
         raise NoToolError(
             f"the data is of etcd {version}, and {etcd.path} is version {etcd.version}, which would raise "
-            f"the snapshot's version so that etcd {version} refuses it; "
+            f"the snapshot's version so that etcd {version} refuses it",
             f"{how_to_install(f'etcd {version}', setting)}, or pass --allow-newer-etcd if the restored "
-            "cluster will run the newer version"
+            "cluster will run the newer version",
         )
     log.warning(
         "this etcd is newer than the data's, and an older one may refuse the result",
@@ -106,14 +106,16 @@ def _member_directory(source: Path) -> Path:
         if os.path.isfile(member / "snap" / "db"):
             if not any((member / "wal").glob("*.wal")):
                 raise UsageError(
-                    f"{member / 'wal'} holds no log; if etcd ran with wal-dir, copy that directory there. "
-                    f"If it is lost, give {member / 'snap' / 'db'} to 'coordinator restore --skip-hash-check'"
+                    f"{member / 'wal'} holds no log",
+                    "if etcd ran with wal-dir, copy that directory there. "
+                    f"If it is lost, give {member / 'snap/db'} to 'coordinator restore --skip-hash-check'",
                 )
             return member
     raise UsageError(
-        f"cannot find member/snap/db in {source}; name etcd's data directory, such as "
+        f"cannot find member/snap/db in {source}",
+        "name etcd's data directory, such as "
         "/var/lib/rancher/k3s/server/db/etcd, and run as a user who may read it. "
-        "For a copy of that file alone, use 'coordinator restore FILE --skip-hash-check'"
+        "For a copy of that file alone, use 'coordinator restore FILE --skip-hash-check'",
     )
 
 
@@ -123,12 +125,12 @@ def _lock_and_describe(descriptor: int, member: Path) -> tuple[int, str]:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         raise UsageError(
-            f"an etcd is running on {member.parent}; stop it, or use 'coordinator save'"
+            f"an etcd is running on {member.parent}", "stop it, or use 'coordinator save'"
         ) from None
     try:
         return os.fstat(descriptor).st_size, etcd_version(Database(descriptor))
     except DamagedError as error:
-        raise DamagedError(f"cannot rescue {member.parent}: {error}; try another member") from None
+        raise DamagedError(f"cannot rescue {member.parent}: {error}", "try another member") from None
 
 
 async def _copy_member(member: Path, copy: Path, size: int) -> None:
@@ -145,7 +147,7 @@ async def _copy_member(member: Path, copy: Path, size: int) -> None:
         needed = sum(path.stat().st_size for path in files) + size + _WAL_SEGMENTS
         if needed > spare_bytes(copy):
             raise PermanentError(
-                f"rescue needs {needed >> 20} MiB in {copy.parents[2]}; free some, or set drill-dir"
+                f"rescue needs {needed >> 20} MiB in {copy.parents[2]}", "free some, or set drill-dir"
             )
         return files
 

@@ -167,14 +167,15 @@ def _require_same_result_everywhere(snapshot: str, choices: RestoreOptions) -> N
     """Members that start from different revisions or snapshots silently form a corrupt cluster."""
     if choices.moment and choices.moment.revision is None:
         raise UsageError(
-            "every member needs the same point, and a time can differ between hosts; use --at-revision"
+            "every member needs the same point, and a time can differ between hosts", "use --at-revision"
         )
     if snapshot == LATEST:
         raise UsageError(
-            "every member needs the same snapshot, and 'latest' can differ between hosts; name one"
+            "every member needs the same snapshot, and 'latest' can differ between hosts", "name one"
         )
     if choices.bump and not choices.bump_to:
         raise UsageError(
-            f"every member needs the same revision; pass --bump-to {finishing.revision_by_clock()} on each "
-            "host, or leave out --name to make all the directories here"
+            "every member needs the same revision",
+            f"pass --bump-to {finishing.revision_by_clock()} on each "
+            "host, or leave out --name to make all the directories here",
         )

@@ -72,7 +72,7 @@ async def find(
         s3 = stores.get("s3")
         if s3 is None or clean_folder(s3.location("")) != clean_folder(folder):
             raise UsageError(
-                f"{text} is not in the S3 folder in use; 'coordinator fetch' it, and name the file"
+                f"{text} is not in the S3 folder in use", "'coordinator fetch' it, and name the file"
             )
         named = await look_up(name, {"s3": s3})
         sources = await sources_of(named, named.copies, stores)
@@ -127,7 +127,9 @@ async def _latest(stores: Mapping[StoreName, Repository]) -> list[Source]:
 
 async def _file(path: Path, local: Repository | None) -> Source:
     if not await in_thread(os.path.isfile, path):
-        raise NotFoundError(f"{path} is not a file; give a snapshot's name, a path, an s3:// URL or 'latest'")
+        raise NotFoundError(
+            f"{path} is not a file", "give a snapshot's name, a path, an s3:// URL or 'latest'"
+        )
     location = f"file://{path}"
     if not names.is_snapshot_name(path.name):
         return Source(location)
@@ -147,5 +149,5 @@ async def _read_file(path: Path) -> AsyncGenerator[bytes, None]:
                 yield chunk
     except OSError as error:
         raise PermanentError(
-            f"cannot read {path}: {describe(error)}; check its permissions and its disk"
+            f"cannot read {path}: {describe(error)}", "check its permissions and its disk"
         ) from None

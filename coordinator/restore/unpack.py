@@ -204,8 +204,8 @@ def _refuse_other_formats(head: bytes) -> None:
     for name, (offset, magic) in _OTHER_FORMATS.items():
         if head.startswith(magic, offset) and not starts_like_a_database(head):
             raise UnsupportedFormatError(
-                f"the file is or holds {name}, which is not unpacked here; "
-                "unpack it, and name the snapshot inside"
+                f"the file is or holds {name}, which is not unpacked here",
+                "unpack it, and name the snapshot inside",
             )
 
 

@@ -92,7 +92,7 @@ class Unzipper:
                     entry.method,
                 ):
                     raise UnsupportedFormatError(
-                        "the zip has a password or is not Deflate; unzip it, and name the file inside"
+                        "the zip has a password or is not Deflate", "unzip it, and name the file inside"
                     )
                 archive.open(listed).close()  # Compares it with the local header.
         except (zipfile.BadZipFile, ValueError, OSError, RuntimeError, OverflowError, struct.error):
@@ -127,7 +127,7 @@ class Unzipper:
                 self._at_directory = True
                 return
         raise UnsupportedFormatError(
-            f"the zip has over {_MAX_ENTRIES} entries; unzip it, and name the snapshot inside"
+            f"the zip has over {_MAX_ENTRIES} entries", "unzip it, and name the snapshot inside"
         )
 
     def _read_entry(self) -> _Parser:
@@ -204,8 +204,8 @@ class Unzipper:
             return
         if self._chosen:
             raise UnsupportedFormatError(
-                f"the zip holds more than one snapshot, such as {self._chosen.name!r} and {entry.name!r}; "
-                "unzip it, and name the one that you want"
+                f"the zip holds more than one snapshot, such as {self._chosen.name!r} and {entry.name!r}",
+                "unzip it, and name the one that you want",
             )
         self._chosen = entry
         self._write(head)

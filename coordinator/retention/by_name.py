@@ -42,7 +42,7 @@ class NamedOperations:
     async def delete(self, name: str, store: StoreName | None = None, fan_out: bool = True) -> Report:
         name = names.check_snapshot_name(name)
         if store and store not in self._storage.stores:
-            raise UsageError("there is no S3 store to delete from; set etcd-s3-bucket")
+            raise UsageError("there is no S3 store to delete from", "set etcd-s3-bucket")
         for_peer, has_peers = self._is_for_peer(fan_out), self._rosters.per_node and fan_out
         kinds = [store] if store else list(self._storage.stores)
         if refusal := await self._deleter.refusal(name, kinds, for_peer=for_peer):
@@ -90,7 +90,7 @@ class NamedOperations:
         # A hold or a refusal leaves no record to write.
         report = Report.joined([Report(catalog="published" if self._has_catalog else "off"), *reports])
         if not (report.copies or report.errors):
-            raise NotFoundError(f"there is no snapshot named {name!r}; 'coordinator ls' shows the names")
+            raise NotFoundError(f"there is no snapshot named {name!r}", "'coordinator ls' shows the names")
         return report
 
     async def _cluster(self) -> Cluster:

@@ -19,7 +19,7 @@ Action = Literal["kept", "removed", "would-remove", "held", "released", "failed"
 
 def check_hold_duration(text: str) -> str:
     if not parse_duration(text):
-        raise UsageError("a hold must last longer than 0; use a duration like 30d")
+        raise UsageError("a hold must last longer than 0", "use a duration like 30d")
     return text
 
 
@@ -35,9 +35,9 @@ class PruneRequest(BaseModel):
     @model_validator(mode="after")
     def _one_choice(self) -> Self:
         if self.scheduled and self.name is not None:
-            raise UsageError("name and scheduled each choose what to prune; give one")
+            raise UsageError("name and scheduled each choose what to prune", "give one")
         if self.former and (self.scheduled or self.name is not None):
-            raise UsageError("former, name and scheduled each choose what to prune; give one")
+            raise UsageError("former, name and scheduled each choose what to prune", "give one")
         return self
 
     @property

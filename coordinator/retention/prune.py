@@ -119,8 +119,8 @@ class Pruner:
             cluster = await self._confirm(cluster)
         if request.former and not cluster.revision:
             raise TransientError(
-                "no etcd member answers with quorum, so the present history cannot be told from former ones; "
-                "repair etcd first, or name the copies to 'coordinator delete'"
+                "no etcd member answers with quorum, so the present history cannot be told from former ones",
+                "repair etcd first, or name the copies to 'coordinator delete'",
             )
         situation = Situation(store.now(), cluster, request.prefix, just_saved, pinned, starts, elsewhere)
         return copies, situation

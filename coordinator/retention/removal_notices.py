@@ -52,7 +52,7 @@ class Announcement:
         """Delete a copy. Without a definite answer it stays announced, as the request may still arrive."""
         if self._age >= _START_SECONDS:
             raise TransientError(
-                f"cannot delete {store.location(name)}: the checks before it took too long; try again"
+                f"cannot delete {store.location(name)}: the checks before it took too long", "try again"
             )
         self._in_doubt.add(snapshot_of(name))
         try:
@@ -126,8 +126,8 @@ async def wait_for_removals(store: Repository, names: Collection[str]) -> None:
             ends = [until for _, until in running if until]
             latest = f", at the latest after {format_time(max(ends))}" if ends else ""
             raise TransientError(
-                "a prune or delete has begun to remove it and has not finished, so the copy may still go; "
-                f"try again{latest}"
+                "a prune or delete has begun to remove it and has not finished, so the copy may still go",
+                f"try again{latest}",
             )
         await asyncio.sleep(pause)
         pause = min(_LONGEST_PAUSE, pause * 2)

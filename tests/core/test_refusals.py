@@ -7,7 +7,8 @@ import pytest
 from coordinator.backends.s3 import retries
 from coordinator.backends.s3.errors import BadKeysError, BlockedError, DeniedError
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, TransientError
-from coordinator.kube.api import InvalidError, open_api
+from coordinator.kube.api import open_api
+from coordinator.kube.errors import InvalidError
 from tests.support.http_clients import (
     NAMESPACE,
     Answer,

@@ -16,6 +16,7 @@ from coordinator.config.sources import load
 from coordinator.core.errors import PermanentError
 from coordinator.core.names import token_hash
 from coordinator.kube import api as kube_api
+from coordinator.kube.errors import ApiUnreachableError
 from tests.support.catalog import ready_records
 from tests.support.hosts import TOKEN, Host, write
 from tests.support.inprocess import coordinator_with, save
@@ -188,7 +189,7 @@ async def test_a_renewed_certificate_that_the_kubeconfig_names_is_used(rig, tmp_
     document["clusters"][0]["cluster"] = {"server": rig.kube.url, "certificate-authority": str(ca)}
     api = kube_api.KubeApi(write(tmp_path / "kubeconfig", document))
     await api.connect()
-    with pytest.raises(kube_api.UnreachableError, match="certificate"):
+    with pytest.raises(ApiUnreachableError, match="certificate"):
         await api.get(SYSTEM)
     write(ca, rig.kube.identity.ca.read_text())
     assert await api.get(SYSTEM)

@@ -13,8 +13,9 @@ from kubernetes_asyncio.config import incluster_config
 from coordinator.core.errors import PermanentError, TransientError, UsageError
 from coordinator.kube import api as kube_api
 from coordinator.kube import connection, exec_plugin
-from coordinator.kube.api import UnreachableError, open_api
+from coordinator.kube.api import open_api
 from coordinator.kube.credentials import KubeCredentials
+from coordinator.kube.errors import ApiUnreachableError
 from tests.support.certificates import issue
 from tests.support.http_clients import NAMESPACE, Answer, kube_status, stub_server, write_kubeconfig
 
@@ -121,7 +122,7 @@ async def test_a_plugin_that_hangs_is_named_and_ended(server, tmp_path, monkeypa
     async with open_api(kubeconfig) as api:
         write_plugin(tmp_path, "exec sleep 60")
         monkeypatch.setattr(kube_api, "TIMEOUT_SECONDS", 1)
-        with pytest.raises(UnreachableError, match="check the exec plugin"):
+        with pytest.raises(ApiUnreachableError, match="check the exec plugin"):
             await api.get(NAMESPACE)
     with pytest.raises(ProcessLookupError):
         os.kill(int(runs(tmp_path)[1]), 0)

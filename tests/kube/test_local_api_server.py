@@ -8,7 +8,8 @@ from kubernetes_asyncio.config import incluster_config
 from coordinator.core.errors import TransientError, UsageError
 from coordinator.kube import api as kube_api
 from coordinator.kube import connection
-from coordinator.kube.api import UnreachableError, open_api
+from coordinator.kube.api import open_api
+from coordinator.kube.errors import ApiUnreachableError
 from tests.support.certificates import issue
 from tests.support.http_clients import NAMESPACE, kube_status, stub_server
 
@@ -67,7 +68,7 @@ async def test_a_hung_api_server_fails_one_request_only(pod, unanswered, monkeyp
         pod.server("127.0.0.1") as service,
         pod.api(local=unanswered.getsockname()[1], service=service.port) as api,
     ):
-        with monkeypatch.context() as short, pytest.raises(UnreachableError):
+        with monkeypatch.context() as short, pytest.raises(ApiUnreachableError):
             short.setattr(kube_api, "TIMEOUT_SECONDS", 0.2)
             await api.get(NAMESPACE)
         assert await api.get(NAMESPACE)

@@ -97,9 +97,11 @@ def _members_of(cls):
 
 def _names_in(module):
     """Each public name with its signature, which is None where only the name is promised."""
-    for name, thing in vars(module).items():
+    for name, thing in list(vars(module).items()):
         if name.startswith("_"):
             continue
+        if re.search(rf"^{name}(: .*)? = ", inspect.getsource(module), re.MULTILINE) and name != "log":
+            yield name, None  # A constant or a type alias.
         if isinstance(thing, click.Command):
             if thing.callback and thing.callback.__module__ == module.__name__:
                 yield name, None

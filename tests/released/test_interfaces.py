@@ -96,6 +96,7 @@ def test_every_setting_is_read_from_its_variable_and_its_key(old, tmp_path):
         assert outcome(file=str(write_config(tmp_path / "config.yaml", {name: "x=y"}))) == by_flag, name
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_python_names_can_be_imported_and_called_as_before(offered):
     breaks, signatures = [], 0
     for module, names in offered["python"].items():

@@ -49,7 +49,7 @@ class Body:
                     raise OSError("it ends early")
             except OSError as error:
                 raise PermanentError(
-                    f"cannot read the spool file: {describe(error)}; check the disk of etcd-snapshot-dir"
+                    f"cannot read the spool file: {describe(error)}", "check the disk of etcd-snapshot-dir"
                 ) from None
             yield chunk
 

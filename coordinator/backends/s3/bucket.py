@@ -118,7 +118,7 @@ class Bucket:
         except (NotFoundError, DeniedError):
             pass  # A key may have put rights alone.
         else:
-            raise ExistsError(f"{self.location(key)} exists already; save again")
+            raise ExistsError(f"{self.location(key)} exists already", "save again")
         answer = await self.call(operation, **parameters)
         if unsupported:
             self._has_conditions = False
@@ -150,7 +150,7 @@ class Bucket:
                             raise ConnectionError("the download broke off, and the store cannot resume it")
                         if resume and answer.get("ETag", "") != resume["IfMatch"]:  # A CDN drops If-Match.
                             raise ExistsError(
-                                f"{self.location(key)} was replaced while it was read; try again"
+                                f"{self.location(key)} was replaced while it was read", "try again"
                             )
                     while True:
                         with self._translated("GetObject", key, client):

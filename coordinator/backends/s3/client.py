@@ -118,8 +118,8 @@ class Client:
         options = self.options
         if bool(options.access_key) != bool(options.secret_key):
             raise UsageError(
-                "only one of etcd-s3-access-key and etcd-s3-secret-key is set; "
-                "set both, or neither to use the AWS credential chain"
+                "only one of etcd-s3-access-key and etcd-s3-secret-key is set",
+                "set both, or neither to use the AWS credential chain",
             )
         session = AioSession()
         session.set_config_variable("region", region(options.place))

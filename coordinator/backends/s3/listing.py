@@ -85,7 +85,8 @@ async def children(bucket: Bucket, prefix: str, accept: Callable[[str], bool] = 
         except (expat.ExpatError, ValueError) as error:
             raise PermanentError(
                 f"S3 ListObjectsV2 of {bucket.location(prefix)} at {bucket.place.endpoint} gave no usable "
-                f"listing: {error}; check that etcd-s3-endpoint names the S3 API, not a web console"
+                f"listing: {error}",
+                "check that etcd-s3-endpoint names the S3 API, not a web console",
             ) from None
         found |= page
         if token is None:

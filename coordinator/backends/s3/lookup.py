@@ -49,9 +49,9 @@ class Lookup:
         try:
             listed, _ = await in_thread(parse_page, answer.get("Document", b""), key, lambda rest: not rest)
         except (expat.ExpatError, ValueError):
-            raise TransientError(f"S3 gave no usable listing of {key}; {BYPASS_CACHE}") from None
+            raise TransientError(f"S3 gave no usable listing of {key}", f"{BYPASS_CACHE}") from None
         if listed:
-            raise TransientError(f"S3 lists {key}, but a request for it got HTTP 404; {BYPASS_CACHE}")
+            raise TransientError(f"S3 lists {key}, but a request for it got HTTP 404", f"{BYPASS_CACHE}")
 
     async def _describe_by_get(self, key: str, *, head_refused: bool) -> Answer:
         def note_that_get_works() -> None:
@@ -71,7 +71,7 @@ class Lookup:
         # A proxy that ignores Range sends the whole object.
         size = str(answer.get("ContentRange") or answer.get("ContentLength")).rpartition("/")[2]
         if not (size.isdecimal() and answer.get("ETag")):
-            raise PermanentError(f"the answer to a GET of {key} lacks its size or ETag; {BYPASS_CACHE}")
+            raise PermanentError(f"the answer to a GET of {key} lacks its size or ETag", f"{BYPASS_CACHE}")
         return answer | {"ContentLength": int(size)}
 
 

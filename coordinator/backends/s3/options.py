@@ -53,7 +53,7 @@ def region(place: S3Place) -> str:
 def addressing_style(place: S3Place) -> str:
     lookup = place.bucket_lookup.lower() or "auto"
     if lookup not in ("auto", "dns", "path"):
-        raise UsageError(f"etcd-s3-bucket-lookup-type is {lookup[:40]!r}; use auto, dns or path")
+        raise UsageError(f"etcd-s3-bucket-lookup-type is {lookup[:40]!r}", "use auto, dns or path")
     if lookup == "auto":
         host = _host(place)
         return (
@@ -78,7 +78,8 @@ def proxy_url(options: S3Options) -> str | None:
     source = "etcd-s3-proxy" if options.proxy else "the proxy in HTTP_PROXY or HTTPS_PROXY"
     raise UsageError(
         f"{source} must look like http://[user:password@]host:port, with special characters in the "
-        "password percent-encoded; set etcd-s3-proxy to 'none' to connect directly"
+        "password percent-encoded",
+        "set etcd-s3-proxy to 'none' to connect directly",
     )
 
 
@@ -95,8 +96,8 @@ def tls_context(place: S3Place) -> ssl.SSLContext:
             except (OSError, ValueError) as error:
                 shown = f" ({item})" if len(item) < 200 and _PEM_START not in item else ""
                 raise UsageError(
-                    f"item {number} of etcd-s3-endpoint-ca{shown} gives no certificate: {describe(error)}; "
-                    "give the path of a PEM file, or its content in base64"
+                    f"item {number} of etcd-s3-endpoint-ca{shown} gives no certificate: {describe(error)}",
+                    "give the path of a PEM file, or its content in base64",
                 ) from None
     else:
         context.load_default_certs()

@@ -46,15 +46,17 @@ class Probe:
     async def get(self) -> None:
         if await self.bucket.read(self.key) != _CONTENT:
             raise PermanentError(
-                f"{self.bucket.location(self.key)} came back changed; "
-                "check etcd-s3-endpoint and etcd-s3-proxy"
+                f"{self.bucket.location(self.key)} came back changed",
+                "check etcd-s3-endpoint and etcd-s3-proxy",
             )
         await self.bucket.lookup.describe(self.key)
 
     async def head_absent(self) -> None:
         with contextlib.suppress(NotFoundError):
             await self.bucket.lookup.describe(self._absent_key)
-            raise PermanentError("an object that was never written is said to exist; check etcd-s3-endpoint")
+            raise PermanentError(
+                "an object that was never written is said to exist", "check etcd-s3-endpoint"
+            )
 
     async def begin_upload(self) -> None:
         storage_class = self.bucket.client.options.storage_class
@@ -74,7 +76,7 @@ class Probe:
         }
         send = self.bucket.call if self.written else self.bucket.create
         if not etag_of(await send("CompleteMultipartUpload", **upload)):
-            raise UploadGoneError("S3 did not confirm the multipart upload; check the S3 server")
+            raise UploadGoneError("S3 did not confirm the multipart upload", "check the S3 server")
         self.upload_id, self.written = "", True
 
     async def abort_upload(self) -> None:

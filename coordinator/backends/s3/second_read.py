@@ -98,7 +98,7 @@ async def _read_range(bucket: Bucket, key: str, start: int, end: int) -> bytes:
     content: bytes = answer["Content"]
     if len(content) != end - start:
         raise PermanentError(
-            f"S3 answered a request for {end - start} bytes of {bucket.location(key)} with another number; "
-            "check any proxy between this machine and the store"
+            f"S3 answered a request for {end - start} bytes of {bucket.location(key)} with another number",
+            "check any proxy between this machine and the store",
         )
     return content

@@ -115,7 +115,7 @@ class Upload:
         )
         if not etag_of(answer):  # The status, 200, is sent before the outcome is known.
             raise UploadGoneError(
-                f"S3 did not confirm the upload of {self._bucket.location(self._key)}; save again"
+                f"S3 did not confirm the upload of {self._bucket.location(self._key)}", "save again"
             )
         self._completed = True
         return etag_of(answer)

@@ -128,7 +128,7 @@ class MemberMonitor:
         if self._rosters.per_node and not isinstance(roster.membership, Membership):
             return MemberState(id="", error=str(roster.membership))
         if roster.own is None or not isinstance(roster.membership, Membership):
-            raise NotFoundError("this instance has no member of its own; that takes scope node and a voter")
+            raise NotFoundError("this instance has no member of its own", "that takes scope node and a voter")
         return await self._surveyor.health.state(
             roster.members[roster.own], roster.membership, PEER_STATE_SECONDS
         )

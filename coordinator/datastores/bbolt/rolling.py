@@ -57,7 +57,7 @@ class Roll:
             # The file is a little newer than its sidecar says, so its end is cut off.
             if mvcc.compacted_revision(database) > self._target:
                 raise UnfitBaseError(
-                    f"it is compacted beyond revision {self._target}; --at-revision {file_revision} works"
+                    f"it is compacted beyond revision {self._target}", f"--at-revision {file_revision} works"
                 )
             list(new)
             bucket, end = database.bucket(b"key"), mvcc.revision_key(self._target + 1)

@@ -115,14 +115,15 @@ class Credentials:
             if ca:
                 context.load_verify_locations(ca)
         except OSError:
-            raise UsageError(f"etcd-cacert: {ca} holds no PEM certificate; name etcd's CA") from None
+            raise UsageError(f"etcd-cacert: {ca} holds no PEM certificate", "name etcd's CA") from None
         try:
             if certificate:
                 context.load_cert_chain(certificate, key, password="")
         except OSError:
             raise UsageError(
                 f"etcd-cert and etcd-key: {certificate} and {key} are not a PEM certificate and its "
-                "unencrypted key; name a client certificate for etcd"
+                "unencrypted key",
+                "name a client certificate for etcd",
             ) from None
         return loaded
 
@@ -173,5 +174,5 @@ def _read(setting: str, path: Path | None) -> bytes | None:
         return path.read_bytes() if path else None
     except OSError as error:
         raise UsageError(
-            f"{setting}: cannot read {path}: {describe(error)}; fix the path or its permissions"
+            f"{setting}: cannot read {path}: {describe(error)}", "fix the path or its permissions"
         ) from None

@@ -185,7 +185,7 @@ class EtcdCluster:
             url, status = await _first_answer(urls, identify, QUORUM_SECONDS, retry=True)
         except UnreachableError as error:
             remedy = error.remedy or "check that it runs and is reachable"
-            raise UnreachableError(f"reach etcd member {member.name}: {error}; {remedy}") from None
+            raise UnreachableError(f"reach etcd member {member.name}: {error}", f"{remedy}") from None
         async with credentials.channel(url) as channel:
             began = to_milliseconds(now())
             revision = await _linearizable_revision(channel, deadline)

@@ -50,11 +50,11 @@ class CheckedStream:
         self._hash.update(rest[:-TRAILER_BYTES])
         if self.received <= TRAILER_BYTES or self.received % 512 != TRAILER_BYTES:
             raise DamagedError(
-                f"the stream ended after {self.received} bytes without its SHA-256 trailer; save again"
+                f"the stream ended after {self.received} bytes without its SHA-256 trailer", "save again"
             )
         if self._hash.digest() != rest[-TRAILER_BYTES:]:
             raise DamagedError(
-                "the stream does not match its SHA-256 trailer; save again, and check the member's host"
+                "the stream does not match its SHA-256 trailer", "save again, and check the member's host"
             )
         self._hash.update(rest[-TRAILER_BYTES:])
         yield rest
@@ -90,9 +90,9 @@ async def read_snapshot(
         step = f"read the snapshot from {source.url}"
         if stalled:
             raise UnreachableError(
-                f"{step}: no data for {STALL_SECONDS:.0f} s; check whether the member or a disk is frozen"
+                f"{step}: no data for {STALL_SECONDS:.0f} s", "check whether the member or a disk is frozen"
             ) from None
-        raise TransientError(f"{step}: {explain(error)}; check the member's log") from None
+        raise TransientError(f"{step}: {explain(error)}", "check the member's log") from None
     finally:
         watchdog.cancel()
         on_progress(stream.received)

@@ -132,5 +132,5 @@ async def _until_ready(etcd: PrivateEtcd, process: asyncio.subprocess.Process, s
                     return
                 await asyncio.sleep(0.03)
     raise PermanentError(
-        f"the temporary etcd was not ready after {seconds:.0f} s; --log-level debug shows its log"
+        f"the temporary etcd was not ready after {seconds:.0f} s", "--log-level debug shows its log"
     )

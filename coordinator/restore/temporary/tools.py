@@ -60,7 +60,7 @@ def choose_etcd(installed: Sequence[EtcdProgram], setting: str, needed: str) -> 
     absent = f"etcd-binary {setting} is not a program"
     cause = _why_unfit(installed, needed) or (absent if setting else "there is no etcd on PATH")
     wanted = f"etcd {needed or f'{_OLDEST} or newer'}"  # A newer one would serve drills, but not rescue.
-    raise NoToolError(f"{cause}; {how_to_install(wanted, setting)}")
+    raise NoToolError(f"{cause}", f"{how_to_install(wanted, setting)}")
 
 
 async def find_restore_tool(setting: str, space: Workspace, needed: str) -> Path:
@@ -76,7 +76,7 @@ async def find_restore_tool(setting: str, space: Workspace, needed: str) -> Path
             return chosen.path
     cause = _why_unfit(seen, needed) or "there is no etcdutl or etcdctl beside etcd or on PATH"
     wanted = f"etcdutl {max(needed or _OLDEST, _FIRST_ETCDUTL, key=minor_version)} or newer"
-    raise NoToolError(f"{cause}; {how_to_install(wanted, setting='')}")
+    raise NoToolError(f"{cause}", f"{how_to_install(wanted, setting='')}")
 
 
 def how_to_install(wanted: str, setting: str) -> str:

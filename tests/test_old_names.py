@@ -1,0 +1,57 @@
+"""Old modules and names give the present objects, with a warning."""
+
+import importlib
+import sys
+import warnings
+from operator import attrgetter
+
+import pytest
+
+from coordinator.old_names import OLD_NAMES
+from coordinator.repository.local_store import LocalStore
+from coordinator.rig.process import run
+
+
+def find(row):
+    module, _, name = row.partition(":")
+    imported = importlib.import_module(f"coordinator.{module}")
+    return attrgetter(name)(imported) if name else imported
+
+
+def test_each_old_name_warns_and_gives_its_successor():
+    rows = {old: new for old, new in OLD_NAMES.items() if ":" in new}
+    assert rows
+    for old, new in rows.items():
+        with pytest.warns(DeprecationWarning) as warned:
+            assert find(old) is find(new), old
+        assert new.replace(":", ".") in str(warned[-1].message)
+
+
+def test_a_renamed_attribute_warns_on_an_object_that_was_made_under_the_new_names(tmp_path):
+    store = LocalStore(tmp_path, "n1")
+    with pytest.warns(DeprecationWarning, match="kind is now named name"):
+        assert store.kind == "local"
+
+
+def test_a_name_that_never_existed_is_an_ordinary_error():
+    with warnings.catch_warnings(action="ignore"), pytest.raises(ImportError, match="no_such_name"):
+        from coordinator.model.names import no_such_name  # noqa: F401
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("coordinator.model.no_such_module")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from coordinator.model.names import snapshot_name",
+        "from coordinator.model.names import *",
+        "from coordinator.model import names; snapshot_name = names.snapshot_name",
+        "import coordinator.model.names; snapshot_name = coordinator.model.names.snapshot_name",
+    ],
+)
+def test_a_script_is_told_once_at_its_own_line_what_to_use(line):
+    done = run([sys.executable, "-c", f"{line}; print(snapshot_name('a', 'n1', 7, compressed=True))"])
+    assert done.stdout == "a-n1-7.zip\n"
+    assert done.stderr == (
+        "<string>:1: DeprecationWarning: coordinator.model.names has moved to coordinator.core.names\n"
+    )
