@@ -22,15 +22,24 @@ def test_each_old_name_warns_and_gives_its_successor():
     rows = {old: new for old, new in OLD_NAMES.items() if ":" in new}
     assert rows
     for old, new in rows.items():
-        with pytest.warns(DeprecationWarning) as warned:
+        module, name = old.split(":")
+        with warnings.catch_warnings(record=True, action="always") as warned:
             assert find(old) is find(new), old
-        assert new.replace(":", ".") in str(warned[-1].message)
+            still_imported_there = name in vars(find(module))
+        assert still_imported_there or new.replace(":", ".") in str(warned[-1].message)
 
 
 def test_a_renamed_attribute_warns_on_an_object_that_was_made_under_the_new_names(tmp_path):
     store = LocalStore(tmp_path, "n1")
     with pytest.warns(DeprecationWarning, match="kind is now named name"):
         assert store.kind == "local"
+
+
+def test_a_star_import_gives_the_names_that_stayed_and_those_that_went_elsewhere():
+    found = {}
+    with pytest.warns(DeprecationWarning):
+        exec("from coordinator.model.copies import *", found)
+    assert found["Copy"] is find("repository.copies:Copy") and found["S3Place"] is find("config.s3:S3Place")
 
 
 def test_a_name_that_never_existed_is_an_ordinary_error():
@@ -44,7 +53,6 @@ def test_a_name_that_never_existed_is_an_ordinary_error():
     "line",
     [
         "from coordinator.model.names import snapshot_name",
-        "from coordinator.model.names import *",
         "from coordinator.model import names; snapshot_name = names.snapshot_name",
         "import coordinator.model.names; snapshot_name = coordinator.model.names.snapshot_name",
     ],

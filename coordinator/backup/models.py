@@ -7,10 +7,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from coordinator.backup.members.comparison import ComparisonResult
-from coordinator.catalog.writer import CatalogState
 from coordinator.config.repositories import StoreName
 from coordinator.core.names import ON_DEMAND_PREFIX
-from coordinator.core.requests import FAN_OUT, Outcome, Prefix
+from coordinator.core.requests import FAN_OUT, CatalogState, Outcome, Prefix
 from coordinator.repository.sidecars import Trigger
 
 SCHEDULED_ROUND_PREFIX = "scheduled-"

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Collection, Iterable
-from typing import Literal
 
 from coordinator.catalog.config_map import Projector
 from coordinator.catalog.kube_client import CatalogApi, Event
@@ -89,6 +88,3 @@ class Catalog:
 
     def _follow_up(self, work: Work) -> None:
         self.queue.put(work, delay=GATHER_SECONDS if isinstance(work, Project | Expire) else 0)
-
-
-CatalogState = Literal["published", "pending", "off"]

@@ -16,7 +16,7 @@ def check(configuration: Configuration, output: str) -> int:
     It tests these settings as this user, and never asks a running service to do it. It saves nothing; in S3
     it writes one small object and removes it. The exit code is 1 if anything failed; warnings leave it 0.
     """
-    from coordinator.status.check import run_checks
+    from coordinator.api.checks import run_checks
     from coordinator.status.check.settings import check_settings
 
     findings = check_settings(configuration.settings) + run_until_signal(lambda: run_checks(configuration))

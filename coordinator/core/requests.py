@@ -13,3 +13,5 @@ Prefix = Annotated[str, AfterValidator(lambda prefix: check_prefix(prefix))]
 FAN_OUT: Any = Field(
     True, description="With scope node: also call the peers. They call each other with false."
 )
+
+CatalogState = Literal["published", "pending", "off"]

@@ -107,7 +107,8 @@ async def test_a_window_that_a_wrong_clock_ended_in_the_future_hides_neither_his
     assert windows_before(present, known, time) == [wrong]
 
     monkeypatch.setattr(SegmentStore, "segments", AsyncMock(return_value=segments))
-    store = Mock(kind="s3", now=lambda: time, notes=AsyncMock(**{"get.return_value": None}))
+    store = Mock(now=lambda: time, notes=AsyncMock(**{"get.return_value": None}))
+    store.name = "s3"
     assert (await report_on(store, copies)).lag_seconds == 3600
 
 
