@@ -192,6 +192,8 @@ OLD_NAMES = {
     "service.rotation:Rotation": "app.settings_reload:SettingsReloader",
     "service.rounds": "backup.round_manager",
     "service.scheduler": "core.scheduler",
+    "service.scheduler:Clock": "core.times:Clock",
+    "service.scheduler:SYSTEM_CLOCK": "core.times:SYSTEM_CLOCK",
     "service.status": "status.service",
     "service.storage": "repository.storage",
     "service.unattended": "app.background_jobs",

@@ -27,6 +27,8 @@ from coordinator.config.settings import Settings
 from coordinator.core.errors import UsageError
 from coordinator.core.reasons import Reason
 from coordinator.core.tasks import background
+from coordinator.core.timeouts import TIMEOUTS, Timeouts
+from coordinator.core.times import SYSTEM_CLOCK, Clock
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.journal.models import Writing
 from coordinator.kube.api import KubeApi, open_api
@@ -45,8 +47,16 @@ FLUSH_SECONDS = 5.0
 
 
 class Coordinator:
-    def __init__(self, settings: Settings, storage: Storage, kube: KubeApi | None, history: RoundLog) -> None:
-        self.settings = settings
+    def __init__(
+        self,
+        settings: Settings,
+        storage: Storage,
+        kube: KubeApi | None,
+        history: RoundLog,
+        timeouts: Timeouts,
+        clock: Clock,
+    ) -> None:
+        self.settings, self.timeouts, self.clock = settings, timeouts, clock
         self.storage = storage
         self.metrics = Metrics()
         self.jobs = Supervisor(self.metrics)
@@ -138,7 +148,12 @@ class Coordinator:
 
 @contextlib.asynccontextmanager
 async def open_coordinator(
-    settings: Settings, *, serving: bool = False, make_state: bool = True
+    settings: Settings,
+    *,
+    serving: bool = False,
+    make_state: bool = True,
+    timeouts: Timeouts = TIMEOUTS,
+    clock: Clock = SYSTEM_CLOCK,
 ) -> AsyncIterator[Coordinator]:
     """Bad settings raise here. Servers that are down do not: nothing is asked of them yet."""
     async with contextlib.AsyncExitStack() as stack:
@@ -150,7 +165,7 @@ async def open_coordinator(
             kube = await stack.enter_async_context(open_api(settings.kubeconfig))
         history = RoundLog(settings.state_directory / "rounds" if serving else None)
         await history.load()
-        coordinator = Coordinator(settings, storage, kube, history)
+        coordinator = Coordinator(settings, storage, kube, history, timeouts, clock)
         await coordinator.etcd.credentials()
         await asyncio.to_thread(settings.secret, "token")
         supervised = coordinator.jobs.supervised

@@ -53,3 +53,13 @@ def is_shared(store: StoreName) -> bool:
     Use this where only the name is at hand, as in a peer's reply or a file in the state directory.
     """
     return store != LOCAL.name
+
+
+def title(store: StoreName) -> str:
+    """Return the store's name as a heading for people, such as "Disk"."""
+    return {LOCAL.name: "Disk", S3.name: "S3"}.get(store, store)
+
+
+def where(store: StoreName) -> str:
+    """Return the words that place a copy in the store within a sentence, such as "on disk"."""
+    return f"in {title(store)}" if is_shared(store) else "on disk"

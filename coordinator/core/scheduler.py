@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 import structlog
 
 from coordinator.core.cron import Schedule
 from coordinator.core.errors import CoordinatorError, describe
+from coordinator.core.times import SYSTEM_CLOCK, Clock
 
 log = structlog.get_logger()
 
@@ -18,15 +18,6 @@ _STEP = timedelta(seconds=5)
 _FORWARD_JUMP = timedelta(minutes=1)
 # A clock that goes back by up to this is waited for. Beyond it, a repeated tick beats a gap in the backups.
 _BACKWARD_LIMIT = timedelta(hours=1)
-
-
-@dataclass(frozen=True)
-class Clock:
-    now: Callable[[], datetime]
-    sleep: Callable[[float], Awaitable[object]]
-
-
-SYSTEM_CLOCK = Clock(now=lambda: datetime.now(UTC), sleep=asyncio.sleep)
 
 
 class Scheduler:

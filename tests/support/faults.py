@@ -11,9 +11,9 @@ from tests.support.waiting import async_wait_until
 
 
 @contextlib.asynccontextmanager
-async def serving(settings):
+async def serving(settings, **options):
     """All that `serve` does by itself, inside the test."""
-    async with coordinator_with(settings) as coordinator, background_jobs(coordinator):
+    async with coordinator_with(settings, **options) as coordinator, background_jobs(coordinator):
         yield coordinator
 
 

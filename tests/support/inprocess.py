@@ -5,10 +5,10 @@ from coordinator.backup.models import SaveRequest
 from coordinator.config.sources import load
 
 
-def coordinator_with(settings):
+def coordinator_with(settings, **options):
     """An async context manager. Nothing runs unattended: no schedule and no reconcile."""
     flags = {name: value if isinstance(value, bool) else str(value) for name, value in settings.items()}
-    return open_coordinator(load(flags, {}).settings)
+    return open_coordinator(load(flags, {}).settings, **options)
 
 
 async def save(coordinator, *, tick=None, **request):
