@@ -6,8 +6,8 @@ from functools import partial
 
 from coordinator.app.coordinator import Coordinator
 from coordinator.app.maintenance import chores
+from coordinator.app.service import exit_if_hung_after
 from coordinator.app.snapshot_schedule import follow_schedule
-from coordinator.app.stop_deadline import exit_if_hung_after
 from coordinator.core.tasks import background
 from coordinator.drills.service import Drills
 from coordinator.journal.service import JournalService

@@ -8,11 +8,11 @@ from functools import partial
 import structlog
 
 from coordinator.app.coordinator import Coordinator
-from coordinator.app.scheduled_retention import TickRetention
 from coordinator.backup.members.roster import Roster
-from coordinator.backup.models import SaveRequest
+from coordinator.backup.models import Round, SaveRequest
+from coordinator.config.repositories import StoreName
 from coordinator.core.cron import Schedule
-from coordinator.core.errors import CoordinatorError, NothingToSaveError
+from coordinator.core.errors import CoordinatorError, NothingToSaveError, describe
 from coordinator.core.scheduler import Scheduler
 from coordinator.core.tasks import task_group
 from coordinator.core.times import CLOCK_TOLERANCE, format_time, now
@@ -82,3 +82,54 @@ async def _scheduled_times(store: Repository, roster: Roster) -> list[datetime]:
         and why_not_ours(copy, origin.node, roster.cluster) is None
         and (copy.store == "local" or roster.own in (None, origin.node))
     ]
+
+
+class TickRetention:
+    def __init__(self, coordinator: Coordinator, tasks: asyncio.TaskGroup) -> None:
+        self._coordinator = coordinator
+        self._tasks = tasks
+        self._ticks = 0
+        self._newest_started = ""
+        self._newest_uploaded: tuple[int, Round] | None = None
+        self._s3_is_due = self._s3_is_pruning = False
+
+    async def follow(self, round_: Round) -> None:
+        """Prune the disk once the round's local copies are compared. S3 follows in the background."""
+        self._ticks, self._newest_started = self._ticks + 1, round_.id
+        await self._coordinator.rounds.local_part(round_.id)
+        if self._coordinator.storage.s3:
+            self._tasks.create_task(self._follow_upload(self._ticks, round_))
+        await self._prune(round_, "local")
+
+    async def _follow_upload(self, number: int, round_: Round) -> None:
+        """Rounds that end while S3 is being pruned share one more pruning, for the newest of them."""
+        if round_.status == "running":
+            await self._coordinator.rounds.get(round_.id, wait=None)
+        overtaken = self._newest_uploaded is not None and self._newest_uploaded[0] > number
+        if overtaken or "s3" not in round_.protected_stores:
+            return
+        self._newest_uploaded, self._s3_is_due = (number, round_), True
+        if self._s3_is_pruning:
+            return
+        self._s3_is_pruning = True
+        while self._s3_is_due:
+            # A later round's copies may be in S3 already, and must not count before they are compared.
+            await self._coordinator.rounds.local_part(self._newest_started)
+            self._s3_is_due = False
+            await self._prune(self._newest_uploaded[1], "s3")
+        self._s3_is_pruning = False
+
+    async def _prune(self, round_: Round, store: StoreName) -> None:
+        if store not in round_.protected_stores:
+            return
+        coordinator, job = self._coordinator, f"retention-{store}"
+        try:
+            errors = await coordinator.keeper.apply_retention(round_, only=store)
+        except Exception as error:
+            errors = [describe(error)]
+            expected = isinstance(error, CoordinatorError)
+            log.error("retention did not run", store=store, error=errors[0], exc_info=not expected)
+        if errors:
+            coordinator.jobs.failed(job, errors[0])
+        else:
+            coordinator.jobs.succeeded(job)
