@@ -16,7 +16,8 @@ from benchmarks.history import fill_bucket, fill_catalog
 from benchmarks.measure import Case, InvalidRunError, Options, interleaved, say
 from benchmarks.plain_listing import PlainListing, Target
 from benchmarks.report import Figure, Report, times_table
-from coordinator.app.coordinator import Coordinator, open_coordinator
+from coordinator.api.in_process import open_coordinator
+from coordinator.app.coordinator import Coordinator
 from coordinator.catalog.config_map_entries import SIZE_LIMIT
 from coordinator.config.sources import load
 from coordinator.core.logs import configure_logs

@@ -171,6 +171,7 @@ OLD_NAMES = {
     "service.client": "api.client",
     "service.cluster_settings": "app.cluster_settings",
     "service.core": "app.coordinator",
+    "service.core:open_coordinator": "api.in_process:open_coordinator",
     "service.credentials": "api.credentials",
     "service.dispatch": "api.dispatch",
     "service.drills": "drills.service",

@@ -38,7 +38,7 @@ async def operations(configuration: Configuration) -> AsyncIterator[Operations]:
         if service:
             yield service
             return
-    from coordinator.app.coordinator import open_coordinator  # Slow to import, and a client needs none of it.
+    from coordinator.api.in_process import open_coordinator  # Slow to import, and a client needs none of it.
 
     async with open_coordinator(configuration.settings) as coordinator:
         task = asyncio.current_task()
@@ -65,7 +65,7 @@ async def status(configuration: Configuration) -> Status:
         if service:
             return await service.status()
 
-    from coordinator.app.coordinator import open_coordinator  # Slow to import, and a client needs none of it.
+    from coordinator.api.in_process import open_coordinator  # Slow to import, and a client needs none of it.
     from coordinator.status.service import current_status
 
     async with open_coordinator(configuration.settings, make_state=False) as coordinator:

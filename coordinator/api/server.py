@@ -15,11 +15,12 @@ from coordinator.api.access import require_token
 from coordinator.api.connections import ConnectionPool, DropReason, connection_limit, listening_sockets
 from coordinator.api.credentials import Certificate, Tokens, certificate_of
 from coordinator.api.handlers import COORDINATOR, routes
+from coordinator.api.in_process import open_coordinator
 from coordinator.api.limits import RequestLimits
 from coordinator.api.peers import require_reachable
 from coordinator.api.problems import MAX_BODY_BYTES, report_problems
 from coordinator.app.background_jobs import background_jobs
-from coordinator.app.coordinator import Coordinator, open_coordinator
+from coordinator.app.coordinator import Coordinator
 from coordinator.app.service_lock import hold_state_directory
 from coordinator.app.supervisor import Supervisor
 from coordinator.config.settings import Settings

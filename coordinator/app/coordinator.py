@@ -8,6 +8,7 @@ from pathlib import Path
 
 import structlog
 
+from coordinator.app.peer_client import PeerClient
 from coordinator.app.round_wiring import build_rounds
 from coordinator.app.settings_reload import SettingsReloader
 from coordinator.app.supervisor import Supervisor
@@ -27,8 +28,8 @@ from coordinator.config.settings import Settings
 from coordinator.core.errors import UsageError
 from coordinator.core.reasons import Reason
 from coordinator.core.tasks import background
-from coordinator.core.timeouts import TIMEOUTS, Timeouts
-from coordinator.core.times import SYSTEM_CLOCK, Clock
+from coordinator.core.timeouts import Timeouts
+from coordinator.core.times import Clock
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.journal.models import Writing
 from coordinator.kube.api import KubeApi, open_api
@@ -52,12 +53,13 @@ class Coordinator:
         settings: Settings,
         storage: Storage,
         kube: KubeApi | None,
+        peers: PeerClient,
         history: RoundLog,
         timeouts: Timeouts,
         clock: Clock,
     ) -> None:
         self.settings, self.timeouts, self.clock = settings, timeouts, clock
-        self.storage = storage
+        self.storage, self.peers = storage, peers
         self.metrics = Metrics()
         self.jobs = Supervisor(self.metrics)
         # Each says what it knows to stand in the way of a restore. The status waits a few seconds for it.
@@ -147,13 +149,14 @@ class Coordinator:
 
 
 @contextlib.asynccontextmanager
-async def open_coordinator(
+async def assemble(
     settings: Settings,
+    peers: PeerClient,
     *,
-    serving: bool = False,
-    make_state: bool = True,
-    timeouts: Timeouts = TIMEOUTS,
-    clock: Clock = SYSTEM_CLOCK,
+    serving: bool,
+    make_state: bool,
+    timeouts: Timeouts,
+    clock: Clock,
 ) -> AsyncIterator[Coordinator]:
     """Bad settings raise here. Servers that are down do not: nothing is asked of them yet."""
     async with contextlib.AsyncExitStack() as stack:
@@ -165,7 +168,7 @@ async def open_coordinator(
             kube = await stack.enter_async_context(open_api(settings.kubeconfig))
         history = RoundLog(settings.state_directory / "rounds" if serving else None)
         await history.load()
-        coordinator = Coordinator(settings, storage, kube, history, timeouts, clock)
+        coordinator = Coordinator(settings, storage, kube, peers, history, timeouts, clock)
         await coordinator.etcd.credentials()
         await asyncio.to_thread(settings.secret, "token")
         supervised = coordinator.jobs.supervised

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import structlog
 
-from coordinator.api.peers import Peers
 from coordinator.backup.compared_rounds import ComparedRounds
 from coordinator.backup.members.monitor import MemberMonitor
 from coordinator.backup.members.suspect_notes import SuspectNotes
@@ -45,7 +44,7 @@ def build_rounds(
         coordinator.rosters,
         saver,
         outcomes,
-        ask_peer=Peers(settings).save,
+        ask_peer=coordinator.peers.save,
         token_hash=partial(_token_hash, settings),
         refresh_settings=refresh_settings,
         known_suspects=members.known_suspects,

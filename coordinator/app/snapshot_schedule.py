@@ -29,7 +29,7 @@ async def follow_schedule(coordinator: Coordinator, schedule: Schedule) -> None:
         await _run_scheduler(coordinator, schedule, TickRetention(coordinator, tasks))
 
 
-async def _run_scheduler(coordinator: Coordinator, schedule: Schedule, retention: TickRetention) -> None:
+async def _run_scheduler(coordinator: Coordinator, schedule: Schedule, retention: "TickRetention") -> None:
     request = SaveRequest(name=coordinator.settings.etcd_snapshot_name)
 
     async def save(tick: datetime) -> None:

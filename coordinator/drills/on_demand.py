@@ -103,9 +103,7 @@ async def _named(name: str, stores: Mapping[StoreName, Repository], only: StoreN
 
 
 async def _publish(settings: Settings, copies: list[Copy]) -> None:
-    from coordinator.app.coordinator import (
-        open_coordinator,  # Slow to import, and only needed with a cluster.
-    )
+    from coordinator.api.in_process import open_coordinator
 
     try:
         async with open_coordinator(settings) as coordinator:

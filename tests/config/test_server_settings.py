@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from coordinator.app.coordinator import open_coordinator
+from coordinator.api.in_process import open_coordinator
 from coordinator.config import host as finding
 from coordinator.config.sources import load
 from coordinator.kube.server_settings import read_node_args

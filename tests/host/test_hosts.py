@@ -9,8 +9,8 @@ import time
 import pytest
 import yaml
 
+from coordinator.api.in_process import open_coordinator
 from coordinator.app.cluster_settings import complete
-from coordinator.app.coordinator import open_coordinator
 from coordinator.config import host as finding
 from coordinator.config.sources import load
 from coordinator.core.errors import PermanentError

@@ -1,6 +1,6 @@
 """The coordinator inside the test's process, for tests that must reach between its steps."""
 
-from coordinator.app.coordinator import open_coordinator
+from coordinator.api.in_process import open_coordinator
 from coordinator.backup.models import SaveRequest
 from coordinator.config.sources import load
 

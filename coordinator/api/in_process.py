@@ -1,0 +1,31 @@
+"""Opens a coordinator in this process. Commands, scripts and tests start here.
+
+`app` does the wiring, but knows nothing of HTTP, so the client for the peers is plugged in here.
+"""
+
+from contextlib import AbstractAsyncContextManager
+
+from coordinator.api.peers import Peers
+from coordinator.app.coordinator import Coordinator, assemble
+from coordinator.config.settings import Settings
+from coordinator.core.timeouts import TIMEOUTS, Timeouts
+from coordinator.core.times import SYSTEM_CLOCK, Clock
+
+
+def open_coordinator(
+    settings: Settings,
+    *,
+    serving: bool = False,
+    make_state: bool = True,
+    timeouts: Timeouts = TIMEOUTS,
+    clock: Clock = SYSTEM_CLOCK,
+) -> AbstractAsyncContextManager[Coordinator]:
+    """Open a coordinator for the length of an `async with` block.
+
+    Bad settings raise `UsageError`. Servers that are down raise nothing, since they are not contacted yet.
+    With `serving`, the rounds' results are kept in the state directory, and changed S3 settings are followed.
+    Without `make_state`, the state directory is used only if it exists.
+    """
+    return assemble(
+        settings, Peers(settings), serving=serving, make_state=make_state, timeouts=timeouts, clock=clock
+    )
