@@ -14,6 +14,7 @@ from coordinator.config.sources import Configuration
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.errors import CoordinatorError, UsageError, describe
 from coordinator.core.threads import in_thread
+from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.core.times import now
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.kube.api import KubeApi, open_api
@@ -73,14 +74,14 @@ def _try(check: str, read: Callable[[], object]) -> Finding:
         return SERVE.error(check, error, "correct that setting")
 
 
-async def run_checks(configuration: Configuration) -> list[Finding]:
+async def run_checks(configuration: Configuration, timeouts: Timeouts = TIMEOUTS) -> list[Finding]:
     settings = configuration.settings
     schedules, rounds_kept = await in_thread(check_schedules, settings, now())
     async with contextlib.AsyncExitStack() as stack:
         kube = await _connect(configuration, stack)
         api = kube if isinstance(kube, KubeApi) and settings.has_catalog else None
         async with asyncio.TaskGroup() as group:
-            etcd = group.create_task(_check_etcd_and_what_follows(settings, api, rounds_kept))
+            etcd = group.create_task(_check_etcd_and_what_follows(settings, api, rounds_kept, timeouts))
             running = group.create_task(check_running(settings))
             s3 = group.create_task(_check_s3(settings))
             permissions = group.create_task(_check_kubernetes(configuration, kube))
@@ -117,10 +118,10 @@ async def _check_kubernetes(configuration: Configuration, kube: KubeApi | Findin
 
 
 async def _check_etcd_and_what_follows(
-    settings: Settings, api: KubeApi | None, rounds_kept: int | None
+    settings: Settings, api: KubeApi | None, rounds_kept: int | None, timeouts: Timeouts
 ) -> list[Finding]:
     """Space goes by the members' sizes, and the tools by their versions."""
-    etcd = EtcdCluster.of(settings)
+    etcd = EtcdCluster.of(settings, timeouts)
     facts = ClusterFacts(api, settings.distribution) if api else None
     roster = await Rosters(etcd, facts, settings.node, per_node=settings.scope == "node").current()
     (members, sources), peers, directories = await asyncio.gather(

@@ -67,7 +67,7 @@ class Coordinator:
         loop = asyncio.get_running_loop()
         self.metrics.tasks.set_function(lambda: len(asyncio.all_tasks(loop)))
         self.journal_state: Callable[[], Writing] = lambda: Writing(state="off")
-        self.etcd = EtcdCluster.of(settings)
+        self.etcd = EtcdCluster.of(settings, timeouts)
         self.facts: ClusterFacts | None = None
         self.catalog: Catalog | None = None
         self.reconciler: Reconciler | None = None

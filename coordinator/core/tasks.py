@@ -9,6 +9,9 @@ from typing import Any
 
 import structlog
 
+from coordinator.core.backoff import Backoff
+from coordinator.core.timeouts import TIMEOUTS, Timeouts
+
 
 @contextlib.asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
@@ -47,19 +50,19 @@ log = structlog.get_logger()
 
 Chore = Callable[[], Awaitable[bool]]  # False asks for an early retry.
 
-_FIRST_RETRY = 1.0
-
 _SLOWEST_RETRY = 30.0
 
 _JITTER = 0.05  # So that the nodes do not all list at once.
 
 
-async def repeat(chore: Chore, interval: float, wake: asyncio.Event | None = None) -> None:
+async def repeat(
+    chore: Chore, interval: float, wake: asyncio.Event | None = None, timeouts: Timeouts = TIMEOUTS
+) -> None:
     """Now, then after each interval or when woken.
 
     A chore that gives False is retried sooner, with backoff.
     """
-    wake, retry = wake or asyncio.Event(), _FIRST_RETRY
+    wake, backoff, failures = wake or asyncio.Event(), Backoff(timeouts.first_retry, _SLOWEST_RETRY), 0
     while True:
         wake.clear()
         try:
@@ -67,8 +70,8 @@ async def repeat(chore: Chore, interval: float, wake: asyncio.Event | None = Non
         except Exception:  # The schedule must outlive a bug in a chore.
             log.exception("unexpected error in the upkeep")
             done = False
-        pause = min(interval, _FIRST_RETRY if done else retry)
-        retry = _FIRST_RETRY if done else min(_SLOWEST_RETRY, retry * 2)
+        pause = min(interval, backoff.pause(0 if done else failures))
+        failures = 0 if done else failures + 1
         await asyncio.sleep(pause)
         if done:
             with contextlib.suppress(TimeoutError):

@@ -9,6 +9,8 @@ class Timeouts:
 
     # etcd
     discovery: float = 5.0  # For the member list.
+    quorum: float = 10.0  # For a member to answer with quorum before it is saved. Outlasts an election.
+    stream_stall: float = 15.0  # Without data on a snapshot stream, before the save fails.
 
     # Kubernetes and the catalog
 
@@ -17,10 +19,14 @@ class Timeouts:
     # Saves and replication
 
     # The journal and drills
+    journal_maintenance: float = 60.0  # Between checks for a base snapshot, and between merges of segments.
+    journal_base_retry: float = 30.0  # Between attempts to save a base snapshot.
+    journal_write_retry: float = 1.0  # Between attempts to write a segment.
 
     # The status and notifications
 
     # Background jobs
+    first_retry: float = 1.0  # After a periodic job fails. It doubles with each further failure.
 
 
 TIMEOUTS = Timeouts()

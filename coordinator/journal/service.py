@@ -31,10 +31,8 @@ from coordinator.status.service import present_lineage
 log = structlog.get_logger()
 
 ELECTION_SECONDS = 2.0
-TIDY_SECONDS = 60.0
 _ROSTER_SECONDS = 60.0
 _LAST_FLUSH_SECONDS = 5.0
-_BASE_RETRY_SECONDS = 30.0
 
 
 class JournalService:
@@ -42,6 +40,7 @@ class JournalService:
         self._coordinator = coordinator
         self._settings = coordinator.settings
         self._metrics = coordinator.metrics
+        self._timeouts = coordinator.timeouts
         self._roster: tuple[float, Roster] | None = None
         self._new_stretch = asyncio.Event()
         self._base_error = ""
@@ -67,7 +66,7 @@ class JournalService:
         recipients = (
             [parse_recipient(text) for text in self._settings.encrypt_to] if shelf.store.place else []
         )
-        outbox = WriteBuffer(shelf, recipients, interval)
+        outbox = WriteBuffer(shelf, recipients, interval, self._timeouts)
         recorder = Recorder(coordinator.etcd, shelf, outbox, interval, self._uid, self._new_stretch.set)
 
         def state() -> Writing:
@@ -82,9 +81,10 @@ class JournalService:
         log.info("this instance writes the journal", store=shelf.store.name)
         base = reported(coordinator.jobs, "journal-base", partial(self._ensure_base, shelf, recorder))
         tidy = reported(coordinator.jobs, "journal-tidy", partial(self._tidy, shelf, recorder))
-        bases = repeat(base, TIDY_SECONDS, self._new_stretch)
+        bases = repeat(base, self._timeouts.journal_maintenance, self._new_stretch, self._timeouts)
+        trims = repeat(tidy, self._timeouts.journal_maintenance, timeouts=self._timeouts)
         try:
-            async with background(recorder.run(), outbox.run(), bases, repeat(tidy, TIDY_SECONDS)):
+            async with background(recorder.run(), outbox.run(), bases, trims):
                 while await self._is_our_turn():
                     await asyncio.sleep(ELECTION_SECONDS)
             log.info("another instance takes the journal over")
@@ -141,7 +141,7 @@ class JournalService:
         if (
             self._last_base
             and self._last_base[0] == tip.stretch
-            and time.monotonic() - self._last_base[1] < _BASE_RETRY_SECONDS
+            and time.monotonic() - self._last_base[1] < self._timeouts.journal_base_retry
         ):
             return False
         self._last_base = tip.stretch, time.monotonic()

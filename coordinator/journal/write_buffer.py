@@ -11,6 +11,7 @@ import structlog
 
 from coordinator.core.errors import CoordinatorError
 from coordinator.core.threads import in_thread
+from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.datastores.revisions import Revision
 from coordinator.journal.frames import Frame, digest_of, make_frame
 from coordinator.journal.segment_store import SegmentStore
@@ -21,7 +22,6 @@ log = structlog.get_logger()
 MAX_WAITING_BYTES = 48 << 20
 _FRAME_BYTES = 4 << 20
 _OVERHEAD = 300  # What Python spends on each event and frame beyond its bytes.
-_RETRY_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,16 @@ class _Batch:
 
 
 class WriteBuffer:
-    def __init__(self, shelf: SegmentStore, recipients: Sequence[Any], interval: float) -> None:
+    def __init__(
+        self, shelf: SegmentStore, recipients: Sequence[Any], interval: float, timeouts: Timeouts = TIMEOUTS
+    ) -> None:
         self.stored: Segment | None = None  # The last one written.
         self.error = ""
         self.waiting_bytes = 0
         self._shelf = shelf
         self._recipients = recipients
         self._interval = interval
+        self._timeouts = timeouts
         self._batches: deque[_Batch] = deque()
         self._frames: deque[Frame] = deque()
         self._open = False  # Whether the last batch may grow.
@@ -92,7 +95,7 @@ class WriteBuffer:
             due = loop.time() + self._interval  # From the start, so that a write's own time adds no lag.
             self._due.clear()
             if not await self.flush():
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(self._timeouts.journal_write_retry)
                 continue
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(due):

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from coordinator.app import maintenance
-from coordinator.core import tasks
 from coordinator.core.errors import TransientError
 from coordinator.core.tasks import repeat
+from coordinator.core.timeouts import Timeouts
 from tests.support.corruption import raise_alarm
 from tests.support.faults import metric
 from tests.support.inprocess import coordinator_with, save
@@ -56,7 +56,7 @@ async def test_a_suspect_copy_whose_note_is_refused_is_no_success(make_etcd, tmp
         assert await measured_success(coordinator) == 0
 
 
-async def test_a_chore_that_is_woken_as_it_is_cancelled_ends(monkeypatch):
+async def test_a_chore_that_is_woken_as_it_is_cancelled_ends():
     class Wake(asyncio.Event):
         async def wait(self):
             waiting.set()
@@ -65,10 +65,9 @@ async def test_a_chore_that_is_woken_as_it_is_cancelled_ends(monkeypatch):
     async def chore():
         return True
 
-    monkeypatch.setattr(tasks, "_FIRST_RETRY", 0)
     for turns in range(4):  # Of the event loop, between the two.
         wake, waiting = Wake(), asyncio.Event()
-        repeating = asyncio.create_task(repeat(chore, 3600, wake))
+        repeating = asyncio.create_task(repeat(chore, 3600, wake, Timeouts(first_retry=0)))
         await waiting.wait()
         wake.set()
         for _ in range(turns):

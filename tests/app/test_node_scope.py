@@ -7,6 +7,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from coordinator.core.errors import NothingToSaveError
+from coordinator.core.timeouts import Timeouts
 from coordinator.core.times import now
 from tests.support import wait_until
 from tests.support.catalog import (
@@ -147,9 +148,8 @@ async def test_a_learner_stays_quiet_and_a_dead_member_of_a_misnamed_node_does_n
         await assert_quiet(settings | {"node-name": learner.node, "etcd-endpoints": endpoint}, "learner")
 
     monkeypatch.setattr("coordinator.datastores.etcd.cluster.THIS_HOST", {etcd["n1"].host})
-    monkeypatch.setattr("coordinator.datastores.etcd.cluster.QUORUM_SECONDS", 0.5)
     async with coordinator_with(
-        settings | {"node-name": "host", "etcd-endpoints": etcd.endpoints[0]}
+        settings | {"node-name": "host", "etcd-endpoints": etcd.endpoints[0]}, timeouts=Timeouts(quorum=0.5)
     ) as misnamed:
         assert (await misnamed.rosters.current()).own == "n1"
         etcd["n1"].kill()

@@ -7,10 +7,9 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from coordinator.backup import save as saving
-from coordinator.core import tasks
 from coordinator.core.errors import PermanentError, TransientError
 from coordinator.core.tasks import repeat
-from coordinator.datastores.etcd import cluster
+from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.journal.service import JournalService
 from tests.support.catalog import assert_agreement, failure_records, stored
 from tests.support.faults import contents, healed, metric, serving, uploads
@@ -97,14 +96,12 @@ async def test_what_happened_while_the_api_server_was_down_is_recorded_afterward
 
 @pytest.mark.parametrize("frozen", [["n3"], ["n2", "n3"]], ids=["one-member", "quorum"])
 @pytest.mark.endurance
-async def test_members_that_thaw_are_saved_again(etcd, tmp_path, monkeypatch, frozen):
+async def test_members_that_thaw_are_saved_again(etcd, tmp_path, frozen):
     settings = {**etcd.settings(), "etcd-snapshot-dir": tmp_path / "snapshots", "node-name": "n1"}
-    async with coordinator_with(settings) as coordinator:
-        with monkeypatch.context() as patch:
-            patch.setattr(cluster, "QUORUM_SECONDS", 2)
-            for node in frozen:
-                etcd[node].freeze()
-            round_ = await save(coordinator, nodes=frozen if len(frozen) == 1 else [])
+    async with coordinator_with(settings, timeouts=Timeouts(quorum=2)) as coordinator:
+        for node in frozen:
+            etcd[node].freeze()
+        round_ = await save(coordinator, nodes=frozen if len(frozen) == 1 else [])
         assert [copy.node for copy in round_.snapshots if copy.error] == frozen
         assert not round_.protects
         assert metric(coordinator, "snapshot_failures_total") == len(frozen)
@@ -112,6 +109,7 @@ async def test_members_that_thaw_are_saved_again(etcd, tmp_path, monkeypatch, fr
 
         for node in frozen:
             etcd[node].thaw()
+        coordinator.etcd.timeouts = TIMEOUTS  # An election may take longer.
         round_ = await save(coordinator)
     assert (round_.status, [copy.quorum for copy in round_.snapshots]) == ("ok", [True] * 3)
 
@@ -161,26 +159,24 @@ async def test_a_proxy_that_answers_for_the_api_server_stops_no_save(etcd, tmp_p
     assert (round_.status, round_.catalog) == ("ok", "pending")
 
 
-async def test_a_chore_outlives_its_own_bug(monkeypatch):
-    monkeypatch.setattr(tasks, "_FIRST_RETRY", 0.01)
+async def test_a_chore_outlives_its_own_bug():
     calls = []
 
     async def chore():
         calls.append(1)
         raise KeyError
 
-    task = asyncio.create_task(repeat(chore, 3600))
+    task = asyncio.create_task(repeat(chore, 3600, timeouts=Timeouts(first_retry=0.01)))
     await async_wait_until(lambda: len(calls) > 1)
     task.cancel()
     await asyncio.wait([task])
 
 
 @pytest.mark.parametrize("scope", ["cluster", "node"])
-async def test_without_quorum_the_journal_piles_up_no_copies(etcd, tmp_path, monkeypatch, scope):
-    monkeypatch.setattr(cluster, "QUORUM_SECONDS", 1)
-    monkeypatch.setattr(cluster, "DISCOVERY_SECONDS", 1)
+async def test_without_quorum_the_journal_piles_up_no_copies(etcd, tmp_path, scope):
     settings = {**etcd.settings(), "etcd-snapshot-dir": tmp_path / "snapshots", "node-name": "n1"}
-    async with coordinator_with(settings | {"scope": scope, "api-token": "a-shared-token"}) as coordinator:
+    settings |= {"scope": scope, "api-token": "a-shared-token"}
+    async with coordinator_with(settings, timeouts=Timeouts(discovery=1, quorum=1)) as coordinator:
         for node in ("n2", "n3"):
             etcd[node].freeze()
         with pytest.raises(TransientError, match="quorum"):

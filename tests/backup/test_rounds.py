@@ -12,6 +12,7 @@ from coordinator.backends.spool import Spool
 from coordinator.backup import capture
 from coordinator.backup.members.roster import members_by_node
 from coordinator.backup.naming import NameClaims
+from coordinator.core.timeouts import Timeouts
 from coordinator.datastores.etcd import cluster, stream
 from coordinator.datastores.etcd.members import Member, Membership
 from coordinator.rig.instance import Instance
@@ -77,11 +78,10 @@ def test_copies_from_both_stores_restore_with_etcds_own_tool(rig, tmp_path, comp
 
 
 @pytest.mark.etcd_versions
-async def test_one_endpoint_finds_every_member_and_is_then_not_needed(etcd, tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "QUORUM_SECONDS", 4)
+async def test_one_endpoint_finds_every_member_and_is_then_not_needed(etcd, tmp_path):
     first = follower(etcd)
     async with coordinator_with(
-        local_only(etcd, tmp_path, **{"etcd-endpoints": first.client_url})
+        local_only(etcd, tmp_path, **{"etcd-endpoints": first.client_url}), timeouts=Timeouts(quorum=4)
     ) as coordinator:
         round_ = await save(coordinator)
         assert [(copy.node, copy.error) for copy in round_.snapshots] == [
@@ -111,13 +111,10 @@ async def test_members_stream_at_the_same_time(etcd, tmp_path, monkeypatch):
 
 
 @pytest.mark.etcd_versions
-async def test_a_member_is_reached_through_a_tunnel_and_never_mistaken_for_another(
-    make_etcd, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(cluster, "QUORUM_SECONDS", 2)
+async def test_a_member_is_reached_through_a_tunnel_and_never_mistaken_for_another(make_etcd, tmp_path):
     etcd = make_etcd(size=1, tls=False)
     with TcpProxy(etcd.members[0].client_url) as tunnel:
-        reader = cluster.EtcdCluster([tunnel.url])
+        reader = cluster.EtcdCluster([tunnel.url], timeouts=Timeouts(quorum=2))
         membership = await reader.discover()
         (member,) = membership.members
         assert (await reader.prepare(Member(member.id, member.name, ()), membership)).url == tunnel.url
@@ -172,7 +169,6 @@ async def test_a_member_that_freezes_in_mid_stream_fails_with_all_that_wait_for_
     etcd = make_etcd(size=1)
     for number in range(24):  # More than the stream's buffers hold.
         put(etcd, "n1", b"%d" % number, bytes(1 << 20))
-    monkeypatch.setattr(stream, "STALL_SECONDS", 2)
     write, prepare, prepared = Spool.write, cluster.EtcdCluster.prepare, asyncio.Barrier(3)
     spools = set()
 
@@ -188,7 +184,7 @@ async def test_a_member_that_freezes_in_mid_stream_fails_with_all_that_wait_for_
 
     monkeypatch.setattr(cluster.EtcdCluster, "prepare", prepare_together)
     monkeypatch.setattr(Spool, "write", freeze_and_write)
-    async with coordinator_with(local_only(etcd, tmp_path)) as coordinator:
+    async with coordinator_with(local_only(etcd, tmp_path), timeouts=Timeouts(stream_stall=2)) as coordinator:
         rounds = await asyncio.gather(*(save(coordinator) for _ in range(3)))
 
     assert all("no data for 2 s" in errors(round_)["n1", "local"] for round_ in rounds)
@@ -201,13 +197,12 @@ async def test_a_slow_stream_may_outlast_the_stall_limit(make_etcd, tmp_path, mo
     etcd = make_etcd(size=1)
     for number in range(10):
         put(etcd, "n1", b"%d" % number, bytes(1 << 20))
-    monkeypatch.setattr(stream, "STALL_SECONDS", 2)
     write = Spool.write
     monkeypatch.setattr(Spool, "write", lambda spool, data: (time.sleep(0.3), write(spool, data)))
-    async with coordinator_with(local_only(etcd, tmp_path)) as coordinator:
+    async with coordinator_with(local_only(etcd, tmp_path), timeouts=Timeouts(stream_stall=2)) as coordinator:
         (copy,) = (await save(coordinator)).snapshots
     assert copy.error is None
-    assert copy.seconds > stream.STALL_SECONDS
+    assert copy.seconds > coordinator.timeouts.stream_stall
 
 
 @pytest.mark.endurance
@@ -229,11 +224,10 @@ async def test_a_lagging_member_catches_up_before_it_is_saved(make_etcd, tmp_pat
 
 @pytest.mark.endurance
 @pytest.mark.etcd_versions
-async def test_without_quorum_the_copy_is_made_and_marked(etcd, tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "QUORUM_SECONDS", 1)
+async def test_without_quorum_the_copy_is_made_and_marked(etcd, tmp_path):
     etcd["n2"].kill()
     etcd["n3"].kill()
-    async with coordinator_with(local_only(etcd, tmp_path)) as coordinator:
+    async with coordinator_with(local_only(etcd, tmp_path), timeouts=Timeouts(quorum=1)) as coordinator:
         round_ = await save(coordinator, nodes=["n1"])
         (copy,) = await coordinator.storage.local.list()
 

@@ -5,6 +5,7 @@ import socket
 import pytest
 from structlog.testing import capture_logs
 
+from coordinator.core.timeouts import Timeouts
 from coordinator.datastores.etcd import cluster as cluster_module
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.rig import etcd as rig_etcd
@@ -45,8 +46,7 @@ async def test_the_address_that_refuses_causes_no_failure_or_warning(ipv6_etcd, 
     port = ipv6_etcd["n1"].port
     monkeypatch.setattr(cluster_module, "LOOPBACK_PORTS", (port,))
     # A wait for the address that refuses would outlast the test's own time limit.
-    monkeypatch.setattr(cluster_module, "QUORUM_SECONDS", 3600)
-    monkeypatch.setattr(cluster_module, "DISCOVERY_SECONDS", 3600)
+    timeouts = Timeouts(discovery=3600, quorum=3600)
     settings = ipv6_etcd.settings() | {
         "etcd-endpoints": f"https://127.0.0.1:{port}",
         "etcd-snapshot-dir": tmp_path,
@@ -58,12 +58,12 @@ async def test_the_address_that_refuses_causes_no_failure_or_warning(ipv6_etcd, 
         "api-listen": f"[::1]:{ipv6_etcd.subnet.port()}",
     }
     with capture_logs() as logs:
-        async with coordinator_with(settings) as coordinator:
+        async with coordinator_with(settings, timeouts=timeouts) as coordinator:
             assert (await save(coordinator)).status == "ok"
             status = await current_status(coordinator, serving=False)
     assert not [reason for reason in status.reasons if "answer" in reason.text or "refused" in reason.text]
     assert not [entry for entry in logs if entry["log_level"] in ("warning", "error")]
-    findings = await checked(settings)
+    findings = await checked(settings, timeouts=timeouts)
     assert {"etcd: member n1", "etcd: alarms", "etcd: quota"} <= having(findings, "ok").keys()
     assert not [
         name for name in having(findings, "warning", "failed") if name.startswith(("etcd:", "peers:"))

@@ -1,6 +1,7 @@
+from dataclasses import replace
+
 import pytest
 
-from coordinator.core import tasks
 from coordinator.journal import service
 from tests.journal.helpers import Site
 from tests.support.restoring import QUICK
@@ -8,7 +9,6 @@ from tests.support.restoring import QUICK
 
 @pytest.fixture
 def make_site(make_etcd, minio, tmp_path, monkeypatch):
-    monkeypatch.setattr(tasks, "_FIRST_RETRY", 0.05)
     monkeypatch.setattr(service, "merges", lambda *_: [])  # Or the turn of a minute would move segments.
     sites = []
 
@@ -29,7 +29,6 @@ def site(make_site):
 
 
 @pytest.fixture
-def eager(monkeypatch):
-    """The chores of each minute run all the time."""
-    monkeypatch.setattr(service, "TIDY_SECONDS", 0.2)
-    monkeypatch.setattr(service, "_BASE_RETRY_SECONDS", 0.2)
+def eager(site):
+    """The maintenance of each minute runs all the time."""
+    site.timeouts = replace(site.timeouts, journal_maintenance=0.2, journal_base_retry=0.2)

@@ -10,6 +10,7 @@ from aetcd import rpc
 from coordinator.core.errors import NotFoundError
 from coordinator.core.moments import Moment
 from coordinator.core.tasks import background
+from coordinator.core.timeouts import Timeouts
 from coordinator.core.times import now
 from coordinator.journal.frames import UNKNOWN
 from coordinator.journal.segment_store import SegmentStore
@@ -98,6 +99,7 @@ class Site:
         self.bucket = minio.create_bucket()
         self.live = Client(etcd)
         self.shared = minio.settings(self.bucket, "f")
+        self.timeouts = Timeouts(first_retry=0.05, journal_write_retry=0.05)
         self._numbers = itertools.count()
 
     def settings(self, node="n1", **overrides):
@@ -120,7 +122,7 @@ class Site:
     async def journaling(self, node="n1", **overrides):
         """Once all writes so far can be restored."""
         async with (
-            coordinator_with(self.settings(node, **overrides)) as coordinator,
+            coordinator_with(self.settings(node, **overrides), timeouts=self.timeouts) as coordinator,
             background(JournalService(coordinator).run()),
         ):
             await self.caught_up(coordinator)

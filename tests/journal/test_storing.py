@@ -38,7 +38,6 @@ async def test_without_s3_it_is_on_disk_and_leases_keep_their_time(site):
 
 async def test_memory_is_bounded_while_s3_is_down_and_nothing_is_lost(site, monkeypatch):
     monkeypatch.setattr(write_buffer, "MAX_WAITING_BYTES", 512 * KIB)
-    monkeypatch.setattr(write_buffer, "_RETRY_SECONDS", 0.05)
     with FaultProxy(site.minio.url) as proxy:
         async with site.journaling(etcd_s3_endpoint=proxy.endpoint) as coordinator:
             proxy.answer(403, "AccessDenied", lambda request: request.method == "PUT")

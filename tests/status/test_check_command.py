@@ -8,7 +8,7 @@ from aiohttp import web
 from coordinator.api.access import require_token
 from coordinator.api.credentials import Tokens
 from coordinator.api.problems import problem
-from coordinator.datastores.etcd import cluster
+from coordinator.core.timeouts import Timeouts
 from coordinator.rig.instance import write_config
 from coordinator.status.check import disk
 from coordinator.status.check.tools import check_tools
@@ -72,11 +72,11 @@ def test_dead_servers_fail_only_their_own_findings(rig, tmp_path):
 
 
 @pytest.mark.endurance
-async def test_a_dead_member_and_a_lost_quorum_are_told_apart(make_etcd, tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "QUORUM_SECONDS", 1)
+async def test_a_dead_member_and_a_lost_quorum_are_told_apart(make_etcd, tmp_path):
     etcd = make_etcd(size=2, tls=False, extra_args=("--heartbeat-interval=10", "--election-timeout=100"))
     etcd["n2"].kill()
-    failed = having(await checked(etcd.settings() | {"etcd-snapshot-dir": tmp_path / "s"}), "failed")
+    settings = etcd.settings() | {"etcd-snapshot-dir": tmp_path / "s"}
+    failed = having(await checked(settings, timeouts=Timeouts(quorum=1)), "failed")
     assert failed.keys() == {"etcd: member n1", "etcd: member n2"}
     assert "no quorum" in failed["etcd: member n1"].detail
     assert "reach etcd member" in failed["etcd: member n2"].detail

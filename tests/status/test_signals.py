@@ -4,8 +4,8 @@ import pytest
 from aiohttp import web
 
 from coordinator.core.errors import UsageError
+from coordinator.core.timeouts import Timeouts
 from coordinator.core.times import now
-from coordinator.datastores.etcd import cluster
 from coordinator.repository.drill_results import Drill
 from coordinator.repository.notes import record_drill
 from coordinator.rig.instance import Instance
@@ -58,15 +58,15 @@ async def test_last_success_and_last_drill_are_right_after_a_restart(settings, t
 
 
 @pytest.mark.parametrize("down", ["s3", "etcd"])
-async def test_what_fails_from_the_start_has_series_for_the_alerts(settings, minio, monkeypatch, down):
-    monkeypatch.setattr(cluster, "DISCOVERY_SECONDS", 0.2 if down == "etcd" else 5)
+async def test_what_fails_from_the_start_has_series_for_the_alerts(settings, minio, down):
+    timeouts = Timeouts(discovery=0.2 if down == "etcd" else 5)
     settings |= {"etcd-snapshot-reconcile-interval": "1s", "etcd-snapshot-schedule-cron": "off"}
     with FaultProxy(minio.url) as proxy:
         proxy.answer(403, "AccessDenied")
         settings |= {"etcd-s3-endpoint": proxy.endpoint}
         if down == "etcd":
             settings |= {"etcd-endpoints": proxy.endpoint}
-        async with serving(settings) as coordinator:
+        async with serving(settings, timeouts=timeouts) as coordinator:
             labels = b'{node="n1",store="%s"} 0.0' % (b"s3" if down == "s3" else b"local")
             render = coordinator.metrics.render
             await async_wait_until(lambda: b"snapshot_failures_total" + labels in render())

@@ -20,8 +20,8 @@ def configured(settings):
     )
 
 
-async def checked(settings):
-    return await run_checks(configured(settings))
+async def checked(settings, **options):
+    return await run_checks(configured(settings), **options)
 
 
 def having(findings, *statuses):

@@ -14,6 +14,7 @@ from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, TransientError
 from coordinator.core.loopback import either_loopback
 from coordinator.core.moments import to_milliseconds
+from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.core.times import now
 from coordinator.datastores.etcd.channels import Credentials, explain, remedy_for
 from coordinator.datastores.etcd.identity import read_uid
@@ -23,8 +24,6 @@ from coordinator.datastores.etcd.members import THIS_HOST, Member, Membership
 T = TypeVar("T")
 
 LOOPBACK_PORTS = (2379,)
-DISCOVERY_SECONDS = 5.0
-QUORUM_SECONDS = 10.0  # Long enough for an election.
 _RETRY_PAUSE = 0.25
 _UID_SECONDS = 2.0
 _POSITION_SECONDS = 3.0
@@ -32,8 +31,6 @@ _POSITION_SECONDS = 3.0
 
 class UnreachableError(TransientError):
     """The member does not answer."""
-
-    remedy = ""  # Set if a refusal has shown what to change.
 
 
 class LearnerError(UnreachableError):
@@ -56,6 +53,7 @@ class SnapshotSource:
     read_began: int = 0
     read_ended: int = 0
     corrupt_alarm: bool = False  # Whether that alarm is raised, for any member.
+    stall_seconds: float = TIMEOUTS.stream_stall  # How long its snapshot stream may go without data.
 
 
 class EtcdCluster:
@@ -65,17 +63,19 @@ class EtcdCluster:
         ca: Path | None = None,
         certificate: Path | None = None,
         key: Path | None = None,
+        timeouts: Timeouts = TIMEOUTS,
     ) -> None:
         self.endpoints = tuple(endpoints)
+        self.timeouts = timeouts
         self.last_known: Membership | None = None
         self._files = (ca, certificate, key)
 
     @classmethod
-    def of(cls, settings: Settings) -> Self:
+    def of(cls, settings: Settings, timeouts: Timeouts = TIMEOUTS) -> Self:
         urls = dict.fromkeys(
             url for given in settings.etcd_urls for url in either_loopback(given, LOOPBACK_PORTS)
         )
-        return cls(list(urls), settings.etcd_cacert, settings.etcd_cert, settings.etcd_key)
+        return cls(list(urls), settings.etcd_cacert, settings.etcd_cert, settings.etcd_key, timeouts)
 
     async def credentials(self) -> Credentials:
         return await asyncio.to_thread(Credentials.load, *self._files)
@@ -88,7 +88,7 @@ class EtcdCluster:
         async def ask(url: str) -> Membership:
             async with credentials.channel(url) as channel:
                 listing = rpc.ClusterStub(channel).MemberList(
-                    rpc.MemberListRequest(), timeout=DISCOVERY_SECONDS
+                    rpc.MemberListRequest(), timeout=self.timeouts.discovery
                 )
                 uid = await read_uid(channel, _UID_SECONDS)  # While the first call is under way.
                 answer = await listing
@@ -103,15 +103,14 @@ class EtcdCluster:
 
         try:
             self.last_known = await _first_answer(
-                [*self.endpoints, *remembered], ask, DISCOVERY_SECONDS, retry=False
+                [*self.endpoints, *remembered], ask, self.timeouts.discovery, retry=False
             )
         except UnreachableError as error:
-            kind = LearnerError if "for learner" in str(error) else UnreachableError
             remedy = error.remedy or (
                 "check that etcd runs, that etcd-endpoints names a voting member with the right scheme, "
                 "and etcd-cacert, etcd-cert and etcd-key"
             )
-            raise kind(f"list etcd's members: {error}; {remedy}") from None
+            raise type(error)(f"list etcd's members: {error.cause}", remedy) from error
         return self.last_known
 
     async def member_with_quorum(self, distrusted: Collection[int] = ()) -> tuple[str, Credentials]:
@@ -120,21 +119,22 @@ class EtcdCluster:
 
         async def ask(url: str) -> str:
             async with credentials.channel(url) as channel:
-                cluster_id, _ = await linearizable_read(channel, DISCOVERY_SECONDS)
+                cluster_id, _ = await linearizable_read(channel, self.timeouts.discovery)
             if cluster_id != membership.cluster_id:
                 raise UnreachableError("another cluster answers there")
             if distrusted:
-                status = await _status(credentials, url, DISCOVERY_SECONDS)
+                status = await _status(credentials, url, self.timeouts.discovery)
                 if status.header.member_id in distrusted:
                     raise UnreachableError("its data is suspect")
             return url
 
         urls = [*self.endpoints, *(url for member in membership.voters for url in member.client_urls)]
         try:
-            return await _first_answer(urls, ask, DISCOVERY_SECONDS, retry=True), credentials
+            return await _first_answer(urls, ask, self.timeouts.discovery, retry=True), credentials
         except UnreachableError as error:
-            remedy = f"; {error.remedy}" if error.remedy else ""
-            raise UnreachableError(f"no etcd member answers with quorum: {error}{remedy}") from None
+            raise UnreachableError(
+                f"no etcd member answers with quorum: {error.cause}", error.remedy
+            ) from error
 
     async def position(self) -> tuple[str, int, str | None]:
         """The cluster's id, its revision and its UID, from the first member to answer with quorum."""
@@ -160,8 +160,8 @@ class EtcdCluster:
                 credentials = await self.credentials()
                 status = await _first_answer(
                     self.endpoints,
-                    lambda url: _status(credentials, url, DISCOVERY_SECONDS),
-                    DISCOVERY_SECONDS,
+                    lambda url: _status(credentials, url, self.timeouts.discovery),
+                    self.timeouts.discovery,
                     retry=False,
                 )
                 return int(status.header.member_id)
@@ -170,22 +170,22 @@ class EtcdCluster:
     async def prepare(self, member: Member, membership: Membership) -> SnapshotSource:
         """Reach the member and let it catch up: after a linearizable read it has all earlier writes."""
         credentials = await self.credentials()
-        deadline = asyncio.get_running_loop().time() + QUORUM_SECONDS
+        deadline = asyncio.get_running_loop().time() + self.timeouts.quorum
         others = {url for other in membership.members if other != member for url in other.client_urls}
         # An endpoint can lead to a member by another way than the advertised one, as a tunnel does.
         urls = [*member.client_urls, *(url for url in self.endpoints if url not in others)]
 
         async def identify(url: str) -> tuple[str, Any]:
-            status = await _status(credentials, url, QUORUM_SECONDS + 1)
+            status = await _status(credentials, url, self.timeouts.quorum + 1)
             if status.header.member_id != member.id:
                 raise UnreachableError("another member answers there")
             return url, status
 
         try:
-            url, status = await _first_answer(urls, identify, QUORUM_SECONDS, retry=True)
+            url, status = await _first_answer(urls, identify, self.timeouts.quorum, retry=True)
         except UnreachableError as error:
             remedy = error.remedy or "check that it runs and is reachable"
-            raise UnreachableError(f"reach etcd member {member.name}: {error}", f"{remedy}") from None
+            raise UnreachableError(f"reach etcd member {member.name}: {error.cause}", remedy) from error
         async with credentials.channel(url) as channel:
             began = to_milliseconds(now())
             revision = await _linearizable_revision(channel, deadline)
@@ -203,6 +203,7 @@ class EtcdCluster:
             read_began=began,
             read_ended=ended,
             corrupt_alarm=any(alarm.kind == "CORRUPT" for alarm in alarms_in(status)),
+            stall_seconds=self.timeouts.stream_stall,
         )
 
 
@@ -233,9 +234,8 @@ async def _first_answer(
     urls: Sequence[str], ask: Callable[[str], Awaitable[T]], seconds: float, *, retry: bool
 ) -> T:
     """Ask at every URL at once, so that a frozen one costs no time."""
-    problems = dict.fromkeys((url for url in urls if url.startswith(("http://", "https://"))), "no answer")
+    errors = {url: UnreachableError("no answer") for url in urls if url.startswith(("http://", "https://"))}
     answers: list[T] = []
-    remedies: dict[str, str] = {}
 
     async def attempt(url: str) -> None:
         while True:
@@ -245,21 +245,22 @@ async def _first_answer(
                     task.cancel()
                 return
             except UnreachableError as error:
-                problems[url] = str(error)
+                errors[url] = error
                 return
             except rpc.AioRpcError as error:
-                problems[url], remedies[url] = explain(error), remedy_for(error)
+                kind = LearnerError if "for learner" in (error.details() or "") else UnreachableError
+                errors[url] = kind(explain(error), remedy_for(error))
             if not retry:
                 return
             await asyncio.sleep(_RETRY_PAUSE)
 
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds), asyncio.TaskGroup() as group:
-            tasks = [group.create_task(attempt(url)) for url in problems]
-    if not answers:
-        failure = UnreachableError(
-            ", ".join(f"{url}: {why}" for url, why in problems.items()) or "it has no address"
-        )
-        failure.remedy = next(filter(None, map(remedies.get, problems)), "")
-        raise failure
-    return answers[0]
+            tasks = [group.create_task(attempt(url)) for url in errors]
+    if answers:
+        return answers[0]
+    learner = any(isinstance(error, LearnerError) for error in errors.values())
+    raise (LearnerError if learner else UnreachableError)(
+        ", ".join(f"{url}: {error.cause}" for url, error in errors.items()) or "it has no address",
+        next((error.remedy for error in errors.values() if error.remedy), ""),
+    )

@@ -15,7 +15,6 @@ from coordinator.datastores.etcd.cluster import SnapshotSource, UnreachableError
 
 T = TypeVar("T")
 
-STALL_SECONDS = 15.0
 TRAILER_BYTES = 32
 _BATCH_BYTES = 1 << 20  # etcd sends 32 KiB at a time; hashing and compressing larger pieces is cheaper.
 _WATCH_SECONDS = 0.1
@@ -76,7 +75,7 @@ async def read_snapshot(
     async def watch() -> None:
         nonlocal stalled
         seen, idle = 0, 0.0
-        while idle < STALL_SECONDS:
+        while idle < source.stall_seconds:
             await asyncio.sleep(_WATCH_SECONDS)
             seen, idle = stream.received, idle + _WATCH_SECONDS if stream.received == seen else 0
             on_progress(seen)
@@ -90,7 +89,8 @@ async def read_snapshot(
         step = f"read the snapshot from {source.url}"
         if stalled:
             raise UnreachableError(
-                f"{step}: no data for {STALL_SECONDS:.0f} s", "check whether the member or a disk is frozen"
+                f"{step}: no data for {source.stall_seconds:.0f} s",
+                "check whether the member or a disk is frozen",
             ) from None
         raise TransientError(f"{step}: {explain(error)}", "check the member's log") from None
     finally:
