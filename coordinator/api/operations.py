@@ -3,19 +3,8 @@
 from typing import Protocol
 
 from coordinator.backup.models import Round, SaveRequest
-from coordinator.config.repositories import StoreName
-from coordinator.retention.models import HoldRequest, PruneRequest, Report
+from coordinator.retention.models import RetentionOperations
 from coordinator.status.listing import Listing
-
-
-class RetentionOperations(Protocol):
-    async def prune(self, request: PruneRequest) -> Report: ...
-
-    async def delete(self, name: str, store: StoreName | None = None, fan_out: bool = True) -> Report: ...
-
-    async def hold(self, name: str, request: HoldRequest) -> Report: ...
-
-    async def release(self, name: str, fan_out: bool = True) -> Report: ...
 
 
 class Operations(Protocol):

@@ -3,13 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
-from coordinator.api.operations import RetentionOperations
 from coordinator.cli.output import complain, print_json, print_table
 from coordinator.cli.shell import EXIT_CODES
 from coordinator.config.sources import Configuration
 from coordinator.core.errors import NotFoundError
 from coordinator.core.names import check_snapshot_name
-from coordinator.retention.models import Report
+from coordinator.retention.models import Report, RetentionOperations
 
 
 def run(configuration: Configuration, ask: Callable[[RetentionOperations], Awaitable[Report]]) -> Report:

@@ -1,7 +1,7 @@
 """What pruning, deleting, holding and releasing are asked, and what they answer. These are the API's JSON."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Protocol, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, computed_field, model_validator
 
@@ -111,3 +111,13 @@ class Report(BaseModel):
             if report.catalog == "pending" or whole.catalog == "off":
                 whole.catalog = report.catalog
         return whole
+
+
+class RetentionOperations(Protocol):
+    async def prune(self, request: PruneRequest) -> Report: ...
+
+    async def delete(self, name: str, store: StoreName | None = None, fan_out: bool = True) -> Report: ...
+
+    async def hold(self, name: str, request: HoldRequest) -> Report: ...
+
+    async def release(self, name: str, fan_out: bool = True) -> Report: ...
