@@ -189,7 +189,7 @@ OLD_NAMES = {
     "service.keeper:Keeper": "retention.service:RetentionService",
     "service.metrics": "status.metrics",
     "service.operations": "api.operations",
-    "service.operations:Keeping": "api.operations:RetentionOperations",
+    "service.operations:Keeping": "retention.models:RetentionOperations",
     "service.own_copies": "drills.own_copies",
     "service.peers": "api.peers",
     "service.presence": "app.service_lock",

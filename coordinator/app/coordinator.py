@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 import structlog
 
+from coordinator.api.peers import Peers
 from coordinator.app.peer_client import PeerClient
 from coordinator.app.round_wiring import build_rounds
 from coordinator.app.settings_reload import SettingsReloader
@@ -32,11 +34,12 @@ from coordinator.core.timeouts import Timeouts
 from coordinator.core.times import Clock
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.journal.models import Writing
+from coordinator.journal.overview import pinned_bases
 from coordinator.kube.api import KubeApi, open_api
 from coordinator.kube.facts import ClusterFacts
 from coordinator.repository.pending import Intents
 from coordinator.repository.storage import Storage, open_storage
-from coordinator.retention.service import RetentionService
+from coordinator.retention.service import RetentionMetrics, RetentionService
 from coordinator.status.heartbeat import Heartbeat
 from coordinator.status.listing import Listing
 from coordinator.status.metrics import Metrics
@@ -97,12 +100,24 @@ class Coordinator:
         self.late = Replicator(self.intents, storage.local, storage.s3, claims, outcomes, encryption)
         self.late.on_given_up = self.metrics.given_up_uploads.inc
         self.metrics.pending_uploads.set_function(lambda: self.late.pending_uploads)
-        self.keeper = RetentionService(settings, storage, self.rosters, self.intents, outcomes, self.metrics)
+        self.keeper = RetentionService(
+            storage,
+            self.rosters,
+            self.intents,
+            self.catalog,
+            RetentionMetrics(
+                self.metrics.observe_removal,
+                self.metrics.prune_errors.inc,
+                self.metrics.retention_warnings.set,
+            ),
+            ask_peers=Peers(settings).ask_all,
+            journal_bases=partial(pinned_bases, retention=settings.journal_retention),
+            flush_suspect_notes=lambda store: self.rounds.notes.flush(store),
+        )
         self._saver.space.make_room = self.keeper.make_room
         self.heartbeat = Heartbeat(settings, self.metrics.heartbeat_failures.inc, self.jobs)
         self.rotation = SettingsReloader(settings, storage, self.jobs)
         self.rounds = build_rounds(self, self._saver, outcomes, history)
-        self.keeper.pruner.flush_notes = self.rounds.notes.flush
         self.metrics.running_rounds.set_function(lambda: self.rounds.running)
 
     async def start_round(self, request: SaveRequest, key: str = "") -> Round:

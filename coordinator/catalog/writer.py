@@ -13,6 +13,7 @@ from coordinator.catalog.snapshot_file import Record, name_of_record
 from coordinator.catalog.work import Announce, Drop, Expire, Fail, Project, Sync, Work, lane_of
 from coordinator.config.repositories import StoreName
 from coordinator.core.names import snapshot_of
+from coordinator.core.requests import CatalogState
 from coordinator.repository.copies import Copy, Failure
 
 PUBLISH_SECONDS = 15.0
@@ -88,3 +89,10 @@ class Catalog:
 
     def _follow_up(self, work: Work) -> None:
         self.queue.put(work, delay=GATHER_SECONDS if isinstance(work, Project | Expire) else 0)
+
+
+async def catalog_state(catalog: Catalog | None, receipts: Iterable[Receipt]) -> CatalogState:
+    """Wait for queued catalog writes, and return the `catalog` field of a reply."""
+    if catalog is None:
+        return "off"
+    return "published" if await catalog.published(receipts) else "pending"

@@ -5,8 +5,8 @@ import contextlib
 import shlex
 from collections.abc import Collection, Sequence
 
-from coordinator.backup.outcomes import Outcomes
 from coordinator.catalog.queue import Receipt
+from coordinator.catalog.writer import Catalog, catalog_state
 from coordinator.config.repositories import StoreName
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError
@@ -27,13 +27,13 @@ class Deleter:
         self,
         remover: Remover,
         intents: Intents,
-        outcomes: Outcomes,
+        catalog: Catalog | None,
         node: str,
         counterparts: Counterparts | None = None,
     ) -> None:
         self._remover = remover
         self._intents = intents
-        self._outcomes = outcomes
+        self._catalog = catalog
         self._node = node
         self._counterparts = counterparts or Counterparts(remover.stores["local"])
 
@@ -115,7 +115,7 @@ class Deleter:
 
         await asyncio.gather(*map(delete_in, stores))
         _report_left(left, report, is_all=not (report.copies or on_peers.copies))
-        state = await self._outcomes.catalog_state(receipts)
+        state = await catalog_state(self._catalog, receipts)
         report.catalog = "pending" if report.catalog == "pending" else state
         return report
 
@@ -133,7 +133,7 @@ class Deleter:
     async def _forget(
         self, snapshot: str, kinds: Collection[StoreName], report: Report, receipts: list[Receipt]
     ) -> None:
-        if catalog := self._outcomes.catalog:
+        if catalog := self._catalog:
             try:
                 failures = await catalog.forget(snapshot, kinds, receipts)
             except CoordinatorError:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import structlog
 
-from coordinator.backup.outcomes import Outcomes
 from coordinator.catalog.queue import Receipt
+from coordinator.catalog.writer import Catalog, catalog_state
 from coordinator.config.repositories import Policy, StoreName
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError
 from coordinator.repository.copies import Copy
@@ -37,15 +37,16 @@ class Pruner:
     def __init__(
         self,
         remover: Remover,
-        outcomes: Outcomes,
+        catalog: Catalog | None,
         needed: Needed,
-        confirm: Callable[[Cluster], Awaitable[Cluster]] | None = None,
+        confirm: Callable[[Cluster], Awaitable[Cluster]],
+        flush_notes: Callable[[StoreName], Awaitable[None]],
     ) -> None:
         """`confirm` asks a member with quorum who the cluster is now."""
         # Writes the notes that a store still lacks, or raises: an unmarked suspect copy would count as good.
-        self.flush_notes: Callable[[StoreName], Awaitable[None]] | None = None
+        self._flush_notes = flush_notes
         self._remover = remover
-        self._outcomes = outcomes
+        self._catalog = catalog
         self._needed = needed
         self._confirm = confirm
 
@@ -88,7 +89,7 @@ class Pruner:
         chosen = [store for store in self._remover.stores.values() if store.name in stores]
         # S3 first: its answers show whether our clock can be trusted to end a hold.
         report = Report.joined(reversed([await prune_store(store) for store in reversed(chosen)]))
-        report.catalog = await self._outcomes.catalog_state(receipts)
+        report.catalog = await catalog_state(self._catalog, receipts)
         return report
 
     async def _look(
@@ -96,8 +97,7 @@ class Pruner:
     ) -> tuple[list[Copy], Situation]:
         if store.name == "s3" and not cluster.etcd_id:
             raise TransientError("etcd does not answer, so this cluster's copies cannot be told from others'")
-        if self.flush_notes:
-            await self.flush_notes(store.name)
+        await self._flush_notes(store.name)
         stores = self._remover.stores
         local = stores["local"]
         copies = await list_with_notes(store, stores.values())
@@ -115,8 +115,7 @@ class Pruner:
             holds = {label: hold for label, hold in local_holds.items() if hold.applies(time)}
             pinned |= await asyncio.to_thread(_held_locally, copies, elsewhere, holds)
 
-        if self._confirm:
-            cluster = await self._confirm(cluster)
+        cluster = await self._confirm(cluster)
         if request.former and not cluster.revision:
             raise TransientError(
                 "no etcd member answers with quorum, so the present history cannot be told from former ones",
