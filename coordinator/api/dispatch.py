@@ -13,7 +13,7 @@ from coordinator.config.sources import Configuration
 from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.core.tasks import on_stop_signal
 from coordinator.repository.storage import open_storage
-from coordinator.status.listing import Listing
+from coordinator.status.listing import Listing, list_snapshots
 from coordinator.status.models import Status
 
 log = structlog.get_logger()
@@ -57,7 +57,7 @@ async def listing(configuration: Configuration) -> Listing:
         if service:
             return await service.listing()
     async with open_storage(configuration.settings, make_state=False) as storage:
-        return await storage.listing()
+        return await list_snapshots(storage, configuration.settings.distribution)
 
 
 async def status(configuration: Configuration) -> Status:
@@ -66,10 +66,9 @@ async def status(configuration: Configuration) -> Status:
             return await service.status()
 
     from coordinator.api.in_process import open_coordinator  # Slow to import, and a client needs none of it.
-    from coordinator.status.service import current_status
 
     async with open_coordinator(configuration.settings, make_state=False) as coordinator:
-        return await current_status(coordinator, serving=False)
+        return await coordinator.status.current(serving=False)
 
 
 @contextlib.asynccontextmanager

@@ -16,7 +16,6 @@ from coordinator.core.errors import UnavailableError, UsageError
 from coordinator.datastores.etcd.member_state import HashQuery
 from coordinator.kube.documents import Document
 from coordinator.retention.models import DeleteOptions, HoldRequest, PruneRequest, ReleaseOptions, Report
-from coordinator.status.service import current_status
 
 COORDINATOR = web.AppKey("coordinator", Coordinator)
 
@@ -91,7 +90,7 @@ async def release(request: web.Request) -> web.Response:
 
 @routes.get("/v1/status")
 async def get_status(request: web.Request) -> web.Response:
-    response = _reply(await current_status(request.app[COORDINATOR]))
+    response = _reply(await request.app[COORDINATOR].status.current())
     response.headers["Cache-Control"] = "no-store"
     return response
 
@@ -114,7 +113,7 @@ async def get_member_hash(request: web.Request) -> web.Response:
 
 @routes.get("/")
 async def status_page(request: web.Request) -> web.Response:
-    body = await asyncio.to_thread(page.render, await current_status(request.app[COORDINATOR]))
+    body = await asyncio.to_thread(page.render, await request.app[COORDINATOR].status.current())
     return web.Response(body=body, headers=page.HEADERS)
 
 

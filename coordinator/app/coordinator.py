@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from pathlib import Path
 
@@ -41,8 +41,10 @@ from coordinator.repository.pending import Intents
 from coordinator.repository.storage import Storage, open_storage
 from coordinator.retention.service import RetentionMetrics, RetentionService
 from coordinator.status.heartbeat import Heartbeat
-from coordinator.status.listing import Listing
+from coordinator.status.key_proof import key_reasons
+from coordinator.status.listing import Listing, list_snapshots
 from coordinator.status.metrics import Metrics
+from coordinator.status.service import ReasonSource, StatusService
 
 log = structlog.get_logger()
 
@@ -65,8 +67,6 @@ class Coordinator:
         self.storage, self.peers = storage, peers
         self.metrics = Metrics()
         self.jobs = Supervisor(self.metrics)
-        # Each says what it knows to stand in the way of a restore. The status waits a few seconds for it.
-        self.status_sources: list[Callable[[], Awaitable[list[Reason]]]] = [self._setting_reasons]
         loop = asyncio.get_running_loop()
         self.metrics.tasks.set_function(lambda: len(asyncio.all_tasks(loop)))
         self.journal_state: Callable[[], Writing] = lambda: Writing(state="off")
@@ -115,10 +115,36 @@ class Coordinator:
             flush_suspect_notes=lambda store: self.rounds.notes.flush(store),
         )
         self._saver.space.make_room = self.keeper.make_room
-        self.heartbeat = Heartbeat(settings, self.metrics.heartbeat_failures.inc, self.jobs)
+        self.heartbeat = Heartbeat(
+            settings,
+            self.metrics.heartbeat_failures.inc,
+            supervise=partial(self.jobs.supervised, "heartbeat"),
+            report_success=partial(self.jobs.succeeded, "heartbeat"),
+            report_error=partial(self.jobs.failed, "heartbeat"),
+            timeouts=timeouts,
+        )
         self.rotation = SettingsReloader(settings, storage, self.jobs)
         self.rounds = build_rounds(self, self._saver, outcomes, history)
         self.metrics.running_rounds.set_function(lambda: self.rounds.running)
+        # A part that can know of something in the way of a restore adds its source of status reasons here.
+        reason_sources: list[ReasonSource] = [
+            partial(key_reasons, settings, storage.stores),
+            self.late.reasons,
+            self._setting_reasons,
+            self.rounds.members.reasons,
+            self.rounds.notes.reasons,
+        ]
+        self.status = StatusService(
+            settings,
+            storage,
+            self.rosters,
+            self.rounds,
+            self.late,
+            reason_sources,
+            self.jobs.reasons,
+            timeouts,
+            clock,
+        )
 
     async def start_round(self, request: SaveRequest, key: str = "") -> Round:
         return await self.rounds.start(request, key=key)
@@ -127,7 +153,7 @@ class Coordinator:
         return await self.rounds.get(round_id, wait)
 
     async def listing(self) -> Listing:
-        return await self.storage.listing()
+        return await list_snapshots(self.storage, self.settings.distribution)
 
     async def _setting_reasons(self) -> list[Reason]:
         """Report the cluster's values that cannot be used. Only those for S3 are read again while it runs."""

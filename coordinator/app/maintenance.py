@@ -20,7 +20,6 @@ from coordinator.drills.own_copies import own_copies
 from coordinator.repository.repository import Repository
 from coordinator.retention.sweep import sweep
 from coordinator.status.key_proof import KeyProofGauge
-from coordinator.status.service import present_lineage
 
 log = structlog.get_logger()
 
@@ -118,7 +117,7 @@ async def _sweep(coordinator: Coordinator, store: Repository) -> bool:
 
 
 async def _measure_history(coordinator: Coordinator) -> bool:
-    line = await present_lineage(coordinator)
+    line = await coordinator.status.present_lineage()
     coordinator.metrics.looks_emptied.set(bool(line and line.lost))
     return True
 

@@ -50,7 +50,6 @@ def build_rounds(
         known_suspects=members.known_suspects,
     )
     notes = SuspectNotes(coordinator.storage.stores, settings.state_directory)
-    coordinator.status_sources += [members.reasons, notes.reasons]
     return ComparedRounds(
         runner,
         members,

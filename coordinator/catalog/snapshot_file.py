@@ -20,6 +20,7 @@ MAX_MESSAGE_LENGTH = 900  # An Event's note holds 1 KiB.
 ANNOTATION_PREFIX = "coordinator.etcd/"
 NOT_READY = ANNOTATION_PREFIX + "not-ready"
 DRILL_RESULT = ANNOTATION_PREFIX + "drill-result"
+HELD_UNTIL = ANNOTATION_PREFIX + "held-until"  # Only in listings, never in a stored record.
 DRILL_DEPTH = ANNOTATION_PREFIX + "drill-depth"
 DRILL_TIME = ANNOTATION_PREFIX + "drill-time"
 DRILL_DETAIL = ANNOTATION_PREFIX + "drill-detail"

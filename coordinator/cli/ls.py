@@ -7,6 +7,7 @@ from coordinator.catalog.snapshot_file import (
     DRILL_DEPTH,
     DRILL_RESULT,
     DRILL_TIME,
+    HELD_UNTIL,
     SUSPECT,
     WRONG_SIZE,
     Record,
@@ -18,7 +19,6 @@ from coordinator.core.moments import format_exactly
 from coordinator.core.times import format_time
 from coordinator.journal.models import JournalReport
 from coordinator.repository.sidecars import Origin
-from coordinator.status.listing import HELD_UNTIL
 
 _COLUMNS = ("Name", "Location", "Size", "Created")
 _WIDE_COLUMNS = ("Node", "Revision", "Quorum", "Hold", "Drill")

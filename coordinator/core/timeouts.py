@@ -24,6 +24,8 @@ class Timeouts:
     journal_write_retry: float = 1.0  # Between attempts to write a segment.
 
     # The status and notifications
+    status: float = 4.0  # For each store and each source of reasons, while the status is gathered.
+    heartbeat_pauses: tuple[float, ...] = (0, 1, 5)  # Before each attempt to call the heartbeat URL.
 
     # Background jobs
     first_retry: float = 1.0  # After a periodic job fails. It doubles with each further failure.

@@ -26,7 +26,6 @@ from coordinator.journal.windows import could_start, expired_segments, windows, 
 from coordinator.journal.write_buffer import WriteBuffer
 from coordinator.repository.copies import Copy
 from coordinator.repository.notes import list_with_notes
-from coordinator.status.service import present_lineage
 
 log = structlog.get_logger()
 
@@ -203,7 +202,7 @@ class JournalService:
             known = windows_to_keep(ours, copies)
             expired = set(expired_segments(ours, known, store.now(), self._settings.journal_retention))
             if any(segment.stretch != tip.stretch for segment in expired):
-                line = await present_lineage(self._coordinator)
+                line = await self._coordinator.status.present_lineage()
                 if line and (lost := line.lost):  # Its last changes are in no snapshot.
                     expired = {segment for segment in expired if segment.stretch.started > lost.ended}
             for segment in sorted(expired):

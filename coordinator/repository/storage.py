@@ -14,12 +14,10 @@ from coordinator.config.s3 import S3Options
 from coordinator.config.settings import Settings
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.errors import CoordinatorError
-from coordinator.journal.overview import report_on
 from coordinator.repository.copies import Copy
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.notes import list_with_notes
 from coordinator.repository.repository import Repository
-from coordinator.status.listing import Listing
 
 log = structlog.get_logger()
 
@@ -36,7 +34,6 @@ class Storage:
         for store in self.stores.values():
             store.config = settings.repository(store.config)
         self.setting_problems = settings.problems  # As of the last reading of the S3 settings.
-        self._distribution = settings.distribution
 
     async def configure(self, settings: Settings) -> None:
         """Follow changed S3 settings."""
@@ -76,14 +73,6 @@ class Storage:
 
         await asyncio.gather(*map(collect, self.stores.values()))
         return copies, errors
-
-    async def listing(self) -> Listing:
-        copies, errors = await self.copies()
-        try:
-            journal = None if errors else await report_on(self.journal_store, copies)
-        except CoordinatorError as error:
-            journal, errors = None, [str(error)]
-        return await asyncio.to_thread(Listing.of, copies, self._distribution, errors, journal)
 
 
 async def _exists(directory: Path) -> bool:

@@ -2,25 +2,24 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
 import structlog
 
-from coordinator.app.supervisor import Supervisor
 from coordinator.backup.models import Round, SaveRequest
 from coordinator.config.settings import Settings
 from coordinator.core.errors import UsageError
 from coordinator.core.http_failures import Route, explain_connection, explain_page
 from coordinator.core.tasks import background
+from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.core.tls import client_context
-from coordinator.status.metrics import Metrics
 
 log = structlog.get_logger()
 
 CALL_SECONDS = 10
-_PAUSES = (0, 1, 5)
 _LAST_CALL_SECONDS = 5
 _ROUTE = Route(
     server="the monitor",
@@ -31,16 +30,30 @@ _ROUTE = Route(
     use_tls="start heartbeat-url with https://",
 )
 
+_Job = Callable[[], Coroutine[Any, Any, None]]
+
 
 class Heartbeat:
-    """The URL is a secret, since whoever has it can hide an outage. No message repeats it."""
+    """Calls `heartbeat-url` after each fully good round, while the `running` block is open.
+
+    The URL is a secret, since whoever has it can hide an outage. No message repeats it.
+
+    `on_failure` counts a heartbeat whose attempts have all failed. `supervise` runs the sending loop, and
+    may restart it after a crash. `report_success` and `report_error` are told how each heartbeat ended.
+    """
 
     def __init__(
-        self, settings: Settings, on_failure: Callable[[], object], jobs: Supervisor | None = None
+        self,
+        settings: Settings,
+        on_failure: Callable[[], object],
+        *,
+        supervise: Callable[[_Job], Coroutine[Any, Any, None]] = lambda run: run(),
+        report_success: Callable[[], object] = lambda: None,
+        report_error: Callable[[str], object] = lambda _: None,
+        timeouts: Timeouts = TIMEOUTS,
     ) -> None:
-        self._jobs = jobs or Supervisor(Metrics())
-        self._settings = settings
-        self._on_failure = on_failure
+        self._settings, self._timeouts, self._supervise = settings, timeouts, supervise
+        self._on_failure, self._report_success, self._report_error = on_failure, report_success, report_error
         self._due: asyncio.Queue[None] = asyncio.Queue(1)
 
     def after(self, round_: Round, request: SaveRequest) -> None:
@@ -52,7 +65,7 @@ class Heartbeat:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await asyncio.to_thread(heartbeat_url, self._settings)
-        async with background(self._jobs.supervised("heartbeat", self._run)):
+        async with background(self._supervise(self._run)):
             yield
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._due.join(), _LAST_CALL_SECONDS)
@@ -66,14 +79,14 @@ class Heartbeat:
                 self._due.task_done()
 
     async def _send(self) -> None:
-        for pause in _PAUSES:
+        for pause in self._timeouts.heartbeat_pauses:
             await asyncio.sleep(pause)
             if not (problem := await self._call()):
-                self._jobs.succeeded("heartbeat")
+                self._report_success()
                 return
         log.warning("the heartbeat URL could not be called", error=problem)
         self._on_failure()
-        self._jobs.failed("heartbeat", f"the heartbeat URL could not be called: {problem}")
+        self._report_error(f"the heartbeat URL could not be called: {problem}")
 
     async def _call(self) -> str:
         try:

@@ -1,16 +1,18 @@
 """What `ls` shows, in k3s's JSON."""
 
+import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from coordinator.catalog.snapshot_file import ANNOTATION_PREFIX, record_of
+from coordinator.catalog.snapshot_file import HELD_UNTIL, record_of
+from coordinator.core.errors import CoordinatorError
 from coordinator.core.names import Distribution
 from coordinator.core.times import format_time
 from coordinator.journal.models import JournalReport
+from coordinator.journal.overview import report_on
 from coordinator.kube.documents import Document
 from coordinator.repository.copies import Copy
-
-HELD_UNTIL = ANNOTATION_PREFIX + "held-until"
+from coordinator.repository.storage import Storage
 
 
 @dataclass(frozen=True)
@@ -40,3 +42,13 @@ class Listing:
     def document(self) -> Document:
         more = {"journal": self.journal.model_dump(mode="json")} if self.journal else {}
         return {"apiVersion": "v1", "kind": "List", "metadata": {}, "items": self.items, **more}
+
+
+async def list_snapshots(storage: Storage, distribution: Distribution) -> Listing:
+    """List every store, and the journal if all of them answer. A store's failure goes into `errors`."""
+    copies, errors = await storage.copies()
+    try:
+        journal = None if errors else await report_on(storage.journal_store, copies)
+    except CoordinatorError as error:
+        journal, errors = None, [str(error)]
+    return await asyncio.to_thread(Listing.of, copies, distribution, errors, journal)

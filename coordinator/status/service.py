@@ -1,16 +1,19 @@
-"""Gathering the evidence for the status, in a few seconds whatever hangs."""
+"""Gathers the facts that the status is computed from, within a few seconds even if a server hangs."""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
-from coordinator.app.coordinator import Coordinator
-from coordinator.backup.members.roster import Roster
+from coordinator.backup.compared_rounds import ComparedRounds
+from coordinator.backup.members.roster import Roster, Rosters
+from coordinator.backup.replication import Replicator
 from coordinator.config.repositories import StoreName
+from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.reasons import Reason
-from coordinator.core.times import now
+from coordinator.core.timeouts import TIMEOUTS, Timeouts
+from coordinator.core.times import SYSTEM_CLOCK, Clock
 from coordinator.journal.models import JournalReport
 from coordinator.journal.overview import report_on
 from coordinator.repository.copies import Copy
@@ -18,106 +21,116 @@ from coordinator.repository.histories import HistoryStart, Lineage, lineage
 from coordinator.repository.history_notes import history_starts, starts_in
 from coordinator.repository.notes import list_with_notes
 from coordinator.repository.repository import Repository
+from coordinator.repository.storage import Storage
 from coordinator.status.assessment import assess
 from coordinator.status.evidence import Evidence
-from coordinator.status.key_proof import key_reasons
 from coordinator.status.models import Status
 
-PATIENCE_SECONDS = 4.0
-_CONFIRM_SECONDS = 1.0
+# Reports what one part of the program knows to stand in the way of a restore.
+ReasonSource = Callable[[], Awaitable[list[Reason]]]
+
+_CONFIRM_SECONDS = 1.0  # For the read with quorum that confirms the cluster's revision and UID.
 
 
-async def current_status(coordinator: Coordinator, *, serving: bool = True) -> Status:
-    settings, stores = coordinator.settings, coordinator.storage.stores
-    # Before the listing, so that no round is known whose copies the listing came too early for.
-    history = [entry.round for entry in coordinator.rounds.history.entries.values()]
-    copies: list[Copy] = []
-    starts: list[HistoryStart] = []
-    unlisted: dict[StoreName, str] = {}
+@dataclass(frozen=True)
+class StatusService:
+    """Answers "am I protected?" for `coordinator status`, `/v1/status` and the status page."""
 
-    journal: JournalReport | None = None
+    settings: Settings
+    storage: Storage
+    rosters: Rosters
+    rounds: ComparedRounds
+    replicator: Replicator
+    reason_sources: Sequence[ReasonSource]  # All are asked at once. Their reasons are shown in this order.
+    job_reasons: Callable[[], list[Reason]]  # The background jobs that keep failing. Needs no I/O.
+    timeouts: Timeouts = TIMEOUTS
+    clock: Clock = SYSTEM_CLOCK
 
-    async def collect(store: Repository) -> None:
-        nonlocal journal
+    async def current(self, *, serving: bool = True) -> Status:
+        """List the stores, ask etcd and the sources of reasons, and compute the status.
+
+        Whatever fails or does not answer in time becomes a reason. `serving` is False if no service
+        runs, and a command gathers the status itself.
+        """
+        settings, stores = self.settings, self.storage.stores
+        # Read before the stores are listed, so that the listing has the copies of every round that is known.
+        history = [entry.round for entry in self.rounds.history.entries.values()]
+        copies: list[Copy] = []
+        starts: list[HistoryStart] = []
+        unlisted: dict[StoreName, str] = {}
+        journal: JournalReport | None = None
+
+        async def read_store(store: Repository) -> None:
+            nonlocal journal
+            try:
+                async with asyncio.timeout(self.timeouts.status):
+                    copies.extend(await list_with_notes(store, stores.values()))
+                    starts.extend(await starts_in(store))
+                    if store is self.storage.journal_store:
+                        empty = JournalReport() if settings.journal else None
+                        journal = await report_on(store, copies) or empty
+            except TimeoutError:
+                unlisted[store.name] = f"no answer within {self.timeouts.status:g} s"
+            except CoordinatorError as error:
+                unlisted[store.name] = str(error)
+
+        async with asyncio.TaskGroup() as group:
+            reports = [group.create_task(self._ask(source)) for source in self.reason_sources]
+            for store in stores.values():
+                group.create_task(read_store(store))
+            roster = await self._roster()
+        cluster = roster.cluster
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CONFIRM_SECONDS):
+                cluster = await self.rosters.confirmed(cluster)
+        evidence = Evidence(
+            now=self.clock.now().replace(microsecond=0),
+            node=settings.node,
+            cluster=cluster,
+            starts=starts,
+            serving=serving,
+            stores=list(stores),
+            copies=copies,
+            unlisted=unlisted,
+            history=history,
+            scope=settings.scope,
+            own_member=roster.own,
+            schedule=settings.schedule,
+            drill_schedule=settings.drill_schedule,
+            drills_boot=settings.drill_depth == "boot",
+            pending_uploads=await self._pending_uploads(serving=serving),
+            running_rounds=self.rounds.running,
+            journal=journal,
+            journal_interval=settings.journal_interval if settings.journal else None,
+            reported=[*(reason for report in reports for reason in report.result()), *self.job_reasons()],
+        )
+        return await asyncio.to_thread(assess, evidence)
+
+    async def present_lineage(self) -> Lineage | None:
+        """Return the cluster's current and earlier histories, as the stores that answer show them."""
+        copies, _ = await self.storage.copies()
+        starts = await history_starts(self.storage.stores.values())
+        cluster = await self.rosters.confirmed((await self.rosters.current()).cluster)
+        return await asyncio.to_thread(lineage, copies, self.clock.now(), cluster, starts)
+
+    async def _ask(self, source: ReasonSource) -> list[Reason]:
+        """Return a source's reasons. A source that fails or times out is itself a problem."""
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                copies.extend(await list_with_notes(store, stores.values()))
-                starts.extend(await starts_in(store))
-                if store is coordinator.storage.journal_store:
-                    journal = await report_on(store, copies) or (
-                        JournalReport() if settings.journal else None
-                    )
+            async with asyncio.timeout(self.timeouts.status):
+                return await source()
+        except (CoordinatorError, TimeoutError) as error:
+            text = f"A part of the status could not be read: {describe(error)}."
+            return [Reason(level="problem", text=text, remedy="Run 'coordinator check'.")]
+
+    async def _roster(self) -> Roster:
+        try:
+            async with asyncio.timeout(self.timeouts.status):
+                return await self.rosters.current()
         except TimeoutError:
-            unlisted[store.name] = f"no answer within {PATIENCE_SECONDS:g} s"
-        except CoordinatorError as error:
-            unlisted[store.name] = str(error)
+            return self.rosters.last_seen()
 
-    async with asyncio.TaskGroup() as group:
-        sources: list[Callable[[], Awaitable[list[Reason]]]] = [
-            partial(key_reasons, settings, stores),
-            coordinator.late.reasons,
-            *coordinator.status_sources,
-        ]
-        reports = [group.create_task(_ask(source)) for source in sources]
-        for store in stores.values():
-            group.create_task(collect(store))
-        roster = await _roster(coordinator)
-    cluster = roster.cluster
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_CONFIRM_SECONDS):
-            cluster = await coordinator.rosters.confirmed(cluster)
-    evidence = Evidence(
-        now=now().replace(microsecond=0),
-        node=settings.node,
-        cluster=cluster,
-        starts=starts,
-        serving=serving,
-        stores=list(stores),
-        copies=copies,
-        unlisted=unlisted,
-        history=history,
-        scope=settings.scope,
-        own_member=roster.own,
-        schedule=settings.schedule,
-        drill_schedule=settings.drill_schedule,
-        drills_boot=settings.drill_depth == "boot",
-        pending_uploads=await _pending_uploads(coordinator, serving=serving),
-        running_rounds=coordinator.rounds.running,
-        journal=journal,
-        journal_interval=settings.journal_interval if settings.journal else None,
-        reported=[*(reason for report in reports for reason in report.result()), *coordinator.jobs.reasons()],
-    )
-    return await asyncio.to_thread(assess, evidence)
-
-
-async def present_lineage(coordinator: Coordinator) -> Lineage | None:
-    """The cluster's histories, as far as the stores that answer show them."""
-    copies, _ = await coordinator.storage.copies()
-    starts = await history_starts(coordinator.storage.stores.values())
-    cluster = await coordinator.rosters.confirmed((await coordinator.rosters.current()).cluster)
-    return await asyncio.to_thread(lineage, copies, now(), cluster, starts)
-
-
-async def _pending_uploads(coordinator: Coordinator, *, serving: bool) -> int:
-    if not serving:  # No pass has counted them.
-        with contextlib.suppress(CoordinatorError, TimeoutError):  # The late work's own reasons report that.
-            return await asyncio.wait_for(coordinator.late.count_pending_uploads(), PATIENCE_SECONDS)
-    return coordinator.late.pending_uploads
-
-
-async def _ask(source: Callable[[], Awaitable[list[Reason]]]) -> list[Reason]:
-    """A source that cannot tell is a problem too."""
-    try:
-        async with asyncio.timeout(PATIENCE_SECONDS):
-            return await source()
-    except (CoordinatorError, TimeoutError) as error:
-        text = f"A part of the status could not be read: {describe(error)}."
-        return [Reason(level="problem", text=text, remedy="Run 'coordinator check'.")]
-
-
-async def _roster(coordinator: Coordinator) -> Roster:
-    try:
-        async with asyncio.timeout(PATIENCE_SECONDS):
-            return await coordinator.rosters.current()
-    except TimeoutError:
-        return coordinator.rosters.last_seen()
+    async def _pending_uploads(self, *, serving: bool) -> int:
+        if not serving:  # Replication is not running, so it has not counted them.
+            with contextlib.suppress(CoordinatorError, TimeoutError):  # Its own reasons report such an error.
+                return await asyncio.wait_for(self.replicator.count_pending_uploads(), self.timeouts.status)
+        return self.replicator.pending_uploads

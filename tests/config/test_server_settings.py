@@ -9,7 +9,6 @@ from coordinator.config import host as finding
 from coordinator.config.sources import load
 from coordinator.kube.server_settings import read_node_args
 from coordinator.rig.instance import Instance
-from coordinator.status.service import current_status
 from tests.support.fault_proxy import FaultProxy
 from tests.support.forward_proxy import ForwardProxy
 from tests.support.hosts import Host, write
@@ -84,7 +83,7 @@ async def test_a_running_service_stops_and_resumes_s3_as_the_proxy_changes(host,
 
         async def save_and_look():
             errors = {copy.store: copy.error for copy in (await save(coordinator, nodes=["n1"])).snapshots}
-            reasons = (await current_status(coordinator)).reasons
+            reasons = (await coordinator.status.current()).reasons
             return errors, [reason.level for reason in reasons if reason.text.startswith("The setting")]
 
         proxy = host.drop_in("10.yaml", {"etcd-s3-proxy": SOCKS})

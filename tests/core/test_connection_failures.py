@@ -5,12 +5,13 @@ import re
 import pytest
 
 from coordinator.api.client import connect_to_url
-from coordinator.app.supervisor import Supervisor
 from coordinator.backends.s3 import retries
+from coordinator.backup.models import CopyResult, Round, SaveRequest
 from coordinator.core.errors import CoordinatorError
+from coordinator.core.timeouts import Timeouts
+from coordinator.core.times import now
 from coordinator.kube.api import open_api
-from coordinator.status import heartbeat
-from coordinator.status.metrics import Metrics
+from coordinator.status.heartbeat import Heartbeat
 from tests.support.certificates import issue
 from tests.support.checking import configured
 from tests.support.http_clients import NAMESPACE, Answer, open_bucket, stub_server, write_kubeconfig
@@ -18,6 +19,8 @@ from tests.support.http_clients import NAMESPACE, Answer, open_bucket, stub_serv
 ROOT = issue()
 ISSUING = issue(ROOT)
 VALID = issue(ISSUING, "127.0.0.1")
+GOOD_COPY = CopyResult(name="a", node="n1", store="local", location="", size=1, created=now())
+GOOD_ROUND = Round(id="r", catalog="off", started=now(), snapshots=[GOOD_COPY])
 
 
 @pytest.fixture
@@ -26,7 +29,6 @@ def call(tmp_path, monkeypatch):
     ca = tmp_path / "ca.crt"
     ca.write_bytes(ISSUING.pem)
     monkeypatch.setattr(retries, "ATTEMPTS", 1)
-    monkeypatch.setattr(heartbeat, "_PAUSES", (0,))
 
     async def s3(url, proxy):
         async with open_bucket(url, ca, proxy or "none") as bucket:
@@ -45,10 +47,11 @@ def call(tmp_path, monkeypatch):
         monkeypatch.setenv("SSL_CERT_FILE", str(ca))
         if proxy:
             monkeypatch.setenv("HTTPS_PROXY", proxy)
-        jobs, problems = Supervisor(Metrics()), []
-        monkeypatch.setattr(jobs, "failed", lambda _, problem: problems.append(problem))
         settings = configured({"heartbeat-url": f"{url}/hidden", "cluster-config": "off"}).settings
-        await heartbeat.Heartbeat(settings, lambda: None, jobs)._send()
+        problems, once = [], Timeouts(heartbeat_pauses=(0,))
+        heartbeat = Heartbeat(settings, lambda: None, report_error=problems.append, timeouts=once)
+        async with heartbeat.running():
+            heartbeat.after(GOOD_ROUND, SaveRequest())
         if problems:
             raise CoordinatorError(problems[0])
 

@@ -10,7 +10,6 @@ from coordinator.datastores.etcd import cluster as cluster_module
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.rig import etcd as rig_etcd
 from coordinator.rig.member import initial_cluster
-from coordinator.status.service import current_status
 from tests.support.checking import checked, configured, having
 from tests.support.inprocess import coordinator_with, save
 
@@ -60,7 +59,7 @@ async def test_the_address_that_refuses_causes_no_failure_or_warning(ipv6_etcd, 
     with capture_logs() as logs:
         async with coordinator_with(settings, timeouts=timeouts) as coordinator:
             assert (await save(coordinator)).status == "ok"
-            status = await current_status(coordinator, serving=False)
+            status = await coordinator.status.current(serving=False)
     assert not [reason for reason in status.reasons if "answer" in reason.text or "refused" in reason.text]
     assert not [entry for entry in logs if entry["log_level"] in ("warning", "error")]
     findings = await checked(settings, timeouts=timeouts)

@@ -7,7 +7,6 @@ import pytest
 from coordinator.drills import service
 from coordinator.repository.drill_results import Drill, NotBooted, last_not_booted
 from coordinator.rig import binaries
-from coordinator.status.service import current_status
 from tests.support.drilling import drill, drill_in_this_process, verify
 from tests.support.faults import metric, serving
 from tests.support.inprocess import coordinator_with, save
@@ -32,11 +31,11 @@ def said(status, level):
 async def test_a_missing_etcd_is_reported_across_restarts_until_a_copy_has_booted(settings):
     async with coordinator_with(settings) as coordinator:
         await save(coordinator)
-        assert (await current_status(coordinator)).verdict == "protected"
+        assert (await coordinator.status.current()).verdict == "protected"
         await drill(coordinator)
     async with serving(settings) as coordinator:
         await async_wait_until(lambda: metric(coordinator, PROGRAM) == 1, "the metric")
-        status = await current_status(coordinator)
+        status = await coordinator.status.current()
         assert (status.verdict, [(one.node, one.cause) for one in status.not_booted]) == (
             "protected",
             [("n1", "program")],
@@ -44,7 +43,7 @@ async def test_a_missing_etcd_is_reported_across_restarts_until_a_copy_has_boote
         assert "is not a program; install etcd 3." in said(status, "note")
 
         await verify(settings | {"etcd-binary": binaries.find("etcd")}, "latest")
-        status = await current_status(coordinator)
+        status = await coordinator.status.current()
         assert (status.verdict, status.not_booted) == ("protected", [])
 
 
@@ -56,16 +55,16 @@ async def test_too_little_memory_is_reported_until_a_drill_boots(settings, monke
             patch.setattr(service, "spare_memory", lambda: 200 << 20)
             await drill(coordinator)
         assert (metric(coordinator, RESOURCES), metric(coordinator, PROGRAM)) == (1, 0)
-        assert "of memory, and 200 MiB are free" in said(await current_status(coordinator), "note")
+        assert "of memory, and 200 MiB are free" in said(await coordinator.status.current(), "note")
         await drill(coordinator)
-        assert (metric(coordinator, RESOURCES), (await current_status(coordinator)).not_booted) == (0, [])
+        assert (metric(coordinator, RESOURCES), (await coordinator.status.current()).not_booted) == (0, [])
 
 
 async def test_verify_on_a_machine_without_etcd_reports_nothing(settings):
     async with coordinator_with(settings) as coordinator:
         await save(coordinator)
         assert [finding.depth for finding in await verify(settings, "latest")] == ["pages"]
-        assert (await current_status(coordinator)).not_booted == []
+        assert (await coordinator.status.current()).not_booted == []
 
 
 async def test_drill_depth_pages_accepts_it_and_the_status_still_says_so(settings):
@@ -76,7 +75,7 @@ async def test_drill_depth_pages_accepts_it_and_the_status_still_says_so(setting
         settings | {"drill-depth": "pages", "etcd-binary": binaries.find("etcd")}
     ) as coordinator:
         await drill(coordinator)
-        status = await current_status(coordinator)
+        status = await coordinator.status.current()
         assert (status.verdict, status.last_good_drill, metric(coordinator, PROGRAM)) == (
             "protected",
             None,

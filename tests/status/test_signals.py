@@ -9,7 +9,6 @@ from coordinator.core.times import now
 from coordinator.repository.drill_results import Drill
 from coordinator.repository.notes import record_drill
 from coordinator.rig.instance import Instance
-from coordinator.status import heartbeat
 from tests.support.fault_proxy import FaultProxy
 from tests.support.faults import serving
 from tests.support.inprocess import coordinator_with, save
@@ -75,8 +74,7 @@ async def test_what_fails_from_the_start_has_series_for_the_alerts(settings, min
             await async_wait_until(lambda: b"last_success_timestamp_seconds" + labels in render())
 
 
-async def test_the_heartbeat_follows_only_fully_good_rounds(settings, minio, monkeypatch):
-    monkeypatch.setattr(heartbeat, "_PAUSES", (0, 0))
+async def test_the_heartbeat_follows_only_fully_good_rounds(settings, minio):
     calls, status = [], 200
 
     async def ping(request):
@@ -102,7 +100,7 @@ async def test_the_heartbeat_follows_only_fully_good_rounds(settings, minio, mon
             assert calls == ["/secret-path"]
 
             status = 500
-            async with coordinator_with(settings) as coordinator:
+            async with coordinator_with(settings, timeouts=Timeouts(heartbeat_pauses=(0, 0))) as coordinator:
                 assert (await save(coordinator)).status == "ok"
                 await async_wait_until(lambda: b"heartbeat_failures_total 1" in coordinator.metrics.render())
     finally:

@@ -6,6 +6,7 @@ import pytest
 from coordinator.api import page
 from coordinator.backup.models import CopyResult, Round
 from coordinator.core.cron import parse_schedule
+from coordinator.core.timeouts import Timeouts
 from coordinator.repository.copies import Copy
 from coordinator.repository.drill_results import Drill, NotBooted
 from coordinator.repository.note_types import Hold
@@ -13,7 +14,6 @@ from coordinator.repository.ownership import Cluster
 from coordinator.repository.sidecars import Origin
 from coordinator.status.assessment import assess
 from coordinator.status.evidence import Evidence
-from coordinator.status.service import current_status
 from tests.support.inprocess import coordinator_with, save
 from tests.support.services import coordinator_on
 
@@ -133,13 +133,13 @@ def test_markup_from_a_store_or_an_error_stays_text():
     assert b"<img" not in html and b"&lt;img" in html
 
 
-async def test_with_etcd_frozen_the_cluster_is_as_last_seen(etcd, tmp_path, monkeypatch):
-    monkeypatch.setattr("coordinator.status.service.PATIENCE_SECONDS", 1)
-    async with coordinator_with(coordinator_on(etcd, tmp_path).settings) as coordinator:
+async def test_with_etcd_frozen_the_cluster_is_as_last_seen(etcd, tmp_path):
+    settings = coordinator_on(etcd, tmp_path).settings
+    async with coordinator_with(settings, timeouts=Timeouts(status=1)) as coordinator:
         await save(coordinator)
         for member in etcd.members:
             member.freeze()
-        result = await current_status(coordinator)
+        result = await coordinator.status.current()
     assert result.nodes == ["n1", "n2", "n3"]
     assert not any("etcd does not answer" in reason.text for reason in result.reasons)
 
@@ -148,12 +148,11 @@ async def test_with_etcd_frozen_a_misnamed_node_still_knows_its_member(etcd, tmp
     monkeypatch.setattr("coordinator.datastores.etcd.cluster.THIS_HOST", {etcd["n1"].host})
     options = {"scope": "node", "node_name": "host", "etcd_endpoints": etcd.endpoints[0]}
     async with coordinator_with(coordinator_on(etcd, tmp_path, **options).settings) as coordinator:
-        before = await current_status(coordinator)
-        monkeypatch.setattr("coordinator.status.service.PATIENCE_SECONDS", 2)
+        before = await coordinator.status.current()
         monkeypatch.setattr("coordinator.backup.members.monitor.STATUS_SECONDS", 1)
         for member in etcd.members:
             member.freeze()
-        frozen = await current_status(coordinator)
+        frozen = await replace(coordinator.status, timeouts=Timeouts(status=2)).current()
     assert (frozen.verdict, frozen.reasons[0]) == ("unprotected", before.reasons[0])
     assert frozen.reasons[1].text.startswith("The etcd member on n1 does not answer now")
 
