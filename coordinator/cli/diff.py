@@ -39,8 +39,8 @@ def diff(
     Each is a snapshot, a time like '10 minutes ago', rev:N or 'live'. --at-time or --at-revision may stand
     for A, and B defaults to live. No values are printed.
     """
+    from coordinator.objects.contents import Difference, differences
     from coordinator.objects.inspector import LIVE, Point
-    from coordinator.objects.views import Difference, differences
 
     time, selection = now(), Selection.of(namespace, kinds, need_names=False)
     points = [

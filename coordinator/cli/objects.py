@@ -37,8 +37,8 @@ def objects(
 
     SNAPSHOT is a name, a path, an s3:// URL, 'live' or 'latest', which is the default. No values are printed.
     """
+    from coordinator.objects.contents import Inventory, inventory
     from coordinator.objects.inspector import Point
-    from coordinator.objects.views import Inventory, inventory
 
     point = Point(snapshot, Moment.of(at_revision, at_time, now()), skip_hash_check)
     selection = Selection.of(namespace, kinds, need_names=False)

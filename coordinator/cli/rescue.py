@@ -36,7 +36,7 @@ def rescue(
     from coordinator.recover.steps import steps_after_rescue
     from coordinator.restore import rescue as rescuing
     from coordinator.restore.config import RestoreConfig
-    from coordinator.restore.finishing import revision_by_clock
+    from coordinator.restore.revision_bump import revision_by_clock
 
     settings = configuration.settings
     # Beside the result by default, as that disk was chosen to hold a database.

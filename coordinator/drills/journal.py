@@ -19,12 +19,12 @@ from coordinator.repository.drill_results import Depth
 from coordinator.repository.notes import list_with_notes
 from coordinator.repository.repository import Repository
 from coordinator.restore.config import RestoreConfig
-from coordinator.restore.outputs import Draft, draft_in
+from coordinator.restore.output_files import Draft, draft_in
 from coordinator.restore.point_in_time import Journal
 from coordinator.restore.readings import Reading
 from coordinator.restore.sources import Source
-from coordinator.restore.temporary.tools import NoToolError, minor_version
-from coordinator.restore.temporary.workspace import Workspace, workspace
+from coordinator.restore.temporary_etcd.programs import NoToolError, minor_version
+from coordinator.restore.temporary_etcd.workspace import Workspace, workspace
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from coordinator.repository.identity import of_different_clusters, same_snapshot
 from coordinator.repository.notes import record_drill
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import open_storage
-from coordinator.restore.by_name import describe_namesake, look_up
 from coordinator.restore.config import RestoreConfig
+from coordinator.restore.find import describe_namesake, look_up
 from coordinator.restore.loading import OnProgress, misnaming, suspicion_of, warn_of_suspicion
 from coordinator.restore.sources import Source, find, is_name, no_copy_of, sources_of
 

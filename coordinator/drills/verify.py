@@ -14,15 +14,15 @@ from coordinator.datastores.bbolt.summary import Summary
 from coordinator.drills.second_read import UnreliableReadError, confirm_source
 from coordinator.repository.copies import Copy
 from coordinator.repository.drill_results import Depth, Drill, NotBootedCause, Result
-from coordinator.restore import consistency, finishing, loading
+from coordinator.restore import consistency, loading, revision_bump
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.data_directory import Identity, unpack_with_tool
 from coordinator.restore.identities import NoKeyError
-from coordinator.restore.outputs import Draft, draft_in
+from coordinator.restore.output_files import Draft, draft_in
 from coordinator.restore.readings import Reading
 from coordinator.restore.sources import Source
-from coordinator.restore.temporary.tools import NoToolError, find_etcd, find_restore_tool
-from coordinator.restore.temporary.workspace import Workspace, workspace
+from coordinator.restore.temporary_etcd.programs import NoToolError, find_etcd, find_restore_tool
+from coordinator.restore.temporary_etcd.workspace import Workspace, workspace
 from coordinator.restore.unpack import unpack
 
 if TYPE_CHECKING:
@@ -171,10 +171,10 @@ async def booted(
     """An etcd on the very file that `restore` would write, unpacked by etcd's own tool; and its version."""
     binary, version = await find_etcd(toolkit.etcd_binary, space, summary.etcd_version)
     tool = await find_restore_tool(toolkit.etcd_binary, space, summary.etcd_version)
-    from coordinator.restore.temporary import server  # Loads gRPC, which the lesser depths do without.
+    from coordinator.restore.temporary_etcd import server  # Loads gRPC, which the lesser depths do without.
 
-    revision = finishing.bumped_revision(summary) if bump else summary.revision
-    await finishing.make_restorable(draft, revision if bump else None)
+    revision = revision_bump.bumped_revision(summary) if bump else summary.revision
+    await revision_bump.make_restorable(draft, revision if bump else None)
     assert draft.path
     member = Identity(server.MEMBER_NAME, server.PEER_URL, f"{server.MEMBER_NAME}={server.PEER_URL}")
     await unpack_with_tool(tool, draft.path, server.data_directory(space), member, space)

@@ -17,11 +17,11 @@ from coordinator.datastores.bbolt import mvcc
 from coordinator.datastores.stored_objects import is_terminating
 from coordinator.journal.replay import Replay, replay
 from coordinator.journal.windows import Window, window_for, windows_before
-from coordinator.objects.at_rest import AtRest
+from coordinator.objects.contents import Row, read_objects, row_of
+from coordinator.objects.encryption_at_rest import AtRest
 from coordinator.objects.selection import Ref
 from coordinator.objects.undelete_plan import When
-from coordinator.objects.views import Row, read_objects, row_of
-from coordinator.restore.outputs import Draft
+from coordinator.restore.output_files import Draft
 from coordinator.restore.point_in_time import Journal
 
 log = structlog.get_logger()

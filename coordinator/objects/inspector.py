@@ -14,17 +14,17 @@ from coordinator.core.errors import NotFoundError, UsageError
 from coordinator.core.moments import Moment, format_exactly
 from coordinator.core.times import now
 from coordinator.journal.windows import window_for
-from coordinator.objects import history, views
-from coordinator.objects.at_rest import AtRest
+from coordinator.objects import contents, history
+from coordinator.objects.encryption_at_rest import AtRest
 from coordinator.objects.history import Version
 from coordinator.objects.selection import Ref, Selection
 from coordinator.objects.undelete_plan import deleted_with_namespace, is_lasting
 from coordinator.repository.repository import Repository
 from coordinator.restore.config import RestoreConfig
-from coordinator.restore.outputs import draft_in
+from coordinator.restore.output_files import draft_in
 from coordinator.restore.point_in_time import Journal
 from coordinator.restore.sources import LATEST
-from coordinator.restore.temporary.workspace import workspace
+from coordinator.restore.temporary_etcd.workspace import workspace
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -47,19 +47,19 @@ class Inspector:
         self._stores = stores
         self._toolkit = toolkit
 
-    async def glances(self, point: Point, selection: Selection) -> dict[Ref, views.Glance]:
+    async def glances(self, point: Point, selection: Selection) -> dict[Ref, contents.Glance]:
         if point.snapshot != LIVE:
-            return await self._view(point, selection.includes, views.Glance.at)
+            return await self._view(point, selection.includes, contents.Glance.at)
         if point.moment:
             raise UsageError("'live' is now", "name a snapshot or a time instead")
         from coordinator.datastores.etcd.cluster import EtcdCluster  # Slow to import, and only needed here.
         from coordinator.datastores.etcd.watch import connect_to_member
 
-        found: dict[Ref, views.Glance] = {}
+        found: dict[Ref, contents.Glance] = {}
         async with connect_to_member(EtcdCluster.of(self._settings)) as line:
             async for page in line.entries():
                 found |= {
-                    ref: views.Glance.at(entry)
+                    ref: contents.Glance.at(entry)
                     for entry in page
                     if selection.includes(ref := Ref.of_key(entry.key))
                 }
@@ -107,7 +107,7 @@ class Inspector:
     async def _view(
         self, point: Point, wanted: Callable[[Ref], bool], take: Callable[[Any], T]
     ) -> dict[Ref, T]:
-        return await views.view(
+        return await contents.view(
             point.snapshot,
             point.moment,
             self._stores,

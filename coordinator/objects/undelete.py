@@ -13,10 +13,10 @@ from coordinator.kube.api import KubeApi
 from coordinator.kube.errors import ConflictError, InvalidError
 from coordinator.kube.objects import ObjectsApi
 from coordinator.objects import default_account, undelete_plan
-from coordinator.objects.at_rest import AtRest
+from coordinator.objects.contents import Row, row_of
+from coordinator.objects.encryption_at_rest import AtRest
 from coordinator.objects.history import Version
 from coordinator.objects.selection import Ref
-from coordinator.objects.views import Row, row_of
 
 _VOLUMES = (
     "The contents of volumes are not in etcd. A claim gets its data back only if its volume was retained; "

@@ -9,7 +9,7 @@ from typing import Any
 from coordinator.config.settings import Settings
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.threads import in_thread
-from coordinator.restore.keyring import Keyring
+from coordinator.restore.decryption import Keyring
 
 
 @dataclass(frozen=True)

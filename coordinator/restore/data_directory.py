@@ -9,9 +9,9 @@ from pathlib import Path
 
 from coordinator.core.errors import UsageError
 from coordinator.core.files import sync_directory
-from coordinator.restore.outputs import require_parent, writing_in
-from coordinator.restore.temporary.tools import run_tool
-from coordinator.restore.temporary.workspace import Workspace
+from coordinator.restore.output_files import require_parent, writing_in
+from coordinator.restore.temporary_etcd.programs import run_tool
+from coordinator.restore.temporary_etcd.workspace import Workspace
 
 _DEFAULT_PEER_URL = "http://localhost:2380"
 _MEMBER = re.compile(r"([A-Za-z0-9][-\w.]*)=(https?://[^/,\s]+:[0-9]+)/?", re.ASCII)

@@ -16,8 +16,8 @@ from coordinator.datastores.bbolt.survey import Visit, survey
 from coordinator.repository.drill_results import Depth
 from coordinator.repository.identity import same_snapshot
 from coordinator.restore import consistency
-from coordinator.restore.keyring import record_proof
-from coordinator.restore.outputs import Draft, writing_in
+from coordinator.restore.decryption import record_proof
+from coordinator.restore.output_files import Draft, writing_in
 from coordinator.restore.sources import NAMESAKE_REMEDY, Source
 from coordinator.restore.unpack import Write, unpack
 

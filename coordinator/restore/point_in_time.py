@@ -25,7 +25,7 @@ from coordinator.repository.ownership import Cluster
 from coordinator.repository.repository import Repository
 from coordinator.restore import loading
 from coordinator.restore.latest import refuse_emptied, require_one_cluster, without_emptied
-from coordinator.restore.outputs import Draft, writing_in
+from coordinator.restore.output_files import Draft, writing_in
 from coordinator.restore.sources import LATEST, Source, find
 
 log = structlog.get_logger()

@@ -16,16 +16,16 @@ from coordinator.datastores.bbolt.survey import etcd_version
 from coordinator.datastores.etcd.stream import CheckedStream, read_snapshot
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.loading import check_pages
-from coordinator.restore.outputs import Draft, draft_in, require_free_name
-from coordinator.restore.temporary.server import data_directory, temporary_etcd
-from coordinator.restore.temporary.tools import (
+from coordinator.restore.output_files import Draft, draft_in, require_free_name
+from coordinator.restore.temporary_etcd.programs import (
     NoToolError,
     choose_etcd,
     how_to_install,
     installed_etcds,
     minor_version,
 )
-from coordinator.restore.temporary.workspace import Workspace, workspace
+from coordinator.restore.temporary_etcd.server import data_directory, temporary_etcd
+from coordinator.restore.temporary_etcd.workspace import Workspace, workspace
 
 log = structlog.get_logger()
 

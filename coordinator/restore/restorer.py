@@ -14,15 +14,15 @@ from coordinator.core.threads import in_thread
 from coordinator.datastores.bbolt.summary import TESTED_ETCD_VERSIONS, Summary
 from coordinator.repository.copies import taken_under_rancher
 from coordinator.repository.repository import Repository
-from coordinator.restore import finishing, loading
+from coordinator.restore import loading, revision_bump
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.data_directory import Layout, unpack_with_tool
 from coordinator.restore.holds import RestoreHolds
-from coordinator.restore.outputs import Draft, draft_in, require_free_name
+from coordinator.restore.output_files import Draft, draft_in, require_free_name
 from coordinator.restore.point_in_time import load_point
 from coordinator.restore.sources import LATEST, Source, find
-from coordinator.restore.temporary.tools import find_restore_tool
-from coordinator.restore.temporary.workspace import workspace
+from coordinator.restore.temporary_etcd.programs import find_restore_tool
+from coordinator.restore.temporary_etcd.workspace import workspace
 
 log = structlog.get_logger()
 
@@ -133,12 +133,12 @@ class Restorer:
                 "'coordinator fetch' gives the snapshot unchanged",
                 version=summary.etcd_version,
             )
-        revision = (choices.bump_to or finishing.bumped_revision(summary)) if choices.bump else None
+        revision = (choices.bump_to or revision_bump.bumped_revision(summary)) if choices.bump else None
         if revision is not None and revision <= summary.revision:
             raise UsageError(f"--bump-to must be above the snapshot's revision, {summary.revision}")
         if revision is not None:
-            await finishing.shed_history(draft, loaded)
-        await finishing.make_restorable(draft, revision)
+            await revision_bump.shed_history(draft, loaded)
+        await revision_bump.make_restorable(draft, revision)
         return source, RestoreResult(
             source=source.location,
             path=str(target),
@@ -176,6 +176,6 @@ def _require_same_result_everywhere(snapshot: str, choices: RestoreOptions) -> N
     if choices.bump and not choices.bump_to:
         raise UsageError(
             "every member needs the same revision",
-            f"pass --bump-to {finishing.revision_by_clock()} on each "
+            f"pass --bump-to {revision_bump.revision_by_clock()} on each "
             "host, or leave out --name to make all the directories here",
         )

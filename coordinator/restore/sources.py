@@ -22,7 +22,7 @@ from coordinator.repository.history_notes import history_starts
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.notes import list_with_notes, with_known_suspicion
 from coordinator.repository.repository import Repository
-from coordinator.restore.by_name import Named, describe_namesake, look_up
+from coordinator.restore.find import Named, describe_namesake, look_up
 from coordinator.restore.latest import best_first
 from coordinator.restore.readings import Reading
 

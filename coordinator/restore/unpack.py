@@ -12,9 +12,9 @@ from coordinator.core.errors import DamagedError, UnsupportedFormatError, descri
 from coordinator.core.feed import Feed
 from coordinator.core.threads import Relay
 from coordinator.datastores.bbolt.pages import META_BYTES, starts_like_a_database
-from coordinator.restore import gunzip, unzip
+from coordinator.restore import decompression, gunzip
 from coordinator.restore import identities as age
-from coordinator.restore.keyring import HEAD_BYTES, recipients_that_open
+from coordinator.restore.decryption import HEAD_BYTES, recipients_that_open
 from coordinator.restore.sources import Source
 
 log = structlog.get_logger()
@@ -30,7 +30,7 @@ _OTHER_FORMATS: dict[str, tuple[int, bytes | tuple[bytes, ...]]] = {
     "bzip2 data": (0, b"BZh"),
     "a 7z archive": (0, b"7z\xbc\xaf\x27\x1c"),
     "an age file that was compressed afterwards": (0, age.MAGICS),
-    "more than two layers of zip or gzip": (0, (unzip.MAGIC, gunzip.MAGIC)),
+    "more than two layers of zip or gzip": (0, (decompression.MAGIC, gunzip.MAGIC)),
 }
 _BARE_REMEDY = (
     "; if it is a copy of etcd's member/snap/db, give its path to 'coordinator restore' or 'fetch' with "
@@ -153,7 +153,7 @@ class _Content:
         self._head = b""
         self._write: Write | None = None
         self._relay = Relay(snapshot.write)  # Hashing and writing take as long as inflating.
-        self._decoder: unzip.Unzipper | gunzip.Gunzipper | None = None
+        self._decoder: decompression.Unzipper | gunzip.Gunzipper | None = None
         self._inner: _Content | None = None
 
     def write(self, data: bytes) -> None:
@@ -181,10 +181,10 @@ class _Content:
 
     def _begin(self) -> None:
         head, self._head = self._head, b""
-        if head.startswith((unzip.MAGIC, gunzip.MAGIC)) and self._layers < _MAX_LAYERS:
+        if head.startswith((decompression.MAGIC, gunzip.MAGIC)) and self._layers < _MAX_LAYERS:
             self._inner = _Content(self._snapshot, self._layers + 1)
-            if head.startswith(unzip.MAGIC):
-                self._decoder = unzip.Unzipper(self._inner.write, _is_snapshot, MAX_SNAPSHOT_BYTES)
+            if head.startswith(decompression.MAGIC):
+                self._decoder = decompression.Unzipper(self._inner.write, _is_snapshot, MAX_SNAPSHOT_BYTES)
             else:
                 self._decoder = gunzip.Gunzipper(self._inner.write)
             self._write = self._decoder.write

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from coordinator.backup.zipping import zipped
-from coordinator.restore.unzip import Unzipper
+from coordinator.restore.decompression import Unzipper
 
 NAME = "é-n1-1729894289"
 NOISE = random.Random(1).randbytes(1 << 20)

@@ -7,7 +7,7 @@ from coordinator.core.errors import UsageError
 from coordinator.core.names import token_hash
 from coordinator.datastores.etcd.private import PrivateEtcd
 from coordinator.repository.drill_results import Drill
-from coordinator.restore import finishing
+from coordinator.restore import revision_bump
 from coordinator.rig import binaries
 from coordinator.rig.etcd import EtcdCluster
 from tests.support.drilling import DAMAGE, damage, events, save_one, shown, verify
@@ -75,8 +75,8 @@ async def test_boot_fails_if_etcd_serves_something_else_than_the_file_holds(snap
 
 @pytest.mark.etcd_versions
 async def test_boot_notices_a_revision_bump_that_did_not_take(snapshot, bare, monkeypatch):
-    make_restorable = finishing.make_restorable
-    monkeypatch.setattr(finishing, "make_restorable", lambda draft, _: make_restorable(draft, None))
+    make_restorable = revision_bump.make_restorable
+    monkeypatch.setattr(revision_bump, "make_restorable", lambda draft, _: make_restorable(draft, None))
     [finding] = await verify(bare, snapshot, "boot")
     assert (finding.result, finding.depth) == ("inconclusive", "boot")
 

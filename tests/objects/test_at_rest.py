@@ -7,7 +7,7 @@ from Crypto.Cipher import AES
 from Crypto.Util.Padding import pad
 
 from coordinator.core.errors import PermanentError, UsageError
-from coordinator.objects.at_rest import AtRest
+from coordinator.objects.encryption_at_rest import AtRest
 from coordinator.rig.cluster import Rig
 from tests.objects.scene import PASSWORD, Scene, actions, reasons
 

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from coordinator.restore.temporary.tools import NoToolError, find_etcd, find_restore_tool
-from coordinator.restore.temporary.workspace import workspace
+from coordinator.restore.temporary_etcd.programs import NoToolError, find_etcd, find_restore_tool
+from coordinator.restore.temporary_etcd.workspace import workspace
 from coordinator.status.check.tools import check_tools
 from tests.support.drilling import loaded
 

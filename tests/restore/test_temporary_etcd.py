@@ -12,10 +12,10 @@ import pytest
 from structlog.testing import capture_logs
 
 from coordinator.core.errors import PermanentError
-from coordinator.restore.temporary import server
-from coordinator.restore.temporary.arguments import QUOTA, translate
-from coordinator.restore.temporary.tools import run_tool
-from coordinator.restore.temporary.workspace import workspace
+from coordinator.restore.temporary_etcd import server
+from coordinator.restore.temporary_etcd.arguments import QUOTA, translate
+from coordinator.restore.temporary_etcd.programs import run_tool
+from coordinator.restore.temporary_etcd.workspace import workspace
 from coordinator.rig import binaries
 from tests.support.waiting import wait_until
 

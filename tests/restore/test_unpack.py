@@ -16,7 +16,7 @@ import pytest
 from coordinator.core.errors import DamagedError, PermanentError, TransientError
 from coordinator.restore import unpack as unpacking
 from coordinator.restore.loading import load_first_sound
-from coordinator.restore.outputs import draft_in
+from coordinator.restore.output_files import draft_in
 from coordinator.restore.sources import Source
 from coordinator.rig import binaries
 from tests.support import snapshots

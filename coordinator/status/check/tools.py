@@ -9,7 +9,7 @@ from coordinator.config.settings import Settings
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError
 from coordinator.restore.config import RestoreConfig
-from coordinator.restore.temporary.tools import (
+from coordinator.restore.temporary_etcd.programs import (
     EtcdProgram,
     choose_etcd,
     find_restore_tool,
@@ -17,7 +17,7 @@ from coordinator.restore.temporary.tools import (
     installed_etcds,
     minor_version,
 )
-from coordinator.restore.temporary.workspace import workspace
+from coordinator.restore.temporary_etcd.workspace import workspace
 from coordinator.status.check.findings import Finding, Status, Subject
 from coordinator.status.check.keys import check_keys
 

@@ -13,10 +13,10 @@ import structlog
 from coordinator.core.errors import CoordinatorError, PermanentError
 from coordinator.core.threads import in_thread
 from coordinator.datastores.etcd.private import PrivateEtcd
-from coordinator.restore.outputs import writing_in
-from coordinator.restore.temporary import arguments
-from coordinator.restore.temporary.tools import last_error_line, tail_of
-from coordinator.restore.temporary.workspace import NOT_ISOLATED, Workspace
+from coordinator.restore.output_files import writing_in
+from coordinator.restore.temporary_etcd import arguments
+from coordinator.restore.temporary_etcd.programs import last_error_line, tail_of
+from coordinator.restore.temporary_etcd.workspace import NOT_ISOLATED, Workspace
 
 log = structlog.get_logger()
 

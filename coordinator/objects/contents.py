@@ -16,9 +16,9 @@ from coordinator.datastores.bbolt.reader import Database
 from coordinator.objects.selection import Ref
 from coordinator.repository.repository import Repository
 from coordinator.restore.config import RestoreConfig
-from coordinator.restore.outputs import Draft, draft_in
+from coordinator.restore.output_files import Draft, draft_in
 from coordinator.restore.point_in_time import load_point
-from coordinator.restore.temporary.workspace import workspace
+from coordinator.restore.temporary_etcd.workspace import workspace
 
 T = TypeVar("T")
 

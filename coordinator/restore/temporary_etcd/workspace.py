@@ -12,7 +12,7 @@ from pathlib import Path
 from coordinator.core.disks import disk_at
 from coordinator.core.files import make_private_directory
 from coordinator.core.threads import in_thread
-from coordinator.restore.outputs import writing_in
+from coordinator.restore.output_files import writing_in
 
 PREFIX = ".coordinator-work-"
 

@@ -11,7 +11,7 @@ from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.restoring import prepare_for_restore
 from coordinator.datastores.bbolt.summary import Summary
 from coordinator.restore.loading import Loaded
-from coordinator.restore.outputs import Draft, draft_in, writing_in
+from coordinator.restore.output_files import Draft, draft_in, writing_in
 
 log = structlog.get_logger()
 

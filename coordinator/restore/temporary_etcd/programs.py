@@ -14,7 +14,7 @@ from pathlib import Path
 
 from coordinator.core.errors import PermanentError, UsageError
 from coordinator.core.threads import in_thread
-from coordinator.restore.temporary.workspace import NOT_ISOLATED, Workspace
+from coordinator.restore.temporary_etcd.workspace import NOT_ISOLATED, Workspace
 
 _VERSION_SECONDS = 60
 _OLDEST = "3.4"
