@@ -29,7 +29,7 @@ from coordinator.core.errors import UsageError, describe
 from coordinator.core.memory import give_memory_back
 from coordinator.core.streams import never_wait_for_stderr
 from coordinator.core.tasks import background, on_stop_signal
-from coordinator.restore.identities import load_identities
+from coordinator.restore.decryption import load_identities
 
 log = structlog.get_logger()
 

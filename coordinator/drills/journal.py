@@ -21,8 +21,7 @@ from coordinator.repository.repository import Repository
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.output_files import Draft, draft_in
 from coordinator.restore.point_in_time import Journal
-from coordinator.restore.readings import Reading
-from coordinator.restore.sources import Source
+from coordinator.restore.sources import Reading, Source
 from coordinator.restore.temporary_etcd.programs import NoToolError, minor_version
 from coordinator.restore.temporary_etcd.workspace import Workspace, workspace
 

@@ -16,9 +16,9 @@ from coordinator.repository.notes import record_drill
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import open_storage
 from coordinator.restore.config import RestoreConfig
-from coordinator.restore.find import describe_namesake, look_up
+from coordinator.restore.find import describe_namesake, find, is_name, look_up, no_copy_of, sources_of
 from coordinator.restore.loading import OnProgress, misnaming, suspicion_of, warn_of_suspicion
-from coordinator.restore.sources import Source, find, is_name, no_copy_of, sources_of
+from coordinator.restore.sources import Source
 
 log = structlog.get_logger()
 

@@ -16,8 +16,7 @@ from coordinator.repository.layout import SIDECAR_DIRECTORY
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import MAX_SIDECAR_BYTES, decode_sidecar
-from coordinator.restore.readings import ReadComparison, Reading
-from coordinator.restore.sources import Source
+from coordinator.restore.sources import ReadComparison, Reading, Source
 
 _DIFFERENT = "two reads of it gave different bytes"
 _NOT_THE_ETAG = "the bytes that arrive do not match the MD5 in the store's ETag"

@@ -17,10 +17,9 @@ from coordinator.repository.drill_results import Depth, Drill, NotBootedCause, R
 from coordinator.restore import consistency, loading, revision_bump
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.data_directory import Identity, unpack_with_tool
-from coordinator.restore.identities import NoKeyError
+from coordinator.restore.decryption import NoKeyError
 from coordinator.restore.output_files import Draft, draft_in
-from coordinator.restore.readings import Reading
-from coordinator.restore.sources import Source
+from coordinator.restore.sources import Reading, Source
 from coordinator.restore.temporary_etcd.programs import NoToolError, find_etcd, find_restore_tool
 from coordinator.restore.temporary_etcd.workspace import Workspace, workspace
 from coordinator.restore.unpack import unpack

@@ -21,9 +21,9 @@ from coordinator.objects.selection import Ref, Selection
 from coordinator.objects.undelete_plan import deleted_with_namespace, is_lasting
 from coordinator.repository.repository import Repository
 from coordinator.restore.config import RestoreConfig
+from coordinator.restore.find import LATEST
 from coordinator.restore.output_files import draft_in
 from coordinator.restore.point_in_time import Journal
-from coordinator.restore.sources import LATEST
 from coordinator.restore.temporary_etcd.workspace import workspace
 
 log = structlog.get_logger()

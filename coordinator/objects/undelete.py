@@ -1,8 +1,10 @@
 """Creating deleted objects again through the live API server. Nothing that existed before is changed."""
 
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Literal
+from urllib.parse import quote
 
 from pydantic import BaseModel, computed_field
 
@@ -10,9 +12,10 @@ from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentEr
 from coordinator.core.requests import Outcome
 from coordinator.datastores.stored_objects import Owner, Stored, decode
 from coordinator.kube.api import KubeApi
+from coordinator.kube.documents import Document
 from coordinator.kube.errors import ConflictError, InvalidError
 from coordinator.kube.objects import ObjectsApi
-from coordinator.objects import default_account, undelete_plan
+from coordinator.objects import undelete, undelete_plan
 from coordinator.objects.contents import Row, row_of
 from coordinator.objects.encryption_at_rest import AtRest
 from coordinator.objects.history import Version
@@ -129,7 +132,7 @@ class Undeleter:
                     if not (kube and self._came_with_namespace(ref)):
                         raise
                     body_for = partial(stored.for_creation, owners)
-                    new_uids[stored.uid] = await default_account.fill_in(
+                    new_uids[stored.uid] = await undelete.fill_in(
                         kube, ref.namespace, body_for, stored.content_type
                     )
                 new_kinds |= stored.kind == "CustomResourceDefinition"
@@ -146,7 +149,7 @@ class Undeleter:
     def _came_with_namespace(self, ref: Ref) -> bool:
         """Whether Kubernetes made this object because this run created its namespace."""
         home = self._steps.get(Ref.of_namespace(ref.namespace))
-        return default_account.is_default_account(ref) and home is not None and home.action == "created"
+        return undelete.is_default_account(ref) and home is not None and home.action == "created"
 
     async def _create(
         self, api: ObjectsApi, ref: Ref, step: Step, owners: dict[str, str], new_kinds: bool
@@ -181,3 +184,31 @@ def _orphaned(owner: Owner) -> str:
 def _add_note(step: Step, note: str) -> None:
     if note not in step.reason.split("; "):
         step.reason = f"{step.reason}; {note}" if step.reason else note
+
+
+_SET_BY_KUBERNETES = {"name", "namespace", "uid", "resourceVersion", "creationTimestamp", "managedFields"}
+
+
+def is_default_account(ref: Ref) -> bool:
+    return (ref.resource, ref.name) == ("serviceaccounts", "default")
+
+
+async def fill_in(api: KubeApi, namespace: str, body_for: Callable[[str], bytes], content_type: str) -> str:
+    """Give the empty account its old contents, and return its UID.
+
+    `body_for` gives those contents for a resource version. Raises ConflictError if the account is not empty.
+    """
+    path = f"/api/v1/namespaces/{quote(namespace, safe='')}/serviceaccounts/default"
+    live = await api.request("GET", path)
+    if not _is_empty(live):
+        raise ConflictError(f"{path} has been changed since Kubernetes made it")
+    body = body_for(live["metadata"]["resourceVersion"])
+    content = json.loads(body) if content_type == "application/json" else body
+    await api.request("PUT", path, content, content_type=content_type)
+    return str(live["metadata"]["uid"])
+
+
+def _is_empty(account: Document) -> bool:
+    return account.keys() <= {"apiVersion", "kind", "metadata"} and (
+        account["metadata"].keys() <= _SET_BY_KUBERNETES
+    )

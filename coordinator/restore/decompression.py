@@ -9,6 +9,7 @@ import io
 import struct
 import sys
 import zipfile
+import zlib
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
@@ -16,8 +17,8 @@ from isal import igzip_lib, isal_zlib
 
 from coordinator.core.errors import DamagedError, UnsupportedFormatError
 
-MAGIC = b"PK\x03\x04"
-HEAD_BYTES = 4096  # How much of each entry is looked at to decide whether it is the wanted one.
+ZIP_MAGIC = b"PK\x03\x04"
+_ENTRY_HEAD_BYTES = 4096  # How much of each entry is looked at to decide whether it is the wanted one.
 
 _DIRECTORY_MAGIC, _DESCRIPTOR_MAGIC = b"PK\x01\x02", b"PK\x07\x08"
 _LOCAL_HEADER = struct.Struct("<4sHHHIIIIHH")
@@ -116,9 +117,9 @@ class Unzipper:
     def _read_entries(self) -> _Parser:
         for _ in range(_MAX_ENTRIES):
             yield from self._read_entry()
-            yield from self._wait_for(max(_DESCRIPTOR_SIZES) + len(MAGIC))
+            yield from self._wait_for(max(_DESCRIPTOR_SIZES) + len(ZIP_MAGIC))
             starts = [
-                at for at in _DESCRIPTOR_SIZES if self._buffer.startswith((MAGIC, _DIRECTORY_MAGIC), at)
+                at for at in _DESCRIPTOR_SIZES if self._buffer.startswith((ZIP_MAGIC, _DIRECTORY_MAGIC), at)
             ]
             if not starts:
                 raise DamagedError("the zip's data is damaged")
@@ -193,7 +194,7 @@ class Unzipper:
         entry.crc = isal_zlib.crc32(content, entry.crc)
         if entry.head is not None:
             entry.head += content
-            if len(entry.head) >= HEAD_BYTES:
+            if len(entry.head) >= _ENTRY_HEAD_BYTES:
                 self._choose(entry)
         elif entry is self._chosen:
             self._write(content)
@@ -249,3 +250,41 @@ class _Outline(io.RawIOBase):
                 data[low - start : high - start] = part[low - offset : high - offset]
         self._position += len(data)
         return bytes(data)
+
+
+GZIP_MAGIC = b"\x1f\x8b\x08"
+
+_GZIP_FORMAT = 16 + zlib.MAX_WBITS  # zlib then reads the header, and checks the CRC and the size.
+
+
+class Gunzipper:
+    """Like `gzip -d`, it reads several members in a row, and ignores zeros after one."""
+
+    def __init__(self, write: Callable[[bytes], None]) -> None:
+        self._write = write
+        self._inflater = zlib.decompressobj(_GZIP_FORMAT)
+
+    def write(self, data: bytes) -> None:
+        while data:
+            if self._inflater.eof:
+                if not (data := data.lstrip(b"\0")):
+                    return
+                self._inflater = zlib.decompressobj(_GZIP_FORMAT)
+            try:
+                content = self._inflater.decompress(data, _CHUNK)
+            except zlib.error:
+                raise DamagedError("its gzip data is damaged") from None
+            self._write(content)
+            data = self._inflater.unused_data if self._inflater.eof else self._inflater.unconsumed_tail
+
+    def finish(self) -> None:
+        if not self._inflater.eof:
+            raise DamagedError("its gzip data is cut short")
+
+
+def gunzip_head(head: bytes, size: int) -> bytes:
+    """Up to `size` bytes of content from the start of a gzip file. Empty if it is none."""
+    try:
+        return zlib.decompressobj(_GZIP_FORMAT).decompress(head, size)
+    except zlib.error:
+        return b""

@@ -10,9 +10,8 @@ import pyrage
 import structlog
 
 from coordinator.config.files import read_small_file
-from coordinator.core.errors import CoordinatorError
+from coordinator.core.errors import CoordinatorError, UsageError, describe
 from coordinator.repository.key_proofs import KeyProof, fingerprint, public_key
-from coordinator.restore.identities import load_identities
 from coordinator.restore.sources import Source
 
 log = structlog.get_logger()
@@ -73,3 +72,31 @@ def _ssh_public_key(path: Path) -> str:
         return ECC.import_key(private).public_key().export_key(format="OpenSSH")
     log.warning("the public half of identity-file cannot be read, so it proves no recipient", path=str(path))
     return ""
+
+
+AGE_MAGICS = (b"age-encryption.org/v1", b"-----BEGIN AGE ENCRYPTED FILE-----")
+
+
+class NoKeyError(UsageError):
+    """The copy may be sound, but we cannot look inside."""
+
+
+def load_identities(path: Path) -> list[Any]:
+    """Blocking. No error repeats anything of the file."""
+    try:
+        content = read_small_file(path)
+    except OSError as error:
+        raise UsageError(f"identity-file: cannot read {path}: {describe(error)}", "fix the path") from None
+    try:
+        if b"PRIVATE KEY-----" in content:
+            return [pyrage.ssh.Identity.from_buffer(content)]
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
+        if lines:
+            return [pyrage.x25519.Identity.from_str(line) for line in lines]
+    except (pyrage.IdentityError, UnicodeError):
+        pass
+    raise UsageError(
+        f"identity-file: {path} must hold AGE-SECRET-KEY-1… lines, as age-keygen writes them, "
+        "or an SSH private key without a passphrase"
+    )

@@ -1,18 +1,30 @@
 """Finds the copies that a name stands for. Their sidecars decide, since two snapshots can have one name."""
 
+import asyncio
 import contextlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import structlog
 
 from coordinator.config.repositories import StoreName
+from coordinator.config.s3 import clean_folder
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, NotFoundError, UsageError
+from coordinator.core.files import absolute
+from coordinator.core.threads import in_thread
+from coordinator.core.times import now
 from coordinator.repository.copies import Copy
+from coordinator.repository.history_notes import history_starts
 from coordinator.repository.identity import of_different_clusters, same_snapshot
+from coordinator.repository.local_store import LocalStore
+from coordinator.repository.notes import list_with_notes, with_known_suspicion
 from coordinator.repository.repository import Repository, copies_of
 from coordinator.repository.sidecars import decode_sidecar
+from coordinator.restore.latest import best_first
+from coordinator.restore.sources import Source
 
 log = structlog.get_logger()
 
@@ -99,3 +111,93 @@ async def _listed(store: Repository) -> list[Copy]:
 def _cluster_of(copy: Copy) -> str:
     ids = {"etcd id": copy.origin.etcd_cluster_id if copy.origin else "", "UID": copy.stated_uid}
     return ", ".join(f"{kind} {value}" for kind, value in ids.items() if value)
+
+
+LATEST = "latest"
+
+NAMESAKE_REMEDY = "to use that copy all the same, give its URL"
+
+
+async def find(
+    text: str, stores: Mapping[StoreName, Repository], *, skip_hash_check: bool = False
+) -> list[Source]:
+    """What to try, best first.
+
+    An s3:// URL must be in the S3 store, which the caller points at its folder.
+    `skip_hash_check` applies only to a path or a URL: a copy found by name that has no trailer was cut short.
+    """
+    if text == LATEST:
+        return await _latest(stores)
+    if text.startswith("s3://"):
+        folder, _, name = text.rpartition("/")
+        s3 = stores.get("s3")
+        if s3 is None or clean_folder(s3.location("")) != clean_folder(folder):
+            raise UsageError(
+                f"{text} is not in the S3 folder in use", "'coordinator fetch' it, and name the file"
+            )
+        named = await look_up(name, {"s3": s3})
+        sources = await sources_of(named, named.copies, stores)
+        return [replace(source, exact=True, skip_hash_check=skip_hash_check) for source in sources]
+    if not await is_name(text):
+        path = await in_thread(absolute, text.removeprefix("file://"))
+        return [replace(await _file(path, stores.get("local")), exact=True, skip_hash_check=skip_hash_check)]
+    named = await look_up(text, stores)
+    if not named.copies:
+        raise no_copy_of(named)
+    return await sources_of(named, named.copies, stores)
+
+
+async def is_name(text: str) -> bool:
+    """Whether this is a snapshot's name, rather than 'latest', a URL or a file."""
+    if "/" in text or not names.is_snapshot_name(text):
+        return False
+    return not await in_thread(os.path.isfile, await in_thread(absolute, text))
+
+
+async def sources_of(
+    named: Named, copies: Iterable[Copy], stores: Mapping[StoreName, Repository]
+) -> list[Source]:
+    """The sources for copies that were found by name, with any suspicion on them."""
+    namesakes = tuple(describe_namesake(named.meant, other) for other in named.namesakes)
+    return [replace(await _stored(copy, stores[copy.store]), namesakes=namesakes) for copy in copies]
+
+
+def no_copy_of(named: Named, where: str = "left") -> NotFoundError:
+    namesakes = [describe_namesake(named.meant, other) for other in named.namesakes]
+    remedy = NAMESAKE_REMEDY if namesakes else "'coordinator ls' shows the copies"
+    return NotFoundError("; ".join([f"there is no copy of {named.meant.name!r} {where}", *namesakes, remedy]))
+
+
+async def _stored(copy: Copy, store: Repository) -> Source:
+    return Source.of(await with_known_suspicion(store, copy), store)
+
+
+async def _latest(stores: Mapping[StoreName, Repository]) -> list[Source]:
+    listed = await asyncio.gather(*map(list_with_notes, stores.values()), return_exceptions=True)
+    copies = [copy for found in listed if isinstance(found, list) for copy in found]
+    for error in listed:
+        if isinstance(error, BaseException):
+            if not (copies and isinstance(error, CoordinatorError)):
+                raise error
+            log.warning("a store cannot be listed, and may hold a newer snapshot", error=str(error))
+    ordered, warnings = best_first(copies, now(), starts=await history_starts(stores.values()))
+    for warning in warnings:
+        log.warning(warning)
+    return [Source.of(copy, stores[copy.store]) for copy in ordered]
+
+
+async def _file(path: Path, local: Repository | None) -> Source:
+    if not await in_thread(os.path.isfile, path):
+        raise NotFoundError(
+            f"{path} is not a file", "give a snapshot's name, a path, an s3:// URL or 'latest'"
+        )
+    location = f"file://{path}"
+    if not names.is_snapshot_name(path.name):
+        return Source(location)
+    if local and local.location(path.name) == location and (copy := await local.stat(path.name)):
+        return await _stored(copy, local)
+    elsewhere = LocalStore(path.parent, "")
+    with contextlib.suppress(CoordinatorError):
+        if copy := await elsewhere.stat(path.name):
+            return Source(location, await with_known_suspicion(elsewhere, copy))
+    return Source(location)

@@ -17,8 +17,9 @@ from coordinator.repository.drill_results import Depth
 from coordinator.repository.identity import same_snapshot
 from coordinator.restore import consistency
 from coordinator.restore.decryption import record_proof
+from coordinator.restore.find import NAMESAKE_REMEDY
 from coordinator.restore.output_files import Draft, writing_in
-from coordinator.restore.sources import NAMESAKE_REMEDY, Source
+from coordinator.restore.sources import Source
 from coordinator.restore.unpack import Write, unpack
 
 log = structlog.get_logger()

@@ -24,9 +24,10 @@ from coordinator.repository.notes import list_with_notes
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.repository import Repository
 from coordinator.restore import loading
+from coordinator.restore.find import LATEST, find
 from coordinator.restore.latest import refuse_emptied, require_one_cluster, without_emptied
 from coordinator.restore.output_files import Draft, writing_in
-from coordinator.restore.sources import LATEST, Source, find
+from coordinator.restore.sources import Source
 
 log = structlog.get_logger()
 

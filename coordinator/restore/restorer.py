@@ -17,10 +17,11 @@ from coordinator.repository.repository import Repository
 from coordinator.restore import loading, revision_bump
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.data_directory import Layout, unpack_with_tool
+from coordinator.restore.find import LATEST, find
 from coordinator.restore.holds import RestoreHolds
 from coordinator.restore.output_files import Draft, draft_in, require_free_name
 from coordinator.restore.point_in_time import load_point
-from coordinator.restore.sources import LATEST, Source, find
+from coordinator.restore.sources import Source
 from coordinator.restore.temporary_etcd.programs import find_restore_tool
 from coordinator.restore.temporary_etcd.workspace import workspace
 

@@ -1,35 +1,20 @@
 """From a name, a path or `latest` to the bytes that it stands for."""
 
-import asyncio
 import contextlib
-import os
-from collections.abc import AsyncGenerator, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
+from isal import isal_zlib
 
-from coordinator.config.repositories import StoreName
-from coordinator.config.s3 import clean_folder
-from coordinator.core import names
 from coordinator.core.disks import disk_at
-from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, UsageError, describe
-from coordinator.core.files import absolute
-from coordinator.core.threads import in_thread
-from coordinator.core.times import now
+from coordinator.core.errors import PermanentError, describe
 from coordinator.repository.copies import Copy
-from coordinator.repository.history_notes import history_starts
-from coordinator.repository.local_store import LocalStore
-from coordinator.repository.notes import list_with_notes, with_known_suspicion
 from coordinator.repository.repository import Repository
-from coordinator.restore.find import Named, describe_namesake, look_up
-from coordinator.restore.latest import best_first
-from coordinator.restore.readings import Reading
 
 log = structlog.get_logger()
 
-LATEST = "latest"
-NAMESAKE_REMEDY = "to use that copy all the same, give its URL"
 _CHUNK = 1 << 20
 
 
@@ -57,91 +42,6 @@ class Source:
         return self.reading.follow(chunks) if self.reading else chunks
 
 
-async def find(
-    text: str, stores: Mapping[StoreName, Repository], *, skip_hash_check: bool = False
-) -> list[Source]:
-    """What to try, best first.
-
-    An s3:// URL must be in the S3 store, which the caller points at its folder.
-    `skip_hash_check` applies only to a path or a URL: a copy found by name that has no trailer was cut short.
-    """
-    if text == LATEST:
-        return await _latest(stores)
-    if text.startswith("s3://"):
-        folder, _, name = text.rpartition("/")
-        s3 = stores.get("s3")
-        if s3 is None or clean_folder(s3.location("")) != clean_folder(folder):
-            raise UsageError(
-                f"{text} is not in the S3 folder in use", "'coordinator fetch' it, and name the file"
-            )
-        named = await look_up(name, {"s3": s3})
-        sources = await sources_of(named, named.copies, stores)
-        return [replace(source, exact=True, skip_hash_check=skip_hash_check) for source in sources]
-    if not await is_name(text):
-        path = await in_thread(absolute, text.removeprefix("file://"))
-        return [replace(await _file(path, stores.get("local")), exact=True, skip_hash_check=skip_hash_check)]
-    named = await look_up(text, stores)
-    if not named.copies:
-        raise no_copy_of(named)
-    return await sources_of(named, named.copies, stores)
-
-
-async def is_name(text: str) -> bool:
-    """Whether this is a snapshot's name, rather than 'latest', a URL or a file."""
-    if "/" in text or not names.is_snapshot_name(text):
-        return False
-    return not await in_thread(os.path.isfile, await in_thread(absolute, text))
-
-
-async def sources_of(
-    named: Named, copies: Iterable[Copy], stores: Mapping[StoreName, Repository]
-) -> list[Source]:
-    """The sources for copies that were found by name, with any suspicion on them."""
-    namesakes = tuple(describe_namesake(named.meant, other) for other in named.namesakes)
-    return [replace(await _stored(copy, stores[copy.store]), namesakes=namesakes) for copy in copies]
-
-
-def no_copy_of(named: Named, where: str = "left") -> NotFoundError:
-    namesakes = [describe_namesake(named.meant, other) for other in named.namesakes]
-    remedy = NAMESAKE_REMEDY if namesakes else "'coordinator ls' shows the copies"
-    return NotFoundError("; ".join([f"there is no copy of {named.meant.name!r} {where}", *namesakes, remedy]))
-
-
-async def _stored(copy: Copy, store: Repository) -> Source:
-    return Source.of(await with_known_suspicion(store, copy), store)
-
-
-async def _latest(stores: Mapping[StoreName, Repository]) -> list[Source]:
-    listed = await asyncio.gather(*map(list_with_notes, stores.values()), return_exceptions=True)
-    copies = [copy for found in listed if isinstance(found, list) for copy in found]
-    for error in listed:
-        if isinstance(error, BaseException):
-            if not (copies and isinstance(error, CoordinatorError)):
-                raise error
-            log.warning("a store cannot be listed, and may hold a newer snapshot", error=str(error))
-    ordered, warnings = best_first(copies, now(), starts=await history_starts(stores.values()))
-    for warning in warnings:
-        log.warning(warning)
-    return [Source.of(copy, stores[copy.store]) for copy in ordered]
-
-
-async def _file(path: Path, local: Repository | None) -> Source:
-    if not await in_thread(os.path.isfile, path):
-        raise NotFoundError(
-            f"{path} is not a file", "give a snapshot's name, a path, an s3:// URL or 'latest'"
-        )
-    location = f"file://{path}"
-    if not names.is_snapshot_name(path.name):
-        return Source(location)
-    if local and local.location(path.name) == location and (copy := await local.stat(path.name)):
-        return await _stored(copy, local)
-    elsewhere = LocalStore(path.parent, "")
-    with contextlib.suppress(CoordinatorError):
-        if copy := await elsewhere.stat(path.name):
-            return Source(location, await with_known_suspicion(elsewhere, copy))
-    return Source(location)
-
-
 async def _read_file(path: Path) -> AsyncGenerator[bytes, None]:
     try:
         async with disk_at(path.parent).open(lambda: path.open("rb")) as (reader, file):
@@ -151,3 +51,50 @@ async def _read_file(path: Path) -> AsyncGenerator[bytes, None]:
         raise PermanentError(
             f"cannot read {path}: {describe(error)}", "check its permissions and its disk"
         ) from None
+
+
+class Reading:
+    """The size and CRC of the bytes that one read delivered. A read may stop early, at the first damage."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.crc = 0
+        self.complete = False
+
+    @classmethod
+    def of(cls, content: bytes) -> "Reading":
+        reading = cls()
+        reading.add(content)
+        reading.complete = True
+        return reading
+
+    def add(self, data: bytes) -> None:
+        self.size, self.crc = self.size + len(data), isal_zlib.crc32(data, self.crc)
+
+    async def follow(self, chunks: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+        """Pass a read's chunks on, and record them in place of any earlier read."""
+        self.size, self.crc, self.complete = 0, 0, False
+        async with contextlib.aclosing(chunks):
+            async for chunk in chunks:
+                self.add(chunk)
+                yield chunk
+        self.complete = True
+
+
+class ReadComparison:
+    """Takes the bytes of a second read, and tells whether the first delivered the same."""
+
+    def __init__(self, first: Reading) -> None:
+        self._first = first
+        self._overlap = Reading()
+        self._size = 0
+
+    def add(self, data: bytes) -> None:
+        self._overlap.add(data[: self._first.size - self._overlap.size])
+        self._size += len(data)
+
+    @property
+    def same(self) -> bool:
+        first = self._first
+        cut_short = first.complete and first.size != self._size
+        return not cut_short and (first.size, first.crc) == (self._overlap.size, self._overlap.crc)

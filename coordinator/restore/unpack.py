@@ -12,9 +12,8 @@ from coordinator.core.errors import DamagedError, UnsupportedFormatError, descri
 from coordinator.core.feed import Feed
 from coordinator.core.threads import Relay
 from coordinator.datastores.bbolt.pages import META_BYTES, starts_like_a_database
-from coordinator.restore import decompression, gunzip
-from coordinator.restore import identities as age
-from coordinator.restore.decryption import HEAD_BYTES, recipients_that_open
+from coordinator.restore.decompression import GZIP_MAGIC, ZIP_MAGIC, Gunzipper, Unzipper, gunzip_head
+from coordinator.restore.decryption import AGE_MAGICS, NoKeyError, HEAD_BYTES, recipients_that_open
 from coordinator.restore.sources import Source
 
 log = structlog.get_logger()
@@ -29,8 +28,8 @@ _OTHER_FORMATS: dict[str, tuple[int, bytes | tuple[bytes, ...]]] = {
     "zstd data": (0, b"\x28\xb5\x2f\xfd"),
     "bzip2 data": (0, b"BZh"),
     "a 7z archive": (0, b"7z\xbc\xaf\x27\x1c"),
-    "an age file that was compressed afterwards": (0, age.MAGICS),
-    "more than two layers of zip or gzip": (0, (decompression.MAGIC, gunzip.MAGIC)),
+    "an age file that was compressed afterwards": (0, AGE_MAGICS),
+    "more than two layers of zip or gzip": (0, (ZIP_MAGIC, GZIP_MAGIC)),
 }
 _BARE_REMEDY = (
     "; if it is a copy of etcd's member/snap/db, give its path to 'coordinator restore' or 'fetch' with "
@@ -68,9 +67,9 @@ async def unpack(
 
     def check(feed: Feed, content: _Content) -> bool:
         stored = _Hashed(feed)
-        encrypted = feed.peek(64).startswith(age.MAGICS)
+        encrypted = feed.peek(64).startswith(AGE_MAGICS)
         if encrypted and not keys and (write or not expected):
-            raise age.NoKeyError(f"{source.location} is encrypted; give its age key with --identity-file")
+            raise NoKeyError(f"{source.location} is encrypted; give its age key with --identity-file")
         head = feed.peek(HEAD_BYTES) if encrypted and keys and on_opened else b""
         try:
             problem = _decrypt(stored, content, keys) if encrypted and keys else None
@@ -82,7 +81,7 @@ async def unpack(
             raise
         stored.finish(expected)
         if problem and (expected or "matching key" in problem.lower()):
-            raise age.NoKeyError(
+            raise NoKeyError(
                 f"identity-file does not open {source.location}: {problem}; give the key it was made for"
             )
         if problem:
@@ -153,7 +152,7 @@ class _Content:
         self._head = b""
         self._write: Write | None = None
         self._relay = Relay(snapshot.write)  # Hashing and writing take as long as inflating.
-        self._decoder: decompression.Unzipper | gunzip.Gunzipper | None = None
+        self._decoder: Unzipper | Gunzipper | None = None
         self._inner: _Content | None = None
 
     def write(self, data: bytes) -> None:
@@ -181,12 +180,12 @@ class _Content:
 
     def _begin(self) -> None:
         head, self._head = self._head, b""
-        if head.startswith((decompression.MAGIC, gunzip.MAGIC)) and self._layers < _MAX_LAYERS:
+        if head.startswith((ZIP_MAGIC, GZIP_MAGIC)) and self._layers < _MAX_LAYERS:
             self._inner = _Content(self._snapshot, self._layers + 1)
-            if head.startswith(decompression.MAGIC):
-                self._decoder = decompression.Unzipper(self._inner.write, _is_snapshot, MAX_SNAPSHOT_BYTES)
+            if head.startswith(ZIP_MAGIC):
+                self._decoder = Unzipper(self._inner.write, _is_snapshot, MAX_SNAPSHOT_BYTES)
             else:
-                self._decoder = gunzip.Gunzipper(self._inner.write)
+                self._decoder = Gunzipper(self._inner.write)
             self._write = self._decoder.write
         else:
             _refuse_other_formats(head)
@@ -196,7 +195,7 @@ class _Content:
 
 def _is_snapshot(head: bytes) -> bool:
     """Whether a file in a zip begins like a snapshot, plain or gzipped."""
-    return starts_like_a_database(head) or starts_like_a_database(gunzip.first_bytes(head, META_BYTES))
+    return starts_like_a_database(head) or starts_like_a_database(gunzip_head(head, META_BYTES))
 
 
 def _refuse_other_formats(head: bytes) -> None:

@@ -11,7 +11,7 @@ from coordinator.backends.s3 import upload
 from coordinator.backup import save as saving
 from coordinator.cli.running import restorer
 from coordinator.core.errors import TransientError, UsageError
-from coordinator.restore.identities import load_identities
+from coordinator.restore.decryption import load_identities
 from coordinator.retention.models import HoldRequest, PruneRequest
 from coordinator.rig import binaries
 from coordinator.rig.etcd import EtcdCluster
