@@ -40,27 +40,29 @@ def diff(
     for A, and B defaults to live. No values are printed.
     """
     from coordinator.objects.contents import Difference, differences
-    from coordinator.objects.inspector import LIVE, Point
+    from coordinator.objects.inspector import LIVE, RecoveryPoint
 
     time, selection = now(), Selection.of(namespace, kinds, need_names=False)
     points = [
-        Point(moment=moment) if (moment := Moment.in_text(side, time)) else Point(side, None, skip_hash_check)
+        RecoveryPoint(moment=moment)
+        if (moment := Moment.in_text(side, time))
+        else RecoveryPoint(side, None, skip_hash_check)
         for side in sides
     ]
     if first := Moment.of(at_revision, at_time, time):
         points = (
-            [Point(points[0].snapshot, first), points[1]]
+            [RecoveryPoint(points[0].snapshot, first), points[1]]
             if len(points) == 2 and not points[0].moment
-            else [Point(moment=first), *points]
+            else [RecoveryPoint(moment=first), *points]
         )
     if len(points) not in (1, 2):
         raise UsageError("give two things to compare, like: coordinator diff '1 hour ago' live")
-    old, new, *_ = *points, Point(LIVE)
+    old, new, *_ = *points, RecoveryPoint(LIVE)
 
     async def work() -> list[Difference]:
         async with inspector(configuration.settings) as inspecting:
             return differences(
-                await inspecting.glances(old, selection), await inspecting.glances(new, selection)
+                await inspecting.summaries(old, selection), await inspecting.summaries(new, selection)
             )
 
     found = run_until_signal(work)

@@ -28,14 +28,14 @@ def history(
 
     With --at-time or --at-revision, only up to that point. No values are printed.
     """
-    from coordinator.objects.history import Change
+    from coordinator.objects.history import ObjectChange
 
     if not (items or namespace):
         raise UsageError("name an object, like secret/db-password, or a namespace with -n")
     until = Moment.of(at_revision, at_time, now())
     selection = Selection.of(namespace, items, need_names=False)
 
-    async def work() -> list[Change]:
+    async def work() -> list[ObjectChange]:
         async with inspector(configuration.settings) as inspecting:
             return await inspecting.history(selection, until)
 

@@ -38,14 +38,14 @@ def objects(
     SNAPSHOT is a name, a path, an s3:// URL, 'live' or 'latest', which is the default. No values are printed.
     """
     from coordinator.objects.contents import Inventory, inventory
-    from coordinator.objects.inspector import Point
+    from coordinator.objects.inspector import RecoveryPoint
 
-    point = Point(snapshot, Moment.of(at_revision, at_time, now()), skip_hash_check)
+    point = RecoveryPoint(snapshot, Moment.of(at_revision, at_time, now()), skip_hash_check)
     selection = Selection.of(namespace, kinds, need_names=False)
 
     async def work() -> Inventory:
         async with inspector(configuration.settings) as inspecting:
-            return inventory(await inspecting.glances(point, selection))
+            return inventory(await inspecting.summaries(point, selection))
 
     found = run_until_signal(work)
     if output == "json":

@@ -9,11 +9,11 @@ from coordinator.backup.models import Round
 from coordinator.cli.output import printable
 
 if TYPE_CHECKING:
-    from coordinator.restore.sources import Source
+    from coordinator.restore.sources import RestoreSource
 
 
 @contextlib.contextmanager
-def download_bar() -> Iterator[Callable[["Source", int], None] | None]:
+def download_bar() -> Iterator[Callable[["RestoreSource", int], None] | None]:
     with _bars() as update:
         if update is None:
             yield None

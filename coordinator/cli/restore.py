@@ -77,7 +77,7 @@ def restore(
         server_service,
     )
     from coordinator.recover import steps
-    from coordinator.restore.data_directory import Layout
+    from coordinator.restore.data_directory import DataDirectoryLayout
     from coordinator.restore.restorer import RestoreOptions, RestoreResult
 
     if (file is None) == (directory is None):
@@ -96,7 +96,7 @@ def restore(
         hold=not no_hold,
         skip_hash_check=skip_hash_check,
     )
-    layout = Layout.of(directory, **member) if directory else None
+    layout = DataDirectoryLayout.of(directory, **member) if directory else None
     if layout and not (member["cluster"] or member["peer_urls"]):
         complain(
             "the member gets etcd's default peer URL, http://localhost:2380, so no other member can join it; "

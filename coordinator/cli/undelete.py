@@ -14,7 +14,7 @@ from coordinator.core.times import now
 from coordinator.objects.selection import Selection, is_kind
 
 if TYPE_CHECKING:
-    from coordinator.objects.undelete import Undeletion
+    from coordinator.objects.undelete import UndeleteResult
 
 
 @command
@@ -44,7 +44,7 @@ def undelete(
     """
     from coordinator.kube.api import open_api
     from coordinator.kube.objects import ObjectsApi
-    from coordinator.objects.inspector import Point
+    from coordinator.objects.inspector import RecoveryPoint
     from coordinator.objects.undelete import Undeleter
 
     settings, selection = configuration.settings, Selection.of(namespace, items, need_names=True)
@@ -59,7 +59,7 @@ def undelete(
     if not settings.has_credentials:
         raise UsageError("undelete works through the API server", "set kubeconfig")
     moment = Moment.of(at_revision, at_time, now())
-    point = Point(snapshot or "latest", moment, skip_hash_check) if snapshot or moment else None
+    point = RecoveryPoint(snapshot or "latest", moment, skip_hash_check) if snapshot or moment else None
     undeleter = Undeleter()
 
     async def plan() -> None:
@@ -90,7 +90,7 @@ def undelete(
     return EXIT_CODES[report.status]
 
 
-def _confirm(plan: "Undeletion", count: int) -> None:
+def _confirm(plan: "UndeleteResult", count: int) -> None:
     _print(plan, err=True)
     click.echo(f"Create {count} of these? [y/N] ", err=True, nl=False)
     answer = sys.stdin.readline()
@@ -101,7 +101,7 @@ def _confirm(plan: "Undeletion", count: int) -> None:
         raise CoordinatorError("nothing was created")
 
 
-def _print(report: "Undeletion", *, err: bool = False) -> None:
+def _print(report: "UndeleteResult", *, err: bool = False) -> None:
     rows = (
         (step.action, step.kind, step.namespace or "-", step.name, step.reason) for step in report.objects
     )

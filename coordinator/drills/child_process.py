@@ -23,7 +23,7 @@ from coordinator.repository.drill_results import Depth
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.repository import Repository
 from coordinator.restore.config import RestoreConfig
-from coordinator.restore.sources import Source
+from coordinator.restore.sources import RestoreSource
 
 MAX_SECONDS = 6 * 3600
 
@@ -105,7 +105,7 @@ async def verify_in_this_process(job: DrillJob) -> VerifyResult | None:
             return await examine_journal(store, job.subject, job.depth, job.toolkit, s3)
         if (copy := await store.stat(job.subject)) is None:
             return None
-        finding = await examine(Source.of(copy, store), job.depth, job.toolkit, insist=False, s3=s3)
+        finding = await examine(RestoreSource.of(copy, store), job.depth, job.toolkit, insist=False, s3=s3)
         return finding if finding.result == "good" or await store.stat(job.subject) else None
     except CoordinatorError as error:
         return VerifyResult(

@@ -19,9 +19,9 @@ from coordinator.repository.drill_results import Depth
 from coordinator.repository.notes import list_with_notes
 from coordinator.repository.repository import Repository
 from coordinator.restore.config import RestoreConfig
-from coordinator.restore.output_files import Draft, draft_in
-from coordinator.restore.point_in_time import Journal
-from coordinator.restore.sources import Reading, Source
+from coordinator.restore.output_files import DraftFile, open_draft_file
+from coordinator.restore.point_in_time import JournalReader
+from coordinator.restore.sources import ReadChecksum, RestoreSource
 from coordinator.restore.temporary_etcd.programs import NoToolError, minor_version
 from coordinator.restore.temporary_etcd.workspace import Workspace, workspace
 
@@ -42,7 +42,7 @@ class _RecordingShelf(SegmentStore):
 
     def __init__(self, store: Repository) -> None:
         super().__init__(store)
-        self.failed_reads: dict[str, Reading] = {}
+        self.failed_reads: dict[str, ReadChecksum] = {}
 
     async def read(self, segment: Segment) -> list[Frame]:
         name = SEGMENT_PREFIX + segment.label
@@ -50,7 +50,7 @@ class _RecordingShelf(SegmentStore):
         try:
             return await in_thread(frames_of, segment, content)
         except DamagedError:
-            self.failed_reads[name] = await in_thread(Reading.of, content)
+            self.failed_reads[name] = await in_thread(ReadChecksum.of, content)
             raise
 
 
@@ -58,7 +58,7 @@ async def examine_journal(
     store: Repository, expected: Expected, depth: Depth, toolkit: RestoreConfig, s3: S3Options | None = None
 ) -> VerifyResult:
     """Check the journal. It is damaged only if a second read gives the same bytes, and they fail again."""
-    shelf, bases = _RecordingShelf(store), dict[str, Source]()
+    shelf, bases = _RecordingShelf(store), dict[str, RestoreSource]()
     finding = await _examine_once(shelf, expected, depth, toolkit, bases)
     if finding.result != "damaged":
         return finding
@@ -81,11 +81,15 @@ async def examine_journal(
 
 
 async def _examine_once(
-    shelf: SegmentStore, expected: Expected, depth: Depth, toolkit: RestoreConfig, bases: dict[str, Source]
+    shelf: SegmentStore,
+    expected: Expected,
+    depth: Depth,
+    toolkit: RestoreConfig,
+    bases: dict[str, RestoreSource],
 ) -> VerifyResult:
     """Adds each base that it reads to `bases`."""
 
-    def on_progress(base: Source, _: int) -> None:
+    def on_progress(base: RestoreSource, _: int) -> None:
         bases[base.location] = base
 
     store = shelf.store
@@ -93,7 +97,7 @@ async def _examine_once(
     try:
         segments = [s for s in await shelf.segments() if str(s.stretch) == expected.stretch]
         copies = await list_with_notes(store)
-        journal = Journal({store.name: store}, shelf, copies, windows(segments, copies))
+        journal = JournalReader({store.name: store}, shelf, copies, windows(segments, copies))
         window = window_for(Moment(expected.revision), journal.windows, now())
         encrypted = False
         async for frame in shelf.frames(window.segments, window.first_revision, expected.revision):
@@ -104,7 +108,7 @@ async def _examine_once(
         elif depth != "checksum":
             async with (
                 workspace(toolkit.work_directory) as space,
-                draft_in(space.directory, named=True) as draft,
+                open_draft_file(space.directory, named=True) as draft,
             ):
                 finding.depth = "pages"
                 loaded = await journal.load(window, expected.revision, keys, draft, on_progress)
@@ -125,7 +129,7 @@ def location_of(store: Repository) -> str:
 
 
 async def _compare(
-    draft: Draft, summary: Summary, expected: Expected, toolkit: RestoreConfig, space: Workspace
+    draft: DraftFile, summary: Summary, expected: Expected, toolkit: RestoreConfig, space: Workspace
 ) -> str:
     async with booted(draft, summary, toolkit, space, bump=False) as (etcd, version):
         if expected.hash is None:

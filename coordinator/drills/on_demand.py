@@ -17,8 +17,8 @@ from coordinator.repository.repository import Repository
 from coordinator.repository.storage import open_storage
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.find import describe_namesake, find, is_name, look_up, no_copy_of, sources_of
-from coordinator.restore.loading import OnProgress, misnaming, suspicion_of, warn_of_suspicion
-from coordinator.restore.sources import Source
+from coordinator.restore.loading import OnProgress, suspect_reason, warn_if_suspect, wrong_name_reason
+from coordinator.restore.sources import RestoreSource
 
 log = structlog.get_logger()
 
@@ -33,7 +33,7 @@ async def verify_snapshot(
     toolkit = await asyncio.to_thread(RestoreConfig.of, settings)
     recorded: list[Copy] = []
 
-    async def check(source: Source, group: Sequence[Source]) -> VerifyResult:
+    async def check(source: RestoreSource, group: Sequence[RestoreSource]) -> VerifyResult:
         finding = await examine(
             source,
             depth or "boot",
@@ -42,8 +42,8 @@ async def verify_snapshot(
             on_progress=on_progress,
             s3=storage.s3_options,
         )
-        finding.suspicion = suspicion_of(source, group)
-        warn_of_suspicion(source, finding.suspicion)
+        finding.suspicion = suspect_reason(source, group)
+        warn_if_suspect(source, finding.suspicion)
         if source.store and source.copy:
             try:
                 await record_drill(source.store, source.copy.name, finding.as_drill())
@@ -70,7 +70,7 @@ async def verify_snapshot(
 
 async def _snapshots(
     text: str, stores: Mapping[StoreName, Repository], only: StoreName | None
-) -> AsyncIterator[list[Source]]:
+) -> AsyncIterator[list[RestoreSource]]:
     """The copies to check. For `latest`, those of each snapshot in the order in which a restore would try."""
     chosen = {kind: store for kind, store in stores.items() if only in (None, kind)}
     if await is_name(text):
@@ -87,14 +87,16 @@ async def _snapshots(
         sources = [other for other in others if other not in twins]
 
 
-async def _named(name: str, stores: Mapping[StoreName, Repository], only: StoreName | None) -> list[Source]:
+async def _named(
+    name: str, stores: Mapping[StoreName, Repository], only: StoreName | None
+) -> list[RestoreSource]:
     """The snapshot's copies, and whatever else has its name without being another cluster's own copy."""
     named = await look_up(name, stores)
     copies = list(named.copies)
     for other in named.namesakes:
         log.warning(describe_namesake(named.meant, other))
-        if not of_different_clusters(named.meant, other) or await misnaming(
-            Source.of(other, stores[other.store])
+        if not of_different_clusters(named.meant, other) or await wrong_name_reason(
+            RestoreSource.of(other, stores[other.store])
         ):
             copies.append(other)
     if not (copies := [copy for copy in copies if only in (None, copy.store)]):

@@ -16,7 +16,7 @@ from coordinator.repository.layout import SIDECAR_DIRECTORY
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import MAX_SIDECAR_BYTES, decode_sidecar
-from coordinator.restore.sources import ReadComparison, Reading, Source
+from coordinator.restore.sources import ReadChecksum, ReadComparison, RestoreSource
 
 _DIFFERENT = "two reads of it gave different bytes"
 _NOT_THE_ETAG = "the bytes that arrive do not match the MD5 in the store's ETag"
@@ -32,7 +32,7 @@ class UnreliableReadError(PermanentError):
         )
 
 
-async def confirm_source(source: Source, first: Reading, s3: S3Options | None) -> None:
+async def confirm_source(source: RestoreSource, first: ReadChecksum, s3: S3Options | None) -> None:
     """Read a copy and its sidecar again. `s3` allows a new connection, if the copy is in S3."""
     store, copy, second = source.store, source.copy, ReadComparison(first)
     if store and copy and store.name == "s3" and s3:
@@ -54,7 +54,7 @@ async def confirm_source(source: Source, first: Reading, s3: S3Options | None) -
             raise PermanentError(f"{source.location} changed while it was checked", "check it again")
 
 
-async def confirm_blob(store: Repository, name: str, first: Reading, s3: S3Options | None) -> None:
+async def confirm_blob(store: Repository, name: str, first: ReadChecksum, s3: S3Options | None) -> None:
     """Read an object among the sidecars again, such as a segment of the journal."""
     location, second = store.location(f"{SIDECAR_DIRECTORY}/{name}"), ReadComparison(first)
     if store.name == "s3" and s3:
@@ -72,7 +72,7 @@ async def confirm_blob(store: Repository, name: str, first: Reading, s3: S3Optio
         raise UnreliableReadError(location, _DIFFERENT)
 
 
-async def _confirm_sidecar(source: Source, s3: S3Options) -> None:
+async def _confirm_sidecar(source: RestoreSource, s3: S3Options) -> None:
     """A misread sidecar makes a sound copy fail its checksum just as well."""
     from coordinator.backends.s3.second_read import read_again
 

@@ -16,10 +16,10 @@ from coordinator.repository.copies import Copy
 from coordinator.repository.drill_results import Depth, Drill, NotBootedCause, Result
 from coordinator.restore import consistency, loading, revision_bump
 from coordinator.restore.config import RestoreConfig
-from coordinator.restore.data_directory import Identity, unpack_with_tool
+from coordinator.restore.data_directory import MemberConfig, unpack_with_tool
 from coordinator.restore.decryption import NoKeyError
-from coordinator.restore.output_files import Draft, draft_in
-from coordinator.restore.sources import Reading, Source
+from coordinator.restore.output_files import DraftFile, open_draft_file
+from coordinator.restore.sources import ReadChecksum, RestoreSource
 from coordinator.restore.temporary_etcd.programs import NoToolError, find_etcd, find_restore_tool
 from coordinator.restore.temporary_etcd.workspace import Workspace, workspace
 from coordinator.restore.unpack import unpack
@@ -51,7 +51,7 @@ class VerifyResult(BaseModel):
 
 
 async def examine(
-    source: Source,
+    source: RestoreSource,
     depth: Depth,
     toolkit: RestoreConfig,
     *,
@@ -64,7 +64,7 @@ async def examine(
     Without `insist`, a missing key or program ends it at a lesser depth, and the finding says so.
     With `s3`, the second read of a copy in S3 uses a new connection and the store's own checksum.
     """
-    first = Reading()
+    first = ReadChecksum()
     finding = await _examine_once(replace(source, reading=first), depth, toolkit, insist, on_progress)
     if finding.result != "damaged":
         return finding
@@ -82,7 +82,11 @@ async def examine(
 
 
 async def _examine_once(
-    source: Source, depth: Depth, toolkit: RestoreConfig, insist: bool, on_progress: loading.OnProgress | None
+    source: RestoreSource,
+    depth: Depth,
+    toolkit: RestoreConfig,
+    insist: bool,
+    on_progress: loading.OnProgress | None,
 ) -> VerifyResult:
     finding = VerifyResult(location=source.location)
     if copy := source.copy:
@@ -115,9 +119,9 @@ async def _examine_once(
     return finding
 
 
-async def _require_fitting_name(source: Source) -> None:
+async def _require_fitting_name(source: RestoreSource) -> None:
     if source.copy and (
-        mismatch := await loading.misnaming(source) or consistency.time_mismatch(source.copy)
+        mismatch := await loading.wrong_name_reason(source) or consistency.time_mismatch(source.copy)
     ):
         raise DamagedError(f"{source.location} is not the snapshot that its name says: {mismatch}")
 
@@ -130,7 +134,7 @@ def _require_fitting_content(copy: Copy, summary: Summary, finding: VerifyResult
     finding.detail = consistency.uid_mismatch(copy, summary)
 
 
-async def _checksum(source: Source, toolkit: RestoreConfig, finding: VerifyResult) -> None:
+async def _checksum(source: RestoreSource, toolkit: RestoreConfig, finding: VerifyResult) -> None:
     keys = await toolkit.keys()
     try:
         opened = await loading.read_checked(source, keys, None)
@@ -143,14 +147,17 @@ async def _checksum(source: Source, toolkit: RestoreConfig, finding: VerifyResul
 
 
 async def _open_and_check(
-    source: Source,
+    source: RestoreSource,
     depth: Depth,
     toolkit: RestoreConfig,
     finding: VerifyResult,
     on_progress: loading.OnProgress | None,
 ) -> None:
     keys = await toolkit.keys()
-    async with workspace(toolkit.work_directory) as space, draft_in(space.directory, named=True) as draft:
+    async with (
+        workspace(toolkit.work_directory) as space,
+        open_draft_file(space.directory, named=True) as draft,
+    ):
         await loading.load(source, keys, draft, on_progress)
         finding.depth = "pages"
         summary = finding.summary = await loading.check_pages(draft, source.location)
@@ -165,7 +172,7 @@ async def _open_and_check(
 
 @contextlib.asynccontextmanager
 async def booted(
-    draft: Draft, summary: Summary, toolkit: RestoreConfig, space: Workspace, *, bump: bool
+    draft: DraftFile, summary: Summary, toolkit: RestoreConfig, space: Workspace, *, bump: bool
 ) -> AsyncIterator[tuple["PrivateEtcd", str]]:
     """An etcd on the very file that `restore` would write, unpacked by etcd's own tool; and its version."""
     binary, version = await find_etcd(toolkit.etcd_binary, space, summary.etcd_version)
@@ -175,7 +182,7 @@ async def booted(
     revision = revision_bump.bumped_revision(summary) if bump else summary.revision
     await revision_bump.make_restorable(draft, revision if bump else None)
     assert draft.path
-    member = Identity(server.MEMBER_NAME, server.PEER_URL, f"{server.MEMBER_NAME}={server.PEER_URL}")
+    member = MemberConfig(server.MEMBER_NAME, server.PEER_URL, f"{server.MEMBER_NAME}={server.PEER_URL}")
     await unpack_with_tool(tool, draft.path, server.data_directory(space), member, space)
     async with server.temporary_etcd(space, binary, toolkit.etcd_args, summary.size) as etcd:
         served, keys = await etcd.count_keys(revision)

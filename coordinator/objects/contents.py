@@ -16,7 +16,7 @@ from coordinator.datastores.bbolt.reader import Database
 from coordinator.objects.selection import Ref
 from coordinator.repository.repository import Repository
 from coordinator.restore.config import RestoreConfig
-from coordinator.restore.output_files import Draft, draft_in
+from coordinator.restore.output_files import DraftFile, open_draft_file
 from coordinator.restore.point_in_time import load_point
 from coordinator.restore.temporary_etcd.workspace import workspace
 
@@ -24,13 +24,13 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class Glance:
+class ObjectSummary:
     size: int
     revision: int
     digest: bytes
 
     @classmethod
-    def at(cls, entry: Any) -> "Glance":
+    def at(cls, entry: Any) -> "ObjectSummary":
         value = entry.value
         return cls(len(value), entry.mod_revision, hashlib.sha256(value).digest()[:16])
 
@@ -46,7 +46,7 @@ class ObjectRow(Row):
     revision: int
 
 
-class Group(BaseModel):
+class InventoryGroup(BaseModel):
     kind: str
     namespace: str
     count: int
@@ -54,7 +54,7 @@ class Group(BaseModel):
 
 
 class Inventory(BaseModel):
-    groups: list[Group]
+    groups: list[InventoryGroup]
     objects: list[ObjectRow]
 
 
@@ -66,7 +66,7 @@ def row_of(ref: Ref) -> dict[str, Any]:
     return {"kind": ref.resource, "namespace": ref.namespace, "name": ref.name}
 
 
-def read_objects(draft: Draft, wanted: Callable[[Ref], bool], take: Callable[[Any], T]) -> dict[Ref, T]:
+def read_objects(draft: DraftFile, wanted: Callable[[Ref], bool], take: Callable[[Any], T]) -> dict[Ref, T]:
     """`take` gets each version's KeyValue, and the last one's result stays. Blocking."""
     found: dict[Ref, T] = {}
     database = Database(draft.descriptor)
@@ -81,7 +81,7 @@ def read_objects(draft: Draft, wanted: Callable[[Ref], bool], take: Callable[[An
     return found
 
 
-async def view(
+async def objects_at(
     snapshot: str,
     moment: Moment | None,
     stores: Mapping[StoreName, Repository],
@@ -91,21 +91,21 @@ async def view(
     *,
     skip_hash_check: bool = False,
 ) -> dict[Ref, T]:
-    async with workspace(toolkit.work_directory) as space, draft_in(space.directory) as draft:
+    async with workspace(toolkit.work_directory) as space, open_draft_file(space.directory) as draft:
         await load_point(
             snapshot, moment, stores, await toolkit.keys(), draft, skip_hash_check=skip_hash_check
         )
         return await in_thread(read_objects, draft, wanted, take)
 
 
-def inventory(objects: Mapping[Ref, Glance]) -> Inventory:
+def inventory(objects: Mapping[Ref, ObjectSummary]) -> Inventory:
     counts, sizes = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for ref, glance in objects.items():
         counts[ref.resource, ref.namespace] += 1
         sizes[ref.resource, ref.namespace] += glance.size
     return Inventory(
         groups=[
-            Group(kind=kind, namespace=space, count=counts[kind, space], size=size)
+            InventoryGroup(kind=kind, namespace=space, count=counts[kind, space], size=size)
             for (kind, space), size in sizes.most_common()
         ],
         objects=[
@@ -115,7 +115,7 @@ def inventory(objects: Mapping[Ref, Glance]) -> Inventory:
     )
 
 
-def differences(old: Mapping[Ref, Glance], new: Mapping[Ref, Glance]) -> list[Difference]:
+def differences(old: Mapping[Ref, ObjectSummary], new: Mapping[Ref, ObjectSummary]) -> list[Difference]:
     return [
         Difference(
             **row_of(ref), change="added" if ref not in old else "removed" if ref not in new else "changed"

@@ -18,7 +18,7 @@ from coordinator.datastores.stored_objects import ENCRYPTED
 _PROVIDERS = ("aescbc", "secretbox", "aesgcm")
 
 
-class AtRest:
+class AtRestDecryptor:
     def __init__(self, path: Path | None) -> None:
         """Blocking. No error repeats anything of the file."""
         self._keys: dict[tuple[str, str], list[bytes]] = {}

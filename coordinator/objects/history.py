@@ -18,18 +18,18 @@ from coordinator.datastores.stored_objects import is_terminating
 from coordinator.journal.replay import Replay, replay
 from coordinator.journal.windows import Window, window_for, windows_before
 from coordinator.objects.contents import Row, read_objects, row_of
-from coordinator.objects.encryption_at_rest import AtRest
+from coordinator.objects.encryption_at_rest import AtRestDecryptor
 from coordinator.objects.selection import Ref
 from coordinator.objects.undelete_plan import When
-from coordinator.restore.output_files import Draft
-from coordinator.restore.point_in_time import Journal
+from coordinator.restore.output_files import DraftFile
+from coordinator.restore.point_in_time import JournalReader
 
 log = structlog.get_logger()
 
 T = TypeVar("T")
 
 
-class Change(Row):
+class ObjectChange(Row):
     time: datetime
     revision: int
     change: Literal["created", "changed", "deleting", "deleted"]
@@ -37,25 +37,27 @@ class Change(Row):
 
 
 @dataclass(frozen=True)
-class Version:
+class ObjectVersion:
     key: bytes
     value: bytes
 
     @classmethod
-    def of(cls, entry: Any) -> "Version":
+    def of(cls, entry: Any) -> "ObjectVersion":
         return cls(entry.key, entry.value)
 
 
 @dataclass
-class Departure:
+class ObjectDeletion:
     """An object's last deletion."""
 
-    version: Version | None  # From before its deletion began: finalizers and more go after that.
+    version: ObjectVersion | None  # From before its deletion began: finalizers and more go after that.
     began: When
     back: When | None = None  # When it was created again. Then `version` is the newest.
 
 
-async def despite_damage(journal: Journal, read: Callable[[Journal], Awaitable[T]]) -> T:
+async def skipping_damaged_segments(
+    journal: JournalReader, read: Callable[[JournalReader], Awaitable[T]]
+) -> T:
     """A damaged segment from yesterday must not hide today's deletion."""
     while True:
         try:
@@ -68,9 +70,9 @@ async def despite_damage(journal: Journal, read: Callable[[Journal], Awaitable[T
 
 
 async def changes(
-    journal: Journal, wanted: Callable[[Ref], bool], until: Moment | None, keys: Sequence[Any]
-) -> list[Change]:
-    found: dict[tuple[Ref, int, str, bytes], Change] = {}
+    journal: JournalReader, wanted: Callable[[Ref], bool], until: Moment | None, keys: Sequence[Any]
+) -> list[ObjectChange]:
+    found: dict[tuple[Ref, int, str, bytes], ObjectChange] = {}
 
     def collect(revisions: Replay) -> None:
         for number, seen, events in revisions:
@@ -79,7 +81,7 @@ async def changes(
                 if wanted(ref := Ref.of_key(entry.key)):
                     value = entry.value
                     live: Literal["created", "changed"] = "created" if entry.version == 1 else "changed"
-                    change = Change(
+                    change = ObjectChange(
                         **row_of(ref),
                         time=from_milliseconds(seen),
                         revision=number,
@@ -94,39 +96,43 @@ async def changes(
     return list(found.values())
 
 
-async def departures(
-    journal: Journal, wanted: Callable[[Ref], bool], at_rest: AtRest, keys: Sequence[Any], draft: Draft
-) -> dict[Ref, Departure]:
+async def deletions(
+    journal: JournalReader,
+    wanted: Callable[[Ref], bool],
+    at_rest: AtRestDecryptor,
+    keys: Sequence[Any],
+    draft: DraftFile,
+) -> dict[Ref, ObjectDeletion]:
     """The objects whose deletion the journal saw, or saw begin."""
-    gone: dict[Ref, Departure] = {}
+    gone: dict[Ref, ObjectDeletion] = {}
 
-    def is_leaving(version: Version) -> bool:
+    def is_leaving(version: ObjectVersion) -> bool:
         try:
             return is_terminating(at_rest.open(version.key, version.value))
         except PermanentError:
             return False
 
-    def stands(ref: Ref, version: Version, when: When) -> None:
+    def stands(ref: Ref, version: ObjectVersion, when: When) -> None:
         if known := gone.get(ref):
             known.version, known.back = version, known.back or when
 
-    def follow(revisions: Replay, present: dict[Ref, Version], leaving: set[Ref]) -> None:
+    def follow(revisions: Replay, present: dict[Ref, ObjectVersion], leaving: set[Ref]) -> None:
         for number, seen, events in revisions:
             for deleted, data in events:
                 entry = mvcc.decode(data)
                 if not wanted(ref := Ref.of_key(entry.key)):
                     continue
-                version = None if deleted else Version.of(entry)
+                version = None if deleted else ObjectVersion.of(entry)
                 if version and not is_leaving(version):
                     present[ref] = version
                     stands(ref, version, When(seen, number))
                     continue
                 if ref not in leaving:
-                    gone[ref] = Departure(present.pop(ref, version), When(seen, number))
+                    gone[ref] = ObjectDeletion(present.pop(ref, version), When(seen, number))
                 (leaving.discard if deleted else leaving.add)(ref)
 
-    def start_from(window: Window) -> tuple[dict[Ref, Version], set[Ref]]:
-        present, leaving = read_objects(draft, wanted, Version.of), set()
+    def start_from(window: Window) -> tuple[dict[Ref, ObjectVersion], set[Ref]]:
+        present, leaving = read_objects(draft, wanted, ObjectVersion.of), set()
         when = When(to_milliseconds(window.bases[0].created), window.first_revision)
         for ref, version in list(present.items()):
             if not is_leaving(version):
@@ -135,7 +141,7 @@ async def departures(
             leaving.add(ref)
             del present[ref]
             if ref not in gone or gone[ref].back:
-                gone[ref] = Departure(version, when)
+                gone[ref] = ObjectDeletion(version, when)
         return present, leaving
 
     for window, last in await _spans(journal, None, keys):
@@ -147,11 +153,13 @@ async def departures(
     # The journal may end in the middle of a namespace's deletion, which takes all that is left in it.
     for ref, version in present.items():
         if Ref.of_namespace(ref.namespace) in leaving:
-            gone[ref] = Departure(version, When(to_milliseconds(window.end), last + 1))
+            gone[ref] = ObjectDeletion(version, When(to_milliseconds(window.end), last + 1))
     return gone
 
 
-async def _spans(journal: Journal, until: Moment | None, keys: Sequence[Any]) -> list[tuple[Window, int]]:
+async def _spans(
+    journal: JournalReader, until: Moment | None, keys: Sequence[Any]
+) -> list[tuple[Window, int]]:
     """Each window, oldest first, with the last revision to read in it."""
     final, last = (
         await journal.locate(until, keys) if until else (window_for(Moment(), journal.windows, now()), 0)

@@ -15,15 +15,15 @@ from coordinator.core.moments import Moment, format_exactly
 from coordinator.core.times import now
 from coordinator.journal.windows import window_for
 from coordinator.objects import contents, history
-from coordinator.objects.encryption_at_rest import AtRest
-from coordinator.objects.history import Version
+from coordinator.objects.encryption_at_rest import AtRestDecryptor
+from coordinator.objects.history import ObjectVersion
 from coordinator.objects.selection import Ref, Selection
 from coordinator.objects.undelete_plan import deleted_with_namespace, is_lasting
 from coordinator.repository.repository import Repository
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.find import LATEST
-from coordinator.restore.output_files import draft_in
-from coordinator.restore.point_in_time import Journal
+from coordinator.restore.output_files import open_draft_file
+from coordinator.restore.point_in_time import JournalReader
 from coordinator.restore.temporary_etcd.workspace import workspace
 
 log = structlog.get_logger()
@@ -33,7 +33,7 @@ LIVE = "live"
 
 
 @dataclass(frozen=True)
-class Point:
+class RecoveryPoint:
     snapshot: str = LATEST
     moment: Moment | None = None
     skip_hash_check: bool = False
@@ -47,50 +47,57 @@ class Inspector:
         self._stores = stores
         self._toolkit = toolkit
 
-    async def glances(self, point: Point, selection: Selection) -> dict[Ref, contents.Glance]:
+    async def summaries(
+        self, point: RecoveryPoint, selection: Selection
+    ) -> dict[Ref, contents.ObjectSummary]:
         if point.snapshot != LIVE:
-            return await self._view(point, selection.includes, contents.Glance.at)
+            return await self._view(point, selection.includes, contents.ObjectSummary.at)
         if point.moment:
             raise UsageError("'live' is now", "name a snapshot or a time instead")
         from coordinator.datastores.etcd.cluster import EtcdCluster  # Slow to import, and only needed here.
         from coordinator.datastores.etcd.watch import connect_to_member
 
-        found: dict[Ref, contents.Glance] = {}
+        found: dict[Ref, contents.ObjectSummary] = {}
         async with connect_to_member(EtcdCluster.of(self._settings)) as line:
             async for page in line.entries():
                 found |= {
-                    ref: contents.Glance.at(entry)
+                    ref: contents.ObjectSummary.at(entry)
                     for entry in page
                     if selection.includes(ref := Ref.of_key(entry.key))
                 }
         return found
 
-    async def history(self, selection: Selection, until: Moment | None) -> list[history.Change]:
-        journal, keys = await Journal.open(self._stores, despite_notes=True), await self._toolkit.keys()
-        return await history.despite_damage(
+    async def history(self, selection: Selection, until: Moment | None) -> list[history.ObjectChange]:
+        journal, keys = await JournalReader.open(self._stores, despite_notes=True), await self._toolkit.keys()
+        return await history.skipping_damaged_segments(
             journal, lambda sound: history.changes(sound, selection.includes, until, keys)
         )
 
-    async def at_rest(self) -> AtRest:
+    async def at_rest(self) -> AtRestDecryptor:
         path = self._settings.encryption_config
         found = self._settings.server_directory / "cred" / "encryption-config.json"
-        return await asyncio.to_thread(lambda: AtRest(path or (found if os.access(found, os.R_OK) else None)))
+        return await asyncio.to_thread(
+            lambda: AtRestDecryptor(path or (found if os.access(found, os.R_OK) else None))
+        )
 
     async def to_undelete(
-        self, selection: Selection, point: Point | None, at_rest: AtRest
-    ) -> dict[Ref, Version | None]:
+        self, selection: Selection, point: RecoveryPoint | None, at_rest: AtRestDecryptor
+    ) -> dict[Ref, ObjectVersion | None]:
         """The chosen objects and their namespaces: at `point`, or each from just before its deletion."""
 
         def wanted(ref: Ref) -> bool:
             return selection.includes(ref) or ref.resource == "namespaces"
 
         journal = None if point else await self._current_journal()
-        versions: dict[Ref, Version | None]
+        versions: dict[Ref, ObjectVersion | None]
         if journal:
             keys = await self._toolkit.keys()
-            async with workspace(self._toolkit.work_directory) as space, draft_in(space.directory) as draft:
-                gone = await history.despite_damage(
-                    journal, lambda sound: history.departures(sound, wanted, at_rest, keys, draft)
+            async with (
+                workspace(self._toolkit.work_directory) as space,
+                open_draft_file(space.directory) as draft,
+            ):
+                gone = await history.skipping_damaged_segments(
+                    journal, lambda sound: history.deletions(sound, wanted, at_rest, keys, draft)
                 )
             chosen = {ref for ref in gone if selection.includes(ref)}
             if not selection.items:
@@ -98,16 +105,16 @@ class Inspector:
             versions = {ref: departure.version for ref, departure in gone.items()}
             where = "deleted in the journal"
         else:
-            versions = dict(await self._view(point or Point(), wanted, Version.of))
+            versions = dict(await self._view(point or RecoveryPoint(), wanted, ObjectVersion.of))
             chosen, where = {ref for ref in versions if selection.includes(ref)}, "at that point"
         chosen = _one_of_each(selection, chosen, where)
         chosen |= {Ref.of_namespace(ref.namespace) for ref in chosen} & versions.keys()
         return {ref: versions[ref] for ref in chosen}
 
     async def _view(
-        self, point: Point, wanted: Callable[[Ref], bool], take: Callable[[Any], T]
+        self, point: RecoveryPoint, wanted: Callable[[Ref], bool], take: Callable[[Any], T]
     ) -> dict[Ref, T]:
-        return await contents.view(
+        return await contents.objects_at(
             point.snapshot,
             point.moment,
             self._stores,
@@ -117,9 +124,9 @@ class Inspector:
             skip_hash_check=point.skip_hash_check,
         )
 
-    async def _current_journal(self) -> Journal | None:
+    async def _current_journal(self) -> JournalReader | None:
         """One that stopped long ago would bring back what was deleted then, with the contents of then."""
-        journal = await Journal.open(self._stores, despite_notes=True)
+        journal = await JournalReader.open(self._stores, despite_notes=True)
         if not journal.windows:
             log.warning("there is no journal, so the objects come from the latest snapshot")
             return None
@@ -133,7 +140,7 @@ class Inspector:
         return journal
 
 
-def _last_accident(namespace: str, gone: Mapping[Ref, history.Departure]) -> set[Ref]:
+def _last_accident(namespace: str, gone: Mapping[Ref, history.ObjectDeletion]) -> set[Ref]:
     itself = gone.get(Ref.of_namespace(namespace))
     began = {ref: departure.began for ref, departure in gone.items()}
     chosen = deleted_with_namespace(namespace, began, itself.back if itself else None)

@@ -15,10 +15,10 @@ from coordinator.kube.api import KubeApi
 from coordinator.kube.documents import Document
 from coordinator.kube.errors import ConflictError, InvalidError
 from coordinator.kube.objects import ObjectsApi
-from coordinator.objects import undelete, undelete_plan
+from coordinator.objects import undelete_plan
 from coordinator.objects.contents import Row, row_of
-from coordinator.objects.encryption_at_rest import AtRest
-from coordinator.objects.history import Version
+from coordinator.objects.encryption_at_rest import AtRestDecryptor
+from coordinator.objects.history import ObjectVersion
 from coordinator.objects.selection import Ref
 
 _VOLUMES = (
@@ -29,13 +29,13 @@ _VOLUMES = (
 _SECRET_REFUSED = "the API server refuses it; the reason is not shown, since it can quote the Secret"
 
 
-class Step(Row):
+class UndeleteStep(Row):
     action: Literal["create", "created", "exists", "left-out", "failed"]
     reason: str = ""
 
 
-class Undeletion(BaseModel):
-    objects: list[Step]
+class UndeleteResult(BaseModel):
+    objects: list[UndeleteStep]
     notes: list[str]
 
     @computed_field  # type: ignore[prop-decorator]
@@ -48,31 +48,35 @@ class Undeletion(BaseModel):
 class Undeleter:
     def __init__(self) -> None:
         self._objects: dict[Ref, Stored] = {}
-        self._steps: dict[Ref, Step] = {}
+        self._steps: dict[Ref, UndeleteStep] = {}
 
     @property
-    def report(self) -> Undeletion:
+    def report(self) -> UndeleteResult:
         claims = any(ref.resource.startswith("persistentvolume") for ref in self._steps)
-        return Undeletion(
+        return UndeleteResult(
             objects=list(self._steps.values()),
             notes=[_VOLUMES if claims else "The contents of volumes are not in etcd."],
         )
 
     async def plan(
-        self, api: ObjectsApi, versions: Mapping[Ref, Version | None], named: Collection[Ref], at_rest: AtRest
+        self,
+        api: ObjectsApi,
+        versions: Mapping[Ref, ObjectVersion | None],
+        named: Collection[Ref],
+        at_rest: AtRestDecryptor,
     ) -> None:
         """It only reads."""
         others = {}
         for ref, version in sorted(versions.items()):
             try:
                 if why := undelete_plan.never_restored(ref):
-                    others[ref] = Step(**row_of(ref), action="left-out", reason=why)
+                    others[ref] = UndeleteStep(**row_of(ref), action="left-out", reason=why)
                 elif version is None:
                     raise PermanentError("the journal has no version of it from before its deletion")
                 else:
                     self._objects[ref] = decode(at_rest.open(version.key, version.value))
             except PermanentError as error:
-                others[ref] = Step(**row_of(ref), action="failed", reason=str(error))
+                others[ref] = UndeleteStep(**row_of(ref), action="failed", reason=str(error))
         coming_back: set[str] = set()
         created: set[str] = set()
         for ref in undelete_plan.in_order(self._objects):
@@ -90,8 +94,10 @@ class Undeleter:
                 coming_back.add(stored.uid)
         self._steps |= others
 
-    async def _step(self, api: ObjectsApi, ref: Ref, named: bool, coming_back: Collection[str]) -> Step:
-        stored, step = self._objects[ref], partial(Step, **row_of(ref))
+    async def _step(
+        self, api: ObjectsApi, ref: Ref, named: bool, coming_back: Collection[str]
+    ) -> UndeleteStep:
+        stored, step = self._objects[ref], partial(UndeleteStep, **row_of(ref))
         home = self._steps.get(Ref.of_namespace(ref.namespace))
         if home and home.action == "failed":
             return step(action="failed", reason="its namespace is still being deleted")
@@ -132,9 +138,7 @@ class Undeleter:
                     if not (kube and self._came_with_namespace(ref)):
                         raise
                     body_for = partial(stored.for_creation, owners)
-                    new_uids[stored.uid] = await undelete.fill_in(
-                        kube, ref.namespace, body_for, stored.content_type
-                    )
+                    new_uids[stored.uid] = await fill_in(kube, ref.namespace, body_for, stored.content_type)
                 new_kinds |= stored.kind == "CustomResourceDefinition"
                 step.action = "created"
             except ConflictError:
@@ -149,10 +153,10 @@ class Undeleter:
     def _came_with_namespace(self, ref: Ref) -> bool:
         """Whether Kubernetes made this object because this run created its namespace."""
         home = self._steps.get(Ref.of_namespace(ref.namespace))
-        return undelete.is_default_account(ref) and home is not None and home.action == "created"
+        return is_default_account(ref) and home is not None and home.action == "created"
 
     async def _create(
-        self, api: ObjectsApi, ref: Ref, step: Step, owners: dict[str, str], new_kinds: bool
+        self, api: ObjectsApi, ref: Ref, step: UndeleteStep, owners: dict[str, str], new_kinds: bool
     ) -> str:
         stored = self._objects[ref]
         while True:
@@ -181,7 +185,7 @@ def _orphaned(owner: Owner) -> str:
     return f"no longer owned by {owner.kind} {owner.name}"
 
 
-def _add_note(step: Step, note: str) -> None:
+def _add_note(step: UndeleteStep, note: str) -> None:
     if note not in step.reason.split("; "):
         step.reason = f"{step.reason}; {note}" if step.reason else note
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from coordinator.core.errors import UsageError
 from coordinator.core.names import Distribution
 from coordinator.host.installation import KUBEADM_MANIFESTS, KubeadmMember, ServerService
-from coordinator.restore.data_directory import Layout
+from coordinator.restore.data_directory import DataDirectoryLayout
 
 _UNITS = {"k3s": "k3s", "rke2": "rke2-server"}
 _JOIN_PORTS = {"k3s": 6443, "rke2": 9345}
@@ -256,7 +256,7 @@ def steps_under_rancher(path: Path, server_directory: Path, name: str) -> list[s
     ]
 
 
-def steps_for_directories(layout: Layout, kubeadm: KubeadmMember | None = None) -> list[str]:
+def steps_for_directories(layout: DataDirectoryLayout, kubeadm: KubeadmMember | None = None) -> list[str]:
     """The steps that start a cluster on restored directories. `kubeadm` is this host's member, if known."""
     steps = _kubeadm_steps(layout, kubeadm or KubeadmMember())
     if kubeadm:
@@ -275,7 +275,7 @@ def steps_for_directories(layout: Layout, kubeadm: KubeadmMember | None = None) 
     return steps
 
 
-def _kubeadm_steps(layout: Layout, own: KubeadmMember) -> list[str]:
+def _kubeadm_steps(layout: DataDirectoryLayout, own: KubeadmMember) -> list[str]:
     manifests, stopped = KUBEADM_MANIFESTS, KUBEADM_MANIFESTS.with_name("manifests.stopped")
     others = "{kube-apiserver,kube-controller-manager,kube-scheduler}.yaml"
     return [
@@ -311,7 +311,7 @@ def _kubeadm_steps(layout: Layout, own: KubeadmMember) -> list[str]:
     ]
 
 
-def _mismatch_warning(layout: Layout, own: KubeadmMember) -> list[str]:
+def _mismatch_warning(layout: DataDirectoryLayout, own: KubeadmMember) -> list[str]:
     made = {(member.name, member.peer_urls) for member in layout.members.values()}
     if not (own.name and own.peer_urls) or (own.name, own.peer_urls) in made:
         return []
@@ -324,7 +324,7 @@ def _mismatch_warning(layout: Layout, own: KubeadmMember) -> list[str]:
     return [*warning, f"#   {flags}"]
 
 
-def _swap_steps(layout: Layout, data: Path) -> list[str]:
+def _swap_steps(layout: DataDirectoryLayout, data: Path) -> list[str]:
     if "" in layout.members and layout.directory == data:
         return _comment("2. The restored data is already in etcd's data directory.")
     text = "2. Move the old data aside, and the restored data into its place."

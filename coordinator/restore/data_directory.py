@@ -18,7 +18,7 @@ _MEMBER = re.compile(r"([A-Za-z0-9][-\w.]*)=(https?://[^/,\s]+:[0-9]+)/?", re.AS
 
 
 @dataclass(frozen=True)
-class Identity:
+class MemberConfig:
     name: str
     peer_urls: str
     cluster: str
@@ -26,15 +26,17 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class Layout:
+class DataDirectoryLayout:
     """The directories to make, below `directory`; "" is that directory itself."""
 
     directory: Path
-    members: Mapping[str, Identity]
+    members: Mapping[str, MemberConfig]
     cluster_size: int
 
     @classmethod
-    def of(cls, directory: Path, name: str, peer_urls: str, cluster: str, cluster_token: str) -> "Layout":
+    def of(
+        cls, directory: Path, name: str, peer_urls: str, cluster: str, cluster_token: str
+    ) -> "DataDirectoryLayout":
         """With etcd's defaults. A cluster of several, without a name, gets a directory for each member."""
         if not cluster:
             cluster = ",".join(
@@ -49,7 +51,7 @@ class Layout:
             urls.setdefault(match[1], []).append(match[2])
         cluster = ",".join(f"{member}={url}" for member, own in urls.items() for url in own)
         members = {
-            member: Identity(member, ",".join(own), cluster, cluster_token or Identity.cluster_token)
+            member: MemberConfig(member, ",".join(own), cluster, cluster_token or MemberConfig.cluster_token)
             for member, own in urls.items()
         }
         if name and name not in members:
@@ -91,7 +93,7 @@ class Layout:
 
 
 async def unpack_with_tool(
-    tool: Path, snapshot: Path, directory: Path, member: Identity, space: Workspace
+    tool: Path, snapshot: Path, directory: Path, member: MemberConfig, space: Workspace
 ) -> None:
     flags = {
         "data-dir": directory,

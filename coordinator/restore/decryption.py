@@ -12,7 +12,7 @@ import structlog
 from coordinator.config.files import read_small_file
 from coordinator.core.errors import CoordinatorError, UsageError, describe
 from coordinator.repository.key_proofs import KeyProof, fingerprint, public_key
-from coordinator.restore.sources import Source
+from coordinator.restore.sources import RestoreSource
 
 log = structlog.get_logger()
 
@@ -41,7 +41,7 @@ def recipients_that_open(head: bytes, keys: Sequence[Any]) -> list[str]:
     return [public_key(recipient) for recipient in found if recipient]
 
 
-async def record_proof(source: Source, recipients: Sequence[str]) -> None:
+async def record_proof(source: RestoreSource, recipients: Sequence[str]) -> None:
     """Note in the bucket that these recipients' keys opened a copy. A refusal stops nothing."""
     store, copy = source.store, source.copy
     if not (store and copy and store.name == "s3"):

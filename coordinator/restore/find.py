@@ -24,19 +24,19 @@ from coordinator.repository.notes import list_with_notes, with_known_suspicion
 from coordinator.repository.repository import Repository, copies_of
 from coordinator.repository.sidecars import decode_sidecar
 from coordinator.restore.latest import best_first
-from coordinator.restore.sources import Source
+from coordinator.restore.sources import RestoreSource
 
 log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Named:
+class NameMatches:
     copies: list[Copy]  # Of the snapshot that is meant, the local one first.
     namesakes: list[Copy]  # They have the name, and are not known to be that snapshot.
     meant: Copy  # What the others were compared with.
 
 
-async def look_up(name: str, stores: Mapping[StoreName, Repository]) -> Named:
+async def look_up(name: str, stores: Mapping[StoreName, Repository]) -> NameMatches:
     """A name means this machine's snapshot if it has one of that name, and else the one in S3."""
     found: list[Copy] = []
     errors: dict[StoreName, CoordinatorError] = {}
@@ -65,7 +65,7 @@ async def look_up(name: str, stores: Mapping[StoreName, Repository]) -> Named:
     if s3 and meant.origin and not any(copy.store == "s3" for copy in copies):
         # If another writer held the name, the upload took the next free second.
         copies += [copy for copy in await _listed(s3) if same_snapshot(meant, copy)]
-    return Named(copies, [copy for copy in found if copy not in copies], meant)
+    return NameMatches(copies, [copy for copy in found if copy not in copies], meant)
 
 
 def describe_namesake(meant: Copy, other: Copy) -> str:
@@ -120,7 +120,7 @@ NAMESAKE_REMEDY = "to use that copy all the same, give its URL"
 
 async def find(
     text: str, stores: Mapping[StoreName, Repository], *, skip_hash_check: bool = False
-) -> list[Source]:
+) -> list[RestoreSource]:
     """What to try, best first.
 
     An s3:// URL must be in the S3 store, which the caller points at its folder.
@@ -155,24 +155,24 @@ async def is_name(text: str) -> bool:
 
 
 async def sources_of(
-    named: Named, copies: Iterable[Copy], stores: Mapping[StoreName, Repository]
-) -> list[Source]:
+    named: NameMatches, copies: Iterable[Copy], stores: Mapping[StoreName, Repository]
+) -> list[RestoreSource]:
     """The sources for copies that were found by name, with any suspicion on them."""
     namesakes = tuple(describe_namesake(named.meant, other) for other in named.namesakes)
     return [replace(await _stored(copy, stores[copy.store]), namesakes=namesakes) for copy in copies]
 
 
-def no_copy_of(named: Named, where: str = "left") -> NotFoundError:
+def no_copy_of(named: NameMatches, where: str = "left") -> NotFoundError:
     namesakes = [describe_namesake(named.meant, other) for other in named.namesakes]
     remedy = NAMESAKE_REMEDY if namesakes else "'coordinator ls' shows the copies"
     return NotFoundError("; ".join([f"there is no copy of {named.meant.name!r} {where}", *namesakes, remedy]))
 
 
-async def _stored(copy: Copy, store: Repository) -> Source:
-    return Source.of(await with_known_suspicion(store, copy), store)
+async def _stored(copy: Copy, store: Repository) -> RestoreSource:
+    return RestoreSource.of(await with_known_suspicion(store, copy), store)
 
 
-async def _latest(stores: Mapping[StoreName, Repository]) -> list[Source]:
+async def _latest(stores: Mapping[StoreName, Repository]) -> list[RestoreSource]:
     listed = await asyncio.gather(*map(list_with_notes, stores.values()), return_exceptions=True)
     copies = [copy for found in listed if isinstance(found, list) for copy in found]
     for error in listed:
@@ -183,21 +183,21 @@ async def _latest(stores: Mapping[StoreName, Repository]) -> list[Source]:
     ordered, warnings = best_first(copies, now(), starts=await history_starts(stores.values()))
     for warning in warnings:
         log.warning(warning)
-    return [Source.of(copy, stores[copy.store]) for copy in ordered]
+    return [RestoreSource.of(copy, stores[copy.store]) for copy in ordered]
 
 
-async def _file(path: Path, local: Repository | None) -> Source:
+async def _file(path: Path, local: Repository | None) -> RestoreSource:
     if not await in_thread(os.path.isfile, path):
         raise NotFoundError(
             f"{path} is not a file", "give a snapshot's name, a path, an s3:// URL or 'latest'"
         )
     location = f"file://{path}"
     if not names.is_snapshot_name(path.name):
-        return Source(location)
+        return RestoreSource(location)
     if local and local.location(path.name) == location and (copy := await local.stat(path.name)):
         return await _stored(copy, local)
     elsewhere = LocalStore(path.parent, "")
     with contextlib.suppress(CoordinatorError):
         if copy := await elsewhere.stat(path.name):
-            return Source(location, await with_known_suspicion(elsewhere, copy))
-    return Source(location)
+            return RestoreSource(location, await with_known_suspicion(elsewhere, copy))
+    return RestoreSource(location)

@@ -14,7 +14,7 @@ from coordinator.repository.copies import Copy
 from coordinator.repository.identity import same_snapshot
 from coordinator.repository.notes import list_with_notes
 from coordinator.repository.repository import Repository
-from coordinator.restore.sources import Source
+from coordinator.restore.sources import RestoreSource
 from coordinator.retention.holds import HoldWriter
 from coordinator.retention.policy import FOREIGN_ROUND_SPAN
 
@@ -47,18 +47,18 @@ class RestoreHolds:
 
         await asyncio.gather(*map(undo, self._writers))
 
-    async def before_reading(self, source: Source) -> None:
+    async def before_reading(self, source: RestoreSource) -> None:
         """Hold a source, the other copies of its snapshot and the newest round, while the restore runs."""
         usable = [writer for writer in self._writers if writer.store.name not in self._errors]
         await asyncio.gather(*(self._hold(writer, source, _READING_TIME) for writer in usable))
 
-    async def extend(self, source: Source) -> list[str]:
+    async def extend(self, source: RestoreSource) -> list[str]:
         """Hold the same for a week, now that the source has been used. Gives the locations."""
         usable = [w for w in self._writers if not isinstance(self._errors.get(w.store.name), TimeoutError)]
         held = await asyncio.gather(*(self._hold(writer, source, HOLD_TIME) for writer in usable))
         return sorted(copy.location for copies in held for copy in copies)
 
-    async def _hold(self, writer: HoldWriter, source: Source, duration: timedelta) -> list[Copy]:
+    async def _hold(self, writer: HoldWriter, source: RestoreSource, duration: timedelta) -> list[Copy]:
         store = writer.store
         try:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
@@ -85,7 +85,7 @@ class RestoreHolds:
             return []
 
 
-async def hold_after_restore(source: Source, stores: Mapping[StoreName, Repository]) -> list[str]:
+async def hold_after_restore(source: RestoreSource, stores: Mapping[StoreName, Repository]) -> list[str]:
     """Hold the copy that was used and the newest round, where we may. Gives their locations."""
     async with RestoreHolds(stores) as holds:
         return await holds.extend(source)

@@ -18,15 +18,15 @@ from coordinator.repository.identity import same_snapshot
 from coordinator.restore import consistency
 from coordinator.restore.decryption import record_proof
 from coordinator.restore.find import NAMESAKE_REMEDY
-from coordinator.restore.output_files import Draft, writing_in
-from coordinator.restore.sources import Source
+from coordinator.restore.output_files import DraftFile, writing_in
+from coordinator.restore.sources import RestoreSource
 from coordinator.restore.unpack import Write, unpack
 
 log = structlog.get_logger()
 
 _OTHER_COPIES = "'coordinator ls -o wide' shows the other copies"
 
-OnProgress = Callable[[Source, int], None]
+OnProgress = Callable[[RestoreSource, int], None]
 
 
 class PagesDamagedError(DamagedError):
@@ -34,15 +34,15 @@ class PagesDamagedError(DamagedError):
 
 
 @dataclass(frozen=True)
-class Loaded:
-    source: Source
+class LoadedSnapshot:
+    source: RestoreSource
     summary: Summary | None
     passed_over: list[str]  # Why each better source was not used.
     rolled_from: Summary | None = None  # The base, if the journal was applied to it.
 
 
 async def load(
-    source: Source, keys: Sequence[Any], draft: Draft, on_progress: OnProgress | None = None
+    source: RestoreSource, keys: Sequence[Any], draft: DraftFile, on_progress: OnProgress | None = None
 ) -> None:
     await in_thread(draft.clear)
     await read_checked(
@@ -51,7 +51,10 @@ async def load(
 
 
 async def read_checked(
-    source: Source, keys: Sequence[Any], write: Write | None, on_progress: Callable[[int], None] | None = None
+    source: RestoreSource,
+    keys: Sequence[Any],
+    write: Write | None,
+    on_progress: Callable[[int], None] | None = None,
 ) -> bool:
     """Unpack a source as `unpack` does, and note in the bucket which keys have proved to open it."""
     recipients: list[str] = []
@@ -61,7 +64,7 @@ async def read_checked(
 
 
 async def check_pages(
-    draft: Draft, location: str, visit: Visit | None = None, *, hash_checked: bool = True
+    draft: DraftFile, location: str, visit: Visit | None = None, *, hash_checked: bool = True
 ) -> Summary:
     stop = threading.Event()
     try:
@@ -74,15 +77,15 @@ async def check_pages(
         raise PagesDamagedError(f"{location} {verdict} {error}") from None
 
 
-async def load_first_sound(
-    sources: Sequence[Source],
+async def load_first_intact(
+    sources: Sequence[RestoreSource],
     keys: Sequence[Any],
-    draft: Draft,
+    draft: DraftFile,
     on_progress: OnProgress | None,
     *,
     pages: bool,
-    before_reading: Callable[[Source], Awaitable[None]] | None = None,
-) -> Loaded:
+    before_reading: Callable[[RestoreSource], Awaitable[None]] | None = None,
+) -> LoadedSnapshot:
     """Load the first source that is sound as it is read now. No verdict is consulted, and none is written.
 
     Only damage and absence lead on to the next source: any other error could hide the newest data.
@@ -90,7 +93,7 @@ async def load_first_sound(
     problems: list[CoordinatorError] = []
     for source in sources:
         try:
-            _refuse_unless_exact(source, await misnaming(source))
+            _refuse_unless_exact(source, await wrong_name_reason(source))
             if before_reading:
                 await before_reading(source)
             await load(source, keys, draft, on_progress)
@@ -105,7 +108,7 @@ async def load_first_sound(
                 log.warning("passing over a copy that cannot be used", error=str(error))
         else:
             _warn_about(source, sources)
-            return Loaded(source, summary, list(map(str, problems)))
+            return LoadedSnapshot(source, summary, list(map(str, problems)))
     more = f", and {len(problems) - 1} more cannot be used either" if len(problems) > 1 else ""
     namesakes = sources[0].namesakes
     remedy = "; ".join([*namesakes, NAMESAKE_REMEDY]) if namesakes else _OTHER_COPIES
@@ -116,7 +119,7 @@ def depth_of(error: DamagedError) -> Depth:
     return "pages" if isinstance(error, PagesDamagedError) else "checksum"
 
 
-async def misnaming(source: Source) -> str:
+async def wrong_name_reason(source: RestoreSource) -> str:
     """Why a copy and its sidecar cannot belong under their name. Empty if they can."""
     if (copy := source.copy) is None:
         return ""
@@ -131,7 +134,7 @@ async def misnaming(source: Source) -> str:
     return ""
 
 
-def suspicion_of(source: Source, sources: Sequence[Source]) -> str:
+def suspect_reason(source: RestoreSource, sources: Sequence[RestoreSource]) -> str:
     """Why a snapshot is suspect, by the note on any of its copies. Empty if it is not."""
     if (copy := source.copy) is None:
         return ""
@@ -139,7 +142,7 @@ def suspicion_of(source: Source, sources: Sequence[Source]) -> str:
     return next((other.suspicion.reason for other in copies if other.suspicion), "")
 
 
-def warn_of_suspicion(source: Source, reason: str) -> None:
+def warn_if_suspect(source: RestoreSource, reason: str) -> None:
     if reason:
         log.warning(
             f"THIS SNAPSHOT IS SUSPECT, because {reason}; "
@@ -148,7 +151,7 @@ def warn_of_suspicion(source: Source, reason: str) -> None:
         )
 
 
-def _refuse_unless_exact(source: Source, mismatch: str) -> None:
+def _refuse_unless_exact(source: RestoreSource, mismatch: str) -> None:
     """Whoever gives a path or a URL means those very bytes, whatever they are called."""
     if not mismatch:
         return
@@ -158,11 +161,11 @@ def _refuse_unless_exact(source: Source, mismatch: str) -> None:
     log.warning(problem)
 
 
-def _warn_about(source: Source, sources: Sequence[Source]) -> None:
+def _warn_about(source: RestoreSource, sources: Sequence[RestoreSource]) -> None:
     if (copy := source.copy) is None:
         return
     if not copy.quorum:
         log.warning("this snapshot was saved without quorum, and may lack the last writes before it")
     if mismatch := consistency.time_mismatch(copy):
         log.warning(f"this snapshot may have been renamed: {mismatch}", location=source.location)
-    warn_of_suspicion(source, suspicion_of(source, sources))
+    warn_if_suspect(source, suspect_reason(source, sources))

@@ -15,7 +15,7 @@ from coordinator.core.threads import entered_in_thread
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # As on a USB stick or a network share.
 
 
-class Draft:
+class DraftFile:
     """A private file that goes when it is closed, unless it was published. Its methods block."""
 
     def __init__(self, directory: Path, *, named: bool) -> None:
@@ -70,8 +70,10 @@ class Draft:
             self.path.replace(target)
 
 
-def draft_in(directory: Path, *, named: bool = False) -> contextlib.AbstractAsyncContextManager[Draft]:
-    return entered_in_thread(lambda: contextlib.closing(Draft(directory, named=named)))
+def open_draft_file(
+    directory: Path, *, named: bool = False
+) -> contextlib.AbstractAsyncContextManager[DraftFile]:
+    return entered_in_thread(lambda: contextlib.closing(DraftFile(directory, named=named)))
 
 
 def require_free_name(target: Path) -> None:

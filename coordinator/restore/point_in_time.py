@@ -26,18 +26,18 @@ from coordinator.repository.repository import Repository
 from coordinator.restore import loading
 from coordinator.restore.find import LATEST, find
 from coordinator.restore.latest import refuse_emptied, require_one_cluster, without_emptied
-from coordinator.restore.output_files import Draft, writing_in
-from coordinator.restore.sources import Source
+from coordinator.restore.output_files import DraftFile, writing_in
+from coordinator.restore.sources import RestoreSource
 
 log = structlog.get_logger()
 
 _USUAL_LAG = timedelta(seconds=60)
 
-BeforeReading = Callable[[Source], Awaitable[None]]
+BeforeReading = Callable[[RestoreSource], Awaitable[None]]
 
 
 @dataclass(frozen=True)
-class Journal:
+class JournalReader:
     """The journal in the stores, as it is now."""
 
     stores: Mapping[StoreName, Repository]
@@ -55,7 +55,7 @@ class Journal:
         *,
         despite_notes: bool = False,
         by_time: bool = False,
-    ) -> "Journal":
+    ) -> "JournalReader":
         """With a `snapshot`, only what can be reached from it. Else it must all be of one cluster.
 
         With `despite_notes`, a copy that a note calls damaged is a base too, and is judged when it is read.
@@ -113,7 +113,7 @@ class Journal:
         newest = max(sound, key=lambda copy: copy.created, default=None)
         return newest if newest and newest.created > time + _USUAL_LAG else None
 
-    async def around_damage(self) -> "Journal | None":
+    async def around_damage(self) -> "JournalReader | None":
         """Without the segments that proved damaged, if a snapshot beyond them leads to the same end."""
         segments = [segment for segment in await self.shelf.segments() if segment not in self.shelf.damaged]
         rest = windows(segments, self.copies)
@@ -125,10 +125,10 @@ class Journal:
         window: Window,
         revision: int,
         keys: Sequence[Any],
-        draft: Draft,
+        draft: DraftFile,
         on_progress: loading.OnProgress | None,
         before_reading: BeforeReading | None = None,
-    ) -> loading.Loaded:
+    ) -> loading.LoadedSnapshot:
         """From the nearest base that proves sound and of the same history."""
         bases = [base for base in window.bases if revision_of(base) <= revision]
         problems: list[CoordinatorError] = []
@@ -138,7 +138,7 @@ class Journal:
         for base in reversed(bases):
             if damage and revision_of(base) <= self._damage_ends(window, revision):
                 continue
-            source, roll = Source.of(base, self.stores[base.store]), Roll(revision)
+            source, roll = RestoreSource.of(base, self.stores[base.store]), Roll(revision)
             try:
                 if before_reading:
                     await before_reading(source)
@@ -158,7 +158,7 @@ class Journal:
                     continue
                 else:
                     rolled = await loading.check_pages(draft, "the rolled snapshot")
-                    return loading.Loaded(source, rolled, list(map(str, problems)), saved)
+                    return loading.LoadedSnapshot(source, rolled, list(map(str, problems)), saved)
             log.warning("passing over a base", error=str(problems[-1]))
         raise damage or problems[0]
 
@@ -168,7 +168,7 @@ class Journal:
         return max((segment.last for segment in met), default=0)
 
     async def _roll(
-        self, roll: Roll, window: Window, revision: int, saved: int, keys: Sequence[Any], draft: Draft
+        self, roll: Roll, window: Window, revision: int, saved: int, keys: Sequence[Any], draft: DraftFile
     ) -> None:
         def apply(revisions: Replay) -> None:
             with writing_in(draft.directory):
@@ -206,20 +206,20 @@ async def load_point(
     moment: Moment | None,
     stores: Mapping[StoreName, Repository],
     keys: Sequence[Any],
-    draft: Draft,
+    draft: DraftFile,
     on_progress: loading.OnProgress | None = None,
     before_reading: BeforeReading | None = None,
     *,
     skip_hash_check: bool = False,
-) -> loading.Loaded:
+) -> loading.LoadedSnapshot:
     """A snapshot as it is or, with a moment, the state then. Either way its pages are checked.
 
     `skip_hash_check` never applies to the journal's base, which is always a stored copy.
     """
     if moment is None:
         sources = await find(snapshot, stores, skip_hash_check=skip_hash_check)
-        return await loading.load_first_sound(
+        return await loading.load_first_intact(
             sources, keys, draft, on_progress, pages=True, before_reading=before_reading
         )
-    journal = await Journal.open(stores, snapshot, despite_notes=True, by_time=moment.time is not None)
+    journal = await JournalReader.open(stores, snapshot, despite_notes=True, by_time=moment.time is not None)
     return await journal.load(*await journal.locate(moment, keys), keys, draft, on_progress, before_reading)

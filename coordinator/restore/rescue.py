@@ -16,7 +16,7 @@ from coordinator.datastores.bbolt.survey import etcd_version
 from coordinator.datastores.etcd.stream import CheckedStream, read_snapshot
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.loading import check_pages
-from coordinator.restore.output_files import Draft, draft_in, require_free_name
+from coordinator.restore.output_files import DraftFile, open_draft_file, require_free_name
 from coordinator.restore.temporary_etcd.programs import (
     NoToolError,
     choose_etcd,
@@ -33,7 +33,7 @@ _COPY_BYTES = 64 << 20
 _WAL_SEGMENTS = 128 << 20  # etcd allocates two ahead.
 
 
-class Rescued(BaseModel):
+class RescueResult(BaseModel):
     source: str
     path: str
     snapshot: Summary
@@ -44,13 +44,13 @@ class Rescued(BaseModel):
 
 async def rescue(
     source: Path, target: Path, toolkit: RestoreConfig, *, allow_newer_etcd: bool = False
-) -> Rescued:
+) -> RescueResult:
     """Make a snapshot at `target`. The source is only read, and etcd only ever sees a copy of it."""
     await in_thread(require_free_name, target)
     member = await in_thread(_member_directory, source)
     if any(path.resolve().is_relative_to(member.resolve()) for path in (target, toolkit.work_directory)):
         raise UsageError(f"nothing may be written inside {member}", "put --to and drill-dir elsewhere")
-    async with workspace(toolkit.work_directory) as space, draft_in(target.parent) as draft:
+    async with workspace(toolkit.work_directory) as space, open_draft_file(target.parent) as draft:
         database = data_directory(space) / "member" / "snap" / "db"
         try:
             with await in_thread((member / "snap" / "db").open, "rb") as original:
@@ -71,7 +71,7 @@ async def rescue(
             await read_snapshot(etcd.source, lambda stream: _write(stream, draft), lambda _: None)
         summary = await check_pages(draft, "the rescued snapshot")
         await in_thread(draft.publish, target)
-    return Rescued(
+    return RescueResult(
         source=str(member.parent),
         path=str(target),
         snapshot=summary,
@@ -157,6 +157,6 @@ async def _copy_member(member: Path, copy: Path, size: int) -> None:
                 pass
 
 
-def _write(stream: CheckedStream, draft: Draft) -> None:
+def _write(stream: CheckedStream, draft: DraftFile) -> None:
     for batch in stream:
         draft.write(batch)

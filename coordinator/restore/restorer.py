@@ -16,12 +16,12 @@ from coordinator.repository.copies import taken_under_rancher
 from coordinator.repository.repository import Repository
 from coordinator.restore import loading, revision_bump
 from coordinator.restore.config import RestoreConfig
-from coordinator.restore.data_directory import Layout, unpack_with_tool
+from coordinator.restore.data_directory import DataDirectoryLayout, unpack_with_tool
 from coordinator.restore.find import LATEST, find
 from coordinator.restore.holds import RestoreHolds
-from coordinator.restore.output_files import Draft, draft_in, require_free_name
+from coordinator.restore.output_files import DraftFile, open_draft_file, require_free_name
 from coordinator.restore.point_in_time import load_point
-from coordinator.restore.sources import Source
+from coordinator.restore.sources import RestoreSource
 from coordinator.restore.temporary_etcd.programs import find_restore_tool
 from coordinator.restore.temporary_etcd.workspace import workspace
 
@@ -68,16 +68,16 @@ class Restorer:
         With `skip_hash_check`, the pages are checked, and a database without a trailer gets one.
         """
         await in_thread(require_free_name, target)
-        async with draft_in(target.parent) as draft:
+        async with open_draft_file(target.parent) as draft:
             sources = await find(snapshot, self._stores, skip_hash_check=skip_hash_check)
             keys = await self._toolkit.keys()
-            loaded = await loading.load_first_sound(sources, keys, draft, self._on_progress, pages=False)
+            loaded = await loading.load_first_intact(sources, keys, draft, self._on_progress, pages=False)
             await in_thread(draft.publish, target)
         return RestoreResult(source=loaded.source.location, path=str(target), passed_over=loaded.passed_over)
 
     async def to_file(self, snapshot: str, target: Path, choices: RestoreOptions) -> RestoreResult:
         await in_thread(require_free_name, target)
-        async with self._holds(choices) as holds, draft_in(target.parent) as draft:
+        async with self._holds(choices) as holds, open_draft_file(target.parent) as draft:
             source, written = await self._prepare(snapshot, draft, target, choices, holds)
             # The result appears last, so that a run that was stopped can simply be repeated.
             written.held = await holds.extend(source)
@@ -85,7 +85,7 @@ class Restorer:
         return written
 
     async def to_data_directories(
-        self, snapshot: str, layout: Layout, choices: RestoreOptions
+        self, snapshot: str, layout: DataDirectoryLayout, choices: RestoreOptions
     ) -> RestoreResult:
         if len(layout.members) < layout.cluster_size:
             _require_same_result_everywhere(snapshot, choices)
@@ -95,7 +95,7 @@ class Restorer:
         async with (
             self._holds(choices) as holds,
             workspace(parent) as space,
-            draft_in(space.directory, named=True) as draft,
+            open_draft_file(space.directory, named=True) as draft,
         ):
             await find_restore_tool(self._toolkit.etcd_binary, space, "")  # Before a long download.
             source, written = await self._prepare(snapshot, draft, layout.directory, choices, holds)
@@ -112,8 +112,8 @@ class Restorer:
         return RestoreHolds(self._stores if choices.hold else {})
 
     async def _prepare(
-        self, snapshot: str, draft: Draft, target: Path, choices: RestoreOptions, holds: RestoreHolds
-    ) -> tuple[Source, RestoreResult]:
+        self, snapshot: str, draft: DraftFile, target: Path, choices: RestoreOptions, holds: RestoreHolds
+    ) -> tuple[RestoreSource, RestoreResult]:
         keys = await self._toolkit.keys()
         loaded = await load_point(
             snapshot,
@@ -150,7 +150,7 @@ class Restorer:
         )
 
 
-def _check_token(source: Source, summary: Summary, ours: str) -> None:
+def _check_token(source: RestoreSource, summary: Summary, ours: str) -> None:
     """The file's own bootstrap key is the truth. What a sidecar says only stands in for it."""
     copy = source.copy
     stated = copy and ((copy.origin and copy.origin.token_hash) or copy.token_hash)

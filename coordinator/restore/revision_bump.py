@@ -10,8 +10,8 @@ from coordinator.datastores.bbolt.compacting import write_compacted
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.restoring import prepare_for_restore
 from coordinator.datastores.bbolt.summary import Summary
-from coordinator.restore.loading import Loaded
-from coordinator.restore.output_files import Draft, draft_in, writing_in
+from coordinator.restore.loading import LoadedSnapshot
+from coordinator.restore.output_files import DraftFile, open_draft_file, writing_in
 
 log = structlog.get_logger()
 
@@ -36,24 +36,24 @@ def bumped_revision(summary: Summary) -> int:
     return summary.revision + _FALLBACK_BUMP
 
 
-async def make_restorable(draft: Draft, revision: int | None) -> None:
+async def make_restorable(draft: DraftFile, revision: int | None) -> None:
     with writing_in(draft.directory):
         await in_thread(lambda: prepare_for_restore(Database(draft.descriptor), revision))
 
 
-async def shed_history(draft: Draft, loaded: Loaded) -> None:
+async def shed_history(draft: DraftFile, loaded: LoadedSnapshot) -> None:
     """Before a bump, which marks it compacted anyway. Hours of changes could outgrow etcd's quota."""
     if not (loaded.rolled_from and loaded.summary):
         return
     if loaded.summary.size <= min(loaded.rolled_from.size * _TOLERATED_GROWTH, _TOLERATED_SIZE):
         return
 
-    def compact(spare: Draft) -> None:
+    def compact(spare: DraftFile) -> None:
         with writing_in(draft.directory):
             if write_compacted(Database(draft.descriptor), spare.descriptor):
                 draft.clear()
                 for offset in range(0, os.fstat(spare.descriptor).st_size, _COPY_BYTES):
                     draft.write(os.pread(spare.descriptor, _COPY_BYTES, offset))
 
-    async with draft_in(draft.directory) as spare:
+    async with open_draft_file(draft.directory) as spare:
         await in_thread(compact, spare)

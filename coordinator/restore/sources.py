@@ -18,42 +18,7 @@ log = structlog.get_logger()
 _CHUNK = 1 << 20
 
 
-@dataclass(frozen=True)
-class Source:
-    """A copy in one of our stores, or any file."""
-
-    location: str
-    copy: Copy | None = None  # For a file elsewhere, what a sidecar beside it says.
-    store: Repository | None = None
-    exact: bool = False  # It was given by its path or URL.
-    namesakes: tuple[str, ...] = ()  # Says which other copies have its name, and cannot stand in for it.
-    reading: Reading | None = None  # Records what each read delivers.
-    skip_hash_check: bool = False  # It may lack a trailer. A checksum that it does have must still match.
-
-    @classmethod
-    def of(cls, copy: Copy, store: Repository) -> "Source":
-        return cls(copy.location, copy, store)
-
-    def read(self) -> AsyncGenerator[bytes, None]:
-        if self.store and self.copy:
-            chunks = self.store.read(self.copy.name)
-        else:
-            chunks = _read_file(Path(self.location.removeprefix("file://")))
-        return self.reading.follow(chunks) if self.reading else chunks
-
-
-async def _read_file(path: Path) -> AsyncGenerator[bytes, None]:
-    try:
-        async with disk_at(path.parent).open(lambda: path.open("rb")) as (reader, file):
-            while chunk := await file.run(reader.read, _CHUNK):
-                yield chunk
-    except OSError as error:
-        raise PermanentError(
-            f"cannot read {path}: {describe(error)}", "check its permissions and its disk"
-        ) from None
-
-
-class Reading:
+class ReadChecksum:
     """The size and CRC of the bytes that one read delivered. A read may stop early, at the first damage."""
 
     def __init__(self) -> None:
@@ -62,7 +27,7 @@ class Reading:
         self.complete = False
 
     @classmethod
-    def of(cls, content: bytes) -> "Reading":
+    def of(cls, content: bytes) -> "ReadChecksum":
         reading = cls()
         reading.add(content)
         reading.complete = True
@@ -84,9 +49,9 @@ class Reading:
 class ReadComparison:
     """Takes the bytes of a second read, and tells whether the first delivered the same."""
 
-    def __init__(self, first: Reading) -> None:
+    def __init__(self, first: ReadChecksum) -> None:
         self._first = first
-        self._overlap = Reading()
+        self._overlap = ReadChecksum()
         self._size = 0
 
     def add(self, data: bytes) -> None:
@@ -98,3 +63,38 @@ class ReadComparison:
         first = self._first
         cut_short = first.complete and first.size != self._size
         return not cut_short and (first.size, first.crc) == (self._overlap.size, self._overlap.crc)
+
+
+@dataclass(frozen=True)
+class RestoreSource:
+    """A copy in one of our stores, or any file."""
+
+    location: str
+    copy: Copy | None = None  # For a file elsewhere, what a sidecar beside it says.
+    store: Repository | None = None
+    exact: bool = False  # It was given by its path or URL.
+    namesakes: tuple[str, ...] = ()  # Says which other copies have its name, and cannot stand in for it.
+    reading: ReadChecksum | None = None  # Records what each read delivers.
+    skip_hash_check: bool = False  # It may lack a trailer. A checksum that it does have must still match.
+
+    @classmethod
+    def of(cls, copy: Copy, store: Repository) -> "RestoreSource":
+        return cls(copy.location, copy, store)
+
+    def read(self) -> AsyncGenerator[bytes, None]:
+        if self.store and self.copy:
+            chunks = self.store.read(self.copy.name)
+        else:
+            chunks = _read_file(Path(self.location.removeprefix("file://")))
+        return self.reading.follow(chunks) if self.reading else chunks
+
+
+async def _read_file(path: Path) -> AsyncGenerator[bytes, None]:
+    try:
+        async with disk_at(path.parent).open(lambda: path.open("rb")) as (reader, file):
+            while chunk := await file.run(reader.read, _CHUNK):
+                yield chunk
+    except OSError as error:
+        raise PermanentError(
+            f"cannot read {path}: {describe(error)}", "check its permissions and its disk"
+        ) from None

@@ -13,8 +13,8 @@ from coordinator.core.feed import Feed
 from coordinator.core.threads import Relay
 from coordinator.datastores.bbolt.pages import META_BYTES, starts_like_a_database
 from coordinator.restore.decompression import GZIP_MAGIC, ZIP_MAGIC, Gunzipper, Unzipper, gunzip_head
-from coordinator.restore.decryption import AGE_MAGICS, NoKeyError, HEAD_BYTES, recipients_that_open
-from coordinator.restore.sources import Source
+from coordinator.restore.decryption import AGE_MAGICS, HEAD_BYTES, NoKeyError, recipients_that_open
+from coordinator.restore.sources import RestoreSource
 
 log = structlog.get_logger()
 
@@ -40,7 +40,7 @@ Write = Callable[[bytes], None]
 
 
 async def unpack(
-    source: Source,
+    source: RestoreSource,
     keys: Sequence[Any],
     write: Write | None,
     on_progress: Callable[[int], None] | None = None,

@@ -7,7 +7,7 @@ from Crypto.Cipher import AES
 from Crypto.Util.Padding import pad
 
 from coordinator.core.errors import PermanentError, UsageError
-from coordinator.objects.encryption_at_rest import AtRest
+from coordinator.objects.encryption_at_rest import AtRestDecryptor
 from coordinator.rig.cluster import Rig
 from tests.objects.scene import PASSWORD, Scene, actions, reasons
 
@@ -68,7 +68,7 @@ def test_secrets_that_a_real_api_server_encrypted_come_back(tmp_path):
 
 
 def test_a_wrong_aescbc_key_is_named_even_when_the_padding_happens_to_fit(tmp_path):
-    at_rest = AtRest(write_config(tmp_path / "config", ("secrets", "aescbc", bytes(32))))
+    at_rest = AtRestDecryptor(write_config(tmp_path / "config", ("secrets", "aescbc", bytes(32))))
     noise = AES.new(bytes(32), AES.MODE_CBC, iv=bytes(16)).encrypt(pad(b"what a wrong key gives", 16))
     with pytest.raises(PermanentError, match="aescbc key 'k1'"):
         at_rest.open(b"/key", b"k8s:enc:aescbc:v1:k1:" + bytes(16) + noise)
@@ -81,14 +81,14 @@ def test_a_wrong_aescbc_key_is_named_even_when_the_padding_happens_to_fit(tmp_pa
 def test_a_value_that_cannot_be_opened_gets_an_error_of_ours(tmp_path, rest):
     providers = (("secrets", provider, bytes(32)) for provider in ("aescbc", "aesgcm", "secretbox"))
     with pytest.raises(PermanentError, match="encrypted at rest"):
-        AtRest(write_config(tmp_path / "config", *providers)).open(b"/key", b"k8s:enc:" + rest)
+        AtRestDecryptor(write_config(tmp_path / "config", *providers)).open(b"/key", b"k8s:enc:" + rest)
 
 
 @pytest.mark.parametrize("text", ["", "[hidden", "resources: hidden", "resources: [{providers: [hidden]}]"])
 def test_a_bad_config_is_refused_without_quoting_it(tmp_path, text):
     (path := tmp_path / "config").write_text(text)
     with pytest.raises(UsageError, match="is not the API server's") as caught:
-        AtRest(path)
+        AtRestDecryptor(path)
     assert "hidden" not in str(caught.value).replace(str(path), "")
 
 
@@ -100,7 +100,7 @@ def test_an_endless_configuration_and_one_that_aliases_blow_up_are_refused(tmp_p
         f"resources: [{{providers: [{'*p,' * 100}]}}]"
     )
     with pytest.raises(UsageError, match="encryption-config"):
-        AtRest(path)
+        AtRestDecryptor(path)
     os.truncate(path, 2 << 20)
     with pytest.raises(UsageError, match="larger than 1 MiB"):
-        AtRest(path)
+        AtRestDecryptor(path)

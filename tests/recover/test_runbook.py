@@ -13,7 +13,7 @@ import yaml
 from coordinator.core.names import token_hash
 from coordinator.host.installation import KubeadmMember
 from coordinator.recover import steps
-from coordinator.restore.data_directory import Layout
+from coordinator.restore.data_directory import DataDirectoryLayout
 from coordinator.rig import binaries, process
 from coordinator.rig.instance import COORDINATOR, write_config
 from coordinator.rig.member import initial_cluster
@@ -165,7 +165,7 @@ def test_every_command_of_the_runbook_does_what_it_says(minio, make_etcd, tmp_pa
 
 def test_the_page_shows_the_steps_that_are_printed():
     server, token = Path("/var/lib/rancher/k3s/server"), Path("/root/token")
-    layout = Layout.of(Path("/var/lib/etcd.new"), "cp1", "", "", "")
+    layout = DataDirectoryLayout.of(Path("/var/lib/etcd.new"), "cp1", "", "", "")
     assert blocks("text") == [
         "\n".join([*steps.steps_for_file(Path("/root/restored.db"), "k3s", server, token), ""]),
         "\n".join([*steps.steps_for_directories(layout, KubeadmMember()), ""]),

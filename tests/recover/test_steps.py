@@ -13,7 +13,7 @@ from coordinator.config import host
 from coordinator.core.names import is_snapshot_name, token_hash
 from coordinator.host.installation import KubeadmMember, kubeadm_member
 from coordinator.recover import steps
-from coordinator.restore.data_directory import Layout
+from coordinator.restore.data_directory import DataDirectoryLayout
 from tests.support import snapshots, units
 from tests.support.hosts import write
 from tests.support.k3s_server_double import RefusedError, Server, follow, numbered
@@ -210,7 +210,7 @@ def test_the_kubeadm_steps_follow_the_manifest_and_warn_of_another_member(tmp_pa
     write(manifest, yaml.safe_dump({"spec": {"containers": [{"command": command}], "volumes": volumes}}))
 
     def text(name, cluster, directory="/new"):
-        layout = Layout.of(Path(directory), name, "", cluster, "")
+        layout = DataDirectoryLayout.of(Path(directory), name, "", cluster, "")
         return "\n".join(steps.steps_for_directories(layout, kubeadm_member()))
 
     right = text("cp1", "cp1=https://10.0.0.1:2380")

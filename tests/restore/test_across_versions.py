@@ -9,7 +9,7 @@ import pytest
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.survey import etcd_version
 from coordinator.restore.config import RestoreConfig
-from coordinator.restore.data_directory import Layout
+from coordinator.restore.data_directory import DataDirectoryLayout
 from coordinator.restore.restorer import RestoreOptions, Restorer
 from coordinator.rig import binaries, etcd_builds
 from coordinator.rig.etcd import EtcdCluster
@@ -86,7 +86,7 @@ async def test_directories_from_a_newer_etcdutl_start_a_cluster_of_the_datas_ver
 ):
     etcd = make_etcd(tls=False)
     put_on_path(monkeypatch, "3.7")
-    layout = Layout.of(tmp_path / "new", "", "", etcd["n1"].initial_cluster, "")
+    layout = DataDirectoryLayout.of(tmp_path / "new", "", "", etcd["n1"].initial_cluster, "")
     await Restorer({}, RestoreConfig(tmp_path)).to_data_directories(
         str(tmp_path / "saved.db"), layout, RestoreOptions()
     )

@@ -168,7 +168,7 @@ async def test_a_learners_data_is_explained(tmp_path):
 _HOLDER = """
 import asyncio, pathlib, sys
 from coordinator.cli.running import run_until_signal
-from coordinator.restore.temporary import server, workspace
+from coordinator.restore.temporary_etcd import server, workspace
 
 async def hold():
     async with workspace.workspace(pathlib.Path(sys.argv[1])) as space:

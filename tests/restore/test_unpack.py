@@ -15,9 +15,9 @@ import pytest
 
 from coordinator.core.errors import DamagedError, PermanentError, TransientError
 from coordinator.restore import unpack as unpacking
-from coordinator.restore.loading import load_first_sound
-from coordinator.restore.output_files import draft_in
-from coordinator.restore.sources import Source
+from coordinator.restore.loading import load_first_intact
+from coordinator.restore.output_files import open_draft_file
+from coordinator.restore.sources import RestoreSource
 from coordinator.rig import binaries
 from tests.support import snapshots
 from tests.support.snapshots import zipped, zipped_together
@@ -115,9 +115,9 @@ async def test_the_zip_program_is_understood(arguments, tmp_path):
 )
 async def test_each_kind_of_damage_is_caught_and_named(damage, words, wrap, tmp_path):
     (path := tmp_path / "copy").write_bytes(wrap(snapshots.DAMAGES[damage](GOOD)))
-    async with draft_in(tmp_path) as draft:
+    async with open_draft_file(tmp_path) as draft:
         with pytest.raises(DamagedError, match=f"{path} .*{words}"):
-            await load_first_sound([Source(f"file://{path}")], [], draft, None, pages=True)
+            await load_first_intact([RestoreSource(f"file://{path}")], [], draft, None, pages=True)
 
 
 @pytest.mark.parametrize("form", ["streamed", "stored-zip64", "rke1", "gzip"])
