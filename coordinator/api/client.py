@@ -25,7 +25,7 @@ from coordinator.core.errors import (
     describe,
 )
 from coordinator.core.http_failures import WRONG_HOST, Route, explain_connection, explain_page
-from coordinator.core.tls import client_context
+from coordinator.core.network import client_context
 from coordinator.datastores.etcd.member_state import MemberHash, MemberState
 from coordinator.journal.models import JournalReport, Writing
 from coordinator.kube.documents import Document

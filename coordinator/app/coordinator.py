@@ -28,10 +28,10 @@ from coordinator.catalog.scope import RecordScope
 from coordinator.catalog.writer import Catalog
 from coordinator.config.settings import Settings
 from coordinator.core.errors import UsageError
-from coordinator.core.reasons import Reason
+from coordinator.core.models import Reason
+from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.core.tasks import background
 from coordinator.core.timeouts import Timeouts
-from coordinator.core.times import Clock
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.journal.models import Writing
 from coordinator.journal.overview import pinned_bases

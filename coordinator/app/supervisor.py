@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import structlog
 
 from coordinator.core.errors import describe
-from coordinator.core.reasons import Reason
+from coordinator.core.models import Reason
 from coordinator.status.metrics import Metrics
 
 log = structlog.get_logger()

@@ -11,8 +11,7 @@ from pathlib import Path
 from coordinator.backends.sidecar_files import SidecarFiles
 from coordinator.backends.spool import Seal, Spool
 from coordinator.backends.spool_files import spool_file, sweep_spool_files
-from coordinator.core.checkpoints import checkpoint
-from coordinator.core.disk_errors import explained
+from coordinator.core.disks import explained
 from coordinator.core.files import (
     link_open_file,
     make_private_directory,
@@ -21,6 +20,7 @@ from coordinator.core.files import (
     write_file,
 )
 from coordinator.core.names import NOTE_PREFIX, is_snapshot_name
+from coordinator.core.threads import checkpoint
 from coordinator.repository.copies import Copy
 from coordinator.repository.layout import (
     SIDECAR_DIRECTORY,

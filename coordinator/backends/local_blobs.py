@@ -5,12 +5,10 @@ import errno
 import os
 from pathlib import Path
 
-from coordinator.core.checkpoints import checkpoint
-from coordinator.core.disk_errors import explained
-from coordinator.core.disks import Disk, disk_at
+from coordinator.core.disks import Disk, disk_at, explained
 from coordinator.core.errors import NotFoundError
-from coordinator.core.files import make_private_directory, write_file
-from coordinator.core.space import spare_bytes
+from coordinator.core.files import make_private_directory, spare_bytes, write_file
+from coordinator.core.threads import checkpoint
 
 
 class LocalBlobs:

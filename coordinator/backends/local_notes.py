@@ -4,10 +4,9 @@ import contextlib
 import os
 from pathlib import Path
 
-from coordinator.core.checkpoints import checkpoint
-from coordinator.core.disk_errors import explained
-from coordinator.core.disks import Disk, disk_at
+from coordinator.core.disks import Disk, disk_at, explained
 from coordinator.core.files import write_file
+from coordinator.core.threads import checkpoint
 from coordinator.repository.note_types import N, Note, note_name
 
 

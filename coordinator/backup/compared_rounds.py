@@ -17,8 +17,7 @@ from coordinator.backup.round_manager import Rounds
 from coordinator.backup.rounds import RoundRunner, RoundState
 from coordinator.config.repositories import StoreName
 from coordinator.core.errors import CoordinatorError, describe
-from coordinator.core.interrupts import AbandonedError, Interrupter
-from coordinator.core.tasks import task_group
+from coordinator.core.tasks import AbandonedError, Interrupter, task_group
 from coordinator.datastores.etcd.member_state import SMALL_DATABASE
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import Suspicion

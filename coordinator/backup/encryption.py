@@ -12,8 +12,8 @@ from coordinator.backup.spool_writer import SpoolWriter
 from coordinator.config.recipients import parse_recipient
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
-from coordinator.core.feed import Feed
 from coordinator.core.tasks import background
+from coordinator.core.threads import Feed
 from coordinator.repository.local_store import LocalStore
 
 _CHUNK = 1 << 20

@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from coordinator.backup.members.comparison import ComparisonResult
 from coordinator.config.repositories import StoreName
+from coordinator.core.models import FAN_OUT, CatalogState, Outcome, Prefix
 from coordinator.core.names import ON_DEMAND_PREFIX
-from coordinator.core.requests import FAN_OUT, CatalogState, Outcome, Prefix
 from coordinator.repository.sidecars import Trigger
 
 SCHEDULED_ROUND_PREFIX = "scheduled-"

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import structlog
 
-from coordinator.core.checkpoints import checkpoint
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.errors import describe
 from coordinator.core.files import locked
 from coordinator.core.names import with_time
+from coordinator.core.threads import checkpoint
 from coordinator.repository.layout import checked_time
 
 log = structlog.get_logger()

@@ -7,7 +7,7 @@ import structlog
 from coordinator.backup.models import CopyResult
 from coordinator.catalog.queue import Receipt
 from coordinator.catalog.writer import Catalog
-from coordinator.core.requests import CatalogState
+from coordinator.core.models import CatalogState
 from coordinator.repository.copies import Copy, Failure
 from coordinator.repository.note_types import label_of
 

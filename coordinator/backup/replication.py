@@ -18,7 +18,7 @@ from coordinator.backup.upload_state import MISSING_TIMEOUT, UploadState, is_sam
 from coordinator.catalog.queue import Receipt
 from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError
-from coordinator.core.reasons import Reason
+from coordinator.core.models import Reason
 from coordinator.core.times import now
 from coordinator.repository.copies import Copy, Failure
 from coordinator.repository.identity import same_snapshot

@@ -8,10 +8,10 @@ import structlog
 from pydantic import BaseModel
 
 from coordinator.backup.models import Round
-from coordinator.core.checkpoints import checkpoint
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import describe
 from coordinator.core.files import write_file
+from coordinator.core.threads import checkpoint
 
 log = structlog.get_logger()
 

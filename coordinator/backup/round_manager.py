@@ -20,7 +20,7 @@ from coordinator.backup.models import (
 from coordinator.backup.round_log import REMEMBERED_ROUNDS, RoundLog, RoundLogEntry
 from coordinator.config.repositories import StoreName
 from coordinator.core.errors import BusyError, NotFoundError, UnavailableError, UsageError
-from coordinator.core.interrupts import AbandonedError
+from coordinator.core.tasks import AbandonedError
 from coordinator.core.times import now
 
 log = structlog.get_logger()

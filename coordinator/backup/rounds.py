@@ -20,7 +20,7 @@ from coordinator.core.errors import (
     TransientError,
     UsageError,
 )
-from coordinator.core.interrupts import AbandonedError
+from coordinator.core.tasks import AbandonedError
 from coordinator.datastores.etcd.members import Member, Membership
 from coordinator.repository.copies import Copy, Failure
 from coordinator.repository.sidecars import Origin, Stamp

@@ -23,8 +23,7 @@ from coordinator.config.repositories import StoreName
 from coordinator.core import names
 from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import CoordinatorError, TransientError, describe
-from coordinator.core.interrupts import AbandonedError, Interrupter
-from coordinator.core.tasks import task_group
+from coordinator.core.tasks import AbandonedError, Interrupter, task_group
 from coordinator.core.times import now
 from coordinator.datastores.etcd.cluster import EtcdCluster, SnapshotSource, UnreachableError
 from coordinator.datastores.etcd.members import Member, Membership

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from coordinator.backends.spool import Spool
 from coordinator.core.errors import PermanentError
-from coordinator.core.space import spare_bytes
+from coordinator.core.files import spare_bytes
 from coordinator.repository.sidecars import Origin
 
 ZIP_SHARE = 0.25  # A guess. If the zip turns out larger, the check after each write still holds.

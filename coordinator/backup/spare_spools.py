@@ -12,7 +12,7 @@ from coordinator.backup.space import SpaceBudget
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
 from coordinator.core.files import is_in_memory
-from coordinator.core.space import spare_memory
+from coordinator.core.memory import spare_memory
 from coordinator.core.threads import in_thread
 
 _MEMORY_SHARE = 0.5

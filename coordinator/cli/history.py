@@ -6,8 +6,7 @@ from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
 from coordinator.core.errors import UsageError
-from coordinator.core.moments import Moment, format_exactly
-from coordinator.core.times import now
+from coordinator.core.times import Moment, format_exactly, now
 from coordinator.objects.selection import Selection
 
 

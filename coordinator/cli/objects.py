@@ -11,8 +11,7 @@ from coordinator.cli.points import (
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
-from coordinator.core.moments import Moment
-from coordinator.core.times import now
+from coordinator.core.times import Moment, now
 from coordinator.objects.selection import Selection
 
 

@@ -10,9 +10,8 @@ from coordinator.cli.running import absolute_path, restorer, run_until_signal
 from coordinator.cli.shell import command, output_option
 from coordinator.config.sources import Configuration
 from coordinator.core.errors import UsageError
-from coordinator.core.moments import Moment
 from coordinator.core.names import snapshot_name, token_hash
-from coordinator.core.times import now
+from coordinator.core.times import Moment, now
 
 
 @command

@@ -29,7 +29,7 @@ from coordinator.config.values import FALSE_WORDS, TRUE_WORDS
 from coordinator.core.durations import format_duration
 from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.core.logs import configure_logs, is_debugging, summarize
-from coordinator.core.requests import Outcome
+from coordinator.core.models import Outcome
 from coordinator.core.streams import never_wait_for_stderr
 
 EXIT_CODES: Mapping[Outcome, int] = {"ok": 0, "failed": 1, "partial": 3}

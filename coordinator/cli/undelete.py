@@ -9,8 +9,7 @@ from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import EXIT_CODES, command, output_option
 from coordinator.config.sources import Configuration
 from coordinator.core.errors import CoordinatorError, UsageError
-from coordinator.core.moments import Moment
-from coordinator.core.times import now
+from coordinator.core.times import Moment, now
 from coordinator.objects.selection import Selection, is_kind
 
 if TYPE_CHECKING:

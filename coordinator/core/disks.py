@@ -14,19 +14,19 @@ until it has ended (`OpenFile`), and if it changes something, later calls wait f
 import asyncio
 import concurrent.futures
 import contextlib
+import errno
 import os
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from coordinator.core.checkpoints import checkpoint, checkpoints_to
-from coordinator.core.errors import TransientError
-from coordinator.core.threads import is_interrupted
+from coordinator.core.errors import PermanentError, TransientError, describe
+from coordinator.core.threads import checkpoint, checkpoints_to, is_interrupted
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -329,3 +329,25 @@ class OpenFile:
             )
             with contextlib.suppress(DiskHungError):
                 await closing.start().result()
+
+
+_REMEDIES = {
+    errno.ENOSPC: "free some space, as with 'coordinator prune'",
+    errno.EDQUOT: "raise the quota, or use 'coordinator prune'",
+    errno.EACCES: "let this user read and write etcd-snapshot-dir and the directory above it",
+    errno.EPERM: "use a file system with hard links for etcd-snapshot-dir, and a user who may write there",
+    errno.EROFS: "mount etcd-snapshot-dir and the directory above it writable",
+}
+
+
+@contextlib.contextmanager
+def explained(action: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except DiskHungError as error:
+        raise DiskHungError(f"cannot {action} {path}: {error}") from None
+    except OSError as error:
+        culprit = error.filename2 or error.filename
+        where = f" ({culprit})" if culprit and str(culprit) not in (str(path), path.name) else ""
+        remedy = _REMEDIES.get(error.errno or 0, "check etcd-snapshot-dir and its disk")
+        raise PermanentError(f"cannot {action} {path}: {describe(error)}{where}", f"{remedy}") from error

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from coordinator.core.checkpoints import checkpoint
+from coordinator.core.threads import checkpoint
 
 TEMPORARY_PREFIX = ".coordinator-tmp-"
 
@@ -97,3 +97,26 @@ def locked(path: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+MAX_DISK_RESERVE = 512 << 20
+
+_DISK_RESERVE_SHARE = 0.05
+
+_PLENTY = 1 << 62
+
+
+def spare_bytes(place: int | Path, percent: int | None = None) -> int:
+    """Free space on the file system of an open file or a path, above a reserve.
+
+    The reserve is `percent` of the disk. Without that it is a small one, since a restore must not be refused
+    for the sake of the kubelet.
+    """
+    disk = os.statvfs(place)
+    if not disk.f_blocks:  # Some network file systems tell nothing.
+        return _PLENTY
+    size = disk.f_blocks * disk.f_frsize
+    reserve = (
+        min(MAX_DISK_RESERVE, int(size * _DISK_RESERVE_SHARE)) if percent is None else size * percent // 100
+    )
+    return disk.f_bavail * disk.f_frsize - reserve

@@ -5,8 +5,11 @@ import contextlib
 import ctypes
 import gc
 import os
+from pathlib import Path
+
 
 _M_ARENA_MAX = -8
+_PLENTY = 1 << 62
 
 
 def tune_memory() -> None:
@@ -31,3 +34,30 @@ def give_memory_back() -> None:
 def _call_glibc(function: str, *args: int) -> None:
     with contextlib.suppress(AttributeError):  # Another C library.
         getattr(ctypes.CDLL(None), function)(*args)
+
+
+def spare_memory(root: Path = Path("/")) -> int:
+    """What the machine has available, or less if a cgroup above this process allows less."""
+    spare = _numbers(root / "proc/meminfo").get("MemAvailable:", _PLENTY >> 10) << 10
+    groups = root / "sys/fs/cgroup"
+    candidates = [(groups / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")]
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            if line.startswith("0::"):
+                own = Path(line[3:].lstrip("/"))
+                candidates += [
+                    (groups / path, "memory.max", "memory.current", "") for path in (own, *own.parents)
+                ]
+    for group, limit, usage, prefix in candidates:
+        with contextlib.suppress(OSError, ValueError):  # No such controller, or the limit is "max".
+            stat = _numbers(group / "memory.stat")
+            cache = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
+            spare = min(spare, int((group / limit).read_text()) - int((group / usage).read_text()) + cache)
+    return spare
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    try:
+        return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
+    except (OSError, ValueError, IndexError):
+        return {}

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 import structlog
 
 from coordinator.core.cron import Schedule
 from coordinator.core.errors import CoordinatorError, describe
-from coordinator.core.times import SYSTEM_CLOCK, Clock
+from coordinator.core.times import now
 
 log = structlog.get_logger()
 
@@ -123,3 +124,12 @@ def _log_failure(message: str, error: Exception, **fields: str) -> None:
     # Only a bug deserves a traceback.
     expected = isinstance(error, CoordinatorError | OSError)
     log.error(message, error=describe(error), exc_info=not expected, **fields)
+
+
+@dataclass(frozen=True)
+class Clock:
+    now: Callable[[], datetime]
+    sleep: Callable[[float], Awaitable[object]]
+
+
+SYSTEM_CLOCK = Clock(now=now, sleep=asyncio.sleep)

@@ -1,13 +1,14 @@
 """Blocking work that is never left running behind a cancelled task."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -96,3 +97,117 @@ class Relay:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+
+
+
+def checkpoint() -> None:
+    """Report progress, and raise if the work was given up. It does nothing outside `checkpoints_to`.
+
+    Put it in each loop, and right before each step that must not happen late.
+    """
+    if listener := getattr(_this_thread, "listener", None):
+        listener()
+
+
+@contextlib.contextmanager
+def checkpoints_to(listener: Callable[[], None]) -> Iterator[None]:
+    """Call `listener` at each checkpoint that this thread passes."""
+    _this_thread.listener = listener
+    try:
+        yield
+    finally:
+        _this_thread.listener = None
+
+
+Item = TypeVar("Item")
+
+_AHEAD = 8
+
+_END = object()
+
+
+async def consume_in_thread(items: AsyncIterator[Item], consume: Callable[[Iterator[Item]], T]) -> T:
+    """An error of the source is raised in the thread, where it would have given the next item."""
+    loop, queue = asyncio.get_running_loop(), asyncio.Queue[Any](_AHEAD)
+    interrupted = False
+
+    async def fill() -> None:
+        try:
+            async for item in items:
+                await queue.put(item)
+        except Exception as error:
+            await queue.put(error)
+        else:
+            await queue.put(_END)
+
+    def arriving() -> Iterator[Item]:
+        while not interrupted:
+            item = asyncio.run_coroutine_threadsafe(queue.get(), loop).result()
+            if item is _END:
+                return
+            if isinstance(item, Exception):
+                raise item
+            yield item
+        raise concurrent.futures.CancelledError
+
+    def interrupt() -> None:
+        nonlocal interrupted
+        interrupted = True
+        if queue.empty():
+            queue.put_nowait(concurrent.futures.CancelledError())
+
+    filler = asyncio.create_task(fill())
+    try:
+        return await in_own_thread(lambda: consume(arriving()), interrupt=interrupt)
+    finally:
+        filler.cancel()
+        await asyncio.wait([filler])
+
+
+class Feed:
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self.error: Exception | None = None  # What a read raised, for readers that swallow it.
+        self._chunks = chunks
+        self._chunk = b""
+        self._offset = 0
+
+    @classmethod
+    async def run(
+        cls,
+        chunks: AsyncIterator[bytes],
+        work: Callable[["Feed"], T],
+        on_progress: Callable[[int], None] | None = None,
+    ) -> T:
+        async def counted() -> AsyncIterator[bytes]:
+            received = 0
+            async for chunk in chunks:
+                received += len(chunk)
+                if on_progress:
+                    on_progress(received)
+                if chunk:
+                    yield chunk
+
+        return await consume_in_thread(counted(), lambda arriving: work(cls(arriving)))
+
+    def read(self, size: int = -1) -> bytes:
+        """Up to `size` bytes, or what is at hand. Empty at the end."""
+        if self._offset == len(self._chunk):
+            self._chunk, self._offset = self._next(), 0
+        data = self._chunk[self._offset : None if size < 0 else self._offset + size]
+        self._offset += len(data)
+        return data
+
+    def peek(self, size: int) -> bytes:
+        while len(self._chunk) - self._offset < size and (more := self._next()):
+            self._chunk += more
+        return self._chunk[self._offset : self._offset + size]
+
+    def _next(self) -> bytes:
+        if self.error:
+            raise self.error
+        try:
+            return next(self._chunks, b"")
+        except Exception as error:
+            self.error = error
+            raise

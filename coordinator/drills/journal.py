@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from coordinator.config.s3 import S3Options
 from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError
-from coordinator.core.moments import Moment
 from coordinator.core.names import AGE_SUFFIX
 from coordinator.core.threads import in_thread
-from coordinator.core.times import now
+from coordinator.core.times import Moment, now
 from coordinator.datastores.bbolt.summary import Summary
 from coordinator.drills.second_read import UnreliableReadError, confirm_blob
 from coordinator.drills.verify import VerifyResult, booted, examine

@@ -15,10 +15,10 @@ from coordinator.core import names
 from coordinator.core.cron import Schedule
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, describe
-from coordinator.core.moments import Moment
+from coordinator.core.files import spare_bytes
+from coordinator.core.memory import spare_memory
 from coordinator.core.scheduler import Scheduler
-from coordinator.core.space import spare_bytes, spare_memory
-from coordinator.core.times import now
+from coordinator.core.times import Moment, now
 from coordinator.datastores.etcd.watch import connect_to_member
 from coordinator.drills.child_process import DrillJob, verify_in_subprocess
 from coordinator.drills.choice import (

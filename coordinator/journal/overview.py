@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
-from coordinator.core.moments import Moment, from_milliseconds
+from coordinator.core.times import Moment, from_milliseconds
 from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill, JournalReport
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.windows import needed_bases, window_for, windows, windows_to_keep

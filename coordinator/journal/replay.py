@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from coordinator.core.errors import PermanentError
-from coordinator.core.handover import consume_in_thread
+from coordinator.core.threads import consume_in_thread
 from coordinator.datastores.revisions import Revision
 from coordinator.journal.frames import UNKNOWN, Frame, digest_of
 from coordinator.journal.segment_store import SegmentStore

@@ -14,9 +14,8 @@ from coordinator.backup.members.roster import Roster
 from coordinator.backup.models import SaveRequest
 from coordinator.config.recipients import parse_recipient
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError, describe
-from coordinator.core.moments import to_milliseconds
 from coordinator.core.tasks import background, repeat
-from coordinator.core.times import now
+from coordinator.core.times import now, to_milliseconds
 from coordinator.datastores.etcd.members import Membership
 from coordinator.journal.models import Writing
 from coordinator.journal.recorder import Recorder

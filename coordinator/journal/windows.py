@@ -7,8 +7,7 @@ from datetime import datetime, timedelta
 from pydantic import BaseModel
 
 from coordinator.core.errors import UsageError
-from coordinator.core.moments import Moment, format_exactly, from_milliseconds, to_milliseconds
-from coordinator.core.times import CLOCK_TOLERANCE
+from coordinator.core.times import CLOCK_TOLERANCE, Moment, format_exactly, from_milliseconds, to_milliseconds
 from coordinator.journal.segments import Segment, Timeline, runs
 from coordinator.repository.copies import Copy
 

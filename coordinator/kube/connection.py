@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from coordinator.core.loopback import either_loopback
+from coordinator.core.network import either_loopback
 from coordinator.kube.credentials import KubeCredentials
 
 LOOPBACK_PORTS = (6443, 6444)  # The second is k3s's own load balancer.

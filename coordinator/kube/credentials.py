@@ -17,7 +17,7 @@ from kubernetes_asyncio.config import incluster_config
 from coordinator.config.bounded_yaml import TooComplexError
 from coordinator.config.files import read_small_file
 from coordinator.core.errors import CoordinatorError, UsageError, describe
-from coordinator.core.tls import client_context
+from coordinator.core.network import client_context
 from coordinator.kube.exec_plugin import run_plugin
 from coordinator.kube.kubeconfig import FILE_KEYS, current_entry, read_kubeconfig
 

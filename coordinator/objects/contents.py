@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel
 
 from coordinator.config.repositories import StoreName
-from coordinator.core.moments import Moment
 from coordinator.core.threads import in_thread
+from coordinator.core.times import Moment
 from coordinator.datastores.bbolt import mvcc
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.objects.selection import Ref

@@ -10,9 +10,8 @@ from typing import Any, Literal, TypeVar
 import structlog
 
 from coordinator.core.errors import DamagedError, PermanentError
-from coordinator.core.moments import Moment, format_exactly, from_milliseconds, to_milliseconds
 from coordinator.core.threads import in_thread
-from coordinator.core.times import now
+from coordinator.core.times import Moment, format_exactly, from_milliseconds, now, to_milliseconds
 from coordinator.datastores.bbolt import mvcc
 from coordinator.datastores.stored_objects import is_terminating
 from coordinator.journal.replay import Replay, replay

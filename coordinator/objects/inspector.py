@@ -11,8 +11,7 @@ import structlog
 from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
 from coordinator.core.errors import NotFoundError, UsageError
-from coordinator.core.moments import Moment, format_exactly
-from coordinator.core.times import now
+from coordinator.core.times import Moment, format_exactly, now
 from coordinator.journal.windows import window_for
 from coordinator.objects import contents, history
 from coordinator.objects.encryption_at_rest import AtRestDecryptor

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from pydantic import BaseModel, computed_field
 
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError
-from coordinator.core.requests import Outcome
+from coordinator.core.models import Outcome
 from coordinator.datastores.stored_objects import Owner, Stored, decode
 from coordinator.kube.api import KubeApi
 from coordinator.kube.documents import Document

@@ -10,8 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from coordinator.core.moments import from_milliseconds, to_milliseconds
-from coordinator.core.times import CLOCK_TOLERANCE
+from coordinator.core.times import CLOCK_TOLERANCE, from_milliseconds, to_milliseconds
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import Note
 from coordinator.repository.ownership import Cluster

@@ -15,10 +15,9 @@ from coordinator.backends.local_blobs import LocalBlobs
 from coordinator.backends.local_notes import LocalNotes
 from coordinator.backends.spool import Spool
 from coordinator.config.repositories import LOCAL, StoreName
-from coordinator.core.checkpoints import checkpoint
-from coordinator.core.disk_errors import explained
-from coordinator.core.disks import DiskHungError, disk_at
+from coordinator.core.disks import DiskHungError, disk_at, explained
 from coordinator.core.errors import DamagedError, NotFoundError, PermanentError, describe
+from coordinator.core.threads import checkpoint
 from coordinator.core.times import now
 from coordinator.repository.copies import Copy
 from coordinator.repository.layout import checked_time, oldest_first

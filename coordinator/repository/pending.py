@@ -18,11 +18,11 @@ import structlog
 from pydantic import AwareDatetime, BaseModel
 
 from coordinator.config.repositories import StoreName
-from coordinator.core.checkpoints import checkpoint
 from coordinator.core.disks import Disk, OpenFile, disk_at
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
 from coordinator.core.files import make_private_directory, sync_directory
 from coordinator.core.names import snapshot_of
+from coordinator.core.threads import checkpoint
 from coordinator.repository.copies import Copy
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.note_types import SnapshotId

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from coordinator.core.errors import PermanentError, UsageError, describe
-from coordinator.core.files import TEMPORARY_PREFIX, link_open_file, sync_directory, write_at
-from coordinator.core.space import spare_bytes
+from coordinator.core.files import TEMPORARY_PREFIX, link_open_file, spare_bytes, sync_directory, write_at
 from coordinator.core.threads import entered_in_thread
 
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # As on a USB stick or a network share.

@@ -9,8 +9,14 @@ import structlog
 
 from coordinator.config.repositories import StoreName
 from coordinator.core.errors import CoordinatorError, DamagedError, NotFoundError, UsageError
-from coordinator.core.moments import Moment, format_exactly, from_milliseconds, to_milliseconds
-from coordinator.core.times import CLOCK_TOLERANCE, now
+from coordinator.core.times import (
+    CLOCK_TOLERANCE,
+    Moment,
+    format_exactly,
+    from_milliseconds,
+    now,
+    to_milliseconds,
+)
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.rolling import Roll, UnfitBaseError
 from coordinator.journal.frames import UNKNOWN, digest_of

@@ -8,7 +8,7 @@ import structlog
 from pydantic import BaseModel, Field
 
 from coordinator.core.errors import DamagedError, PermanentError, UsageError, describe
-from coordinator.core.space import spare_bytes
+from coordinator.core.files import spare_bytes
 from coordinator.core.threads import in_thread
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.summary import Summary

@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 
 from coordinator.config.repositories import StoreName
 from coordinator.core.errors import PermanentError, UsageError
-from coordinator.core.moments import Moment
 from coordinator.core.threads import in_thread
+from coordinator.core.times import Moment
 from coordinator.datastores.bbolt.summary import TESTED_ETCD_VERSIONS, Summary
 from coordinator.repository.copies import taken_under_rancher
 from coordinator.repository.repository import Repository

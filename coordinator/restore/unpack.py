@@ -9,8 +9,7 @@ import pyrage
 import structlog
 
 from coordinator.core.errors import DamagedError, UnsupportedFormatError, describe
-from coordinator.core.feed import Feed
-from coordinator.core.threads import Relay
+from coordinator.core.threads import Feed, Relay
 from coordinator.datastores.bbolt.pages import META_BYTES, starts_like_a_database
 from coordinator.restore.decompression import GZIP_MAGIC, ZIP_MAGIC, Gunzipper, Unzipper, gunzip_head
 from coordinator.restore.decryption import AGE_MAGICS, HEAD_BYTES, NoKeyError, recipients_that_open

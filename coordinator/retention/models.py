@@ -8,8 +8,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, computed_fiel
 from coordinator.config.repositories import StoreKind, StoreName
 from coordinator.core.durations import parse_duration
 from coordinator.core.errors import UsageError
+from coordinator.core.models import FAN_OUT, CatalogState, Outcome, Prefix
 from coordinator.core.names import ON_DEMAND_PREFIX
-from coordinator.core.requests import FAN_OUT, CatalogState, Outcome, Prefix
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import SnapshotId
 

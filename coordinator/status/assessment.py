@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from coordinator.config.repositories import StoreName
-from coordinator.core.reasons import Reason
+from coordinator.core.models import Reason
 from coordinator.status import verdict
 from coordinator.status.evidence import Evidence
 from coordinator.status.models import CopyStatus, FailureStatus, RoundStatus, SizePoint, Status, StoreStatus

@@ -9,7 +9,7 @@ from typing import Literal
 from coordinator.backup.models import Round
 from coordinator.config.repositories import StoreName
 from coordinator.core.cron import Schedule
-from coordinator.core.reasons import Reason
+from coordinator.core.models import Reason
 from coordinator.core.times import CLOCK_TOLERANCE
 from coordinator.journal.models import JournalReport
 from coordinator.repository.copies import Copy

@@ -13,9 +13,9 @@ from coordinator.backup.models import Round, SaveRequest
 from coordinator.config.settings import Settings
 from coordinator.core.errors import UsageError
 from coordinator.core.http_failures import Route, explain_connection, explain_page
+from coordinator.core.network import client_context
 from coordinator.core.tasks import background
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
-from coordinator.core.tls import client_context
 
 log = structlog.get_logger()
 

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from coordinator.config.repositories import StoreName
-from coordinator.core.reasons import Reason
+from coordinator.core.models import Reason
 from coordinator.journal.models import JournalReport
 from coordinator.repository.drill_results import Drill, NotBooted
 from coordinator.repository.note_types import Hold

@@ -11,7 +11,7 @@ from coordinator.backup.replication import Replicator
 from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, describe
-from coordinator.core.reasons import Reason
+from coordinator.core.models import Reason
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.core.times import SYSTEM_CLOCK, Clock
 from coordinator.journal.models import JournalReport

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from coordinator.core.moments import format_exactly
-from coordinator.core.reasons import Reason
-from coordinator.core.times import format_time
+from coordinator.core.models import Reason
+from coordinator.core.times import format_exactly, format_time
 from coordinator.repository.histories import History
 from coordinator.status.evidence import Evidence
 from coordinator.status.models import FailureStatus, Protection

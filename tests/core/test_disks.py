@@ -11,9 +11,9 @@ import weakref
 import pytest
 
 from coordinator.core import disks
-from coordinator.core.checkpoints import checkpoint
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.files import write_file
+from coordinator.core.threads import checkpoint
 from tests.support.waiting import async_wait_until
 
 

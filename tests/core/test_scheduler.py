@@ -7,8 +7,7 @@ from structlog.testing import capture_logs
 
 from coordinator.core.cron import parse_schedule
 from coordinator.core.errors import TransientError
-from coordinator.core.scheduler import Scheduler
-from coordinator.core.times import Clock
+from coordinator.core.scheduler import Clock, Scheduler
 
 NOON = datetime(2025, 6, 1, 12, tzinfo=UTC)
 YEAR = 365 * 24 * 60

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from coordinator.core.space import spare_memory
+from coordinator.core.memory import spare_memory
 from coordinator.core.times import now
 from coordinator.drills import service, verify
 from coordinator.retention.models import PruneRequest

@@ -8,10 +8,9 @@ import itertools
 from aetcd import rpc
 
 from coordinator.core.errors import NotFoundError
-from coordinator.core.moments import Moment
 from coordinator.core.tasks import background
 from coordinator.core.timeouts import Timeouts
-from coordinator.core.times import now
+from coordinator.core.times import Moment, now
 from coordinator.journal.frames import UNKNOWN
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import SEGMENT_PREFIX, Segment

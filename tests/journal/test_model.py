@@ -7,7 +7,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from coordinator.core.errors import UsageError
-from coordinator.core.moments import Moment, from_milliseconds
+from coordinator.core.times import Moment, from_milliseconds
 from coordinator.journal.overview import report_on
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import MAX_MERGED_BYTES, Segment, Timeline, merges, runs

@@ -5,8 +5,7 @@ import itertools
 import json
 import time
 
-from coordinator.core.moments import format_exactly
-from coordinator.core.times import now
+from coordinator.core.times import format_exactly, now
 from tests.support.restoring import invoke
 from tests.support.waiting import wait_until
 

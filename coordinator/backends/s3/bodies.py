@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from coordinator.backends.spool import Spool
-from coordinator.core.checkpoints import checkpoint
 from coordinator.core.disks import OpenFile
 from coordinator.core.errors import PermanentError, describe
-from coordinator.core.threads import in_thread
+from coordinator.core.threads import checkpoint, in_thread
 
 T = TypeVar("T")
 

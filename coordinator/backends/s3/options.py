@@ -14,7 +14,7 @@ from botocore.httpsession import get_cert_path
 
 from coordinator.config.s3 import S3Options, S3Place
 from coordinator.core.errors import UsageError, describe
-from coordinator.core.tls import verify_like_go
+from coordinator.core.network import verify_like_go
 
 _AWS_ENDPOINT = "s3.amazonaws.com"
 _DEFAULT_REGION = "us-east-1"

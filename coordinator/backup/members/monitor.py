@@ -19,7 +19,7 @@ from coordinator.backup.members.roster import Roster, Rosters
 from coordinator.backup.members.survey import PEER_STATE_SECONDS, STREAM_WAIT_SECONDS, MemberSurveyor
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, NotFoundError, UnavailableError
-from coordinator.core.reasons import Reason
+from coordinator.core.models import Reason
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.etcd.member_state import SMALL_DATABASE, MemberHash, MemberState, Survey
 from coordinator.datastores.etcd.members import Membership

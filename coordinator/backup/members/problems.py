@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from coordinator.backup.members.comparison import Comparison, Dissent, listed
-from coordinator.core.reasons import Reason
+from coordinator.core.models import Reason
 from coordinator.datastores.etcd.member_state import Survey
 
 QUOTA_WARNING = 0.8

@@ -12,7 +12,7 @@ from coordinator.config.repositories import StoreName
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.errors import CoordinatorError, TransientError, describe
 from coordinator.core.files import write_file
-from coordinator.core.reasons import Reason
+from coordinator.core.models import Reason
 from coordinator.repository.note_types import Suspicion, label_of
 from coordinator.repository.repository import Repository
 

@@ -12,10 +12,9 @@ from aetcd import rpc
 
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, TransientError
-from coordinator.core.loopback import either_loopback
-from coordinator.core.moments import to_milliseconds
+from coordinator.core.network import either_loopback
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
-from coordinator.core.times import now
+from coordinator.core.times import now, to_milliseconds
 from coordinator.datastores.etcd.channels import Credentials, explain, remedy_for
 from coordinator.datastores.etcd.identity import read_uid
 from coordinator.datastores.etcd.limits import alarms_in

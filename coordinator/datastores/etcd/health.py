@@ -11,8 +11,8 @@ from aetcd import rpc
 
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
+from coordinator.core.network import client_context
 from coordinator.core.tasks import task_group
-from coordinator.core.tls import client_context
 from coordinator.datastores.etcd.channels import explain
 from coordinator.datastores.etcd.cluster import EtcdCluster, UnreachableError, linearizable_read
 from coordinator.datastores.etcd.limits import alarms_in, configured_quota, reported_quota

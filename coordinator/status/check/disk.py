@@ -12,8 +12,8 @@ from coordinator.backends.spool_files import spool_file
 from coordinator.backup.space import ZIP_SHARE
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, describe
+from coordinator.core.files import spare_bytes
 from coordinator.core.names import is_snapshot_name
-from coordinator.core.space import spare_bytes
 from coordinator.status.check.findings import Finding, Subject, size_text
 
 DISK = Subject("disk")

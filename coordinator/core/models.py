@@ -1,10 +1,17 @@
-"""Types and fields that the requests and replies of several features share."""
+"""A reason that a part of the service gives to the status: a problem or a note, with its remedy."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from coordinator.core.names import check_prefix
+
+
+class Reason(BaseModel):
+    level: Literal["problem", "note"] = Field(description="Any problem rules out the verdict 'protected'.")
+    text: str
+    remedy: str = ""
+
 
 Outcome = Literal["ok", "partial", "failed"]
 
