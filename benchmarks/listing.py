@@ -19,7 +19,7 @@ from benchmarks.report import Figure, Report, times_table
 from coordinator.api.in_process import open_coordinator
 from coordinator.app.coordinator import Coordinator
 from coordinator.catalog.config_map_entries import SIZE_LIMIT
-from coordinator.config.sources import load
+from coordinator.config.settings import load
 from coordinator.core.logs import configure_logs
 from coordinator.rig import process
 from coordinator.rig.cluster import Rig

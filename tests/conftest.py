@@ -11,7 +11,7 @@ import pytest
 from aetcd import rpc
 
 from coordinator.backends.s3 import upload
-from coordinator.config import host
+from coordinator.config.server import discovery
 from coordinator.rig import binaries
 from coordinator.rig.cluster import Rig
 from coordinator.rig.etcd import EtcdCluster
@@ -35,7 +35,7 @@ os.environ.update(
 )
 os.environ["COORDINATOR_CLUSTER_CONFIG"] = "off"
 os.environ.setdefault("GOGC", "400")  # The servers then spend memory, which is plentiful, and less CPU time.
-host.ROOT = Path(os.devnull)  # For settings that are loaded without the variables.
+discovery.ROOT = Path(os.devnull)  # For settings that are loaded without the variables.
 # pytest then caches the test modules that it rewrites, which saves each worker most of its collection.
 sys.dont_write_bytecode = False
 share_models()

@@ -9,8 +9,7 @@ from coordinator.api.credentials import certificate_of, save_token
 from coordinator.app.service_lock import api_token, running_service
 from coordinator.backup.members.roster import Rosters
 from coordinator.config.s3 import S3Place
-from coordinator.config.settings import Settings
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration, Settings
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.errors import CoordinatorError, UsageError, describe
 from coordinator.core.threads import in_thread

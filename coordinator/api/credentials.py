@@ -11,7 +11,7 @@ from typing import Literal
 import structlog
 
 from coordinator.app.service_lock import api_token
-from coordinator.config.certificates import check_certificate_file
+from coordinator.config.fields import check_certificate_file
 from coordinator.config.files import read_small_file, require_small_file
 from coordinator.config.settings import Settings
 from coordinator.core.errors import UsageError, describe

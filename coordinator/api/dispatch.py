@@ -9,7 +9,7 @@ import structlog
 from coordinator.api.client import ApiClient, connect_to_state_directory, connect_to_url
 from coordinator.api.operations import Operations
 from coordinator.app.service_lock import api_token, fingerprints, running_service
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration
 from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.core.tasks import on_stop_signal
 from coordinator.repository.storage import open_storage

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 
-from coordinator.config.cluster import NodeArgs
-from coordinator.config.settings import Settings
-from coordinator.config.sources import Configuration
+from coordinator.config.server.settings import NodeArgs
+from coordinator.config.settings import Configuration, Settings
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, UsageError, describe
 from coordinator.core.files import write_file

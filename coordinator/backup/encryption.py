@@ -9,7 +9,7 @@ import pyrage
 from coordinator.backends.spool import Spool
 from coordinator.backup.spare_spools import SpareDirectory
 from coordinator.backup.spool_writer import SpoolWriter
-from coordinator.config.recipients import parse_recipient
+from coordinator.config.values import parse_recipient
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
 from coordinator.core.tasks import background

@@ -5,7 +5,7 @@ import click
 from coordinator.cli.output import print_json, print_table
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import EXIT_CODES, command, output_option
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration
 
 
 @command

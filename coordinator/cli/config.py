@@ -2,8 +2,8 @@ import click
 
 from coordinator.cli.output import print_json, print_table
 from coordinator.cli.shell import command, output_option
+from coordinator.config.settings import Configuration
 from coordinator.config.shown import as_text, shown_settings
-from coordinator.config.sources import Configuration
 
 _WIDEST_VALUE = 100
 

@@ -3,7 +3,7 @@ import click
 from coordinator.cli import reports
 from coordinator.cli.shell import command, output_option
 from coordinator.config.repositories import StoreName
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration
 
 
 @command

@@ -10,7 +10,7 @@ from coordinator.cli.points import (
 )
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import command, output_option
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration
 from coordinator.core.errors import UsageError
 from coordinator.core.times import Moment, now
 from coordinator.objects.selection import Selection

@@ -7,7 +7,7 @@ from coordinator.cli.output import print_json, printable
 from coordinator.cli.points import skip_hash_check_option
 from coordinator.cli.running import absolute_path, restorer, run_until_signal
 from coordinator.cli.shell import command, output_option
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration
 
 if TYPE_CHECKING:
     from coordinator.restore.restorer import RestoreResult

@@ -14,7 +14,7 @@ from coordinator.catalog.snapshot_file import (
 )
 from coordinator.cli.output import complain, print_json, print_table
 from coordinator.cli.shell import EXIT_CODES, command, output_option
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration
 from coordinator.core.times import format_exactly, format_time
 from coordinator.journal.models import JournalReport
 from coordinator.repository.sidecars import Origin

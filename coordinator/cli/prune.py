@@ -4,7 +4,7 @@ import click
 
 from coordinator.cli import reports
 from coordinator.cli.shell import command, output_option
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration
 from coordinator.core.errors import UsageError
 from coordinator.core.names import check_prefix
 from coordinator.retention.models import PruneRequest

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from coordinator.cli.output import complain, print_json, print_table
 from coordinator.cli.shell import EXIT_CODES
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration
 from coordinator.core.errors import NotFoundError
 from coordinator.core.names import check_snapshot_name
 from coordinator.retention.models import Report, RetentionOperations

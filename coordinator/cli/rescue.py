@@ -6,7 +6,7 @@ import click
 from coordinator.cli.output import print_json, printable
 from coordinator.cli.running import absolute_path, run_until_signal
 from coordinator.cli.shell import command, output_option
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration
 
 
 @command

@@ -5,7 +5,7 @@ import click
 from coordinator.backup.models import MAX_NODES, Round, SaveRequest
 from coordinator.cli.output import complain, print_json, print_table, printable
 from coordinator.cli.shell import EXIT_CODES, command, output_option
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration
 from coordinator.core.errors import UsageError
 from coordinator.core.names import ON_DEMAND_PREFIX, check_prefix
 from coordinator.core.times import format_time

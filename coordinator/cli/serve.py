@@ -1,7 +1,7 @@
 import asyncio
 
 from coordinator.cli.shell import command
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration
 
 
 @command

@@ -7,7 +7,7 @@ from coordinator.cli.output import complain, print_json, print_table
 from coordinator.cli.points import inspector, moment_options, namespace_option, skip_hash_check_option
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import EXIT_CODES, command, output_option
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration
 from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.core.times import Moment, now
 from coordinator.objects.selection import Selection, is_kind

@@ -6,7 +6,7 @@ from coordinator.cli.output import complain, print_json, printable
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import EXIT_CODES, command, output_option
 from coordinator.config.repositories import StoreName
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration
 from coordinator.repository.drill_results import DEPTHS, Depth
 
 if TYPE_CHECKING:

@@ -4,11 +4,12 @@ One name serves as flag, variable and key; those shared with k3s keep k3s's.
 """
 
 from datetime import timedelta
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
 
-from coordinator.config.recipients import split_recipients
+from coordinator.config.files import require_small_file
 from coordinator.config.s3 import (
     check_bucket,
     check_proxy,
@@ -29,10 +30,11 @@ from coordinator.config.values import (
     Words,
     check_url,
     split_address,
+    split_recipients,
 )
 from coordinator.core import names
 from coordinator.core.cron import Schedule, parse_schedule
-from coordinator.core.errors import UsageError
+from coordinator.core.errors import UsageError, describe
 
 NO_SECRET = SecretStr("")
 
@@ -259,3 +261,33 @@ def refusals(invalid: ValidationError) -> list[tuple[str, str]]:
         )
         for error in invalid.errors(include_input=False)
     ]
+
+
+def check_certificate_files(settings: Fields) -> None:
+    """Blocking."""
+    files = [
+        ("etcd-cacert", settings.etcd_cacert),
+        ("etcd-cert", settings.etcd_cert),
+        ("etcd-key", settings.etcd_key),
+    ]
+    # These are read only once, so the pipe of a shell's `<(…)` will do.
+    read_once = [
+        ("api-tls-ca", settings.api_tls_ca),
+        *(("etcd-s3-endpoint-ca", Path(item)) for item in settings.etcd_s3_endpoint_ca.split()),
+    ]
+    files += [(name, path) for name, path in read_once if path and not _is_inherited(path)]
+    for name, path in files:
+        if path:
+            check_certificate_file(name, path)
+
+
+def check_certificate_file(setting: str, path: Path) -> None:
+    """Blocking."""
+    try:
+        require_small_file(path)
+    except OSError as error:
+        raise UsageError(f"{setting}: cannot read {path}: {describe(error)}", "name a PEM file") from None
+
+
+def _is_inherited(path: Path) -> bool:
+    return str(path).startswith(("/dev/fd/", "/proc/self/fd/", "/dev/stdin"))

@@ -5,7 +5,7 @@ import typing
 from pathlib import Path
 
 from coordinator.config.fields import Fields
-from coordinator.config.server_config import KEYS
+from coordinator.config.server.config_yaml import KEYS
 from coordinator.config.shown import as_text, plain
 
 MARK = "<!-- 'make docs' writes the rest of this page from coordinator/config/fields.py. -->\n"

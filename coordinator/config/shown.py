@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import SecretStr
 
-from coordinator.config.sources import SETTING_NAMES, Configuration
+from coordinator.config.settings import SETTING_NAMES, Configuration
 from coordinator.core.durations import format_duration
 
 HIDDEN = "(hidden)"

@@ -11,6 +11,7 @@ from coordinator.core.cron import Schedule
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.times import now
 
+
 log = structlog.get_logger()
 
 # Sleeping follows neither a suspend nor a change of the wall clock, so read the clock this often.
@@ -20,6 +21,12 @@ _FORWARD_JUMP = timedelta(minutes=1)
 # A clock that goes back by up to this is waited for. Beyond it, a repeated tick beats a gap in the backups.
 _BACKWARD_LIMIT = timedelta(hours=1)
 
+@dataclass(frozen=True)
+class Clock:
+    now: Callable[[], datetime]
+    sleep: Callable[[float], Awaitable[object]]
+
+SYSTEM_CLOCK = Clock(now=now, sleep=asyncio.sleep)
 
 class Scheduler:
     """`job` gets the time of its tick, and `on_skip` the number of ticks that found it still running.
@@ -119,17 +126,7 @@ class Scheduler:
         except Exception as error:
             _log_failure("the scheduled run failed", error, tick=tick.isoformat())
 
-
 def _log_failure(message: str, error: Exception, **fields: str) -> None:
     # Only a bug deserves a traceback.
     expected = isinstance(error, CoordinatorError | OSError)
     log.error(message, error=describe(error), exc_info=not expected, **fields)
-
-
-@dataclass(frozen=True)
-class Clock:
-    now: Callable[[], datetime]
-    sleep: Callable[[float], Awaitable[object]]
-
-
-SYSTEM_CLOCK = Clock(now=now, sleep=asyncio.sleep)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import yaml
 
-from coordinator.config import host, systemd
 from coordinator.config.files import MAX_FILE_BYTES, read_small_file
+from coordinator.config.server import discovery
+from coordinator.config.server.unit import UnitFiles, systemd_services
 from coordinator.config.settings import Settings
-from coordinator.config.unit_files import UnitFiles
 
 KUBEADM_MANIFESTS = Path("/etc/kubernetes/manifests")
 _RANCHER_DROP_IN = "50-rancher.yaml"
@@ -49,10 +49,10 @@ def server_config(settings: Settings) -> Path:
 
 def server_service(settings: Settings) -> ServerService | None:
     """Read the server's unit. Its command is left out if any word of it might be a secret. Blocking."""
-    found = host.find_installation(settings.sources.own, settings.sources.environment)
+    found = discovery.find_installation(settings.sources.own, settings.sources.environment)
     if not (found and found.unit):
         return None
-    for service in systemd.services(UnitFiles(host.ROOT), found.distribution):
+    for service in systemd_services(UnitFiles(discovery.ROOT), found.distribution):
         if service.path == found.unit.path:
             words = service.command
             direct = os.path.basename(words[0]) == found.distribution and words[0].startswith("/")
@@ -77,7 +77,7 @@ def rancher_manages_host(settings: Settings) -> bool:
 
 def kubeadm_member() -> KubeadmMember | None:
     """Read etcd's manifest on this host. None if there is none that can be read. Blocking."""
-    path = host.ROOT / KUBEADM_MANIFESTS.relative_to("/") / "etcd.yaml"
+    path = discovery.ROOT / KUBEADM_MANIFESTS.relative_to("/") / "etcd.yaml"
     try:
         pod = yaml.safe_load(read_small_file(path, MAX_FILE_BYTES))["spec"]
         container = pod["containers"][0]

@@ -12,7 +12,7 @@ from coordinator.app.coordinator import Coordinator
 from coordinator.app.maintenance import reported
 from coordinator.backup.members.roster import Roster
 from coordinator.backup.models import SaveRequest
-from coordinator.config.recipients import parse_recipient
+from coordinator.config.values import parse_recipient
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError, describe
 from coordinator.core.tasks import background, repeat
 from coordinator.core.times import now, to_milliseconds

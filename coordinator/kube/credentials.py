@@ -14,8 +14,8 @@ from typing import Any
 from kubernetes_asyncio import client, config
 from kubernetes_asyncio.config import incluster_config
 
-from coordinator.config.bounded_yaml import TooComplexError
 from coordinator.config.files import read_small_file
+from coordinator.config.yamlfile import TooComplexError
 from coordinator.core.errors import CoordinatorError, UsageError, describe
 from coordinator.core.network import client_context
 from coordinator.kube.exec_plugin import run_plugin

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from coordinator.config.bounded_yaml import load_yaml
 from coordinator.config.files import read_small_file, require_small_file
+from coordinator.config.yamlfile import load_yaml
 
 _MAX_BYTES = 4 << 20  # An operator's own file can hold the certificates of hundreds of clusters.
 _SECTIONS = {"clusters": "cluster", "contexts": "context", "users": "user"}

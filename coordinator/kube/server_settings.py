@@ -4,9 +4,9 @@ import base64
 import json
 from collections.abc import Mapping
 
-from coordinator.config.cluster import NodeArgs
-from coordinator.config.s3_secret import CA_NAME, secret_values
-from coordinator.config.server_config import read_flags
+from coordinator.config.server.config_yaml import read_flags
+from coordinator.config.server.s3 import CA_NAME, secret_values
+from coordinator.config.server.settings import NodeArgs
 from coordinator.core import names
 from coordinator.core.errors import PermanentError
 from coordinator.kube.api import KubeApi

@@ -10,8 +10,8 @@ from Crypto.Util.Padding import unpad
 from nacl.exceptions import CryptoError
 from nacl.secret import SecretBox
 
-from coordinator.config.bounded_yaml import load_yaml
 from coordinator.config.files import read_small_file
+from coordinator.config.yamlfile import load_yaml
 from coordinator.core.errors import PermanentError, UsageError, describe
 from coordinator.datastores.stored_objects import ENCRYPTED
 

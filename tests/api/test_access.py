@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from coordinator.api import credentials, server
-from coordinator.config.sources import load
+from coordinator.config.settings import load
 from coordinator.core.errors import UsageError
 from coordinator.rig import network, process
 from coordinator.rig.certificates import Authority

@@ -1,6 +1,6 @@
 import pytest
 
-from coordinator.config import host as finding
+from coordinator.config.server import discovery as finding
 from tests.support.hosts import Host
 
 

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from coordinator.config.cluster import NodeArgs
 from coordinator.config.s3 import settings_in_url
-from coordinator.config.server_config import read_flags
-from coordinator.config.sources import Sources, load
+from coordinator.config.server.config_yaml import read_flags
+from coordinator.config.server.settings import NodeArgs
+from coordinator.config.settings import Sources, load
 from coordinator.core.errors import UsageError
 from tests.support.hosts import Host, write
 from tests.support.restoring import invoke

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from coordinator.config.cluster import NodeArgs
-from coordinator.config.server_config import ALIASES, KEYS, REDACTED
+from coordinator.config.server.config_yaml import ALIASES, KEYS, REDACTED
+from coordinator.config.server.settings import NodeArgs
+from coordinator.config.settings import Sources, load
 from coordinator.config.shown import shown_settings
-from coordinator.config.sources import Sources, load
 from coordinator.core.errors import UsageError
 from tests.support.hosts import write
 from tests.support.restoring import invoke

@@ -3,10 +3,10 @@
 import json
 
 import pytest
+from coordinator.config.server import discovery as finding
 
 from coordinator.api.in_process import open_coordinator
-from coordinator.config import host as finding
-from coordinator.config.sources import load
+from coordinator.config.settings import load
 from coordinator.kube.server_settings import read_node_args
 from coordinator.rig.instance import Instance
 from tests.support.fault_proxy import FaultProxy

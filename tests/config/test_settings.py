@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from coordinator.cli import main
-from coordinator.config.sources import load, misspelled_variables
+from coordinator.config.settings import load, misspelled_variables
 
 SECRET = "hunter2"
 

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from coordinator.config.cluster import NodeArgs
-from coordinator.config.server_config import REDACTED
-from coordinator.config.sources import Sources, load
-from coordinator.config.unit import read_unit
+from coordinator.config.server.config_yaml import REDACTED
+from coordinator.config.server.settings import NodeArgs
+from coordinator.config.server.unit import read_unit
+from coordinator.config.settings import Sources, load
 from tests.support.hosts import Host, write
 from tests.support.restoring import invoke
 from tests.support.units import UNIT, install

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from coordinator.config import host
+from coordinator.config.server import discovery
 from coordinator.core.names import is_snapshot_name, token_hash
 from coordinator.host.installation import KubeadmMember, kubeadm_member
 from coordinator.recover import steps
@@ -148,7 +148,7 @@ def test_the_steps_name_the_directories_of_this_server(desk, tmp_path):
     "secret", [(), ("--agent-token", TOKEN), (f"-t={TOKEN}",), (f"--x=http://u:{TOKEN}@h",)]
 )
 def test_the_units_command_is_filled_in_unless_it_may_hold_a_secret(desk, tmp_path, monkeypatch, secret):
-    monkeypatch.setattr(host, "ROOT", tmp_path)
+    monkeypatch.setattr(discovery, "ROOT", tmp_path)
     flags = ("--node-ip", "10.0.0.1", "-s", GONE, "--node-label=a b", "--secrets-encryption", *secret)
     units.install(tmp_path, *flags, name="k3s-blue")
     text = printed(desk, "--cluster-config", write(tmp_path / "etc/rancher/k3s/config.yaml", ""))
@@ -160,7 +160,7 @@ def test_the_units_command_is_filled_in_unless_it_may_hold_a_secret(desk, tmp_pa
 def test_the_reset_reads_each_environment_file_of_the_unit_and_the_others_reload_theirs(
     desk, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(host, "ROOT", tmp_path)
+    monkeypatch.setattr(discovery, "ROOT", tmp_path)
     unit = units.install(tmp_path, "--node-name=%H")
     write(Path(f"{unit}.d/own.conf"), "[Service]\nEnvironmentFile=/etc/k3s *.env")
     write(tmp_path / "etc/k3s 1.env", "K3S_NODE_NAME=n1")
@@ -196,7 +196,7 @@ def test_under_rancher_the_steps_lead_to_its_own_restore(desk, tmp_path, known_f
 
 
 def test_the_kubeadm_steps_follow_the_manifest_and_warn_of_another_member(tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "ROOT", tmp_path)
+    monkeypatch.setattr(discovery, "ROOT", tmp_path)
     assert kubeadm_member() is None
     manifest = write(tmp_path / "etc/kubernetes/manifests/etcd.yaml", "spec: [")
     assert kubeadm_member() is None

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from coordinator.cli import main
-from coordinator.config.sources import load
+from coordinator.config.settings import load
 from coordinator.core.errors import UsageError
 from coordinator.rig.instance import write_config
 from coordinator.rig.process import RigError, run

@@ -8,7 +8,7 @@ import botocore.config
 import botocore.session
 
 from coordinator.api.checks import run_checks
-from coordinator.config.sources import load
+from coordinator.config.settings import load
 
 POLICY = Path(__file__).parents[2] / "deploy" / "s3-policy.json"
 RBAC = "/apis/rbac.authorization.k8s.io/v1"

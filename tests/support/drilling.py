@@ -4,7 +4,7 @@ import hashlib
 import json
 
 from coordinator.catalog.snapshot_file import ANNOTATION_PREFIX
-from coordinator.config.sources import load
+from coordinator.config.settings import load
 from coordinator.drills import service
 from coordinator.drills.child_process import verify_in_this_process
 from coordinator.drills.on_demand import verify_snapshot

@@ -2,7 +2,7 @@
 
 from coordinator.api.in_process import open_coordinator
 from coordinator.backup.models import SaveRequest
-from coordinator.config.sources import load
+from coordinator.config.settings import load
 
 
 def coordinator_with(settings, **options):

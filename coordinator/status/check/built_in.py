@@ -2,9 +2,9 @@
 
 import os
 
-from coordinator.config.cluster import ClusterSettings
 from coordinator.config.s3 import S3Place
-from coordinator.config.sources import Configuration
+from coordinator.config.server.settings import ClusterSettings
+from coordinator.config.settings import Configuration
 from coordinator.core.names import ON_DEMAND_PREFIX
 from coordinator.status.check.findings import Finding, Subject, cause_and_remedy
 

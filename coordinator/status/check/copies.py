@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 from coordinator.catalog.kube_client import RECORDS
 from coordinator.catalog.snapshot_file import Record
 from coordinator.config.s3 import clean_folder, split_endpoint
-from coordinator.config.server_config import REDACTED
-from coordinator.config.sources import Configuration
+from coordinator.config.server.config_yaml import REDACTED
+from coordinator.config.settings import Configuration
 from coordinator.core.errors import CoordinatorError, NotFoundError, UsageError
 from coordinator.core.names import AGE_SUFFIX, ON_DEMAND_PREFIX, ZIP_SUFFIX
 from coordinator.core.threads import in_thread

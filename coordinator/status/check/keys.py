@@ -6,8 +6,8 @@ from typing import Any
 
 import pyrage
 
-from coordinator.config.recipients import parse_recipient
 from coordinator.config.settings import Settings
+from coordinator.config.values import parse_recipient
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.threads import in_thread
 from coordinator.repository.storage import open_storage

@@ -3,8 +3,7 @@
 import asyncio
 
 from coordinator.catalog.kube_client import has_definition
-from coordinator.config.settings import Settings
-from coordinator.config.sources import Configuration
+from coordinator.config.settings import Configuration, Settings
 from coordinator.core.errors import CoordinatorError
 from coordinator.kube.access import is_allowed
 from coordinator.kube.api import KubeApi

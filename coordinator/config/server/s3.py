@@ -1,18 +1,20 @@
 """The AWS keys and the proxy that the server's S3 client takes from the variables of its unit."""
 
+import base64
 import contextlib
 import ipaddress
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
 
 from coordinator.config.fields import Fields
-from coordinator.config.given import S3_KEYS, Given
+from coordinator.config.layers import S3_KEYS, Given
 from coordinator.config.s3 import split_endpoint
-from coordinator.config.server_config import texts_of
-from coordinator.config.unit import ServerUnit
+from coordinator.config.server.config_yaml import S3_OPTIONS, texts_of
+from coordinator.config.server.unit import ServerUnit
 from coordinator.config.values import as_switch
+from coordinator.core.durations import parse_duration
 from coordinator.core.errors import UsageError
 
 _KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -98,3 +100,33 @@ class S3Variables:
 
 def _endpoint(item: Given | None) -> tuple[str, str]:
     return split_endpoint(str(item.value if item else Fields.model_fields["etcd_s3_endpoint"].default))
+
+
+CA, CA_NAME = "etcd-s3-endpoint-ca", "etcd-s3-endpoint-ca-name"
+
+
+def secret_values(data: Mapping[str, str], bundles: Iterable[str]) -> dict[str, str]:
+    """Its keys as settings. Certificates become base64 items, the form in which records carry them."""
+    values = {key: data[key].strip() for key in (*S3_OPTIONS, "etcd-s3-retention") if key in data}
+    pems = [pem.strip() for pem in (data.get(CA, ""), *bundles) if "-----BEGIN " in pem]
+    values[CA] = " ".join(base64.b64encode(f"{pem}\n".encode()).decode() for pem in pems)
+    return {key: value for key, value in values.items() if value}
+
+
+def secret_layer(name: str, values: Mapping[str, str]) -> tuple[dict[str, Given], list[str]]:
+    """As in k3s, a switch or duration that cannot be read gives a warning and the default."""
+    origin = f"Secret kube-system/{name}"
+    layer = {key: Given(value, origin) for key, value in values.items()}
+    warnings = []
+    for key, parse in (
+        ("etcd-s3-insecure", as_switch),
+        ("etcd-s3-skip-ssl-verify", as_switch),
+        ("etcd-s3-timeout", parse_duration),
+    ):
+        try:
+            if key in values:
+                parse(values[key])
+        except UsageError:
+            del layer[key]
+            warnings.append(f"{origin}: {key} cannot be read, so the default applies; correct it")
+    return layer, warnings

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from coordinator.config.files import MAX_FILE_BYTES
-from coordinator.config.given import S3_KEYS, Given
+from coordinator.config.layers import S3_KEYS, Given
 from coordinator.config.values import FALSE_WORDS, TRUE_WORDS
 from coordinator.config.yamlfile import read_server_pairs
 from coordinator.core.errors import UsageError, describe

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coordinator.config.files import read_small_file
-from coordinator.config.given import Given
-from coordinator.config.server_config import config_files, read_config
-from coordinator.config.unit import ServerUnit, read_unit
+from coordinator.config.layers import Given
+from coordinator.config.server.config_yaml import config_files, read_config
+from coordinator.config.server.unit import ServerUnit, read_unit
 from coordinator.config.yamlfile import read_pairs
 from coordinator.core.errors import UsageError
 from coordinator.core.files import absolute
 from coordinator.core.names import Distribution
 
 ROOT = Path("/")
+_SERVICE_ACCOUNT_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
 _DISTRIBUTIONS: tuple[Distribution, ...] = ("k3s", "rke2")
 
 
@@ -64,6 +65,10 @@ class DataDirectory:
             ]:
                 return usable
         return []
+
+
+def in_cluster() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ and _SERVICE_ACCOUNT_TOKEN.exists()
 
 
 def data_directory(distribution: Distribution, *choices: Given | None) -> DataDirectory:

@@ -16,11 +16,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from coordinator.config.cluster import PREFIX_BESIDE_K3S
 from coordinator.config.fields import Fields, refusals, schedule_of
 from coordinator.config.files import require_small_file
-from coordinator.config.given import S3_KEYS, Given, Unreadable
+from coordinator.config.layers import S3_KEYS, Given, Unreadable
 from coordinator.config.problems import Part, SettingProblem
+from coordinator.config.server.settings import PREFIX_BESIDE_K3S
 from coordinator.config.timezone import system_zone
 from coordinator.config.values import as_switch
 from coordinator.core.errors import UsageError, describe
