@@ -24,7 +24,7 @@ from coordinator.core.errors import (
     UsageError,
     describe,
 )
-from coordinator.core.http_failures import WRONG_HOST, Route, explain_connection, explain_page
+from coordinator.core.http_failures import WRONG_HOST, ConnectionHints, explain_connection, explain_page
 from coordinator.core.network import client_context
 from coordinator.datastores.etcd.member_state import MemberHash, MemberState
 from coordinator.journal.models import JournalReport, Writing
@@ -45,7 +45,7 @@ _RETRY_PAUSE = 0.25
 # addresses.
 SHARED_NAME = "etcd-snapshot-coordinator"
 
-_ROUTE = Route(
+_ROUTE = ConnectionHints(
     server="the coordinator",
     address="api-url (for a peer, api-listen)",
     ca="api-tls-ca",

@@ -8,8 +8,8 @@ from contextlib import AbstractAsyncContextManager
 from coordinator.api.peers import Peers
 from coordinator.app.coordinator import Coordinator, assemble
 from coordinator.config.settings import Settings
+from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
-from coordinator.core.times import SYSTEM_CLOCK, Clock
 
 
 def open_coordinator(

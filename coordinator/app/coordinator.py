@@ -29,7 +29,7 @@ from coordinator.catalog.writer import Catalog
 from coordinator.config.settings import Settings
 from coordinator.core.errors import UsageError
 from coordinator.core.models import Reason
-from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
+from coordinator.core.scheduler import Clock
 from coordinator.core.tasks import background
 from coordinator.core.timeouts import Timeouts
 from coordinator.datastores.etcd.cluster import EtcdCluster

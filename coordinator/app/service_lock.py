@@ -16,7 +16,7 @@ from pydantic import SecretStr
 
 from coordinator.config.files import read_small_file
 from coordinator.config.settings import Settings
-from coordinator.core.disks import BRIEF_SECONDS, Call, DiskHungError, disk_at
+from coordinator.core.disks import BRIEF_SECONDS, DiskCall, DiskHungError, disk_at
 from coordinator.core.errors import UsageError, describe
 from coordinator.core.files import make_private_directory, write_file
 
@@ -59,7 +59,7 @@ def hold_state_directory(settings: Settings) -> Iterator[socket.socket]:
         yield listener
     finally:
         with contextlib.suppress(DiskHungError):  # The lock ends with the process.
-            Call(disk, stack.close, closes_after=set(), hung_seconds=BRIEF_SECONDS).start().wait()
+            DiskCall(disk, stack.close, closes_after=set(), hung_seconds=BRIEF_SECONDS).start().wait()
 
 
 @contextlib.contextmanager

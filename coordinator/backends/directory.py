@@ -11,7 +11,7 @@ from pathlib import Path
 from coordinator.backends.sidecar_files import SidecarFiles
 from coordinator.backends.spool import Seal, Spool
 from coordinator.backends.spool_files import spool_file, sweep_spool_files
-from coordinator.core.disks import explained
+from coordinator.core.disks import explain_disk_errors
 from coordinator.core.files import (
     link_open_file,
     make_private_directory,
@@ -46,12 +46,12 @@ class CopyFiles:
     @contextlib.contextmanager
     def open_spool_file(self) -> Iterator[tuple[int, Path | None]]:
         stack = contextlib.ExitStack()
-        with explained("create a file in", self.directory):
+        with explain_disk_errors("create a file in", self.directory):
             file = stack.enter_context(spool_file(self.directory))
         try:
             yield file
         finally:
-            with explained("close a spool file of", self.directory):
+            with explain_disk_errors("close a spool file of", self.directory):
                 stack.close()
 
     def list(self) -> Sequence[Copy]:

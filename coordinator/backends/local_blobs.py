@@ -5,7 +5,7 @@ import errno
 import os
 from pathlib import Path
 
-from coordinator.core.disks import Disk, disk_at, explained
+from coordinator.core.disks import Disk, disk_at, explain_disk_errors
 from coordinator.core.errors import NotFoundError
 from coordinator.core.files import make_private_directory, spare_bytes, write_file
 from coordinator.core.threads import checkpoint
@@ -28,23 +28,23 @@ class LocalBlobs:
                             sizes[entry.name.removeprefix(prefix)] = entry.stat().st_size
             return sizes
 
-        with explained("list", self._directory):
+        with explain_disk_errors("list", self._directory):
             return await self._disk.run(scan)
 
     async def read(self, name: str) -> bytes:
-        with explained("read", path := self._directory / name):
+        with explain_disk_errors("read", path := self._directory / name):
             try:
                 return await self._disk.run(path.read_bytes)
             except FileNotFoundError:
                 raise NotFoundError(f"{path} does not exist") from None
 
     async def write(self, name: str, content: bytes) -> None:
-        with explained("write", path := self._directory / name):
+        with explain_disk_errors("write", path := self._directory / name):
             await self._disk.run(make_private_directory, self._directory)
             if await self._disk.run(spare_bytes, self._directory, self._disk_reserve) < len(content):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             await self._disk.change(write_file, path, content)
 
     async def delete(self, name: str) -> None:
-        with explained("delete", path := self._directory / name):
+        with explain_disk_errors("delete", path := self._directory / name):
             await self._disk.change(path.unlink, missing_ok=True)

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from coordinator.core.disks import Disk, disk_at, explained
+from coordinator.core.disks import Disk, disk_at, explain_disk_errors
 from coordinator.core.files import write_file
 from coordinator.core.threads import checkpoint
 from coordinator.repository.note_types import N, Note, note_name
@@ -25,21 +25,21 @@ class LocalNotes:
                         notes[name.removeprefix(prefix)] = note
             return notes
 
-        with explained("list", self._directory):
+        with explain_disk_errors("list", self._directory):
             return await self._disk.run(read_all)
 
     async def get(self, kind: type[N], label: str) -> N | None:
-        with explained("read a note in", self._directory):
+        with explain_disk_errors("read a note in", self._directory):
             return await self._disk.run(self._read, kind, note_name(kind, label))
 
     async def put(self, label: str, note: Note) -> None:
         path = self._directory / note_name(type(note), label)
-        with explained("write", path):
+        with explain_disk_errors("write", path):
             await self._disk.change(write_file, path, note.encode())
 
     async def delete(self, kind: type[Note], label: str) -> None:
         path = self._directory / note_name(kind, label)
-        with explained("delete", path):
+        with explain_disk_errors("delete", path):
             await self._disk.change(path.unlink, missing_ok=True)
 
     def _read(self, kind: type[N], name: str) -> N | None:

@@ -13,7 +13,7 @@ from coordinator.config.values import parse_recipient
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
 from coordinator.core.tasks import background
-from coordinator.core.threads import Feed
+from coordinator.core.threads import ChunkReader
 from coordinator.repository.local_store import LocalStore
 
 _CHUNK = 1 << 20
@@ -45,7 +45,7 @@ class Encryption:
             yield encrypted
 
     async def _encrypt(self, plain: Spool, encrypted: Spool) -> None:
-        def work(feed: Feed) -> str:
+        def work(feed: ChunkReader) -> str:
             output = _Output(encrypted)
             try:
                 pyrage.encrypt_io(feed, output, self._recipients)
@@ -56,7 +56,7 @@ class Encryption:
             return output.digest.hexdigest()
 
         try:
-            encrypted.seal(await Feed.run(_follow(plain), work))
+            encrypted.seal(await ChunkReader.run(_follow(plain), work))
         except CoordinatorError as error:
             encrypted.fail(error)
         except Exception as error:

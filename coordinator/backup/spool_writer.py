@@ -4,7 +4,7 @@ from functools import partial
 
 from coordinator.backends.spool import Spool
 from coordinator.backup.space import append_if_room
-from coordinator.core.disks import Call
+from coordinator.core.disks import DiskCall
 
 _PIECE = 1 << 20  # Each piece costs a switch of threads, and a zip comes in small ones.
 
@@ -15,7 +15,7 @@ class SpoolWriter:
     def __init__(self, spool: Spool) -> None:
         self.error: Exception | None = None  # What a write raised, for callers that lose or wrap it.
         self._spool = spool
-        self._writing: Call[None] | None = None
+        self._writing: DiskCall[None] | None = None
         self._pending: list[bytes] = []
         self._pending_size = 0
 

@@ -12,8 +12,8 @@ from coordinator.catalog.scope import RecordScope
 from coordinator.catalog.snapshot_file import Record, name_of_record
 from coordinator.catalog.work import Announce, Drop, Expire, Fail, Project, Sync, Work, lane_of
 from coordinator.config.repositories import StoreName
+from coordinator.core.models import CatalogState
 from coordinator.core.names import snapshot_of
-from coordinator.core.requests import CatalogState
 from coordinator.repository.copies import Copy, Failure
 
 PUBLISH_SECONDS = 15.0

@@ -6,7 +6,7 @@ from coordinator.cli.running import run_until_signal
 from coordinator.cli.shell import command, output_option
 from coordinator.config.settings import Configuration
 from coordinator.core.errors import UsageError
-from coordinator.core.times import Moment, format_exactly, now
+from coordinator.core.times import Moment, format_time_ms, now
 from coordinator.objects.selection import Selection
 
 
@@ -43,7 +43,7 @@ def history(
         print_json({"changes": [row.model_dump(mode="json") for row in found]})
     else:
         rows = (
-            (format_exactly(r.time), r.revision, r.change, r.kind, r.namespace or "-", r.name) for r in found
+            (format_time_ms(r.time), r.revision, r.change, r.kind, r.namespace or "-", r.name) for r in found
         )
         print_table(("Time", "Revision", "Change", "Kind", "Namespace", "Name"), rows)
     if not found:

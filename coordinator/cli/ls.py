@@ -15,7 +15,7 @@ from coordinator.catalog.snapshot_file import (
 from coordinator.cli.output import complain, print_json, print_table
 from coordinator.cli.shell import EXIT_CODES, command, output_option
 from coordinator.config.settings import Configuration
-from coordinator.core.times import format_exactly, format_time
+from coordinator.core.times import format_time, format_time_ms
 from coordinator.journal.models import JournalReport
 from coordinator.repository.sidecars import Origin
 
@@ -69,8 +69,8 @@ def _print_journal(journal: JournalReport) -> None:
     click.echo()
     rows = (
         (
-            format_exactly(w.start),
-            format_exactly(w.end),
+            format_time_ms(w.start),
+            format_time_ms(w.end),
             f"{w.first_revision}-{w.last_revision}",
             w.base,
             w.segments,

@@ -252,7 +252,7 @@ def schedule_of(text: str) -> Schedule | None:
     return None if text.lower() == "off" else parse_schedule(text, system_zone())
 
 
-def refusals(invalid: ValidationError) -> list[tuple[str, str]]:
+def validation_messages(invalid: ValidationError) -> list[tuple[str, str]]:
     """Return each refused setting with the reason. The name is empty if a combination was refused."""
     return [
         (

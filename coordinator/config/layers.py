@@ -10,7 +10,7 @@ S3_KEYS = ("etcd-s3-access-key", "etcd-s3-secret-key", "etcd-s3-session-token")
 
 
 @dataclass(frozen=True)
-class Given:
+class RawValue:
     value: Any = field(repr=False)
     origin: str  # "--flag", "$VARIABLE", a file's path or a Kubernetes object.
 
@@ -26,7 +26,7 @@ class Unreadable:
     reason: str
 
 
-def lay_over(given: dict[str, Given], layer: Mapping[str, Given]) -> None:
+def apply_layer(given: dict[str, RawValue], layer: Mapping[str, RawValue]) -> None:
     for name, item in layer.items():
         # A secret and its file are one setting, so either replaces both from below.
         twin = name.removesuffix("-file") if name.endswith("-file") else f"{name}-file"

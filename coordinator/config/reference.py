@@ -6,7 +6,7 @@ from pathlib import Path
 
 from coordinator.config.fields import Fields
 from coordinator.config.server.config_yaml import KEYS
-from coordinator.config.shown import as_text, plain
+from coordinator.config.shown import as_json, as_text
 
 MARK = "<!-- 'make docs' writes the rest of this page from coordinator/config/fields.py. -->\n"
 
@@ -14,7 +14,7 @@ MARK = "<!-- 'make docs' writes the rest of this page from coordinator/config/fi
 def with_table(page: str) -> str:
     lines = ["", "| Setting | Default | Meaning |", "|---|---|---|"]
     for field in Fields.model_fields.values():
-        default, meaning = as_text(plain(field.default)), str(field.description)
+        default, meaning = as_text(as_json(field.default)), str(field.description)
         if typing.get_origin(field.annotation) is typing.Literal:
             meaning += f" One of {', '.join(f'`{choice}`' for choice in typing.get_args(field.annotation))}."
         cells = (

@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from pydantic import PrivateAttr, ValidationError, ValidationInfo, model_validator
 
-from coordinator.config.fields import Fields, refusals, schedule_of
+from coordinator.config.fields import Fields, schedule_of, validation_messages
 from coordinator.config.files import read_small_file
-from coordinator.config.layers import S3_KEYS, Given, lay_over
+from coordinator.config.layers import S3_KEYS, RawValue, apply_layer
 from coordinator.config.problems import SettingProblem
 from coordinator.config.repositories import Policy, RepositoryConfig, StoreName
 from coordinator.config.s3 import S3Options, S3Place, split_endpoint
@@ -220,7 +220,7 @@ SETTING_NAMES = tuple(name.replace("_", "-") for name in Settings.model_fields)
 @dataclass(frozen=True)
 class Configuration:
     settings: Settings
-    given: Mapping[str, Given]
+    given: Mapping[str, RawValue]
     cluster: ClusterSettings | None = None
     warnings: tuple[str, ...] = ()
 
@@ -229,7 +229,7 @@ class Configuration:
 class Sources:
     """From the top: our own settings, the S3 config Secret, the server's flags, files and variables."""
 
-    own: Mapping[str, Given]
+    own: Mapping[str, RawValue]
     environment: Mapping[str, str] = field(repr=False)
     node_args: NodeArgs | None = None
     s3_secret: Mapping[str, str] | None = field(default=None, repr=False)
@@ -251,7 +251,7 @@ class Sources:
             given.pop("etcd-s3-session-token", None)  # It belongs to the keys that ours replace.
         given = {name: item for name, item in given.items() if name not in self.emptied}
         servers_endpoint = given.get("etcd-s3-endpoint")
-        lay_over(given, self.own)
+        apply_layer(given, self.own)
         if cluster and cluster.s3_variables:
             implied = cluster.s3_variables.settings(given, servers_endpoint, self.environment)
             given |= {name: item for name, item in implied.items() if name not in self.emptied}
@@ -273,7 +273,7 @@ class Sources:
         settings._sources = self
         return Configuration(settings, given, cluster, tuple(warnings))
 
-    def _cluster(self) -> tuple[ClusterSettings | None, dict[str, Given]]:
+    def _cluster(self) -> tuple[ClusterSettings | None, dict[str, RawValue]]:
         try:
             if found := find_installation(self.own, self.environment):
                 return read_cluster(found, self.own, self.environment, self.node_args)
@@ -291,14 +291,18 @@ def load(
     """
     path = config or environment.get(CONFIG_VARIABLE)
     variables = {name: variable_name(name) for name in SETTING_NAMES}
-    given: dict[str, Given] = {}
+    given: dict[str, RawValue] = {}
     emptied: set[str] = set()
     for layer in (
         _from_file(Path(path)) if path else {},
-        {name: Given(environment[key], f"${key}") for name, key in variables.items() if environment.get(key)},
-        {name: Given(value, f"--{name}") for name, value in flags.items()},
+        {
+            name: RawValue(environment[key], f"${key}")
+            for name, key in variables.items()
+            if environment.get(key)
+        },
+        {name: RawValue(value, f"--{name}") for name, value in flags.items()},
     ):
-        lay_over(given, layer)
+        apply_layer(given, layer)
         emptied |= {name for name in layer if name.startswith("etcd-s3-") and name not in given}
     return Sources(given, dict(environment), emptied=frozenset(emptied)).resolve()
 
@@ -318,7 +322,7 @@ def misspelled_variables(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _from_file(path: Path) -> dict[str, Given]:
+def _from_file(path: Path) -> dict[str, RawValue]:
     values = read_settings_file(path)
     for key in values:
         if key not in SETTING_NAMES:
@@ -326,15 +330,15 @@ def _from_file(path: Path) -> dict[str, Given]:
             hint = f"did you mean {close[0]}?" if close else "see 'coordinator serve --help' for the names"
             # Up to the colon only: with no space after it, YAML takes the value for part of the key.
             raise UsageError(f"{path}: unknown setting {key.partition(':')[0][:60]!r}", f"{hint}")
-    return {key: Given(value, str(path)) for key, value in values.items() if value is not None}
+    return {key: RawValue(value, str(path)) for key, value in values.items() if value is not None}
 
 
-def _validate(given: Mapping[str, Given], problems: Sequence[SettingProblem]) -> Settings:
+def _validate(given: Mapping[str, RawValue], problems: Sequence[SettingProblem]) -> Settings:
     try:
         return Settings.model_validate({name: item.value for name, item in given.items()}, context=problems)
     except ValidationError as invalid:
         lines = []
-        for name, message in refusals(invalid):
+        for name, message in validation_messages(invalid):
             if not name:
                 lines.append(message)
             elif given[name].is_flag:

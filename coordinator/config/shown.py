@@ -34,14 +34,14 @@ def shown_settings(configuration: Configuration) -> list[tuple[str, Any, str]]:
     return [
         (
             name,
-            plain(derived.get(name, getattr(settings, name.replace("-", "_")))),
+            as_json(derived.get(name, getattr(settings, name.replace("-", "_")))),
             origins.get(name, "default"),
         )
         for name in SETTING_NAMES
     ]
 
 
-def plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """Fit for JSON."""
     if isinstance(value, SecretStr):
         return HIDDEN if value.get_secret_value() else ""

@@ -1,6 +1,8 @@
 """The kinds of value that settings take, each read as people write it."""
 
 import os
+import re
+from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,10 +13,6 @@ from pydantic import BeforeValidator, SecretStr
 from coordinator.core.durations import parse_duration
 from coordinator.core.errors import UsageError
 from coordinator.core.files import absolute
-import re
-from collections.abc import Iterable
-from typing import Any
-from coordinator.core.errors import UsageError
 
 TRUE_WORDS = ("true", "yes", "on", "1", "t", "y")
 FALSE_WORDS = ("false", "no", "off", "0", "f", "n")

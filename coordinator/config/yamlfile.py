@@ -9,8 +9,6 @@ import yaml
 
 from coordinator.config.files import MAX_FILE_BYTES, read_small_file
 from coordinator.core.errors import UsageError, describe
-from typing import Any
-import yaml
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 
@@ -95,6 +93,7 @@ def _value(node: yaml.Node, *, in_list: bool = False) -> Any:
     if isinstance(node, yaml.SequenceNode) and not in_list:
         return [value for item in node.value if (value := _value(item, in_list=True)) is not None]
     return {}
+
 
 MAX_VALUES = 20_000
 MAX_CHARACTERS = 4 << 20

@@ -65,7 +65,7 @@ def probe_disks() -> list["Disk"]:
     return disks
 
 
-class Call(Generic[T]):
+class DiskCall(Generic[T]):
     """One piece of blocking work. `start` it, and then wait with `result` or `wait`."""
 
     def __init__(
@@ -74,7 +74,7 @@ class Call(Generic[T]):
         work: Callable[[], T],
         *,
         changes: bool = False,
-        closes_after: "set[Call[Any]] | None" = None,
+        closes_after: "set[DiskCall[Any]] | None" = None,
         hung_seconds: float | None = None,
         stall_seconds: float | None = None,
     ) -> None:
@@ -90,7 +90,7 @@ class Call(Generic[T]):
         self._seen = 0
         self._idle = 0.0  # Counted in polls, so that a pause of the whole process is not held against a disk.
 
-    def start(self) -> "Call[T]":
+    def start(self) -> "DiskCall[T]":
         if self.closes_after is None:
             self.disk.require_answer(self._hung_seconds)
         self.disk.enqueue(self)
@@ -172,14 +172,14 @@ class Disk:
         self.directory = directory
         self.steps = 0
         self._changed = threading.Condition()
-        self._waiting: list[Call[Any]] = []
-        self._running: set[Call[Any]] = set()
+        self._waiting: list[DiskCall[Any]] = []
+        self._running: set[DiskCall[Any]] = set()
         self._threads = 0
         self._probing_since: float | None = None
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run work that does no harm if it ends late. Raises `DiskHungError` when it is given up."""
-        return await Call(self, partial(work, *args, **kwargs)).start().result()
+        return await DiskCall(self, partial(work, *args, **kwargs)).start().result()
 
     async def change(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Like `run`, but if it is given up, no later call starts until it has ended."""
@@ -189,16 +189,16 @@ class Disk:
             checkpoint()
             return work(*args, **kwargs)
 
-        return await Call(self, if_still_wanted, changes=True).start().result()
+        return await DiskCall(self, if_still_wanted, changes=True).start().result()
 
     async def run_briefly(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Like `run`, for work that is optional: a silent directory gets only `BRIEF_SECONDS`."""
-        call = Call(self, partial(work, *args, **kwargs), hung_seconds=BRIEF_SECONDS)
+        call = DiskCall(self, partial(work, *args, **kwargs), hung_seconds=BRIEF_SECONDS)
         return await call.start().result()
 
     def run_blocking(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Like `run`, for callers outside the event loop."""
-        return Call(self, partial(work, *args, **kwargs)).start().wait()
+        return DiskCall(self, partial(work, *args, **kwargs)).start().wait()
 
     @contextlib.asynccontextmanager
     async def open(
@@ -241,7 +241,7 @@ class Disk:
                 ):  # The process may start no thread just now. That is not the disk's fault.
                     self._probing_since = None
 
-    def enqueue(self, call: Call[Any]) -> None:
+    def enqueue(self, call: DiskCall[Any]) -> None:
         with self._changed:
             if self._threads < min(THREADS, len(self._waiting) + len(self._running) + 1):
                 threading.Thread(target=self._serve, name="disk", daemon=True).start()
@@ -249,7 +249,7 @@ class Disk:
             self._waiting.append(call)
             self._changed.notify()
 
-    def dequeue(self, call: Call[Any]) -> None:
+    def dequeue(self, call: DiskCall[Any]) -> None:
         with self._changed:
             if call in self._waiting:
                 self._waiting.remove(call)
@@ -261,7 +261,7 @@ class Disk:
                 os.statvfs(path)  # Unlike stat, NFS does not answer it from a cache.
                 return
 
-    def _next(self) -> Call[Any] | None:
+    def _next(self) -> DiskCall[Any] | None:
         if any(call.given_up and call.changes for call in self._running):
             return None
         return next((call for call in self._waiting if not call.closes_after), None)
@@ -300,11 +300,11 @@ class OpenFile:
 
     def __init__(self, disk: Disk) -> None:
         self.disk = disk
-        self._calls: set[Call[Any]] = set()
+        self._calls: set[DiskCall[Any]] = set()
         self._used = False
 
-    def start(self, work: Callable[[], T], *, changes: bool = False, extra_seconds: float = 0) -> Call[T]:
-        call = Call(self.disk, work, changes=changes, stall_seconds=STALL_SECONDS + extra_seconds).start()
+    def start(self, work: Callable[[], T], *, changes: bool = False, extra_seconds: float = 0) -> DiskCall[T]:
+        call = DiskCall(self.disk, work, changes=changes, stall_seconds=STALL_SECONDS + extra_seconds).start()
         self._used = True
         self._calls.add(call)
         # Weakly, since the future keeps its callbacks: a cycle would hold every buffer until a collection.
@@ -320,7 +320,7 @@ class OpenFile:
         if self._used:
             for call in self._calls.copy():
                 call.give_up()
-            closing = Call(
+            closing = DiskCall(
                 self.disk,
                 work,
                 closes_after=self._calls,
@@ -341,7 +341,7 @@ _REMEDIES = {
 
 
 @contextlib.contextmanager
-def explained(action: str, path: Path) -> Iterator[None]:
+def explain_disk_errors(action: str, path: Path) -> Iterator[None]:
     try:
         yield
     except DiskHungError as error:

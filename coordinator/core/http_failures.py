@@ -1,6 +1,6 @@
 """Explains the HTTP failures that look the same for every server: TLS, DNS, proxies and their error pages.
 
-Each client describes its own settings in a `Route`, so that the remedy names the setting to change.
+Each client describes its own settings in a `ConnectionHints`, so that the remedy names the setting to change.
 No explanation holds a URL, since a URL can hold a password.
 """
 
@@ -29,7 +29,7 @@ _PAGE_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
-class Route:
+class ConnectionHints:
     """How a client is set up, in words that fit into a remedy."""
 
     server: str  # Such as "S3".
@@ -41,7 +41,7 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Explanation:
+class HttpFailure:
     cause: str
     remedy: str
     transient: bool = False
@@ -50,7 +50,9 @@ class Explanation:
         return f"{self.cause}; {self.remedy}"
 
 
-def explain_connection(error: BaseException, route: Route, *, show_host: bool = True) -> Explanation | None:
+def explain_connection(
+    error: BaseException, route: ConnectionHints, *, show_host: bool = True
+) -> HttpFailure | None:
     """Explain why no connection to the server came about. None if the error is of another kind."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return _explain_certificate(error.certificate_error, route)
@@ -66,35 +68,35 @@ def explain_connection(error: BaseException, route: Route, *, show_host: bool = 
     cause = _system_reason(failure)
     if isinstance(error, aiohttp.ClientProxyConnectionError):
         remedy = f"check that the proxy is up, and {route.proxy}"
-        return Explanation(f"cannot reach the proxy {host}:{error.port}: {cause}", remedy, True)
+        return HttpFailure(f"cannot reach the proxy {host}:{error.port}: {cause}", remedy, True)
     if isinstance(failure, socket.gaierror):
         remedy = f"check this machine's DNS, and that name in {route.address} or {route.proxy}"
     elif isinstance(failure, ConnectionResetError):
         remedy = f"check any firewall on the way, or if the port serves plain HTTP, {route.use_plain}"
     else:
         remedy = f"check that {route.server} is up, and {route.address}"
-    return Explanation(f"cannot reach {where}: {cause}", remedy, True)
+    return HttpFailure(f"cannot reach {where}: {cause}", remedy, True)
 
 
-def explain_page(status: int, content: bytes, route: Route) -> Explanation:
+def explain_page(status: int, content: bytes, route: ConnectionHints) -> HttpFailure:
     """Explain an answer that is not in the server's own format, and so comes from something before it."""
     text = content[:_PAGE_BYTES].decode(errors="replace")
     if _NEEDS_TLS.search(text):
-        return Explanation(f"HTTP {status}: the port expects TLS, and got plain HTTP", route.use_tls)
+        return HttpFailure(f"HTTP {status}: the port expects TLS, and got plain HTTP", route.use_tls)
     if status == 407:
         return _explain_tunnel(status, route)
     summary = _summary(text)
     cause = f"HTTP {status}" + (f' "{summary}"' if summary else "") + f" is not an answer from {route.server}"
     between = "the proxy, CDN or load balancer in front of it"
     if status in (401, 403):
-        return Explanation(cause, f"allow this machine's requests in {between}")
+        return HttpFailure(cause, f"allow this machine's requests in {between}")
     if status == 413:
-        return Explanation(cause, f"raise the limit on the size of requests in {between}")
+        return HttpFailure(cause, f"raise the limit on the size of requests in {between}")
     if status == 429:
-        return Explanation(cause, f"raise the rate limit in {between}", True)
+        return HttpFailure(cause, f"raise the rate limit in {between}", True)
     if status >= 500 or status == 408:
-        return Explanation(cause, f"check that {route.server} is up, and that {between} reaches it", True)
-    return Explanation(cause, f"check {route.address}, which must lead to the API and not to a web page")
+        return HttpFailure(cause, f"check that {route.server} is up, and that {between} reaches it", True)
+    return HttpFailure(cause, f"check {route.address}, which must lead to the API and not to a web page")
 
 
 def retry_after(header: str | None) -> float | None:
@@ -107,40 +109,40 @@ def retry_after(header: str | None) -> float | None:
     return None
 
 
-def _explain_certificate(error: Exception, route: Route) -> Explanation:
+def _explain_certificate(error: Exception, route: ConnectionHints) -> HttpFailure:
     code = getattr(error, "verify_code", 0)
     if code in WRONG_HOST:
         remedy = f"use a name that the certificate holds in {route.address}, or reissue the certificate"
-        return Explanation("the server's certificate is for another host name", remedy)
+        return HttpFailure("the server's certificate is for another host name", remedy)
     if code == _EXPIRED:
         remedy = "renew that certificate, or correct this machine's clock"
-        return Explanation("the certificate of the server or of its CA has expired", remedy)
+        return HttpFailure("the certificate of the server or of its CA has expired", remedy)
     if code == _NOT_YET_VALID:
         remedy = "correct the clock of this machine or of the one that issued the certificate"
-        return Explanation("the server's certificate is not valid yet", remedy)
+        return HttpFailure("the server's certificate is not valid yet", remedy)
     reason = getattr(error, "verify_message", "") or "it cannot be verified"
     remedy = f"put the CA that issued it, or that of a proxy that inspects TLS, in {route.ca}"
-    return Explanation(f"the server's certificate is not trusted: {reason}", remedy)
+    return HttpFailure(f"the server's certificate is not trusted: {reason}", remedy)
 
 
-def _explain_handshake(error: ssl.SSLError, route: Route) -> Explanation:
+def _explain_handshake(error: ssl.SSLError, route: ConnectionHints) -> HttpFailure:
     if error.reason in _NOT_TLS:
-        return Explanation("TLS failed, because the port serves plain HTTP", route.use_plain)
+        return HttpFailure("TLS failed, because the port serves plain HTTP", route.use_plain)
     cause = f"TLS failed: {error.reason.lower().replace('_', ' ')}"
     if _CLIENT_CERTIFICATE_ALERT.search(error.reason):
-        return Explanation(cause, "the server demands a valid client certificate, so check which it accepts")
-    return Explanation(cause, f"check {route.address}, and the server's TLS versions and cipher suites")
+        return HttpFailure(cause, "the server demands a valid client certificate, so check which it accepts")
+    return HttpFailure(cause, f"check {route.address}, and the server's TLS versions and cipher suites")
 
 
-def _explain_tunnel(status: int, route: Route) -> Explanation:
+def _explain_tunnel(status: int, route: ConnectionHints) -> HttpFailure:
     cause = f"the proxy answered HTTP {status}"
     if status == 407:
-        return Explanation(f"{cause} and demands a login", f"check the user and password in {route.proxy}")
+        return HttpFailure(f"{cause} and demands a login", f"check the user and password in {route.proxy}")
     if status >= 500:
         remedy = f"check that {route.server} is up, and that the proxy can resolve and reach it"
-        return Explanation(f"{cause} and did not reach {route.server}", remedy, True)
+        return HttpFailure(f"{cause} and did not reach {route.server}", remedy, True)
     remedy = f"allow that host and port in the proxy's rules, or change {route.proxy}"
-    return Explanation(f"{cause} and refuses to connect to {route.server}", remedy, status in (408, 429))
+    return HttpFailure(f"{cause} and refuses to connect to {route.server}", remedy, status in (408, 429))
 
 
 def _tls_error_in(error: BaseException | None) -> ssl.SSLError | None:

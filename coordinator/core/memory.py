@@ -7,7 +7,6 @@ import gc
 import os
 from pathlib import Path
 
-
 _M_ARENA_MAX = -8
 _PLENTY = 1 << 62
 

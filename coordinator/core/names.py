@@ -64,7 +64,7 @@ def is_compressed(name: str) -> bool:
     return name.removesuffix(AGE_SUFFIX).endswith(ZIP_SUFFIX)
 
 
-def other_form(name: str) -> str:
+def with_zip_suffix(name: str) -> str:
     """What a name may stand for when its `.zip` was left out."""
     return name if is_compressed(name) else snapshot_of(name) + ZIP_SUFFIX
 

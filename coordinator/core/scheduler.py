@@ -11,7 +11,6 @@ from coordinator.core.cron import Schedule
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.times import now
 
-
 log = structlog.get_logger()
 
 # Sleeping follows neither a suspend nor a change of the wall clock, so read the clock this often.
@@ -21,12 +20,15 @@ _FORWARD_JUMP = timedelta(minutes=1)
 # A clock that goes back by up to this is waited for. Beyond it, a repeated tick beats a gap in the backups.
 _BACKWARD_LIMIT = timedelta(hours=1)
 
+
 @dataclass(frozen=True)
 class Clock:
     now: Callable[[], datetime]
     sleep: Callable[[float], Awaitable[object]]
 
+
 SYSTEM_CLOCK = Clock(now=now, sleep=asyncio.sleep)
+
 
 class Scheduler:
     """`job` gets the time of its tick, and `on_skip` the number of ticks that found it still running.
@@ -125,6 +127,7 @@ class Scheduler:
             await self._job(tick)
         except Exception as error:
             _log_failure("the scheduled run failed", error, tick=tick.isoformat())
+
 
 def _log_failure(message: str, error: Exception, **fields: str) -> None:
     # Only a bug deserves a traceback.

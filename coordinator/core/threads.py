@@ -71,7 +71,7 @@ async def _outlast_cancellation(future: asyncio.Future[T], interrupt: Callable[[
     return future.result()
 
 
-class Relay:
+class BackgroundWriter:
     """Blocking. Passes data on in a second thread, in order, so that two stages of a pipeline overlap."""
 
     def __init__(self, write: Callable[[bytes], None]) -> None:
@@ -97,8 +97,6 @@ class Relay:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-
-
 
 
 def checkpoint() -> None:
@@ -165,7 +163,7 @@ async def consume_in_thread(items: AsyncIterator[Item], consume: Callable[[Itera
         await asyncio.wait([filler])
 
 
-class Feed:
+class ChunkReader:
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self.error: Exception | None = None  # What a read raised, for readers that swallow it.
         self._chunks = chunks
@@ -176,7 +174,7 @@ class Feed:
     async def run(
         cls,
         chunks: AsyncIterator[bytes],
-        work: Callable[["Feed"], T],
+        work: Callable[["ChunkReader"], T],
         on_progress: Callable[[int], None] | None = None,
     ) -> T:
         async def counted() -> AsyncIterator[bytes]:

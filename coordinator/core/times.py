@@ -74,7 +74,7 @@ def to_milliseconds(time: datetime) -> int:
     return (time - datetime.fromtimestamp(0, UTC)) // timedelta(milliseconds=1)
 
 
-def format_exactly(time: datetime) -> str:
+def format_time_ms(time: datetime) -> str:
     return time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from pydantic import BaseModel
 
 from coordinator.core.errors import UsageError
-from coordinator.core.times import CLOCK_TOLERANCE, Moment, format_exactly, from_milliseconds, to_milliseconds
+from coordinator.core.times import CLOCK_TOLERANCE, Moment, format_time_ms, from_milliseconds, to_milliseconds
 from coordinator.journal.segments import Segment, Timeline, runs
 from coordinator.repository.copies import Copy
 
@@ -66,7 +66,7 @@ class Window:
 
     def __str__(self) -> str:
         revisions = f"revisions {self.first_revision} to {self.span.last}"
-        return f"{revisions}, {format_exactly(self.start)} to {format_exactly(self.end)}"
+        return f"{revisions}, {format_time_ms(self.start)} to {format_time_ms(self.end)}"
 
 
 def revision_of(base: Copy) -> int:
@@ -197,4 +197,4 @@ def _nearest(moment: Moment, known: Sequence[Window]) -> str:
     assert time
     times = sorted(edge for window in known for edge in (window.start, window.end))
     nearest = [edge for edge in times if edge < time][-1:] + [edge for edge in times if edge > time][:1]
-    return " or ".join(f"--at-time {format_exactly(edge)}" for edge in nearest)
+    return " or ".join(f"--at-time {format_time_ms(edge)}" for edge in nearest)

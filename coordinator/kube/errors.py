@@ -3,7 +3,7 @@
 import re
 
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, TransientError, describe
-from coordinator.core.http_failures import Route, explain_connection, explain_page
+from coordinator.core.http_failures import ConnectionHints, explain_connection, explain_page
 from coordinator.kube.connection import Reply
 from coordinator.kube.documents import Document
 
@@ -20,7 +20,7 @@ class ApiUnreachableError(TransientError):
     """The API server does not answer."""
 
 
-_KUBECONFIG = Route(
+_KUBECONFIG = ConnectionHints(
     server="the API server",
     address="the server in kubeconfig",
     ca="certificate-authority in kubeconfig",
@@ -28,7 +28,7 @@ _KUBECONFIG = Route(
     use_plain="check the port of the server in kubeconfig",
     use_tls="start the server in kubeconfig with https://",
 )
-_POD = Route(
+_POD = ConnectionHints(
     server="the API server",
     address="KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT",
     ca="the API server's or controller manager's --root-ca-file",

@@ -11,7 +11,7 @@ import structlog
 
 from coordinator.core.errors import DamagedError, PermanentError
 from coordinator.core.threads import in_thread
-from coordinator.core.times import Moment, format_exactly, from_milliseconds, now, to_milliseconds
+from coordinator.core.times import Moment, format_time_ms, from_milliseconds, now, to_milliseconds
 from coordinator.datastores.bbolt import mvcc
 from coordinator.datastores.stored_objects import is_terminating
 from coordinator.journal.replay import Replay, replay
@@ -148,7 +148,7 @@ async def deletions(
         present, leaving = await in_thread(start_from, window)
         following = partial(follow, present=present, leaving=leaving)
         await replay(journal.shelf, window.segments, window.first_revision, last, keys, following)
-    log.info("the journal ends here", time=format_exactly(window.end), revision=last)
+    log.info("the journal ends here", time=format_time_ms(window.end), revision=last)
     # The journal may end in the middle of a namespace's deletion, which takes all that is left in it.
     for ref, version in present.items():
         if Ref.of_namespace(ref.namespace) in leaving:

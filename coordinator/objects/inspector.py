@@ -11,7 +11,7 @@ import structlog
 from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
 from coordinator.core.errors import NotFoundError, UsageError
-from coordinator.core.times import Moment, format_exactly, now
+from coordinator.core.times import Moment, format_time_ms, now
 from coordinator.journal.windows import window_for
 from coordinator.objects import contents, history
 from coordinator.objects.encryption_at_rest import AtRestDecryptor
@@ -133,7 +133,7 @@ class Inspector:
         if journal.taken_after(end + self._settings.journal_interval):
             log.warning(
                 "the journal has stopped, so the objects come from the latest snapshot",
-                at=format_exactly(end),
+                at=format_time_ms(end),
             )
             return None
         return journal

@@ -12,7 +12,7 @@ from pathlib import Path
 import structlog
 
 from coordinator.backends.s3.objects import Head, Objects, Sidecar
-from coordinator.core.disks import BRIEF_SECONDS, Call, Disk, DiskHungError, disk_at
+from coordinator.core.disks import BRIEF_SECONDS, Disk, DiskCall, DiskHungError, disk_at
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.files import write_file
 from coordinator.repository.copies import Copy
@@ -46,7 +46,7 @@ class Cache:
         self._loaded = self._changed = False
         self._denials_to_bear = 0
         self._file_lock = asyncio.Lock()
-        self._writing: Call[None] | None = None
+        self._writing: DiskCall[None] | None = None
 
     def remember(self, name: str, head: Head, sidecar: Sidecar | None) -> Copy:
         entry = self._entry(name, head, sidecar)
@@ -90,7 +90,7 @@ class Cache:
         self._changed = False
         write = partial(self._try_write, self._path, list(self.entries.values()))
         try:
-            self._writing = Call(_disk_of(self._path), write, hung_seconds=BRIEF_SECONDS).start()
+            self._writing = DiskCall(_disk_of(self._path), write, hung_seconds=BRIEF_SECONDS).start()
         except DiskHungError as error:
             self._changed, self.error = True, f"cannot write {self._path}: {error}"
         else:

@@ -15,7 +15,7 @@ from coordinator.backends.local_blobs import LocalBlobs
 from coordinator.backends.local_notes import LocalNotes
 from coordinator.backends.spool import Spool
 from coordinator.config.repositories import LOCAL, StoreName
-from coordinator.core.disks import DiskHungError, disk_at, explained
+from coordinator.core.disks import DiskHungError, disk_at, explain_disk_errors
 from coordinator.core.errors import DamagedError, NotFoundError, PermanentError, describe
 from coordinator.core.threads import checkpoint
 from coordinator.core.times import now
@@ -85,7 +85,7 @@ class LocalStore:
                 )
 
         async with contextlib.AsyncExitStack() as stack:
-            with explained("read", path):
+            with explain_disk_errors("read", path):
                 reader, file = await stack.enter_async_context(self.disk.open(lambda: path.open("rb")))
             spool = Spool(reader.fileno(), size=copy.size, file=file)
             checking = asyncio.create_task(check())
@@ -96,24 +96,24 @@ class LocalStore:
                 await asyncio.wait([checking])
 
     async def clear_remains(self, name: str, round_id: str = "") -> None:
-        with explained("clean up after", self._path(name)):
+        with explain_disk_errors("clean up after", self._path(name)):
             await self.disk.change(self._files.remove_lone_sidecar, name, round_id)
 
     async def volume_is_missing(self) -> bool:
         """Whether the directory used to be a file system of its own, and is not now."""
-        with explained("look at", self.directory):
+        with explain_disk_errors("look at", self.directory):
             return await self.disk.change(self._files.volume_is_missing)
 
     async def sweep(self, before: datetime) -> None:
-        with explained("clean up", self._files.sidecars.directory):
+        with explain_disk_errors("clean up", self._files.sidecars.directory):
             await self.disk.change(self._files.sweep, before)
 
     async def list(self) -> list[Copy]:
-        with explained("list", self.directory):
+        with explain_disk_errors("list", self.directory):
             return oldest_first(await self.disk.run(self._files.list))
 
     async def stat(self, name: str) -> Copy | None:
-        with explained("look at", self._path(name)):
+        with explain_disk_errors("look at", self._path(name)):
             return await self.disk.run(self._files.stat, name)
 
     async def put(
@@ -121,7 +121,7 @@ class LocalStore:
     ) -> Copy:
         path = self._path(name)
         seal = await spool.sealed()
-        with explained("write", path):
+        with explain_disk_errors("write", path):
             # The slow step stands alone, so that a cancellation during it still leaves no copy.
             flush = partial(os.fsync, spool.descriptor)
             await spool.file.start(flush, extra_seconds=seal.size / _SLOWEST_FLUSH).result()
@@ -133,7 +133,7 @@ class LocalStore:
 
     async def read(self, name: str) -> AsyncGenerator[bytes, None]:
         path = self._path(name)
-        with explained("read", path):
+        with explain_disk_errors("read", path):
             try:
                 if not await self.disk.run(self._files.size, name):
                     raise FileNotFoundError
@@ -144,7 +144,7 @@ class LocalStore:
                 raise NotFoundError(f"{path} does not exist", "'coordinator ls' shows what does") from None
 
     async def delete(self, name: str) -> None:
-        with explained("delete", self._path(name)):
+        with explain_disk_errors("delete", self._path(name)):
             await self.disk.change(self._files.delete, name)
 
     async def close(self) -> None:

@@ -43,7 +43,7 @@ async def look_up(name: str, stores: Mapping[StoreName, Repository]) -> NameMatc
     for store in stores.values():
         try:
             # Also without its suffix, which is easily left out.
-            found += await copies_of(store, name) or await copies_of(store, names.other_form(name))
+            found += await copies_of(store, name) or await copies_of(store, names.with_zip_suffix(name))
         except CoordinatorError as error:
             errors[store.name] = error
     if errors and not found:

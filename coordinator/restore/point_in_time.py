@@ -12,7 +12,7 @@ from coordinator.core.errors import CoordinatorError, DamagedError, NotFoundErro
 from coordinator.core.times import (
     CLOCK_TOLERANCE,
     Moment,
-    format_exactly,
+    format_time_ms,
     from_milliseconds,
     now,
     to_milliseconds,
@@ -100,11 +100,11 @@ class JournalReader:
         if moment.time is not None:
             return window, max(window.first_revision, await self._revision_at(window, moment.time, keys))
         refuse_emptied(self.lineage)
-        log.info("the journal ends here", time=format_exactly(window.end), revision=window.span.last)
+        log.info("the journal ends here", time=format_time_ms(window.end), revision=window.span.last)
         if self.recorded_until > window.span.until:
             log.warning(
                 "later changes are left out, since a gap or a restore parts them from this snapshot",
-                until=format_exactly(from_milliseconds(self.recorded_until)),
+                until=format_time_ms(from_milliseconds(self.recorded_until)),
             )
         if newer := self.taken_after(window.end):
             log.warning(
@@ -199,7 +199,7 @@ class JournalReader:
         def search(revisions: Replay) -> int:
             for revision in revisions:
                 if revision.seen > wanted:
-                    seen = format_exactly(from_milliseconds(revision.seen))
+                    seen = format_time_ms(from_milliseconds(revision.seen))
                     log.info("the first change that is left out", revision=revision.number, seen=seen)
                     return revision.number - 1
             return window.span.last

@@ -9,7 +9,7 @@ import pyrage
 import structlog
 
 from coordinator.core.errors import DamagedError, UnsupportedFormatError, describe
-from coordinator.core.threads import Feed, Relay
+from coordinator.core.threads import BackgroundWriter, ChunkReader
 from coordinator.datastores.bbolt.pages import META_BYTES, starts_like_a_database
 from coordinator.restore.decompression import GZIP_MAGIC, ZIP_MAGIC, Gunzipper, Unzipper, gunzip_head
 from coordinator.restore.decryption import AGE_MAGICS, HEAD_BYTES, NoKeyError, recipients_that_open
@@ -52,7 +52,7 @@ async def unpack(
     """
     expected = source.copy.sha256 if source.copy else ""
 
-    def work(feed: Feed) -> bool:
+    def work(feed: ChunkReader) -> bool:
         snapshot = _Snapshot(write, accept_bare=source.skip_hash_check)
         with contextlib.closing(_Content(snapshot)) as content:
             opened = check(feed, content)
@@ -64,7 +64,7 @@ async def unpack(
             )
         return opened
 
-    def check(feed: Feed, content: _Content) -> bool:
+    def check(feed: ChunkReader, content: _Content) -> bool:
         stored = _Hashed(feed)
         encrypted = feed.peek(64).startswith(AGE_MAGICS)
         if encrypted and not keys and (write or not expected):
@@ -93,13 +93,13 @@ async def unpack(
 
     try:
         async with contextlib.aclosing(source.read()) as chunks:
-            return await Feed.run(chunks, work, on_progress)
+            return await ChunkReader.run(chunks, work, on_progress)
     except DamagedError as error:
         raise DamagedError(f"{source.location} is damaged: {error}") from None
 
 
 class _Hashed:
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: ChunkReader) -> None:
         self.digest = hashlib.sha256()
         self.feed = feed
 
@@ -150,7 +150,7 @@ class _Content:
         self._layers = layers  # How many zip or gzip layers lie around this content.
         self._head = b""
         self._write: Write | None = None
-        self._relay = Relay(snapshot.write)  # Hashing and writing take as long as inflating.
+        self._relay = BackgroundWriter(snapshot.write)  # Hashing and writing take as long as inflating.
         self._decoder: Unzipper | Gunzipper | None = None
         self._inner: _Content | None = None
 

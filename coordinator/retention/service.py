@@ -199,7 +199,7 @@ class RetentionService:
         """
         reports = await act(name := names.check_snapshot_name(name))
         if fan_out and not (names.is_compressed(name) or any(report.copies for report in reports)):
-            zipped = await act(names.other_form(name))
+            zipped = await act(names.with_zip_suffix(name))
             reports = zipped if any(report.copies for report in zipped) else reports
         return self._reply(name, reports)
 

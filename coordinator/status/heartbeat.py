@@ -12,7 +12,7 @@ import structlog
 from coordinator.backup.models import Round, SaveRequest
 from coordinator.config.settings import Settings
 from coordinator.core.errors import UsageError
-from coordinator.core.http_failures import Route, explain_connection, explain_page
+from coordinator.core.http_failures import ConnectionHints, explain_connection, explain_page
 from coordinator.core.network import client_context
 from coordinator.core.tasks import background
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 CALL_SECONDS = 10
 _LAST_CALL_SECONDS = 5
-_ROUTE = Route(
+_ROUTE = ConnectionHints(
     server="the monitor",
     address="heartbeat-url",
     ca="the system's CAs or the file that SSL_CERT_FILE names",

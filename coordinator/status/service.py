@@ -12,8 +12,8 @@ from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.models import Reason
+from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
-from coordinator.core.times import SYSTEM_CLOCK, Clock
 from coordinator.journal.models import JournalReport
 from coordinator.journal.overview import report_on
 from coordinator.repository.copies import Copy

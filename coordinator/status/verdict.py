@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from coordinator.core.models import Reason
-from coordinator.core.times import format_exactly, format_time
+from coordinator.core.times import format_time, format_time_ms
 from coordinator.repository.histories import History
 from coordinator.status.evidence import Evidence
 from coordinator.status.models import FailureStatus, Protection
@@ -74,7 +74,7 @@ def _restore_command(evidence: Evidence, lost: History) -> str:
     for window in reversed(evidence.journal.windows if evidence.journal else []):
         if window.base in names and last.created < window.end < emptied:
             return (
-                f"'coordinator restore --at-time {format_exactly(window.end)} --to restored.db', which "
+                f"'coordinator restore --at-time {format_time_ms(window.end)} --to restored.db', which "
                 f"includes the journal's later changes, or {plain} for that snapshot alone"
             )
     return plain

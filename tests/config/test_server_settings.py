@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from coordinator.config.server import discovery as finding
 
 from coordinator.api.in_process import open_coordinator
+from coordinator.config.server import discovery as finding
 from coordinator.config.settings import load
 from coordinator.kube.server_settings import read_node_args
 from coordinator.rig.instance import Instance

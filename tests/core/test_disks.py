@@ -73,7 +73,7 @@ async def test_a_file_whose_write_was_given_up_never_appears(disk, tmp_path, wak
     with pytest.raises(DiskHungError):
         await disk.change(lambda: (wake.wait(), write_file(tmp_path / "note", b"late")))
     wake.set()
-    assert await disks.Call(disk, lambda: os.listdir(tmp_path), stall_seconds=30).start().result() == []
+    assert await disks.DiskCall(disk, lambda: os.listdir(tmp_path), stall_seconds=30).start().result() == []
 
 
 async def test_nothing_is_read_while_a_delete_that_was_given_up_may_still_land(disk, tmp_path, wake):
@@ -83,7 +83,7 @@ async def test_nothing_is_read_while_a_delete_that_was_given_up_may_still_land(d
     with pytest.raises(DiskHungError):
         await disk.run(copy.exists)
     wake.set()
-    assert not await disks.Call(disk, copy.exists, stall_seconds=30).start().result()
+    assert not await disks.DiskCall(disk, copy.exists, stall_seconds=30).start().result()
 
 
 async def test_a_delete_begun_on_a_dead_mount_does_not_happen_when_it_returns(
@@ -94,7 +94,7 @@ async def test_a_delete_begun_on_a_dead_mount_does_not_happen_when_it_returns(
     with pytest.raises(DiskHungError):
         await disk.change(lambda: (wake.wait(), copy.unlink()))
     wake.set()
-    assert await disks.Call(disk, copy.exists, stall_seconds=30).start().result()
+    assert await disks.DiskCall(disk, copy.exists, stall_seconds=30).start().result()
 
 
 async def test_what_a_file_call_was_given_and_gave_is_freed_without_the_garbage_collector(tmp_path):

@@ -8,10 +8,10 @@ import time
 
 import pytest
 import yaml
-from coordinator.config.server import discovery as finding
 
 from coordinator.api.in_process import open_coordinator
 from coordinator.app.cluster_settings import complete
+from coordinator.config.server import discovery as finding
 from coordinator.config.settings import load
 from coordinator.core.errors import PermanentError
 from coordinator.core.names import token_hash

@@ -5,7 +5,7 @@ import itertools
 import json
 import time
 
-from coordinator.core.times import format_exactly, now
+from coordinator.core.times import format_time_ms, now
 from tests.support.restoring import invoke
 from tests.support.waiting import wait_until
 
@@ -119,7 +119,7 @@ class Scene:
         """A time after all that happened, inside the journal's window."""
         self.settle()
         wait_until(lambda: (window := self._window())["start"] < window["end"], "the window to open")
-        moment = format_exactly(now())
+        moment = format_time_ms(now())
         time.sleep(0.002)  # Times are kept in milliseconds.
         return moment
 

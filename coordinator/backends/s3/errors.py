@@ -9,7 +9,13 @@ from botocore.parsers import ResponseParserError
 from coordinator.backends.s3.transport import HangUpError, StalledError
 from coordinator.config.s3 import S3Options
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, TransientError, describe
-from coordinator.core.http_failures import Explanation, Route, explain_connection, explain_page, retry_after
+from coordinator.core.http_failures import (
+    ConnectionHints,
+    HttpFailure,
+    explain_connection,
+    explain_page,
+    retry_after,
+)
 
 
 class DeniedError(PermanentError):
@@ -71,7 +77,7 @@ _RIGHTS = {
     "ListMultipartUploads": "s3:ListBucketMultipartUploads",
 }
 BYPASS_CACHE = "turn off caching for this bucket in the CDN or proxy, or set etcd-s3-endpoint to S3 itself"
-_ROUTE = Route(
+_ROUTE = ConnectionHints(
     server="S3",
     address="etcd-s3-endpoint",
     ca="etcd-s3-endpoint-ca",
@@ -196,7 +202,7 @@ def _answered(error: boto.ClientError, operation: str) -> tuple[str, _Verdict]:
     return cause, verdict
 
 
-def _foreign(status: int, explanation: Explanation) -> tuple[str, _Verdict]:
+def _foreign(status: int, explanation: HttpFailure) -> tuple[str, _Verdict]:
     """Classify an answer that came from a proxy. It never shows that an object is absent."""
     kinds = {400: BadRequestError, 401: BlockedError, 403: BlockedError, 429: ThrottledError}
     kind = kinds.get(status, TransientError if explanation.transient else PermanentError)

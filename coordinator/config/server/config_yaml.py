@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from coordinator.config.files import MAX_FILE_BYTES
-from coordinator.config.layers import S3_KEYS, Given
+from coordinator.config.layers import S3_KEYS, RawValue
 from coordinator.config.values import FALSE_WORDS, TRUE_WORDS
 from coordinator.config.yamlfile import read_server_pairs
 from coordinator.core.errors import UsageError, describe
@@ -60,14 +60,14 @@ def config_files(path: Path) -> list[Path]:
     return files
 
 
-def read_config(path: Path) -> dict[str, Given]:
+def read_config(path: Path) -> dict[str, RawValue]:
     """A later key replaces an earlier one, and `key+` appends."""
     return read_config_with_warnings(path)[0]
 
 
-def read_config_with_warnings(path: Path) -> tuple[dict[str, Given], list[str]]:
+def read_config_with_warnings(path: Path) -> tuple[dict[str, RawValue], list[str]]:
     """Merge the server's files. A key of ALIASES keeps its own spelling."""
-    merged: dict[str, Given] = {}
+    merged: dict[str, RawValue] = {}
     warnings = []
     for file in config_files(path):
         pairs, has_more = read_server_pairs(file)
@@ -85,10 +85,10 @@ def read_config_with_warnings(path: Path) -> tuple[dict[str, Given], list[str]]:
             elif value is None or value == "" or value == []:
                 merged.pop(key, None)
             else:
-                merged[key] = Given(value, str(file))
+                merged[key] = RawValue(value, str(file))
     # The server turns a list into repeated flags, of which the last counts.
     return {
-        key: Given(item.value[-1], item.origin)
+        key: RawValue(item.value[-1], item.origin)
         if isinstance(item.value, list) and key not in _LISTS
         else item
         for key, item in merged.items()
@@ -123,7 +123,7 @@ def read_flags(arguments: Sequence[str]) -> dict[str, Any]:
     return flags
 
 
-def with_flags(config: dict[str, Given], flags: dict[str, Any], origin: str) -> dict[str, Given]:
+def with_flags(config: dict[str, RawValue], flags: dict[str, Any], origin: str) -> dict[str, RawValue]:
     """Flags replace single values and extend lists. What the server hid stays as the files have it."""
     merged = dict(config)
     for key, value in flags.items():
@@ -136,37 +136,37 @@ def with_flags(config: dict[str, Given], flags: dict[str, Any], origin: str) -> 
         elif value == "":
             merged.pop(key, None)
         elif key in KEYS and value != REDACTED and (key not in merged or merged[key].value != value):
-            merged[key] = Given(value, origin)
+            merged[key] = RawValue(value, origin)
     return merged
 
 
-def from_aliases(config: Mapping[str, Given], own: Mapping[str, Given]) -> dict[str, Given]:
+def from_aliases(config: Mapping[str, RawValue], own: Mapping[str, RawValue]) -> dict[str, RawValue]:
     """Return the settings that are written only in a spelling of `k3s etcd-snapshot`."""
     # Copies must stay where the server or our own settings put them, so those are never mixed with these.
     has_s3 = any(key.startswith("etcd-s3") for key in (*config, *own))
     return {
-        key: Given(config[alias].value, f"{config[alias].origin} (as {alias})")
+        key: RawValue(config[alias].value, f"{config[alias].origin} (as {alias})")
         for alias, key in ALIASES.items()
         if alias in config and key not in config and not (has_s3 and key.startswith("etcd-s3"))
     }
 
 
-def encryption_config(config: Mapping[str, Given]) -> Given | None:
+def encryption_config(config: Mapping[str, RawValue]) -> RawValue | None:
     """Return the EncryptionConfiguration that kube-apiserver-arg names, if it does."""
     pairs = (text.lstrip("-").partition("=") for text in texts_of(config, "kube-apiserver-arg"))
     paths = [value for name, _, value in pairs if name == _ENCRYPTION_ARGUMENT and value]
-    return Given(paths[-1], config["kube-apiserver-arg"].origin) if paths else None
+    return RawValue(paths[-1], config["kube-apiserver-arg"].origin) if paths else None
 
 
-def texts_of(config: Mapping[str, Given], key: str) -> list[str]:
+def texts_of(config: Mapping[str, RawValue], key: str) -> list[str]:
     """Return the items of a repeatable setting, without those that are not text."""
     items = _as_list(config[key].value) if key in config else []
     return [item.strip() for item in items if isinstance(item, str)]
 
 
-def _extended(earlier: Given, more: Any, origin: str) -> Given:
+def _extended(earlier: RawValue, more: Any, origin: str) -> RawValue:
     origins = earlier.origin if earlier.origin.endswith(origin) else f"{earlier.origin}, {origin}"
-    return Given(_as_list(earlier.value) + _as_list(more), origins)
+    return RawValue(_as_list(earlier.value) + _as_list(more), origins)
 
 
 def _as_list(value: Any) -> list[Any]:

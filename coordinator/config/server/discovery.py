@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coordinator.config.files import read_small_file
-from coordinator.config.layers import Given
+from coordinator.config.layers import RawValue
 from coordinator.config.server.config_yaml import config_files, read_config
 from coordinator.config.server.unit import ServerUnit, read_unit
 from coordinator.config.yamlfile import read_pairs
@@ -71,7 +71,7 @@ def in_cluster() -> bool:
     return "KUBERNETES_SERVICE_HOST" in os.environ and _SERVICE_ACCOUNT_TOKEN.exists()
 
 
-def data_directory(distribution: Distribution, *choices: Given | None) -> DataDirectory:
+def data_directory(distribution: Distribution, *choices: RawValue | None) -> DataDirectory:
     chosen = next((item.value for item in choices if item and isinstance(item.value, str | Path)), None)
     path = str(chosen).strip() if chosen else ROOT / "var/lib/rancher" / distribution
     if "\0" in str(path):
@@ -79,15 +79,15 @@ def data_directory(distribution: Distribution, *choices: Given | None) -> DataDi
     return DataDirectory(absolute(path))
 
 
-def as_the_server_reads(data_dir: Given | None) -> Given | None:
+def resolve_data_dir(data_dir: RawValue | None) -> RawValue | None:
     """Resolve the server's data-dir as it does: a service starts in /, and the home directory is expanded."""
     if data_dir is None or not isinstance(data_dir.value, str):
         return data_dir
     path = re.sub(r"^\$(HOME\b|\{HOME\})", "~", data_dir.value.strip())
-    return Given(path if path.startswith("~") else str(ROOT / path), data_dir.origin)
+    return RawValue(path if path.startswith("~") else str(ROOT / path), data_dir.origin)
 
 
-def find_installation(own: Mapping[str, Given], environment: Mapping[str, str]) -> Installation | None:
+def find_installation(own: Mapping[str, RawValue], environment: Mapping[str, str]) -> Installation | None:
     named = str(own["cluster-config"].value).strip() if "cluster-config" in own else ""
     if named.lower() in ("off", "false"):
         return None
@@ -99,7 +99,7 @@ def find_installation(own: Mapping[str, Given], environment: Mapping[str, str]) 
             return data_directory(found.distribution, own["data-dir"])
         theirs = read_config(found.config)
         theirs = found.unit.applied_to(theirs) if found.unit else theirs
-        return data_directory(found.distribution, as_the_server_reads(theirs.get("data-dir")))
+        return data_directory(found.distribution, resolve_data_dir(theirs.get("data-dir")))
 
     def likeliest(found: list[Installation]) -> Installation:
         """Among readings of the same files."""

@@ -16,9 +16,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from coordinator.config.fields import Fields, refusals, schedule_of
+from coordinator.config.fields import Fields, schedule_of, validation_messages
 from coordinator.config.files import require_small_file
-from coordinator.config.layers import S3_KEYS, Given, Unreadable
+from coordinator.config.layers import S3_KEYS, RawValue, Unreadable
 from coordinator.config.problems import Part, SettingProblem
 from coordinator.config.server.settings import PREFIX_BESIDE_K3S
 from coordinator.config.timezone import system_zone
@@ -58,8 +58,8 @@ _FALLBACKS = {
 
 
 def with_fallbacks(
-    given: Mapping[str, Given], own: Mapping[str, Given]
-) -> tuple[dict[str, Given], list[SettingProblem]]:
+    given: Mapping[str, RawValue], own: Mapping[str, RawValue]
+) -> tuple[dict[str, RawValue], list[SettingProblem]]:
     """Return the settings with each unusable value of the cluster's replaced, and the problems. Blocking."""
     usable = {name: item if name in own else _as_go_reads(name, item) for name, item in given.items()}
     problems: list[SettingProblem] = []
@@ -73,7 +73,7 @@ def with_fallbacks(
         item = usable.pop(name, None)
         value = _usable_arguments(item.value) if item and name == "etcd-arg" else fallback.value
         if value:
-            usable[name] = Given(value, origin)
+            usable[name] = RawValue(value, origin)
         if uses_s3 or not is_s3:
             remedy = _remedy(name, origin, item.value if item else None)
             problems.append(SettingProblem(name, origin, cause, fallback.effect, remedy, fallback.stops))
@@ -85,23 +85,23 @@ def with_fallbacks(
     return usable, problems
 
 
-def _as_go_reads(name: str, item: Given) -> Given:
+def _as_go_reads(name: str, item: RawValue) -> RawValue:
     """Rewrite a value that the server understands, and that our own settings would refuse."""
     text = item.value.strip() if isinstance(item.value, str) else ""
     if name.endswith("-retention") and re.fullmatch(r"(?i)0(x[0-9a-f]{1,15}|o[0-7]{1,20}|b[01]{1,62})", text):
-        return Given(str(int(text, 0)), item.origin)
+        return RawValue(str(int(text, 0)), item.origin)
     if name == "etcd-s3-folder" and ".." in text.split("/"):
-        return Given(posixpath.normpath(text), item.origin)
+        return RawValue(posixpath.normpath(text), item.origin)
     return item
 
 
-def _bad_values(theirs: Mapping[str, Given]) -> dict[str, str]:
+def _bad_values(theirs: Mapping[str, RawValue]) -> dict[str, str]:
     """Return the cause for each value that is unusable by itself."""
     causes = {name: item.value.reason for name, item in theirs.items() if isinstance(item.value, Unreadable)}
     try:
         Fields.model_validate({name: item.value for name, item in theirs.items() if name not in causes})
     except ValidationError as invalid:
-        causes |= dict(refusals(invalid))
+        causes |= dict(validation_messages(invalid))
     if _SCHEDULE in causes:
         system_zone()  # Raises if the fault is in our own TZ variable.
     if "etcd-arg" in causes:
@@ -124,7 +124,7 @@ def _bad_values(theirs: Mapping[str, Given]) -> dict[str, str]:
 
 
 def _bad_combinations(
-    given: Mapping[str, Given], own: Mapping[str, Given], stopped: set[Part | None]
+    given: Mapping[str, RawValue], own: Mapping[str, RawValue], stopped: set[Part | None]
 ) -> Iterator[tuple[str, str, str]]:
     """Yield the name, origin and cause of each value of the cluster's that does not fit the others."""
     theirs = {name: item for name, item in given.items() if name not in own}

@@ -9,7 +9,7 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from coordinator.config.fields import Fields
-from coordinator.config.layers import S3_KEYS, Given
+from coordinator.config.layers import S3_KEYS, RawValue
 from coordinator.config.s3 import split_endpoint
 from coordinator.config.server.config_yaml import S3_OPTIONS, texts_of
 from coordinator.config.server.unit import ServerUnit
@@ -33,17 +33,17 @@ _CLUSTER_ADDRESSES = {
 
 @dataclass(frozen=True)
 class S3Variables:
-    given: Mapping[str, Given]
+    given: Mapping[str, RawValue]
     cluster_addresses: tuple[str, ...]
 
     @classmethod
-    def of(cls, unit: ServerUnit, theirs: Mapping[str, Given]) -> Self:
+    def of(cls, unit: ServerUnit, theirs: Mapping[str, RawValue]) -> Self:
         addresses = (",".join(texts_of(theirs, key)) or usual for key, usual in _CLUSTER_ADDRESSES.items())
         return cls(unit.variables, (".svc", *addresses))
 
     def settings(
-        self, given: Mapping[str, Given], servers_endpoint: Given | None, environment: Mapping[str, str]
-    ) -> dict[str, Given]:
+        self, given: Mapping[str, RawValue], servers_endpoint: RawValue | None, environment: Mapping[str, str]
+    ) -> dict[str, RawValue]:
         """Return the settings that these variables add to `given`.
 
         They are meant for the server's endpoint alone, and this process's own variables come first.
@@ -61,10 +61,10 @@ class S3Variables:
         port = 80 if name == "HTTP_PROXY" else 443
         if not is_chosen and (proxy := self._variable(name)) and not self._is_direct(endpoint, port):
             url = proxy.value if "://" in proxy.value else f"http://{proxy.value}"
-            added["etcd-s3-proxy"] = Given(url, proxy.origin)
+            added["etcd-s3-proxy"] = RawValue(url, proxy.origin)
         return added
 
-    def _keys(self, given: Mapping[str, Given]) -> dict[str, Given]:
+    def _keys(self, given: Mapping[str, RawValue]) -> dict[str, RawValue]:
         missing = [key for key in S3_KEYS if key not in given and f"{key}-file" not in given]
         if "etcd-s3-config-secret" in given or not set(missing) & set(S3_KEYS[:2]):
             return {}
@@ -74,7 +74,7 @@ class S3Variables:
             if key in missing and name in self.given
         }
 
-    def _variable(self, name: str) -> Given | None:
+    def _variable(self, name: str) -> RawValue | None:
         return self.given.get(name) or self.given.get(name.lower())
 
     def _is_direct(self, endpoint: str, default_port: int) -> bool:
@@ -98,7 +98,7 @@ class S3Variables:
         return address.is_loopback
 
 
-def _endpoint(item: Given | None) -> tuple[str, str]:
+def _endpoint(item: RawValue | None) -> tuple[str, str]:
     return split_endpoint(str(item.value if item else Fields.model_fields["etcd_s3_endpoint"].default))
 
 
@@ -113,10 +113,10 @@ def secret_values(data: Mapping[str, str], bundles: Iterable[str]) -> dict[str, 
     return {key: value for key, value in values.items() if value}
 
 
-def secret_layer(name: str, values: Mapping[str, str]) -> tuple[dict[str, Given], list[str]]:
+def secret_layer(name: str, values: Mapping[str, str]) -> tuple[dict[str, RawValue], list[str]]:
     """As in k3s, a switch or duration that cannot be read gives a warning and the default."""
     origin = f"Secret kube-system/{name}"
-    layer = {key: Given(value, origin) for key, value in values.items()}
+    layer = {key: RawValue(value, origin) for key, value in values.items()}
     warnings = []
     for key, parse in (
         ("etcd-s3-insecure", as_switch),

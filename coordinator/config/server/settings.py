@@ -10,7 +10,7 @@ from typing import Any
 
 from coordinator.config.fields import Fields
 from coordinator.config.files import read_small_file
-from coordinator.config.layers import S3_KEYS, Given, Unreadable
+from coordinator.config.layers import S3_KEYS, RawValue, Unreadable
 from coordinator.config.problems import SettingProblem
 from coordinator.config.server.config_yaml import (
     KEYS,
@@ -24,9 +24,9 @@ from coordinator.config.server.config_yaml import (
 from coordinator.config.server.discovery import (
     DataDirectory,
     Installation,
-    as_the_server_reads,
     data_directory,
     in_cluster,
+    resolve_data_dir,
 )
 from coordinator.config.server.s3 import S3Variables
 from coordinator.config.server.unit import variable_of
@@ -39,6 +39,22 @@ from coordinator.core.names import Distribution
 PREFIX_BESIDE_K3S = "coordinator"
 _SECRET = "etcd-s3-config-secret"
 _SETTINGS = frozenset(name.replace("_", "-") for name in Fields.model_fields)
+
+TLS_FILES = {
+    "datastore-cafile": "etcd-cacert",
+    "datastore-certfile": "etcd-cert",
+    "datastore-keyfile": "etcd-key",
+}
+_EMBEDDED_TLS_FILES = {"etcd-cacert": "server-ca.crt", "etcd-cert": "client.crt", "etcd-key": "client.key"}
+_OTHER_STORES = {
+    "mysql": "MySQL",
+    "postgres": "PostgreSQL",
+    "postgresql": "PostgreSQL",
+    "sqlite": "SQLite",
+    "litestream": "SQLite",
+    "nats": "NATS",
+    "jetstream": "NATS",
+}
 # The server works in <data-dir>/server.
 _RELATIVE_TO_SERVER = ("etcd-snapshot-dir", "encryption-config", *TLS_FILES)
 
@@ -65,22 +81,32 @@ class ClusterSettings:
     s3_variables: S3Variables | None = None
 
 
+@dataclass(frozen=True)
+class ServerDatastore:
+    settings: dict[str, RawValue]  # etcd's endpoints and certificates, under our names.
+    is_external: bool = False
+    no_etcd: str = ""  # Why there is nothing to save.
+
+
 def read_cluster(
-    found: Installation, own: Mapping[str, Given], environment: Mapping[str, str], node_args: NodeArgs | None
-) -> tuple[ClusterSettings, dict[str, Given]]:
+    found: Installation,
+    own: Mapping[str, RawValue],
+    environment: Mapping[str, str],
+    node_args: NodeArgs | None,
+) -> tuple[ClusterSettings, dict[str, RawValue]]:
     """What the server is set to, and the layer of our settings that follows from it."""
     kind = found.distribution
     written, warnings = _read_server(found, own, environment, node_args)
     aliases = from_aliases(written, own)
     theirs = {key: item for key, item in written.items() if key in KEYS} | aliases
-    if data_dir := as_the_server_reads(theirs.get("data-dir")):
+    if data_dir := resolve_data_dir(theirs.get("data-dir")):
         theirs["data-dir"] = data_dir
     data = data_directory(kind, own.get("data-dir"), data_dir)
     if encryption := encryption_config(theirs):
         theirs["encryption-config"] = encryption
     for key in _RELATIVE_TO_SERVER:
         if (path := theirs.get(key)) and isinstance(path.value, str):
-            theirs[key] = Given(str(data.server / path.value.strip()), path.origin)
+            theirs[key] = RawValue(str(data.server / path.value.strip()), path.origin)
 
     snapshots_enabled = not _is_on(theirs, "etcd-disable-snapshots")
     their_s3 = _is_on(theirs, "etcd-s3", if_unreadable=True)  # So that the bad switch is reported.
@@ -114,9 +140,9 @@ def read_cluster(
         layer.pop("node-name", None)
     layer = {key: item for key, item in layer.items() if key in _SETTINGS and not key.startswith("token")}
     if snapshots_enabled:
-        layer["etcd-snapshot-name"] = Given(PREFIX_BESIDE_K3S, f"default while {kind} takes snapshots too")
+        layer["etcd-snapshot-name"] = RawValue(PREFIX_BESIDE_K3S, f"default while {kind} takes snapshots too")
     if node_args and ("node-name" not in layer or layer["node-name"].value != node_args.node):
-        layer["node-name"] = Given(node_args.node, f"Node {node_args.node}")
+        layer["node-name"] = RawValue(node_args.node, f"Node {node_args.node}")
 
     datastore = read_datastore(kind, theirs, data, own)
     layer = _from_data_directory(found, data) | datastore.settings | _token(theirs, data) | layer
@@ -135,31 +161,34 @@ def read_cluster(
 
 
 def _read_server(
-    found: Installation, own: Mapping[str, Given], environment: Mapping[str, str], node_args: NodeArgs | None
-) -> tuple[dict[str, Given], list[str]]:
+    found: Installation,
+    own: Mapping[str, RawValue],
+    environment: Mapping[str, str],
+    node_args: NodeArgs | None,
+) -> tuple[dict[str, RawValue], list[str]]:
     """Merge the server's variables, its files, its unit's flags and the flags that it runs with."""
     kind, unit = found.distribution, found.unit
     flags = node_args.flags if node_args else {}
     is_moved = "config" in flags and "cluster-config" not in own and not (unit and unit.config)
     files, warnings = read_config_with_warnings(Path(flags["config"]) if is_moved else found.config)
     variables = {key: variable_of(kind, key) for key in ("node-name", "data-dir")}
-    theirs = {key: Given(environment[v], f"${v}") for key, v in variables.items() if environment.get(v)}
+    theirs = {key: RawValue(environment[v], f"${v}") for key, v in variables.items() if environment.get(v)}
     theirs |= files
     if unit:
         theirs = unit.applied_to(theirs)
         warnings += unit.warnings
         if "://" in unit.config and not node_args:
-            unknown = Given(Unreadable("the server fetches its settings from a URL"), str(unit.path))
+            unknown = RawValue(Unreadable("the server fetches its settings from a URL"), str(unit.path))
             theirs = {"etcd-snapshot-retention": unknown} | theirs
     if node_args:
         origin = f"node-args of Node {node_args.node}"
-        hidden = Given(Unreadable(f"{kind} got it as a flag, and hides it"), origin)
+        hidden = RawValue(Unreadable(f"{kind} got it as a flag, and hides it"), origin)
         theirs = {key: hidden for key, value in flags.items() if value == REDACTED} | theirs
         theirs = with_flags(theirs, flags, origin)
     return theirs, warnings
 
 
-def _ignored_values(theirs: Mapping[str, Given], own: Mapping[str, Given]) -> Iterator[SettingProblem]:
+def _ignored_values(theirs: Mapping[str, RawValue], own: Mapping[str, RawValue]) -> Iterator[SettingProblem]:
     """Report bad values that are read here and never become one of our settings."""
     for key in ("etcd-disable-snapshots", "with-node-id"):
         if _is_on(theirs, key) != _is_on(theirs, key, if_unreadable=True):
@@ -171,28 +200,28 @@ def _ignored_values(theirs: Mapping[str, Given], own: Mapping[str, Given]) -> It
         yield SettingProblem("token", token.origin, cause, effect, "correct it there")
 
 
-def _from_data_directory(found: Installation, data: DataDirectory) -> dict[str, Given]:
+def _from_data_directory(found: Installation, data: DataDirectory) -> dict[str, RawValue]:
     kind = found.distribution
     usual = f"{kind}'s layout"
     layer = {
-        "distribution": Given(kind, "detected"),
-        "cluster-config": Given(str(found.config), "detected"),
-        "data-dir": Given(str(data.path), usual),
+        "distribution": RawValue(kind, "detected"),
+        "cluster-config": RawValue(str(found.config), "detected"),
+        "data-dir": RawValue(str(data.path), usual),
     }
     if member := data.member_name:
-        layer["node-name"] = Given(names.node_of_member(member), str(data.etcd / "name"))
+        layer["node-name"] = RawValue(names.node_of_member(member), str(data.etcd / "name"))
     kubeconfigs = (data.server / "cred" / "admin.kubeconfig", found.config.with_name(f"{kind}.yaml"))
     readable = [path for path in kubeconfigs if path != found.config and os.access(path, os.R_OK)]
     if readable and not in_cluster():
-        layer["kubeconfig"] = Given(str(readable[0]), usual)
+        layer["kubeconfig"] = RawValue(str(readable[0]), usual)
     return layer
 
 
-def _token(theirs: Mapping[str, Given], data: DataDirectory) -> dict[str, Given]:
+def _token(theirs: Mapping[str, RawValue], data: DataDirectory) -> dict[str, RawValue]:
     """A file that is gone or damaged gives no token: that must stop neither a save nor a restore."""
     if "token" in theirs and _is_token(theirs["token"].value):
         return {"token": theirs["token"]}
-    for item in (theirs.get("token-file"), Given(str(data.server / "token"), "the data directory")):
+    for item in (theirs.get("token-file"), RawValue(str(data.server / "token"), "the data directory")):
         with contextlib.suppress(OSError, ValueError):
             token = read_small_file(Path(str(item.value).strip())).decode("utf-8-sig").strip() if item else ""
             if item and _is_token(token):
@@ -204,14 +233,14 @@ def _is_token(value: Any) -> bool:
     return isinstance(value, str) and bool(value.strip()) and value.strip().isprintable()
 
 
-def _is_on(given: Mapping[str, Given], key: str, *, if_unreadable: bool = False) -> bool:
+def _is_on(given: Mapping[str, RawValue], key: str, *, if_unreadable: bool = False) -> bool:
     try:
         return key in given and as_switch(given[key].value)
     except UsageError:
         return if_unreadable
 
 
-def _differs(theirs: Mapping[str, Given], key: str) -> bool:
+def _differs(theirs: Mapping[str, RawValue], key: str) -> bool:
     """From the default, which is the server's test for whether an option is in use."""
     if key not in theirs:
         return False
@@ -224,33 +253,9 @@ def _differs(theirs: Mapping[str, Given], key: str) -> bool:
         return True
 
 
-TLS_FILES = {
-    "datastore-cafile": "etcd-cacert",
-    "datastore-certfile": "etcd-cert",
-    "datastore-keyfile": "etcd-key",
-}
-_EMBEDDED_TLS_FILES = {"etcd-cacert": "server-ca.crt", "etcd-cert": "client.crt", "etcd-key": "client.key"}
-_OTHER_STORES = {
-    "mysql": "MySQL",
-    "postgres": "PostgreSQL",
-    "postgresql": "PostgreSQL",
-    "sqlite": "SQLite",
-    "litestream": "SQLite",
-    "nats": "NATS",
-    "jetstream": "NATS",
-}
-
-
-@dataclass(frozen=True)
-class Datastore:
-    settings: dict[str, Given]  # etcd's endpoints and certificates, under our names.
-    is_external: bool = False
-    no_etcd: str = ""  # Why there is nothing to save.
-
-
 def read_datastore(
-    kind: Distribution, theirs: Mapping[str, Given], data: DataDirectory, own: Mapping[str, Given]
-) -> Datastore:
+    kind: Distribution, theirs: Mapping[str, RawValue], data: DataDirectory, own: Mapping[str, RawValue]
+) -> ServerDatastore:
     """Blocking. No message repeats datastore-endpoint, which often holds a password."""
     endpoint, is_given = theirs.get("datastore-endpoint"), "etcd-endpoints" in own
     # A server that finds its embedded etcd on disk ignores datastore-endpoint.
@@ -261,27 +266,27 @@ def read_datastore(
             "restart it with 'cluster-init: true' to move to etcd, or back up that directory instead"
         )
         lacks_etcd = data.has_only_sqlite and not is_given
-        return Datastore(_embedded(kind, data, is_given), no_etcd=no_etcd if lacks_etcd else "")
+        return ServerDatastore(_embedded(kind, data, is_given), no_etcd=no_etcd if lacks_etcd else "")
     files = {ours: theirs[key] for key, ours in TLS_FILES.items() if key in theirs}
     if is_given:
         # A pod does not see db/etcd, so the setting may be left over from before a move to embedded etcd.
         files = {name: item for name, item in files.items() if os.path.exists(str(item.value))}
-        return Datastore(files or _embedded(kind, data, is_given), is_external=bool(files))
+        return ServerDatastore(files or _embedded(kind, data, is_given), is_external=bool(files))
     scheme = re.match(r"\s*(\w+)://", endpoint.value) if isinstance(endpoint.value, str) else None
     if store := _OTHER_STORES.get(scheme[1].lower() if scheme else ""):
         no_etcd = (
             f"this {kind} keeps its data in {store} (datastore-endpoint in {endpoint.origin}), so it has no "
             f"etcd to back up; back it up with the tools of {store}, together with {data.server}/token"
         )
-        return Datastore(_embedded(kind, data, is_given), is_external=True, no_etcd=no_etcd)
-    endpoints = Given(endpoint.value, f"{endpoint.origin} (as datastore-endpoint)")
-    return Datastore(files | {"etcd-endpoints": endpoints}, is_external=True)
+        return ServerDatastore(_embedded(kind, data, is_given), is_external=True, no_etcd=no_etcd)
+    endpoints = RawValue(endpoint.value, f"{endpoint.origin} (as datastore-endpoint)")
+    return ServerDatastore(files | {"etcd-endpoints": endpoints}, is_external=True)
 
 
-def _embedded(kind: Distribution, data: DataDirectory, endpoints_are_given: bool) -> dict[str, Given]:
+def _embedded(kind: Distribution, data: DataDirectory, endpoints_are_given: bool) -> dict[str, RawValue]:
     usual, urls = f"{kind}'s layout", data.client_urls()
     layer = {
-        "etcd-endpoints": Given(
+        "etcd-endpoints": RawValue(
             urls or "https://127.0.0.1:2379", str(data.etcd / "config") if urls else usual
         )
     }
@@ -289,5 +294,5 @@ def _embedded(kind: Distribution, data: DataDirectory, endpoints_are_given: bool
         path = data.server / "tls" / "etcd" / name
         # For the server's own etcd a missing file is an error, which a save then names.
         if not endpoints_are_given or os.path.exists(path):
-            layer[key] = Given(str(path), usual)
+            layer[key] = RawValue(str(path), usual)
     return layer

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from coordinator.config.files import read_small_file, require_small_file
-from coordinator.config.layers import Given, Unreadable
+from coordinator.config.layers import RawValue, Unreadable
 from coordinator.config.server.config_yaml import read_flags, with_flags
 from coordinator.core.errors import describe
 from coordinator.core.names import Distribution
@@ -55,7 +55,7 @@ class ServerUnit:
     distribution: Distribution
     path: Path
     flags: Mapping[str, Any] = field(repr=False)
-    variables: Mapping[str, Given]
+    variables: Mapping[str, RawValue]
     warnings: tuple[str, ...] = ()
 
     @property
@@ -65,7 +65,7 @@ class ServerUnit:
         named = str(variable.value if variable else self.flags.get("config", ""))
         return "" if UNKNOWN in named else named
 
-    def applied_to(self, config: Mapping[str, Given]) -> dict[str, Given]:
+    def applied_to(self, config: Mapping[str, RawValue]) -> dict[str, RawValue]:
         """Add the unit to the settings in the server's files. Variables rank below those, and flags above."""
         names = {key: variable_of(self.distribution, key) for key in _FROM_VARIABLES}
         merged = {key: self.variables[name] for key, name in names.items() if name in self.variables}
@@ -81,11 +81,11 @@ class ServerUnit:
 
 
 @dataclass(frozen=True)
-class Service:
+class ServiceDefinition:
     name: str
     path: Path  # The file that has the command.
     command: list[str] = field(repr=False)
-    variables: dict[str, Given]
+    variables: dict[str, RawValue]
     environment_files: tuple[str, ...] = ()  # Those that exist, by their paths on the host.
 
 
@@ -128,7 +128,7 @@ class UnitFiles:
             raise OSError(errno.EFBIG, "the unit and its files are larger than 1 MiB together")
         self._remaining -= size
 
-    def value_of(self, name: str, variables: dict[str, Given]) -> str:
+    def value_of(self, name: str, variables: dict[str, RawValue]) -> str:
         """Return what a reference to a variable expands to."""
         value = str(variables[name].value) if name in variables else "" if self.is_complete else UNKNOWN
         self.spend(len(value))
@@ -164,7 +164,7 @@ def variable_of(kind: Distribution, key: str) -> str:
     return f"{kind}_{key}".upper().replace("-", "_")
 
 
-def _server_among(services: list[Service], kind: Distribution) -> Service | None:
+def _server_among(services: list[ServiceDefinition], kind: Distribution) -> ServiceDefinition | None:
     """Prefer the usual name. The installer's INSTALL_K3S_NAME gives others, which count if there is one."""
     for service in services:
         if service.name in (kind, f"{kind}-server"):
@@ -175,7 +175,7 @@ def _server_among(services: list[Service], kind: Distribution) -> Service | None
     return servers[0] if len(servers) == 1 else None
 
 
-def _arguments(service: Service, kind: Distribution) -> list[str] | None:
+def _arguments(service: ServiceDefinition, kind: Distribution) -> list[str] | None:
     """Return the words after the server's program, or None if the command does not name it."""
     for index, word in enumerate(service.command):
         if os.path.basename(word.lstrip("-@+!:")).startswith(kind) and not word.endswith(".sh"):
@@ -183,7 +183,7 @@ def _arguments(service: Service, kind: Distribution) -> list[str] | None:
     return None
 
 
-def systemd_services(files: UnitFiles, kind: str) -> list[Service]:
+def systemd_services(files: UnitFiles, kind: str) -> list[ServiceDefinition]:
     """Return the services that are named like this distribution's. Blocking."""
     found = []
     for name, path in _by_name(files, f"{kind}*.service").items():
@@ -206,7 +206,7 @@ def _by_name(files: UnitFiles, pattern: str) -> dict[str, Path]:
     return dict(sorted({path.name: path for path in paths}.items()))
 
 
-def _read_systemd_unit(files: UnitFiles, name: str, paths: list[Path]) -> Service:
+def _read_systemd_unit(files: UnitFiles, name: str, paths: list[Path]) -> ServiceDefinition:
     settings: dict[str, list[tuple[str, Path]]] = {"ExecStart": [], "Environment": [], "EnvironmentFile": []}
     specifiers = {"%%": "%", "%N": name, "%p": name, "%n": f"{name}.service"}
     for path in paths:
@@ -218,15 +218,17 @@ def _read_systemd_unit(files: UnitFiles, name: str, paths: list[Path]) -> Servic
     variables = {}
     for line, path in settings["Environment"]:
         for variable, _, value in (word.partition("=") for word in _words(line)):
-            variables[variable] = Given(value, f"${variable} in {path}")
+            variables[variable] = RawValue(value, f"${variable} in {path}")
     environment_files = []
     for pattern, _ in settings["EnvironmentFile"]:
         for path in files.matching(pattern.removeprefix("-")):
             environment_files.append(f"/{path.relative_to(files.root)}")
             for variable, value in _assignments(files.read(path)):
-                variables[variable] = Given(value, f"${variable} in {path}")
+                variables[variable] = RawValue(value, f"${variable} in {path}")
     line, path = settings["ExecStart"][-1] if settings["ExecStart"] else ("", paths[0])
-    return Service(name, path, _command(files, line, variables), variables, tuple(environment_files))
+    return ServiceDefinition(
+        name, path, _command(files, line, variables), variables, tuple(environment_files)
+    )
 
 
 def _service_section(text: str) -> Iterator[tuple[str, str]]:
@@ -236,12 +238,12 @@ def _service_section(text: str) -> Iterator[tuple[str, str]]:
     for line in map(str.strip, joined.split("\n")):
         if line.startswith("["):
             section = line
-        elif section == "[Service]":
+        elif section == "[ServiceDefinition]":
             key, _, value = line.partition("=")
             yield key.strip(), value.strip()
 
 
-def _command(files: UnitFiles, line: str, variables: dict[str, Given]) -> list[str]:
+def _command(files: UnitFiles, line: str, variables: dict[str, RawValue]) -> list[str]:
     """Expand `$NAME` as a word of its own to any number of words, and `${NAME}` in place."""
 
     def expand(match: re.Match[str]) -> str:
@@ -288,7 +290,7 @@ def _assignments(text: str) -> Iterator[tuple[str, str]]:
         yield match["name"], quoted + re.sub(r"\\\n|\\(.)", r"\1", match["bare"].rstrip())
 
 
-def openrc_services(files: UnitFiles, kind: str) -> list[Service]:
+def openrc_services(files: UnitFiles, kind: str) -> list[ServiceDefinition]:
     """Return the services that are named like this distribution's. Blocking."""
     scripts = files.matching(f"/etc/init.d/{kind}*")
     # A pod sees the installer's environment file, which is beside config.yaml, but not the script.
@@ -303,20 +305,22 @@ def openrc_services(files: UnitFiles, kind: str) -> list[Service]:
     return found
 
 
-def _read_openrc_script(files: UnitFiles, kind: str, script: Path) -> Service:
-    etc, variables = files.root / "etc", dict[str, Given]()
+def _read_openrc_script(files: UnitFiles, kind: str, script: Path) -> ServiceDefinition:
+    etc, variables = files.root / "etc", dict[str, RawValue]()
     installers = etc / "rancher" / kind / f"{script.name}.env"
     for path in (etc / "conf.d" / script.name, script, etc / "environment", installers):
         for name, text in _SHELL_ASSIGNMENT.findall(files.read(path)):
             value = "".join(
                 _expanded(files, part, variables) for part in re.findall(_SHELL_PART, text, re.DOTALL)
             )
-            variables[name] = Given(value, f"${name} in {path}")
+            variables[name] = RawValue(value, f"${name} in {path}")
     arguments = variables.pop("command_args", None)
-    return Service(script.name, script, [kind, *shlex.split(arguments.value)] if arguments else [], variables)
+    return ServiceDefinition(
+        script.name, script, [kind, *shlex.split(arguments.value)] if arguments else [], variables
+    )
 
 
-def _expanded(files: UnitFiles, part: str, variables: dict[str, Given]) -> str:
+def _expanded(files: UnitFiles, part: str, variables: dict[str, RawValue]) -> str:
     if part.startswith("'"):
         return part[1:-1]
     is_quoted = part.startswith('"')
