@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
 import structlog
@@ -24,15 +24,21 @@ log = structlog.get_logger()
 
 class Storage:
     def __init__(
-        self, settings: Settings, local: LocalStore, s3: Repository | None, s3_options: S3Options | None
+        self,
+        settings: Settings,
+        local: LocalStore,
+        s3: Repository | None,
+        s3_options: S3Options | None,
+        extra: Sequence[Repository] = (),
     ) -> None:
         self.local = local
         self.s3 = s3
         self.s3_options = s3_options
-        self.stores: Mapping[StoreName, Repository] = {store.name: store for store in (local, s3) if store}
-        self.remotes = [store for store in self.stores.values() if store.shared]
-        for store in self.stores.values():
-            store.config = settings.repository(store.config)
+        self.remotes = [*([s3] if s3 else []), *extra]
+        self.stores: Mapping[StoreName, Repository] = {store.name: store for store in (local, *self.remotes)}
+        for store in (local, s3):
+            if store:
+                store.config = settings.repository(store.config)
         self.setting_problems = settings.problems  # As of the last reading of the S3 settings.
 
     async def configure(self, settings: Settings) -> None:
@@ -83,7 +89,9 @@ async def _exists(directory: Path) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def open_storage(settings: Settings, *, make_state: bool = True) -> AsyncIterator[Storage]:
+async def open_storage(
+    settings: Settings, *, make_state: bool = True, extra: Sequence[Repository] = ()
+) -> AsyncIterator[Storage]:
     """Without `make_state`, a state directory is used only if it exists."""
     s3 = options = None
     if settings.uses_s3:
@@ -97,6 +105,7 @@ async def open_storage(settings: Settings, *, make_state: bool = True) -> AsyncI
         LocalStore(settings.snapshot_directory, settings.node, disk_reserve=settings.disk_reserve),
         s3,
         options,
+        extra,
     )
     try:
         yield storage
