@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from pathlib import Path
 
@@ -38,7 +38,6 @@ from coordinator.journal.overview import pinned_bases
 from coordinator.kube.api import KubeApi, open_api
 from coordinator.kube.facts import ClusterFacts
 from coordinator.repository.pending import Intents
-from coordinator.repository.repository import Repository
 from coordinator.repository.storage import Storage, open_storage
 from coordinator.retention.service import RetentionMetrics, RetentionService
 from coordinator.status.heartbeat import Heartbeat

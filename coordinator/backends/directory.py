@@ -9,8 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 from coordinator.backends.sidecar_files import SidecarFiles
-from coordinator.backends.spool import Seal, Spool
-from coordinator.backends.spool_files import spool_file, sweep_spool_files
+from coordinator.backends.spool import Seal, Spool, spool_file, sweep_spool_files
 from coordinator.core.disks import explain_disk_errors
 from coordinator.core.files import (
     link_open_file,

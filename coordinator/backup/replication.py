@@ -20,8 +20,7 @@ from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError
 from coordinator.core.models import Reason
 from coordinator.core.times import now
-from coordinator.repository.copies import Copy, Failure
-from coordinator.repository.identity import same_snapshot
+from coordinator.repository.copies import Copy, Failure, same_snapshot
 from coordinator.repository.layout import checked_time
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.note_types import Deletion, Hold, SnapshotId, Suspicion, label_of

@@ -9,9 +9,8 @@ from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.drills.verify import VerifyResult, examine
-from coordinator.repository.copies import Copy
+from coordinator.repository.copies import Copy, of_different_clusters, same_snapshot
 from coordinator.repository.drill_results import Depth
-from coordinator.repository.identity import of_different_clusters, same_snapshot
 from coordinator.repository.notes import record_drill
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import open_storage

@@ -34,9 +34,8 @@ from coordinator.drills.verify import VerifyResult
 from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.windows import window_for, windows
-from coordinator.repository.copies import Copy
+from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.repository.drill_results import DEPTHS, Depth, NotBooted
-from coordinator.repository.identity import same_snapshot
 from coordinator.repository.notes import list_with_notes, record_drill
 from coordinator.restore.config import RestoreConfig
 

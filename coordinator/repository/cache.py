@@ -11,11 +11,11 @@ from pathlib import Path
 
 import structlog
 
-from coordinator.backends.s3.objects import Head, Objects, Sidecar
 from coordinator.core.disks import BRIEF_SECONDS, Disk, DiskCall, DiskHungError, disk_at
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.files import write_file
 from coordinator.repository.copies import Copy
+from coordinator.repository.objects import Head, Objects, Sidecar
 
 FILE_NAME = "s3-copies.jsonl"
 _VERSION = 1

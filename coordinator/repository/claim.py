@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 from collections.abc import Awaitable, Callable, Mapping
 
-from coordinator.backends.s3.bodies import Body
 from coordinator.backends.s3.errors import DeniedError, ExistsError, UploadConflictError, UploadGoneError
-from coordinator.backends.s3.objects import MARKER, Head, Objects, Sidecar, etag_of
+from coordinator.backends.s3.transport import Body
 from coordinator.backends.spool import Seal
 from coordinator.core.errors import CoordinatorError, NotFoundError, TransientError
 from coordinator.core.threads import in_thread
 from coordinator.repository.layout import name_taken
+from coordinator.repository.objects import MARKER, Head, Objects, Sidecar, etag_of
 from coordinator.repository.sidecars import SHA256_KEY, Stamp, decode_sidecar, encode_sidecar
 
 

@@ -1,6 +1,7 @@
 """Copies together with the notes on them."""
 
 import asyncio
+import contextlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
@@ -9,6 +10,7 @@ from coordinator.config.repositories import StoreName
 from coordinator.core.errors import CoordinatorError
 from coordinator.repository.copies import Copy
 from coordinator.repository.drill_results import Drill
+from coordinator.repository.histories import HistoryStart
 from coordinator.repository.note_types import Hold, Suspicion, label_of
 from coordinator.repository.repository import Repository
 
@@ -95,3 +97,16 @@ async def record_drill(store: Repository, name: str, drill: Drill) -> Drill:
     drill = drill.after(await store.notes.get(Drill, label))
     await store.notes.put(label, drill)
     return drill
+
+
+async def starts_in(store: Repository) -> list[HistoryStart]:
+    return list((await store.notes.all(HistoryStart)).values())
+
+
+async def history_starts(stores: Iterable[Repository]) -> list[HistoryStart]:
+    """Those of the stores that answer."""
+    starts = []
+    for store in stores:
+        with contextlib.suppress(CoordinatorError):
+            starts += await starts_in(store)
+    return starts

@@ -6,10 +6,10 @@ from datetime import datetime
 from coordinator.backends.s3.bucket import Answer, Bucket
 from coordinator.backends.s3.errors import DeniedError, UnsupportedError, UploadGoneError
 from coordinator.backends.s3.listing import children
-from coordinator.backends.s3.objects import Objects
 from coordinator.core.errors import NotFoundError
 from coordinator.core.names import time_in_name
 from coordinator.repository.layout import may_be_stale, was_left_by
+from coordinator.repository.objects import Objects
 from coordinator.repository.sidecars import decode_sidecar
 
 

@@ -10,7 +10,6 @@ from coordinator.backends.s3.blobs import S3Blobs
 from coordinator.backends.s3.bucket import Bucket
 from coordinator.backends.s3.listing import list_copies, stat_copy
 from coordinator.backends.s3.notes import S3Notes
-from coordinator.backends.s3.objects import Objects
 from coordinator.backends.s3.upload import PARTS_IN_FLIGHT, Upload
 from coordinator.backends.spool import Spool
 from coordinator.config.repositories import S3, StoreName
@@ -21,6 +20,7 @@ from coordinator.repository import remains
 from coordinator.repository.cache import Cache
 from coordinator.repository.copies import Copy
 from coordinator.repository.layout import checked_time
+from coordinator.repository.objects import Objects
 from coordinator.repository.sidecars import Stamp
 
 

@@ -11,7 +11,7 @@ import structlog
 
 from coordinator.config.files import read_small_file
 from coordinator.core.errors import CoordinatorError, UsageError, describe
-from coordinator.repository.key_proofs import KeyProof, fingerprint, public_key
+from coordinator.repository.note_types import KeyProof, fingerprint, public_key
 from coordinator.restore.sources import RestoreSource
 
 log = structlog.get_logger()

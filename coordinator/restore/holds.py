@@ -10,8 +10,7 @@ import structlog
 from coordinator.config.repositories import StoreName
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.times import CLOCK_TOLERANCE
-from coordinator.repository.copies import Copy
-from coordinator.repository.identity import same_snapshot
+from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.repository.notes import list_with_notes
 from coordinator.repository.repository import Repository
 from coordinator.restore.sources import RestoreSource

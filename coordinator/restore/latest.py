@@ -8,9 +8,8 @@ from datetime import datetime
 
 from coordinator.core.errors import NotFoundError, UsageError
 from coordinator.core.times import CLOCK_TOLERANCE
-from coordinator.repository.copies import Copy
+from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.repository.histories import HistoryStart, Lineage, lineage
-from coordinator.repository.identity import same_snapshot
 from coordinator.repository.ownership import Cluster
 
 

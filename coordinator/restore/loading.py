@@ -13,8 +13,8 @@ from coordinator.core.threads import in_own_thread, in_thread
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.summary import Summary
 from coordinator.datastores.bbolt.survey import Visit, survey
+from coordinator.repository.copies import same_snapshot
 from coordinator.repository.drill_results import Depth
-from coordinator.repository.identity import same_snapshot
 from coordinator.restore import consistency
 from coordinator.restore.decryption import record_proof
 from coordinator.restore.find import NAMESAKE_REMEDY

@@ -25,8 +25,7 @@ from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.windows import Window, revision_of, window_for, windows
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import Lineage, lineage
-from coordinator.repository.history_notes import history_starts
-from coordinator.repository.notes import list_with_notes
+from coordinator.repository.notes import history_starts, list_with_notes
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.repository import Repository
 from coordinator.restore import loading

@@ -10,8 +10,7 @@ from datetime import timedelta
 
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError
-from coordinator.repository.copies import Copy
-from coordinator.repository.identity import same_snapshot
+from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.repository.note_types import SnapshotId
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.repository import Repository, copies_of

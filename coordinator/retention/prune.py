@@ -10,12 +10,10 @@ from coordinator.catalog.queue import Receipt
 from coordinator.catalog.writer import Catalog, catalog_state
 from coordinator.config.repositories import Policy, StoreName
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError
-from coordinator.repository.copies import Copy
+from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.repository.histories import HistoryStart
-from coordinator.repository.history_notes import starts_in
-from coordinator.repository.identity import same_snapshot
 from coordinator.repository.note_types import Hold, label_of
-from coordinator.repository.notes import hold_clock, list_with_notes
+from coordinator.repository.notes import hold_clock, list_with_notes, starts_in
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.repository import Repository
 from coordinator.retention.former_histories import plan_former

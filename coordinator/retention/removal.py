@@ -14,9 +14,8 @@ from coordinator.config.repositories import StoreName
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, TransientError
 from coordinator.core.tasks import task_group
-from coordinator.repository.copies import Copy
+from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.repository.drill_results import Drill
-from coordinator.repository.identity import same_snapshot
 from coordinator.repository.note_types import Deletion, Hold, SnapshotId, Suspicion, label_of
 from coordinator.repository.notes import hold_clock, hold_on
 from coordinator.repository.pending import Intent, Intents, Task

@@ -10,7 +10,7 @@ import structlog
 from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
 from coordinator.core.models import Reason
-from coordinator.repository.key_proofs import KeyProof, public_key
+from coordinator.repository.note_types import KeyProof, public_key
 from coordinator.repository.repository import Repository
 from coordinator.status.metrics import Metrics
 

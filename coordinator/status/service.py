@@ -18,8 +18,7 @@ from coordinator.journal.models import JournalReport
 from coordinator.journal.overview import report_on
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import HistoryStart, Lineage, lineage
-from coordinator.repository.history_notes import history_starts, starts_in
-from coordinator.repository.notes import list_with_notes
+from coordinator.repository.notes import history_starts, list_with_notes, starts_in
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import Storage
 from coordinator.status.assessment import assess

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from coordinator.api.client import connect_to_url
-from coordinator.backends.s3 import retries
+from coordinator.backends import retries
 from coordinator.backup.models import CopyResult, Round, SaveRequest
 from coordinator.core.errors import CoordinatorError
 from coordinator.core.timeouts import Timeouts

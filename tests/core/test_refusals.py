@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from coordinator.backends.s3 import retries
+from coordinator.backends import retries
 from coordinator.backends.s3.errors import BadKeysError, BlockedError, DeniedError
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, TransientError
 from coordinator.kube.api import open_api

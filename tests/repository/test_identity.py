@@ -3,8 +3,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from coordinator.repository.copies import Copy
-from coordinator.repository.identity import same_snapshot
+from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.repository.sidecars import Origin, Stamp
 
 NAME = "s-n1-1700000000"

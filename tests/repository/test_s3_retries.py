@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from coordinator.backends.s3 import retries
+from coordinator.backends import retries
 from coordinator.core.errors import NameTakenError, PermanentError, TransientError
 from tests.support.stores import LARGE, NAME, SMALL, is_complete, makes_copy_appear, other_bytes, read
 from tests.support.waiting import async_wait_until

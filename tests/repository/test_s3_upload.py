@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from coordinator.backends.s3 import bodies, upload
+from coordinator.backends.s3 import transport, upload
 from coordinator.core.errors import DamagedError, NameTakenError, PermanentError, TransientError
 from coordinator.repository.sidecars import Origin, Stamp
 from tests.support.stores import (
@@ -88,7 +88,7 @@ async def test_bodies_are_plain_and_signed(proxied, proxy, put, content):
 
 
 async def test_bytes_that_change_on_the_way_are_refused(make_s3, minio, bucket, put, monkeypatch):
-    monkeypatch.setattr(bodies.Body, "compute_sha256", lambda _: sha256(b"what was hashed"))
+    monkeypatch.setattr(transport.Body, "compute_sha256", lambda _: sha256(b"what was hashed"))
     with pytest.raises(TransientError, match="XAmzContentSHA256Mismatch"):
         await put(make_s3(minio, bucket), LARGE)
     assert minio.keys(bucket) == []

@@ -1,8 +1,8 @@
 """The larger objects among an S3 folder's sidecars."""
 
-from coordinator.backends.s3.bodies import Body
 from coordinator.backends.s3.bucket import Bucket
 from coordinator.backends.s3.listing import children
+from coordinator.backends.s3.transport import Body
 
 
 class S3Blobs:

@@ -9,7 +9,7 @@ from typing import Any
 from botocore import xform_name
 from botocore.exceptions import ClientError
 
-from coordinator.backends.s3.bodies import CHUNK, Body
+from coordinator.backends.retries import Retries, RetryPolicy
 from coordinator.backends.s3.client import Client
 from coordinator.backends.s3.errors import (
     BadKeysError,
@@ -23,8 +23,7 @@ from coordinator.backends.s3.errors import (
     translate,
 )
 from coordinator.backends.s3.lookup import Lookup
-from coordinator.backends.s3.retries import Retries, RetryPolicy
-from coordinator.backends.s3.transport import Exchange
+from coordinator.backends.s3.transport import CHUNK, Body, Exchange
 from coordinator.config.s3 import S3Options
 from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import NotFoundError, TransientError

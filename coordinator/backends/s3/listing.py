@@ -7,7 +7,6 @@ from xml.parsers import expat
 from coordinator.backends.s3.bucket import Answer, Bucket
 from coordinator.backends.s3.errors import DeniedError
 from coordinator.backends.s3.listing_page import Children, parse_page
-from coordinator.backends.s3.objects import Objects
 from coordinator.core.errors import PermanentError
 from coordinator.core.names import is_snapshot_name
 from coordinator.core.tasks import task_group
@@ -15,6 +14,7 @@ from coordinator.core.threads import in_thread
 from coordinator.repository.cache import Cache
 from coordinator.repository.copies import Copy
 from coordinator.repository.layout import oldest_first
+from coordinator.repository.objects import Objects
 
 _LOOKUPS_IN_FLIGHT = 8
 

@@ -1,9 +1,9 @@
 """The notes of an S3 folder: objects among its sidecars."""
 
-from coordinator.backends.s3.bodies import Body
 from coordinator.backends.s3.listing import children
-from coordinator.backends.s3.objects import Objects, etag_of
+from coordinator.backends.s3.transport import Body
 from coordinator.repository.note_types import N, Note, note_name
+from coordinator.repository.objects import Objects, etag_of
 
 
 class S3Notes:

@@ -3,14 +3,14 @@
 import contextlib
 import secrets
 
-from coordinator.backends.s3.bodies import Body
 from coordinator.backends.s3.bucket import Answer, Bucket
 from coordinator.backends.s3.errors import BadRequestError, ExistsError, UnsupportedError, UploadGoneError
 from coordinator.backends.s3.listing import children
-from coordinator.backends.s3.objects import etag_of
+from coordinator.backends.s3.transport import Body
 from coordinator.config.s3 import S3Options
 from coordinator.core.errors import NotFoundError, PermanentError
 from coordinator.core.names import NOTE_PREFIX, ZIP_SUFFIX
+from coordinator.repository.objects import etag_of
 
 _CONTENT = b"Written by 'coordinator check'. It is safe to delete.\n"
 

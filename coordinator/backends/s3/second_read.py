@@ -9,13 +9,13 @@ import hashlib
 import re
 from collections.abc import Callable
 
-from coordinator.backends.s3.bodies import CHUNK
 from coordinator.backends.s3.bucket import Answer, Bucket
-from coordinator.backends.s3.objects import MARKER, etag_of
+from coordinator.backends.s3.transport import CHUNK
 from coordinator.backends.s3.upload import PART_SIZE
 from coordinator.config.s3 import S3Options
 from coordinator.core.errors import PermanentError
 from coordinator.core.threads import in_thread
+from coordinator.repository.objects import MARKER, etag_of
 
 _FIRST_RANGE_BYTES = 4099  # A prime, so that no later range starts on a page or block boundary.
 _RANGE_BYTES = 8 << 20

@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 import structlog
 
-from coordinator.backends.s3.bodies import Body
 from coordinator.backends.s3.bucket import Answer
 from coordinator.backends.s3.errors import UploadConflictError, UploadGoneError
-from coordinator.backends.s3.objects import Head, Objects, Sidecar, etag_of
+from coordinator.backends.s3.transport import Body
 from coordinator.backends.spool import Spool
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.names import ZIP_SUFFIX
 from coordinator.core.tasks import task_group
 from coordinator.repository.claim import Claim
+from coordinator.repository.objects import Head, Objects, Sidecar, etag_of
 from coordinator.repository.sidecars import Stamp
 
 PART_SIZE = 16 << 20  # S3 takes 10,000 parts, so a copy can have 156 GiB.

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from coordinator.backends.spool_files import spool_file
+from coordinator.backends.spool import spool_file
 from coordinator.backup.space import ZIP_SHARE
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, describe

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from coordinator.backends.s3.bodies import CHUNK
 from coordinator.backends.s3.bucket import Answer, Bucket
 from coordinator.backends.s3.errors import ArchivedError
+from coordinator.backends.s3.transport import CHUNK
 from coordinator.core.errors import NotFoundError
 from coordinator.core.names import Distribution
 from coordinator.repository.copies import Copy
