@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -38,6 +38,7 @@ from coordinator.journal.overview import pinned_bases
 from coordinator.kube.api import KubeApi, open_api
 from coordinator.kube.facts import ClusterFacts
 from coordinator.repository.pending import Intents
+from coordinator.repository.repository import Repository
 from coordinator.repository.storage import Storage, open_storage
 from coordinator.retention.service import RetentionMetrics, RetentionService
 from coordinator.status.heartbeat import Heartbeat
@@ -198,6 +199,7 @@ async def assemble(
     make_state: bool,
     timeouts: Timeouts,
     clock: Clock,
+    extra: Sequence[Repository] = (),
 ) -> AsyncIterator[Coordinator]:
     """Bad settings raise here. Servers that are down do not: nothing is asked of them yet."""
     async with contextlib.AsyncExitStack() as stack:

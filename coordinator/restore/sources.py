@@ -11,7 +11,6 @@ from isal import isal_zlib
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import PermanentError, describe
 from coordinator.repository.copies import Copy
-from coordinator.repository.notes import history_starts
 from coordinator.repository.repository import Repository
 
 log = structlog.get_logger()

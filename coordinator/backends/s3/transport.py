@@ -21,10 +21,9 @@ from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from coordinator.backends.spool import Spool
-from coordinator.core.checkpoints import checkpoint
 from coordinator.core.disks import OpenFile
 from coordinator.core.errors import PermanentError, describe
-from coordinator.core.threads import in_thread
+from coordinator.core.threads import checkpoint, in_thread
 
 _BYTES_ACKED = slice(120, 128)  # tcpi_bytes_acked in Linux's struct tcp_info.
 
