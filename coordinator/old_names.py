@@ -248,6 +248,7 @@ OLD_NAMES = {
     "service.upkeep": "app.maintenance",
     "service.upkeep:repeat": "core.tasks:repeat",
     "service.verifying": "drills.on_demand",
+    "service.verifying:verify_snapshot": "api.verify:verify_snapshot",
     "snapfile": "datastores.bbolt",
     "snapfile.compacting": "datastores.bbolt.compacting",
     "snapfile.mvcc": "datastores.bbolt.mvcc",

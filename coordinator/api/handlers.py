@@ -97,7 +97,7 @@ async def get_status(request: web.Request) -> web.Response:
 
 @routes.get("/v1/journal")
 async def get_journal(request: web.Request) -> web.Response:
-    return _reply(request.app[COORDINATOR].journal_state())
+    return _reply(request.app[COORDINATOR].journal.state())
 
 
 @routes.get("/v1/member")

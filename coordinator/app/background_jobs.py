@@ -10,7 +10,6 @@ from coordinator.app.service import exit_if_hung_after
 from coordinator.app.snapshot_schedule import follow_schedule
 from coordinator.core.tasks import background
 from coordinator.drills.service import Drills
-from coordinator.journal.service import JournalService
 
 _STOP_SECONDS = 15.0  # What a stop may take beyond shutdown-grace.
 
@@ -22,9 +21,27 @@ async def background_jobs(coordinator: Coordinator) -> AsyncIterator[None]:
     if schedule := settings.schedule:
         work.append(supervised("schedule", partial(follow_schedule, coordinator, schedule)))
     if schedule := settings.drill_schedule:
-        work.append(supervised("drills", Drills(coordinator, schedule).run))
+        work.append(supervised("drills", partial(build_drills(coordinator).run, schedule)))
     if settings.journal:
-        work.append(supervised("journal", JournalService(coordinator).run))
+        work.append(supervised("journal", coordinator.journal.run))
     async with background(*work):
         yield
         exit_if_hung_after(settings.shutdown_grace.total_seconds() + _STOP_SECONDS)
+
+
+def build_drills(coordinator: Coordinator) -> Drills:
+    """Put the drills together from the coordinator's parts."""
+    return Drills(
+        settings=coordinator.settings,
+        storage=coordinator.storage,
+        etcd=coordinator.etcd,
+        rosters=coordinator.rosters,
+        metrics=coordinator.metrics,
+        clock=coordinator.clock,
+        known_suspects=coordinator.rounds.members.known_suspects,
+        journal_state=coordinator.journal.state,
+        count_journal_drill=lambda result: coordinator.metrics.journal_drills.labels(result).inc(),
+        publish=coordinator.catalog.changed if coordinator.catalog else None,
+        report_error=partial(coordinator.jobs.failed, "drills"),
+        report_success=partial(coordinator.jobs.succeeded, "drills"),
+    )

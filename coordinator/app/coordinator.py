@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from coordinator.api.peers import Peers
 from coordinator.app.peer_client import PeerClient
 from coordinator.app.round_wiring import build_rounds
 from coordinator.app.settings_reload import SettingsReloader
-from coordinator.app.supervisor import Supervisor
+from coordinator.app.supervisor import Supervisor, reported
 from coordinator.backup.encryption import Encryption
 from coordinator.backup.members.roster import Rosters
 from coordinator.backup.models import Round, SaveRequest
@@ -33,8 +33,8 @@ from coordinator.core.scheduler import Clock
 from coordinator.core.tasks import background
 from coordinator.core.timeouts import Timeouts
 from coordinator.datastores.etcd.cluster import EtcdCluster
-from coordinator.journal.models import Writing
 from coordinator.journal.overview import pinned_bases
+from coordinator.journal.service import JournalService
 from coordinator.kube.api import KubeApi, open_api
 from coordinator.kube.facts import ClusterFacts
 from coordinator.repository.pending import Intents
@@ -70,7 +70,6 @@ class Coordinator:
         self.jobs = Supervisor(self.metrics)
         loop = asyncio.get_running_loop()
         self.metrics.tasks.set_function(lambda: len(asyncio.all_tasks(loop)))
-        self.journal_state: Callable[[], Writing] = lambda: Writing(state="off")
         self.etcd = EtcdCluster.of(settings, timeouts)
         self.facts: ClusterFacts | None = None
         self.catalog: Catalog | None = None
@@ -145,6 +144,23 @@ class Coordinator:
             self.jobs.reasons,
             timeouts,
             clock,
+        )
+        self.journal = JournalService(
+            settings=settings,
+            storage=storage,
+            etcd=self.etcd,
+            rosters=self.rosters,
+            rounds=self.rounds,
+            metrics=self.metrics,
+            timeouts=timeouts,
+            clock=clock,
+            known_suspects=self.rounds.members.known_suspects,
+            apply_retention=self.keeper.apply_retention,
+            pending_uploads=lambda: self.late.pending_uploads,
+            peer_can_write=peers.can_write_journal,
+            present_lineage=self.status.present_lineage,
+            reported=partial(reported, self.jobs),
+            clear_errors=self.jobs.succeeded,
         )
 
     async def start_round(self, request: SaveRequest, key: str = "") -> Round:

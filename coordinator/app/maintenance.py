@@ -3,19 +3,19 @@
 Each has its own loop, so none waits for another.
 """
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
 import structlog
 
 from coordinator.app.coordinator import Coordinator
-from coordinator.app.supervisor import Supervisor
+from coordinator.app.supervisor import reported
 from coordinator.catalog.reconciler import Reconciler
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, TransientError
 from coordinator.core.files import sweep_temporary_files
-from coordinator.core.tasks import Chore, repeat
+from coordinator.core.tasks import repeat
 from coordinator.drills.own_copies import own_copies
 from coordinator.repository.repository import Repository
 from coordinator.retention.sweep import sweep
@@ -47,33 +47,6 @@ def chores(coordinator: Coordinator) -> list[Coroutine[Any, Any, None]]:
         reconcile = reported(jobs, "reconcile", _Reconciling(coordinator.reconciler, coordinator).once)
         work.append(repeat(reconcile, interval, coordinator.catalog.overflowed))
     return work
-
-
-def reported(
-    jobs: Supervisor, name: str, chore: Chore, *, unfinished: Callable[[], str] | None = None
-) -> Chore:
-    """Wrap a chore so that `jobs` learns how each run ends, and only a passing error is retried soon.
-
-    A run that gives False is neither a success nor an error, unless `unfinished` gives the error's text.
-    """
-
-    async def run() -> bool:
-        try:
-            done = await chore()
-        except CoordinatorError as error:
-            log.debug("a chore failed", job=name, error=str(error))
-            jobs.failed(name, str(error))
-            return not isinstance(error, TransientError)  # A refusal can wait for the next turn.
-        except Exception as error:
-            jobs.crashed(name, error)
-            return False
-        if done:
-            jobs.succeeded(name)
-        elif unfinished:
-            jobs.failed(name, unfinished())
-        return done
-
-    return run
 
 
 def _late_error(coordinator: Coordinator) -> str:

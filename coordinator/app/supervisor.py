@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import structlog
 
-from coordinator.core.errors import describe
+from coordinator.core.errors import CoordinatorError, TransientError, describe
 from coordinator.core.models import Reason
+from coordinator.core.tasks import Chore
 from coordinator.status.metrics import Metrics
 
 log = structlog.get_logger()
@@ -142,3 +143,30 @@ def _reason(name: str, trouble: _Trouble) -> Reason:
         text=f"The background job '{name}' {what}: {trouble.error.rstrip('.')}.",
         remedy=remedy,
     )
+
+
+def reported(
+    jobs: Supervisor, name: str, chore: Chore, *, unfinished: Callable[[], str] | None = None
+) -> Chore:
+    """Wrap a chore so that `jobs` learns how each run ends, and only a passing error is retried soon.
+
+    A run that gives False is neither a success nor an error, unless `unfinished` gives the error's text.
+    """
+
+    async def run() -> bool:
+        try:
+            done = await chore()
+        except CoordinatorError as error:
+            log.debug("a chore failed", job=name, error=str(error))
+            jobs.failed(name, str(error))
+            return not isinstance(error, TransientError)  # A refusal can wait for the next turn.
+        except Exception as error:
+            jobs.crashed(name, error)
+            return False
+        if done:
+            jobs.succeeded(name)
+        elif unfinished:
+            jobs.failed(name, unfinished())
+        return done
+
+    return run

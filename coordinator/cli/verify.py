@@ -29,8 +29,8 @@ def verify(
     the whole database; boot restores it into a temporary etcd. A copy is marked damaged only after a second
     read has found the same damage.
     """
+    from coordinator.api.verify import verify_snapshot
     from coordinator.cli.progress import download_bar
-    from coordinator.drills.on_demand import verify_snapshot
 
     with download_bar() as on_progress:
         findings = run_until_signal(

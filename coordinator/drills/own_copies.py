@@ -19,4 +19,4 @@ async def own_copies(store: Repository, roster: Roster, node: str, *, per_node: 
         same_uid = bool(copy.cluster_uid) and copy.cluster_uid == roster.cluster.uid
         return same_uid or why_not_ours(copy, copy.taken_from, roster.cluster) is None
 
-    return [copy for copy in await list_with_notes(store) if store.name == "local" or is_own(copy)]
+    return [copy for copy in await list_with_notes(store) if not store.shared or is_own(copy)]

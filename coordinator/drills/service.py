@@ -1,227 +1,239 @@
-"""The drills of `serve`: boot the newest copy, and read an older one again."""
+"""The scheduled restore drills of `serve`.
+
+Each drill restores the newest copy, reads one older copy of each store again, and replays the journal. This
+module picks the copies and records the results. The checks themselves run in a child process.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import structlog
 
-from coordinator.app.coordinator import Coordinator
-from coordinator.backup.members.roster import Roster
-from coordinator.config.repositories import StoreName
+from coordinator.backup.members.roster import Roster, Rosters
+from coordinator.config.settings import Settings
 from coordinator.core import names
 from coordinator.core.cron import Schedule
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.files import spare_bytes
 from coordinator.core.memory import spare_memory
-from coordinator.core.scheduler import Scheduler
-from coordinator.core.times import Moment, now
+from coordinator.core.scheduler import Clock, Scheduler
+from coordinator.core.times import Moment
+from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.etcd.watch import connect_to_member
+from coordinator.drills import choice
 from coordinator.drills.child_process import DrillJob, verify_in_subprocess
-from coordinator.drills.choice import (
-    affordable_depth,
-    newest_first,
-    next_in_rotation,
-    rereading_depth,
-    unconfirmed_damage,
-)
 from coordinator.drills.journal import Expected, location_of
 from coordinator.drills.own_copies import own_copies
 from coordinator.drills.verify import VerifyResult
-from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill
+from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill, Writing
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.windows import window_for, windows
 from coordinator.repository.copies import Copy, same_snapshot
-from coordinator.repository.drill_results import DEPTHS, Depth, NotBooted
+from coordinator.repository.drill_results import DEPTHS, Depth, Drill, NotBooted
 from coordinator.repository.notes import list_with_notes, record_drill
+from coordinator.repository.repository import Repository
+from coordinator.repository.storage import Storage
 from coordinator.restore.config import RestoreConfig
 
 log = structlog.get_logger()
 
-JOB = "drills"
 MAX_STAGGER_SECONDS = 20 * 60
-_TRIES = 3  # After a damaged copy the next is drilled, so that a good one is known.
+_MAX_TRIES = 3  # After a damaged copy the next one is drilled, so that a good one is known.
 
 
+class DrillMetrics(Protocol):
+    """The metrics that drills set."""
+
+    def expect_boot_drills(self) -> None: ...
+
+    def observe_drill(self, copy: Copy, drill: Drill) -> None: ...
+
+
+def _free_resources(directory: Path, disk_reserve: int) -> tuple[int, int]:
+    """Return the bytes of disk and of memory that a drill in `directory` may use. Blocking."""
+    existing = next(path for path in (directory, *directory.parents) if path.exists())
+    return spare_bytes(existing, disk_reserve), spare_memory()
+
+
+@dataclass(kw_only=True)
 class Drills:
-    def __init__(self, coordinator: Coordinator, schedule: Schedule) -> None:
-        self._coordinator = coordinator
-        self._settings = coordinator.settings
-        self._schedule = schedule
-        self._errors: list[str] = []  # What kept the present drill from a verdict.
+    """Proves on a schedule that this instance's copies, and the journal, can be restored."""
 
-    async def run(self) -> None:
-        if self._settings.drill_depth == "boot":
-            self._coordinator.metrics.expect_boot_drills()
-        await Scheduler(self._schedule, self._on_tick, last_run=self._last_run).run()
+    settings: Settings
+    storage: Storage
+    etcd: EtcdCluster
+    rosters: Rosters
+    metrics: DrillMetrics
+    clock: Clock
+    known_suspects: Callable[[Roster], Awaitable[Mapping[str, str]]]  # Why each suspect node is in doubt.
+    journal_state: Callable[[], Writing]
+    count_journal_drill: Callable[[str], object]  # By its result.
+    publish: Callable[[Copy], object] | None  # Queues an update of the copy's record in the catalog.
+    report_error: Callable[[str], None]
+    report_success: Callable[[], None]
+    verify: Callable[[DrillJob, str], Awaitable[VerifyResult | None]] = verify_in_subprocess
+    free_resources: Callable[[Path, int], tuple[int, int]] = _free_resources
+    _errors: list[str] = field(default_factory=list)  # What kept the present drill from a verdict.
 
-    async def drill(self, roster: Roster) -> None:
-        """Run one drill, and report whether it had an error or ended without a verdict."""
-        self._errors.clear()
-        try:
-            await self._drill(roster)
-        except Exception as error:
-            self._errors.append(describe(error))
-            self._report()
-            raise
-        self._report()
-
-    def _report(self) -> None:
-        if self._errors:
-            self._coordinator.jobs.failed(JOB, self._errors[0])
-        else:
-            self._coordinator.jobs.succeeded(JOB)
-
-    async def _drill(self, roster: Roster) -> None:
-        copies = await self._own_copies(roster)
-        unread = {(copy.store, copy.name): copy for copy in copies}
-
-        def unread_in(kind: StoreName) -> list[Copy]:
-            return [copy for copy in unread.values() if copy.store == kind]
-
-        async def examine(copy: Copy, depth: Depth = self._settings.drill_depth) -> VerifyResult | None:
-            del unread[copy.store, copy.name]
-            return await self._examine(copy, depth)
-
-        async def prove_newest(kind: StoreName) -> bool:
-            for copy in newest_first(unread_in(kind), now())[:_TRIES]:
-                if (finding := await examine(copy)) is None:
-                    continue
-                if finding.result != "damaged":
-                    shut = copy.name.endswith(names.AGE_SUFFIX) and not finding.summary
-                    return finding.result == "good" and not shut
-                # If it was broken when saved, so is the local copy, and no checksum would ever show that.
-                if twin := next((c for c in unread_in("local") if same_snapshot(c, copy)), None):
-                    await examine(twin)
-            return False
-
-        # S3 first, as that is the copy which a disaster leaves. The local one stands in if S3's stays shut.
-        if not await prove_newest("s3"):
-            await prove_newest("local")
-        for kind in self._coordinator.storage.stores:
-            for marked in unconfirmed_damage(unread_in(kind))[:_TRIES]:
-                await examine(marked, rereading_depth(marked))
-            if older := next_in_rotation(unread_in(kind)):
-                await examine(older, rereading_depth(older))
-        if self._coordinator.journal_state().state in ("writing", "failing"):
-            await self.drill_journal()
-
-    async def _on_tick(self, tick: datetime) -> None:
-        rosters = self._coordinator.rosters
-        roster, period = await rosters.current(), self._schedule.next_after(tick) - tick
-        await asyncio.sleep(stagger(roster.own, list(roster.members), period.total_seconds()))
-        await self.drill(await rosters.current())
+    async def run(self, schedule: Schedule) -> None:
+        """Drill at each tick of the schedule, until cancelled."""
+        if self.settings.drill_depth == "boot":
+            self.metrics.expect_boot_drills()
+        on_tick = partial(self.on_tick, schedule)
+        await Scheduler(schedule, on_tick, last_run=self._last_run, clock=self.clock).run()
 
     async def _last_run(self) -> datetime | None:
-        """Before the first drill, the oldest copy's time, or frequent restarts would put it off for ever."""
-        copies = await self._own_copies(await self._coordinator.rosters.current())
+        """Return when a copy was last drilled.
+
+        Before the first drill it is the oldest copy's time, or frequent restarts would put that off for ever.
+        """
+        copies = await self._own_copies(await self.rosters.current())
         drilled = max((copy.drill.time for copy in copies if copy.drill), default=None)
         return drilled or min((copy.created for copy in copies if copy.origin), default=None)
 
+    async def on_tick(self, schedule: Schedule, tick: datetime) -> None:
+        """Wait for this node's turn, and then run one drill."""
+        roster, period = await self.rosters.current(), schedule.next_after(tick) - tick
+        await self.clock.sleep(stagger(roster.own, list(roster.members), period.total_seconds()))
+        await self.drill(await self.rosters.current())
+
+    async def drill(self, roster: Roster) -> None:
+        """Run one drill. Report an error if any step failed, or if a check ended without a verdict."""
+        self._errors.clear()
+        try:
+            await self._drill_copies(await self._own_copies(roster))
+            if self.journal_state().state in ("writing", "failing"):
+                await self.drill_journal()
+        except Exception as error:
+            self.report_error(self._errors[0] if self._errors else describe(error))
+            raise
+        if self._errors:
+            self.report_error(self._errors[0])
+        else:
+            self.report_success()
+
     async def _own_copies(self, roster: Roster) -> list[Copy]:
-        node, per_node = self._settings.node, self._coordinator.rosters.per_node
         copies: list[Copy] = []
-        for store in self._coordinator.storage.stores.values():
+        for store in self.storage.stores.values():
             try:
-                copies += await own_copies(store, roster, node, per_node=per_node)
+                copies += await own_copies(store, roster, self.settings.node, per_node=self.rosters.per_node)
             except CoordinatorError as error:
                 log.warning("no drill in a store that cannot be listed", store=store.name, error=str(error))
                 self._errors.append(str(error))
         return copies
 
+    async def _drill_copies(self, unread: list[Copy]) -> None:
+        """Restore the newest copy of each shared store, and read some older copies of every store again."""
+        local = self.storage.local
+
+        def unread_in(store: Repository) -> list[Copy]:
+            return [copy for copy in unread if copy.store == store.name]
+
+        async def check(copy: Copy, depth: Depth = self.settings.drill_depth) -> VerifyResult | None:
+            unread.remove(copy)
+            return await self._drill_copy(copy, depth)
+
+        async def prove_newest(store: Repository) -> bool:
+            for copy in choice.newest_first(unread_in(store), self.clock.now())[:_MAX_TRIES]:
+                if (outcome := await check(copy)) is None:
+                    continue
+                if outcome.result != "damaged":
+                    not_decrypted = copy.name.endswith(names.AGE_SUFFIX) and not outcome.summary
+                    return outcome.result == "good" and not not_decrypted
+                # If it was broken when saved, so is the local copy, and no checksum would ever show that.
+                if local_copy := next((c for c in unread_in(local) if same_snapshot(c, copy)), None):
+                    await check(local_copy)
+            return False
+
+        # Shared stores first, since theirs are the copies that survive a disaster. The local copy is drilled
+        # only if none of those could be proven, as when they cannot be decrypted here.
+        proven = [await prove_newest(store) for store in self.storage.remotes]
+        if not any(proven):
+            await prove_newest(local)
+        for store in self.storage.stores.values():
+            for marked in choice.unconfirmed_damage(unread_in(store))[:_MAX_TRIES]:
+                await check(marked, choice.rereading_depth(marked))
+            if older := choice.next_in_rotation(unread_in(store)):
+                await check(older, choice.rereading_depth(older))
+
+    async def _drill_copy(self, copy: Copy, depth: Depth) -> VerifyResult | None:
+        """Check one copy and record the result. Return None if the copy has been pruned meanwhile."""
+        if (outcome := await self._run_job(copy.name, copy.location, copy, depth)) is None:
+            return None
+        outcome.copy_version = outcome.copy_version or copy.version
+        drill = outcome.as_drill(self.clock)
+        if depth == "boot" and outcome.result == "good" and outcome.stopped_by:
+            drill.not_booted = NotBooted(
+                time=drill.time, node=self.settings.node, cause=outcome.stopped_by, detail=outcome.detail
+            )
+        self.metrics.observe_drill(copy, drill)
+        try:
+            await record_drill(self.storage.stores[copy.store], copy.name, drill)
+        except CoordinatorError as error:
+            log.warning("a drill's result could not be recorded", location=copy.location, error=str(error))
+            self._errors.append(str(error))
+        if self.publish:
+            self.publish(copy)
+        return outcome
+
     async def drill_journal(self) -> None:
-        """The instance that writes it rolls it to its end, and asks a live member for the hash there."""
-        store = self._coordinator.storage.journal_store
+        """Replay the journal to its end, compare the hash there with a live member's, and note the result."""
+        store, depth = self.storage.journal_store, self.settings.drill_depth
         try:
             found = windows(await SegmentStore(store).segments(), await list_with_notes(store))
             window = window_for(Moment(), found, store.now())
-            expected = Expected(str(window.span.stretch), window.span.last)
+            live_hash = None
             with contextlib.suppress(CoordinatorError):  # The rest of the drill needs no cluster.
-                async with connect_to_member(self._coordinator.etcd, await self._suspect_members()) as line:
-                    if live := await line.hash_at(window.span.last):
-                        expected = Expected(expected.stretch, expected.revision, *live)
-            finding = await self._run(
-                expected, location_of(store), window.bases[-1], self._settings.drill_depth
-            )
-            assert finding
-            drill = JournalDrill(**finding.as_drill().model_dump())
-            self._coordinator.metrics.journal_drills.labels(drill.result).inc()
+                roster = await self.rosters.current()
+                # A suspect member's hash would make an intact journal look damaged.
+                suspects = [roster.members[node].id for node in await self.known_suspects(roster)]
+                async with connect_to_member(self.etcd, suspects) as member:
+                    live_hash = await member.hash_at(window.span.last)
+            expected = Expected(str(window.span.stretch), window.span.last, *live_hash or ())
+            outcome = await self._run_job(expected, location_of(store), window.bases[-1], depth)
+            assert outcome
+            self.count_journal_drill(outcome.result)
+            drill = JournalDrill(**outcome.as_drill(self.clock).model_dump())
             await store.notes.put(JOURNAL_DRILL_LABEL, drill)
         except CoordinatorError as error:
             log.warning("the journal could not be drilled", error=str(error))
             self._errors.append(str(error))
 
-    async def _suspect_members(self) -> list[int]:
-        """Their hashes would make a sound journal look damaged."""
-        roster = await self._coordinator.rosters.current()
-        suspects = await self._coordinator.rounds.members.known_suspects(roster)
-        return [roster.members[node].id for node in suspects]
-
-    async def _examine(self, copy: Copy, depth: Depth) -> VerifyResult | None:
-        coordinator = self._coordinator
-        if (finding := await self._run(copy.name, copy.location, copy, depth)) is None:
-            return None
-        finding.copy_version = finding.copy_version or copy.version
-        drill = finding.as_drill()
-        if depth == "boot" and finding.result == "good" and finding.stopped_by:
-            drill.not_booted = NotBooted(
-                time=drill.time, node=self._settings.node, cause=finding.stopped_by, detail=finding.detail
-            )
-        coordinator.metrics.observe_drill(copy, drill)
-        try:
-            await record_drill(coordinator.storage.stores[copy.store], copy.name, drill)
-        except CoordinatorError as error:
-            log.warning("a drill's result could not be recorded", location=copy.location, error=str(error))
-            self._errors.append(str(error))
-        if coordinator.catalog:
-            coordinator.catalog.changed(copy)
-        return finding
-
-    async def _run(
+    async def _run_job(
         self, subject: str | Expected, location: str, copy: Copy, depth: Depth
     ) -> VerifyResult | None:
-        """Check at `depth`, or as deep as the machine has room for, going by the size of `copy`."""
-        settings, stepped_down = self._settings, ""
-        toolkit = await asyncio.to_thread(RestoreConfig.of, settings)
+        """Check at `depth`, or as deep as this machine's disk and memory allow for the size of `copy`."""
+        settings, stepped_down = self.settings, ""
+        config = await asyncio.to_thread(RestoreConfig.of, settings)
         if depth != "checksum":
-            room = await disk_at(toolkit.work_directory).run(
-                _room, toolkit.work_directory, settings.disk_reserve
-            )
-            affordable, why = affordable_depth(copy, *room)
+            directory = config.work_directory
+            free = await disk_at(directory).run(self.free_resources, directory, settings.disk_reserve)
+            affordable, why = choice.affordable_depth(copy, *free)
             if DEPTHS.index(affordable) < DEPTHS.index(depth):
                 depth, stepped_down = affordable, why
-        place = self._coordinator.storage.s3_options if copy.store == "s3" else settings.snapshot_directory
+        place = self.storage.s3_options if copy.store == "s3" else settings.snapshot_directory
         assert place
         logging = settings.log_level, settings.log_format
-        finding = await verify_in_subprocess(
-            DrillJob(subject, place, settings.distribution, depth, toolkit, logging), location
-        )
-        if finding is None:
+        job = DrillJob(subject, place, settings.distribution, depth, config, logging)
+        if (outcome := await self.verify(job, location)) is None:
             return None
-        finding.detail = "; ".join(filter(None, (finding.detail, stepped_down)))
         if stepped_down:
-            finding.stopped_by = "resources"
-        if finding.result == "inconclusive":
-            self._errors.append(finding.detail)
-        report = log.error if finding.result != "good" else log.warning if finding.stopped_by else log.info
-        report(
-            "drill ended",
-            location=location,
-            result=finding.result,
-            depth=finding.depth,
-            detail=finding.detail,
-        )
-        return finding
+            outcome.detail = "; ".join(filter(None, (outcome.detail, stepped_down)))
+            outcome.stopped_by = "resources"
+        if outcome.result == "inconclusive":
+            self._errors.append(outcome.detail)
+        report = log.error if outcome.result != "good" else log.warning if outcome.stopped_by else log.info
+        report("drill ended", location=location, **outcome.model_dump(include={"result", "depth", "detail"}))
+        return outcome
 
 
 def stagger(own: str | None, nodes: Sequence[str], period: float) -> float:
-    """Seconds after the tick, so that the control-plane nodes take turns."""
+    """Return the seconds that node `own` waits after a tick, so that the control-plane nodes take turns."""
     return sorted(nodes).index(own) * min(MAX_STAGGER_SECONDS, period / len(nodes)) if own else 0
-
-
-def _room(directory: Path, disk_reserve: int) -> tuple[int, int]:
-    existing = next(path for path in (directory, *directory.parents) if path.exists())
-    return spare_bytes(existing, disk_reserve), spare_memory()

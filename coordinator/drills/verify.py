@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from coordinator.config.s3 import S3Options
 from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError, UsageError
-from coordinator.core.times import now
+from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.datastores.bbolt.summary import Summary
 from coordinator.drills.second_read import UnreliableReadError, confirm_source
 from coordinator.repository.copies import Copy
@@ -40,11 +40,12 @@ class VerifyResult(BaseModel):
     suspicion: str = Field("", description="Why its member's data is in doubt, even if the copy is good.")
     stopped_by: NotBootedCause | None = Field(None, description="What this machine lacked to go deeper.")
 
-    def as_drill(self) -> Drill:
+    def as_drill(self, clock: Clock = SYSTEM_CLOCK) -> Drill:
+        """Return the note that records this result beside the copy."""
         return Drill(
             result=self.result,
             depth=self.depth,
-            time=now().replace(microsecond=0),
+            time=clock.now().replace(microsecond=0),
             detail=self.detail,
             copy_version=self.copy_version,
         )

@@ -1,218 +1,266 @@
-"""The journal in `serve`: who writes it, the snapshots that it starts from, and keeping it small."""
+"""The journal's background job in `serve`.
+
+It decides which instance writes the journal. On that instance it runs the recorder, makes sure that there is
+a base snapshot to replay from, and merges and deletes old segments.
+"""
 
 import asyncio
 import contextlib
 import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import structlog
 
-from coordinator.api.peers import Peers
-from coordinator.app.coordinator import Coordinator
-from coordinator.app.maintenance import reported
-from coordinator.backup.members.roster import Roster
-from coordinator.backup.models import SaveRequest
+from coordinator.backup.members.roster import Roster, Rosters
+from coordinator.backup.models import Round, SaveRequest
+from coordinator.backup.round_manager import Rounds
+from coordinator.config.settings import Settings
 from coordinator.config.values import parse_recipient
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError, describe
-from coordinator.core.tasks import background, repeat
-from coordinator.core.times import now, to_milliseconds
-from coordinator.datastores.etcd.members import Membership
+from coordinator.core.scheduler import Clock
+from coordinator.core.tasks import Chore, background, repeat
+from coordinator.core.timeouts import Timeouts
+from coordinator.core.times import to_milliseconds
+from coordinator.datastores.etcd.cluster import EtcdCluster
+from coordinator.datastores.etcd.members import Member, Membership
 from coordinator.journal.models import Writing
 from coordinator.journal.recorder import Recorder
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import Timeline, merges, runs, short_uid
-from coordinator.journal.windows import could_start, expired_segments, windows, windows_to_keep
+from coordinator.journal.windows import Window, could_start, expired_segments, windows, windows_to_keep
 from coordinator.journal.write_buffer import WriteBuffer
 from coordinator.repository.copies import Copy
+from coordinator.repository.histories import Lineage
 from coordinator.repository.notes import list_with_notes
+from coordinator.repository.storage import Storage
 
 log = structlog.get_logger()
 
-ELECTION_SECONDS = 2.0
-_ROSTER_SECONDS = 60.0
+ELECTION_SECONDS = 2.0  # How often an instance checks whether it should be the writer.
+_ROSTER_SECONDS = 60.0  # How long the election reuses a member list.
 _LAST_FLUSH_SECONDS = 5.0
 
 
+class JournalMetrics(Protocol):
+    """The metrics that the journal sets."""
+
+    def follow_journal(self, measure: Callable[[], tuple[float, int]] | None) -> None: ...
+
+    def observe_windows(self, windows: Sequence[Window]) -> None: ...
+
+
+@dataclass(kw_only=True)
 class JournalService:
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-        self._settings = coordinator.settings
-        self._metrics = coordinator.metrics
-        self._timeouts = coordinator.timeouts
+    """Writes the journal whenever this instance is the elected writer, and reports its state."""
+
+    settings: Settings
+    storage: Storage
+    etcd: EtcdCluster
+    rosters: Rosters
+    rounds: Rounds
+    metrics: JournalMetrics
+    timeouts: Timeouts
+    clock: Clock
+    known_suspects: Callable[[Roster], Awaitable[Mapping[str, str]]]  # Why each suspect node is in doubt.
+    apply_retention: Callable[[Round], Awaitable[object]]
+    pending_uploads: Callable[[], int]
+    peer_can_write: Callable[[Member], Awaitable[bool]]
+    present_lineage: Callable[[], Awaitable[Lineage | None]]
+    reported: Callable[[str, Chore], Chore]  # Wraps a named job, so that its errors show in the status.
+    clear_errors: Callable[[str], None]  # Takes a named job's errors out of the status.
+
+    def __post_init__(self) -> None:
+        self._state: Callable[[], Writing] = lambda: Writing(state="off")
+        self.segment_store = SegmentStore(self.storage.journal_store)
+        # As at the start, so that no reload of the settings can turn encryption off.
+        self._recipients = self.storage.journal_store.config.recipients
         self._roster: tuple[float, Roster] | None = None
-        self._new_stretch = asyncio.Event()
+        self._new_timeline = asyncio.Event()
         self._base_error = ""
-        self._last_base: tuple[Timeline, float] | None = None
+        self._last_base_attempt: tuple[Timeline, float] | None = None
+
+    def state(self) -> Writing:
+        """Return what this instance is doing for the journal. Peers ask for this in the election."""
+        return self._state()
 
     async def run(self) -> None:
+        """Alternate between standing by and writing, until cancelled."""
         try:
             while True:
-                self._coordinator.journal_state = lambda: Writing(state="standby")
-                self._metrics.follow_journal(None)
-                while not await self._is_our_turn():
+                self._state = lambda: Writing(state="standby")
+                self.metrics.follow_journal(None)
+                while not await self._is_elected():
                     await asyncio.sleep(ELECTION_SECONDS)
-                await self._write_during_our_turn()
+                await self._write_while_elected()
         except Exception as error:
-            # Until the restart, so that the status says so and another instance takes over.
+            # Until the job restarts, so that the status says so and another instance takes over.
             crashed = Writing(state="failing", error=f"it crashed: {describe(error)}")
-            self._coordinator.journal_state = lambda: crashed
+            self._state = lambda: crashed
             raise
 
-    async def _write_during_our_turn(self) -> None:
-        coordinator, interval = self._coordinator, self._settings.journal_interval.total_seconds()
-        shelf = SegmentStore(coordinator.storage.journal_store)
-        recipients = (
-            [parse_recipient(text) for text in self._settings.encrypt_to] if shelf.store.place else []
-        )
-        outbox = WriteBuffer(shelf, recipients, interval, self._timeouts)
-        recorder = Recorder(coordinator.etcd, shelf, outbox, interval, self._uid, self._new_stretch.set)
+    async def _write_while_elected(self) -> None:
+        interval = self.settings.journal_interval.total_seconds()
+        self.segment_store = store = SegmentStore(self.storage.journal_store)
+        buffer = WriteBuffer(store, list(map(parse_recipient, self._recipients)), interval, self.timeouts)
+        recorder = Recorder(self.etcd, store, buffer, interval, self._uid, self._new_timeline.set)
 
         def state() -> Writing:
-            error = outbox.error or recorder.error or self._base_error
+            error = buffer.error or recorder.error or self._base_error
             return Writing(state="failing" if error else "writing", error=error)
 
-        began = time.time()
-        coordinator.journal_state = state
-        self._metrics.follow_journal(
-            lambda: (time.time() - (recorder.safe_until / 1000 or began), outbox.waiting_bytes)
+        def periodic(name: str, job: Chore, wake: asyncio.Event | None = None) -> Coroutine[None, None, None]:
+            return repeat(self.reported(name, job), self.timeouts.journal_maintenance, wake, self.timeouts)
+
+        self._state, began = state, time.time()
+        self.metrics.follow_journal(
+            lambda: (time.time() - (recorder.safe_until / 1000 or began), buffer.waiting_bytes)
         )
-        log.info("this instance writes the journal", store=shelf.store.name)
-        base = reported(coordinator.jobs, "journal-base", partial(self._ensure_base, shelf, recorder))
-        tidy = reported(coordinator.jobs, "journal-tidy", partial(self._tidy, shelf, recorder))
-        bases = repeat(base, self._timeouts.journal_maintenance, self._new_stretch, self._timeouts)
-        trims = repeat(tidy, self._timeouts.journal_maintenance, timeouts=self._timeouts)
+        log.info("this instance writes the journal", store=store.store.name)
+        bases = periodic("journal-base", partial(self._ensure_base, recorder), self._new_timeline)
+        trimming = periodic("journal-tidy", partial(self._trim_and_merge, recorder))
         try:
-            async with background(recorder.run(), outbox.run(), bases, trims):
-                while await self._is_our_turn():
+            async with background(recorder.run(), buffer.run(), bases, trimming):
+                while await self._is_elected():
                     await asyncio.sleep(ELECTION_SECONDS)
             log.info("another instance takes the journal over")
         finally:
             for job in ("journal-base", "journal-tidy"):  # They no longer run here.
-                coordinator.jobs.succeeded(job)
+                self.clear_errors(job)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(outbox.flush(), _LAST_FLUSH_SECONDS)
+                await asyncio.wait_for(buffer.flush(), _LAST_FLUSH_SECONDS)
 
-    async def _is_our_turn(self) -> bool:
-        """It falls to the first instance, by member id, that is able. Two at once for a while do no harm."""
-        roster = await self._recent_roster()  # In either scope, since a stretch needs the cluster's UID.
-        if not self._coordinator.rosters.per_node:
+    async def _is_elected(self) -> bool:
+        """Whether this instance should write the journal.
+
+        With scope node, the writer is the instance with the lowest member id among those that can write.
+        There is no lock, since two writers at once only produce overlapping segments.
+        """
+        roster = await self._recent_roster()  # In either scope, since a timeline needs the cluster's UID.
+        if not self.rosters.per_node:
             return True
         if roster.own is None:
             return False
         ahead = [member for member in roster.members.values() if member.id < roster.members[roster.own].id]
-        return not any(await asyncio.gather(*map(Peers(self._settings).can_write_journal, ahead)))
+        return not any(await asyncio.gather(*map(self.peer_can_write, ahead)))
 
     async def _recent_roster(self) -> Roster:
-        rosters = self._coordinator.rosters
         if self._roster:
             asked, roster = self._roster
-            if not rosters.per_node or (roster.members and time.monotonic() - asked <= _ROSTER_SECONDS):
+            if not self.rosters.per_node or (roster.members and time.monotonic() - asked <= _ROSTER_SECONDS):
                 return roster
-        self._roster = time.monotonic(), await rosters.current()
+        self._roster = time.monotonic(), await self.rosters.current()
         return self._roster[1]
 
     def _uid(self) -> str:
-        return self._coordinator.rosters.last_seen().cluster.uid
+        return self.rosters.last_seen().cluster.uid
 
-    async def _ensure_base(self, shelf: SegmentStore, recorder: Recorder) -> bool:
-        """A stretch needs a snapshot at its start, and newer ones so that its start can be let go."""
-        if (tip := recorder.tip) is None:
+    async def _ensure_base(self, recorder: Recorder) -> bool:
+        """Save a base snapshot unless the current timeline has a recent one. False asks for an early retry.
+
+        A timeline needs a snapshot at its start, and newer ones so that its old segments can be deleted.
+        """
+        if (position := recorder.tip) is None:
             return False
-        after = 0
+        timeline, store, after = position.stretch, self.segment_store, 0
         with contextlib.suppress(CoordinatorError):
-            if pieces := runs(
-                segment for segment in await shelf.segments() if segment.stretch == tip.stretch
-            ):
+            if pieces := runs(segment for segment in await store.segments() if segment.stretch == timeline):
                 after = pieces[-1][0].after
-        # A base is compared at its last change, so that must lie beyond the damage.
-        beyond = (
-            s.last + 1 for s in shelf.damaged if s.stretch == tip.stretch and s.after < s.last < tip.revision
-        )
-        after = max([after, *beyond])
-        copies, errors = await self._coordinator.storage.copies()
-        if not (errors or self._coordinator.late.pending_uploads):  # A local copy is lost with its node.
-            copies = _copies_in(shelf, copies)
-        recent = now() - self._settings.journal_retention / 2
-        if any(could_start(copy, tip.stretch, after) and copy.created >= recent for copy in copies):
+        # A restore compares a base's last change with the journal, so that change must lie beyond any damage.
+        for damaged in store.damaged:
+            if damaged.stretch == timeline and damaged.after < damaged.last < position.revision:
+                after = max(after, damaged.last + 1)
+        copies, errors = await self.storage.copies()
+        if not (errors or self.pending_uploads()):  # A local copy is lost with its node.
+            copies = self._in_journal_store(copies)
+        recent = self.clock.now() - self.settings.journal_retention / 2
+        if any(could_start(copy, timeline, after) and copy.created >= recent for copy in copies):
             self._base_error = ""
             return True
-        if (
-            self._last_base
-            and self._last_base[0] == tip.stretch
-            and time.monotonic() - self._last_base[1] < self._timeouts.journal_base_retry
-        ):
+        last = self._last_base_attempt
+        if last and last[0] == timeline and time.monotonic() - last[1] < self.timeouts.journal_base_retry:
             return False
-        self._last_base = tip.stretch, time.monotonic()
+        self._last_base_attempt = timeline, time.monotonic()
         try:
-            await self._save_base()
+            await self.save_base()
         except CoordinatorError as error:
-            self._base_error = f"it has no snapshot to start from: {error}"
-            raise TransientError(self._base_error) from None
+            failure = TransientError(f"it has no snapshot to start from: {error.cause}", error.remedy)
+            self._base_error = str(failure)
+            raise failure from error
         self._base_error = ""
         with contextlib.suppress(CoordinatorError):
-            segments = await shelf.segments()
-            copies, _ = await self._coordinator.storage.copies()
-            self._metrics.observe_windows(windows(segments, _copies_in(shelf, copies)))
+            segments = await store.segments()
+            copies, _ = await self.storage.copies()
+            self.metrics.observe_windows(windows(segments, self._in_journal_store(copies)))
         return True
 
-    async def _save_base(self) -> None:
-        coordinator = self._coordinator
+    def _in_journal_store(self, copies: list[Copy]) -> list[Copy]:
+        return [copy for copy in copies if copy.store == self.segment_store.store.name]
+
+    async def save_base(self) -> None:
+        """Save a round of base snapshots and apply retention, or raise if the round gave no usable copy."""
         await self._require_quorum()
-        await self._require_trust()
-        request = SaveRequest(name=self._settings.etcd_snapshot_name)
-        started = await coordinator.rounds.start(request, tick=now(), for_journal=True)
-        round_ = await coordinator.rounds.get(started.id, wait=None)
+        await self._require_trusted_member()
+        request = SaveRequest(name=self.settings.etcd_snapshot_name)
+        started = await self.rounds.start(request, tick=self.clock.now(), for_journal=True)
+        round_ = await self.rounds.get(started.id, wait=None)
         if not round_.protected_stores:
             raise PermanentError(
                 next(filter(None, (c.error or c.suspect for c in round_.snapshots)), "there is no quorum")
             )
-        await coordinator.keeper.apply_retention(round_)
+        await self.apply_retention(round_)
 
     async def _require_quorum(self) -> None:
-        """A copy without it is no base and is followed by no pruning, so each retry would add to the pile."""
-        etcd, roster = self._coordinator.etcd, await self._coordinator.rosters.current()
+        """Raise unless there is quorum.
+
+        A copy without quorum is no base, and no pruning follows it, so each retry would leave one more.
+        """
+        roster = await self.rosters.current()
         if not (roster.own and isinstance(roster.membership, Membership)):
-            await etcd.member_with_quorum()
-        elif not (await etcd.prepare(roster.members[roster.own], roster.membership)).quorum:
+            await self.etcd.member_with_quorum()
+        elif not (await self.etcd.prepare(roster.members[roster.own], roster.membership)).quorum:
             raise TransientError(f"the member on {roster.own} has no quorum")
 
-    async def _require_trust(self) -> None:
-        """A suspect copy is no base either. It is kept, so each retry would add to the pile."""
-        roster = await self._coordinator.rosters.current()
-        suspects = await self._coordinator.rounds.members.known_suspects(roster)
+    async def _require_trusted_member(self) -> None:
+        """Raise if every member that this instance would save is suspect.
+
+        A suspect copy is no base either, and retention keeps it, so each retry would leave one more.
+        """
+        roster = await self.rosters.current()
+        suspects = await self.known_suspects(roster)
         nodes = [roster.own] if roster.own else list(roster.members)
         if nodes and all(node in suspects for node in nodes):
             raise TransientError(f"its snapshot would be suspect, because {suspects[nodes[0]]}")
 
-    async def _tidy(self, shelf: SegmentStore, recorder: Recorder) -> bool:
-        if (tip := recorder.tip) is None:
+    async def _trim_and_merge(self, recorder: Recorder) -> bool:
+        """Delete this cluster's expired segments and merge the small ones. False asks for an early retry."""
+        if (position := recorder.tip) is None:
             return False
-        uid, store = short_uid(self._uid()), shelf.store
+        timeline, store, uid = position.stretch, self.segment_store, short_uid(self._uid())
         try:
             # By the UID too, since a restore can give the cluster a new etcd id.
             ours = [
-                s
-                for s in await shelf.segments()
-                if s.stretch.etcd_id == tip.stretch.etcd_id or s.stretch.uid == uid != "0"
+                segment
+                for segment in await store.segments()
+                if segment.stretch.etcd_id == timeline.etcd_id or segment.stretch.uid == uid != "0"
             ]
-            # Only the journal's own store counts, so that a fault of the other one does not stop this.
-            copies = await list_with_notes(store, self._coordinator.storage.stores.values())
-            self._metrics.observe_windows(windows(ours, copies))
+            # Only the journal's own store is listed, so that a fault of another one does not stop this.
+            copies = await list_with_notes(store.store, self.storage.stores.values())
+            self.metrics.observe_windows(windows(ours, copies))
             known = windows_to_keep(ours, copies)
-            expired = set(expired_segments(ours, known, store.now(), self._settings.journal_retention))
-            if any(segment.stretch != tip.stretch for segment in expired):
-                line = await self._coordinator.status.present_lineage()
-                if line and (lost := line.lost):  # Its last changes are in no snapshot.
+            expired = set(expired_segments(ours, known, store.store.now(), self.settings.journal_retention))
+            if any(segment.stretch != timeline for segment in expired):
+                lineage = await self.present_lineage()
+                if lineage and (lost := lineage.lost):  # A wiped history's last changes are in no snapshot.
                     expired = {segment for segment in expired if segment.stretch.started > lost.ended}
             for segment in sorted(expired):
-                await shelf.delete(segment)
-            for group in merges(set(ours) - expired, to_milliseconds(now())):
-                await shelf.merge(group)
+                await store.delete(segment)
+            for group in merges(set(ours) - expired, to_milliseconds(self.clock.now())):
+                await store.merge(group)
         except CoordinatorError as error:
             log.warning("the journal could not be merged and trimmed", error=str(error))
-            raise PermanentError(str(error)) from None  # The next turn is soon enough.
+            # Not transient, so that it is not retried before the next regular run.
+            raise PermanentError(error.cause, error.remedy) from error
         return True
-
-
-def _copies_in(shelf: SegmentStore, copies: list[Copy]) -> list[Copy]:
-    return [copy for copy in copies if copy.store == shelf.store.name]

@@ -10,7 +10,6 @@ from coordinator.backup import save as saving
 from coordinator.core.errors import PermanentError, TransientError
 from coordinator.core.tasks import repeat
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
-from coordinator.journal.service import JournalService
 from tests.support.catalog import assert_agreement, failure_records, stored
 from tests.support.faults import contents, healed, metric, serving, uploads
 from tests.support.hosts import write
@@ -180,7 +179,7 @@ async def test_without_quorum_the_journal_piles_up_no_copies(etcd, tmp_path, sco
         for node in ("n2", "n3"):
             etcd[node].freeze()
         with pytest.raises(TransientError, match="quorum"):
-            await JournalService(coordinator)._save_base()
+            await coordinator.journal.save_base()
         assert await coordinator.storage.local.list() == []
 
 

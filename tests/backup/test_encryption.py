@@ -18,7 +18,7 @@ from coordinator.rig.etcd import EtcdCluster
 from coordinator.rig.s3 import Minio
 from coordinator.status.key_proof import KeyProofGauge
 from tests.support import FaultProxy
-from tests.support.drilling import damage, drill, drill_in_this_process, loaded, save_one, shown, verify
+from tests.support.drilling import damage, drill, loaded, save_one, shown, verify
 from tests.support.faults import metric
 from tests.support.inprocess import coordinator_with, save
 from tests.support.keeping import left
@@ -72,8 +72,7 @@ async def test_the_age_tool_opens_a_copy_of_several_parts(rig, large_etcd, key_f
 
 
 @pytest.mark.endurance
-async def test_all_but_looking_inside_works_without_the_private_key(rig, tmp_path, monkeypatch):
-    drill_in_this_process(monkeypatch)
+async def test_all_but_looking_inside_works_without_the_private_key(rig, tmp_path):
     settings = rig.settings(encrypt_to=PUBLIC, etcd_snapshot_retention=1, etcd_binary=tmp_path / "absent")
     async with coordinator_with(settings) as coordinator:
         held, _, newest, bad = [await save_one(coordinator) for _ in range(4)]
@@ -208,8 +207,7 @@ async def test_a_locked_bucket_takes_every_object_with_its_encryption_and_class(
         assert ("-" in head["ETag"]) == (key == f"f/{name}" and part_size == 5)
 
 
-async def test_the_gauge_is_up_until_a_drill_has_opened_a_copy(rig, key_file, tmp_path, monkeypatch):
-    drill_in_this_process(monkeypatch)
+async def test_the_gauge_is_up_until_a_drill_has_opened_a_copy(rig, key_file, tmp_path):
     settings = rig.settings(
         kube=False, encrypt_to=PUBLIC, identity_file=key_file, etcd_binary=tmp_path / "no"
     )

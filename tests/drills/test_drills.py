@@ -6,21 +6,19 @@ from pathlib import Path
 import pytest
 
 from coordinator.core.memory import spare_memory
+from coordinator.core.scheduler import Clock
 from coordinator.core.times import now
-from coordinator.drills import service, verify
+from coordinator.drills import choice
+from coordinator.drills.child_process import verify_in_subprocess
+from coordinator.drills.service import stagger
 from coordinator.retention.models import PruneRequest
-from tests.support.drilling import DAMAGE, damage, drill, drill_in_this_process, events, save_one, shown
+from tests.support.drilling import DAMAGE, damage, drill, drills_in_this_process, events, save_one, shown
 from tests.support.faults import metric, serving
 from tests.support.inprocess import coordinator_with
 from tests.support.keeping import left
 from tests.support.waiting import async_wait_until
 
 MIB = 1 << 20
-
-
-@pytest.fixture
-def jobs(monkeypatch):
-    return drill_in_this_process(monkeypatch)
 
 
 @pytest.fixture
@@ -39,7 +37,7 @@ async def test_the_service_boots_the_newest_copy_on_schedule_in_a_humble_process
         return children[-1]
 
     monkeypatch.setattr(asyncio, "create_subprocess_exec", watched)
-    monkeypatch.setattr(service, "next_in_rotation", lambda _: None)
+    monkeypatch.setattr(choice, "next_in_rotation", lambda _: None)
     monkeypatch.setenv("COORDINATOR_ETCD_S3_SECRET_KEY", rig.minio.secret_key)
     async with serving(rig.settings(drill_schedule_cron="@every 1s")) as coordinator:
         pid = (await async_wait_until(lambda: children, "a drill"))[0].pid
@@ -68,22 +66,22 @@ async def test_a_drill_whose_process_is_killed_blames_no_copy(rig, monkeypatch):
     async with coordinator_with(rig.settings(s3=False)) as coordinator:
         name = await save_one(coordinator)
         monkeypatch.setattr(asyncio, "create_subprocess_exec", killed)
-        await drill(coordinator)
+        await drill(coordinator, verify=verify_in_subprocess)
     record = shown(rig, "local", name)
     assert (record["drill-result"], record["ready"]) == ("inconclusive", True)
     assert "code -9" in events(rig, "ETCDSnapshotVerifyFailed")[0]["message"]
 
 
 @pytest.mark.endurance
-async def test_nodes_take_turns_and_each_drills_its_own_copies(rig, jobs, without_etcd, monkeypatch):
+async def test_nodes_take_turns_and_each_drills_its_own_copies(rig, without_etcd):
     async with coordinator_with(without_etcd) as coordinator:
         saved = {node: await save_one(coordinator, node) for node in ("n1", "n2", "n3")}
-    waits, stagger = [], service.stagger
-    monkeypatch.setattr(service, "stagger", lambda *facts: waits.append(stagger(*facts)) or 0)
+    waits = []
+    clock = Clock(now, sleep=lambda seconds: asyncio.sleep(0, waits.append(seconds)))
     for instance in rig.node_instances(etcd_binary=without_etcd["etcd-binary"], drill_schedule_cron="@daily"):
-        jobs.clear()
         async with coordinator_with(instance.settings) as coordinator:
-            await service.Drills(coordinator, coordinator.settings.drill_schedule)._on_tick(now())
+            drills = drills_in_this_process(coordinator, jobs := [], clock=clock)
+            await drills.on_tick(coordinator.settings.drill_schedule, now())
         assert [name for store, name, _ in jobs if store == "s3"] == [saved[instance.settings["node-name"]]]
     assert waits[0] == 0 < waits[1] < waits[2] <= 2400
     assert [stagger(node, list(saved), 86400) for node in saved] == [0, 1200, 2400]
@@ -92,13 +90,14 @@ async def test_nodes_take_turns_and_each_drills_its_own_copies(rig, jobs, withou
 
 @pytest.mark.endurance
 async def test_older_copies_are_read_in_rotation_and_without_etcd_the_newest_stops_at_pages(
-    rig, jobs, without_etcd, monkeypatch
+    rig, without_etcd
 ):
+    jobs = []
     async with coordinator_with(without_etcd) as coordinator:
         *older, newest = [await save_one(coordinator) for _ in range(3)]
         for day in (1, 2, 3):
-            monkeypatch.setattr(verify, "now", lambda day=day: now() + timedelta(days=day))
-            await drill(coordinator)
+            clock = Clock(lambda day=day: now() + timedelta(days=day), asyncio.sleep)
+            jobs += await drill(coordinator, clock=clock)
     read = {
         kind: [n for store, n, depth in jobs if (store, depth) == (kind, "checksum")]
         for kind in ("s3", "local")
@@ -110,7 +109,7 @@ async def test_older_copies_are_read_in_rotation_and_without_etcd_the_newest_sto
     assert "install etcd" in record["drill-detail"]
 
 
-async def test_a_drill_steps_down_for_disk_or_memory_and_says_so(rig, jobs, monkeypatch):
+async def test_a_drill_steps_down_for_disk_or_memory_and_says_so(rig):
     async with coordinator_with(rig.settings(s3=False)) as coordinator:
         name = await save_one(coordinator)
         for disk, memory, depth, lacking in (
@@ -119,9 +118,7 @@ async def test_a_drill_steps_down_for_disk_or_memory_and_says_so(rig, jobs, monk
             (-5, 9999, "checksum", "of disk, and 0 MiB are free"),
             (9999, 50, "checksum", "of memory, and 50 MiB are free"),
         ):
-            monkeypatch.setattr(service, "spare_bytes", lambda *_, disk=disk: disk * MIB)
-            monkeypatch.setattr(service, "spare_memory", lambda memory=memory: memory * MIB)
-            await drill(coordinator)
+            jobs = await drill(coordinator, free_resources=lambda *_, free=(disk * MIB, memory * MIB): free)
             record = shown(rig, "local", name)
             assert (record["drill-result"], record["drill-depth"], jobs.pop()[2]) == ("good", depth, depth)
             assert record["drill-detail"].startswith(f"stepped down to {depth}")
@@ -144,12 +141,9 @@ def test_spare_memory_is_the_tightest_of_the_machine_and_its_cgroups(tmp_path):
 
 @pytest.mark.parametrize("how", DAMAGE)
 @pytest.mark.endurance
-async def test_a_damaged_copy_is_not_ready_and_displaces_no_good_one(
-    rig, jobs, without_etcd, monkeypatch, how
-):
-    """E1"""
+async def test_a_damaged_copy_is_not_ready_and_displaces_no_good_one(rig, without_etcd, monkeypatch, how):
     # Or the good local copy could stay merely because it was drilled.
-    monkeypatch.setattr(service, "next_in_rotation", lambda _: None)
+    monkeypatch.setattr(choice, "next_in_rotation", lambda _: None)
     async with coordinator_with(without_etcd | {"etcd-snapshot-retention": 1}) as coordinator:
         _, good, bad = [await save_one(coordinator) for _ in range(3)]
         damage(rig, bad, how)
@@ -164,7 +158,7 @@ async def test_a_damaged_copy_is_not_ready_and_displaces_no_good_one(
     assert len(events(rig, "ETCDSnapshotVerifyFailed")) == 2
 
 
-async def test_the_newest_drilled_round_stays_until_a_newer_one_has_passed(rig, jobs, without_etcd):
+async def test_the_newest_drilled_round_stays_until_a_newer_one_has_passed(rig, without_etcd):
     async with coordinator_with(without_etcd | {"etcd-snapshot-retention": 1}) as coordinator:
         drilled = await save_one(coordinator)
         await drill(coordinator)

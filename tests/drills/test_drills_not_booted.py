@@ -4,10 +4,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from coordinator.drills import service
 from coordinator.repository.drill_results import Drill, NotBooted, last_not_booted
 from coordinator.rig import binaries
-from tests.support.drilling import drill, drill_in_this_process, verify
+from tests.support.drilling import drill, verify
 from tests.support.faults import metric, serving
 from tests.support.inprocess import coordinator_with, save
 from tests.support.services import coordinator_on
@@ -17,9 +16,8 @@ PROGRAM, RESOURCES = (f'drill_not_booted{{cause="{cause}"}}' for cause in ("prog
 
 
 @pytest.fixture
-def settings(etcd, tmp_path, monkeypatch):
+def settings(etcd, tmp_path):
     """For a host that has no etcd program."""
-    drill_in_this_process(monkeypatch)
     places = {"etcd-snapshot-dir": tmp_path / "snapshots", "state-dir": tmp_path / "state"}
     return etcd.settings() | places | {"node-name": "n1", "etcd-binary": tmp_path / "absent"}
 
@@ -47,13 +45,11 @@ async def test_a_missing_etcd_is_reported_across_restarts_until_a_copy_has_boote
         assert (status.verdict, status.not_booted) == ("protected", [])
 
 
-async def test_too_little_memory_is_reported_until_a_drill_boots(settings, monkeypatch):
+async def test_too_little_memory_is_reported_until_a_drill_boots(settings):
     async with coordinator_with(settings | {"etcd-binary": binaries.find("etcd")}) as coordinator:
         coordinator.metrics.expect_boot_drills()
         await save(coordinator)
-        with monkeypatch.context() as patch:
-            patch.setattr(service, "spare_memory", lambda: 200 << 20)
-            await drill(coordinator)
+        await drill(coordinator, free_resources=lambda *_: (9999 << 20, 200 << 20))
         assert (metric(coordinator, RESOURCES), metric(coordinator, PROGRAM)) == (1, 0)
         assert "of memory, and 200 MiB are free" in said(await coordinator.status.current(), "note")
         await drill(coordinator)

@@ -14,7 +14,6 @@ from coordinator.core.times import Moment, now
 from coordinator.journal.frames import UNKNOWN
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import SEGMENT_PREFIX, Segment
-from coordinator.journal.service import JournalService
 from coordinator.journal.windows import windows
 from coordinator.repository.storage import open_storage
 from coordinator.restore.config import RestoreConfig
@@ -122,7 +121,7 @@ class Site:
         """Once all writes so far can be restored."""
         async with (
             coordinator_with(self.settings(node, **overrides), timeouts=self.timeouts) as coordinator,
-            background(JournalService(coordinator).run()),
+            background(coordinator.journal.run()),
         ):
             await self.caught_up(coordinator)
             # One copy opens the window, while the round's others may still be streaming.

@@ -9,12 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from coordinator.drills import service
-from coordinator.drills.child_process import verify_in_this_process
 from coordinator.journal.frames import make_frame
 from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill
 from coordinator.journal.segment_store import SegmentStore
 from tests.journal.helpers import state_of
+from tests.support.drilling import drills_in_this_process
 from tests.support.faults import metric
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
@@ -74,8 +73,7 @@ async def test_heavy_churn_gives_a_file_of_the_size_of_what_is_live(site):
 
 
 @pytest.mark.etcd_versions
-async def test_the_drill_compares_hashes_and_fails_on_a_wrong_journal(site, monkeypatch):
-    monkeypatch.setattr(service, "verify_in_subprocess", lambda job, _: verify_in_this_process(job))
+async def test_the_drill_compares_hashes_and_fails_on_a_wrong_journal(site):
     async with site.journaling() as coordinator:
         site.live.compact(await site.write(coordinator, b"/a"))
         last = await site.write(coordinator, b"/b", b"right")
@@ -84,7 +82,7 @@ async def test_the_drill_compares_hashes_and_fails_on_a_wrong_journal(site, monk
         shelf = SegmentStore(coordinator.storage.journal_store)
 
         async def drill():
-            await service.Drills(coordinator, schedule=None).drill_journal()
+            await drills_in_this_process(coordinator, []).drill_journal()
             found = await shelf.store.notes.get(JournalDrill, JOURNAL_DRILL_LABEL)
             return f"{found.result} at {found.depth}: {found.detail}"
 

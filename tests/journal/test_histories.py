@@ -154,18 +154,14 @@ async def test_a_base_from_after_the_journals_end_leads_around_damage(site, beyo
 
 @pytest.mark.parametrize("loss", ["segment", "base", "damage"])
 @pytest.mark.endurance
-async def test_a_loss_in_the_bucket_is_made_good_with_a_new_base(site, eager, monkeypatch, loss):
-    shelves = []
-    monkeypatch.setattr(
-        "coordinator.journal.service.SegmentStore", lambda s: shelves.append(SegmentStore(s)) or shelves[-1]
-    )
+async def test_a_loss_in_the_bucket_is_made_good_with_a_new_base(site, eager, loss):
     async with site.journaling() as coordinator:
         hit = await site.write(coordinator, b"/hit")
         await site.write(coordinator, b"/after")
         window = await site.caught_up(coordinator)
         if loss == "damage":
             site.overwrite(site.key_holding(hit), b"rot")
-            await shelves[0].merge(window.segments)
+            await coordinator.journal.segment_store.merge(window.segments)
         else:
             site.remove(site.key_holding(hit) if loss == "segment" else f"f/{window.bases[0].name}")
 

@@ -44,12 +44,12 @@ async def test_memory_is_bounded_while_s3_is_down_and_nothing_is_lost(site, monk
             for number in range(40):
                 site.live.put(b"/%d" % number, os.urandom(100 * KIB))
                 await asyncio.sleep(0.005)
-            await async_wait_until(lambda: coordinator.journal_state().state == "failing")
+            await async_wait_until(lambda: coordinator.journal.state().state == "failing")
             await async_wait_until(lambda: metric(coordinator, "journal_lag_seconds") > 0.5)
             assert 512 * KIB <= metric(coordinator, "journal_waiting_bytes") < 1024 * KIB
             proxy.clear()
             await site.caught_up(coordinator)
-            assert coordinator.journal_state().state == "writing"
+            assert coordinator.journal.state().state == "writing"
     assert len(site.stretches()) == 1
     assert await site.restored_state() == site.live.state()
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from coordinator.api.verify import verify_snapshot
 from coordinator.backends.s3 import upload
 from coordinator.core.times import now
-from coordinator.drills.on_demand import verify_snapshot
 from coordinator.kube.permissions import permissions
 from coordinator.retention.models import HoldRequest, PruneRequest
 from coordinator.status.check import s3 as s3_module

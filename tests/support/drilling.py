@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+from dataclasses import replace
 
+from coordinator.api.verify import verify_snapshot
+from coordinator.app.background_jobs import build_drills
 from coordinator.catalog.snapshot_file import ANNOTATION_PREFIX
 from coordinator.config.settings import load
-from coordinator.drills import service
 from coordinator.drills.child_process import verify_in_this_process
-from coordinator.drills.on_demand import verify_snapshot
 from tests.support.inprocess import save
 
 
@@ -61,22 +62,22 @@ async def save_one(coordinator, node="n1"):
     return round_.snapshots[0].name.removesuffix(".age")
 
 
-def drill_in_this_process(monkeypatch):
-    """Gives the list to which each (store, name, depth asked for) is added."""
-    jobs = []
+def drills_in_this_process(coordinator, jobs, **parts):
+    """Drills that start no child process, and add each (store, name, depth asked for) to `jobs`."""
 
-    async def examine(job, location):
+    async def check(job, location):
         jobs.append(("s3" if location.startswith("s3:") else "local", job.subject, job.depth))
         return await verify_in_this_process(job)
 
-    monkeypatch.setattr(service, "verify_in_subprocess", examine)
-    return jobs
+    return replace(build_drills(coordinator), **{"verify": check} | parts)
 
 
-async def drill(coordinator):
-    await service.Drills(coordinator, schedule=None).drill(await coordinator.rosters.current())
+async def drill(coordinator, **parts):
+    """Run one drill, with these fields of `Drills` replaced. Return its jobs."""
+    await drills_in_this_process(coordinator, jobs := [], **parts).drill(await coordinator.rosters.current())
     if coordinator.catalog:
         await coordinator.catalog.queue.flush()
+    return jobs
 
 
 def shown(rig, store, name):

@@ -1,0 +1,37 @@
+"""The entry point of the `verify` command, which always works in this process and never in a service."""
+
+import structlog
+
+from coordinator.config.repositories import StoreName
+from coordinator.config.settings import Settings
+from coordinator.core.errors import CoordinatorError
+from coordinator.drills.on_demand import verify_copies
+from coordinator.drills.verify import VerifyResult
+from coordinator.repository.drill_results import Depth
+from coordinator.restore.loading import OnProgress
+
+log = structlog.get_logger()
+
+
+async def verify_snapshot(
+    settings: Settings,
+    snapshot: str,
+    depth: Depth | None,
+    only: StoreName | None,
+    on_progress: OnProgress | None,
+) -> list[VerifyResult]:
+    """Check a snapshot's copies as `verify_copies` does, and show the results in the catalog too."""
+    results, recorded = await verify_copies(settings, snapshot, depth, only, on_progress)
+    if recorded and settings.has_catalog:
+        from coordinator.api.in_process import open_coordinator  # Slow to import, and not always needed.
+
+        try:
+            async with open_coordinator(settings) as coordinator:
+                catalog = coordinator.catalog
+                if catalog and not await catalog.published(list(map(catalog.changed, recorded))):
+                    log.warning(
+                        "Kubernetes does not show the result yet; 'serve' adds it at its next reconcile"
+                    )
+        except CoordinatorError as error:
+            log.warning("the result is in the store, but not yet in Kubernetes", error=str(error))
+    return results
