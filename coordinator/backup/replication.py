@@ -28,7 +28,8 @@ from coordinator.repository.notes import with_known_suspicion, with_suspicion
 from coordinator.repository.pending import Intent, Intents
 from coordinator.repository.repository import Repository, copies_of
 from coordinator.repository.sidecars import Origin, Stamp
-from coordinator.retention.removal import hold_on_copy, id_of, remove_notes
+from coordinator.retention.holds import hold_on_copy
+from coordinator.retention.removal import id_of, remove_notes
 from coordinator.retention.removal_notices import Announcer
 
 log = structlog.get_logger()

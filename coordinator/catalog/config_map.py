@@ -7,10 +7,9 @@ import structlog
 
 from coordinator.catalog.config_map_entries import DROPPED_COUNT, Patch, plan_patch
 from coordinator.catalog.kube_client import CatalogApi
-from coordinator.catalog.queue import NotYetError
+from coordinator.catalog.queue import NotYetError, Project
 from coordinator.catalog.scope import RecordScope
 from coordinator.catalog.snapshot_file import Record
-from coordinator.catalog.work import Project
 from coordinator.core.errors import TransientError
 from coordinator.core.times import now
 from coordinator.kube.documents import Document

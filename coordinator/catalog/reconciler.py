@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import structlog
 
 from coordinator.catalog.config_map_entries import plan_patch
-from coordinator.catalog.record_comparison import agrees
-from coordinator.catalog.snapshot_file import Record, record_of
-from coordinator.catalog.work import Drop, Project, Sync, Work
+from coordinator.catalog.queue import Drop, Project, Sync, Work
+from coordinator.catalog.snapshot_file import Record, agrees, record_of
 from coordinator.catalog.writer import Catalog
 from coordinator.config.repositories import StoreName
 from coordinator.core.names import is_subdomain

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from coordinator.catalog.failure_expiry import expired
-from coordinator.catalog.record_comparison import is_at
-from coordinator.catalog.snapshot_file import Record
+from coordinator.catalog.snapshot_file import Record, expired_failures, is_at
 from coordinator.config.repositories import StoreName
 from coordinator.core.names import is_snapshot_name
 from coordinator.core.times import now
@@ -38,7 +36,9 @@ class RecordScope:
         return self.covers(record) or (record.failed and Origin.from_metadata(record.metadata) is not None)
 
     def expired_failures(self, records: Iterable[Record]) -> list[Record]:
-        return expired([r for r in records if r.failed and not r.terminating and self.tends(r)], now())
+        return expired_failures(
+            [r for r in records if r.failed and not r.terminating and self.tends(r)], now()
+        )
 
     def supersedes(self, copy: Copy, record: Record) -> bool:
         """Whether `record` is about this very file, under a name that the node no longer has."""

@@ -12,9 +12,9 @@ import aiohttp
 
 from coordinator.core.errors import NotFoundError, PermanentError, UsageError
 from coordinator.core.http_failures import retry_after
-from coordinator.kube.connection import ApiConnection, Reply
+from coordinator.kube.connection import ApiConnection
 from coordinator.kube.credentials import load_credentials
-from coordinator.kube.documents import Document
+from coordinator.kube.documents import Document, Reply
 from coordinator.kube.errors import ApiUnreachableError, refusal, unreachable
 
 TIMEOUT_SECONDS = 10.0  # For a request, with its waits and repeats.

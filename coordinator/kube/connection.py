@@ -7,18 +7,12 @@ import aiohttp
 
 from coordinator.core.network import either_loopback
 from coordinator.kube.credentials import KubeCredentials
+from coordinator.kube.documents import Reply
 
 LOOPBACK_PORTS = (6443, 6444)  # The second is k3s's own load balancer.
 SERVICE_NAME = "kubernetes.default.svc"  # Every API server's certificate holds it; kubeadm's lacks 127.0.0.1.
 CONNECT_SECONDS = 4.0  # Without kube-proxy, packets for the Service address can vanish without an answer.
 _UNAVAILABLE = (502, 503, 504)
-
-
-@dataclass(frozen=True)
-class Reply:
-    status: int
-    headers: Mapping[str, str]
-    content: bytes
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,28 @@
 """Reads where the API server is and how to log in, from a kubeconfig or the pod's service account."""
 
 import asyncio
+import base64
 import contextlib
+import errno
+import json
 import math
 import os
 import ssl
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from kubernetes_asyncio import client, config
 from kubernetes_asyncio.config import incluster_config
 
-from coordinator.config.files import read_small_file
-from coordinator.config.yamlfile import TooComplexError
-from coordinator.core.errors import CoordinatorError, UsageError, describe
+from coordinator.config.files import read_small_file, require_small_file
+from coordinator.config.yamlfile import TooComplexError, load_yaml
+from coordinator.core.errors import CoordinatorError, PermanentError, UsageError, describe
 from coordinator.core.network import client_context
-from coordinator.kube.exec_plugin import run_plugin
-from coordinator.kube.kubeconfig import FILE_KEYS, current_entry, read_kubeconfig
 
 # The port at which a pod on the host's network reaches the API server on loopback, without kube-proxy.
 LOCAL_PORT_VARIABLE = "KUBERNETES_LOCAL_PORT"
@@ -144,3 +147,101 @@ def _stamps(files: Sequence[str]) -> list[object]:
             status = os.stat(os.path.expanduser(file))
             stamps.append((status.st_ino, status.st_mtime_ns, status.st_size))
     return stamps
+
+
+_MAX_BYTES = 4 << 20  # An operator's own file can hold the certificates of hundreds of clusters.
+
+_SECTIONS = {"clusters": "cluster", "contexts": "context", "users": "user"}
+
+FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+
+
+def read_kubeconfig(paths: Path) -> dict[str, Any]:
+    """Return the document, with absolute paths to the files that it names. Blocking.
+
+    Several files may be joined by colons, as in $KUBECONFIG. The first entry of each name counts.
+    """
+    files = [Path(part).expanduser() for part in str(paths).split(os.pathsep) if part]
+    merged: dict[str, Any] = {}
+    entries: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
+    for file in [file for file in files if file.exists()] or [paths]:
+        document = load_yaml(read_small_file(file, _MAX_BYTES))
+        merged |= document
+        for section, kind in _SECTIONS.items():
+            for entry in document.get(section) or []:
+                details = entry.get(kind) or {}
+                named = {key: str(file.parent / details[key]) for key in FILE_KEYS if details.get(key)}
+                if "/" in (plugin := details.get("exec") or {}).get("command", ""):
+                    plugin["command"] = str(file.absolute().parent / plugin["command"])
+                entries[section].setdefault(entry["name"], entry | {kind: details | named})
+    merged |= {section: list(named.values()) for section, named in entries.items()}
+    for kind in ("cluster", "user"):
+        _require_small_files(current_entry(merged, kind))
+    return merged
+
+
+def current_entry(document: dict[str, Any], kind: str) -> dict[str, Any]:
+    """Return the "context", "cluster" or "user" that is in use, or an empty one."""
+    name = (
+        document.get("current-context") if kind == "context" else current_entry(document, "context").get(kind)
+    )
+    return next((entry[kind] for entry in document[f"{kind}s"] if entry["name"] == name), {})
+
+
+def _require_small_files(details: dict[str, Any]) -> None:
+    for key in FILE_KEYS:
+        try:
+            if details.get(key):
+                require_small_file(Path(details[key]))
+        except OSError as error:
+            raise OSError(errno.EINVAL, f"its {key} is {details[key]}, and {error.strerror}") from None
+
+
+TIMEOUT_SECONDS = 60.0  # A plugin may wait for a person to log in.
+
+
+async def run_plugin(plugin: dict[str, Any]) -> tuple[dict[str, str], float]:
+    """Return the credentials as a kubeconfig's user would hold them, and the Unix time when they expire."""
+    name = f"its exec plugin {plugin['command']}"
+    interactive = bool(sys.stdin and sys.stdin.isatty()) and plugin.get("interactiveMode") != "Never"
+    request = {
+        "apiVersion": plugin["apiVersion"],
+        "kind": "ExecCredential",
+        "spec": {"interactive": interactive},
+    }
+    variables = {item["name"]: str(item["value"]) for item in plugin.get("env") or []}
+    try:
+        process = await asyncio.create_subprocess_exec(
+            plugin["command"],
+            *map(str, plugin.get("args") or []),
+            env={**os.environ, **variables, "KUBERNETES_EXEC_INFO": json.dumps(request)},
+            stdin=None if interactive else asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=None if interactive else asyncio.subprocess.PIPE,
+        )
+    except OSError as error:
+        raise PermanentError(f"{name} cannot be started: {describe(error)}") from None
+    try:
+        output, errors = await asyncio.wait_for(process.communicate(), TIMEOUT_SECONDS)
+    except TimeoutError:
+        raise PermanentError(f"{name} did not end in {TIMEOUT_SECONDS:g} s") from None
+    finally:
+        with contextlib.suppress(ProcessLookupError, TimeoutError):
+            process.kill()
+            await asyncio.wait_for(process.wait(), 1)  # Its children may keep the pipes open.
+    if process.returncode:
+        last_line = (errors or b"").decode(errors="replace").strip().rpartition("\n")[2][:200]
+        raise PermanentError(f"{name} exited with {process.returncode}: {last_line}".rstrip(": "))
+    try:
+        return _credentials_in(json.loads(output)["status"])
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise PermanentError(f"{name} printed no ExecCredential with a token or a certificate") from None
+
+
+def _credentials_in(status: dict[str, Any]) -> tuple[dict[str, str], float]:
+    user = {"token": status["token"].strip()} if status.get("token") else {}
+    if status.get("clientCertificateData") or not user:
+        for theirs, ours in (("clientCertificateData", "certificate"), ("clientKeyData", "key")):
+            user[f"client-{ours}-data"] = base64.b64encode(status[theirs].encode()).decode()
+    expiry = status.get("expirationTimestamp")
+    return user, datetime.fromisoformat(expiry).timestamp() if expiry else math.inf

@@ -4,8 +4,7 @@ import re
 
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, TransientError, describe
 from coordinator.core.http_failures import ConnectionHints, explain_connection, explain_page
-from coordinator.kube.connection import Reply
-from coordinator.kube.documents import Document
+from coordinator.kube.documents import Document, Reply
 
 
 class ConflictError(TransientError):

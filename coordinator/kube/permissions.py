@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from coordinator.core.names import Distribution
+from coordinator.kube.api import KubeApi
 
 SYSTEM = "kube-system"
 
@@ -64,3 +65,12 @@ def secret_permissions(s3_secret: str, s3_ca_configmap: str) -> list[Permission]
         Permission("get", "configmaps", "read the S3 endpoint's CA", namespace=SYSTEM, name=s3_ca_configmap),
     )
     return [permission for permission in both if permission.name]
+
+
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+
+
+async def is_allowed(api: KubeApi, permission: Permission) -> bool:
+    attributes = {key: getattr(permission, key) for key in ("verb", "group", "resource", "namespace", "name")}
+    answer = await api.request("POST", _REVIEWS, {"spec": {"resourceAttributes": attributes}})
+    return bool(answer.get("status", {}).get("allowed"))

@@ -14,8 +14,8 @@ from coordinator.repository.copies import Copy
 from coordinator.repository.notes import hold_on
 from coordinator.repository.pending import Intents
 from coordinator.repository.repository import Repository, copies_of
-from coordinator.retention.counterparts import Counterparts, NamedSnapshot, S3Copies
 from coordinator.retention.models import Action, Report, Verdict, verdict_on
+from coordinator.retention.name_lookup import FoundCopies, NamedSnapshot, NameLookup
 from coordinator.retention.removal import Remover, id_of
 
 _ASKED = "deleted on request"
@@ -29,13 +29,13 @@ class Deleter:
         intents: Intents,
         catalog: Catalog | None,
         node: str,
-        counterparts: Counterparts | None = None,
+        counterparts: NameLookup | None = None,
     ) -> None:
         self._remover = remover
         self._intents = intents
         self._catalog = catalog
         self._node = node
-        self._counterparts = counterparts or Counterparts(remover.stores["local"])
+        self._counterparts = counterparts or NameLookup(remover.stores["local"])
 
     async def refusal(self, name: str, kinds: Collection[StoreName], *, for_peer: bool) -> Report | None:
         """Why nothing may be deleted, if a hold says so. A local hold covers the S3 copy too."""
@@ -87,10 +87,10 @@ class Deleter:
             await self._forget(snapshot, [store.name for store in stores], report, receipts)
         left: list[Copy] = []
 
-        async def find(store: Repository) -> S3Copies:
+        async def find(store: Repository) -> FoundCopies:
             if store is s3 and not by_name:
                 return await named.to_delete(store)
-            return S3Copies(await copies_of(store, snapshot))
+            return FoundCopies(await copies_of(store, snapshot))
 
         async def delete_in(store: Repository) -> None:
             try:

@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 
+from coordinator.config.repositories import StoreName
+from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
-from coordinator.repository.copies import Copy
+from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.repository.note_types import Hold, label_of
+from coordinator.repository.notes import hold_clock, hold_on
 from coordinator.repository.repository import Repository, copies_of
-from coordinator.retention.counterparts import NamedSnapshot, S3Copies
 from coordinator.retention.models import Report, Verdict, verdict_on
+from coordinator.retention.name_lookup import FoundCopies, NamedSnapshot
 from coordinator.retention.removal_notices import wait_for_removals
 
 _UNDO_SECONDS = 10.0
@@ -152,12 +155,26 @@ async def _release(store: Repository, name: str, copies: Sequence[Copy], node: s
     return [verdict_on(copy, "released", reason) for copy in copies]
 
 
-async def _copies(store: Repository, name: str, named: NamedSnapshot | None, report: Report) -> S3Copies:
+async def _copies(store: Repository, name: str, named: NamedSnapshot | None, report: Report) -> FoundCopies:
     if not (named and store.name == "s3"):
-        return S3Copies(await copies_of(store, name))
+        return FoundCopies(await copies_of(store, name))
     found = await named.to_hold(store)
     report.warnings += [
         f"{copy.location} has the same name but is another snapshot, so its hold was not changed"
         for copy in found.others
     ]
     return found
+
+
+async def hold_on_copy(copy: Copy, store: Repository, stores: Mapping[StoreName, Repository]) -> Hold | None:
+    """The hold that protects a copy. A local hold covers its S3 copy too, even under a later second."""
+    if (hold := await hold_on(copy.name, store, stores)) or store.name == "local":
+        return hold
+    local = stores["local"]
+    for label, hold in (await local.notes.all(Hold)).items():
+        related = names.is_snapshot_name(label) and names.without_time(label) == names.without_time(copy.name)
+        if related and hold.applies(hold_clock(stores.values())):
+            held = await local.stat(label)
+            if held and same_snapshot(held, copy):
+                return hold
+    return None

@@ -14,13 +14,12 @@ from coordinator.config.repositories import StoreName
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, TransientError
 from coordinator.core.tasks import task_group
-from coordinator.repository.copies import Copy, same_snapshot
+from coordinator.repository.copies import Copy
 from coordinator.repository.drill_results import Drill
-from coordinator.repository.note_types import Deletion, Hold, SnapshotId, Suspicion, label_of
-from coordinator.repository.notes import hold_clock, hold_on
+from coordinator.repository.note_types import Deletion, SnapshotId, Suspicion, label_of
 from coordinator.repository.pending import Intent, Intents, Task
 from coordinator.repository.repository import Repository
-from coordinator.retention.holds import is_same_copy
+from coordinator.retention.holds import hold_on_copy, is_same_copy
 from coordinator.retention.models import Verdict, verdict_on
 from coordinator.retention.removal_notices import Announcement, Announcer
 
@@ -196,20 +195,6 @@ async def remove_notes(store: Repository, copies: Sequence[Copy]) -> None:
                 noted = {label for label in labels if await store.notes.get(kind, label)}
             for label in noted:
                 await store.notes.delete(kind, label)
-
-
-async def hold_on_copy(copy: Copy, store: Repository, stores: Mapping[StoreName, Repository]) -> Hold | None:
-    """The hold that protects a copy. A local hold covers its S3 copy too, even under a later second."""
-    if (hold := await hold_on(copy.name, store, stores)) or store.name == "local":
-        return hold
-    local = stores["local"]
-    for label, hold in (await local.notes.all(Hold)).items():
-        related = names.is_snapshot_name(label) and names.without_time(label) == names.without_time(copy.name)
-        if related and hold.applies(hold_clock(stores.values())):
-            held = await local.stat(label)
-            if held and same_snapshot(held, copy):
-                return hold
-    return None
 
 
 def id_of(copy: Copy) -> SnapshotId:

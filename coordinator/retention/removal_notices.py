@@ -7,20 +7,24 @@ writes before it reads, so either the remover sees the hold, or the holder sees 
 
 import asyncio
 import contextlib
+import fcntl
+import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from datetime import datetime, timedelta
+from pathlib import Path
 
 import structlog
 
+from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError
 from coordinator.core.names import snapshot_of
 from coordinator.core.times import format_time
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.note_types import Removal
 from coordinator.repository.repository import Repository
-from coordinator.retention import directory_lock
+from coordinator.retention import removal_notices
 
 log = structlog.get_logger()
 
@@ -81,7 +85,7 @@ class Announcer:
             except PermanentError as error:  # A full store must not stop the removal that would free it.
                 stack.pop_all()
                 if isinstance(store, LocalStore):
-                    await stack.enter_async_context(directory_lock.shared(store.directory))
+                    await stack.enter_async_context(removal_notices.shared(store.directory))
                 else:
                     log.warning(
                         "a removal cannot be announced, so a hold that is set during it may come too late",
@@ -119,7 +123,7 @@ async def wait_for_removals(store: Repository, names: Collection[str]) -> None:
         }
         # A removal that was announced after the first look has seen the holds.
         running = announced if running is None else running & announced
-        locked = isinstance(store, LocalStore) and await directory_lock.is_taken(store.directory)
+        locked = isinstance(store, LocalStore) and await removal_notices.is_taken(store.directory)
         if not (running or locked):
             return
         if time.monotonic() >= deadline:
@@ -139,3 +143,39 @@ async def sweep_announcements(store: Repository) -> None:
         now = store.now()
         if note.until is None or not now < note.until < now + timedelta(days=1):
             await store.notes.delete(Removal, label)
+
+
+@contextlib.asynccontextmanager
+async def shared(directory: Path) -> AsyncIterator[None]:
+    """Hold the lock together with other removers. A directory that cannot be locked stops no removal."""
+
+    @contextlib.contextmanager
+    def locked() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                fcntl.flock(stack.enter_context(_opened(directory)), fcntl.LOCK_SH)
+            yield
+
+    async with disk_at(directory).open(locked):
+        yield
+
+
+async def is_taken(directory: Path) -> bool:
+    def probe() -> bool:
+        try:
+            with _opened(directory) as descriptor:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    return await disk_at(directory).run(probe)
+
+
+@contextlib.contextmanager
+def _opened(directory: Path) -> Iterator[int]:
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

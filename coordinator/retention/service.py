@@ -24,10 +24,10 @@ from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import Origin
 from coordinator.repository.storage import Storage
 from coordinator.retention import holds
-from coordinator.retention.counterparts import Counterparts
 from coordinator.retention.delete import Deleter
 from coordinator.retention.full_disk import plan_room
 from coordinator.retention.models import HoldRequest, PruneRequest, Report, RetentionOperations, Verdict
+from coordinator.retention.name_lookup import NameLookup
 from coordinator.retention.prune import Needed, Pruner
 from coordinator.retention.removal import Remover
 
@@ -106,7 +106,7 @@ class RetentionService:
         self._making_room = asyncio.Lock()
         remover = Remover(storage.stores, intents, catalog, metrics.observe_removal)
         self._pruner = Pruner(remover, catalog, journal_bases, members.confirmed, flush_suspect_notes)
-        self._counterparts = Counterparts(storage.local, self._cluster)
+        self._counterparts = NameLookup(storage.local, self._cluster)
         self._deleter = Deleter(remover, intents, catalog, members.node, self._counterparts)
 
     async def apply_retention(self, round_: SavedRound, only: StoreName | None = None) -> list[str]:

@@ -3,8 +3,7 @@ import asyncio
 import pytest
 
 from coordinator.catalog import queue as queue_module
-from coordinator.catalog.queue import WorkQueue
-from coordinator.catalog.work import Sync, merged
+from coordinator.catalog.queue import Sync, WorkQueue, merged
 from coordinator.core.errors import TransientError
 from coordinator.core.tasks import background
 from tests.support.waiting import async_wait_until

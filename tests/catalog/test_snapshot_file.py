@@ -5,8 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from coordinator.catalog.config_map_entries import entry_of
-from coordinator.catalog.record_comparison import agrees, corrected
-from coordinator.catalog.snapshot_file import parse_quantity, record_of, record_of_failure
+from coordinator.catalog.snapshot_file import agrees, corrected, parse_quantity, record_of, record_of_failure
 from coordinator.config.s3 import S3Place
 from coordinator.repository.copies import Copy, Failure
 from coordinator.repository.sidecars import Origin, Stamp, decode_sidecar, encode_sidecar

@@ -12,7 +12,7 @@ from kubernetes_asyncio.config import incluster_config
 
 from coordinator.core.errors import PermanentError, TransientError, UsageError
 from coordinator.kube import api as kube_api
-from coordinator.kube import connection, exec_plugin
+from coordinator.kube import connection, credentials
 from coordinator.kube.api import open_api
 from coordinator.kube.credentials import KubeCredentials
 from coordinator.kube.errors import ApiUnreachableError
@@ -126,7 +126,7 @@ async def test_a_plugin_that_hangs_is_named_and_ended(server, tmp_path, monkeypa
             await api.get(NAMESPACE)
     with pytest.raises(ProcessLookupError):
         os.kill(int(runs(tmp_path)[1]), 0)
-    monkeypatch.setattr(exec_plugin, "TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(credentials, "TIMEOUT_SECONDS", 0.1)
     with pytest.raises(UsageError, match=r"did not end in 0\.1 s"):
         await kube_api.KubeApi(kubeconfig).connect()
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 def _stale_listing():
     """k3s's race: a record goes because an older listing lacks its copy."""
     from coordinator.catalog import reconciler
-    from coordinator.catalog.work import Drop
+    from coordinator.catalog.queue import Drop
 
     suspects, listings = reconciler.Reconciler._suspects, {}
 

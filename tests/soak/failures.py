@@ -1,6 +1,6 @@
 """Whether each failed copy shows as a metric, an Event and a record (promise 5)."""
 
-from coordinator.catalog.failure_expiry import KEPT_PER_NODE_AND_STORE
+from coordinator.catalog.snapshot_file import FAILURES_PER_NODE_AND_STORE
 from tests.soak.names import node_in, shelf_of, snapshot_in
 from tests.soak.vitals import metrics_of
 from tests.support.catalog import failure_records
@@ -45,6 +45,6 @@ class Failures:
             rivals = {
                 f.name for f in list(history.failures) if f.store == store and f.time > failure.time - 60
             }
-            crowded_out = len(rivals) > KEPT_PER_NODE_AND_STORE
+            crowded_out = len(rivals) > FAILURES_PER_NODE_AND_STORE
             if not (name in recorded or name in history.failures_deleted_by_hand or crowded_out):
                 yield f"the failure of {name} in {store} lacks its record"

@@ -5,9 +5,8 @@ import asyncio
 from coordinator.catalog.kube_client import has_definition
 from coordinator.config.settings import Configuration, Settings
 from coordinator.core.errors import CoordinatorError
-from coordinator.kube.access import is_allowed
 from coordinator.kube.api import KubeApi
-from coordinator.kube.permissions import LIST_NODES, Permission, permissions, secret_permissions
+from coordinator.kube.permissions import LIST_NODES, Permission, is_allowed, permissions, secret_permissions
 from coordinator.kube.server_settings import read_s3_secret, s3_ca_configmap
 from coordinator.status.check.findings import Finding, Subject
 

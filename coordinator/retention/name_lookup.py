@@ -19,12 +19,12 @@ _RENAME_SPAN = timedelta(seconds=70)  # How far an upload moves on in search of 
 
 
 @dataclass(frozen=True)
-class S3Copies:
+class FoundCopies:
     own: list[Copy] = field(default_factory=list)
     others: list[Copy] = field(default_factory=list)  # They have the name, and are not known to be it.
 
 
-class Counterparts:
+class NameLookup:
     def __init__(self, local: Repository, cluster: Callable[[], Awaitable[Cluster]] | None = None) -> None:
         self.local = local
         self._cluster = cluster
@@ -48,7 +48,7 @@ class NamedSnapshot:
     name: str
     local_copy: Copy | None
     id: SnapshotId | None
-    _counterparts: Counterparts
+    _counterparts: NameLookup
 
     def matches(self, copy: Copy) -> bool:
         """Whether the sidecars say that a copy is of this snapshot."""
@@ -56,35 +56,35 @@ class NamedSnapshot:
             return same_snapshot(self.local_copy, copy)
         return bool(self.id and copy.origin and self.id.agrees_with(SnapshotId.of(copy.origin)))
 
-    async def to_delete(self, s3: Repository) -> S3Copies:
+    async def to_delete(self, s3: Repository) -> FoundCopies:
         """When in doubt, a copy is not this snapshot's."""
         named = await copies_of(s3, self.name)
         if self.local_copy or self.id:
             return await self._by_sidecar(s3, named)
         if all(_cluster_of(copy) == SnapshotId() for copy in named):
-            return S3Copies(named)
+            return FoundCopies(named)
         return await self._by_cluster(named, await s3.list())
 
-    async def to_hold(self, s3: Repository) -> S3Copies:
+    async def to_hold(self, s3: Repository) -> FoundCopies:
         """When in doubt, the copy of that name is this snapshot's."""
         named = await copies_of(s3, self.name)
         if self.id:
             found = await self._by_sidecar(s3, named)
             unknown = [copy for copy in found.others if not copy.origin]
-            return found if found.own else S3Copies(unknown, [c for c in found.others if c.origin])
+            return found if found.own else FoundCopies(unknown, [c for c in found.others if c.origin])
         if not self.local_copy and any(copy.origin for copy in named):
             listed = await s3.list()
             if self._displaced(named[0], listed) and (found := await self._by_cluster(named, listed)).own:
                 return found
-        return S3Copies(named)
+        return FoundCopies(named)
 
-    async def _by_sidecar(self, s3: Repository, named: list[Copy]) -> S3Copies:
+    async def _by_sidecar(self, s3: Repository, named: list[Copy]) -> FoundCopies:
         own = list(filter(self.matches, named))
         if not own and self.id:
             own = [copy for copy in await s3.list() if _in_series(copy, self.name) and self.matches(copy)]
-        return S3Copies(own, [copy for copy in named if copy not in own])
+        return FoundCopies(own, [copy for copy in named if copy not in own])
 
-    async def _by_cluster(self, named: list[Copy], listed: Sequence[Copy]) -> S3Copies:
+    async def _by_cluster(self, named: list[Copy], listed: Sequence[Copy]) -> FoundCopies:
         """Judge by the cluster's ids, since the local copy is gone."""
         cluster, on_disk = await self._counterparts.cluster(), await self._counterparts.local.list()
         series = [copy for copy in listed if _in_series(copy, self.name)]
@@ -100,14 +100,14 @@ class NamedSnapshot:
             return not _saved_beside_another(theirs, [*series, *on_disk])
 
         if own := list(filter(is_ours, named)):
-            return S3Copies(own, [copy for copy in named if copy not in own])
+            return FoundCopies(own, [copy for copy in named if copy not in own])
         renamed = [
             copy
             for copy in self._displaced(named[0], series)
             # A local copy of it would show that its first name was not the one that was given.
             if is_ours(copy) and not any(same_snapshot(copy, local) for local in on_disk)
         ]
-        return S3Copies(renamed if len(renamed) == 1 else [], named)
+        return FoundCopies(renamed if len(renamed) == 1 else [], named)
 
     def _displaced(self, holder: Copy, listed: Sequence[Copy]) -> list[Copy]:
         """Other clusters' copies that were begun in time for the name of `holder`, and got a later one."""
