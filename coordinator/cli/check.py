@@ -17,7 +17,7 @@ def check(configuration: Configuration, output: str) -> int:
     it writes one small object and removes it. The exit code is 1 if anything failed; warnings leave it 0.
     """
     from coordinator.api.checks import run_checks
-    from coordinator.status.check.settings import check_settings
+    from coordinator.status.check.server_settings import check_settings
 
     findings = check_settings(configuration.settings) + run_until_signal(lambda: run_checks(configuration))
     counts = Counter(finding.status for finding in findings)

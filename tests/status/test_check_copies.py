@@ -11,7 +11,7 @@ from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import Hold
 from coordinator.rig.instance import write_config
 from coordinator.status.check.copies import CopyFacts, check_copies, judge_copies
-from tests.status.test_check_built_in import k3s_with
+from tests.status.test_check_server_settings import k3s_with
 from tests.support.checking import configured, having
 from tests.support.hosts import write
 from tests.support.interleaving import install_definition

@@ -23,8 +23,7 @@ from coordinator.core.models import Reason
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.etcd.member_state import SMALL_DATABASE, MemberHash, MemberState, Survey
 from coordinator.datastores.etcd.members import Membership
-from coordinator.status.member_metrics import MemberMetrics
-from coordinator.status.metrics import Metrics
+from coordinator.status.metrics import MemberMetrics, Metrics
 
 SURVEY_SECONDS = 3.0
 STATUS_SECONDS = 2.8

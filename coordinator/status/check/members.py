@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import Iterable
 
-from coordinator.api.client import TokenRefusedError
-from coordinator.api.peers import Peers
 from coordinator.backup.members.comparison import dissents
 from coordinator.backup.members.problems import (
     MemberProblem,
@@ -22,7 +20,7 @@ from coordinator.datastores.etcd.cluster import EtcdCluster, SnapshotSource
 from coordinator.datastores.etcd.members import Membership
 from coordinator.status.check.findings import PATIENCE_SECONDS, Finding, Subject, size_text
 
-ETCD, PEERS = Subject("etcd"), Subject("peers")
+ETCD = Subject("etcd")
 
 
 async def check_members(
@@ -95,27 +93,3 @@ def _findings(problems: Iterable[MemberProblem], otherwise: Finding) -> list[Fin
         (ETCD.warning if problem.warning else ETCD.failed)(otherwise.check, problem.text, problem.remedy)
         for problem in problems
     ] or [otherwise]
-
-
-async def check_peers(settings: Settings, roster: Roster) -> list[Finding]:
-    if settings.scope != "node":
-        return []
-    if not isinstance(roster.membership, Membership):
-        return [PEERS.skipped("peers", "they are not known while etcd does not answer")]
-
-    async def check(node: str) -> Finding:
-        name, otherwise = f"peer {node}", f"check the coordinator on {node}"
-        try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                await Peers(settings).check_alive(roster.members[node])
-        except TimeoutError:
-            return PEERS.failed(name, f"no answer in {PATIENCE_SECONDS:g} s", otherwise)
-        except TokenRefusedError:
-            return PEERS.failed(
-                name, "it refuses this instance's token", "give all instances the same api-token"
-            )
-        except CoordinatorError as error:
-            return PEERS.error(name, error, otherwise)
-        return PEERS.ok(name, "answers, and accepts this instance's token")
-
-    return await asyncio.gather(*(check(node) for node in roster.members if node != roster.own))

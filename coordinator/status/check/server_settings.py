@@ -4,7 +4,7 @@ import os
 
 from coordinator.config.s3 import S3Place
 from coordinator.config.server.settings import ClusterSettings
-from coordinator.config.settings import Configuration
+from coordinator.config.settings import Configuration, Settings
 from coordinator.core.names import ON_DEMAND_PREFIX
 from coordinator.status.check.findings import Finding, Subject, cause_and_remedy
 
@@ -83,3 +83,16 @@ def _url(bucket: str, folder: str) -> str:
 
 def _text(value: object) -> str:
     return "" if value is None else str(value).strip()
+
+
+SETTINGS = Subject("settings")
+
+
+def check_settings(settings: Settings) -> list[Finding]:
+    """A value fails if it stops a part of the program, and is a warning if a default takes its place."""
+    return [
+        (SETTINGS.failed if problem.stops else SETTINGS.warning)(
+            problem.setting, problem.text, problem.remedy
+        )
+        for problem in settings.problems
+    ]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from coordinator.status.check.built_in import check_built_in
+from coordinator.status.check.server_settings import check_built_in
 from tests.support.checking import configured, having
 
 OFF = {"etcd-disable-snapshots": True}

@@ -1,0 +1,125 @@
+"""Runs all the checks of `coordinator check`, as far as possible at once, and orders their findings."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from coordinator.backup.members.roster import Roster, Rosters
+from coordinator.config.s3 import S3Place
+from coordinator.config.settings import Configuration, Settings
+from coordinator.core.disks import DiskHungError, disk_at
+from coordinator.core.errors import CoordinatorError
+from coordinator.core.threads import in_thread
+from coordinator.core.timeouts import Timeouts
+from coordinator.core.times import now
+from coordinator.datastores.etcd.cluster import EtcdCluster
+from coordinator.kube.api import KubeApi, open_api
+from coordinator.kube.facts import ClusterFacts
+from coordinator.repository.storage import open_storage
+from coordinator.status.check.copies import check_copies
+from coordinator.status.check.disk import DISK, check_directories, check_space
+from coordinator.status.check.findings import Finding, Subject
+from coordinator.status.check.kubernetes import (
+    KUBERNETES,
+    check_kubernetes,
+    uses_kubernetes,
+    without_credentials,
+)
+from coordinator.status.check.members import check_members
+from coordinator.status.check.schedule import check_schedules
+from coordinator.status.check.server_settings import check_built_in
+from coordinator.status.check.tools import check_tools
+
+ServiceCheck = Callable[[Settings], Coroutine[Any, Any, list[Finding]]]
+PeerCheck = Callable[[Settings, Roster], Awaitable[list[Finding]]]
+
+
+async def run_all_checks(
+    configuration: Configuration, check_service: ServiceCheck, check_peers: PeerCheck, timeouts: Timeouts
+) -> list[Finding]:
+    """Run every check. A fault is a finding, so a server that is down fails only its own checks.
+
+    `check_service` and `check_peers` need the API's client, so `coordinator.api.checks` passes them in.
+    """
+    settings = configuration.settings
+    schedules, rounds_kept = await in_thread(check_schedules, settings, now())
+    async with contextlib.AsyncExitStack() as stack:
+        api, not_connected = await _connect_to_kubernetes(configuration, stack)
+        facts = ClusterFacts(api, settings.distribution) if api and settings.has_catalog else None
+        etcd = EtcdCluster.of(settings, timeouts)
+        async with asyncio.TaskGroup() as group:
+            cluster = group.create_task(_check_cluster(settings, etcd, facts, check_peers, rounds_kept))
+            service = group.create_task(check_service(settings))
+            s3 = group.create_task(_check_s3(settings))
+            kubernetes = group.create_task(check_kubernetes(configuration, api)) if api else None
+            copies = group.create_task(check_copies(configuration, api))
+    s3_findings, place = s3.result()
+    return [
+        *cluster.result(),
+        *s3_findings,
+        *(kubernetes.result() if kubernetes else not_connected),
+        *schedules,
+        *service.result(),
+        *check_built_in(configuration, place),
+        *copies.result(),
+    ]
+
+
+async def _connect_to_kubernetes(
+    configuration: Configuration, stack: contextlib.AsyncExitStack
+) -> tuple[KubeApi | None, list[Finding]]:
+    """Return a client for the API server, or None and the finding that says why there is none."""
+    if not uses_kubernetes(configuration):
+        return None, [without_credentials(configuration.settings)]
+    try:
+        return await stack.enter_async_context(open_api(configuration.settings.kubeconfig)), []
+    except CoordinatorError as error:
+        return None, [KUBERNETES.error("connection", error, "check kubeconfig")]
+
+
+async def _check_cluster(
+    settings: Settings,
+    etcd: EtcdCluster,
+    facts: ClusterFacts | None,
+    check_peers: PeerCheck,
+    kept: int | None,
+) -> list[Finding]:
+    """Check the members, peers and directories; then the space and tools that the members' data needs.
+
+    `kept` is the number of rounds that the local store keeps, or None if there is no limit.
+    """
+    roster = await Rosters(etcd, facts, settings.node, per_node=settings.scope == "node").current()
+    (members, sources), peers, directories = await asyncio.gather(
+        check_members(settings, etcd, roster),
+        check_peers(settings, roster),
+        _on_disk(settings, "directories", lambda: check_directories(settings)),
+    )
+    space, tools = await asyncio.gather(
+        _on_disk(settings, "space", lambda: [check_space(settings, [s.size for s in sources], kept)]),
+        check_tools(settings, [source.version for source in sources]),
+    )
+    return [*members, *peers, *directories, *space, *tools]
+
+
+async def _on_disk(settings: Settings, check: str, run: Callable[[], list[Finding]]) -> list[Finding]:
+    """Run a blocking check in a thread of the snapshot directory, so that a hung mount becomes a finding."""
+    try:
+        return await disk_at(settings.snapshot_directory).run(run)
+    except DiskHungError as error:
+        return [DISK.error(check, error, "check the mount")]
+
+
+async def _check_s3(settings: Settings) -> tuple[list[Finding], S3Place | None]:
+    """Check the bucket. Also return where copies are uploaded, or None if S3 is off or cannot be set up."""
+    subject = Subject("s3")
+    try:
+        async with open_storage(settings, make_state=False) as storage:
+            options = storage.s3_options
+    except CoordinatorError as error:
+        return [subject.error("connection", error, "check the etcd-s3 settings")], None
+    if options is None:
+        return [subject.skipped("connection", "S3 is off, so every copy stays on this disk")], None
+    from coordinator.status.check.s3 import check_s3  # Slow to import, and not always needed.
+
+    return await check_s3(options), options.place
