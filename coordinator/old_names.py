@@ -19,9 +19,10 @@ from types import CodeType, ModuleType
 
 OLD_NAMES = {
     "backup.delete": "retention.delete",
+    "backup.delivery": "backup.naming",
     "backup.holds": "retention.holds",
     "backup.intents": "repository.pending",
-    "backup.lanes": "backup.member_queue",
+    "backup.lanes": "backup.save",
     "backup.late": "backup.replication",
     "backup.late:LateWork": "backup.replication:Replicator",
     "backup.prune": "retention.prune",

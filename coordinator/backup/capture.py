@@ -4,7 +4,7 @@ import hashlib
 
 from coordinator.backends.spool import Spool
 from coordinator.backup.models import Progress
-from coordinator.backup.spool_writer import SpoolWriter
+from coordinator.backup.space import SpoolWriter
 from coordinator.backup.zipping import zipped
 from coordinator.core import names
 from coordinator.core.disks import DiskHungError

@@ -7,8 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 import pyrage
 
 from coordinator.backends.spool import Spool
-from coordinator.backup.spare_spools import SpareDirectory
-from coordinator.backup.spool_writer import SpoolWriter
+from coordinator.backup.space import SpareDirectory, SpoolWriter
 from coordinator.config.values import parse_recipient
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, PermanentError, describe

@@ -4,17 +4,22 @@ import contextlib
 import json
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import structlog
 
+from coordinator.backends.spool import Spool
 from coordinator.core.disks import DiskHungError, disk_at
-from coordinator.core.errors import describe
+from coordinator.core.errors import NameTakenError, describe
 from coordinator.core.files import locked
 from coordinator.core.names import with_time
 from coordinator.core.threads import checkpoint
+from coordinator.repository.copies import Copy
 from coordinator.repository.layout import checked_time
+from coordinator.repository.pending import Intent
+from coordinator.repository.repository import Repository
+from coordinator.repository.sidecars import Stamp
 
 log = structlog.get_logger()
 
@@ -77,3 +82,25 @@ def _decode(content: bytes) -> set[tuple[str, int]]:
         return {(str(node), int(second)) for node, second in json.loads(content)["claimed"]}
     except (ValueError, KeyError, TypeError):
         return set()
+
+
+_RENAMES = 70  # More seconds than another instance can have claimed ahead of the clock.
+
+
+async def deliver(
+    store: Repository,
+    spool: Spool,
+    stamp: Stamp,
+    intent: Intent,
+    next_name: Callable[[str], Awaitable[str]],
+    on_progress: Callable[[int], None] | None = None,
+) -> Copy:
+    """The name is the intent's, which follows each change of it."""
+    for _ in range(_RENAMES):
+        name = intent.name_in(store.name)
+        try:
+            return await store.put(name, spool, stamp, on_progress)
+        except NameTakenError:
+            log.warning("another writer took the name; is a second instance saving this member?", name=name)
+            await intent.rename(store.name, await next_name(name))
+    return await store.put(intent.name_in(store.name), spool, stamp, on_progress)

@@ -9,12 +9,11 @@ from pathlib import Path
 
 import structlog
 
-from coordinator.backup.delivery import deliver
 from coordinator.backup.encryption import Encryption
 from coordinator.backup.given_up import GivenUpUploads
-from coordinator.backup.naming import NameClaims
+from coordinator.backup.naming import NameClaims, deliver
 from coordinator.backup.outcomes import Outcomes
-from coordinator.backup.upload_state import MISSING_TIMEOUT, UploadState, is_same_volume, upload_state
+from coordinator.backup.replication_plan import MISSING_TIMEOUT, UploadState, is_same_volume, upload_state
 from coordinator.catalog.queue import Receipt
 from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError

@@ -6,11 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from coordinator.backup.member_queue import MAX_WAITING, Lane
 from coordinator.backup.members.roster import Roster, Rosters
 from coordinator.backup.models import CopyResult, Progress, Round, SaveRequest
 from coordinator.backup.outcomes import Outcomes
-from coordinator.backup.save import Save, Saver
+from coordinator.backup.save import MAX_WAITING, Lane, Save, Saver
 from coordinator.catalog.queue import Receipt
 from coordinator.core import names
 from coordinator.core.errors import (

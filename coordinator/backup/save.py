@@ -1,9 +1,10 @@
 """Saving one member to every store. Whatever goes wrong comes back as a value, one for each store."""
 
+import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,13 +13,10 @@ import structlog
 
 from coordinator.backends.spool import Spool
 from coordinator.backup.capture import SpoolError, capture
-from coordinator.backup.delivery import deliver
 from coordinator.backup.encryption import Encryption
-from coordinator.backup.member_queue import Lane
 from coordinator.backup.models import Progress
-from coordinator.backup.naming import NameClaims
-from coordinator.backup.space import SpaceBudget
-from coordinator.backup.spare_spools import NoSpareSpoolError, SpareDirectory, SpareSpools
+from coordinator.backup.naming import NameClaims, deliver
+from coordinator.backup.space import NoSpareSpoolError, SpaceBudget, SpareDirectory, SpareSpools
 from coordinator.config.repositories import StoreName
 from coordinator.core import names
 from coordinator.core.disks import DiskHungError
@@ -270,3 +268,30 @@ def _failure(stamp: Stamp, name: str, store: Repository, error: BaseException) -
         place=store.place,
     )
     return Failure(copy, describe(error), now())
+
+
+MAX_WAITING = 64
+
+
+class Lane:
+    def __init__(self) -> None:
+        self.saves = 0  # Waiting, streaming or still uploading.
+        self._lock = asyncio.Lock()
+        self._last_freeze: UnreachableError | None = None
+
+    @property
+    def full(self) -> bool:
+        return self.saves > MAX_WAITING
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """If the member freezes, those in line fail with the one ahead, rather than each waiting it out."""
+        freeze_before = self._last_freeze
+        async with self._lock:
+            if self._last_freeze is not freeze_before:
+                raise UnreachableError(str(self._last_freeze))
+            try:
+                yield
+            except UnreachableError as error:
+                self._last_freeze = error
+                raise

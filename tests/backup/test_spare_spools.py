@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from coordinator.backup import spare_spools
+from coordinator.backup import space
 from tests.support.inprocess import coordinator_with, save
 from tests.support.restoring import QUICK
 from tests.support.services import coordinator_on
@@ -31,6 +31,6 @@ async def test_s3_gets_its_copy_only_by_way_of_a_file_system_with_room(
         errors = {copy.store: copy.error for copy in (await save(coordinator)).snapshots}
         assert "not enough space" in errors["local"] and not errors["s3"]
 
-        monkeypatch.setattr(spare_spools, "spare_memory", lambda: 1000)
+        monkeypatch.setattr(space, "spare_memory", lambda: 1000)
         errors = {copy.store: copy.error for copy in (await save(coordinator)).snapshots}
         assert "on the same file system" in errors["s3"] and "held in memory" in errors["s3"]

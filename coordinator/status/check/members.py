@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from coordinator.backup.members.comparison import dissents
+from coordinator.backup.members.monitor import DissentRecord
 from coordinator.backup.members.problems import (
     MemberProblem,
     alarm_problems,
@@ -11,7 +12,6 @@ from coordinator.backup.members.problems import (
     omission_problems,
     quota_problems,
 )
-from coordinator.backup.members.record import DissentRecord
 from coordinator.backup.members.roster import Roster
 from coordinator.backup.members.survey import MemberSurveyor
 from coordinator.config.settings import Settings
