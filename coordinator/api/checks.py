@@ -26,7 +26,9 @@ _START = "start 'coordinator serve' or, if it runs elsewhere, set api-url"
 
 async def run_checks(configuration: Configuration, timeouts: Timeouts = TIMEOUTS) -> list[Finding]:
     """Run the checks of `coordinator check`, and return their findings in the order shown."""
-    return await run_all_checks(configuration, _check_service, check_peers, timeouts)
+    return await run_all_checks(
+        configuration, _check_service, check_peers, Peers(configuration.settings), timeouts
+    )
 
 
 async def _check_service(settings: Settings) -> list[Finding]:

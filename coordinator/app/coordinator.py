@@ -63,6 +63,8 @@ class Coordinator:
         history: RoundLog,
         timeouts: Timeouts,
         clock: Clock,
+        *,
+        serving: bool,
     ) -> None:
         self.settings, self.timeouts, self.clock = settings, timeouts, clock
         self.storage, self.peers = storage, peers
@@ -124,7 +126,7 @@ class Coordinator:
             timeouts=timeouts,
         )
         self.rotation = SettingsReloader(settings, storage, self.jobs)
-        self.rounds = build_rounds(self, self._saver, outcomes, history)
+        self.rounds = build_rounds(self, self._saver, outcomes, history, serving=serving)
         self.metrics.running_rounds.set_function(lambda: self.rounds.running)
         # A part that can know of something in the way of a restore adds its source of status reasons here.
         reason_sources: list[ReasonSource] = [
@@ -227,7 +229,7 @@ async def assemble(
             kube = await stack.enter_async_context(open_api(settings.kubeconfig))
         history = RoundLog(settings.state_directory / "rounds" if serving else None)
         await history.load()
-        coordinator = Coordinator(settings, storage, kube, peers, history, timeouts, clock)
+        coordinator = Coordinator(settings, storage, kube, peers, history, timeouts, clock, serving=serving)
         await coordinator.etcd.credentials()
         await asyncio.to_thread(settings.secret, "token")
         supervised = coordinator.jobs.supervised
@@ -235,7 +237,6 @@ async def assemble(
             await stack.enter_async_context(background(supervised("catalog", coordinator.catalog.queue.run)))
         await stack.enter_async_context(coordinator.heartbeat.running())
         if serving:
-            coordinator.rounds.members.serving = True
             await stack.enter_async_context(background(supervised("rotation", coordinator.rotation.run)))
         stack.push_async_callback(coordinator.finish)
         yield coordinator

@@ -9,6 +9,7 @@ import structlog
 
 from coordinator.backup.compared_rounds import ComparedRounds
 from coordinator.backup.members.monitor import MemberMonitor
+from coordinator.backup.members.survey import MemberSurveyor
 from coordinator.backup.members.suspect_notes import SuspectNotes
 from coordinator.backup.models import Round
 from coordinator.backup.outcomes import Outcomes
@@ -18,6 +19,7 @@ from coordinator.backup.save import Saver
 from coordinator.config.settings import Settings
 from coordinator.core import names
 from coordinator.core.errors import UsageError
+from coordinator.status.metrics import MemberMetrics
 
 if TYPE_CHECKING:
     from coordinator.app.coordinator import Coordinator
@@ -28,7 +30,7 @@ _TICK_REFRESH_SECONDS = 3.0  # As long as a round waits for Kubernetes anyway.
 
 
 def build_rounds(
-    coordinator: "Coordinator", saver: Saver, outcomes: Outcomes, history: RoundLog
+    coordinator: "Coordinator", saver: Saver, outcomes: Outcomes, history: RoundLog, *, serving: bool
 ) -> ComparedRounds:
     settings = coordinator.settings
 
@@ -38,7 +40,14 @@ def build_rounds(
                 await coordinator.rotation.refresh()
 
     members = MemberMonitor(
-        settings, coordinator.etcd, coordinator.rosters, coordinator.metrics, lambda: runner.streams > 0
+        coordinator.etcd,
+        coordinator.rosters,
+        MemberSurveyor(settings, coordinator.etcd, coordinator.peers),
+        settings.state_directory,
+        MemberMetrics(coordinator.metrics),
+        lambda: runner.streams > 0,
+        serving=serving,
+        timeouts=coordinator.timeouts,
     )
     runner: RoundRunner = RoundRunner(
         coordinator.rosters,

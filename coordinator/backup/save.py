@@ -37,6 +37,33 @@ _RESCUE_HINT = "without quorum, 'coordinator rescue' makes a snapshot from a sto
 _ALARM_DOUBT = "etcd's CORRUPT alarm was raised, and no comparison has cleared its member"
 
 
+MAX_WAITING = 64
+
+
+class Lane:
+    def __init__(self) -> None:
+        self.saves = 0  # Waiting, streaming or still uploading.
+        self._lock = asyncio.Lock()
+        self._last_freeze: UnreachableError | None = None
+
+    @property
+    def full(self) -> bool:
+        return self.saves > MAX_WAITING
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """If the member freezes, those in line fail with the one ahead, rather than each waiting it out."""
+        freeze_before = self._last_freeze
+        async with self._lock:
+            if self._last_freeze is not freeze_before:
+                raise UnreachableError(str(self._last_freeze))
+            try:
+                yield
+            except UnreachableError as error:
+                self._last_freeze = error
+                raise
+
+
 @dataclass
 class Save:
     """One member's part in a round."""
@@ -268,30 +295,3 @@ def _failure(stamp: Stamp, name: str, store: Repository, error: BaseException) -
         place=store.place,
     )
     return Failure(copy, describe(error), now())
-
-
-MAX_WAITING = 64
-
-
-class Lane:
-    def __init__(self) -> None:
-        self.saves = 0  # Waiting, streaming or still uploading.
-        self._lock = asyncio.Lock()
-        self._last_freeze: UnreachableError | None = None
-
-    @property
-    def full(self) -> bool:
-        return self.saves > MAX_WAITING
-
-    @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """If the member freezes, those in line fail with the one ahead, rather than each waiting it out."""
-        freeze_before = self._last_freeze
-        async with self._lock:
-            if self._last_freeze is not freeze_before:
-                raise UnreachableError(str(self._last_freeze))
-            try:
-                yield
-            except UnreachableError as error:
-                self._last_freeze = error
-                raise

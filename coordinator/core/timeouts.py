@@ -17,6 +17,7 @@ class Timeouts:
     # Stores
 
     # Saves and replication
+    member_status: float = 2.8  # For asking and comparing the members while the status is gathered.
 
     # The journal and drills
     journal_maintenance: float = 60.0  # Between checks for a base snapshot, and between merges of segments.

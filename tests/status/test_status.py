@@ -147,9 +147,9 @@ async def test_with_etcd_frozen_the_cluster_is_as_last_seen(etcd, tmp_path):
 async def test_with_etcd_frozen_a_misnamed_node_still_knows_its_member(etcd, tmp_path, monkeypatch):
     monkeypatch.setattr("coordinator.datastores.etcd.cluster.THIS_HOST", {etcd["n1"].host})
     options = {"scope": "node", "node_name": "host", "etcd_endpoints": etcd.endpoints[0]}
-    async with coordinator_with(coordinator_on(etcd, tmp_path, **options).settings) as coordinator:
+    settings = coordinator_on(etcd, tmp_path, **options).settings
+    async with coordinator_with(settings, timeouts=Timeouts(member_status=1.5)) as coordinator:
         before = await coordinator.status.current()
-        monkeypatch.setattr("coordinator.backup.members.monitor.STATUS_SECONDS", 1)
         for member in etcd.members:
             member.freeze()
         frozen = await replace(coordinator.status, timeouts=Timeouts(status=2)).current()

@@ -16,6 +16,8 @@ _COMPACTED = "etcd compacted its history during the comparison"
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of comparing the members' hashes at one revision."""
+
     revision: int = 0
     groups: tuple[tuple[str, ...], ...] = ()  # Nodes whose members hold the same data, the largest first.
     left_out: Mapping[str, str] = field(default_factory=dict)  # Why a node is in no group.
@@ -38,6 +40,7 @@ class Comparison:
 
     @property
     def omissions(self) -> str:
+        """A clause that says which nodes were not compared, and why."""
         nodes = defaultdict(list)
         for node, why in sorted(self.left_out.items()):
             nodes[why].append(node)
@@ -45,6 +48,7 @@ class Comparison:
 
     @property
     def summary(self) -> str:
+        """One line that says who agreed with whom, and who was left out."""
         if self.result == "disagreed":
             found = f"{' against '.join(map(listed, self.groups))} at revision {self.revision}"
         else:
@@ -53,13 +57,14 @@ class Comparison:
 
 
 class Dissent(BaseModel):
-    """Why a member's data is not trusted. It stands until a later comparison clears the member."""
+    """Why a member's data is not trusted, and what to do. It applies until a later comparison clears it."""
 
     reason: str
     remedy: str
 
 
 def listed(nodes: Iterable[str]) -> str:
+    """Join names as in a sentence: "a, b and c"."""
     *others, last = nodes
     return f"{', '.join(others)} and {last}" if others else last
 
@@ -97,19 +102,19 @@ def compare(hashes: Mapping[str, MemberHash], survey: Survey, left_out: Mapping[
 
 
 def dissents(survey: Survey, comparison: Comparison, earlier: Mapping[str, Dissent]) -> dict[str, Dissent]:
-    """The members that disagree now, or did and have not been cleared since, by member id."""
+    """Return the members that disagree now, or did `earlier` and were not cleared since, by member id."""
     if len(survey.ids) == 1:  # The operator has chosen this member by removing the others.
         return {}
     majority = [survey.ids[node] for node in comparison.majority]
     # Members that were outvoted together cannot clear each other.
     cleared = majority if 2 * len(majority) > len(survey.ids) or set(majority) - earlier.keys() else []
-    standing = {key: earlier[key] for key in survey.ids.values() if key in earlier and key not in cleared}
+    uncleared = {key: earlier[key] for key in survey.ids.values() if key in earlier and key not in cleared}
     if (
         not majority
         and sum(all(survey.ids[n] not in earlier for n in group) for group in comparison.groups) == 1
     ):
-        return standing  # The others were outvoted before, so they cannot accuse that group now.
-    return standing | {
+        return uncleared  # The others were outvoted before, so they cannot accuse that group now.
+    return uncleared | {
         survey.ids[node]: _outvoted(node, survey, comparison) if majority else _split(survey, comparison)
         for node in comparison.compared
         if node not in comparison.majority
@@ -117,7 +122,7 @@ def dissents(survey: Survey, comparison: Comparison, earlier: Mapping[str, Disse
 
 
 def suspects(survey: Survey, comparison: Comparison, dissenting: Mapping[str, Dissent]) -> dict[str, str]:
-    """Why each suspect node's copies are suspect, as a clause that can follow "because"."""
+    """Return, by node, why its copies are suspect, as a clause that can follow "because"."""
     reasons = {}
     named = survey.alarmed("CORRUPT")
     for node, member_id in survey.ids.items():

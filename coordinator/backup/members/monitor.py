@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Protocol
 
 import structlog
 from pydantic import BaseModel
@@ -20,40 +21,57 @@ from coordinator.backup.members.problems import (
 )
 from coordinator.backup.members.roster import Roster, Rosters
 from coordinator.backup.members.survey import PEER_STATE_SECONDS, STREAM_WAIT_SECONDS, MemberSurveyor
-from coordinator.config.settings import Settings
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.errors import CoordinatorError, NotFoundError, UnavailableError, describe
 from coordinator.core.files import write_file
 from coordinator.core.models import Reason
+from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.etcd.member_state import SMALL_DATABASE, MemberHash, MemberState, Survey
 from coordinator.datastores.etcd.members import Membership
-from coordinator.status.metrics import MemberMetrics, Metrics
+
+log = structlog.get_logger()
 
 SURVEY_SECONDS = 3.0
-STATUS_SECONDS = 2.8
 
 _ROSTER_SECONDS = 0.5
 _METRICS_SECONDS = 30.0
 _POLL_SECONDS = 0.1
+_DISK_SECONDS = 2.0
+
+
+class MemberObserver(Protocol):
+    """Takes what the monitor learns about the members, for the metrics."""
+
+    def count(self, comparison: Comparison) -> None: ...
+
+    def observe(self, survey: Survey, dissenting_ids: Collection[str]) -> None: ...
 
 
 class MemberMonitor:
+    """Compares the members, remembers which of them disagreed, and reports on their health."""
+
     def __init__(
         self,
-        settings: Settings,
         etcd: EtcdCluster,
         rosters: Rosters,
-        metrics: Metrics,
+        surveyor: MemberSurveyor,
+        state_directory: Path,
+        metrics: MemberObserver,
         is_streaming: Callable[[], bool],
+        *,
+        serving: bool,
+        timeouts: Timeouts = TIMEOUTS,
     ) -> None:
-        self.serving = False  # Without a service, the status writes nothing.
+        """Unless the process is `serving`, gathering the status writes nothing to the state directory."""
+        self._serving = serving
+        self._status_seconds = timeouts.member_status
         self._etcd = etcd
         self._rosters = rosters
         self._is_streaming = is_streaming
-        self._surveyor = MemberSurveyor(settings, etcd)
-        self._record = DissentRecord(settings.state_directory)
-        self._metrics = MemberMetrics(metrics)
+        self._surveyor = surveyor
+        self._record = DissentRecord(state_directory)
+        self._metrics = metrics
         self._comparing = asyncio.Lock()
         self._hashing_for_peer = asyncio.Lock()
         self._last = Comparison()
@@ -62,14 +80,15 @@ class MemberMonitor:
         self._saving: asyncio.Task[None] | None = None
 
     async def judge(self, roster: Roster, doubts: Mapping[str, str]) -> tuple[Comparison, dict[str, str]]:
-        """Compare the members for a round. Also gives why each suspect node's copies are suspect.
+        """Compare the members for a round. Return the comparison and, by node, why its copies are suspect.
 
-        The `doubts` from the round's sidecars stand for the members that do not answer now.
+        `doubts` are the reasons in the round's sidecars, by node. They still apply to members that do not
+        answer now.
         """
         asked = time.monotonic()
         await self._record.load()
         survey = await self._surveyor.survey(roster, SURVEY_SECONDS)
-        await self._yield_to_streams(survey.largest_size)
+        await self._wait_for_streams(survey.largest_size)
         async with self._comparing:
             if self._last_began < asked:  # Rounds that waited together share one comparison.
                 await self._compare(roster, survey)
@@ -77,24 +96,28 @@ class MemberMonitor:
             await self._record.save()
         self._observe(survey)
         self._metrics.count(comparison)
-        standing = {node: doubt for node, doubt in doubts.items() if node not in survey.answering}
-        return comparison, standing | suspects(survey, comparison, self._record.dissenting)
+        unanswered = {node: doubt for node, doubt in doubts.items() if node not in survey.answering}
+        return comparison, unanswered | suspects(survey, comparison, self._record.dissenting)
 
     async def known_suspects(self, roster: Roster) -> dict[str, str]:
-        """The suspects from earlier comparisons, which stand until a round's own comparison has ended."""
+        """Return, by node, why earlier comparisons found its member suspect. No member is asked."""
         await self._record.load()
         survey = Survey(ids={node: f"{member.id:x}" for node, member in roster.members.items()})
         return suspects(survey, Comparison(), dissents(survey, Comparison(), self._record.dissenting))
 
     async def reasons(self) -> list[Reason]:
-        """For the status: the members' state now. A large database's comparison is that of the last round."""
+        """Return the members' present problems as status reasons.
+
+        A small database is compared now. For a large one, the last round's comparison is used.
+        """
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + STATUS_SECONDS
+        deadline = loop.time() + self._status_seconds
         try:
             async with asyncio.timeout_at(deadline):
                 roster = await self._quick_roster()
         except TimeoutError:
-            text = f"no etcd member answers within {STATUS_SECONDS:g} s ({', '.join(self._etcd.endpoints)})"
+            endpoints = ", ".join(self._etcd.endpoints)
+            text = f"no etcd member answers within {self._status_seconds:g} s ({endpoints})"
             return [MemberProblem(text, "check that etcd runs, then run 'coordinator check'").reason]
         if not roster.members:  # The status says by itself that etcd does not answer.
             return []
@@ -105,7 +128,7 @@ class MemberMonitor:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline), self._comparing:
                     await self._compare(roster, survey)
-        if self.serving and self._record.members_changed and (self._saving is None or self._saving.done()):
+        if self._serving and self._record.members_changed and (self._saving is None or self._saving.done()):
             self._saving = asyncio.create_task(self._save())  # The status does not wait for the disk.
         self._observe(survey)
         problems = [
@@ -119,13 +142,12 @@ class MemberMonitor:
 
     def refresh_metrics(self) -> None:
         """Update the metrics in the background if they are over 30 s old. Nothing is hashed."""
-        if time.monotonic() - self._observed > _METRICS_SECONDS and not (
-            self._refresh and not self._refresh.done()
-        ):
+        is_stale = time.monotonic() - self._observed > _METRICS_SECONDS
+        if is_stale and (self._refresh is None or self._refresh.done()):
             self._refresh = asyncio.create_task(self._read_for_metrics())
 
     async def own_state(self) -> MemberState:
-        """For a peer: the state of the member on this node."""
+        """Return the state of the member on this node, for a peer that asks."""
         roster = self._rosters.last_seen()
         if self._rosters.per_node and roster.own is None:
             roster = await self._rosters.current()
@@ -138,11 +160,11 @@ class MemberMonitor:
         )
 
     async def own_hash(self, revision: int) -> MemberHash:
-        """For a peer: the hash of the member on this node."""
+        """Hash the data of the member on this node at a revision, for a peer that asks."""
         state = await self.own_state()
         if not state.quorum:
             raise UnavailableError(f"the member on {self._rosters.node} has no quorum, or does not answer")
-        await self._yield_to_streams(state.size)
+        await self._wait_for_streams(state.size)
         async with self._hashing_for_peer:
             try:
                 return await self._surveyor.health.hash(state, revision)
@@ -150,6 +172,7 @@ class MemberMonitor:
                 raise UnavailableError(str(error)) from None
 
     async def close(self) -> None:
+        """Stop the refresh of the metrics, and finish writing to the state directory."""
         if self._refresh:
             self._refresh.cancel()
             await asyncio.wait([self._refresh])
@@ -167,19 +190,20 @@ class MemberMonitor:
             self._record.dissenting = dissents(survey, self._last, self._record.dissenting)
 
     def _omissions(self, survey: Survey) -> list[MemberProblem]:
-        """Members that answer and were not compared. Those that do not answer are problems of their own."""
+        """Report the members that answer but were not compared. Silent ones are reported separately."""
         last = self._last
         if len(survey.with_quorum) > 1 and not (last.groups or last.left_out):
             last = Comparison(left_out=dict.fromkeys(survey.ids, "no comparison has ended in this process"))
         return list(omission_problems(last)) if last.left_out.keys() & survey.with_quorum.keys() else []
 
-    async def _yield_to_streams(self, size: int) -> None:
+    async def _wait_for_streams(self, size: int) -> None:
+        """Let running snapshots finish before a large database is hashed, since hashing slows them."""
         deadline = time.monotonic() + STREAM_WAIT_SECONDS
         while size > SMALL_DATABASE and self._is_streaming() and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _quick_roster(self) -> Roster:
-        """The members as they are now if that is quick to learn, and else as they were last seen."""
+        """Return the present members if they can be learned quickly, and else those last seen."""
         with contextlib.suppress(TimeoutError, CoordinatorError):
             async with asyncio.timeout(_ROSTER_SECONDS if self._etcd.last_known else None):
                 await self._etcd.discover()
@@ -198,17 +222,14 @@ class MemberMonitor:
         self._metrics.observe(survey, dissents(survey, Comparison(), self._record.dissenting).keys())
 
 
-log = structlog.get_logger()
-
-_DISK_SECONDS = 2.0
-
-
-class _Stored(BaseModel):
+class _DissentFile(BaseModel):
     version: int = 1
     members: dict[str, Dissent] = {}  # By member id, in hex.
 
 
 class DissentRecord:
+    """The members that disagreed, kept in the state directory so that a restart does not clear them."""
+
     def __init__(self, state_directory: Path) -> None:
         self.dissenting: dict[str, Dissent] = {}
         self._disk = disk_at(state_directory)
@@ -225,17 +246,18 @@ class DissentRecord:
         if self._on_disk is None:
             try:
                 async with asyncio.timeout(_DISK_SECONDS):
-                    stored = _Stored.model_validate_json(await self._disk.run(self._path.read_bytes))
+                    stored = _DissentFile.model_validate_json(await self._disk.run(self._path.read_bytes))
             except (TimeoutError, DiskHungError):  # The next call tries again.
                 return
             except (OSError, ValueError):
-                stored = _Stored()
+                stored = _DissentFile()
             if self._on_disk is None:
                 self.dissenting, self._on_disk = stored.members | self.dissenting, stored.members
 
     async def save(self) -> None:
+        """Write the file if `dissenting` has changed. A failure is only logged."""
         if (members := self.dissenting) != (self._on_disk or {}):
-            content = _Stored(members=members).model_dump_json().encode()
+            content = _DissentFile(members=members).model_dump_json().encode()
             try:
                 async with asyncio.timeout(_DISK_SECONDS):
                     await self._disk.run(write_file, self._path, content)

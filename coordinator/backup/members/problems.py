@@ -1,4 +1,4 @@
-"""Words what is wrong with etcd's members, each with its remedy, for the status and `check`."""
+"""Describes what is wrong with etcd's members, with a remedy each, for the status and `check`."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ QUOTA_WARNING = 0.8
 
 @dataclass(frozen=True)
 class MemberProblem:
+    """One thing that is wrong with the members, and its remedy. Both are clauses, not sentences."""
+
     text: str
     remedy: str
     warning: bool = False  # It does not yet stand in the way of a backup or a restore.
@@ -23,6 +25,7 @@ class MemberProblem:
 
 
 def availability_problems(survey: Survey) -> Iterator[MemberProblem]:
+    """Report the members that do not answer, cannot be asked, or have no quorum."""
     silent = {node: state.error for node, state in survey.states.items() if state.error is not None}
     if len(silent) == len(survey.ids) > 1:
         yield MemberProblem(
@@ -56,11 +59,13 @@ def availability_problems(survey: Survey) -> Iterator[MemberProblem]:
 
 
 def data_problems(dissenting: Mapping[str, Dissent]) -> Iterator[MemberProblem]:
+    """Report the members whose data differs from the others'."""
     for reason, remedy in dict.fromkeys((d.reason, d.remedy) for d in dissenting.values()):
         yield MemberProblem(f"copies are suspect, because {reason}", remedy)
 
 
 def omission_problems(comparison: Comparison) -> Iterator[MemberProblem]:
+    """Warn if a comparison left members out."""
     if comparison.left_out:
         yield MemberProblem(
             f"not every member's data was checked ({comparison.omissions})",
@@ -70,6 +75,7 @@ def omission_problems(comparison: Comparison) -> Iterator[MemberProblem]:
 
 
 def alarm_problems(survey: Survey) -> Iterator[MemberProblem]:
+    """Report etcd's CORRUPT and NOSPACE alarms."""
     if named := survey.alarmed("CORRUPT"):
         unknown = named - {*survey.ids.values(), *survey.learner_ids}
         whom = (
@@ -90,6 +96,7 @@ def alarm_problems(survey: Survey) -> Iterator[MemberProblem]:
 
 
 def quota_problems(survey: Survey) -> Iterator[MemberProblem]:
+    """Warn of databases that are close to etcd's size quota."""
     for node, state in survey.answering.items():
         if state.quota and state.size >= QUOTA_WARNING * state.quota:
             assumed = " (assumed, since etcd does not report it; set it in etcd-arg)"

@@ -1,4 +1,4 @@
-"""Who is in the cluster: its members by node, and which of them is on this one."""
+"""Maps etcd's members to their nodes, and finds the member that runs on this node."""
 
 import asyncio
 from collections import Counter
@@ -15,6 +15,8 @@ from coordinator.repository.ownership import Cluster
 
 @dataclass(frozen=True)
 class Roster:
+    """The cluster at one moment: its voting members by node, and what Kubernetes says about it."""
+
     facts: Facts
     membership: Membership | CoordinatorError  # Or why it is not known.
     members: Mapping[str, Member]  # The voters.
@@ -23,12 +25,13 @@ class Roster:
 
     @property
     def cluster(self) -> Cluster:
+        """The ids and nodes by which this cluster's copies are told from those of others."""
         known = self.membership if isinstance(self.membership, Membership) else Membership("", ())
         uid = self.uid_given(known.uid)
         return Cluster(known.cluster_id, uid or "", frozenset(self.members), uid_absent=uid == "")
 
     def uid_given(self, in_etcd: str | None) -> str | None:
-        """The cluster's UID, given what etcd holds. Empty if there is none, and None if that is not known.
+        """Return the cluster's UID, given the one in etcd: empty if there is none, and None if unknown.
 
         The API server counts only if it has just answered: what it said before may be from before a wipe.
         """
@@ -36,6 +39,8 @@ class Roster:
 
 
 class Rosters:
+    """Asks etcd and Kubernetes for the `Roster`. `node` is this node, and `per_node` means scope node."""
+
     def __init__(self, etcd: EtcdCluster, facts: ClusterFacts | None, node: str, *, per_node: bool) -> None:
         self.node = node
         self.per_node = per_node
@@ -44,7 +49,7 @@ class Rosters:
         self._member_here: int | None = None
 
     async def current(self) -> Roster:
-        """Never raises. What cannot be asked now is as it was last seen."""
+        """Ask for the roster. Never raises: a server that does not answer counts as it was last seen."""
         membership, facts = await asyncio.gather(self._discover(), self._current_facts())
         roster = self._roster(membership, facts)
         if self.per_node and roster.own != self.node and not self._is_learner(membership, facts):
@@ -55,7 +60,7 @@ class Rosters:
         return roster
 
     async def confirmed(self, cluster: Cluster) -> Cluster:
-        """The cluster with its revision and UID from a member with quorum, if one answers at once."""
+        """Return `cluster` with the revision and ids from a member with quorum, if one answers at once."""
         try:
             etcd_id, revision, in_etcd = await self._etcd.position()
         except CoordinatorError:
@@ -64,7 +69,7 @@ class Rosters:
         return replace(cluster, etcd_id=etcd_id, uid=uid or "", uid_absent=uid == "", revision=revision)
 
     def last_seen(self) -> Roster:
-        """For those who cannot wait for an answer."""
+        """Return the roster from the last answers, without asking any server."""
         membership = self._etcd.last_known or UnavailableError("etcd does not answer")
         return self._roster(membership, self._facts.known if self._facts else Facts())
 
@@ -96,7 +101,10 @@ class Rosters:
 
 
 def members_by_node(membership: Membership, node_by_member: Mapping[str, str]) -> dict[str, Member]:
-    """Members that would share a node's name, as when one replaces another, are told apart by their ids."""
+    """Return the voting members by the name of their node.
+
+    Members that would share a name, as when one replaces another, get their ids appended.
+    """
     voters = membership.voters
     nodes = [_node_of(member, node_by_member) for member in voters]
     shared = {node for node, count in Counter(nodes).items() if count > 1}

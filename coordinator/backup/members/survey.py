@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import Counter
+from typing import Protocol
 
-from coordinator.api.peers import Peers
 from coordinator.backup.members.comparison import Comparison, compare
 from coordinator.backup.members.roster import Roster
 from coordinator.config.settings import Settings
@@ -11,7 +11,7 @@ from coordinator.core.errors import CoordinatorError, NotFoundError, Unavailable
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.etcd.health import MemberHealth, hash_seconds
 from coordinator.datastores.etcd.member_state import MemberHash, MemberState, Survey
-from coordinator.datastores.etcd.members import Membership
+from coordinator.datastores.etcd.members import Member, Membership
 
 STREAM_WAIT_SECONDS = 15.0  # How long the hashing of a large database waits for running snapshots.
 PEER_STATE_SECONDS = 1.5  # How long a peer waits for its member, so that its answer is in time for a status.
@@ -20,14 +20,24 @@ _ATTEMPTS = 8
 _RETRY_PAUSE = 0.05
 
 
+class PeerMembers(Protocol):
+    """Asks the coordinator on a member's node about that member. Only scope node has such peers."""
+
+    async def member_state(self, member: Member) -> MemberState: ...
+
+    async def member_hash(self, member: Member, revision: int, seconds: float) -> MemberHash: ...
+
+
 class MemberSurveyor:
-    def __init__(self, settings: Settings, etcd: EtcdCluster) -> None:
+    """Reads the state of every voting member, and compares the hashes of their data."""
+
+    def __init__(self, settings: Settings, etcd: EtcdCluster, peers: PeerMembers) -> None:
         self.health = MemberHealth(settings, etcd)
-        self._peers = Peers(settings)
+        self._peers = peers
         self._per_node = settings.scope == "node"
 
     async def survey(self, roster: Roster, seconds: float) -> Survey:
-        """Ask every voting member at once. It never raises, and takes at most `seconds`."""
+        """Ask every voting member for its state, all at once. Never raises, and takes at most `seconds`."""
         membership = roster.membership
         if not isinstance(membership, Membership):
             return Survey()

@@ -9,6 +9,7 @@ import structlog
 from pydantic import BaseModel
 
 from coordinator.config.repositories import StoreName
+from coordinator.core.backoff import Backoff
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.errors import CoordinatorError, TransientError, describe
 from coordinator.core.files import write_file
@@ -22,8 +23,7 @@ MAX_UNWRITTEN = 1000  # In each store. Beyond this the oldest is dropped.
 
 _WRITE_SECONDS = 10.0
 _DISK_SECONDS = 2.0
-_FIRST_RETRY = 1.0
-_SLOWEST_RETRY = 30.0
+_BACKOFF = Backoff(first=1.0, longest=30.0)
 
 
 class _Unwritten(BaseModel):
@@ -32,13 +32,16 @@ class _Unwritten(BaseModel):
 
 
 class SuspectNotes:
-    """Unwritten notes are kept in the state directory, so that the next process writes them."""
+    """A queue of `Suspicion` notes for each store.
+
+    Unwritten notes are kept in the state directory, so that the next process writes them.
+    """
 
     def __init__(self, stores: Mapping[StoreName, Repository], state_directory: Path) -> None:
         self._stores = stores
         self._disk = disk_at(state_directory)
         self._path = state_directory / "suspect-notes.json"
-        self._unwritten: dict[StoreName, dict[str, Suspicion]] = {kind: {} for kind in stores}
+        self._unwritten: dict[StoreName, dict[str, Suspicion]] = {name: {} for name in stores}
         self._loaded = False
         self._file_has_notes = False
         self._file_lock = asyncio.Lock()
@@ -69,7 +72,7 @@ class SuspectNotes:
                 log.warning("a good copy counts as suspect until its note is written", error=str(error))
 
     async def reasons(self) -> list[Reason]:
-        """For the status."""
+        """Return a status reason for each store that has suspect copies which are not yet marked."""
         await self._load()
         return [
             Reason(
@@ -84,6 +87,7 @@ class SuspectNotes:
         ]
 
     async def close(self) -> None:
+        """Stop retrying. The unwritten notes stay in the state directory."""
         if self._retrying:
             self._retrying.cancel()
             await asyncio.wait([self._retrying])
@@ -99,15 +103,15 @@ class SuspectNotes:
                 mark = "cleared" if note.cleared else "suspect"
                 raise TransientError(
                     f"cannot mark {label} as {mark} in the {store} store: {describe(error)}"
-                ) from None
+                ) from error
             notes.pop(label, None)
         await self._persist()
 
     async def _retry(self) -> None:
-        pause = _FIRST_RETRY
+        retries = 0
         while waiting := [store for store, notes in self._unwritten.items() if notes]:
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _SLOWEST_RETRY)
+            await asyncio.sleep(_BACKOFF.pause(retries))
+            retries += 1
             for store in waiting:
                 with contextlib.suppress(CoordinatorError):  # The status reports what is left.
                     await self._write(store)

@@ -13,7 +13,7 @@ from coordinator.backup.members.problems import (
     quota_problems,
 )
 from coordinator.backup.members.roster import Roster
-from coordinator.backup.members.survey import MemberSurveyor
+from coordinator.backup.members.survey import MemberSurveyor, PeerMembers
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
 from coordinator.datastores.etcd.cluster import EtcdCluster, SnapshotSource
@@ -24,7 +24,7 @@ ETCD = Subject("etcd")
 
 
 async def check_members(
-    settings: Settings, etcd: EtcdCluster, roster: Roster
+    settings: Settings, etcd: EtcdCluster, peers: PeerMembers, roster: Roster
 ) -> tuple[list[Finding], list[SnapshotSource]]:
     """Also gives the members that answered, of those that this instance saves."""
     membership, per_node = roster.membership, settings.scope == "node"
@@ -56,7 +56,7 @@ async def check_members(
     # With scope node, each instance reaches only its own member.
     findings, data = await asyncio.gather(
         asyncio.gather(*(check(n) for n in roster.members if not per_node or n == roster.own)),
-        _check_data(settings, etcd, roster),
+        _check_data(settings, etcd, peers, roster),
     )
     unsaved = [member for member in membership.members if member not in membership.voters]
     why = "a learner, or not yet started, so it is not saved"
@@ -64,9 +64,11 @@ async def check_members(
     return [*findings, *skipped, *data], sources
 
 
-async def _check_data(settings: Settings, etcd: EtcdCluster, roster: Roster) -> list[Finding]:
+async def _check_data(
+    settings: Settings, etcd: EtcdCluster, peers: PeerMembers, roster: Roster
+) -> list[Finding]:
     """Compare the members, and read etcd's alarms and quota."""
-    surveyor, record = MemberSurveyor(settings, etcd), DissentRecord(settings.state_directory)
+    surveyor, record = MemberSurveyor(settings, etcd, peers), DissentRecord(settings.state_directory)
     survey, _ = await asyncio.gather(surveyor.survey(roster, PATIENCE_SECONDS), record.load())
     if not survey.answering:
         return [ETCD.skipped(check, "no member answers") for check in ("comparison", "alarms", "quota")]

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from coordinator.backup.members.roster import Roster, Rosters
+from coordinator.backup.members.survey import PeerMembers
 from coordinator.config.s3 import S3Place
 from coordinator.config.settings import Configuration, Settings
 from coordinator.core.disks import DiskHungError, disk_at
@@ -36,11 +37,15 @@ PeerCheck = Callable[[Settings, Roster], Awaitable[list[Finding]]]
 
 
 async def run_all_checks(
-    configuration: Configuration, check_service: ServiceCheck, check_peers: PeerCheck, timeouts: Timeouts
+    configuration: Configuration,
+    check_service: ServiceCheck,
+    check_peers: PeerCheck,
+    peer_members: PeerMembers,
+    timeouts: Timeouts,
 ) -> list[Finding]:
     """Run every check. A fault is a finding, so a server that is down fails only its own checks.
 
-    `check_service` and `check_peers` need the API's client, so `coordinator.api.checks` passes them in.
+    `check_service`, `check_peers` and `peer_members` need the API's client, so `api.checks` passes them in.
     """
     settings = configuration.settings
     schedules, rounds_kept = await in_thread(check_schedules, settings, now())
@@ -49,7 +54,9 @@ async def run_all_checks(
         facts = ClusterFacts(api, settings.distribution) if api and settings.has_catalog else None
         etcd = EtcdCluster.of(settings, timeouts)
         async with asyncio.TaskGroup() as group:
-            cluster = group.create_task(_check_cluster(settings, etcd, facts, check_peers, rounds_kept))
+            cluster = group.create_task(
+                _check_cluster(settings, etcd, facts, check_peers, peer_members, rounds_kept)
+            )
             service = group.create_task(check_service(settings))
             s3 = group.create_task(_check_s3(settings))
             kubernetes = group.create_task(check_kubernetes(configuration, api)) if api else None
@@ -83,6 +90,7 @@ async def _check_cluster(
     etcd: EtcdCluster,
     facts: ClusterFacts | None,
     check_peers: PeerCheck,
+    peer_members: PeerMembers,
     kept: int | None,
 ) -> list[Finding]:
     """Check the members, peers and directories; then the space and tools that the members' data needs.
@@ -91,7 +99,7 @@ async def _check_cluster(
     """
     roster = await Rosters(etcd, facts, settings.node, per_node=settings.scope == "node").current()
     (members, sources), peers, directories = await asyncio.gather(
-        check_members(settings, etcd, roster),
+        check_members(settings, etcd, peer_members, roster),
         check_peers(settings, roster),
         _on_disk(settings, "directories", lambda: check_directories(settings)),
     )
