@@ -6,8 +6,8 @@ All other checks, and the code that runs them, are in `coordinator.status.check`
 import asyncio
 from collections.abc import Callable
 
+from coordinator.api.access import certificate_of, save_token
 from coordinator.api.client import TokenRefusedError, connect_to_state_directory, connect_to_url
-from coordinator.api.credentials import certificate_of, save_token
 from coordinator.api.peers import Peers
 from coordinator.app.service_lock import api_token, running_service
 from coordinator.backup.members.roster import Roster

@@ -19,7 +19,7 @@ from typing import Any, Literal, cast
 import structlog
 from aiohttp import web
 
-from coordinator.api.problems import MAX_BODY_BYTES, PROBLEM_TYPE, problem_document
+from coordinator.api.routes import MAX_BODY_BYTES, PROBLEM_TYPE, problem_document
 from coordinator.core.errors import describe
 from coordinator.core.tasks import background
 

@@ -3,16 +3,18 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Mapping
+from typing import Protocol
 
 import structlog
 
 from coordinator.api.client import ApiClient, connect_to_state_directory, connect_to_url
-from coordinator.api.operations import Operations
 from coordinator.app.service_lock import api_token, fingerprints, running_service
+from coordinator.backup.models import Round, SaveRequest
 from coordinator.config.settings import Configuration
 from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.core.tasks import on_stop_signal
 from coordinator.repository.storage import open_storage
+from coordinator.retention.models import RetentionOperations
 from coordinator.status.listing import Listing, list_snapshots
 from coordinator.status.models import Status
 
@@ -102,3 +104,14 @@ def _refuse_ignored(configuration: Configuration, service: str, theirs: Mapping[
         )
     if ignored and theirs is not None:
         log.warning("the running service has other values, and uses its own", settings=", ".join(ignored))
+
+
+class Operations(Protocol):
+    @property
+    def keeper(self) -> RetentionOperations: ...
+
+    async def start_round(self, request: SaveRequest, key: str = "") -> Round: ...
+
+    async def get_round(self, round_id: str, wait: float) -> Round: ...
+
+    async def listing(self) -> Listing: ...

@@ -1,143 +1,168 @@
-"""The routes. They translate between HTTP and the coordinator, and decide nothing."""
+"""The handler of each route in `routes.py`, and the parsing of requests into the route's models.
+
+Handlers translate between HTTP and the parts of the coordinator, and decide nothing. Errors that they raise
+become replies in `middleware.py`.
+"""
 
 import asyncio
+import contextlib
 import json
+import zlib
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from coordinator.api import openapi, page
-from coordinator.api.parsing import MAX_KEY_LENGTH, MAX_WAIT_SECONDS, read_body, read_query
-from coordinator.api.problems import PROBLEM_TYPE, problem_document
-from coordinator.app.coordinator import Coordinator
+from coordinator.api import openapi, page, routes
+from coordinator.backup.compared_rounds import ComparedRounds
 from coordinator.backup.models import SaveRequest
 from coordinator.core.errors import UnavailableError, UsageError
 from coordinator.datastores.etcd.member_state import HashQuery
+from coordinator.journal.models import Writing
 from coordinator.kube.documents import Document
 from coordinator.retention.models import DeleteOptions, HoldRequest, PruneRequest, ReleaseOptions, Report
+from coordinator.retention.service import RetentionService
+from coordinator.status.listing import Listing
+from coordinator.status.metrics import Metrics
+from coordinator.status.service import StatusService
 
-COORDINATOR = web.AppKey("coordinator", Coordinator)
+M = TypeVar("M", bound=BaseModel)
 
-routes = web.RouteTableDef()
+BODY_SECONDS = 10  # For the whole body to arrive.
 
 
-@routes.post("/v1/snapshots")
-async def save(request: web.Request) -> web.Response:
-    rounds, asked = request.app[COORDINATOR].rounds, await read_body(request, SaveRequest)
-    key = request.headers.get("Idempotency-Key", "")
-    if len(key) > MAX_KEY_LENGTH:
-        raise UsageError(f"the Idempotency-Key is longer than {MAX_KEY_LENGTH} characters", "use a UUID")
-    round_ = await rounds.start(asked, key=key)
+@dataclass(frozen=True)
+class Parts:
+    """The parts of the coordinator that handlers use, under the names that they have there."""
+
+    rounds: ComparedRounds
+    retention: RetentionService
+    status: StatusService
+    metrics: Metrics
+    listing: Callable[[], Awaitable[Listing]]
+    journal_state: Callable[[], Writing]
+
+
+PARTS = web.AppKey("coordinator", Parts)
+HANDLERS = web.RouteTableDef()
+
+
+def _handles(route: routes.ApiRoute) -> Callable[[Callable[..., Awaitable[web.Response]]], Handler]:
+    """Make the decorated function the route's handler, and add it to `HANDLERS`.
+
+    The function gets the `Parts`. By keyword it also gets each parameter of the path, and the parsed `body`,
+    `query` and `headers` if the route declares a model for them.
+    """
+
+    def register(respond: Callable[..., Awaitable[web.Response]]) -> Handler:
+        async def handler(request: web.Request) -> web.Response:
+            return await respond(request.app[PARTS], **request.match_info, **await _parse(request, route))
+
+        # A snapshot's name may hold braces, which aiohttp's own pattern for a parameter does not match.
+        HANDLERS.route(route.method, route.path.replace("{name}", "{name:[^/]+}"))(handler)
+        return handler
+
+    return register
+
+
+@_handles(routes.SAVE)
+async def save(parts: Parts, body: SaveRequest, headers: routes.SaveHeaders) -> web.Response:
+    round_ = await parts.rounds.start(body, key=headers.key)
     status = 202
-    if asked.wait:
-        round_ = await rounds.reply(round_.id, wait=None)
+    if body.wait:
+        round_ = await parts.rounds.reply(round_.id, wait=None)
         status = 201 if round_.protects else 500
-    return _reply(round_, status, Location=f"/v1/rounds/{round_.id}")
+    return _reply(round_, status, {"Location": routes.ROUND.path_with(id=round_.id)})
 
 
-@routes.get("/v1/rounds/{id}")
-async def get_round(request: web.Request) -> web.Response:
-    try:
-        wait = float(request.query.get("wait", "0"))
-    except ValueError:
-        wait = -1
-    if not 0 <= wait <= MAX_WAIT_SECONDS:
-        raise UsageError(f"wait must be a number of seconds from 0 to {MAX_WAIT_SECONDS}")
-    return _reply(await request.app[COORDINATOR].rounds.reply(request.match_info["id"], wait))
+@_handles(routes.ROUND)
+async def get_round(parts: Parts, id: str, query: routes.RoundQuery) -> web.Response:
+    return _reply(await parts.rounds.reply(id, query.wait))
 
 
-@routes.get("/v1/snapshots")
-async def list_snapshots(request: web.Request) -> web.Response:
-    listing = await request.app[COORDINATOR].listing()
-    if not listing.errors:
-        return web.Response(
-            body=await asyncio.to_thread(_encode, listing.document()), content_type="application/json"
-        )
-    # Not 200, or a caller would take part of the list for all of it.
-    document = problem_document(502, "; ".join(listing.errors)) | {
-        "errors": listing.errors,
-        "items": listing.items,
-    }
-    return web.Response(
-        body=await asyncio.to_thread(_encode, document), status=502, content_type=PROBLEM_TYPE
-    )
+@_handles(routes.LIST)
+async def list_snapshots(parts: Parts) -> web.Response:
+    listing = await parts.listing()
+    status, media_type, document = 200, "application/json", listing.document()
+    if listing.errors:  # Not 200, or a caller would take part of the list for all of it.
+        status, media_type = 502, routes.PROBLEM_TYPE
+        document = routes.problem_document(status, "; ".join(listing.errors))
+        document |= {"errors": listing.errors, "items": listing.items}
+    body = await asyncio.to_thread(_encode_list, document)
+    return web.Response(body=body, status=status, content_type=media_type)
 
 
-@routes.post("/v1/prune")
-async def prune(request: web.Request) -> web.Response:
-    return _report(await request.app[COORDINATOR].keeper.prune(await read_body(request, PruneRequest)))
+@_handles(routes.PRUNE)
+async def prune(parts: Parts, body: PruneRequest) -> web.Response:
+    return _report(await parts.retention.prune(body))
 
 
-@routes.delete("/v1/snapshots/{name:[^/]+}")
-async def delete(request: web.Request) -> web.Response:
-    options = read_query(request, DeleteOptions)
-    keeper = request.app[COORDINATOR].keeper
-    return _report(await keeper.delete(request.match_info["name"], options.store, options.fan_out))
+@_handles(routes.DELETE)
+async def delete(parts: Parts, name: str, query: DeleteOptions) -> web.Response:
+    return _report(await parts.retention.delete(name, query.store, query.fan_out))
 
 
-@routes.put("/v1/snapshots/{name:[^/]+}/hold")
-async def hold(request: web.Request) -> web.Response:
-    asked = await read_body(request, HoldRequest)
-    return _report(await request.app[COORDINATOR].keeper.hold(request.match_info["name"], asked))
+@_handles(routes.HOLD)
+async def hold(parts: Parts, name: str, body: HoldRequest) -> web.Response:
+    return _report(await parts.retention.hold(name, body))
 
 
-@routes.delete("/v1/snapshots/{name:[^/]+}/hold")
-async def release(request: web.Request) -> web.Response:
-    options = read_query(request, ReleaseOptions)
-    return _report(await request.app[COORDINATOR].keeper.release(request.match_info["name"], options.fan_out))
+@_handles(routes.RELEASE)
+async def release(parts: Parts, name: str, query: ReleaseOptions) -> web.Response:
+    return _report(await parts.retention.release(name, query.fan_out))
 
 
-@routes.get("/v1/status")
-async def get_status(request: web.Request) -> web.Response:
-    response = _reply(await request.app[COORDINATOR].status.current())
-    response.headers["Cache-Control"] = "no-store"
-    return response
+@_handles(routes.STATUS)
+async def get_status(parts: Parts) -> web.Response:
+    return _reply(await parts.status.current(), headers={"Cache-Control": "no-store"})
 
 
-@routes.get("/v1/journal")
-async def get_journal(request: web.Request) -> web.Response:
-    return _reply(request.app[COORDINATOR].journal.state())
+@_handles(routes.JOURNAL)
+async def get_journal(parts: Parts) -> web.Response:
+    return _reply(parts.journal_state())
 
 
-@routes.get("/v1/member")
-async def get_member(request: web.Request) -> web.Response:
-    return _reply(await request.app[COORDINATOR].rounds.members.own_state())
+@_handles(routes.MEMBER)
+async def get_member(parts: Parts) -> web.Response:
+    return _reply(await parts.rounds.members.own_state())
 
 
-@routes.get("/v1/member/hash")
-async def get_member_hash(request: web.Request) -> web.Response:
-    revision = read_query(request, HashQuery).revision
-    return _reply(await request.app[COORDINATOR].rounds.members.own_hash(revision))
+@_handles(routes.MEMBER_HASH)
+async def get_member_hash(parts: Parts, query: HashQuery) -> web.Response:
+    return _reply(await parts.rounds.members.own_hash(query.revision))
 
 
-@routes.get("/")
-async def status_page(request: web.Request) -> web.Response:
-    body = await asyncio.to_thread(page.render, await request.app[COORDINATOR].status.current())
+@_handles(routes.PAGE)
+async def status_page(parts: Parts) -> web.Response:
+    body = await asyncio.to_thread(page.render, await parts.status.current())
     return web.Response(body=body, headers=page.HEADERS)
 
 
-@routes.get("/openapi.json")
-async def describe_api(_: web.Request) -> web.Response:
+@_handles(routes.OPENAPI)
+async def describe_api(_: Parts) -> web.Response:
     return web.json_response(await asyncio.to_thread(openapi.document))
 
 
-@routes.get("/healthz")
-async def health(_: web.Request) -> web.Response:
+@_handles(routes.HEALTH)
+async def health(_: Parts) -> web.Response:
     return web.Response(text="ok\n")
 
 
-@routes.get("/readyz")
-async def readiness(request: web.Request) -> web.Response:
-    if not request.app[COORDINATOR].rounds.accepting:
+@_handles(routes.READINESS)
+async def readiness(parts: Parts) -> web.Response:
+    if not parts.rounds.accepting:
         raise UnavailableError("the coordinator is stopping")
     return web.Response(text="ok\n")
 
 
-@routes.get("/metrics")
-async def metrics(request: web.Request) -> web.Response:
-    request.app[COORDINATOR].rounds.members.refresh_metrics()
-    body = await asyncio.to_thread(request.app[COORDINATOR].metrics.render)
+@_handles(routes.METRICS)
+async def metrics(parts: Parts) -> web.Response:
+    parts.rounds.members.refresh_metrics()
+    body = await asyncio.to_thread(parts.metrics.render)
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
@@ -145,11 +170,83 @@ def _report(report: Report) -> web.Response:
     return _reply(report, 200 if report.status == "ok" else 409 if report.refused else 500)
 
 
-def _reply(model: BaseModel, status: int = 200, **headers: str) -> web.Response:
+def _reply(model: BaseModel, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
     return web.json_response(text=model.model_dump_json() + "\n", status=status, headers=headers)
 
 
-def _encode(document: Document) -> bytes:
-    """Item by item: one call for thousands of them would hold the interpreter's lock throughout."""
+def _encode_list(document: Document) -> bytes:
+    """Encode a list as JSON, item by item. One call for thousands of items would hold the GIL throughout."""
     head = json.dumps({key: value for key, value in document.items() if key != "items"})
     return f'{head[:-1]}, "items": [{", ".join(map(json.dumps, document["items"]))}]}}\n'.encode()
+
+
+async def _parse(request: web.Request, route: routes.ApiRoute) -> dict[str, BaseModel]:
+    """Read the request into the models that its route declares, or raise `UsageError`.
+
+    Where a model forbids unknown options, options in the wrong place are refused too. So a typo cannot widen
+    a delete.
+    """
+    parsed = {"body": await read_body(request, route.body)} if route.body else {}
+    if model := route.query:
+        strict = model.model_config.get("extra") == "forbid"
+        parsed["query"] = read_query(request, model) if strict else _read_known(request.query, model)
+    if route.headers:
+        parsed["headers"] = _read_known(request.headers, route.headers)
+    return parsed
+
+
+async def read_body(request: web.Request, model: type[M]) -> M:
+    """Read the body as JSON, whatever its content type, since `curl -d` calls everything a form."""
+    if request.query:
+        raise UsageError("this route takes its options as a JSON body, not in the query")
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            content = await request.read()
+    except (TimeoutError, ConnectionError, web.RequestPayloadError) as error:
+        raise UsageError(f"the body did not arrive whole within {BODY_SECONDS} s", "send it again") from error
+    if content and request.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate"):
+        content = _decompress(content)
+    try:
+        return model.model_validate_json(content.removeprefix(b"\xef\xbb\xbf").strip() or b"{}")
+    except ValidationError as invalid:
+        raise _refusal(invalid, model, "the body is a JSON object with") from None
+
+
+def read_query(request: web.Request, model: type[M]) -> M:
+    """Read the query string into the model. A request that also has a body is refused."""
+    if request.body_exists:
+        raise UsageError("this route takes its options in the query, not as a body")
+    try:
+        return model.model_validate(dict(request.query))
+    except ValidationError as invalid:
+        raise _refusal(invalid, model, "the query takes") from None
+
+
+def _read_known(given: Mapping[str, str], model: type[M]) -> M:
+    """Read the model's fields and ignore all others. The model's validators word the refusal."""
+    try:
+        return model.model_validate(given)
+    except ValidationError as invalid:
+        error = invalid.errors(include_input=False)[0]
+        raise error.get("ctx", {}).get("error", UsageError(error["msg"])) from None
+
+
+def _decompress(content: bytes) -> bytes:
+    """Unpack no more than a body may hold. Some clients send deflate without its zlib header."""
+    for window_bits in (zlib.MAX_WBITS | 32, -zlib.MAX_WBITS):
+        with contextlib.suppress(zlib.error):
+            unpacker = zlib.decompressobj(window_bits)
+            plain = unpacker.decompress(content, routes.MAX_BODY_BYTES + 1)
+            if len(plain) > routes.MAX_BODY_BYTES:
+                raise web.HTTPRequestEntityTooLarge(routes.MAX_BODY_BYTES, len(plain))
+            if unpacker.eof and not unpacker.unused_data:
+                return plain
+    raise UsageError("the body is not compressed as its Content-Encoding says", "send it uncompressed")
+
+
+def _refusal(invalid: ValidationError, model: type[BaseModel], expected: str) -> UsageError:
+    """Word the first error without the input, which may hold a secret. For that reason it is not chained."""
+    error = invalid.errors(include_input=False)[0]
+    where = ".".join(map(str, error["loc"]))[:60] or "the body"
+    cause = error["msg"].removeprefix("Value error, ")
+    return UsageError(f"{where}: {cause} ({expected} any of: {', '.join(model.model_fields)})")

@@ -2,118 +2,24 @@
 
 import functools
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
-from coordinator.api.access import OPEN_PATHS, save_token_may
-from coordinator.api.parsing import MAX_KEY_LENGTH, MAX_WAIT_SECONDS
-from coordinator.api.problems import PROBLEM_TYPE, Problem
-from coordinator.backup.models import Round, SaveRequest
-from coordinator.datastores.etcd.member_state import HashQuery, MemberHash, MemberState
-from coordinator.journal.models import JournalReport, Writing
+from coordinator.api.access import save_token_may
+from coordinator.api.routes import OPEN_PATHS, PROBLEM_TYPE, ROUTES, ApiRoute, Problem, Reply
 from coordinator.kube.documents import Document
-from coordinator.retention.models import DeleteOptions, HoldRequest, PruneRequest, ReleaseOptions, Report
-from coordinator.status.models import Status
 
-Reply = type[BaseModel] | str  # A model, or the media type of a text.
 _SCHEMAS = "#/components/schemas/"
-
-
-class SnapshotList(BaseModel):
-    apiVersion: Literal["v1"]
-    kind: Literal["List"]
-    metadata: Document
-    items: list[Document] = Field(description="An ETCDSnapshotFile for each copy.")
-    journal: JournalReport | None = Field(None, description="Present if the store has one.")
-
-
-class PartialList(Problem):
-    errors: list[str] = Field(description="One for each store that could not be listed.")
-    items: list[Document] = Field(description="The copies in the other store.")
-
-
-class RoundQuery(BaseModel):
-    wait: float = Field(0, ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for the round's end.")
-
-
-class SaveHeaders(BaseModel):
-    key: str = Field(
-        "",
-        alias="Idempotency-Key",
-        max_length=MAX_KEY_LENGTH,
-        description="The same key gives the same round.",
-    )
-
-
-@dataclass(frozen=True)
-class Operation:
-    id: str
-    method: str
-    path: str
-    summary: str
-    replies: Mapping[int, Reply]
-    body: type[BaseModel] | None = None
-    query: type[BaseModel] | None = None
-    headers: type[BaseModel] | None = None
-
-
-_REPORTS: Mapping[int, Reply] = {200: Report, 400: Problem, 500: Report}
-_NAMED: Mapping[int, Reply] = {**_REPORTS, 404: Problem}
-_SAVED: Mapping[int, Reply] = {201: Round, 202: Round, 400: Problem, 429: Problem, 500: Round, 503: Problem}
-_SNAPSHOT = "/v1/snapshots/{name}"
-
-OPERATIONS = (
-    Operation("save", "POST", "/v1/snapshots", "Run a round.", _SAVED, SaveRequest, headers=SaveHeaders),
-    Operation("list", "GET", "/v1/snapshots", "List the copies.", {200: SnapshotList, 502: PartialList}),
-    Operation(
-        "getRound",
-        "GET",
-        "/v1/rounds/{id}",
-        "Follow a round.",
-        {200: Round, 400: Problem, 404: Problem},
-        query=RoundQuery,
-    ),
-    Operation("prune", "POST", "/v1/prune", "Apply retention.", _REPORTS, PruneRequest),
-    Operation(
-        "delete", "DELETE", _SNAPSHOT, "Delete a snapshot.", {**_NAMED, 409: Report}, query=DeleteOptions
-    ),
-    Operation("hold", "PUT", f"{_SNAPSHOT}/hold", "Protect a snapshot from removal.", _NAMED, HoldRequest),
-    Operation("release", "DELETE", f"{_SNAPSHOT}/hold", "End a hold.", _NAMED, query=ReleaseOptions),
-    Operation("status", "GET", "/v1/status", "Am I protected? 200 whatever the verdict.", {200: Status}),
-    Operation("journal", "GET", "/v1/journal", "This instance's part in the journal.", {200: Writing}),
-    Operation(
-        "member",
-        "GET",
-        "/v1/member",
-        "With scope node: the state of this node's etcd member.",
-        {200: MemberState, 404: Problem, 503: Problem},
-    ),
-    Operation(
-        "memberHash",
-        "GET",
-        "/v1/member/hash",
-        "With scope node: the hash of the keys of this node's etcd member.",
-        {200: MemberHash, 400: Problem, 404: Problem, 503: Problem},
-        query=HashQuery,
-    ),
-    Operation("page", "GET", "/", "The status page.", {200: "text/html"}),
-    Operation("health", "GET", "/healthz", "Whether the process answers.", {200: "text/plain"}),
-    Operation("readiness", "GET", "/readyz", "503 while stopping.", {200: "text/plain", 503: Problem}),
-    Operation("metrics", "GET", "/metrics", "Prometheus metrics.", {200: "text/plain"}),
-    Operation("openapi", "GET", "/openapi.json", "This document.", {200: "application/json"}),
-)
 
 
 @functools.cache
 def document() -> Document:
     models: list[tuple[type[BaseModel], JsonSchemaMode]] = []
     paths: dict[str, Document] = {}
-    for operation in OPERATIONS:
+    for operation in ROUTES:
         models += [(operation.body, "validation")] if operation.body else []
         models += [
             (reply, "serialization") for reply in operation.replies.values() if isinstance(reply, type)
@@ -134,7 +40,7 @@ def document() -> Document:
     }
 
 
-def _describe(operation: Operation) -> Document:
+def _describe(operation: ApiRoute) -> Document:
     replies = dict(operation.replies)
     described: Document = {"operationId": operation.id, "summary": operation.summary, "security": []}
     if operation.path not in OPEN_PATHS:

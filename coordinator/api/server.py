@@ -11,14 +11,13 @@ from typing import get_args
 import structlog
 from aiohttp import web
 
-from coordinator.api.access import require_token
+from coordinator.api.access import Certificate, Tokens, certificate_of, require_token
 from coordinator.api.connections import ConnectionPool, DropReason, connection_limit, listening_sockets
-from coordinator.api.credentials import Certificate, Tokens, certificate_of
-from coordinator.api.handlers import COORDINATOR, routes
+from coordinator.api.handlers import HANDLERS, PARTS
 from coordinator.api.in_process import open_coordinator
-from coordinator.api.limits import RequestLimits
+from coordinator.api.middleware import RequestLimits, report_problems
 from coordinator.api.peers import require_reachable
-from coordinator.api.problems import MAX_BODY_BYTES, report_problems
+from coordinator.api.routes import MAX_BODY_BYTES
 from coordinator.app.background_jobs import background_jobs
 from coordinator.app.coordinator import Coordinator
 from coordinator.app.service_lock import hold_state_directory
@@ -91,8 +90,8 @@ async def _listening(
 
     middlewares = RequestLimits([public, private]).around(report_problems, require_token(tokens))
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
-    app[COORDINATOR] = coordinator
-    app.add_routes(routes)
+    app[PARTS] = coordinator
+    app.add_routes(HANDLERS)
     # aiohttp logs a malformed request with a traceback and its bytes, which may hold a token.
     silent = logging.getLogger("aiohttp.server")
     silent.disabled = True

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from coordinator.api import credentials, server
+from coordinator.api import access, server
 from coordinator.config.settings import load
 from coordinator.core.errors import UsageError
 from coordinator.rig import network, process
@@ -38,9 +38,9 @@ async def test_the_save_token_follows_its_file_and_never_gains_full_rights(tmp_p
     settings = load({"api-token": "full", "api-save-token-file": str(path)}, {}).settings
     path.write_text("full")
     with pytest.raises(UsageError, match="api-save-token equals api-token"):
-        credentials.Tokens(settings)
+        access.Tokens(settings)
     path.write_text("old")
-    tokens = credentials.Tokens(settings)
+    tokens = access.Tokens(settings)
     for content, rights in (
         ("new", {b"old": None, b"new": "save", b"full": "all"}),
         ("", {b"": None, b"new": "save"}),

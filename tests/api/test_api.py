@@ -7,7 +7,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from coordinator.api.handlers import routes
+from coordinator.api.handlers import HANDLERS
 from tests.api.contract import checked, validate
 from tests.support import FaultProxy, keeping, wait_until
 from tests.support.services import coordinator_on, is_put, local_copies, s3_behind
@@ -122,7 +122,7 @@ def test_the_save_token_saves_and_reads_and_the_rest_needs_the_full_one(service)
 def test_the_openapi_document_has_every_route_and_can_refuse_a_reply(service):
     document = service.get("/openapi.json").json()
     assert {(method.upper(), path) for path, methods in document["paths"].items() for method in methods} == {
-        (route.method, re.sub(r":.*?}", "}", route.path)) for route in routes
+        (route.method, re.sub(r":.*?}", "}", route.path)) for route in HANDLERS
     }
     for schema in document["components"]["schemas"].values():
         jsonschema.Draft202012Validator.check_schema(schema)

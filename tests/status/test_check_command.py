@@ -5,9 +5,8 @@ import json
 import pytest
 from aiohttp import web
 
-from coordinator.api.access import require_token
-from coordinator.api.credentials import Tokens
-from coordinator.api.problems import problem
+from coordinator.api.access import Tokens, require_token
+from coordinator.api.middleware import problem
 from coordinator.core.timeouts import Timeouts
 from coordinator.rig.instance import write_config
 from coordinator.status.check import disk

@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from coordinator.api.access import OPEN_PATHS
 from coordinator.api.connections import REUSE_BYTES, Connection, ConnectionPool
-from coordinator.api.problems import MAX_BODY_BYTES, problem
-from coordinator.core.errors import BusyError
+from coordinator.api.routes import MAX_BODY_BYTES, OPEN_PATHS, PROBLEM_TYPE, problem_document
+from coordinator.core.errors import BusyError, CoordinatorError, NotFoundError, UnavailableError, UsageError
 
 _PROBES = ("/healthz", "/readyz")
 _OPEN_REQUESTS = 2
@@ -73,3 +73,35 @@ async def _refuse_large_body(request: web.Request, handler: Handler) -> web.Stre
     if (size := request.content_length or 0) > MAX_BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, size)
     return await handler(request)
+
+
+log = structlog.get_logger()
+
+_STATUS = {UsageError: 400, NotFoundError: 404, BusyError: 429, UnavailableError: 503}
+
+_DETAIL = {
+    404: "no such route",
+    405: "this route does not take that method; the Allow header lists those it takes",
+    413: f"the body is larger than {MAX_BODY_BYTES >> 10} KiB; send only the options, as JSON",
+}
+
+
+def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.json_response(
+        problem_document(status, detail), status=status, headers=headers, content_type=PROBLEM_TYPE
+    )
+
+
+@web.middleware
+async def report_problems(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except web.HTTPError as error:
+        allow = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
+        return problem(error.status, _DETAIL.get(error.status, error.reason), allow)
+    except CoordinatorError as error:
+        status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
+        return problem(status, str(error), {"Retry-After": "5"} if status in (429, 503) else None)
+    except Exception:
+        log.exception("unexpected error in a request", method=request.method)
+        return problem(500, "unexpected error; the service's log has the details")
