@@ -1,4 +1,8 @@
-"""Who may call what."""
+"""Authentication and authorisation for the API: tokens, the defence against other web sites, and TLS.
+
+Each route in `routes.py` says which token it needs. Token and certificate files are read again as they
+change, so that a rotation needs no restart.
+"""
 
 import asyncio
 import base64
@@ -15,22 +19,73 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from coordinator.api.middleware import problem
-from coordinator.api.routes import OPEN_PATHS
+from coordinator.api.routes import OPEN_PATHS, ROUTES
 from coordinator.app.service_lock import api_token
-from coordinator.config.certificates import check_certificate_file
+from coordinator.config.fields import check_certificate_file
 from coordinator.config.files import read_small_file, require_small_file
 from coordinator.config.settings import Settings
 from coordinator.core.errors import UsageError, describe
 
+log = structlog.get_logger()
+
+Rights = Literal["all", "save"]  # Of api-token, and of api-save-token.
 SCRIPT_HEADER = "X-Requested-With"
+CERTIFICATE_POLL_SECONDS = 1.0
+_REREAD_SECONDS = 2.0
 _READING = ("GET", "HEAD")
+_ACCESS = {(route.method, route.path): route.access for route in ROUTES}
+
+
+def save_token(settings: Settings, full: str) -> str:
+    """Return api-save-token, or empty. It must differ from the `full` token. Blocks on file I/O."""
+    if (token := settings.secret("api-save-token")) and token == full:
+        raise UsageError("api-save-token equals api-token, so it would limit nobody", "give it another value")
+    return token
+
+
+class Tokens:
+    """The API's two tokens, kept current with their files."""
+
+    def __init__(self, settings: Settings) -> None:
+        """Read the tokens, and generate api-token if none is set. Blocks on file I/O."""
+        self._settings = settings
+        self._full = api_token(settings, create=True)
+        self._save = save_token(settings, self._full)
+        self._rereading: asyncio.Future[None] | None = None
+
+    async def rights_of(self, offered: bytes) -> Rights | None:
+        """Return what the offered token allows, or None if it is wrong."""
+        if self._settings.api_token_file or self._settings.api_save_token_file:
+            # Callers share one read, so that they cannot use up the threads before their token is checked.
+            # If the file does not answer, the tokens that were last read count.
+            if self._rereading is None or self._rereading.done():
+                self._rereading = asyncio.get_running_loop().run_in_executor(None, self._reread)
+            await asyncio.wait([self._rereading], timeout=_REREAD_SECONDS)
+        # The weaker one first: if a rotation makes the two equal, nobody gains the right to delete.
+        if self._save and hmac.compare_digest(offered, self._save.encode()):
+            return "save"
+        return "all" if hmac.compare_digest(offered, self._full.encode()) else None
+
+    def _reread(self) -> None:
+        """Read the token files again. One that is unreadable, as while it is replaced, changes nothing."""
+        with contextlib.suppress(UsageError):
+            self._full = self._settings.secret("api-token") or self._full
+        with contextlib.suppress(UsageError):
+            self._save = self._settings.secret("api-save-token")
 
 
 def save_token_may(method: str, path: str) -> bool:
-    return method in _READING or (method, path) == ("POST", "/v1/snapshots")
+    """Return whether api-save-token may call the route with this path, as `routes.py` writes it.
+
+    Reading a path that has no route is allowed, so that the caller gets its 404.
+    """
+    access = _ACCESS.get(("GET" if method == "HEAD" else method, path))
+    return access != "api-token" if access else method in _READING
 
 
 def require_token(tokens: Tokens) -> Middleware:
+    """Return the middleware that answers 401 or 403 to a caller who may not call the route."""
+
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path in OPEN_PATHS or _on_private_socket(request):
@@ -42,7 +97,8 @@ def require_token(tokens: Tokens) -> Middleware:
             return problem(401, detail, {"WWW-Authenticate": 'Basic realm="coordinator", charset="UTF-8"'})
         if request.method not in _READING and (refusal := _browser_refusal(request)):
             return problem(403, refusal)
-        if rights == "save" and not save_token_may(request.method, request.path):
+        matched = request.match_info.route.resource
+        if rights == "save" and not save_token_may(request.method, matched.canonical if matched else ""):
             return problem(
                 403,
                 "this is api-save-token, which may only save and read; "
@@ -54,7 +110,11 @@ def require_token(tokens: Tokens) -> Middleware:
 
 
 def _browser_refusal(request: web.Request) -> str | None:
-    """A browser adds a remembered password to requests that another site starts."""
+    """Return why a browser's request to change something is refused, or None if it may pass.
+
+    This stops cross-site request forgery: a browser adds a remembered password even to the requests that
+    another site starts.
+    """
     site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")
     if site is None and origin is None and "Referer" not in request.headers:
         return None  # Not a browser.
@@ -71,12 +131,16 @@ def _browser_refusal(request: web.Request) -> str | None:
 
 
 def _on_private_socket(request: web.Request) -> bool:
-    """Whoever can open the socket in the state directory could read the token there too."""
+    """Return whether the request came through the Unix socket in the state directory.
+
+    It then needs no token, since whoever can open that socket could read the token beside it.
+    """
     connection = request.get_extra_info("socket")
     return connection is not None and connection.family == socket.AF_UNIX
 
 
 def _offered_token(header: str) -> bytes:
+    """Return the bearer token, or the password of basic authentication, from an Authorization header."""
     scheme, _, value = header.partition(" ")
     if scheme.lower() == "bearer":
         return value.strip().encode(errors="replace")
@@ -86,67 +150,28 @@ def _offered_token(header: str) -> bytes:
         return b""
 
 
-log = structlog.get_logger()
-
-Rights = Literal["all", "save"]
-
-CERTIFICATE_POLL_SECONDS = 1.0
-
-_REREAD_SECONDS = 2.0
-
-
-def save_token(settings: Settings, full: str) -> str:
-    """Blocking."""
-    if (token := settings.secret("api-save-token")) and token == full:
-        raise UsageError("api-save-token equals api-token, so it would limit nobody", "give it another value")
-    return token
-
-
-class Tokens:
-    def __init__(self, settings: Settings) -> None:
-        """Blocking."""
-        self._settings = settings
-        self._full = api_token(settings, create=True)
-        self._save = save_token(settings, self._full)
-        self._rereading: asyncio.Future[None] | None = None
-
-    async def rights_of(self, offered: bytes) -> Rights | None:
-        if self._settings.api_token_file or self._settings.api_save_token_file:
-            # Callers share one read, so that they cannot use up the threads before their token is checked.
-            # If the file does not answer, the tokens that were last read count.
-            if self._rereading is None or self._rereading.done():
-                self._rereading = asyncio.get_running_loop().run_in_executor(None, self._reread)
-            await asyncio.wait([self._rereading], timeout=_REREAD_SECONDS)
-        # The lesser first: if a rotation makes the two equal, nobody gains the right to delete.
-        if self._save and hmac.compare_digest(offered, self._save.encode()):
-            return "save"
-        return "all" if hmac.compare_digest(offered, self._full.encode()) else None
-
-    def _reread(self) -> None:
-        """A file that is being replaced locks nobody out."""
-        with contextlib.suppress(UsageError):
-            self._full = self._settings.secret("api-token") or self._full
-        with contextlib.suppress(UsageError):
-            self._save = self._settings.secret("api-save-token")
-
-
 class Certificate:
-    """Listen with `context`. Each handshake switches to the newest pair of files that could be loaded."""
+    """The API's TLS certificate and key, reloaded when their files change.
+
+    Listen with `context`. Each handshake switches to the newest pair of files that could be loaded.
+    """
 
     def __init__(self, cert: Path, key: Path) -> None:
-        """Blocking."""
+        """Load the files, or raise `UsageError`. Blocks on file I/O."""
         self._files = cert, key
         self._content = self._read()
         self.context = self._newest = self._load()
         self.context.sni_callback = lambda connection, *_: setattr(connection, "context", self._newest)
 
     async def follow(self, on_success: Callable[[], object] = lambda: None) -> None:
+        """Check the files for a renewal every second, until cancelled."""
         while True:
             await asyncio.sleep(CERTIFICATE_POLL_SECONDS)
             await asyncio.to_thread(self.refresh)
             on_success()
 
     def refresh(self) -> None:
+        """Load the files if they have changed. If they are unusable, the earlier certificate stays."""
         if (content := self._read()) == self._content:
             return
         self._content = content
@@ -176,12 +201,15 @@ class Certificate:
             raise UsageError(
                 f"api-tls-cert and api-tls-key: cannot use {cert} and {key}: {describe(error)}",
                 "name a PEM certificate and its unencrypted key",
-            ) from None
+            ) from error
         return context
 
 
 def certificate_of(settings: Settings) -> Certificate | None:
-    """Blocking."""
+    """Return the API's certificate, or None for plain HTTP. Blocks on file I/O.
+
+    Plain HTTP on an address other than loopback is refused, unless api-insecure is set.
+    """
     if settings.api_tls_cert is None or settings.api_tls_key is None:
         if not (settings.listens_on_loopback or settings.api_insecure):
             raise UsageError(

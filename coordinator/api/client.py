@@ -1,18 +1,18 @@
-"""A client of the HTTP API."""
+"""The client of the HTTP API. Commands reach a running service with it, and a service its peers."""
 
 import asyncio
 import contextlib
-import functools
 import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 import aiohttp
 from pydantic import BaseModel
 
+from coordinator.api import routes
 from coordinator.app.service_lock import socket_path
 from coordinator.backup.models import Round, SaveRequest
 from coordinator.config.repositories import StoreName
@@ -41,11 +41,11 @@ STORE_SECONDS = 600.0  # For what waits on S3, where the service has timeouts of
 START_RETRY_SECONDS = 2.0  # Short, since a peer that is down holds up the reply for this long.
 POLL_RETRY_SECONDS = 10.0
 _RETRY_PAUSE = 0.25
-# A certificate that is made before the nodes are known, as the chart's is, holds this name for their
-# addresses.
+# A certificate that is made before the nodes' addresses are known, as the Helm chart's is, holds this name
+# instead of them.
 SHARED_NAME = "etcd-snapshot-coordinator"
 
-_ROUTE = ConnectionHints(
+_HINTS = ConnectionHints(
     server="the coordinator",
     address="api-url (for a peer, api-listen)",
     ca="api-tls-ca",
@@ -70,10 +70,16 @@ _ERRORS: Mapping[int, type[CoordinatorError]] = {
 
 
 class UnansweredError(UnavailableError):
-    """A request was sent, and its whole time passed without an answer."""
+    """A request was sent, but no answer came before its timeout."""
 
 
 class ApiClient:
+    """Calls the API of one running service. Get one from `connect_to_url` or `connect_to_state_directory`.
+
+    An error reply is raised as the matching `CoordinatorError`. `name` is what messages call the service.
+    `own_ca` says that api-tls-ca is set, which allows a certificate for `SHARED_NAME`.
+    """
+
     def __init__(self, session: aiohttp.ClientSession, url: str, name: str, *, own_ca: bool = False) -> None:
         self.name = name
         self._own_ca = own_ca
@@ -85,114 +91,115 @@ class ApiClient:
         return self
 
     async def check_alive(self) -> None:
+        """Raise unless the service answers and accepts the token."""
         with contextlib.suppress(NotFoundError):
-            await self._request("GET", "/v1/rounds/none")
+            await self._request(routes.ROUND, {"id": "none"})
 
     async def prune(self, request: PruneRequest) -> Report:
-        return await self._report("POST", "/v1/prune", json=request.model_dump(exclude_defaults=True))
+        return await self._report(routes.PRUNE, {}, json=request.model_dump(exclude_defaults=True))
 
     async def delete(self, name: str, store: StoreName | None = None, fan_out: bool = True) -> Report:
         query = _fan_out(fan_out) | ({"store": store} if store else {})
-        return await self._report("DELETE", _path_of(name), params=query)
+        return await self._report(routes.DELETE, {"name": name}, params=query)
 
     async def hold(self, name: str, request: HoldRequest) -> Report:
-        return await self._report(
-            "PUT", f"{_path_of(name)}/hold", json=request.model_dump(exclude_defaults=True)
-        )
+        return await self._report(routes.HOLD, {"name": name}, json=request.model_dump(exclude_defaults=True))
 
     async def release(self, name: str, fan_out: bool = True) -> Report:
-        return await self._report("DELETE", f"{_path_of(name)}/hold", params=_fan_out(fan_out))
+        return await self._report(routes.RELEASE, {"name": name}, params=_fan_out(fan_out))
 
     async def start_round(self, request: SaveRequest, key: str = "") -> Round:
+        """Start a round, and return without waiting for its end. `key` is an idempotency key."""
         body = request.model_dump(exclude_defaults=True) | {"wait": False}
-        headers = {"Idempotency-Key": key} if key else {}
-        start = functools.partial(self._request, "POST", "/v1/snapshots", json=body, headers=headers)
+        headers = {routes.KEY_HEADER: key} if key else {}
+        start = partial(self._request, routes.SAVE, json=body, headers=headers)
         # With a key or a round id, asking again gives the same round and starts no second one.
         retry = key or request.round
         return self._parse(Round, await (_retried(start, START_RETRY_SECONDS) if retry else start()))
 
     async def get_round(self, round_id: str, wait: float) -> Round:
-        path = f"/v1/rounds/{round_id}?wait={wait}"
-        poll = functools.partial(self._request, "GET", path, seconds=wait + ANSWER_SECONDS)
+        """Return the round once it has ended, or as it stands after `wait` seconds."""
+        seconds = wait + ANSWER_SECONDS
+        poll = partial(self._request, routes.ROUND, {"id": round_id}, params={"wait": wait}, seconds=seconds)
         return self._parse(Round, await _retried(poll, POLL_RETRY_SECONDS))
 
     async def member_state(self) -> MemberState:
-        return self._parse(MemberState, await self._request("GET", "/v1/member"))
+        return self._parse(MemberState, await self._request(routes.MEMBER))
 
     async def member_hash(self, revision: int, seconds: float) -> MemberHash:
-        path = f"/v1/member/hash?revision={revision}"
-        return self._parse(MemberHash, await self._request("GET", path, seconds=seconds))
+        document = await self._request(routes.MEMBER_HASH, params={"revision": revision}, seconds=seconds)
+        return self._parse(MemberHash, document)
 
     async def listing(self) -> Listing:
-        document = await self._request("GET", "/v1/snapshots", seconds=STORE_SECONDS, partial={502})
+        """List the copies. A store that cannot be listed is among the listing's errors, and raises none."""
+        document = await self._request(routes.LIST, seconds=STORE_SECONDS, accept={502})
         if "items" not in document:
             raise UnavailableError(f"{self.name} did not answer with a list", "check api-url")
         journal = self._parse(JournalReport, document["journal"]) if document.get("journal") else None
         return Listing(document["items"], document.get("errors", []), journal)
 
     async def status(self) -> Status:
-        return self._parse(Status, await self._request("GET", "/v1/status"))
+        return self._parse(Status, await self._request(routes.STATUS))
 
     async def journal_state(self) -> Writing:
-        return self._parse(Writing, await self._request("GET", "/v1/journal", seconds=CONNECT_SECONDS))
+        return self._parse(Writing, await self._request(routes.JOURNAL, seconds=CONNECT_SECONDS))
 
-    async def _report(self, method: str, path: str, **options: Any) -> Report:
-        document = await self._request(method, path, seconds=STORE_SECONDS, partial={409, 500}, **options)
+    async def _report(self, route: routes.ApiRoute, in_path: Mapping[str, str], **options: Any) -> Report:
+        """Call a route that replies with a report, as it does even if the work was refused or failed."""
+        document = await self._request(route, in_path, seconds=STORE_SECONDS, accept={409, 500}, **options)
         if "copies" not in document:
             raise CoordinatorError(f"{self.name}: {document.get('detail', 'it gave no report')}")
         return self._parse(Report, document)
 
     async def _request(
         self,
-        method: str,
-        path: str,
+        route: routes.ApiRoute,
+        in_path: Mapping[str, str] | None = None,
         *,
         seconds: float = ANSWER_SECONDS,
-        partial: Collection[int] = (),
+        accept: Collection[int] = (),
         **options: Any,
     ) -> Document:
-        timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, total=seconds)
+        """Call the route and return its JSON. An error status raises, unless it is in `accept`."""
+        url = self._url + route.path_with(**in_path or {})
+        options["timeout"] = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, total=seconds)
         try:
-            async with await self._send(
-                method, path, timeout=timeout, allow_redirects=False, **options
-            ) as response:
+            async with await self._send(route.method, url, allow_redirects=False, **options) as response:
                 content = await response.read()
         except (aiohttp.ClientError, OSError) as error:
-            raise self._unavailable(error) from None
+            raise self._unavailable(error) from None  # The original holds the headers, with the token.
         try:
             document = dict(await asyncio.to_thread(json.loads, content))
         except (ValueError, TypeError):
-            raise UnavailableError(f"{self.name}: {explain_page(response.status, content, _ROUTE)}") from None
-        if response.status >= 300 and response.status not in partial:
-            raise _ERRORS.get(response.status, CoordinatorError)(
-                document.get("detail") or f"HTTP {response.status}"
-            )
+            raise UnavailableError(f"{self.name}: {explain_page(response.status, content, _HINTS)}") from None
+        if response.status >= 300 and response.status not in accept:
+            detail = document.get("detail") or f"HTTP {response.status}"
+            raise _ERRORS.get(response.status, CoordinatorError)(detail)
         return document
 
     def _unavailable(self, error: Exception) -> UnavailableError:
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
-            return UnavailableError(f"cannot trust {self.name}: {explain_connection(error, _ROUTE)}")
-        explanation = explain_connection(error, _ROUTE)
+            return UnavailableError(f"cannot trust {self.name}: {explain_connection(error, _HINTS)}")
+        explanation = explain_connection(error, _HINTS)
         if explanation and not explanation.transient:
             return UnavailableError(f"cannot reach {self.name}: {explanation}")
         remedy = "check that it runs"
         if isinstance(error, aiohttp.ServerDisconnectedError) and self._url.startswith("http://"):
-            remedy += f", and if it serves TLS, {_ROUTE.use_tls}"
+            remedy += f", and if it serves TLS, {_HINTS.use_tls}"
         unanswered = isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ClientError)
         kind = UnansweredError if unanswered else UnavailableError
-        return kind(f"cannot reach {self.name}: {describe(error)}; {remedy}")
+        return kind(f"cannot reach {self.name}: {describe(error)}", remedy)
 
-    async def _send(self, method: str, path: str, **options: Any) -> aiohttp.ClientResponse:
+    async def _send(self, method: str, url: str, **options: Any) -> aiohttp.ClientResponse:
+        """Send the request. If the certificate is from our own CA but for another host, try `SHARED_NAME`."""
         try:
-            return await self._session.request(method, self._url + path, **options)
+            return await self._session.request(method, url, **options)
         except aiohttp.ClientConnectorCertificateError as error:
             if not (self._own_ca and getattr(error.certificate_error, "verify_code", 0) in WRONG_HOST):
                 raise
             # The handshake failed, so nothing was sent. If this fails too, the host's error says more.
             with contextlib.suppress(aiohttp.ClientConnectorCertificateError):
-                return await self._session.request(
-                    method, self._url + path, server_hostname=SHARED_NAME, **options
-                )
+                return await self._session.request(method, url, server_hostname=SHARED_NAME, **options)
             raise
 
     def _parse(self, model: type[M], document: Document) -> M:
@@ -222,20 +229,17 @@ async def _retried(request: Callable[[], Awaitable[Document]], seconds: float) -
         await asyncio.sleep(_RETRY_PAUSE)
 
 
-def _path_of(name: str) -> str:
-    return f"/v1/snapshots/{quote(name, safe='', errors='surrogateescape')}"
-
-
 def _fan_out(fan_out: bool) -> dict[str, str]:
     return {} if fan_out else {"fan_out": "false"}
 
 
 @contextlib.asynccontextmanager
 async def connect_to_url(url: str, token: str, ca: Path | None) -> AsyncIterator[ApiClient]:
+    """Give a client for the service at the URL. `ca` is a PEM file of the authorities to trust."""
     try:
         context = await asyncio.to_thread(client_context, ca) if url.startswith("https") else None
     except OSError as error:
-        raise UsageError(f"api-tls-ca: cannot use {ca}: {describe(error)}", "name a PEM file") from None
+        raise UsageError(f"api-tls-ca: cannot use {ca}: {describe(error)}", "name a PEM file") from error
     connector = aiohttp.TCPConnector(ssl=context or True)
     async with aiohttp.ClientSession(
         connector=connector, headers={"Authorization": f"Bearer {token}"}
@@ -245,6 +249,7 @@ async def connect_to_url(url: str, token: str, ca: Path | None) -> AsyncIterator
 
 @contextlib.asynccontextmanager
 async def connect_to_state_directory(directory: Path) -> AsyncIterator[ApiClient]:
+    """Give a client for the service that holds the state directory, through its Unix socket."""
     with socket_path(directory) as path:
         async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(path)) as session:
             yield ApiClient(session, "http://localhost", f"the coordinator that holds {directory}")

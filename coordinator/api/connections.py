@@ -37,7 +37,7 @@ _MAX_INPUT_BYTES = REUSE_BYTES + MAX_HEADER_BYTES + MAX_BODY_BYTES
 # Reads are small, so that a request starts before its body can be taken for oversized headers.
 _READ_BYTES = 8 << 10
 _TLS_BUFFER_BYTES = 32 << 10
-# How long a connection is safe from being dropped for a newcomer: time to send a request or read a reply.
+# How long a connection is safe from being dropped for a new one: time to send a request or read a reply.
 _GRACE_SECONDS = 1
 _AUTHORISED_GRACE_SECONDS = 5
 _BACKLOG = 1024
@@ -108,7 +108,7 @@ class Connection(asyncio.BufferedProtocol):
 
     @property
     def droppable_at(self) -> float | None:
-        """The monotonic time from which a newcomer may take this place, or None while a request runs."""
+        """The monotonic time from which this may be dropped for a new connection, or None while in use."""
         if self.dropped or not self._no_request.is_set():
             return None
         return self._waiting_since + (_AUTHORISED_GRACE_SECONDS if self.authorised else _GRACE_SECONDS)
@@ -139,12 +139,15 @@ class Connection(asyncio.BufferedProtocol):
             self._wait_for_request(IDLE_SECONDS, "idle")
 
     async def discard_until_closed(self) -> None:
-        """Throw away what the caller still sends. Closing at once would reset it before it read the reply."""
+        """Discard what the caller still sends, until it closes the connection.
+
+        Closing at once would reset the connection before the caller has read the reply.
+        """
         self._finish_sending()
         await self._closed.wait()
 
     def drop(self, reason: DropReason | None = None) -> None:
-        """Close the connection at once. With a reason, it is counted."""
+        """Close the connection at once. If a reason is given, the metrics count the drop."""
         if self._closed.is_set():
             return
         if reason and not self.dropped:
@@ -226,7 +229,7 @@ class Connection(asyncio.BufferedProtocol):
 
 
 class ConnectionPool:
-    """Holds at most `limit` connections. A newcomer replaces the oldest with no request running."""
+    """Holds at most `limit` connections. When full, a new one replaces the oldest idle one."""
 
     def __init__(self, limit: int, on_drop: Callable[[DropReason], object]) -> None:
         self.limit = limit
@@ -242,7 +245,7 @@ class ConnectionPool:
 
     @property
     def busy_limit(self) -> int:
-        """How many places lasting requests and reused connections may take. The rest is for newcomers."""
+        """How many connections may be busy or kept for reuse. The rest stay free for new callers."""
         return self.limit - max(1, self.limit // 8)
 
     def connection_of(self, request: web.BaseRequest) -> Connection | None:
@@ -260,6 +263,7 @@ class ConnectionPool:
             yield
 
     async def close(self) -> None:
+        """Drop every connection, and give running requests a second to end."""
         for connection in self._open.values():
             connection.drop()
         if self._tasks:

@@ -1,4 +1,4 @@
-"""Choosing who does a command's work: a running service if there is one, or else this process."""
+"""Chooses who does a command's work: a running service if there is one, or else this process."""
 
 import asyncio
 import contextlib
@@ -20,6 +20,7 @@ from coordinator.status.models import Status
 
 log = structlog.get_logger()
 
+# The settings that still apply to a command when a service does its work.
 _CLIENT_SETTINGS = frozenset(
     {
         "api-url",
@@ -34,8 +35,22 @@ _CLIENT_SETTINGS = frozenset(
 )
 
 
+class Operations(Protocol):
+    """What a command can ask for, whether of a running service or of a coordinator in this process."""
+
+    @property
+    def keeper(self) -> RetentionOperations: ...
+
+    async def start_round(self, request: SaveRequest, key: str = "") -> Round: ...
+
+    async def get_round(self, round_id: str, wait: float) -> Round: ...
+
+    async def listing(self) -> Listing: ...
+
+
 @contextlib.asynccontextmanager
 async def operations(configuration: Configuration) -> AsyncIterator[Operations]:
+    """Give a client for the running service, or else a coordinator that SIGINT and SIGTERM stop cleanly."""
     async with _service(configuration) as service:
         if service:
             yield service
@@ -45,7 +60,7 @@ async def operations(configuration: Configuration) -> AsyncIterator[Operations]:
     async with open_coordinator(configuration.settings) as coordinator:
         task = asyncio.current_task()
         assert task
-        # A round is abandoned so that it can still report. Other work just stops.
+        # A running round is aborted rather than cancelled, so that it can still report its failure.
         with on_stop_signal(lambda: coordinator.abandon() if coordinator.rounds.running else task.cancel()):
             try:
                 yield coordinator
@@ -55,6 +70,7 @@ async def operations(configuration: Configuration) -> AsyncIterator[Operations]:
 
 
 async def listing(configuration: Configuration) -> Listing:
+    """List the copies, through the running service or else straight from the stores."""
     async with _service(configuration) as service:
         if service:
             return await service.listing()
@@ -63,6 +79,7 @@ async def listing(configuration: Configuration) -> Listing:
 
 
 async def status(configuration: Configuration) -> Status:
+    """Return the running service's status, or else work one out in this process."""
     async with _service(configuration) as service:
         if service:
             return await service.status()
@@ -75,6 +92,7 @@ async def status(configuration: Configuration) -> Status:
 
 @contextlib.asynccontextmanager
 async def _service(configuration: Configuration) -> AsyncIterator[ApiClient | None]:
+    """Give a client for the service at api-url or in the state directory, or None if there is none."""
     settings = configuration.settings
     if settings.api_url:
         _refuse_ignored(configuration, f"the service at {settings.api_url}", None)
@@ -90,7 +108,11 @@ async def _service(configuration: Configuration) -> AsyncIterator[ApiClient | No
 
 
 def _refuse_ignored(configuration: Configuration, service: str, theirs: Mapping[str, str] | None) -> None:
-    """A service works by its own settings. Variables and files, often shared with it, only warn."""
+    """Refuse flags that the service would ignore, since it works by its own settings.
+
+    Variables and files are often shared with the service, so a different value there only gives a warning.
+    `theirs` has the fingerprints of the service's settings, if they are known.
+    """
     ours = fingerprints(configuration.settings)
     ignored = {
         name: given
@@ -104,14 +126,3 @@ def _refuse_ignored(configuration: Configuration, service: str, theirs: Mapping[
         )
     if ignored and theirs is not None:
         log.warning("the running service has other values, and uses its own", settings=", ".join(ignored))
-
-
-class Operations(Protocol):
-    @property
-    def keeper(self) -> RetentionOperations: ...
-
-    async def start_round(self, request: SaveRequest, key: str = "") -> Round: ...
-
-    async def get_round(self, round_id: str, wait: float) -> Round: ...
-
-    async def listing(self) -> Listing: ...

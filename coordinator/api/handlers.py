@@ -22,7 +22,7 @@ from coordinator.backup.compared_rounds import ComparedRounds
 from coordinator.backup.models import SaveRequest
 from coordinator.core.errors import UnavailableError, UsageError
 from coordinator.datastores.etcd.member_state import HashQuery
-from coordinator.journal.models import Writing
+from coordinator.journal.service import JournalService
 from coordinator.kube.documents import Document
 from coordinator.retention.models import DeleteOptions, HoldRequest, PruneRequest, ReleaseOptions, Report
 from coordinator.retention.service import RetentionService
@@ -44,27 +44,31 @@ class Parts:
     status: StatusService
     metrics: Metrics
     listing: Callable[[], Awaitable[Listing]]
-    journal_state: Callable[[], Writing]
+    journal: JournalService
 
 
 PARTS = web.AppKey("coordinator", Parts)
 HANDLERS = web.RouteTableDef()
 
 
-def _handles(route: routes.ApiRoute) -> Callable[[Callable[..., Awaitable[web.Response]]], Handler]:
-    """Make the decorated function the route's handler, and add it to `HANDLERS`.
+def _register(route: routes.ApiRoute) -> Callable[[Handler], object]:
+    """Add the decorated aiohttp handler to `HANDLERS`, for the route."""
+    # A snapshot's name may hold braces, which aiohttp's own pattern for a parameter does not match.
+    return HANDLERS.route(route.method, route.path.replace("{name}", "{name:[^/]+}"))
+
+
+def _handles(route: routes.ApiRoute) -> Callable[[Callable[..., Awaitable[web.Response]]], object]:
+    """Register the decorated function for the route, with the request parsed as the route declares.
 
     The function gets the `Parts`. By keyword it also gets each parameter of the path, and the parsed `body`,
     `query` and `headers` if the route declares a model for them.
     """
 
-    def register(respond: Callable[..., Awaitable[web.Response]]) -> Handler:
+    def register(respond: Callable[..., Awaitable[web.Response]]) -> object:
         async def handler(request: web.Request) -> web.Response:
             return await respond(request.app[PARTS], **request.match_info, **await _parse(request, route))
 
-        # A snapshot's name may hold braces, which aiohttp's own pattern for a parameter does not match.
-        HANDLERS.route(route.method, route.path.replace("{name}", "{name:[^/]+}"))(handler)
-        return handler
+        return _register(route)(handler)
 
     return register
 
@@ -123,7 +127,7 @@ async def get_status(parts: Parts) -> web.Response:
 
 @_handles(routes.JOURNAL)
 async def get_journal(parts: Parts) -> web.Response:
-    return _reply(parts.journal_state())
+    return _reply(parts.journal.state())
 
 
 @_handles(routes.MEMBER)
@@ -142,13 +146,13 @@ async def status_page(parts: Parts) -> web.Response:
     return web.Response(body=body, headers=page.HEADERS)
 
 
-@_handles(routes.OPENAPI)
-async def describe_api(_: Parts) -> web.Response:
+@_register(routes.OPENAPI)
+async def describe_api(_: web.Request) -> web.Response:
     return web.json_response(await asyncio.to_thread(openapi.document))
 
 
-@_handles(routes.HEALTH)
-async def health(_: Parts) -> web.Response:
+@_register(routes.HEALTH)
+async def health(_: web.Request) -> web.Response:
     return web.Response(text="ok\n")
 
 

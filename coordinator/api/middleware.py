@@ -1,4 +1,8 @@
-"""Middlewares that bound requests: their bodies, their number, and how long a connection is reused."""
+"""What every request passes on the way to its handler: limits, and the turning of errors into replies.
+
+The limits bound a request's body, the number of requests at once, and how long a connection is reused. Errors
+are sent as application/problem+json. The check of the token is in `access.py`.
+"""
 
 import asyncio
 import contextlib
@@ -8,16 +12,27 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from coordinator.api import routes
 from coordinator.api.connections import REUSE_BYTES, Connection, ConnectionPool
-from coordinator.api.routes import MAX_BODY_BYTES, OPEN_PATHS, PROBLEM_TYPE, problem_document
 from coordinator.core.errors import BusyError, CoordinatorError, NotFoundError, UnavailableError, UsageError
 
-_PROBES = ("/healthz", "/readyz")
-_OPEN_REQUESTS = 2
+log = structlog.get_logger()
+
+_STATUS = {UsageError: 400, NotFoundError: 404, BusyError: 429, UnavailableError: 503}
+
+_DETAIL = {
+    404: "no such route",
+    405: "this route does not take that method; the Allow header lists those it takes",
+    413: f"the body is larger than {routes.MAX_BODY_BYTES >> 10} KiB; send only the options, as JSON",
+}
+_PROBES = (routes.HEALTH.path, routes.READINESS.path)
+_OPEN_REQUESTS = 2  # At once, to the other routes that need no token.
 _QUEUE_SECONDS = 1  # A burst of quick requests passes in this time, and so gets no 429.
 
 
 class RequestLimits:
+    """Limits the requests that run at once, and closes connections that are not worth keeping."""
+
     def __init__(self, pools: Sequence[ConnectionPool]) -> None:
         self._pools = pools
         self._open_requests = asyncio.Semaphore(_OPEN_REQUESTS)
@@ -51,7 +66,9 @@ class RequestLimits:
         """Limit the requests that run at once, so that the probes always get a connection."""
         if request.path in _PROBES:
             return await handler(request)
-        if request.path in OPEN_PATHS:  # These need no token, and work in the threads that saves use too.
+        if (
+            request.path in routes.OPEN_PATHS
+        ):  # These need no token, and work in the threads that saves use too.
             async with self._open_requests:
                 return await handler(request)
         connection = self._connection_of(request)
@@ -70,30 +87,24 @@ class RequestLimits:
 
 @web.middleware
 async def _refuse_large_body(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if (size := request.content_length or 0) > MAX_BODY_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, size)
+    if (size := request.content_length or 0) > routes.MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(routes.MAX_BODY_BYTES, size)
     return await handler(request)
 
 
-log = structlog.get_logger()
-
-_STATUS = {UsageError: 400, NotFoundError: 404, BusyError: 429, UnavailableError: 503}
-
-_DETAIL = {
-    404: "no such route",
-    405: "this route does not take that method; the Allow header lists those it takes",
-    413: f"the body is larger than {MAX_BODY_BYTES >> 10} KiB; send only the options, as JSON",
-}
-
-
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> web.Response:
+    """Return an error reply. `detail` gives the cause and the remedy."""
     return web.json_response(
-        problem_document(status, detail), status=status, headers=headers, content_type=PROBLEM_TYPE
+        routes.problem_document(status, detail),
+        status=status,
+        headers=headers,
+        content_type=routes.PROBLEM_TYPE,
     )
 
 
 @web.middleware
 async def report_problems(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Turn any error into an error reply, with the HTTP status that fits the error's class."""
     try:
         return await handler(request)
     except web.HTTPError as error:

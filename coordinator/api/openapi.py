@@ -1,4 +1,4 @@
-"""The OpenAPI document. Its schemas come from the models that the routes read and write."""
+"""Generates the OpenAPI document from the table of routes. Its schemas come from the routes' models."""
 
 import functools
 import re
@@ -8,8 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
-from coordinator.api.access import save_token_may
-from coordinator.api.routes import OPEN_PATHS, PROBLEM_TYPE, ROUTES, ApiRoute, Problem, Reply
+from coordinator.api.routes import PROBLEM_TYPE, ROUTES, ApiRoute, Problem, Reply
 from coordinator.kube.documents import Document
 
 _SCHEMAS = "#/components/schemas/"
@@ -17,14 +16,13 @@ _SCHEMAS = "#/components/schemas/"
 
 @functools.cache
 def document() -> Document:
+    """Return the OpenAPI 3.1 document. It is built once."""
     models: list[tuple[type[BaseModel], JsonSchemaMode]] = []
     paths: dict[str, Document] = {}
-    for operation in ROUTES:
-        models += [(operation.body, "validation")] if operation.body else []
-        models += [
-            (reply, "serialization") for reply in operation.replies.values() if isinstance(reply, type)
-        ]
-        paths.setdefault(operation.path, {})[operation.method.lower()] = _describe(operation)
+    for route in ROUTES:
+        models += [(route.body, "validation")] if route.body else []
+        models += [(reply, "serialization") for reply in route.replies.values() if isinstance(reply, type)]
+        paths.setdefault(route.path, {})[route.method.lower()] = _describe(route)
     _, schemas = models_json_schema(list(dict.fromkeys(models)), ref_template=_SCHEMAS + "{model}")
     return {
         "openapi": "3.1.0",
@@ -40,24 +38,25 @@ def document() -> Document:
     }
 
 
-def _describe(operation: ApiRoute) -> Document:
-    replies = dict(operation.replies)
-    described: Document = {"operationId": operation.id, "summary": operation.summary, "security": []}
-    if operation.path not in OPEN_PATHS:
-        either = save_token_may(operation.method, operation.path)
+def _describe(route: ApiRoute) -> Document:
+    """Return the route's OpenAPI operation, with the errors that its token and its body can cause."""
+    replies = dict(route.replies)
+    described: Document = {"operationId": route.id, "summary": route.summary, "security": []}
+    if route.access != "open":
+        either = route.access == "api-save-token"
         described["description"] = "Takes api-token or api-save-token." if either else "Takes api-token only."
         described["security"] = [{"bearer": []}, {"basic": []}]
-        replies |= {401: Problem} if operation.method == "GET" else {401: Problem, 403: Problem}
-    if operation.body:
-        described["requestBody"] = {"required": False, "content": _content(operation.body)}
+        replies |= {401: Problem} if route.method == "GET" else {401: Problem, 403: Problem}
+    if route.body:
+        described["requestBody"] = {"required": False, "content": _content(route.body)}
         replies[413] = Problem
     described["parameters"] = [
         *(
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-            for name in re.findall(r"{(\w+)}", operation.path)
+            for name in re.findall(r"{(\w+)}", route.path)
         ),
-        *_parameters(operation.query, "query"),
-        *_parameters(operation.headers, "header"),
+        *_parameters(route.query, "query"),
+        *_parameters(route.headers, "header"),
     ]
     described["responses"] = {
         str(status): {

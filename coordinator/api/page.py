@@ -1,4 +1,4 @@
-"""The status page: one document, with its style and script inside and nothing to fetch."""
+"""Renders the status page: one HTML document, with its style, script and plot inside and nothing to fetch."""
 
 import base64
 import hashlib
@@ -10,15 +10,23 @@ from importlib.resources import files
 
 import jinja2
 
+from coordinator.config.repositories import is_shared, title
 from coordinator.status.models import SizePoint, Status
 
 _STYLE, _SCRIPT = (
     (files("coordinator.api") / "static" / name).read_text("utf-8") for name in ("status.css", "status.js")
 )
 _UNITS = ((86400 * 2, 86400, "days"), (3600 * 2, 3600, "hours"), (60, 60, "min"))
+# The size of the plot, and the edges of its drawing area, in SVG units.
+WIDTH, HEIGHT = 1000, 200
+
+LEFT, RIGHT, TOP, BOTTOM = 76, 985, 12, 172
+
+_STEPS = 4  # Between the labels on each axis.
 
 
 def _allow(source: str) -> str:
+    """Return the Content-Security-Policy source that allows exactly this inline script or style."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
@@ -34,6 +42,7 @@ HEADERS = {
 
 
 def render(status: Status) -> bytes:
+    """Return the page for the status, as UTF-8. Send it with `HEADERS`."""
     nodes = sorted({*status.nodes, *(copy.node for round_ in status.rounds for copy in round_.copies)})
     text = _TEMPLATES.get_template("status.html").render(
         status=status, nodes=nodes, plot=lay_out(status.sizes), style=_STYLE, script=_SCRIPT
@@ -69,19 +78,16 @@ _TEMPLATES.filters |= {
     "relative": _relative,
     "size": _size,
     "utc": lambda time: time.astimezone(UTC).strftime("%Y-%m-%d %H:%M"),
-    "store": {"local": "Disk", "s3": "S3"}.__getitem__,
+    "store": title,
+    "sharing": lambda store: "shared" if is_shared(store) else "private",
 }
-
-WIDTH, HEIGHT = 1000, 200
-
-LEFT, RIGHT, TOP, BOTTOM = 76, 985, 12, 172
-
-_STEPS = 4
 
 
 @dataclass(frozen=True)
 class Plot:
-    series: dict[str, list[tuple[float, float, SizePoint]]]
+    """The coordinates of the marks in the plot of snapshot sizes over time. The template draws them."""
+
+    series: dict[str, list[tuple[float, float, SizePoint]]]  # For each store: a mark's x, y and data.
     sizes: list[tuple[float, float]]  # A grid line's y, and its size.
     times: list[tuple[float, str]]  # A label's x, and its text.
     width: int = WIDTH
@@ -91,7 +97,10 @@ class Plot:
 
 
 def lay_out(points: Sequence[SizePoint]) -> Plot | None:
-    """`points` has the oldest first. The size axis starts at zero, so that growth is not overstated."""
+    """Place the points, oldest first, on the plot. Return None if there are none.
+
+    The size axis starts at zero, so that growth is not overstated.
+    """
     if not points:
         return None
     start, span = points[0].time.astimezone(UTC), points[-1].time - points[0].time
@@ -117,7 +126,7 @@ def lay_out(points: Sequence[SizePoint]) -> Plot | None:
 
 
 def _round_up(size: float) -> float:
-    """To a number that reads well in its binary unit."""
+    """Round a size up to a number that reads well in its binary unit."""
     unit = 1024.0 ** math.floor(math.log(size, 1024))
     decade = unit * 10.0 ** math.floor(math.log10(max(1, size / unit)))
     return next(factor * decade for factor in (1, 1.5, 2, 3, 4, 5, 6, 8, 10, 20) if factor * decade >= size)

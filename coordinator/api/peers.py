@@ -1,4 +1,4 @@
-"""With scope node: reaching the instances on the other etcd nodes."""
+"""Calls the coordinators on the other etcd nodes, the peers. Only scope node has any."""
 
 import asyncio
 import contextlib
@@ -19,10 +19,16 @@ _POLL_SECONDS = 1.0
 
 
 class Peers:
+    """Calls the peer beside a given etcd member.
+
+    A peer is expected on its member's host, with the same port, TLS setting and api-token as this instance.
+    """
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
     async def save(self, member: Member, request: SaveRequest, progress: Progress) -> Round:
+        """Have the peer save its member, and return its finished round. `progress` is updated meanwhile."""
         async with self._connect(member) as peer:
             part = await peer.start_round(request)
             while part.status == "running":
@@ -45,6 +51,7 @@ class Peers:
             await peer.check_alive()
 
     async def can_write_journal(self, member: Member) -> bool:
+        """Return whether the peer writes the journal, or is ready to. One that cannot be asked is not."""
         try:
             async with self._connect(member) as peer:
                 return (await peer.journal_state()).state in ("standby", "writing")
@@ -52,12 +59,12 @@ class Peers:
             return False
 
     async def ask_all(self, roster: Roster, ask: Callable[[ApiClient], Awaitable[Report]]) -> list[Report]:
-        """A peer that cannot be asked gives a report with that error."""
+        """Call `ask` on all peers at once. A peer that cannot be asked gives a report with that error."""
 
         async def ask_one(node: str) -> Report:
             try:
                 async with self._connect(roster.members[node]) as peer:
-                    # Or a frozen peer would get all the time that real work may take.
+                    # Without this, a frozen peer would get the long timeout that real work needs.
                     await peer.check_alive()
                     return await ask(peer)
             except NotFoundError:
@@ -77,16 +84,14 @@ class Peers:
                 f"member {member.name} advertises no address at which to reach its coordinator"
             )
         host = f"[{member.hosts[0]}]" if ":" in member.hosts[0] else member.hosts[0]
-        url = (
-            f"{'https' if settings.api_tls_cert else 'http'}://{host}:{split_address(settings.api_listen)[1]}"
-        )
+        scheme, port = "https" if settings.api_tls_cert else "http", split_address(settings.api_listen)[1]
         token = await asyncio.to_thread(settings.secret, "api-token")
-        async with connect_to_url(url, token, settings.api_tls_ca) as client:
+        async with connect_to_url(f"{scheme}://{host}:{port}", token, settings.api_tls_ca) as client:
             yield client
 
 
 async def require_reachable(settings: Settings, rosters: Rosters) -> None:
-    """Refuse an address other than the one that peers will call."""
+    """Raise `UsageError` if api-listen is not an address at which the peers will call this instance."""
     host, port = split_address(settings.api_listen)
     if host in ("0.0.0.0", "::") and port:
         return
@@ -107,6 +112,7 @@ async def require_reachable(settings: Settings, rosters: Rosters) -> None:
 
 
 async def _addresses(host: str) -> set[str]:
+    """Return the host's IP addresses, or just the host if it cannot be resolved."""
     try:
         found = await asyncio.wait_for(
             asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM), 5

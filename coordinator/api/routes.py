@@ -1,8 +1,8 @@
 """The routes of the HTTP API, each declared once.
 
 The server builds its router and parses requests from `ROUTES`, access control asks it who may call what, the
-client calls through it, and the OpenAPI document is generated from it. To add a route, declare it here, add
-it to `ROUTES`, and write its handler in `handlers.py`.
+client calls through it, and the OpenAPI document is generated from it. To add a route, add it to `ROUTES`
+and write its handler in `handlers.py`.
 """
 
 from collections.abc import Callable, Mapping
@@ -85,7 +85,7 @@ class SaveHeaders(BaseModel):
     @field_validator("key", mode="wrap")
     @classmethod
     def _check_length(cls, key: str, _: object) -> str:
-        """Check only the length. Pydantic would also refuse bytes that are not UTF-8, which a key may hold."""
+        """Check only the length. A key may hold bytes that are not UTF-8, which Pydantic would refuse."""
         if len(key) > MAX_KEY_LENGTH:
             raise UsageError(f"the {KEY_HEADER} is longer than {MAX_KEY_LENGTH} characters", "use a UUID")
         return key
@@ -147,7 +147,12 @@ ROUTES = (
     ),
     PRUNE := ApiRoute("prune", "POST", "/v1/prune", "Apply retention.", _REPORTS, PruneRequest),
     DELETE := ApiRoute(
-        "delete", "DELETE", _ONE_SNAPSHOT, "Delete a snapshot.", {**_BY_NAME, 409: Report}, query=DeleteOptions
+        "delete",
+        "DELETE",
+        _ONE_SNAPSHOT,
+        "Delete a snapshot.",
+        {**_BY_NAME, 409: Report},
+        query=DeleteOptions,
     ),
     HOLD := ApiRoute("hold", "PUT", _HOLD, "Protect a snapshot from removal.", _BY_NAME, HoldRequest),
     RELEASE := ApiRoute("release", "DELETE", _HOLD, "End a hold.", _BY_NAME, query=ReleaseOptions),

@@ -6,12 +6,9 @@ from functools import partial
 
 from coordinator.app.coordinator import Coordinator
 from coordinator.app.maintenance import chores
-from coordinator.app.service import exit_if_hung_after
 from coordinator.app.snapshot_schedule import follow_schedule
 from coordinator.core.tasks import background
 from coordinator.drills.service import Drills
-
-_STOP_SECONDS = 15.0  # What a stop may take beyond shutdown-grace.
 
 
 @contextlib.asynccontextmanager
@@ -26,7 +23,6 @@ async def background_jobs(coordinator: Coordinator) -> AsyncIterator[None]:
         work.append(supervised("journal", coordinator.journal.run))
     async with background(*work):
         yield
-        exit_if_hung_after(settings.shutdown_grace.total_seconds() + _STOP_SECONDS)
 
 
 def build_drills(coordinator: Coordinator) -> Drills:

@@ -1,18 +1,82 @@
-"""Ends the process when a hung directory keeps a stop from finishing."""
+"""The life of `serve`, from taking the lock on the state directory to a clean stop.
 
+HTTP is no concern of this layer: `api.server` passes in the function that listens.
+"""
+
+import asyncio
+import gc
 import os
+import socket
 import threading
 import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 
 import structlog
 
+from coordinator.app.background_jobs import background_jobs
+from coordinator.app.coordinator import Coordinator
+from coordinator.app.service_lock import hold_state_directory
+from coordinator.app.supervisor import Supervisor
+from coordinator.config.settings import Settings
 from coordinator.core.disks import BRIEF_SECONDS, DiskHungError, probe_disks
+from coordinator.core.memory import give_memory_back
+from coordinator.core.streams import never_wait_for_stderr
+from coordinator.core.tasks import background, on_stop_signal
+from coordinator.restore.decryption import load_identities
 
 log = structlog.get_logger()
 
+_STOP_SECONDS = 15.0  # What a stop may take beyond shutdown-grace.
 
-def exit_if_hung_after(seconds: float) -> None:
-    """Exit with code 1 if the process still runs after `seconds`, and one of its directories is silent.
+
+async def run_service(
+    settings: Settings,
+    opening: AbstractAsyncContextManager[Coordinator],
+    listen: Callable[[Coordinator, socket.socket], AbstractAsyncContextManager[None]],
+) -> None:
+    """Run the coordinator and its background jobs until SIGTERM or SIGINT.
+
+    `opening` is entered once the state directory is locked. `listen` gets the coordinator and the private
+    socket for commands. After the signal, running rounds get shutdown-grace to end. A second signal aborts
+    them at once.
+    """
+    if settings.identity_file:
+        load_identities(settings.identity_file)  # A bad one should stop the start, not spoil the drills.
+    grace = settings.shutdown_grace.total_seconds()
+    signals: asyncio.Queue[None] = asyncio.Queue(2)
+    with (
+        on_stop_signal(lambda: None if signals.full() else signals.put_nowait(None)),
+        hold_state_directory(settings) as private_socket,
+    ):
+        async with opening as coordinator, listen(coordinator, private_socket):
+            lost = coordinator.metrics.counter("lost_log_lines", "Log lines that stderr did not accept.")
+            never_wait_for_stderr(lost.inc)
+            gc.freeze()  # What start-up made stays, so no collection need stop the loop to look at it.
+            trim = partial(_trim_memory, coordinator.jobs, coordinator.timeouts.memory_trim)
+            async with background(coordinator.jobs.supervised("memory", trim)), background_jobs(coordinator):
+                await signals.get()
+                _exit_if_hung_after(grace + _STOP_SECONDS)
+            log.info("stopping", running_rounds=coordinator.rounds.running)
+            async with asyncio.TaskGroup() as group:
+                ends = [group.create_task(end) for end in (coordinator.rounds.drain(), signals.get())]
+                await asyncio.wait(ends, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
+                for end in ends:
+                    end.cancel()
+            await coordinator.end_rounds()  # While still listening, so that callers learn how theirs ended.
+
+
+async def _trim_memory(supervisor: Supervisor, interval: float) -> None:
+    """Return freed memory to the operating system after each interval."""
+    while True:
+        await asyncio.sleep(interval)
+        await asyncio.to_thread(give_memory_back)
+        supervisor.succeeded("memory")
+
+
+def _exit_if_hung_after(seconds: float) -> None:
+    """Exit with code 1 if the process still runs after `seconds`, and one of its directories hangs.
 
     Calls to the stores are given up long before. This is for other work in those directories, such as a
     drill. Like a kill, it leaves nothing that the next start does not clean up.

@@ -29,6 +29,7 @@ class Timeouts:
     heartbeat_pauses: tuple[float, ...] = (0, 1, 5)  # Before each attempt to call the heartbeat URL.
 
     # Background jobs
+    memory_trim: float = 60.0  # Between returns of freed memory to the operating system.
     first_retry: float = 1.0  # After a periodic job fails. It doubles with each further failure.
 
 

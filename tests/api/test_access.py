@@ -98,10 +98,10 @@ class WentOnError(Exception):
 
 @pytest.mark.parametrize("address", ["0.0.0.0:9579", ":9579", "[::]:9579", "backup.invalid:9579"])
 async def test_plain_http_off_loopback_needs_api_insecure(address, monkeypatch):
-    def first_step(_):  # Stands before any socket is made, so this test never listens.
+    def first_step(*_):  # Stands before any socket is made, so this test never listens.
         raise WentOnError
 
-    monkeypatch.setattr(server, "hold_state_directory", first_step)
+    monkeypatch.setattr(server, "run_service", first_step)
     with pytest.raises(UsageError, match="not on loopback"):
         await server.serve(load({"api-listen": address}, {}).settings)
     with pytest.raises(WentOnError):

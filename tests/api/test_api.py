@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from coordinator.api.handlers import HANDLERS
+from coordinator.api.routes import ROUTES
 from tests.api.contract import checked, validate
 from tests.support import FaultProxy, keeping, wait_until
 from tests.support.services import coordinator_on, is_put, local_copies, s3_behind
@@ -119,11 +120,15 @@ def test_the_save_token_saves_and_reads_and_the_rest_needs_the_full_one(service)
     assert service.request("DELETE", snapshot).status == 404
 
 
+def test_each_declared_route_has_one_handler_and_each_handler_a_declared_route():
+    handled = [(handler.method, re.sub(r":.*?}", "}", handler.path)) for handler in HANDLERS]
+    assert sorted(handled) == sorted({(route.method, route.path) for route in ROUTES})
+
+
 def test_the_openapi_document_has_every_route_and_can_refuse_a_reply(service):
     document = service.get("/openapi.json").json()
-    assert {(method.upper(), path) for path, methods in document["paths"].items() for method in methods} == {
-        (route.method, re.sub(r":.*?}", "}", route.path)) for route in HANDLERS
-    }
+    described = {(method.upper(), path) for path, methods in document["paths"].items() for method in methods}
+    assert described == {(route.method, route.path) for route in ROUTES}
     for schema in document["components"]["schemas"].values():
         jsonschema.Draft202012Validator.check_schema(schema)
     assert set(re.findall(r'schemas/(\w+)"', service.get("/openapi.json").text)) == set(

@@ -29,9 +29,12 @@ print(before - resident())
 SERVICE = """
 from coordinator.__main__ import run
 from coordinator.api import server
+from coordinator.app import service
+from coordinator.core.timeouts import Timeouts
 
-server._GIVE_BACK_SECONDS = 0.05
-server.give_memory_back = lambda: print("given back", flush=True)
+serve = server.serve
+server.serve = lambda settings: serve(settings, Timeouts(memory_trim=0.05))
+service.give_memory_back = lambda: print("given back", flush=True)
 run()
 """
 
