@@ -26,7 +26,7 @@ from coordinator.core.errors import (
 )
 from coordinator.core.http_failures import WRONG_HOST, ConnectionHints, explain_connection, explain_page
 from coordinator.core.network import client_context
-from coordinator.datastores.etcd.member_state import MemberHash, MemberState
+from coordinator.datastores.etcd.members import MemberHash, MemberState
 from coordinator.journal.models import JournalReport, Writing
 from coordinator.kube.documents import Document
 from coordinator.retention.models import HoldRequest, PruneRequest, Report

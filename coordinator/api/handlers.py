@@ -21,7 +21,7 @@ from coordinator.api import openapi, page, routes
 from coordinator.backup.compared_rounds import ComparedRounds
 from coordinator.backup.models import SaveRequest
 from coordinator.core.errors import UnavailableError, UsageError
-from coordinator.datastores.etcd.member_state import HashQuery
+from coordinator.datastores.etcd.members import HashQuery
 from coordinator.journal.service import JournalService
 from coordinator.kube.documents import Document
 from coordinator.retention.models import DeleteOptions, HoldRequest, PruneRequest, ReleaseOptions, Report

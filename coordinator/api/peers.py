@@ -11,8 +11,7 @@ from coordinator.backup.models import Progress, Round, SaveRequest
 from coordinator.config.settings import Settings
 from coordinator.config.values import split_address
 from coordinator.core.errors import CoordinatorError, NotFoundError, UnavailableError, UsageError
-from coordinator.datastores.etcd.member_state import MemberHash, MemberState
-from coordinator.datastores.etcd.members import THIS_HOST, Member
+from coordinator.datastores.etcd.members import THIS_HOST, Member, MemberHash, MemberState
 from coordinator.retention.models import Report
 
 _POLL_SECONDS = 1.0

@@ -33,7 +33,7 @@ from coordinator.core.scheduler import Clock
 from coordinator.core.tasks import background
 from coordinator.core.timeouts import Timeouts
 from coordinator.datastores.etcd.cluster import EtcdCluster
-from coordinator.journal.overview import pinned_bases
+from coordinator.journal.segment_store import pinned_bases
 from coordinator.journal.service import JournalService
 from coordinator.kube.api import KubeApi, open_api
 from coordinator.kube.facts import ClusterFacts

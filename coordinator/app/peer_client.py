@@ -5,8 +5,7 @@ from typing import Any, Protocol
 
 from coordinator.backup.members.roster import Roster
 from coordinator.backup.models import Progress, Round, SaveRequest
-from coordinator.datastores.etcd.member_state import MemberHash, MemberState
-from coordinator.datastores.etcd.members import Member
+from coordinator.datastores.etcd.members import Member, MemberHash, MemberState
 from coordinator.retention.models import Report
 
 

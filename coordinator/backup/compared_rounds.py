@@ -18,7 +18,7 @@ from coordinator.backup.rounds import RoundRunner, RoundState
 from coordinator.config.repositories import StoreName
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.tasks import AbandonedError, Interrupter, task_group
-from coordinator.datastores.etcd.member_state import SMALL_DATABASE
+from coordinator.datastores.etcd.members import SMALL_DATABASE
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import Suspicion
 

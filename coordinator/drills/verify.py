@@ -25,7 +25,7 @@ from coordinator.restore.temporary_etcd.workspace import Workspace, workspace
 from coordinator.restore.unpack import unpack
 
 if TYPE_CHECKING:
-    from coordinator.datastores.etcd.private import PrivateEtcd
+    from coordinator.datastores.etcd.temporary import PrivateEtcd
 
 
 class VerifyResult(BaseModel):

@@ -27,11 +27,10 @@ from coordinator.core.times import to_milliseconds
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.etcd.members import Member, Membership
 from coordinator.journal.models import Writing
-from coordinator.journal.recorder import Recorder
+from coordinator.journal.recorder import Recorder, WriteBuffer
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import Timeline, merges, runs, short_uid
 from coordinator.journal.windows import Window, could_start, expired_segments, windows, windows_to_keep
-from coordinator.journal.write_buffer import WriteBuffer
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import Lineage
 from coordinator.repository.notes import list_with_notes

@@ -10,9 +10,9 @@ import structlog
 
 from coordinator.core.errors import CoordinatorError, DamagedError, NotFoundError
 from coordinator.core.threads import in_own_thread, in_thread
+from coordinator.datastores.bbolt.check import Visit, survey
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.summary import Summary
-from coordinator.datastores.bbolt.survey import Visit, survey
 from coordinator.repository.copies import same_snapshot
 from coordinator.repository.drill_results import Depth
 from coordinator.restore import consistency

@@ -17,8 +17,8 @@ from coordinator.core.times import (
     now,
     to_milliseconds,
 )
+from coordinator.datastores.bbolt.edits import Roll, UnfitBaseError
 from coordinator.datastores.bbolt.reader import Database
-from coordinator.datastores.bbolt.rolling import Roll, UnfitBaseError
 from coordinator.journal.frames import UNKNOWN, digest_of
 from coordinator.journal.replay import Replay, replay
 from coordinator.journal.segment_store import SegmentStore

@@ -10,9 +10,9 @@ from pydantic import BaseModel, Field
 from coordinator.core.errors import DamagedError, PermanentError, UsageError, describe
 from coordinator.core.files import spare_bytes
 from coordinator.core.threads import in_thread
+from coordinator.datastores.bbolt.check import etcd_version
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.summary import Summary
-from coordinator.datastores.bbolt.survey import etcd_version
 from coordinator.datastores.etcd.stream import CheckedStream, read_snapshot
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.loading import check_pages

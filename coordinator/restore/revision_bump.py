@@ -6,9 +6,8 @@ import time
 import structlog
 
 from coordinator.core.threads import in_thread
-from coordinator.datastores.bbolt.compacting import write_compacted
+from coordinator.datastores.bbolt.edits import prepare_for_restore, write_compacted
 from coordinator.datastores.bbolt.reader import Database
-from coordinator.datastores.bbolt.restoring import prepare_for_restore
 from coordinator.datastores.bbolt.summary import Summary
 from coordinator.restore.loading import LoadedSnapshot
 from coordinator.restore.output_files import DraftFile, open_draft_file, writing_in

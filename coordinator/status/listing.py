@@ -9,7 +9,7 @@ from coordinator.core.errors import CoordinatorError
 from coordinator.core.names import Distribution
 from coordinator.core.times import format_time
 from coordinator.journal.models import JournalReport
-from coordinator.journal.overview import report_on
+from coordinator.journal.segment_store import report_on
 from coordinator.kube.documents import Document
 from coordinator.repository.copies import Copy
 from coordinator.repository.storage import Storage

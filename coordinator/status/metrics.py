@@ -11,7 +11,7 @@ from coordinator.backup.members.comparison import Comparison, ComparisonResult
 from coordinator.backup.models import CopyResult, Round
 from coordinator.config.repositories import StoreName
 from coordinator.core.times import CLOCK_TOLERANCE, now
-from coordinator.datastores.etcd.member_state import Survey
+from coordinator.datastores.etcd.members import Survey
 from coordinator.journal.windows import Window
 from coordinator.repository.copies import Copy
 from coordinator.repository.drill_results import DEPTHS, Drill, NotBootedCause, Result, last_not_booted

@@ -15,7 +15,7 @@ from coordinator.core.models import Reason
 from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.journal.models import JournalReport
-from coordinator.journal.overview import report_on
+from coordinator.journal.segment_store import report_on
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import HistoryStart, Lineage, lineage
 from coordinator.repository.notes import history_starts, list_with_notes, starts_in

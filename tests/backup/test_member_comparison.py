@@ -3,8 +3,8 @@
 import pytest
 
 from coordinator.backup.members.comparison import Dissent, compare, dissents, suspects
-from coordinator.datastores.etcd.limits import DEFAULT_QUOTA, configured_quota
-from coordinator.datastores.etcd.member_state import Alarm, MemberHash, MemberState, Survey
+from coordinator.datastores.etcd.members import Alarm, MemberHash, MemberState, Survey
+from coordinator.datastores.etcd.queries import DEFAULT_QUOTA, configured_quota
 
 
 def judge(members, *, earlier="", alarm=None, old=""):

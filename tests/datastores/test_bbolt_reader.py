@@ -8,8 +8,8 @@ import pytest
 
 from coordinator.core.errors import DamagedError
 from coordinator.datastores.bbolt import mvcc, pages
-from coordinator.datastores.bbolt.restoring import prepare_for_restore
-from coordinator.datastores.bbolt.survey import survey
+from coordinator.datastores.bbolt.check import survey
+from coordinator.datastores.bbolt.edits import prepare_for_restore
 from coordinator.datastores.bbolt.writer import Writer
 from tests.support import snapshots
 

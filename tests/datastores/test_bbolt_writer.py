@@ -8,8 +8,8 @@ import pytest
 from aetcd import rpc
 
 from coordinator.datastores.bbolt import mvcc, pages
+from coordinator.datastores.bbolt.edits import prepare_for_restore
 from coordinator.datastores.bbolt.reader import BoltBucket
-from coordinator.datastores.bbolt.restoring import prepare_for_restore
 from coordinator.datastores.bbolt.writer import Writer
 from coordinator.rig.etcd import EtcdCluster, restored
 from tests.support import snapshots

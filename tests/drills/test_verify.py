@@ -5,7 +5,7 @@ import pytest
 
 from coordinator.core.errors import UsageError
 from coordinator.core.names import token_hash
-from coordinator.datastores.etcd.private import PrivateEtcd
+from coordinator.datastores.etcd.temporary import PrivateEtcd
 from coordinator.repository.drill_results import Drill
 from coordinator.restore import revision_bump
 from coordinator.rig import binaries

@@ -10,7 +10,7 @@ import time
 import pytest
 from aetcd import rpc
 
-from coordinator.datastores.bbolt.rolling import UNKNOWN_LEASE_SECONDS
+from coordinator.datastores.bbolt.edits import UNKNOWN_LEASE_SECONDS
 from coordinator.rig.instance import Instance
 from tests.journal.helpers import Client, booted, state_of
 from tests.support.keeping import metric

@@ -7,7 +7,7 @@ from structlog.testing import capture_logs
 
 from coordinator.core.errors import DamagedError, UsageError
 from coordinator.core.times import now
-from coordinator.datastores.bbolt.rolling import UnfitBaseError
+from coordinator.datastores.bbolt.edits import UnfitBaseError
 from coordinator.datastores.etcd.watch import MemberConnection
 from coordinator.journal.segment_store import SegmentStore
 from tests.journal.helpers import state_of

@@ -8,8 +8,7 @@ import pytest
 
 from coordinator.core.errors import UsageError
 from coordinator.core.times import Moment, from_milliseconds
-from coordinator.journal.overview import report_on
-from coordinator.journal.segment_store import SegmentStore
+from coordinator.journal.segment_store import SegmentStore, report_on
 from coordinator.journal.segments import MAX_MERGED_BYTES, Segment, Timeline, merges, runs
 from coordinator.journal.windows import expired_segments, needed_bases, window_for, windows, windows_before
 from coordinator.repository.copies import Copy

@@ -10,7 +10,8 @@ import pytest
 from coordinator.core.errors import UsageError
 from coordinator.core.times import now
 from coordinator.datastores.revisions import Revision
-from coordinator.journal import recorder, service, write_buffer
+from coordinator.journal import recorder, service
+from coordinator.journal import recorder as write_buffer
 from coordinator.journal.frames import digest_of
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import Timeline, merges

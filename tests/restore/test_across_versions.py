@@ -6,8 +6,8 @@ import urllib.request
 
 import pytest
 
+from coordinator.datastores.bbolt.check import etcd_version
 from coordinator.datastores.bbolt.reader import Database
-from coordinator.datastores.bbolt.survey import etcd_version
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.data_directory import DataDirectoryLayout
 from coordinator.restore.restorer import RestoreOptions, Restorer

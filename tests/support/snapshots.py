@@ -9,8 +9,8 @@ import tempfile
 import zipfile
 
 from coordinator.datastores.bbolt import mvcc, pages
+from coordinator.datastores.bbolt.check import survey
 from coordinator.datastores.bbolt.reader import Database
-from coordinator.datastores.bbolt.survey import survey
 from coordinator.datastores.bbolt.writer import Writer
 
 KEYS = {b"/registry/things/%03d" % number: b"value %d " % number * 20 for number in range(60)}

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from coordinator.datastores.etcd.member_state import MemberHash, Survey
+from coordinator.datastores.etcd.members import MemberHash, Survey
 
 ComparisonResult = Literal["agreed", "disagreed", "not-compared"]
 

@@ -27,8 +27,7 @@ from coordinator.core.files import write_file
 from coordinator.core.models import Reason
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.datastores.etcd.cluster import EtcdCluster
-from coordinator.datastores.etcd.member_state import SMALL_DATABASE, MemberHash, MemberState, Survey
-from coordinator.datastores.etcd.members import Membership
+from coordinator.datastores.etcd.members import SMALL_DATABASE, MemberHash, Membership, MemberState, Survey
 
 log = structlog.get_logger()
 

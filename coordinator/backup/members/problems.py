@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from coordinator.backup.members.comparison import Comparison, Dissent, listed
 from coordinator.core.models import Reason
-from coordinator.datastores.etcd.member_state import Survey
+from coordinator.datastores.etcd.members import Survey
 
 QUOTA_WARNING = 0.8
 

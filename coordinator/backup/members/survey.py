@@ -10,8 +10,7 @@ from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, NotFoundError, UnavailableError
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.etcd.health import MemberHealth, hash_seconds
-from coordinator.datastores.etcd.member_state import MemberHash, MemberState, Survey
-from coordinator.datastores.etcd.members import Member, Membership
+from coordinator.datastores.etcd.members import Member, MemberHash, Membership, MemberState, Survey
 
 STREAM_WAIT_SECONDS = 15.0  # How long the hashing of a large database waits for running snapshots.
 PEER_STATE_SECONDS = 1.5  # How long a peer waits for its member, so that its answer is in time for a status.

@@ -16,9 +16,8 @@ from coordinator.core.network import either_loopback
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.core.times import now, to_milliseconds
 from coordinator.datastores.etcd.channels import Credentials, explain, remedy_for
-from coordinator.datastores.etcd.identity import read_uid
-from coordinator.datastores.etcd.limits import alarms_in
 from coordinator.datastores.etcd.members import THIS_HOST, Member, Membership
+from coordinator.datastores.etcd.queries import alarms_in, linearizable_read, read_uid
 
 T = TypeVar("T")
 
@@ -204,13 +203,6 @@ class EtcdCluster:
             corrupt_alarm=any(alarm.kind == "CORRUPT" for alarm in alarms_in(status)),
             stall_seconds=self.timeouts.stream_stall,
         )
-
-
-async def linearizable_read(channel: Any, seconds: float) -> tuple[str, int]:
-    """The cluster's id, and a revision that includes every write acknowledged before the call."""
-    request = rpc.RangeRequest(key=b"health", count_only=True)
-    header = (await rpc.KVStub(channel).Range(request, timeout=seconds)).header
-    return f"{header.cluster_id:x}", header.revision
 
 
 async def _status(credentials: Credentials, url: str, seconds: float) -> Any:

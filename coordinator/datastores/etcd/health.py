@@ -14,10 +14,9 @@ from coordinator.core.errors import CoordinatorError
 from coordinator.core.network import client_context
 from coordinator.core.tasks import task_group
 from coordinator.datastores.etcd.channels import explain
-from coordinator.datastores.etcd.cluster import EtcdCluster, UnreachableError, linearizable_read
-from coordinator.datastores.etcd.limits import alarms_in, configured_quota, reported_quota
-from coordinator.datastores.etcd.member_state import MemberHash, MemberState
-from coordinator.datastores.etcd.members import Member, Membership
+from coordinator.datastores.etcd.cluster import EtcdCluster, UnreachableError
+from coordinator.datastores.etcd.members import Member, MemberHash, Membership, MemberState
+from coordinator.datastores.etcd.queries import alarms_in, configured_quota, linearizable_read, reported_quota
 
 _HASH_SECONDS = 10.0
 _SLOWEST_HASH = 20 << 20  # Bytes a second.

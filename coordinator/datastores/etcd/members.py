@@ -1,7 +1,11 @@
 """The members, as etcd lists them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field
 
 THIS_HOST = ("127.0.0.1", "localhost", "::1")
 
@@ -31,3 +35,76 @@ class Membership:
     def voters(self) -> list[Member]:
         """A member has no name until it first starts, and no data either."""
         return [member for member in self.members if member.name and not member.is_learner]
+
+
+# Up to this size a hash takes milliseconds, so a reply or the status can wait for it.
+SMALL_DATABASE = 32 << 20
+
+
+class Alarm(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    kind: str = Field(description="NOSPACE or CORRUPT.")
+    member: str = Field(description="The id of the member that it names, in hex. etcd 3.4 may give 0.")
+
+
+class MemberState(BaseModel):
+    id: str = Field(description="The member's id, in hex. Empty if it has never answered this instance.")
+    error: str | None = Field(None, description="Why it does not answer. The other fields are then empty.")
+    url: str = ""
+    version: str = ""
+    quorum: bool = False
+    revision: int = 0
+    size: int = Field(0, description="Of its database file, in bytes. This is what the quota limits.")
+    quota: int = Field(0, description="In bytes; 0 if there is none.")
+    quota_assumed: bool = Field(False, description="etcd did not report it; it is etcd-arg's or the default.")
+    alarms: list[Alarm] = Field(default_factory=list, description="All alarms of the cluster.")
+
+
+class HashQuery(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    revision: int = Field(0, ge=0, lt=1 << 63, description="The revision to hash at. Default: the newest.")
+
+
+class MemberHash(BaseModel):
+    id: str = Field(description="The member's id, in hex.")
+    result: Literal["hashed", "compacted", "behind"] = Field(
+        "hashed",
+        description="compacted: the revision is gone. behind: the member has applied every committed write, "
+        "and still has not reached the revision.",
+    )
+    revision: int = 0
+    compact_revision: int = 0
+    hash: int = Field(0, description="etcd's HashKV.")
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The state of every voting member at one time. All keys are node names."""
+
+    ids: Mapping[str, str] = field(default_factory=dict)
+    states: Mapping[str, MemberState] = field(default_factory=dict)
+    unasked: Mapping[str, str] = field(default_factory=dict)  # With scope node: why a peer gave no state.
+    learner_ids: frozenset[str] = frozenset()
+    unreachable: frozenset[str] = frozenset()  # Those of `unasked` whose peer is down or refuses us.
+
+    @property
+    def answering(self) -> dict[str, MemberState]:
+        return {node: state for node, state in self.states.items() if state.error is None}
+
+    @property
+    def with_quorum(self) -> dict[str, MemberState]:
+        return {node: state for node, state in self.answering.items() if state.quorum}
+
+    @property
+    def largest_size(self) -> int:
+        return max((state.size for state in self.states.values()), default=0)
+
+    def alarmed(self, kind: str) -> set[str]:
+        """The ids that alarms of this kind name. A member without quorum may show some that were cleared."""
+        states = (self.with_quorum or self.answering).values()
+        return {alarm.member for state in states for alarm in state.alarms if alarm.kind == kind}
+
+    def nodes_of(self, ids: set[str]) -> list[str]:
+        return [node for node, member_id in self.ids.items() if member_id in ids]

@@ -10,7 +10,8 @@ from aetcd import rpc
 
 from coordinator.core.errors import PermanentError, TransientError
 from coordinator.datastores.etcd.channels import explain
-from coordinator.datastores.etcd.cluster import EtcdCluster, UnreachableError, linearizable_read
+from coordinator.datastores.etcd.cluster import EtcdCluster, UnreachableError
+from coordinator.datastores.etcd.queries import linearizable_read
 from coordinator.datastores.revisions import Event, Revision
 
 _CALL_SECONDS = 5

@@ -12,7 +12,7 @@ import structlog
 
 from coordinator.core.errors import CoordinatorError, PermanentError
 from coordinator.core.threads import in_thread
-from coordinator.datastores.etcd.private import PrivateEtcd
+from coordinator.datastores.etcd.temporary import PrivateEtcd
 from coordinator.restore.output_files import writing_in
 from coordinator.restore.temporary_etcd import arguments
 from coordinator.restore.temporary_etcd.programs import last_error_line, tail_of

@@ -5,8 +5,8 @@ from typing import Any
 
 from coordinator.core.errors import PermanentError
 from coordinator.datastores.bbolt import mvcc
-from coordinator.datastores.bbolt.pages import Item
-from coordinator.datastores.bbolt.reader import Database
+from coordinator.datastores.bbolt.pages import IS_BUCKET, Item
+from coordinator.datastores.bbolt.reader import BoltBucket, Database
 from coordinator.datastores.bbolt.writer import Writer
 from coordinator.datastores.protobuf import Message
 from coordinator.datastores.revisions import Event, Revision
@@ -94,3 +94,43 @@ class Roll:
             self._lease_by_key[entry.key] = entry.lease
         elif self._lease_by_key:
             self._lease_by_key.pop(entry.key, None)
+
+
+def prepare_for_restore(database: Database, revision: int | None) -> None:
+    """In place. With a `revision`, above the file's own, move there and mark all history compacted."""
+    writer = Writer(database)
+    # etcdctl 3.4 leaves the old members in, and a later etcd would bring them back. Alarms name them too.
+    for name in (b"members", b"members_removed", b"alarm"):
+        writer.replace(name, [])
+    if revision is not None:
+        writer.append(b"key", [(mvcc.revision_key(revision), b"", 0)])
+        writer.update(b"meta", {b"scheduledCompactRev": mvcc.revision_key(revision)})
+    writer.commit()
+
+
+def write_compacted(database: Database, descriptor: int) -> bool:
+    """Into an empty file, without a trailer, and right only once its revision is bumped.
+
+    False, with nothing written, if a bucket holds further buckets; none of etcd's does.
+    """
+    buckets = {
+        name: BoltBucket.decode(value)
+        for name, value, flags in database.items(database.root)
+        if flags & IS_BUCKET
+    }
+    others = (bucket for name, bucket in buckets.items() if name != b"key")
+    if any(flags for bucket in others for _, _, flags in database.items(bucket)):
+        return False
+    newest: dict[bytes, bytes] = {}
+    for key, value, _ in database.items(buckets[b"key"]):
+        entry = mvcc.decode(value)
+        if mvcc.is_deletion(key):
+            newest.pop(entry.key, None)
+        elif value:
+            newest[entry.key] = key
+    live = set(newest.values())
+    writer = Writer.create(descriptor, database.meta.page_size)
+    for name, bucket in buckets.items():
+        writer.replace(name, (item for item in database.items(bucket) if name != b"key" or item[0] in live))
+    writer.commit(trailer=False)
+    return True

@@ -9,7 +9,9 @@ import aiohttp
 from aetcd import rpc
 from google.protobuf import text_format
 
-from coordinator.datastores.etcd.member_state import Alarm
+from coordinator.core.errors import PermanentError
+from coordinator.datastores.etcd.members import Alarm
+from coordinator.datastores.stored_objects import decode
 
 DEFAULT_QUOTA = 2 << 30
 
@@ -51,3 +53,34 @@ def configured_quota(etcd_args: Sequence[str]) -> int:
     """The quota that these arguments give etcd. 0 if they turn it off."""
     given = [int(match[1]) for item in etcd_args if (match := _QUOTA_ARGUMENT.fullmatch(item.strip()))]
     return max(0, given[-1]) if given and given[-1] else DEFAULT_QUOTA
+
+
+# The API server's default --etcd-prefix, and the one that OpenShift uses.
+_KEYS = (b"/registry/namespaces/kube-system", b"/kubernetes.io/namespaces/kube-system")
+
+_MAX_UID_LENGTH = 64
+
+
+async def read_uid(channel: Any, seconds: float) -> str | None:
+    """The UID of the kube-system namespace, as this member has it. It needs no quorum.
+
+    Empty if etcd holds no such namespace. None if that cannot be told, as when it is encrypted at rest.
+    """
+    with contextlib.suppress(rpc.AioRpcError, PermanentError):
+        for key in _KEYS:
+            request = rpc.RangeRequest(key=key, serializable=True)
+            if found := (await rpc.KVStub(channel).Range(request, timeout=seconds)).kvs:
+                uid = decode(found[0].value).uid
+                # It goes into an S3 header.
+                return (
+                    uid if 0 < len(uid) <= _MAX_UID_LENGTH and uid.isascii() and uid.isprintable() else None
+                )
+        return ""
+    return None
+
+
+async def linearizable_read(channel: Any, seconds: float) -> tuple[str, int]:
+    """The cluster's id, and a revision that includes every write acknowledged before the call."""
+    request = rpc.RangeRequest(key=b"health", count_only=True)
+    header = (await rpc.KVStub(channel).Range(request, timeout=seconds)).header
+    return f"{header.cluster_id:x}", header.revision

@@ -13,7 +13,7 @@ from aetcd import rpc
 from coordinator.core.errors import PermanentError
 from coordinator.datastores.etcd.channels import Credentials, explain
 from coordinator.datastores.etcd.cluster import SnapshotSource
-from coordinator.datastores.etcd.limits import alarm_name, reported_quota
+from coordinator.datastores.etcd.queries import alarm_name, reported_quota
 
 _QUICK_SECONDS = 10
 _READ_SECONDS = 600
