@@ -9,7 +9,6 @@ from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 from coordinator.api.routes import PROBLEM_TYPE, ROUTES, ApiRoute, Problem, Reply
-from coordinator.datastores.etcd.members import HashQuery, MemberHash, MemberState
 from coordinator.kube.documents import Document
 
 _SCHEMAS = "#/components/schemas/"

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from coordinator.backup.models import Round, SaveRequest
 from coordinator.core.errors import UsageError
-from coordinator.datastores.etcd.member_state import HashQuery, MemberHash, MemberState
+from coordinator.datastores.etcd.members import HashQuery, MemberHash, MemberState
 from coordinator.journal.models import JournalReport, Writing
 from coordinator.kube.documents import Document
 from coordinator.retention.models import DeleteOptions, HoldRequest, PruneRequest, ReleaseOptions, Report

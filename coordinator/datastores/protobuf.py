@@ -9,6 +9,8 @@ _FIXED_SIZES = {1: 8, 5: 4}
 
 
 class Message:
+    """A protobuf message whose fields are read and set by number, with no schema."""
+
     def __init__(self, data: bytes = b"") -> None:
         self._fields = list(_split(data))
 
@@ -19,9 +21,11 @@ class Message:
         )
 
     def all(self, number: int) -> list[bytes]:
+        """Return every value of a repeated field, undecoded."""
         return [value for found, _, value in self._fields if found == number]
 
     def raw(self, number: int) -> bytes:
+        """Return a field's undecoded value: the last if it repeats, and empty if it is absent."""
         return next(reversed(self.all(number)), b"")
 
     def text(self, number: int) -> str:
@@ -34,7 +38,7 @@ class Message:
         return Message(self.raw(number))
 
     def set(self, number: int, *values: "int | str | bytes | Message") -> "Message":
-        """With no values, the field is removed."""
+        """Replace a field's values, and return this message. With no values, the field is removed."""
         self._fields = [field for field in self._fields if field[0] != number]
         for value in values:
             if isinstance(value, int):

@@ -1,4 +1,4 @@
-"""An object as the API server stores it: protobuf for built-in kinds, JSON for custom ones."""
+"""Decodes Kubernetes objects as etcd holds them: protobuf for built-in kinds, JSON for custom ones."""
 
 import json
 from collections.abc import Callable
@@ -8,8 +8,10 @@ from typing import Any
 from coordinator.core.errors import PermanentError
 from coordinator.datastores.protobuf import Message
 
-ENCRYPTED = b"k8s:enc:"
+ENCRYPTED = b"k8s:enc:"  # The start of a value that is encrypted at rest.
 _PROTOBUF = b"k8s\0"
+# The kube-system namespace's key, under the API server's default --etcd-prefix and under OpenShift's.
+KUBE_SYSTEM_KEYS = (b"/registry/namespaces/kube-system", b"/kubernetes.io/namespaces/kube-system")
 
 # Field numbers in Kubernetes' protobuf schemas, which never change.
 _TYPE, _RAW = 1, 2
@@ -20,6 +22,8 @@ _OWNER_KIND, _OWNER_NAME, _OWNER_UID, _OWNER_API_VERSION, _OWNER_CONTROLLER = 1,
 
 @dataclass(frozen=True)
 class Owner:
+    """One of an object's ownerReferences."""
+
     api_version: str
     kind: str
     name: str
@@ -28,6 +32,8 @@ class Owner:
 
 
 class ProtobufObject:
+    """An object of a built-in kind. Fields that are not known here pass through unchanged."""
+
     content_type = "application/vnd.kubernetes.protobuf"
 
     def __init__(self, value: bytes) -> None:
@@ -53,9 +59,10 @@ class ProtobufObject:
         self._meta.set(_ANNOTATIONS, *kept)
 
     def for_creation(self, owner_uids: dict[str, str], resource_version: str = "") -> bytes:
-        """Only the owners in `owner_uids` stay, under the UIDs that it maps them to.
+        """Encode the object for the API server to create anew, without its UID, version and deletion marks.
 
-        With a `resource_version`, the result replaces the object that has that version.
+        Only the owners in `owner_uids` stay, under the UIDs that it maps them to. With a `resource_version`,
+        the result replaces the object that has that version.
         """
         refs = (ref for ref in map(Message, self._meta.all(_OWNERS)) if ref.text(_OWNER_UID) in owner_uids)
         meta = Message(bytes(self._meta)).set(
@@ -69,6 +76,8 @@ class ProtobufObject:
 
 
 class JsonObject:
+    """An object that is stored as JSON, as custom resources are."""
+
     content_type = "application/json"
 
     def __init__(self, value: bytes) -> None:
@@ -83,6 +92,7 @@ class JsonObject:
         ]
 
     def for_creation(self, owner_uids: dict[str, str], resource_version: str = "") -> bytes:
+        """Encode the object for the API server, as `ProtobufObject.for_creation` does."""
         gone = ("uid", "resourceVersion", "deletionTimestamp", "deletionGracePeriodSeconds")
         meta = {key: value for key, value in self._meta.items() if key not in gone}
         if resource_version:
@@ -95,7 +105,10 @@ class JsonObject:
 
 
 def _as_served(document: dict[str, Any]) -> dict[str, Any]:
-    """CRDs and APIServices are still stored as v1beta1, which no API server has accepted since 1.22."""
+    """Convert a CRD or an APIService from v1beta1 to v1.
+
+    They are still stored as v1beta1, which no API server has accepted since 1.22.
+    """
     group, _, version = document["apiVersion"].partition("/")
     if version != "v1beta1" or group not in ("apiextensions.k8s.io", "apiregistration.k8s.io"):
         return document
@@ -125,7 +138,7 @@ Stored = ProtobufObject | JsonObject
 
 
 def decode(value: bytes) -> Stored:
-    """No error repeats anything of the value."""
+    """Decode a value from etcd, or raise `PermanentError`. No error quotes the value, which may be secret."""
     try:
         return ProtobufObject(value) if value.startswith(_PROTOBUF) else JsonObject(value)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, PermanentError):
@@ -133,6 +146,7 @@ def decode(value: bytes) -> Stored:
 
 
 def is_terminating(value: bytes) -> bool:
+    """Whether the object has a deletionTimestamp. False if it cannot be decoded."""
     try:
         return decode(value).terminating
     except PermanentError:

@@ -25,7 +25,7 @@ from coordinator.restore.temporary_etcd.workspace import Workspace, workspace
 from coordinator.restore.unpack import unpack
 
 if TYPE_CHECKING:
-    from coordinator.datastores.etcd.temporary import PrivateEtcd
+    from coordinator.datastores.etcd.temporary import TemporaryEtcdClient
 
 
 class VerifyResult(BaseModel):
@@ -174,7 +174,7 @@ async def _open_and_check(
 @contextlib.asynccontextmanager
 async def booted(
     draft: DraftFile, summary: Summary, toolkit: RestoreConfig, space: Workspace, *, bump: bool
-) -> AsyncIterator[tuple["PrivateEtcd", str]]:
+) -> AsyncIterator[tuple["TemporaryEtcdClient", str]]:
     """An etcd on the very file that `restore` would write, unpacked by etcd's own tool; and its version."""
     binary, version = await find_etcd(toolkit.etcd_binary, space, summary.etcd_version)
     tool = await find_restore_tool(toolkit.etcd_binary, space, summary.etcd_version)

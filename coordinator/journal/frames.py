@@ -1,6 +1,7 @@
-"""A segment is frames, end to end.
+"""The byte format of the journal, as `docs/journal.md` describes it. Everything here blocks.
 
-Each is compressed and encrypted alone, so merging needs no key. Blocking.
+A segment is a series of frames. Each frame is compressed and encrypted by itself, so merging segments needs
+no key.
 """
 
 import hashlib
@@ -18,7 +19,7 @@ from coordinator.datastores.revisions import Event, Revision
 from coordinator.journal.segments import Segment, Timeline
 
 FORMAT_VERSION = 1
-UNKNOWN = bytes(16)  # In place of the digest of a revision that was compacted before we could see it.
+UNKNOWN_DIGEST = bytes(16)  # In place of the digest of a revision that was compacted before we could see it.
 
 _MAGIC = b"ETCDJRNL"
 _ENCRYPTED = 1
@@ -26,20 +27,22 @@ _ENCRYPTED = 1
 _HEADER = struct.Struct("<8sHHQQQQ16s16sQ")
 _CHECKSUM_BYTES = 32
 _LEASES = struct.Struct("<I")  # The size of a JSON object: each lease's granted seconds, by its id.
-_REVISION = struct.Struct("<QI")  # When it was seen, and its number of events.
-_EVENT = struct.Struct("<?I")  # Whether it is a deletion, and its size.
+_REVISION = struct.Struct("<QI")  # When the revision was seen, and its number of events.
+_EVENT = struct.Struct("<?I")  # Whether the event is a deletion, and its size.
 
 
 @dataclass(frozen=True)
 class Frame:
+    """One batch of consecutive revisions, encoded as it is stored."""
+
     span: Segment
-    digest_before: bytes
-    digest_last: bytes
+    digest_before: bytes  # Of the events of revision `span.after`.
+    digest_last: bytes  # Of the events of revision `span.last`.
     encrypted: bool
-    raw: bytes
+    raw: bytes  # As stored: header, payload and checksum.
 
     def open(self, keys: Sequence[Any]) -> tuple[list[Revision], dict[int, int]]:
-        """Its revisions, and the granted time of the leases that they name."""
+        """Decrypt and decode the frame. Return its revisions, and the granted seconds of their leases."""
         payload = self.raw[_HEADER.size : -_CHECKSUM_BYTES]
         if self.encrypted:
             try:
@@ -55,6 +58,7 @@ class Frame:
 
 
 def digest_of(events: Sequence[Event]) -> bytes:
+    """Return the digest of one revision's events, by which two histories are told apart."""
     return hashlib.blake2b(_encode_events(events), digest_size=16).digest()
 
 
@@ -65,6 +69,7 @@ def make_frame(
     leases: Mapping[int, int],
     recipients: Sequence[Any],
 ) -> Frame:
+    """Encode revisions as a frame, encrypted if there are `recipients`. `digests` are as in `Frame`."""
     table = json.dumps(dict(leases)).encode()
     parts = [_LEASES.pack(len(table)), table]
     for revision in revisions:
@@ -73,15 +78,13 @@ def make_frame(
     if encrypted := bool(recipients and revisions):
         payload = pyrage.encrypt(payload, list(recipients))
     bounds = (span.after, span.last, span.since, span.until)
-    body = (
-        _HEADER.pack(_MAGIC, FORMAT_VERSION, encrypted * _ENCRYPTED, *bounds, *digests, len(payload))
-        + payload
-    )
+    header = _HEADER.pack(_MAGIC, FORMAT_VERSION, encrypted * _ENCRYPTED, *bounds, *digests, len(payload))
+    body = header + payload
     return Frame(span, *digests, encrypted, body + _checksum(span.stretch, body))
 
 
 def frames_of(segment: Segment, content: bytes) -> list[Frame]:
-    """Checked against their checksums, and against what the segment's name promises."""
+    """Split a segment into frames. Raise `DamagedError` unless they fit their checksums and its name."""
     frames = list(_split(segment, content))
     reach = segment.after
     for frame in frames:
@@ -96,9 +99,7 @@ def _split(segment: Segment, content: bytes) -> Iterator[Frame]:
     while start < len(content):
         if start + _HEADER.size > len(content):
             raise _damaged(segment, "is cut short")
-        magic, version, flags, after, last, since, until, before, digest, size = _HEADER.unpack_from(
-            content, start
-        )
+        magic, version, flags, *bounds, before, digest, size = _HEADER.unpack_from(content, start)
         end = start + _HEADER.size + size + _CHECKSUM_BYTES
         raw = content[start:end]
         if magic != _MAGIC or raw[-_CHECKSUM_BYTES:] != _checksum(segment.stretch, raw[:-_CHECKSUM_BYTES]):
@@ -107,8 +108,7 @@ def _split(segment: Segment, content: bytes) -> Iterator[Frame]:
             raise PermanentError(
                 f"the journal has format {version}", "use a newer release of the coordinator"
             )
-        span = Segment(segment.stretch, after, last, since, until)
-        yield Frame(span, before, digest, bool(flags & _ENCRYPTED), raw)
+        yield Frame(Segment(segment.stretch, *bounds), before, digest, bool(flags & _ENCRYPTED), raw)
         start = end
 
 
@@ -118,9 +118,8 @@ def _encode_events(events: Sequence[Event]) -> bytes:
 
 def _decode(payload: bytes, span: Segment) -> tuple[list[Revision], dict[int, int]]:
     position = _LEASES.size + _LEASES.unpack_from(payload)[0]
-    leases = {
-        int(lease): int(seconds) for lease, seconds in json.loads(payload[_LEASES.size : position]).items()
-    }
+    table = json.loads(payload[_LEASES.size : position])
+    leases = {int(lease): int(seconds) for lease, seconds in table.items()}
     revisions = []
     for number in range(span.after + 1, span.last + 1):
         seen, count = _REVISION.unpack_from(payload, position)
@@ -136,9 +135,9 @@ def _decode(payload: bytes, span: Segment) -> tuple[list[Revision], dict[int, in
     return revisions, leases
 
 
-def _checksum(stretch: Timeline, body: bytes) -> bytes:
-    """It covers the stretch, so that a frame cannot pass for part of another history."""
-    digest = hashlib.sha256(str(stretch).encode())
+def _checksum(timeline: Timeline, body: bytes) -> bytes:
+    """Hash a frame together with its timeline, so that it cannot pass for part of another history."""
+    digest = hashlib.sha256(str(timeline).encode())
     digest.update(body)
     return digest.digest()
 

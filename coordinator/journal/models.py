@@ -1,4 +1,4 @@
-"""How the journal is doing, as the API tells it."""
+"""The journal's state and its drill's result, as the API reports them."""
 
 from typing import Literal
 
@@ -11,21 +11,23 @@ JOURNAL_DRILL_LABEL = "last"
 
 
 class JournalDrill(Drill):
+    """The note that records the result of the journal's last drill."""
+
     kind = "journal-drill"
 
 
 class Writing(BaseModel):
-    """This instance's part."""
+    """What this instance is doing for the journal."""
 
     state: Literal["off", "standby", "writing", "failing"] = Field(
-        description="standby: another instance writes it."
+        description="standby: another instance writes the journal."
     )
-    error: str = ""
+    error: str = Field("", description="Why it is failing.")
 
 
 class JournalReport(BaseModel):
-    """What the store holds, whoever wrote it."""
+    """What the stored journal can restore, whichever instance wrote it."""
 
     windows: list[WindowReport] = Field(default_factory=list)
-    lag_seconds: float | None = Field(None, description="From the end of the last window until now.")
+    lag_seconds: float | None = Field(None, description="From the last recorded moment until now: the RPO.")
     drill: Drill | None = None

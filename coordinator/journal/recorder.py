@@ -1,4 +1,8 @@
-"""Following etcd's changes into the outbox, and noticing when they no longer continue the journal."""
+"""Records etcd's changes: `Recorder` watches etcd, and `WriteBuffer` writes what it sees to the store.
+
+The recorder goes on with a timeline only if etcd provably continues it. After a restore, a wipe, or a
+compaction past the last recorded revision, it starts a new one.
+"""
 
 import asyncio
 import contextlib
@@ -11,6 +15,7 @@ from typing import Any
 
 import structlog
 
+from coordinator.core.backoff import Backoff
 from coordinator.core.errors import CoordinatorError, DamagedError, NotFoundError, TransientError
 from coordinator.core.tasks import background
 from coordinator.core.threads import in_thread
@@ -18,219 +23,44 @@ from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.etcd.watch import CompactedError, MemberConnection, connect_to_member
 from coordinator.datastores.revisions import Revision
-from coordinator.journal.frames import UNKNOWN, Frame, digest_of, make_frame
+from coordinator.journal.frames import UNKNOWN_DIGEST, Frame, digest_of, make_frame
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import MAX_MERGED_BYTES, Segment, Timeline, short_uid
 
 log = structlog.get_logger()
 
-STALL_SECONDS = 30.0
-_RECONNECT_SECONDS = 0.25
-_SLOWEST_RECONNECT = 5.0
-_STORE_PATIENCE = 5.0
-_CLOCK_SLACK = 60_000
+STALL_SECONDS = 30.0  # How long the watch may lag behind etcd without progress.
+_RECONNECT = Backoff(0.25, 5.0)
+_STORE_TIMEOUT = 5.0  # For reading the stored position, when the recorder could go on without it.
+_CLOCK_SLACK = 60_000  # Milliseconds by which a recorded time may lie ahead of the clock.
 _REMEMBERED_LEASES = 20_000
-
-
-class _BrokenError(Exception):
-    """The cluster's history does not provably continue the stretch."""
-
-
-class Recorder:
-    def __init__(
-        self,
-        etcd: EtcdCluster,
-        shelf: SegmentStore,
-        outbox: WriteBuffer,
-        interval: float,
-        uid: Callable[[], str],
-        on_stretch: Callable[[], object],
-    ) -> None:
-        self.tip: Position | None = None
-        self.joined = False  # Whether the watch has shown that it continues the tip.
-        self.error = ""
-        self._etcd = etcd
-        self._shelf = shelf
-        self._outbox = outbox
-        self._interval = min(interval, STALL_SECONDS / 3)
-        self._uid = uid
-        self._on_stretch = on_stretch
-        self._ended: Timeline | None = None
-        self._granted: dict[int, int] = {}
-        self._probes: deque[tuple[int, int]] = deque(maxlen=1000)  # When the cluster was at which revision.
-        self._safe_until = 0
-
-    @property
-    def safe_until(self) -> int:
-        """The last time at which all that etcd had acknowledged is now in the store. 0 if not known yet."""
-        stored = self._outbox.stored
-        if stored and self.tip and stored.stretch == self.tip.stretch:
-            covered = (
-                min(time, stored.until) for time, revision in list(self._probes) if revision <= stored.last
-            )
-            self._safe_until = max(covered, default=self._safe_until)
-        return self._safe_until
-
-    async def run(self) -> None:
-        pause = _RECONNECT_SECONDS
-        while True:
-            try:
-                async with connect_to_member(self._etcd) as line:
-                    await self._follow(line)
-            except (_BrokenError, CompactedError) as reason:
-                log.warning("the journal cannot continue, so it starts a new stretch", reason=str(reason))
-                self._ended, self.tip = self.tip.stretch if self.tip else self._ended, None
-                self._probes.clear()
-            except CoordinatorError as error:
-                if not self.error:
-                    log.warning("the journal is interrupted, and will resume", error=str(error))
-                self.error = str(error)
-            pause = (
-                _RECONNECT_SECONDS if self.joined or not self.error else min(_SLOWEST_RECONNECT, pause * 2)
-            )
-            self.joined = False
-            await asyncio.sleep(pause)
-
-    async def _follow(self, line: MemberConnection) -> None:
-        etcd_id, _ = await line.position()
-        tip = await self._best_tip(etcd_id)
-        now = _now()
-        etcd_id, current = await line.position()  # After the tip, which another may have moved.
-        self._outbox.cut()
-        if tip is None:
-            tip = Position(
-                Timeline(now, etcd_id, short_uid(self._uid()), secrets.token_hex(2)), current, UNKNOWN, now
-            )
-            log.info("the journal starts a stretch", revision=current)
-            self._granted.clear()
-            self._on_stretch()
-        self.tip = tip
-        if tip.stretch.etcd_id != etcd_id or current < tip.revision:
-            raise _BrokenError(
-                f"the cluster was restored or wiped: it is at revision {current}, and was at {tip.revision}"
-            )
-        if tip.digest == UNKNOWN and current != tip.revision:
-            raise _BrokenError(f"there is nothing by which to recognise revision {tip.revision}")
-        self.joined = tip.digest == UNKNOWN
-        # From the tip itself: only the same events there show that this is the same history.
-        async with background(self._probe(line)), contextlib.aclosing(line.watch(tip.revision)) as batches:
-            async for revisions, leases in batches:
-                granted = await self._granted_seconds(line, leases)
-                self._accept(revisions, granted)
-                await self._outbox.room()
-
-    def _accept(self, revisions: list[Revision], leases: dict[int, int]) -> None:
-        assert self.tip
-        tip = self.tip
-        if revisions and revisions[0].number == tip.revision:
-            digest = digest_of(revisions.pop(0).events)
-            if tip.digest not in (UNKNOWN, digest):
-                raise _BrokenError(f"revision {tip.revision} is not what it was, so the cluster was restored")
-            if tip.digest == UNKNOWN:
-                self._outbox.cut()  # So that the next frame names the digest, for a base to be compared with.
-            self.tip = tip = replace(tip, digest=digest)
-            self.joined = True
-        if not self.joined or any(r.number != number for number, r in enumerate(revisions, tip.revision + 1)):
-            raise _BrokenError(f"the changes right after revision {tip.revision} are missing")
-        now = _now()
-        if now < tip.time - _CLOCK_SLACK:
-            raise _BrokenError("the clock has gone back")
-        if revisions and revisions[0].seen < tip.time:  # Times never go back.
-            revisions = [revision._replace(seen=tip.time) for revision in revisions]
-        until = revisions[-1].seen if revisions else max(now, tip.time)
-        if revisions or (self._probes and tip.revision >= self._probes[-1][1]):
-            self._outbox.add(tip, revisions, leases, until)
-            digest = digest_of(revisions[-1].events) if revisions else tip.digest
-            self.tip = Position(tip.stretch, tip.revision + len(revisions), digest, until)
-        self.error = ""
-
-    async def _probe(self, line: MemberConnection) -> None:
-        """A watch is silent when all is idle, and also when the member is frozen or cut off."""
-        progress = time.monotonic()
-        while True:
-            assert self.tip
-            before, asked = self.tip, _now()
-            etcd_id, revision = await line.position()
-            if etcd_id != before.stretch.etcd_id or revision < before.revision:
-                raise _BrokenError(
-                    f"the cluster was restored or wiped: it is at revision {revision}, "
-                    f"and was at {before.revision}"
-                )
-            if self.joined:
-                self._probes.append((asked, revision))
-                self._accept([], {})  # Marks the time, if nothing is outstanding.
-            await asyncio.sleep(self._interval / 2)
-            caught_up = self.joined and self.tip.revision >= revision
-            if caught_up or self.tip.revision > before.revision or self._outbox.full:
-                progress = time.monotonic()
-            elif time.monotonic() - progress > STALL_SECONDS:
-                if not self.joined:
-                    raise _BrokenError(f"etcd no longer has the events of revision {before.revision}")
-                raise TransientError("the watch has stalled")
-
-    async def _granted_seconds(self, line: MemberConnection, leases: set[int]) -> dict[int, int]:
-        if len(self._granted) > _REMEMBERED_LEASES:
-            self._granted.clear()
-        if new := leases - self._granted.keys():
-            self._granted |= dict.fromkeys(new, 0) | await line.granted_seconds(new)
-        return {lease: seconds for lease in leases if (seconds := self._granted[lease])}
-
-    async def _best_tip(self, etcd_id: str) -> Position | None:
-        """Ours or the store's, whichever is further on: another instance may have written meanwhile."""
-        try:
-            async with asyncio.timeout(_STORE_PATIENCE if self.tip or self._ended else None):
-                stored = await self._stored_tip(etcd_id)
-        except (CoordinatorError, TimeoutError):
-            if not (self.tip or self._ended):
-                raise
-            stored = None
-        tips = filter(None, (self.tip, stored))
-        return max(tips, key=lambda tip: (tip.stretch, tip.revision, tip.time), default=None)
-
-    async def _stored_tip(self, etcd_id: str) -> Position | None:
-        horizon = _now() + _CLOCK_SLACK
-        ours = [
-            s
-            for s in await self._shelf.segments()
-            if s.stretch.etcd_id == etcd_id and s.stretch.started <= horizon
-        ]
-        last = max(ours, key=lambda segment: (segment.stretch, segment.last, segment.until), default=None)
-        if last is None or (self._ended and last.stretch <= self._ended):
-            return None
-        try:
-            frames = await self._shelf.read(last)
-        except NotFoundError as error:
-            raise TransientError(f"the journal is being merged: {error}") from None
-        except DamagedError as error:
-            log.error("the journal's last segment is damaged", error=str(error))
-            return None
-        frame = max(frames, key=lambda frame: (frame.span.last, frame.span.until))
-        return Position(last.stretch, last.last, frame.digest_last, last.until)
-
-
-def _now() -> int:
-    return time.time_ns() // 10**6
 
 
 MAX_WAITING_BYTES = 48 << 20
 
-_FRAME_BYTES = 4 << 20
+_FRAME_BYTES = 4 << 20  # A batch of this size is written at once.
 
 _OVERHEAD = 300  # What Python spends on each event and frame beyond its bytes.
 
 
+class _TimelineEndedError(Exception):
+    """etcd's history does not provably continue the current timeline."""
+
+
 @dataclass(frozen=True)
 class Position:
-    """Where a stretch has got to."""
+    """The last recorded revision of a timeline. `stretch` is the timeline."""
 
     stretch: Timeline
     revision: int
-    digest: bytes
-    time: int
+    digest: bytes  # Of that revision's events. A resumed watch must deliver the same ones.
+    time: int  # Unix milliseconds.
 
 
 @dataclass
 class _Batch:
+    """Consecutive revisions that will become one frame."""
+
     start: Position
     until: int
     revisions: list[Revision] = field(default_factory=list)
@@ -239,13 +69,19 @@ class _Batch:
 
 
 class WriteBuffer:
+    """Collects revisions in memory, and writes them to the store as a segment every `interval` seconds.
+
+    While the store is down it keeps up to `MAX_WAITING_BYTES`. Beyond that the recorder waits, and later
+    catches up from etcd's own history.
+    """
+
     def __init__(
-        self, shelf: SegmentStore, recipients: Sequence[Any], interval: float, timeouts: Timeouts = TIMEOUTS
+        self, store: SegmentStore, recipients: Sequence[Any], interval: float, timeouts: Timeouts = TIMEOUTS
     ) -> None:
-        self.stored: Segment | None = None  # The last one written.
+        self.stored: Segment | None = None  # The last segment that was written.
         self.error = ""
         self.waiting_bytes = 0
-        self._shelf = shelf
+        self._store = store
         self._recipients = recipients
         self._interval = interval
         self._timeouts = timeouts
@@ -253,21 +89,21 @@ class WriteBuffer:
         self._frames: deque[Frame] = deque()
         self._open = False  # Whether the last batch may grow.
         self._due = asyncio.Event()
-        self._room = asyncio.Event()
+        self._has_room = asyncio.Event()
 
     @property
     def full(self) -> bool:
         return self.waiting_bytes >= MAX_WAITING_BYTES
 
-    async def room(self) -> None:
+    async def wait_for_room(self) -> None:
         while self.full:
-            self._room.clear()
-            await self._room.wait()
+            self._has_room.clear()
+            await self._has_room.wait()
 
     def add(
         self, start: Position, revisions: Sequence[Revision], leases: Mapping[int, int], until: int
     ) -> None:
-        """These follow `start`, and are all that there was by `until`. There may be none."""
+        """Add the revisions that follow `start`. They are all that were seen by `until`, and may be none."""
         if not (self._open and self._batches):
             self._batches.append(_Batch(start, until))
             self.waiting_bytes += _OVERHEAD
@@ -280,11 +116,12 @@ class WriteBuffer:
         if not self._open:
             self._due.set()
 
-    def cut(self) -> None:
-        """What comes next does not continue what came last."""
+    def end_batch(self) -> None:
+        """Start a new frame with the next `add`, which need not continue the last one."""
         self._open = False
 
     async def run(self) -> None:
+        """Flush at each interval, or sooner when a batch is full, until cancelled."""
         loop = asyncio.get_running_loop()
         while True:
             due = loop.time() + self._interval  # From the start, so that a write's own time adds no lag.
@@ -297,8 +134,9 @@ class WriteBuffer:
                     await self._due.wait()
 
     async def flush(self) -> bool:
+        """Write all that waits. On failure keep it, set `error` and return False."""
         try:
-            await self._write()  # First what is left, so that an outage gathers large frames, not many.
+            await self._write()  # Unwritten frames first, so that an outage gathers few, large ones.
             for _ in range(len(self._batches)):
                 if len(self._batches) == 1:
                     self._open = False
@@ -318,13 +156,13 @@ class WriteBuffer:
 
     def _frame_of(self, batch: _Batch) -> Frame:
         start, revisions = batch.start, batch.revisions
-        span = Segment(
-            start.stretch, start.revision, start.revision + len(revisions), start.time, batch.until
-        )
+        last = start.revision + len(revisions)
+        span = Segment(start.stretch, start.revision, last, start.time, batch.until)
         digests = start.digest, digest_of(revisions[-1].events) if revisions else start.digest
         return make_frame(span, digests, revisions, batch.leases, self._recipients)
 
     async def _write(self) -> None:
+        """Write the waiting frames, joining consecutive ones into one segment."""
         while self._frames:
             frames, size = [self._frames[0]], len(self._frames[0].raw)
             for frame in list(self._frames)[1:]:
@@ -334,8 +172,207 @@ class WriteBuffer:
                     break
                 frames.append(frame)
                 size += len(frame.raw)
-            self.stored = await self._shelf.write(frames)
+            self.stored = await self._store.write(frames)
             for _ in frames:
                 self._frames.popleft()
             self.waiting_bytes -= size
-            self._room.set()
+            self._has_room.set()
+
+
+class Recorder:
+    """Watches all of etcd's keys, and passes each revision to the write buffer.
+
+    `uid` gives the cluster's UID. `on_new_timeline` is called when a timeline starts, which needs a base
+    snapshot.
+    """
+
+    def __init__(
+        self,
+        etcd: EtcdCluster,
+        store: SegmentStore,
+        buffer: WriteBuffer,
+        interval: float,
+        uid: Callable[[], str],
+        on_new_timeline: Callable[[], object],
+    ) -> None:
+        self.position: Position | None = None
+        self.continuous = False  # Whether the watch has shown that it continues from `position`.
+        self.error = ""
+        self._etcd = etcd
+        self._store = store
+        self._buffer = buffer
+        self._interval = min(interval, STALL_SECONDS / 3)
+        self._uid = uid
+        self._on_new_timeline = on_new_timeline
+        self._ended_timeline: Timeline | None = None
+        self._granted: dict[int, int] = {}  # Each lease's granted seconds, or 0 if it had ended.
+        self._probes: deque[tuple[int, int]] = deque(maxlen=1000)  # When the cluster was at which revision.
+        self._safe_until = 0
+
+    @property
+    def safe_until(self) -> int:
+        """The last time up to which every acknowledged write is in the store. It gives the journal's lag.
+
+        It is in Unix milliseconds, and 0 until it is known.
+        """
+        stored = self._buffer.stored
+        if stored and self.position and stored.stretch == self.position.stretch:
+            covered = (
+                min(time, stored.until) for time, revision in list(self._probes) if revision <= stored.last
+            )
+            self._safe_until = max(covered, default=self._safe_until)
+        return self._safe_until
+
+    async def run(self) -> None:
+        """Record until cancelled, and reconnect with backoff after any failure."""
+        failures = 0
+        while True:
+            try:
+                async with connect_to_member(self._etcd) as member:
+                    await self._follow(member)
+            except (_TimelineEndedError, CompactedError) as reason:
+                log.warning("the journal cannot continue, so it starts a new timeline", reason=str(reason))
+                self._ended_timeline = self.position.stretch if self.position else self._ended_timeline
+                self.position = None
+                self._probes.clear()
+            except CoordinatorError as error:
+                if not self.error:
+                    log.warning("the journal is interrupted, and will resume", error=str(error))
+                self.error = str(error)
+            failures = failures + 1 if self.error and not self.continuous else 0
+            self.continuous = False
+            await asyncio.sleep(_RECONNECT.pause(failures))
+
+    async def _follow(self, member: MemberConnection) -> None:
+        """Resume the timeline or start one, and record from one member until that fails."""
+        etcd_id, _ = await member.position()
+        position = await self._resume_position(etcd_id)
+        now = _now()
+        etcd_id, current = await member.position()  # Again, since another writer may have gone further.
+        self._buffer.end_batch()
+        if position is None:
+            timeline = Timeline(now, etcd_id, short_uid(self._uid()), secrets.token_hex(2))
+            position = Position(timeline, current, UNKNOWN_DIGEST, now)
+            log.info("the journal starts a new timeline", revision=current)
+            self._granted.clear()
+            self._on_new_timeline()
+        self.position = position
+        _require_same_cluster(position, etcd_id, current)
+        if position.digest == UNKNOWN_DIGEST and current != position.revision:
+            raise _TimelineEndedError(f"there is nothing by which to recognise revision {position.revision}")
+        self.continuous = position.digest == UNKNOWN_DIGEST
+        # Watch from the last recorded revision: only the same events there prove the same history.
+        async with (
+            background(self._probe(member)),
+            contextlib.aclosing(member.watch(position.revision)) as batches,
+        ):
+            async for revisions, leases in batches:
+                granted = await self._granted_seconds(member, leases)
+                self.accept(revisions, granted)
+                await self._buffer.wait_for_room()
+
+    def accept(self, revisions: list[Revision], leases: dict[int, int]) -> None:
+        """Check that these revisions continue the timeline, buffer them and advance the position."""
+        assert self.position
+        position = self.position
+        if revisions and revisions[0].number == position.revision:
+            digest = digest_of(revisions.pop(0).events)
+            if position.digest not in (UNKNOWN_DIGEST, digest):
+                raise _TimelineEndedError(
+                    f"revision {position.revision} is not what it was, so the cluster was restored"
+                )
+            if position.digest == UNKNOWN_DIGEST:
+                self._buffer.end_batch()  # So that the next frame has the digest, to compare a base with.
+            self.position = position = replace(position, digest=digest)
+            self.continuous = True
+        if not self.continuous or any(
+            r.number != number for number, r in enumerate(revisions, position.revision + 1)
+        ):
+            raise _TimelineEndedError(f"the changes right after revision {position.revision} are missing")
+        now = _now()
+        if now < position.time - _CLOCK_SLACK:
+            raise _TimelineEndedError("the clock has gone back")
+        if revisions and revisions[0].seen < position.time:  # Times never go back.
+            revisions = [revision._replace(seen=position.time) for revision in revisions]
+        until = revisions[-1].seen if revisions else max(now, position.time)
+        if revisions or (self._probes and position.revision >= self._probes[-1][1]):
+            self._buffer.add(position, revisions, leases, until)
+            digest = digest_of(revisions[-1].events) if revisions else position.digest
+            self.position = Position(position.stretch, position.revision + len(revisions), digest, until)
+        self.error = ""
+
+    async def _probe(self, member: MemberConnection) -> None:
+        """Poll the member's revision, to tell an idle cluster from a stalled watch.
+
+        A watch is silent when all is idle, and also when the member is frozen or cut off.
+        """
+        progress = time.monotonic()
+        while True:
+            assert self.position
+            before, asked = self.position, _now()
+            etcd_id, revision = await member.position()
+            _require_same_cluster(before, etcd_id, revision)
+            if self.continuous:
+                self._probes.append((asked, revision))
+                self.accept([], {})  # Marks the time, if nothing is outstanding.
+            await asyncio.sleep(self._interval / 2)
+            caught_up = self.continuous and self.position.revision >= revision
+            if caught_up or self.position.revision > before.revision or self._buffer.full:
+                progress = time.monotonic()
+            elif time.monotonic() - progress > STALL_SECONDS:
+                if not self.continuous:
+                    raise _TimelineEndedError(f"etcd no longer has the events of revision {before.revision}")
+                raise TransientError("the watch has stalled")
+
+    async def _granted_seconds(self, member: MemberConnection, leases: set[int]) -> dict[int, int]:
+        """Return the granted time of these leases, asking etcd only about new ones."""
+        if len(self._granted) > _REMEMBERED_LEASES:
+            self._granted.clear()
+        if new := leases - self._granted.keys():
+            self._granted |= dict.fromkeys(new, 0) | await member.granted_seconds(new)
+        return {lease: seconds for lease in leases if (seconds := self._granted[lease])}
+
+    async def _resume_position(self, etcd_id: str) -> Position | None:
+        """Return our position or the store's, whichever is further on, or None to start a new timeline.
+
+        Another instance may have written meanwhile.
+        """
+        can_go_on = self.position or self._ended_timeline
+        try:
+            async with asyncio.timeout(_STORE_TIMEOUT if can_go_on else None):
+                stored = await self._stored_position(etcd_id)
+        except (CoordinatorError, TimeoutError):
+            if not can_go_on:
+                raise
+            stored = None
+        positions = filter(None, (self.position, stored))
+        return max(positions, key=lambda found: (found.stretch, found.revision, found.time), default=None)
+
+    async def _stored_position(self, etcd_id: str) -> Position | None:
+        """Return the end of this cluster's newest timeline in the store, if that can be continued."""
+        horizon = _now() + _CLOCK_SLACK
+        segments = await self._store.segments()
+        ours = [s for s in segments if s.stretch.etcd_id == etcd_id and s.stretch.started <= horizon]
+        last = max(ours, key=lambda segment: (segment.stretch, segment.last, segment.until), default=None)
+        if last is None or (self._ended_timeline and last.stretch <= self._ended_timeline):
+            return None
+        try:
+            frames = await self._store.read(last)
+        except NotFoundError as error:
+            raise TransientError(f"the journal is being merged: {error.cause}", error.remedy) from error
+        except DamagedError as error:
+            log.error("the journal's last segment is damaged", error=str(error))
+            return None
+        frame = max(frames, key=lambda frame: (frame.span.last, frame.span.until))
+        return Position(last.stretch, last.last, frame.digest_last, last.until)
+
+
+def _require_same_cluster(position: Position, etcd_id: str, revision: int) -> None:
+    if etcd_id != position.stretch.etcd_id or revision < position.revision:
+        raise _TimelineEndedError(
+            f"the cluster was restored or wiped: it is at revision {revision}, and was at {position.revision}"
+        )
+
+
+def _now() -> int:
+    return time.time_ns() // 10**6

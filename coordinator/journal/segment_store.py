@@ -1,4 +1,4 @@
-"""The segments in a store: listing, merging and trimming them."""
+"""The journal as it lies in a repository: its segments, what they can restore, and the bases they need."""
 
 from collections.abc import AsyncGenerator, Sequence
 from datetime import timedelta
@@ -17,24 +17,31 @@ from coordinator.repository.repository import Repository
 
 log = structlog.get_logger()
 
-_RELISTINGS = 20
+_RELISTINGS = 20  # How often a reader lists again when segments vanish under it, as in a merge.
+
+
+_NEW_BASE_LIFETIME = timedelta(minutes=5)
 
 
 class SegmentStore:
+    """Lists, reads, writes, merges and deletes the journal's segments in one repository."""
+
     def __init__(self, store: Repository) -> None:
         self.store = store
-        self.damaged: set[Segment] = set()  # As found while merging.
+        self.damaged: set[Segment] = set()  # Those found damaged while merging or replaying.
 
     async def segments(self) -> list[Segment]:
+        """List the segments of all timelines, in order."""
         sizes = await self.store.blobs.sizes(SEGMENT_PREFIX)
         return sorted(filter(None, (Segment.parse(label, size) for label, size in sizes.items())))
 
     async def read(self, segment: Segment) -> list[Frame]:
-        return await in_thread(
-            frames_of, segment, await self.store.blobs.read(SEGMENT_PREFIX + segment.label)
-        )
+        """Download a segment and return its frames. Raise `DamagedError` if a checksum does not match."""
+        content = await self.store.blobs.read(SEGMENT_PREFIX + segment.label)
+        return await in_thread(frames_of, segment, content)
 
     async def write(self, frames: Sequence[Frame]) -> Segment:
+        """Store these frames as one segment."""
         segment = Segment.spanning([frame.span for frame in frames])
         await self.store.blobs.write(SEGMENT_PREFIX + segment.label, b"".join(frame.raw for frame in frames))
         return segment
@@ -43,14 +50,18 @@ class SegmentStore:
         await self.store.blobs.delete(SEGMENT_PREFIX + segment.label)
 
     async def merge(self, parts: Sequence[Segment]) -> None:
-        """The whole is written before any part goes, so a crash or a second merger leaves only overlap."""
+        """Replace several segments with one. Do nothing if one of them is damaged or gone.
+
+        The merged segment is written before any part is deleted, so a crash or a second merger leaves only
+        overlap.
+        """
         if not self.damaged.isdisjoint(parts):
             return
         frames: dict[bytes, Frame] = {}
         for part in parts:
             try:
                 frames |= {frame.raw: frame for frame in await self.read(part)}
-            except NotFoundError:  # Another instance is at it.
+            except NotFoundError:  # Another instance is merging them.
                 return
             except DamagedError as error:
                 self.damaged.add(part)
@@ -62,14 +73,16 @@ class SegmentStore:
                 await self.delete(part)
 
     async def frames(self, segments: Sequence[Segment], after: int, last: int) -> AsyncGenerator[Frame, None]:
-        """Frames that lead from `after` to `last` within the stretch of these segments, even as they are
-        merged.
+        """Yield the frames that lead from revision `after` to `last`, in the timeline of these segments.
+
+        It copes with segments that are merged meanwhile, and reads around a damaged one if another overlaps
+        it.
         """
-        stretch, relistings = segments[0].stretch, 0
+        timeline, relistings = segments[0].stretch, 0
         damage: DamagedError | None = None
         unread = list(segments)
         while after < last:
-            onward = [s for s in unread if s.stretch == stretch and s.after <= after < s.last]
+            onward = [s for s in unread if s.stretch == timeline and s.after <= after < s.last]
             try:
                 if not onward:
                     raise damage or NotFoundError()
@@ -83,7 +96,7 @@ class SegmentStore:
                 if not onward:
                     raise
                 self.damaged.add(segment)
-                damage = error  # An overlapping segment may do.
+                damage = error  # An overlapping segment may hold the same revisions.
             except NotFoundError:
                 if (relistings := relistings + 1) > _RELISTINGS:
                     raise PermanentError(
@@ -92,11 +105,11 @@ class SegmentStore:
                 unread = await self.segments()
 
 
-_NEW_BASE_LIFETIME = timedelta(minutes=5)
-
-
 async def report_on(store: Repository, copies: Sequence[Copy]) -> JournalReport | None:
-    """None if there is no journal. Only that store's copies count as bases, as after a disaster."""
+    """Report the restorable windows, lag and last drill of a store's journal, or None if it has none.
+
+    Only that store's copies count as bases, since no others may be left after a disaster.
+    """
     segments = await SegmentStore(store).segments()
     if not segments:
         return None
@@ -110,14 +123,12 @@ async def report_on(store: Repository, copies: Sequence[Copy]) -> JournalReport 
 
 
 async def pinned_bases(store: Repository, copies: Sequence[Copy], retention: timedelta) -> dict[str, str]:
-    """For retention: the reason to keep each, by its name."""
+    """Return the copies that retention must keep for the journal: the reason, by each copy's name."""
     segments, now = await SegmentStore(store).segments(), store.now()
     found = windows_to_keep(segments, copies)
     bases = [base for window in found for base in needed_bases(window, now, retention)]
     # A new base stays for a moment in any case: its first segment, or its upload, may still be on the way.
     recorded = from_milliseconds(max((segment.until for segment in segments), default=0))
     since = max(recorded - timedelta(seconds=1), now - min(retention, _NEW_BASE_LIFETIME))
-    bases += [
-        copy for copy in copies if copy.origin and copy.origin.is_journal_base and copy.created >= since
-    ]
+    bases += [c for c in copies if c.origin and c.origin.is_journal_base and c.created >= since]
     return {base.name: "the journal starts from it" for base in bases}

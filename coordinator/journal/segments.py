@@ -1,6 +1,6 @@
-"""The journal's objects.
+"""The names of the journal's stored objects, called segments, and the rule for merging them. No I/O.
 
-Their names alone tell what they cover, so a listing needs no key and no download.
+A segment's name alone tells what it covers, so a listing needs no key and no download.
 """
 
 import itertools
@@ -22,38 +22,44 @@ _MERGE_SPANS = (15 * 60_000, 60_000)  # Two days are then about 200 objects, and
 
 @dataclass(frozen=True, order=True)
 class Timeline:
-    """One unbroken run of one history."""
+    """One unbroken run of recorded changes. A restore, a wipe or a gap in the recording starts a new one."""
 
     started: int  # Unix milliseconds, as all times here.
     etcd_id: str
     uid: str  # The first digits of the cluster's UID, or "0".
-    nonce: str
+    nonce: str  # Random, so that two writers never start the same timeline.
 
     def __str__(self) -> str:
         return f"{self.etcd_id}-{self.uid}-{self.started}-{self.nonce}"
 
 
 def short_uid(uid: str) -> str:
+    """Return the part of a cluster's UID that goes into a segment's name, or "0" if there is none."""
     return uid[:8] if re.fullmatch("[0-9a-f]{8}", uid[:8]) else "0"
 
 
 @dataclass(frozen=True, order=True)
 class Segment:
-    """Holds the revisions above `after` up to `last`, which are all that were seen up to `until`."""
+    """The range that a stored object or a frame covers: the revisions above `after`, up to `last`.
+
+    Those are all that were seen up to the time `until`. `stretch` is the timeline that they belong to.
+    """
 
     stretch: Timeline
     after: int
     last: int
-    since: int
+    since: int  # The time of the recorder's position before the first of these revisions.
     until: int
-    size: int = 0
+    size: int = 0  # In bytes.
 
     @property
     def label(self) -> str:
+        """The object's name, without `SEGMENT_PREFIX`."""
         return f"v1.{self.stretch}.{self.after}-{self.last}.{self.since}-{self.until}"
 
     @classmethod
     def parse(cls, label: str, size: int) -> "Segment | None":
+        """Return the segment that a label names, or None if the label has another form."""
         if not (match := _LABEL.fullmatch(label)):
             return None
         etcd_id, uid, started, nonce, *numbers = match.groups()
@@ -62,6 +68,7 @@ class Segment:
 
     @classmethod
     def spanning(cls, parts: Sequence["Segment"]) -> "Segment":
+        """Return the segment that covers all of these parts of one timeline."""
         return cls(
             parts[0].stretch,
             min(part.after for part in parts),
@@ -73,7 +80,10 @@ class Segment:
 
 
 def runs(segments: Iterable[Segment]) -> list[list[Segment]]:
-    """Split by stretch and at every gap, in order. Segments may overlap, as when two instances wrote."""
+    """Group segments into gapless runs of one timeline each, in order.
+
+    Segments may overlap, as when two instances wrote at once.
+    """
     found: list[list[Segment]] = []
     reach = 0
     for segment in sorted(segments):
@@ -87,8 +97,9 @@ def runs(segments: Iterable[Segment]) -> list[list[Segment]]:
 
 
 def merges(segments: Iterable[Segment], now: int) -> list[list[Segment]]:
-    """Groups that should each become one object: those of a minute, and later of a quarter of an hour, that
-    is over.
+    """Return the groups of segments that should each be merged into one object.
+
+    Segments are grouped by minute once that minute is over, and later by quarter of an hour.
     """
     periods: dict[tuple[int, int], list[Segment]] = defaultdict(list)
     for segment in segments:

@@ -161,7 +161,7 @@ class JournalService:
 
         A timeline needs a snapshot at its start, and newer ones so that its old segments can be deleted.
         """
-        if (position := recorder.tip) is None:
+        if (position := recorder.position) is None:
             return False
         timeline, store, after = position.stretch, self.segment_store, 0
         with contextlib.suppress(CoordinatorError):
@@ -235,7 +235,7 @@ class JournalService:
 
     async def _trim_and_merge(self, recorder: Recorder) -> bool:
         """Delete this cluster's expired segments and merge the small ones. False asks for an early retry."""
-        if (position := recorder.tip) is None:
+        if (position := recorder.position) is None:
             return False
         timeline, store, uid = position.stretch, self.segment_store, short_uid(self._uid())
         try:

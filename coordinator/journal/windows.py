@@ -1,4 +1,8 @@
-"""What can be restored: where a run of segments has a snapshot to start from."""
+"""Decides which points in time the journal can restore, and what must be kept for that. No I/O.
+
+A restore starts from a snapshot, called the base, and replays the changes after it. So a *window* is the part
+of a gapless run of segments that has a base.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +23,8 @@ MOST_BASES = _BASES_PER_RETENTION + 2
 
 
 class WindowReport(BaseModel):
+    """A range of revisions and times that can be restored from the journal."""
+
     first_revision: int
     last_revision: int
     start: datetime
@@ -31,9 +37,11 @@ class WindowReport(BaseModel):
 
 @dataclass(frozen=True)
 class Window:
+    """A gapless run of segments with the snapshots that it can be replayed from."""
+
     segments: Sequence[Segment]
-    span: Segment
-    bases: Sequence[Copy]  # By revision, lowest first. Never empty.
+    span: Segment  # What the segments cover together.
+    bases: Sequence[Copy]  # The snapshots to replay from, by revision, lowest first. Never empty.
 
     @property
     def first_revision(self) -> int:
@@ -48,6 +56,7 @@ class Window:
         return from_milliseconds(self.span.until)
 
     def holds(self, moment: Moment) -> bool:
+        """Whether this point can be restored. One with no revision and no time means the window's end."""
         if moment.revision is not None:
             return self.first_revision <= moment.revision <= self.span.last
         return moment.time is None or self.start <= moment.time <= self.end
@@ -70,11 +79,16 @@ class Window:
 
 
 def revision_of(base: Copy) -> int:
+    """Return the revision that a copy has at least, according to its sidecar."""
     return base.origin.revision_at_least if base.origin else 0
 
 
 def could_start(copy: Copy, stretch: Timeline, after: int, *, despite_notes: bool = False) -> bool:
-    """By what its sidecar says. A restore also compares the file with the journal."""
+    """Whether a copy can be a base in the timeline `stretch`, at revision `after` or later.
+
+    This goes by the sidecar. A restore also compares the file with the journal. `despite_notes` also accepts
+    a copy that is marked damaged.
+    """
     origin = copy.origin
     return (
         origin is not None
@@ -90,7 +104,7 @@ def could_start(copy: Copy, stretch: Timeline, after: int, *, despite_notes: boo
 def windows(
     segments: Iterable[Segment], copies: Sequence[Copy], *, despite_notes: bool = False
 ) -> list[Window]:
-    """By their end, oldest first. `despite_notes` also takes the copies that were found damaged."""
+    """Return the restorable windows, oldest end first. `despite_notes` is as in `could_start`."""
     found, pieces = [], runs(segments)
     starts = {run[0].stretch.started for run in pieces}
     for run in pieces:
@@ -98,7 +112,7 @@ def windows(
         end = from_milliseconds(span.until)
         latest = end + _NAMES_AHEAD
         if following := [start for start in starts if start > span.until]:
-            # What may have been taken in the next stretch may be of another history.
+            # What may have been taken in the next timeline may be of another history.
             latest = max(end, min(latest, from_milliseconds(min(following)) - _SECOND))
         bases = [
             copy
@@ -113,12 +127,16 @@ def windows(
 
 
 def windows_to_keep(segments: Sequence[Segment], copies: Sequence[Copy]) -> list[Window]:
-    """The windows, and those that there would be without any verdict, so that a verdict removes nothing."""
+    """Return the windows, and also those that would exist if no copy were marked damaged or suspect.
+
+    Deleting goes by these, so that such a mark never causes anything to be deleted.
+    """
     unjudged = [replace(copy, suspicion=None) for copy in copies]
     return windows(segments, copies) + windows(segments, unjudged, despite_notes=True)
 
 
 def window_for(moment: Moment, known: Sequence[Window], now: datetime) -> Window:
+    """Return the newest window that holds a point. Raise `UsageError` if none does or it is ambiguous."""
     if not known:
         raise UsageError(
             "there is no journal with a snapshot to start from",
@@ -130,10 +148,10 @@ def window_for(moment: Moment, known: Sequence[Window], now: datetime) -> Window
             "that point is outside the journal's windows", f"the nearest that work: {_nearest(moment, known)}"
         )
     chosen = max(fitting, key=lambda window: (window.end <= now + CLOCK_TOLERANCE, window.end))
-    # Stretches that ran at different times and reach the same revision are different histories.
-    rivals = [window for window in fitting if window.span.until < chosen.span.stretch.started]
-    if moment.revision is not None and rivals:
-        choices = "; ".join(f"{window.bases[0].name} for {window}" for window in (*rivals, chosen))
+    # Timelines that ran at different times and reach the same revision are different histories.
+    earlier = [window for window in fitting if window.span.until < chosen.span.stretch.started]
+    if moment.revision is not None and earlier:
+        choices = "; ".join(f"{window.bases[0].name} for {window}" for window in (*earlier, chosen))
         raise UsageError(
             f"the cluster was restored, so revision {moment.revision} happened more than once",
             f"use --at-time, or name the snapshot to start from: {choices}",
@@ -142,16 +160,22 @@ def window_for(moment: Moment, known: Sequence[Window], now: datetime) -> Window
 
 
 def windows_before(final: Window, known: Sequence[Window], now: datetime) -> list[Window]:
-    """Oldest first. One that a wrong clock ended in the future counts by its start."""
+    """Return the windows that ended before `final`, oldest first.
 
-    def place(window: Window) -> int:
+    One that a wrong clock ended in the future counts by its start.
+    """
+
+    def end_of(window: Window) -> int:
         return window.span.until if window.end <= now + CLOCK_TOLERANCE else window.span.since
 
-    return sorted((w for w in known if w is not final and place(w) < final.span.until), key=place)
+    return sorted((w for w in known if w is not final and end_of(w) < final.span.until), key=end_of)
 
 
 def needed_bases(window: Window, now: datetime, retention: timedelta) -> list[Copy]:
-    """The one that opens the window, and a few that will in turn, so that it can move on."""
+    """Return the bases to keep, so that the window reaches back for `retention`.
+
+    They are the one that opens the window, and a few later ones that will open it in turn as it moves on.
+    """
     cutoff = now - retention
     if window.end < cutoff:
         return []
@@ -172,19 +196,18 @@ def needed_bases(window: Window, now: datetime, retention: timedelta) -> list[Co
 def expired_segments(
     segments: Sequence[Segment], known: Sequence[Window], now: datetime, retention: timedelta
 ) -> list[Segment]:
-    """Those from before the retention that no needed base leads through."""
+    """Return the segments that are older than `retention`, and that no kept base needs replayed."""
     needed = set()
     for window in known:
         if bases := needed_bases(window, now, retention):
             first = min(map(revision_of, bases))
-            needed |= {
-                segment for segment in window.segments if segment.last >= max(first, segment.after + 1)
-            }
+            needed |= {s for s in window.segments if s.last >= max(first, s.after + 1)}
     cutoff = to_milliseconds(now - retention)
     return [segment for segment in segments if segment.until < cutoff and segment not in needed]
 
 
 def _nearest(moment: Moment, known: Sequence[Window]) -> str:
+    """Return the flags that select the restorable points just before and after `moment`."""
     if (revision := moment.revision) is not None:
         edges = {edge: window for window in known for edge in (window.first_revision, window.span.last)}
         below, above = sorted(e for e in edges if e < revision), sorted(e for e in edges if e > revision)

@@ -10,7 +10,7 @@ import structlog
 
 from coordinator.core.errors import CoordinatorError, DamagedError, NotFoundError
 from coordinator.core.threads import in_own_thread, in_thread
-from coordinator.datastores.bbolt.check import Visit, survey
+from coordinator.datastores.bbolt.check import Visit, check_database
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.summary import Summary
 from coordinator.repository.copies import same_snapshot
@@ -70,7 +70,7 @@ async def check_pages(
     try:
         with writing_in(draft.directory):
             return await in_own_thread(
-                lambda: survey(Database(draft.descriptor), stop, visit), interrupt=stop.set
+                lambda: check_database(Database(draft.descriptor), stop, visit), interrupt=stop.set
             )
     except DamagedError as error:
         verdict = "matches its checksum, but" if hash_checked else "fails the page check:"

@@ -17,9 +17,9 @@ from coordinator.core.times import (
     now,
     to_milliseconds,
 )
-from coordinator.datastores.bbolt.edits import Roll, UnfitBaseError
+from coordinator.datastores.bbolt.edits import RollForward, UnfitBaseError
 from coordinator.datastores.bbolt.reader import Database
-from coordinator.journal.frames import UNKNOWN, digest_of
+from coordinator.journal.frames import UNKNOWN_DIGEST, digest_of
 from coordinator.journal.replay import Replay, replay
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.windows import Window, revision_of, window_for, windows
@@ -143,7 +143,7 @@ class JournalReader:
         for base in reversed(bases):
             if damage and revision_of(base) <= self._damage_ends(window, revision):
                 continue
-            source, roll = RestoreSource.of(base, self.stores[base.store]), Roll(revision)
+            source, roll = RestoreSource.of(base, self.stores[base.store]), RollForward(revision)
             try:
                 if before_reading:
                     await before_reading(source)
@@ -173,7 +173,13 @@ class JournalReader:
         return max((segment.last for segment in met), default=0)
 
     async def _roll(
-        self, roll: Roll, window: Window, revision: int, saved: int, keys: Sequence[Any], draft: DraftFile
+        self,
+        roll: RollForward,
+        window: Window,
+        revision: int,
+        saved: int,
+        keys: Sequence[Any],
+        draft: DraftFile,
     ) -> None:
         def apply(revisions: Replay) -> None:
             with writing_in(draft.directory):
@@ -181,7 +187,7 @@ class JournalReader:
                 events = roll.events_at(database, window.span.after)
                 roll.apply(database, saved, revisions, revisions.leases)
             # Of the revision that it starts after, the journal has only a digest.
-            if events and revisions.digest_before not in (UNKNOWN, digest_of(events)):
+            if events and revisions.digest_before not in (UNKNOWN_DIGEST, digest_of(events)):
                 raise UnfitBaseError(
                     f"it differs from the journal at revision {window.span.after}, "
                     "so it is of another history"

@@ -8,9 +8,9 @@ import pytest
 
 from coordinator.core.errors import DamagedError
 from coordinator.datastores.bbolt import mvcc, pages
-from coordinator.datastores.bbolt.check import survey
+from coordinator.datastores.bbolt.check import check_database
 from coordinator.datastores.bbolt.edits import prepare_for_restore
-from coordinator.datastores.bbolt.writer import Writer
+from coordinator.datastores.bbolt.writer import BoltWriter
 from tests.support import snapshots
 
 PAGE = 1024
@@ -88,7 +88,7 @@ def test_a_broken_tree_is_named(fault, words):
 )
 def test_sound_pages_with_nonsense_in_them_are_damaged(bucket, item, words):
     with snapshots.opened(GOOD) as database:
-        writer = Writer(database)
+        writer = BoltWriter(database)
         writer.append(bucket, [item])
         writer.commit()
         data = snapshots.contents(database)
@@ -106,4 +106,4 @@ def test_a_survey_can_be_stopped():
     stop = threading.Event()
     stop.set()
     with snapshots.opened(GOOD) as database, pytest.raises(InterruptedError):
-        survey(database, stop)
+        check_database(database, stop)

@@ -10,7 +10,7 @@ from aetcd import rpc
 from coordinator.datastores.bbolt import mvcc, pages
 from coordinator.datastores.bbolt.edits import prepare_for_restore
 from coordinator.datastores.bbolt.reader import BoltBucket
-from coordinator.datastores.bbolt.writer import Writer
+from coordinator.datastores.bbolt.writer import BoltWriter
 from coordinator.rig.etcd import EtcdCluster, restored
 from tests.support import snapshots
 
@@ -86,7 +86,7 @@ def history(request, tmp_path_factory):
 
 def rewritten(early, late):
     with tempfile.TemporaryFile() as file:
-        writer = Writer.create(file.fileno())
+        writer = BoltWriter.create(file.fileno())
         for name, values in snapshots.buckets(late).items():
             writer.update(name, values)
         writer.commit()
@@ -98,7 +98,7 @@ def appended(early, late):
     news = [(key, value, 0) for key, value in snapshots.buckets(late)[b"key"].items() if key not in known]
     for batch in (news[:1], [], news[1:200], news[200:]):
         with snapshots.opened(early) as database:
-            writer = Writer(database)
+            writer = BoltWriter(database)
             writer.append(b"key", batch)
             writer.commit()
             early = snapshots.contents(database)
@@ -148,7 +148,7 @@ def test_unknown_buckets_and_keys_survive_a_restore(revision):
         + pages.encode_leaf([(b"a", b"b", 0)])
     )
     with snapshots.opened(snapshots.good()) as database:
-        writer = Writer(database)
+        writer = BoltWriter(database)
         writer.replace(b"future", [(b"nested", inline, pages.IS_BUCKET), (b"plain", b"x" * 9000, 0)])
         writer.update(b"meta", {b"futureMark": b"1"})
         writer.update(b"alarm", {b"\x08\x01\x10\x01": b""})
@@ -176,7 +176,7 @@ def test_appending_in_any_batches_keeps_a_deep_tree_whole(seed):
         items = [snapshots.entry(len(expected) + 2 + n, b"k", rng.randbytes(400)) for n in range(count)]
         expected |= {key: value for key, value, _ in items}
         with snapshots.opened(data) as database:
-            writer = Writer(database)
+            writer = BoltWriter(database)
             writer.append(b"key", items)
             writer.commit()
             data = snapshots.contents(database)
@@ -187,4 +187,4 @@ def test_appending_in_any_batches_keeps_a_deep_tree_whole(seed):
 
 def test_appending_out_of_order_is_refused():
     with snapshots.opened(snapshots.good()) as database, pytest.raises(ValueError, match="rising order"):
-        Writer(database).append(b"key", [snapshots.entry(5, b"k", b"v")])
+        BoltWriter(database).append(b"key", [snapshots.entry(5, b"k", b"v")])

@@ -5,7 +5,7 @@ import pytest
 
 from coordinator.core.errors import UsageError
 from coordinator.core.names import token_hash
-from coordinator.datastores.etcd.temporary import PrivateEtcd
+from coordinator.datastores.etcd.temporary import TemporaryEtcdClient
 from coordinator.repository.drill_results import Drill
 from coordinator.restore import revision_bump
 from coordinator.rig import binaries
@@ -61,13 +61,13 @@ async def test_damage_is_caught_without_a_sidecar(snapshot, bare, tmp_path, how)
 
 @pytest.mark.parametrize("off", [(1, 0), (-1, 0), (0, 1)], ids=["later", "earlier", "keys"])
 async def test_boot_fails_if_etcd_serves_something_else_than_the_file_holds(snapshot, bare, monkeypatch, off):
-    count_keys = PrivateEtcd.count_keys
+    count_keys = TemporaryEtcdClient.count_keys
 
     async def miscount(etcd, revision):
         served, keys = await count_keys(etcd, revision)
         return served + off[0], keys + off[1]
 
-    monkeypatch.setattr(PrivateEtcd, "count_keys", miscount)
+    monkeypatch.setattr(TemporaryEtcdClient, "count_keys", miscount)
     [finding] = await verify(bare, snapshot, "boot")
     assert (finding.result, finding.depth) == ("inconclusive", "boot")
     assert "but the file has 2 at" in finding.detail

@@ -11,7 +11,7 @@ from coordinator.core.errors import NotFoundError
 from coordinator.core.tasks import background
 from coordinator.core.timeouts import Timeouts
 from coordinator.core.times import Moment, now
-from coordinator.journal.frames import UNKNOWN
+from coordinator.journal.frames import UNKNOWN_DIGEST
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import SEGMENT_PREFIX, Segment
 from coordinator.journal.windows import windows
@@ -197,4 +197,4 @@ async def _can_resume(coordinator):
     shelf = SegmentStore(coordinator.storage.journal_store)
     with contextlib.suppress(NotFoundError):  # Merged meanwhile.
         last = max(await shelf.segments(), key=lambda segment: (segment.stretch, segment.last, segment.until))
-        return any(frame.digest_last != UNKNOWN for frame in await shelf.read(last))
+        return any(frame.digest_last != UNKNOWN_DIGEST for frame in await shelf.read(last))

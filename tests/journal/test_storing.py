@@ -8,10 +8,9 @@ import pyrage
 import pytest
 
 from coordinator.core.errors import UsageError
-from coordinator.core.times import now
+from coordinator.core.times import now, to_milliseconds
 from coordinator.datastores.revisions import Revision
 from coordinator.journal import recorder, service
-from coordinator.journal import recorder as write_buffer
 from coordinator.journal.frames import digest_of
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import Timeline, merges
@@ -38,7 +37,7 @@ async def test_without_s3_it_is_on_disk_and_leases_keep_their_time(site):
 
 
 async def test_memory_is_bounded_while_s3_is_down_and_nothing_is_lost(site, monkeypatch):
-    monkeypatch.setattr(write_buffer, "MAX_WAITING_BYTES", 512 * KIB)
+    monkeypatch.setattr(recorder, "MAX_WAITING_BYTES", 512 * KIB)
     with FaultProxy(site.minio.url) as proxy:
         async with site.journaling(etcd_s3_endpoint=proxy.endpoint) as coordinator:
             proxy.answer(403, "AccessDenied", lambda request: request.method == "PUT")
@@ -102,13 +101,11 @@ async def test_retention_keeps_the_bases_and_the_window_moves_on(site, eager):
         await site.restore(early)
 
 
-def test_times_do_not_run_ahead_when_many_revisions_share_a_millisecond(monkeypatch):
-    monkeypatch.setattr(recorder, "_now", lambda: 5000)
-    writer = recorder.Recorder(None, None, write_buffer.WriteBuffer(None, [], 1), 1, str, str)
-    writer.tip, writer.joined = (
-        write_buffer.Position(Timeline(0, "a", "0", "b"), 1, digest_of([]), 5000),
-        True,
-    )
+def test_times_do_not_run_ahead_when_many_revisions_share_a_millisecond():
+    time = to_milliseconds(now())
+    writer = recorder.Recorder(None, None, recorder.WriteBuffer(None, [], 1), 1, str, str)
+    writer.position = recorder.Position(Timeline(0, "a", "0", "b"), 1, digest_of([]), time)
+    writer.continuous = True
     for number in range(2, 100):
-        writer._accept([Revision(number, 5000, [(False, b"x")])], {})
-    assert (writer.tip.revision, writer.tip.time) == (99, 5000)
+        writer.accept([Revision(number, time, [(False, b"x")])], {})
+    assert (writer.position.revision, writer.position.time) == (99, time)

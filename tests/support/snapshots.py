@@ -9,9 +9,9 @@ import tempfile
 import zipfile
 
 from coordinator.datastores.bbolt import mvcc, pages
-from coordinator.datastores.bbolt.check import survey
+from coordinator.datastores.bbolt.check import check_database
 from coordinator.datastores.bbolt.reader import Database
-from coordinator.datastores.bbolt.writer import Writer
+from coordinator.datastores.bbolt.writer import BoltWriter
 
 KEYS = {b"/registry/things/%03d" % number: b"value %d " % number * 20 for number in range(60)}
 
@@ -43,7 +43,7 @@ def good(keys=KEYS, *, version="3.4", members=("old-1",), token_hash="", page_si
         for number, name in enumerate(members, 1)
     }
     with tempfile.TemporaryFile() as file:
-        writer = Writer.create(file.fileno(), page_size)
+        writer = BoltWriter.create(file.fileno(), page_size)
         writer.replace(b"key", [entry(revision, *pair) for revision, pair in enumerate(keys.items(), 2)])
         writer.update(b"meta", {b"consistent_index": (9).to_bytes(8, "big")})
         writer.update(b"cluster", {b"clusterVersion": f"{version}.0".encode()})
@@ -116,7 +116,7 @@ def contents(database):
 
 def summary(data):
     with opened(data) as database:
-        return survey(database)
+        return check_database(database)
 
 
 def buckets(data):

@@ -1,4 +1,4 @@
-"""Walking every page of a snapshot, to check it and to say what it holds. Blocking."""
+"""Walks every page of a snapshot, to check it for damage and to summarise what it holds. Blocking."""
 
 import contextlib
 import json
@@ -13,17 +13,20 @@ from coordinator.datastores.bbolt import mvcc, pages
 from coordinator.datastores.bbolt.pages import Item, damaged
 from coordinator.datastores.bbolt.reader import MAX_DEPTH, BoltBucket, Database
 from coordinator.datastores.bbolt.summary import MemberSummary, Summary
-from coordinator.datastores.stored_objects import decode
+from coordinator.datastores.stored_objects import KUBE_SYSTEM_KEYS, decode
 
 _BOOTSTRAP = b"/bootstrap/"  # Under it, k3s keeps its CAs, encrypted with the token whose hash is the key.
-# Under the API server's default --etcd-prefix, and under the one that OpenShift uses.
-_KUBE_SYSTEM = (b"/registry/namespaces/kube-system", b"/kubernetes.io/namespaces/kube-system")
 
 Visit = Callable[[int, bytes, bytes, Any], None]  # A change's revision, key, value and decoded KeyValue.
 
 
-def survey(database: Database, stop: threading.Event | None = None, visit: Visit | None = None) -> Summary:
-    """Raises DamagedError unless all is sound. Setting `stop` makes it raise InterruptedError."""
+def check_database(
+    database: Database, stop: threading.Event | None = None, visit: Visit | None = None
+) -> Summary:
+    """Check the whole database and return its summary, or raise `DamagedError`.
+
+    `visit` is called for each change in etcd's history, in order. Setting `stop` raises `InterruptedError`.
+    """
     if len(database.metas) < 2:
         raise damaged("one of its two headers is not valid")
     used: set[int] = set()
@@ -59,21 +62,17 @@ def survey(database: Database, stop: threading.Event | None = None, visit: Visit
 
 
 def etcd_version(database: Database) -> str:
-    """Major and minor, like 3.5; empty if the cluster had not agreed on one yet."""
-    version = database.values(b"meta").get(b"storageVersion") or database.values(b"cluster").get(
-        b"clusterVersion"
-    )
-    parts = (version or b"").split(b".")[:2]
-    return (
-        b".".join(parts).decode()
-        if len(parts) == 2 and all(p.isdigit() and len(p) < 5 for p in parts)
-        else ""
-    )
+    """Return the major and minor version, like 3.5. Empty if the cluster had not agreed on one yet."""
+    stored = database.values(b"meta").get(b"storageVersion")
+    parts = (stored or database.values(b"cluster").get(b"clusterVersion", b"")).split(b".")[:2]
+    valid = len(parts) == 2 and all(part.isdigit() and len(part) < 5 for part in parts)
+    return b".".join(parts).decode() if valid else ""
 
 
 def _read_history(
     items: Iterable[Item], stop: threading.Event, visit: Visit | None
 ) -> tuple[int, int, list[str], str]:
+    """Check the bucket `key`. Return its last revision, number of live keys, token hashes and cluster UID."""
     live: set[int] = set()  # Hashes, since the keys themselves could take gigabytes.
     bootstrap: set[bytes] = set()
     namespaces: dict[bytes, bytes] = {}
@@ -99,14 +98,11 @@ def _read_history(
             live.add(hash(name))
             if name.startswith(_BOOTSTRAP):
                 bootstrap.add(name)
-            elif name in _KUBE_SYSTEM:
+            elif name in KUBE_SYSTEM_KEYS:
                 namespaces[name] = entry.value
-    return (
-        revision,
-        len(live),
-        sorted(name.removeprefix(_BOOTSTRAP).decode(errors="replace") for name in bootstrap),
-        next((_uid(namespaces[key]) for key in _KUBE_SYSTEM if key in namespaces), ""),
-    )
+    token_hashes = sorted(name.removeprefix(_BOOTSTRAP).decode(errors="replace") for name in bootstrap)
+    uid = next((_uid(namespaces[key]) for key in KUBE_SYSTEM_KEYS if key in namespaces), "")
+    return revision, len(live), token_hashes, uid
 
 
 def _uid(namespace: bytes) -> str:

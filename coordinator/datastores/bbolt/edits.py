@@ -1,4 +1,8 @@
-"""Moving a snapshot to another revision, by writing the journal's events as etcd would have. Blocking."""
+"""The changes that a restore makes to a snapshot file. Blocking.
+
+It resets the membership and bumps the revision. For point-in-time recovery it first replays the journal into
+the file, and may then drop the history.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -7,19 +11,37 @@ from coordinator.core.errors import PermanentError
 from coordinator.datastores.bbolt import mvcc
 from coordinator.datastores.bbolt.pages import IS_BUCKET, Item
 from coordinator.datastores.bbolt.reader import BoltBucket, Database
-from coordinator.datastores.bbolt.writer import Writer
+from coordinator.datastores.bbolt.writer import BoltWriter
 from coordinator.datastores.protobuf import Message
 from coordinator.datastores.revisions import Event, Revision
 
 UNKNOWN_LEASE_SECONDS = 60  # For a lease that ended before the journal could ask about it.
 
 
+def prepare_for_restore(database: Database, revision: int | None) -> None:
+    """Make the file the start of a new cluster, in place, by removing its members and alarms.
+
+    With a `revision`, which must be above the file's own, also bump to it and mark all history compacted.
+    """
+    writer = BoltWriter(database)
+    # etcdctl 3.4 leaves the old members in, and a later etcd would bring them back. Alarms name them too.
+    for name in (b"members", b"members_removed", b"alarm"):
+        writer.replace(name, [])
+    if revision is not None:
+        writer.append(b"key", [(mvcc.revision_key(revision), b"", 0)])
+        writer.update(b"meta", {b"scheduledCompactRev": mvcc.revision_key(revision)})
+    writer.commit()
+
+
 class UnfitBaseError(PermanentError):
-    """This snapshot cannot lead to that revision, though another may."""
+    """This base snapshot cannot be brought to the target revision, though another may."""
 
 
-class Roll:
-    """Pass `visit` to the survey of the file; then `apply` the revisions that follow `compare_after`."""
+class RollForward:
+    """Brings a snapshot to the revision `target`, by writing the journal's events into it as etcd would have.
+
+    First pass `visit` to `check_database`. Then `apply` the journal's revisions above `compare_after`.
+    """
 
     def __init__(self, target: int) -> None:
         self._target = target
@@ -28,6 +50,7 @@ class Roll:
         self._last_entries: list[tuple[bytes, bytes]] = []
 
     def visit(self, revision: int, key: bytes, value: bytes, entry: Any) -> None:
+        """Note one change of the file's history, to learn its last change and which keys have leases."""
         if revision <= self._target:
             if revision != self._last:
                 self._last, self._last_entries = revision, []
@@ -35,11 +58,15 @@ class Roll:
             self._track(entry)
 
     def compare_after(self, file_revision: int, journal_after: int) -> int:
-        """One before the file's last change if the journal has that too, so that the two can be compared."""
+        """Return the revision after which the journal should be replayed.
+
+        If the journal also has the file's last change, replay starts with it, so that the two can be
+        compared.
+        """
         return self._last - 1 if self._last > journal_after else min(file_revision, self._target)
 
     def events_at(self, database: Database, revision: int) -> list[Event]:
-        """Those of the file's last change, if that is `revision` and no compaction can have thinned it."""
+        """Return the file's last events, if they are those of `revision` and no compaction removed any."""
         if self._last != revision or mvcc.compacted_revision(database) >= revision:
             return []
         return [(mvcc.is_deletion(key), value) for key, value in self._last_entries]
@@ -51,8 +78,12 @@ class Roll:
         revisions: Iterable[Revision],
         granted: Mapping[int, int],
     ) -> None:
-        """It leaves the file without a trailer. `granted` is read only after the revisions."""
-        writer, new = Writer(database), self._items(revisions, file_revision)
+        """Append the revisions to the file, or cut it back to the target, and rebuild its leases.
+
+        The file is left without a trailer. `granted` gives each lease's seconds, and is read only after
+        `revisions`.
+        """
+        writer, new = BoltWriter(database), self._items(revisions, file_revision)
         if file_revision > self._target:
             # The file is a little newer than its sidecar says, so its end is cut off.
             if mvcc.compacted_revision(database) > self._target:
@@ -96,22 +127,11 @@ class Roll:
             self._lease_by_key.pop(entry.key, None)
 
 
-def prepare_for_restore(database: Database, revision: int | None) -> None:
-    """In place. With a `revision`, above the file's own, move there and mark all history compacted."""
-    writer = Writer(database)
-    # etcdctl 3.4 leaves the old members in, and a later etcd would bring them back. Alarms name them too.
-    for name in (b"members", b"members_removed", b"alarm"):
-        writer.replace(name, [])
-    if revision is not None:
-        writer.append(b"key", [(mvcc.revision_key(revision), b"", 0)])
-        writer.update(b"meta", {b"scheduledCompactRev": mvcc.revision_key(revision)})
-    writer.commit()
-
-
 def write_compacted(database: Database, descriptor: int) -> bool:
-    """Into an empty file, without a trailer, and right only once its revision is bumped.
+    """Copy the database without its history into an empty file. The copy has no trailer.
 
-    False, with nothing written, if a bucket holds further buckets; none of etcd's does.
+    It is valid only once its revision has been bumped. Return False, with nothing written, if a bucket holds
+    further buckets; none of etcd's does.
     """
     buckets = {
         name: BoltBucket.decode(value)
@@ -129,7 +149,7 @@ def write_compacted(database: Database, descriptor: int) -> bool:
         elif value:
             newest[entry.key] = key
     live = set(newest.values())
-    writer = Writer.create(descriptor, database.meta.page_size)
+    writer = BoltWriter.create(descriptor, database.meta.page_size)
     for name, bucket in buckets.items():
         writer.replace(name, (item for item in database.items(bucket) if name != b"key" or item[0] in live))
     writer.commit(trailer=False)

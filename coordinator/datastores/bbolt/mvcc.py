@@ -1,4 +1,7 @@
-"""How etcd lays out its history in the bucket `key`."""
+"""How etcd lays out its history in the bucket `key`.
+
+Each change is one item. Its key is the revision, and its value is a protobuf `KeyValue`.
+"""
 
 import struct
 from collections.abc import Callable
@@ -14,10 +17,12 @@ TOMBSTONE = b"t"
 
 
 def revision_key(main: int, sub: int = 0) -> bytes:
+    """Return the item key for the change numbered `sub` within revision `main`."""
     return _REVISION.pack(main, b"_", sub)
 
 
 def main_revision(key: bytes) -> int:
+    """Return the revision in an item's key, or raise `DamagedError` if the key is malformed."""
     shaped = len(key) >= _REVISION.size and key[8:9] == b"_" and key[_REVISION.size :] in (b"", TOMBSTONE)
     if not shaped or key[0] & 0x80:  # To etcd that is a negative number.
         raise damaged("its history holds something that is no revision")
@@ -29,13 +34,14 @@ def is_deletion(key: bytes) -> bool:
 
 
 def compacted_revision(database: Database) -> int:
+    """Return the revision up to which history is compacted or about to be, or 0."""
     meta = database.values(b"meta")
     marks = (meta[key] for key in (b"finishedCompactRev", b"scheduledCompactRev") if key in meta)
     return max(map(main_revision, marks), default=0)
 
 
 def _key_value_class() -> Any:
-    """etcd's mvccpb.KeyValue, declared here so that reading a file does not load gRPC."""
+    """Build etcd's mvccpb.KeyValue here, so that reading a file does not load gRPC."""
     field = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="mvcc.proto", syntax="proto3")
     message = file.message_type.add(name="KeyValue")

@@ -1,4 +1,4 @@
-"""bbolt's page layouts. All numbers are little-endian."""
+"""Encodes and decodes bbolt's pages. All numbers are little-endian."""
 
 import struct
 from collections.abc import Sequence
@@ -31,6 +31,8 @@ def damaged(problem: str) -> DamagedError:
 
 
 class Meta(NamedTuple):
+    """A database header. bbolt keeps two, in pages 0 and 1, and uses the one with the later transaction."""
+
     page_size: int
     flags: int
     root: int
@@ -41,6 +43,7 @@ class Meta(NamedTuple):
 
     @classmethod
     def decode(cls, page: bytes) -> "Meta | None":
+        """Return the header in this page, or None if it is not valid."""
         body = page[HEADER.size : META_BYTES - 8]
         if len(page) < META_BYTES or page[META_BYTES - 8 : META_BYTES] != _checksum(body):
             return None
@@ -57,6 +60,7 @@ def starts_like_a_database(head: bytes) -> bool:
 
 
 def leaf_items(page: bytes) -> list[Item]:
+    """Return a leaf page's items, or raise `DamagedError` if they do not fit the page."""
     items, floor = [], len(table := _table(page)) + HEADER.size
     for index, (flags, position, key_size, value_size) in enumerate(_LEAF_ELEMENT.iter_unpack(table), 1):
         start = index * ELEMENT_SIZE + position
@@ -69,6 +73,7 @@ def leaf_items(page: bytes) -> list[Item]:
 
 
 def branch_children(page: bytes) -> list[Child]:
+    """Return a branch page's children, or raise `DamagedError` if they do not fit the page."""
     children, floor = [], len(table := _table(page)) + HEADER.size
     for index, (position, key_size, child) in enumerate(_BRANCH_ELEMENT.iter_unpack(table), 1):
         start = index * ELEMENT_SIZE + position
@@ -81,7 +86,7 @@ def branch_children(page: bytes) -> list[Child]:
 
 
 def encode_leaf(items: Sequence[Item]) -> bytes:
-    """What follows the header."""
+    """Return the bytes of a leaf page that follow its header."""
     table, position = [], len(items) * ELEMENT_SIZE
     for key, value, flags in items:
         table.append(_LEAF_ELEMENT.pack(flags, position, len(key), len(value)))
@@ -90,6 +95,7 @@ def encode_leaf(items: Sequence[Item]) -> bytes:
 
 
 def encode_branch(children: Sequence[Child]) -> bytes:
+    """Return the bytes of a branch page that follow its header."""
     table, position = [], len(children) * ELEMENT_SIZE
     for key, child in children:
         table.append(_BRANCH_ELEMENT.pack(position, len(key), child))
@@ -109,7 +115,7 @@ def _bad_element(page: bytes) -> DamagedError:
 
 
 def _checksum(body: bytes) -> bytes:
-    """FNV-1a, 64 bits."""
+    """Return the 64-bit FNV-1a hash."""
     value = 0xCBF29CE484222325
     for byte in body:
         value = (value ^ byte) * 0x100000001B3 % 2**64

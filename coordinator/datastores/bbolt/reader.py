@@ -1,4 +1,7 @@
-"""Reading a bbolt database a page at a time. It never writes, and believes nothing in the file. Blocking."""
+"""Reads a bbolt database a page at a time, and never writes. Blocking.
+
+Nothing in the file is trusted: whatever is inconsistent raises `DamagedError`.
+"""
 
 import os
 import struct
@@ -14,6 +17,8 @@ MAX_NODE_BYTES = 256 << 20  # A page with its overflow. etcd's values are a hund
 
 @dataclass(frozen=True)
 class BoltBucket:
+    """One tree of keys in a database: the id of its root page or, for a small one, that page inline."""
+
     root: int
     sequence: int = 0
     inline: bytes = b""
@@ -30,6 +35,8 @@ class BoltBucket:
 
 
 class Database:
+    """A bbolt database that is read through a file descriptor, which the caller owns."""
+
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.metas = self._read_metas()
@@ -40,18 +47,22 @@ class Database:
         self.root = BoltBucket(self.meta.root, self.meta.sequence)
 
     def bucket(self, name: bytes) -> BoltBucket | None:
+        """Return the top-level bucket of this name, if there is one."""
         found = (
             value for key, value, flags in self.items(self.root) if key == name and flags & pages.IS_BUCKET
         )
         return next(map(BoltBucket.decode, found), None)
 
     def values(self, name: bytes) -> dict[bytes, bytes]:
-        """All of a small bucket; empty if there is none."""
+        """Read a small bucket whole. Empty if there is no such bucket."""
         bucket = self.bucket(name)
         return {key: value for key, value, _ in self.items(bucket)} if bucket else {}
 
     def items(self, bucket: BoltBucket, used: set[int] | None = None) -> Iterator[Item]:
-        """In order, checking the tree on the way. `used` collects its pages; none may be in it already."""
+        """Yield a bucket's items in order, checking its tree on the way.
+
+        The ids of its pages are added to `used`. One that is in there already means damage.
+        """
         used = set() if used is None else used
         previous = b""
         # Each page with the bounds that its parents set for its keys.
@@ -76,6 +87,7 @@ class Database:
                 raise damaged(f"page {page_id} is neither a branch nor a leaf, or lies too deep")
 
     def page(self, page_id: int, used: set[int]) -> bytes:
+        """Read a page with its overflow pages, and add their ids to `used`."""
         size = self.meta.page_size
         if not 2 <= page_id < self.meta.pages:
             raise damaged(f"it refers to page {page_id}, and has {self.meta.pages}")
@@ -90,7 +102,7 @@ class Database:
         return page + self._read((page_id + 1) * size, overflow * size) if overflow else page
 
     def check_freelist(self, used: set[int]) -> None:
-        """Given all pages in use: etcd would write over any of them that is listed as free."""
+        """Check that no page in `used` is listed as free, since etcd would write over it."""
         if self.meta.freelist == pages.NO_FREELIST:
             return
         page = self.page(self.meta.freelist, used)

@@ -1,4 +1,4 @@
-"""What a snapshot holds, as read from the file."""
+"""The summary of a snapshot's contents. It has a module of its own so that it imports quickly."""
 
 from pydantic import BaseModel, Field
 
@@ -6,6 +6,8 @@ TESTED_ETCD_VERSIONS = ("3.4", "3.5", "3.6", "3.7")
 
 
 class MemberSummary(BaseModel):
+    """An etcd member, as the snapshot lists it."""
+
     id: str
     name: str
     peer_urls: list[str]
@@ -13,13 +15,15 @@ class MemberSummary(BaseModel):
 
 
 class Summary(BaseModel):
+    """What a snapshot holds, as read from the file itself."""
+
     revision: int
     keys: int
-    size: int = Field(description="Of the database, in bytes.")
+    size: int = Field(description="The database's size in bytes.")
     etcd_version: str
     members: list[MemberSummary]
     token_hashes: list[str] = Field(
         description="The fingerprints of the tokens that open k3s's bootstrap data."
     )
     leases: int
-    cluster_uid: str = Field("", description="Of the kube-system namespace. Empty if it cannot be read.")
+    cluster_uid: str = Field("", description="The UID of kube-system. Empty if it cannot be read.")

@@ -1,6 +1,6 @@
-"""Writing bbolt trees in bulk. New pages follow the old ones, and what is not named stays. Blocking.
+"""Writes bbolt buckets in bulk. Blocking.
 
-It is for files of our own that nobody reads yet: a write that is cut short leaves no valid snapshot.
+It is only for files of our own that nobody reads yet: a write that is cut short leaves no valid snapshot.
 """
 
 import hashlib
@@ -16,7 +16,12 @@ from coordinator.datastores.bbolt.reader import BoltBucket, Database
 _BUFFER_BYTES = 1 << 20
 
 
-class Writer:
+class BoltWriter:
+    """Changes a database's buckets by appending new pages. `commit` makes the changes take effect.
+
+    Buckets that are not named stay as they are.
+    """
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._page_size = database.meta.page_size
@@ -26,7 +31,7 @@ class Writer:
         self._changed: dict[bytes, bytes] = {}
 
     @classmethod
-    def create(cls, descriptor: int, page_size: int = 4096) -> "Writer":
+    def create(cls, descriptor: int, page_size: int = 4096) -> "BoltWriter":
         """Start an empty database in an empty file."""
         meta = Meta(page_size, 0, 2, 0, pages.NO_FREELIST, 3, 1)
         root = HEADER.pack(2, pages.LEAF, 0, 0).ljust(page_size, b"\0")
@@ -81,7 +86,10 @@ class Writer:
         self._changed[name] = pages.BUCKET.pack(root, old.sequence if old else 0)
 
     def _tree(self, items: Iterable[Item], left: list[list[Child]]) -> int:
-        """`left` holds, from the lowest branch up, the existing pages that come before the new ones."""
+        """Write a tree of these items, and return its root page.
+
+        `left` holds, from the lowest branch up, the existing pages that come before the new ones.
+        """
         level = [
             (leaf[0][0] if leaf else b"", self._emit(pages.LEAF, len(leaf), pages.encode_leaf(leaf)))
             for leaf in self._leaves(items)
@@ -109,7 +117,7 @@ class Writer:
         yield leaf
 
     def _branches(self, children: list[Child]) -> Iterator[list[Child]]:
-        """Even shares, since bbolt cannot rebalance below a branch that has only one child."""
+        """Split children evenly, since bbolt cannot rebalance below a branch that has only one child."""
         widest = ELEMENT_SIZE + max(len(key) for key, _ in children)
         per_page = max(4, (self._page_size - HEADER.size) // widest)
         count = -(-len(children) // per_page)

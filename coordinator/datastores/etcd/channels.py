@@ -1,4 +1,7 @@
-"""gRPC channels to etcd. Each use opens its own, so rotated certificates are picked up."""
+"""Opens gRPC channels to etcd, and explains their errors.
+
+Each use opens its own channel, so rotated certificates are picked up.
+"""
 
 import re
 import ssl
@@ -28,7 +31,7 @@ _STREAM_OPTIONS: list[tuple[str, Any]] = [
 
 _USABLE_KEY = "with an RSA, P-256 or P-384 key"
 # gRPC gives the code UNAVAILABLE to every failure to connect. Only its text tells the cause.
-_REFUSALS = [
+_KNOWN_FAILURES = [
     (re.compile(pattern), cause, remedy)
     for pattern, cause, remedy in [
         (
@@ -102,13 +105,15 @@ _REFUSALS = [
 
 @dataclass(frozen=True)
 class Credentials:
+    """The contents of etcd's CA, client certificate and key, from which channels are opened."""
+
     ca: bytes | None = None
     certificate: bytes | None = None
     key: bytes | None = field(default=None, repr=False)
 
     @classmethod
     def load(cls, ca: Path | None, certificate: Path | None, key: Path | None) -> "Credentials":
-        """Blocking. Checks the files too, since gRPC says nothing useful about bad ones."""
+        """Read and check the files, since gRPC says nothing useful about bad ones. Blocking."""
         loaded = cls(_read("etcd-cacert", ca), _read("etcd-cert", certificate), _read("etcd-key", key))
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
@@ -128,12 +133,14 @@ class Credentials:
         return loaded
 
     def channel(self, url: str, *, streaming: bool = False) -> grpc.aio.Channel:
+        """Open an asyncio channel. `streaming` limits how much it buffers."""
         options = _OPTIONS + (_STREAM_OPTIONS if streaming else [])
         if url.startswith("https://"):
             return grpc.aio.secure_channel(_target(url), self._tls(), options)
         return grpc.aio.insecure_channel(_target(url), options)
 
     def blocking_channel(self, url: str) -> grpc.Channel:
+        """Open a channel for reading a stream in a thread."""
         options = _OPTIONS + _STREAM_OPTIONS
         if url.startswith("https://"):
             return grpc.secure_channel(_target(url), self._tls(), options)
@@ -144,11 +151,11 @@ class Credentials:
 
 
 def explain(error: Any) -> str:
-    """A gRPC error in a few words."""
+    """Return the cause of a gRPC error in a few words."""
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return "no answer"
     details = str(error.details() or error.code().name)
-    for pattern, cause, _ in _REFUSALS:
+    for pattern, cause, _ in _KNOWN_FAILURES:
         if pattern.search(details):
             return cause
     if "refused" in details:
@@ -157,9 +164,9 @@ def explain(error: Any) -> str:
 
 
 def remedy_for(error: Any) -> str:
-    """What to do about a gRPC error, or nothing if the member is just down or the cause is not known."""
+    """Return what to do about a gRPC error. Empty if the member is just down, or the cause is not known."""
     details = str(error.details() or "")
-    return next((remedy for pattern, _, remedy in _REFUSALS if pattern.search(details)), "")
+    return next((remedy for pattern, _, remedy in _KNOWN_FAILURES if pattern.search(details)), "")
 
 
 def _target(url: str) -> str:

@@ -1,9 +1,10 @@
-"""Finding the members, and making sure that one is fit to be saved."""
+"""Finds etcd's members, and prepares one for a snapshot."""
 
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
@@ -17,27 +18,27 @@ from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.core.times import now, to_milliseconds
 from coordinator.datastores.etcd.channels import Credentials, explain, remedy_for
 from coordinator.datastores.etcd.members import THIS_HOST, Member, Membership
-from coordinator.datastores.etcd.queries import alarms_in, linearizable_read, read_uid
+from coordinator.datastores.etcd.queries import alarms_in, linearizable_read, read_status, read_uid
 
 T = TypeVar("T")
 
-LOOPBACK_PORTS = (2379,)
+LOOPBACK_PORTS = (2379,)  # On these, an endpoint on one loopback address is also tried on the other.
 _RETRY_PAUSE = 0.25
 _UID_SECONDS = 2.0
 _POSITION_SECONDS = 3.0
 
 
 class UnreachableError(TransientError):
-    """The member does not answer."""
+    """No member answers, or not the one that was asked."""
 
 
 class LearnerError(UnreachableError):
-    """Only a learner answers, and those do not tell who the members are."""
+    """Only a learner answers, and learners do not serve the member list."""
 
 
 @dataclass(frozen=True)
 class SnapshotSource:
-    """A member that answered just now, at `url`."""
+    """A member that has just answered at `url`, and the facts about it that go into a sidecar."""
 
     url: str
     credentials: Credentials = field(repr=False)
@@ -55,6 +56,8 @@ class SnapshotSource:
 
 
 class EtcdCluster:
+    """The live etcd cluster behind some endpoints. It only reads, and keeps no connection open."""
+
     def __init__(
         self,
         endpoints: Sequence[str],
@@ -65,29 +68,29 @@ class EtcdCluster:
     ) -> None:
         self.endpoints = tuple(endpoints)
         self.timeouts = timeouts
-        self.last_known: Membership | None = None
+        self.last_known: Membership | None = None  # From the last `discover` that succeeded.
         self._files = (ca, certificate, key)
 
     @classmethod
     def of(cls, settings: Settings, timeouts: Timeouts = TIMEOUTS) -> Self:
-        urls = dict.fromkeys(
-            url for given in settings.etcd_urls for url in either_loopback(given, LOOPBACK_PORTS)
-        )
+        urls = {url: None for given in settings.etcd_urls for url in either_loopback(given, LOOPBACK_PORTS)}
         return cls(list(urls), settings.etcd_cacert, settings.etcd_cert, settings.etcd_key, timeouts)
 
     async def credentials(self) -> Credentials:
+        """Read the certificates as they are now. Raise `UsageError` if they are unusable."""
         return await asyncio.to_thread(Credentials.load, *self._files)
 
     async def discover(self) -> Membership:
-        """Ask the endpoints, and the members seen before, so that losing the given endpoint stops nothing."""
+        """Return the member list.
+
+        The members that were seen before are asked too, so that losing the configured endpoint stops nothing.
+        """
         credentials, known = await self.credentials(), self.last_known
-        remembered = [url for member in known.voters for url in member.client_urls] if known else []
+        seconds = self.timeouts.discovery
 
         async def ask(url: str) -> Membership:
             async with credentials.channel(url) as channel:
-                listing = rpc.ClusterStub(channel).MemberList(
-                    rpc.MemberListRequest(), timeout=self.timeouts.discovery
-                )
+                listing = rpc.ClusterStub(channel).MemberList(rpc.MemberListRequest(), timeout=seconds)
                 uid = await read_uid(channel, _UID_SECONDS)  # While the first call is under way.
                 answer = await listing
             cluster_id = f"{answer.header.cluster_id:x}"
@@ -100,9 +103,7 @@ class EtcdCluster:
             return Membership(cluster_id, tuple(sorted(members, key=lambda member: member.name)), uid)
 
         try:
-            self.last_known = await _first_answer(
-                [*self.endpoints, *remembered], ask, self.timeouts.discovery, retry=False
-            )
+            self.last_known = await _first_answer(self._urls(known), ask, seconds, retry=False)
         except UnreachableError as error:
             remedy = error.remedy or (
                 "check that etcd runs, that etcd-endpoints names a voting member with the right scheme, "
@@ -112,30 +113,28 @@ class EtcdCluster:
         return self.last_known
 
     async def member_with_quorum(self, distrusted: Collection[int] = ()) -> tuple[str, Credentials]:
-        """The URL of the first to answer a linearizable read, other than the members with these ids."""
+        """Return the URL of the first member to answer with quorum, other than those with these ids."""
         membership, credentials = await self.discover(), await self.credentials()
+        seconds = self.timeouts.discovery
 
         async def ask(url: str) -> str:
             async with credentials.channel(url) as channel:
-                cluster_id, _ = await linearizable_read(channel, self.timeouts.discovery)
+                cluster_id, _ = await linearizable_read(channel, seconds)
             if cluster_id != membership.cluster_id:
                 raise UnreachableError("another cluster answers there")
-            if distrusted:
-                status = await _status(credentials, url, self.timeouts.discovery)
-                if status.header.member_id in distrusted:
-                    raise UnreachableError("its data is suspect")
+            if distrusted and (await _status(credentials, url, seconds)).header.member_id in distrusted:
+                raise UnreachableError("its data is suspect")
             return url
 
-        urls = [*self.endpoints, *(url for member in membership.voters for url in member.client_urls)]
         try:
-            return await _first_answer(urls, ask, self.timeouts.discovery, retry=True), credentials
+            return await _first_answer(self._urls(membership), ask, seconds, retry=True), credentials
         except UnreachableError as error:
             raise UnreachableError(
                 f"no etcd member answers with quorum: {error.cause}", error.remedy
             ) from error
 
     async def position(self) -> tuple[str, int, str | None]:
-        """The cluster's id, its revision and its UID, from the first member to answer with quorum."""
+        """Return the cluster's id, revision and UID, from the first known member to answer with quorum."""
         credentials, known = await self.credentials(), self.last_known
         if known is None:
             raise UnreachableError("etcd does not answer")
@@ -147,40 +146,28 @@ class EtcdCluster:
                     raise UnreachableError("another cluster answers there")
                 return cluster_id, revision, await read_uid(channel, _UID_SECONDS)
 
-        urls = [*self.endpoints, *(url for member in known.voters for url in member.client_urls)]
-        return await _first_answer(urls, ask, _POSITION_SECONDS, retry=False)
+        return await _first_answer(self._urls(known), ask, _POSITION_SECONDS, retry=False)
 
     async def member_on_this_host(self) -> int | None:
-        """The id of the member behind the endpoints, if they are all the same port on this host."""
+        """Return the id of the member behind the endpoints, if they are all one port on this host."""
         addresses = [urlsplit(url) for url in self.endpoints]
         if all(a.hostname in THIS_HOST for a in addresses) and len({a.port for a in addresses}) == 1:
             with contextlib.suppress(CoordinatorError):
                 credentials = await self.credentials()
-                status = await _first_answer(
-                    self.endpoints,
-                    lambda url: _status(credentials, url, self.timeouts.discovery),
-                    self.timeouts.discovery,
-                    retry=False,
-                )
+                ask = partial(_status, credentials, seconds=self.timeouts.discovery)
+                status = await _first_answer(self.endpoints, ask, self.timeouts.discovery, retry=False)
                 return int(status.header.member_id)
         return None
 
     async def prepare(self, member: Member, membership: Membership) -> SnapshotSource:
-        """Reach the member and let it catch up: after a linearizable read it has all earlier writes."""
+        """Reach a member and let it catch up, so that its snapshot holds every earlier write.
+
+        A linearizable read ensures that. If none succeeds in time, the result says that quorum is lacking.
+        """
         credentials = await self.credentials()
         deadline = asyncio.get_running_loop().time() + self.timeouts.quorum
-        others = {url for other in membership.members if other != member for url in other.client_urls}
-        # An endpoint can lead to a member by another way than the advertised one, as a tunnel does.
-        urls = [*member.client_urls, *(url for url in self.endpoints if url not in others)]
-
-        async def identify(url: str) -> tuple[str, Any]:
-            status = await _status(credentials, url, self.timeouts.quorum + 1)
-            if status.header.member_id != member.id:
-                raise UnreachableError("another member answers there")
-            return url, status
-
         try:
-            url, status = await _first_answer(urls, identify, self.timeouts.quorum, retry=True)
+            url, status = await self.find(member, membership, self.timeouts.quorum, retry=True)
         except UnreachableError as error:
             remedy = error.remedy or "check that it runs and is reachable"
             raise UnreachableError(f"reach etcd member {member.name}: {error.cause}", remedy) from error
@@ -204,13 +191,36 @@ class EtcdCluster:
             stall_seconds=self.timeouts.stream_stall,
         )
 
+    async def find(
+        self, member: Member, membership: Membership, seconds: float, *, retry: bool
+    ) -> tuple[str, Any]:
+        """Return the first URL at which this very member answers, and its StatusResponse."""
+        credentials = await self.credentials()
+        others = {url for other in membership.members if other != member for url in other.client_urls}
+        # An endpoint can lead to a member by another way than the advertised one, as a tunnel does.
+        urls = [*member.client_urls, *(url for url in self.endpoints if url not in others)]
+
+        async def identify(url: str) -> tuple[str, Any]:
+            status = await _status(credentials, url, seconds + 1)
+            if status.header.member_id != member.id:
+                raise UnreachableError("another member answers there")
+            return url, status
+
+        return await _first_answer(urls, identify, seconds, retry=retry)
+
+    def _urls(self, membership: Membership | None) -> list[str]:
+        """Return the configured endpoints, and the client URLs of the voting members."""
+        voters = membership.voters if membership else []
+        return [*self.endpoints, *(url for member in voters for url in member.client_urls)]
+
 
 async def _status(credentials: Credentials, url: str, seconds: float) -> Any:
     async with credentials.channel(url) as channel:
-        return await rpc.MaintenanceStub(channel).Status(rpc.StatusRequest(), timeout=seconds)
+        return await read_status(channel, seconds)
 
 
 async def _linearizable_revision(channel: Any, deadline: float) -> int | None:
+    """Retry a linearizable read until the deadline. Return its revision, or None without quorum."""
     while True:
         try:
             _, revision = await linearizable_read(channel, 3)
@@ -224,7 +234,11 @@ async def _linearizable_revision(channel: Any, deadline: float) -> int | None:
 async def _first_answer(
     urls: Sequence[str], ask: Callable[[str], Awaitable[T]], seconds: float, *, retry: bool
 ) -> T:
-    """Ask at every URL at once, so that a frozen one costs no time."""
+    """Ask at every URL at once, so that a frozen one costs no time, and return the first answer.
+
+    With `retry`, gRPC errors are retried until `seconds` are over. With no answer, raise an
+    `UnreachableError` that gives each URL's failure.
+    """
     errors = {url: UnreachableError("no answer") for url in urls if url.startswith(("http://", "https://"))}
     answers: list[T] = []
 

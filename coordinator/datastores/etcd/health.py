@@ -12,11 +12,16 @@ from aetcd import rpc
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
 from coordinator.core.network import client_context
-from coordinator.core.tasks import task_group
 from coordinator.datastores.etcd.channels import explain
 from coordinator.datastores.etcd.cluster import EtcdCluster, UnreachableError
 from coordinator.datastores.etcd.members import Member, MemberHash, Membership, MemberState
-from coordinator.datastores.etcd.queries import alarms_in, configured_quota, linearizable_read, reported_quota
+from coordinator.datastores.etcd.queries import (
+    alarms_in,
+    configured_quota,
+    linearizable_read,
+    read_status,
+    reported_quota,
+)
 
 _HASH_SECONDS = 10.0
 _SLOWEST_HASH = 20 << 20  # Bytes a second.
@@ -24,22 +29,26 @@ _RETRY_PAUSE = 0.1
 
 
 def hash_seconds(state: MemberState) -> float:
-    """The time that a member gets for one hash."""
+    """Return the timeout for one hash, which grows with the database's size."""
     return _HASH_SECONDS + state.size / _SLOWEST_HASH
 
 
 class MemberHealth:
+    """Asks single members for their state and their hash, so that they can be compared."""
+
     def __init__(self, settings: Settings, etcd: EtcdCluster) -> None:
         self._settings = settings
         self._etcd = etcd
         self._quotas: dict[int, int] = {}  # As each member last reported it.
 
     async def state(self, member: Member, membership: Membership, seconds: float) -> MemberState:
-        """Ask a member for its state. It never raises, and takes at most `seconds`."""
+        """Ask a member for its state, within `seconds`. A failure is returned in `error`, not raised."""
         deadline = asyncio.get_running_loop().time() + seconds
         try:
             credentials = await self._etcd.credentials()
-            url, status = await self._find(member, membership, deadline)
+            url, status = await self._etcd.find(member, membership, _left(deadline), retry=False)
+        except UnreachableError as error:
+            return MemberState(id=f"{member.id:x}", error=error.cause)
         except CoordinatorError as error:
             return MemberState(id=f"{member.id:x}", error=str(error))
         async with credentials.channel(url) as channel:
@@ -79,39 +88,13 @@ class MemberHealth:
         except rpc.AioRpcError as error:
             if error.code() == grpc.StatusCode.OUT_OF_RANGE:
                 return MemberHash(id=state.id, result="compacted", revision=revision)
-            raise UnreachableError(f"{state.url}: {explain(error)}") from None
+            raise UnreachableError(f"{state.url}: {explain(error)}") from error
         return MemberHash(
             id=f"{answer.header.member_id:x}",
             revision=revision,
             compact_revision=answer.compact_revision,
             hash=answer.hash,
         )
-
-    async def _find(self, member: Member, membership: Membership, deadline: float) -> tuple[str, Any]:
-        """The first URL at which this very member answers, and its status. A refusal is not retried."""
-        credentials = await self._etcd.credentials()
-        others = {url for other in membership.members if other != member for url in other.client_urls}
-        urls = [*member.client_urls, *(url for url in self._etcd.endpoints if url not in others)]
-        problems = {url: "no answer" for url in urls if url.startswith(("http://", "https://"))}
-
-        async def ask(url: str) -> tuple[str, Any] | None:
-            try:
-                async with credentials.channel(url) as channel:
-                    status = await _status(channel, deadline)
-            except rpc.AioRpcError as error:
-                problems[url] = explain(error)
-                return None
-            problems[url] = "another member answers there"
-            return (url, status) if status.header.member_id == member.id else None
-
-        async with task_group() as group:
-            tasks = [group.create_task(ask(url)) for url in problems]
-            for answer in asyncio.as_completed(tasks):
-                if found := await answer:
-                    for task in tasks:
-                        task.cancel()
-                    return found
-        raise UnreachableError(", ".join(f"{url}: {why}" for url, why in problems.items()) or "no address")
 
     async def _read_quota(self, url: str, deadline: float) -> int | None:
         try:
@@ -128,16 +111,12 @@ class MemberHealth:
         return context
 
 
-async def _status(channel: Any, deadline: float) -> Any:
-    return await rpc.MaintenanceStub(channel).Status(rpc.StatusRequest(), timeout=_left(deadline))
-
-
 async def _status_with_quorum(channel: Any, deadline: float) -> Any | None:
-    """The member's status once it has applied every committed write. None if it has no quorum."""
+    """Return the member's status once it has applied every committed write, or None without quorum."""
     while _left(deadline) > _RETRY_PAUSE:
         with contextlib.suppress(rpc.AioRpcError):  # As during an election.
             await linearizable_read(channel, _left(deadline))
-            return await _status(channel, deadline)
+            return await read_status(channel, _left(deadline))
         await asyncio.sleep(min(_RETRY_PAUSE, _left(deadline)))
     return None
 

@@ -1,4 +1,4 @@
-"""The members, as etcd lists them."""
+"""etcd's members, and what they report about themselves. Peers exchange those reports as JSON. No I/O."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,8 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field
 THIS_HOST = ("127.0.0.1", "localhost", "::1")
 
 
+# Up to this size a hash takes milliseconds, so a reply or the status can wait for it.
+SMALL_DATABASE = 32 << 20
+
+
 @dataclass(frozen=True)
 class Member:
+    """One entry of etcd's member list."""
+
     id: int
     name: str
     client_urls: tuple[str, ...]
@@ -20,28 +26,28 @@ class Member:
 
     @property
     def hosts(self) -> tuple[str, ...]:
-        """Where other nodes reach this one, best first."""
+        """The hosts at which other nodes reach this member, with loopback addresses last."""
         hosts = filter(None, (urlsplit(url).hostname for url in self.peer_urls + self.client_urls))
         return tuple(sorted(hosts, key=lambda host: host in THIS_HOST))
 
 
 @dataclass(frozen=True)
 class Membership:
+    """etcd's member list, with the ids of the cluster that it came from."""
+
     cluster_id: str
     members: tuple[Member, ...]
     uid: str | None = None  # Of kube-system. Empty if etcd holds none, and None if that is not known.
 
     @property
     def voters(self) -> list[Member]:
-        """A member has no name until it first starts, and no data either."""
+        """The voting members that have started. Until it first starts, a member has no name or data."""
         return [member for member in self.members if member.name and not member.is_learner]
 
 
-# Up to this size a hash takes milliseconds, so a reply or the status can wait for it.
-SMALL_DATABASE = 32 << 20
-
-
 class Alarm(BaseModel):
+    """An alarm that etcd has raised."""
+
     model_config = ConfigDict(frozen=True)
 
     kind: str = Field(description="NOSPACE or CORRUPT.")
@@ -49,25 +55,31 @@ class Alarm(BaseModel):
 
 
 class MemberState(BaseModel):
+    """What one etcd member reports about itself."""
+
     id: str = Field(description="The member's id, in hex. Empty if it has never answered this instance.")
     error: str | None = Field(None, description="Why it does not answer. The other fields are then empty.")
     url: str = ""
     version: str = ""
     quorum: bool = False
     revision: int = 0
-    size: int = Field(0, description="Of its database file, in bytes. This is what the quota limits.")
-    quota: int = Field(0, description="In bytes; 0 if there is none.")
+    size: int = Field(0, description="Its database file's size in bytes, which the quota limits.")
+    quota: int = Field(0, description="Its quota in bytes; 0 if there is none.")
     quota_assumed: bool = Field(False, description="etcd did not report it; it is etcd-arg's or the default.")
     alarms: list[Alarm] = Field(default_factory=list, description="All alarms of the cluster.")
 
 
 class HashQuery(BaseModel):
+    """A request for the hash of a member's keys."""
+
     model_config = ConfigDict(extra="forbid")
 
     revision: int = Field(0, ge=0, lt=1 << 63, description="The revision to hash at. Default: the newest.")
 
 
 class MemberHash(BaseModel):
+    """The hash of a member's keys at one revision, by which members are compared."""
+
     id: str = Field(description="The member's id, in hex.")
     result: Literal["hashed", "compacted", "behind"] = Field(
         "hashed",
@@ -102,7 +114,10 @@ class Survey:
         return max((state.size for state in self.states.values()), default=0)
 
     def alarmed(self, kind: str) -> set[str]:
-        """The ids that alarms of this kind name. A member without quorum may show some that were cleared."""
+        """Return the ids of the members that have an alarm of this kind.
+
+        Members with quorum are preferred as the source, since one without may show alarms that were cleared.
+        """
         states = (self.with_quorum or self.answering).values()
         return {alarm.member for state in states for alarm in state.alarms if alarm.kind == kind}
 

@@ -1,4 +1,4 @@
-"""etcd's quota and its alarms."""
+"""Small read-only questions to one etcd member: its revision, status, alarms, quota and cluster UID."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from google.protobuf import text_format
 
 from coordinator.core.errors import PermanentError
 from coordinator.datastores.etcd.members import Alarm
-from coordinator.datastores.stored_objects import decode
+from coordinator.datastores.stored_objects import KUBE_SYSTEM_KEYS, decode
 
 DEFAULT_QUOTA = 2 << 30
 
@@ -20,12 +20,43 @@ _QUOTA_METRIC = b"etcd_server_quota_backend_bytes "
 _QUOTA_ARGUMENT = re.compile(r"-*quota-backend-bytes\s*=\s*['\"]?([-+]?[0-9]{1,19})['\"]?")
 
 
-def alarm_name(number: int) -> str:
-    return _ALARMS.get(number, str(number))
+_MAX_UID_LENGTH = 64
+
+
+async def linearizable_read(channel: Any, seconds: float) -> tuple[str, int]:
+    """Return etcd's cluster id, and a revision that includes every earlier write. It needs quorum."""
+    request = rpc.RangeRequest(key=b"health", count_only=True)
+    header = (await rpc.KVStub(channel).Range(request, timeout=seconds)).header
+    return f"{header.cluster_id:x}", header.revision
+
+
+async def read_uid(channel: Any, seconds: float) -> str | None:
+    """Return the UID of the kube-system namespace, which identifies the Kubernetes cluster.
+
+    It is read from etcd, since the API server may be down, and it needs no quorum. It is empty if etcd holds
+    no such namespace, and None if that cannot be told, as when it is encrypted at rest.
+    """
+    with contextlib.suppress(rpc.AioRpcError, PermanentError):
+        for key in KUBE_SYSTEM_KEYS:
+            request = rpc.RangeRequest(key=key, serializable=True)
+            if found := (await rpc.KVStub(channel).Range(request, timeout=seconds)).kvs:
+                uid = decode(found[0].value).uid
+                fits_s3_header = 0 < len(uid) <= _MAX_UID_LENGTH and uid.isascii() and uid.isprintable()
+                return uid if fits_s3_header else None
+        return ""
+    return None
+
+
+async def read_status(channel: Any, seconds: float) -> Any:
+    """Return the member's StatusResponse. It needs no quorum."""
+    return await rpc.MaintenanceStub(channel).Status(rpc.StatusRequest(), timeout=seconds)
 
 
 def alarms_in(status: Any) -> list[Alarm]:
-    """The status lists alarms in protobuf's text format. The Alarm call would need quorum and a log entry."""
+    """Return the alarms in a StatusResponse, which lists them in protobuf's text format.
+
+    The Alarm call would need quorum and a log entry.
+    """
     alarms = []
     for line in status.errors:
         with contextlib.suppress(text_format.ParseError):  # Other errors are plain text.
@@ -34,13 +65,16 @@ def alarms_in(status: Any) -> list[Alarm]:
     return alarms
 
 
+def alarm_name(number: int) -> str:
+    return _ALARMS.get(number, str(number))
+
+
 async def reported_quota(connector: aiohttp.BaseConnector, url: str, seconds: float) -> int | None:
-    """The quota in etcd's own metrics. 0 if it has none, and None if they cannot be read."""
+    """Return the quota in etcd's own metrics: 0 if it has none, and None if they cannot be read."""
+    timeout = aiohttp.ClientTimeout(total=seconds)
     with contextlib.suppress(aiohttp.ClientError, OSError, ValueError, OverflowError):
         async with (
-            aiohttp.ClientSession(
-                connector=connector, timeout=aiohttp.ClientTimeout(total=seconds)
-            ) as session,
+            aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
             session.get(f"{url.rstrip('/')}/metrics", allow_redirects=False) as response,
         ):
             async for line in response.content:
@@ -50,37 +84,6 @@ async def reported_quota(connector: aiohttp.BaseConnector, url: str, seconds: fl
 
 
 def configured_quota(etcd_args: Sequence[str]) -> int:
-    """The quota that these arguments give etcd. 0 if they turn it off."""
+    """Return the quota that these arguments give etcd, or 0 if they turn it off."""
     given = [int(match[1]) for item in etcd_args if (match := _QUOTA_ARGUMENT.fullmatch(item.strip()))]
     return max(0, given[-1]) if given and given[-1] else DEFAULT_QUOTA
-
-
-# The API server's default --etcd-prefix, and the one that OpenShift uses.
-_KEYS = (b"/registry/namespaces/kube-system", b"/kubernetes.io/namespaces/kube-system")
-
-_MAX_UID_LENGTH = 64
-
-
-async def read_uid(channel: Any, seconds: float) -> str | None:
-    """The UID of the kube-system namespace, as this member has it. It needs no quorum.
-
-    Empty if etcd holds no such namespace. None if that cannot be told, as when it is encrypted at rest.
-    """
-    with contextlib.suppress(rpc.AioRpcError, PermanentError):
-        for key in _KEYS:
-            request = rpc.RangeRequest(key=key, serializable=True)
-            if found := (await rpc.KVStub(channel).Range(request, timeout=seconds)).kvs:
-                uid = decode(found[0].value).uid
-                # It goes into an S3 header.
-                return (
-                    uid if 0 < len(uid) <= _MAX_UID_LENGTH and uid.isascii() and uid.isprintable() else None
-                )
-        return ""
-    return None
-
-
-async def linearizable_read(channel: Any, seconds: float) -> tuple[str, int]:
-    """The cluster's id, and a revision that includes every write acknowledged before the call."""
-    request = rpc.RangeRequest(key=b"health", count_only=True)
-    header = (await rpc.KVStub(channel).Range(request, timeout=seconds)).header
-    return f"{header.cluster_id:x}", header.revision

@@ -1,4 +1,4 @@
-"""A member's snapshot stream, read in a thread and checked against its SHA-256 trailer."""
+"""Reads a member's snapshot stream in a thread, and checks it against its SHA-256 trailer."""
 
 import asyncio
 import hashlib
@@ -21,7 +21,7 @@ _WATCH_SECONDS = 0.1
 
 
 class CheckedStream:
-    """Passes a snapshot on in batches, and raises before the end if the trailer does not match."""
+    """Yields a snapshot in batches, and raises `DamagedError` before the last if the trailer is wrong."""
 
     def __init__(self, messages: Iterable[bytes]) -> None:
         self._messages = messages
@@ -30,7 +30,7 @@ class CheckedStream:
 
     @property
     def sha256(self) -> str:
-        """Of the whole stream, trailer included, once it has been read."""
+        """The hash of the whole stream, trailer included, once it has been read."""
         return self._hash.hexdigest()
 
     def __iter__(self) -> Iterator[bytes]:
@@ -62,7 +62,11 @@ class CheckedStream:
 async def read_snapshot(
     source: SnapshotSource, consume: Callable[[CheckedStream], T], on_progress: Callable[[int], None]
 ) -> T:
-    """Run `consume` over the stream in a thread. It may take any time, but may not stall."""
+    """Stream a snapshot from `source` into `consume`, which runs in a thread, and return its result.
+
+    The stream may take any time, but fails after `source.stall_seconds` without data. `on_progress` gets the
+    number of bytes received so far.
+    """
     channel = source.credentials.blocking_channel(source.url)
     call = rpc.MaintenanceStub(channel).Snapshot(rpc.SnapshotRequest())
     stream = CheckedStream(message.blob for message in call)
@@ -92,7 +96,7 @@ async def read_snapshot(
                 f"{step}: no data for {source.stall_seconds:.0f} s",
                 "check whether the member or a disk is frozen",
             ) from None
-        raise TransientError(f"{step}: {explain(error)}", "check the member's log") from None
+        raise TransientError(f"{step}: {explain(error)}", "check the member's log") from error
     finally:
         watchdog.cancel()
         on_progress(stream.received)

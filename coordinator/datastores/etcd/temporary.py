@@ -1,7 +1,4 @@
-"""Calls to a temporary etcd of our own.
-
-It takes only a socket's path, so it cannot be aimed at a live member.
-"""
+"""The client for a temporary etcd that a drill or a rescue has started."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -17,24 +14,27 @@ from coordinator.datastores.etcd.queries import alarm_name, reported_quota
 
 _QUICK_SECONDS = 10
 _READ_SECONDS = 600
-_NEEDS_USER = (
-    "this data has etcd's user authentication on, and we have no user; check a snapshot with "
-    "'--depth pages', and rescue with 'etcdutl snapshot restore --skip-hash-check' on a copy of "
-    "member/snap/db"
-)
 
 
 class NeedsUserError(PermanentError):
     """The data has etcd's user authentication on."""
 
 
-class PrivateEtcd:
+class TemporaryEtcdClient:
+    """Calls a temporary etcd of our own, and may change its data.
+
+    It takes only a Unix socket's path, so it cannot be aimed at a live member.
+    """
+
     def __init__(self, socket: str) -> None:
         self._socket = socket
         self.source = SnapshotSource(f"unix:{socket}", Credentials(), "", "", 0, 0, quorum=True)
 
     async def is_ready(self) -> bool:
-        """Listing alarms goes through the log, so all earlier entries are applied when it answers."""
+        """Whether etcd has applied its whole log.
+
+        Listing alarms goes through the log, so all earlier entries are applied when that answers.
+        """
         try:
             await self._alarms()
         except NeedsUserError:  # Waiting would not help. Older versions list alarms without a user.
@@ -44,18 +44,21 @@ class PrivateEtcd:
         return True
 
     async def quota(self) -> int | None:
-        """As its own metrics report it."""
+        """Return the quota in bytes that etcd's own metrics report, or None if they cannot be read."""
         return await reported_quota(aiohttp.UnixConnector(self._socket), "http://localhost", _QUICK_SECONDS)
 
     async def count_keys(self, revision: int) -> tuple[int, int]:
-        """The revision that it serves, and the number of keys at `revision`."""
+        """Return the revision that etcd serves, and the number of keys at `revision`."""
         request = rpc.RangeRequest(key=b"\0", range_end=b"\0", count_only=True, revision=revision)
         async with self._channel("count the keys") as channel:
             answer = await rpc.KVStub(channel).Range(request, timeout=_READ_SECONDS)
         return answer.header.revision, answer.count
 
     async def hash_at(self, revision: int, compact_to: int) -> tuple[int, int]:
-        """HashKV, and the compaction that it starts from. Hashes compare only where that is the same."""
+        """Compact to `compact_to`, then return the HashKV at `revision` and the compacted revision.
+
+        Two hashes can be compared only if their compacted revisions are the same.
+        """
         async with self._channel("hash its keys") as channel:
             if compact_to > 0:
                 with contextlib.suppress(rpc.AioRpcError):  # It may be there already.
@@ -66,11 +69,12 @@ class PrivateEtcd:
         return answer.hash, answer.compact_revision
 
     async def defragment(self) -> None:
-        """With no deadline: it takes what the size demands, and fails if the process dies."""
+        """Defragment with no timeout: it takes what the size demands, and fails if the process dies."""
         async with self._channel("defragment") as channel:
             await rpc.MaintenanceStub(channel).Defragment(rpc.DefragmentRequest())
 
     async def clear_alarms(self) -> list[str]:
+        """Disarm every alarm, and return their names."""
         alarms = await self._alarms()
         async with self._channel("clear an alarm") as channel:
             for alarm in alarms:
@@ -92,5 +96,10 @@ class PrivateEtcd:
                 yield channel
         except rpc.AioRpcError as error:
             if "user name is empty" in (error.details() or ""):
-                raise NeedsUserError(f"the temporary etcd could not {step}: {_NEEDS_USER}") from None
-            raise PermanentError(f"the temporary etcd could not {step}: {explain(error)}") from None
+                raise NeedsUserError(
+                    f"the temporary etcd could not {step}: "
+                    "this data has etcd's user authentication on, and we have no user",
+                    "check a snapshot with '--depth pages', and rescue with "
+                    "'etcdutl snapshot restore --skip-hash-check' on a copy of member/snap/db",
+                ) from error
+            raise PermanentError(f"the temporary etcd could not {step}: {explain(error)}") from error

@@ -1,4 +1,4 @@
-"""Watching the whole keyspace on one member, a whole revision at a time."""
+"""A lasting connection to one live member, to watch or read all of its keys."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from aetcd import rpc
 from coordinator.core.errors import PermanentError, TransientError
 from coordinator.datastores.etcd.channels import explain
 from coordinator.datastores.etcd.cluster import EtcdCluster, UnreachableError
-from coordinator.datastores.etcd.queries import linearizable_read
+from coordinator.datastores.etcd.queries import linearizable_read, read_status
 from coordinator.datastores.revisions import Event, Revision
 
 _CALL_SECONDS = 5
@@ -23,7 +23,7 @@ _DELETE = 1
 
 
 class CompactedError(PermanentError):
-    """etcd no longer has the revision."""
+    """etcd has compacted the revision from which the watch was to start."""
 
 
 class MemberConnection:
@@ -34,18 +34,19 @@ class MemberConnection:
         self._url = url
 
     async def position(self) -> tuple[str, int]:
-        with self._explained():
+        """Return etcd's cluster id and current revision. It needs quorum."""
+        with self._translating_errors():
             return await linearizable_read(self._channel, _CALL_SECONDS)
 
     async def watch(self, start: int) -> AsyncGenerator[tuple[list[Revision], set[int]], None]:
-        """Batches of revisions, with the leases that they name.
+        """Yield batches of whole revisions from `start` on, each with the ids of the leases that they use.
 
-        It has no deadline: watch `position` beside it.
+        It has no timeout, and is silent if the member freezes, so poll `position` beside it.
         """
         call = rpc.WatchStub(self._channel).Watch(metadata=[("hasleader", "true")])
         number, events, leases = 0, list[Event](), set[int]()
         try:
-            with self._explained():
+            with self._translating_errors():
                 # In fragments, or catching up on large values would come as one message of gigabytes.
                 request = rpc.WatchCreateRequest(**_EVERYTHING, start_revision=start, fragment=True)
                 await call.write(rpc.WatchRequest(create_request=request))
@@ -63,9 +64,8 @@ class MemberConnection:
                             batch.append(Revision(number, seen, events))
                             events = []
                         number, deleted = entry.mod_revision, event.type == _DELETE
-                        events.append(
-                            (deleted, (rpc.KeyValue(key=entry.key) if deleted else entry).SerializeToString())
-                        )
+                        stored = rpc.KeyValue(key=entry.key) if deleted else entry
+                        events.append((deleted, stored.SerializeToString()))
                         leases.add(entry.lease)
                     if events and not answer.fragment:
                         batch.append(Revision(number, seen, events))
@@ -78,9 +78,9 @@ class MemberConnection:
             call.cancel()
 
     async def granted_seconds(self, leases: Collection[int]) -> dict[int, int]:
-        """A lease that has ended already is left out."""
+        """Return each lease's granted time to live. A lease that has ended is left out."""
         stub, waiting, granted = rpc.LeaseStub(self._channel), list(leases), {}
-        with self._explained():
+        with self._translating_errors():
             for start in range(0, len(waiting), _LEASES_AT_ONCE):
                 calls = [
                     stub.LeaseTimeToLive(rpc.LeaseTimeToLiveRequest(ID=lease), timeout=_CALL_SECONDS)
@@ -92,10 +92,10 @@ class MemberConnection:
         return granted
 
     async def hash_at(self, revision: int) -> tuple[int, int, str] | None:
-        """HashKV, the compaction that it starts from, and the member's version. None if that is compacted."""
+        """Return the HashKV, the compacted revision and etcd's version. None if `revision` is compacted."""
         stub = rpc.MaintenanceStub(self._channel)
-        with self._explained():
-            version = (await stub.Status(rpc.StatusRequest(), timeout=_CALL_SECONDS)).version
+        with self._translating_errors():
+            version = (await read_status(self._channel, _CALL_SECONDS)).version
             try:
                 answer = await stub.HashKV(rpc.HashKVRequest(revision=revision), timeout=_SCAN_SECONDS)
             except rpc.AioRpcError as error:
@@ -105,9 +105,9 @@ class MemberConnection:
         return answer.hash, answer.compact_revision, version
 
     async def entries(self) -> AsyncIterator[list[Any]]:
-        """Every KeyValue at one revision, in pages."""
+        """Yield every KeyValue at the current revision, in pages."""
         stub, key, (_, revision) = rpc.KVStub(self._channel), b"\0", await self.position()
-        with self._explained():
+        with self._translating_errors():
             while True:
                 request = rpc.RangeRequest(key=key, range_end=b"\0", limit=_PAGE_KEYS, revision=revision)
                 page = await stub.Range(request, timeout=_SCAN_SECONDS)
@@ -117,11 +117,11 @@ class MemberConnection:
                 key = page.kvs[-1].key + b"\0"
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except rpc.AioRpcError as error:
-            raise UnreachableError(f"etcd at {self._url}: {explain(error)}") from None
+            raise UnreachableError(f"etcd at {self._url}: {explain(error)}") from error
         except asyncio.InvalidStateError:
             raise UnreachableError(f"etcd at {self._url}: the connection ended") from None
 
@@ -130,6 +130,7 @@ class MemberConnection:
 async def connect_to_member(
     etcd: EtcdCluster, distrusted: Collection[int] = ()
 ) -> AsyncIterator[MemberConnection]:
+    """Connect to any member that has quorum, other than those whose ids are `distrusted`."""
     url, credentials = await etcd.member_with_quorum(distrusted)
     async with credentials.channel(url, streaming=True) as channel:
         yield MemberConnection(channel, url)

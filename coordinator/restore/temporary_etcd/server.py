@@ -12,7 +12,7 @@ import structlog
 
 from coordinator.core.errors import CoordinatorError, PermanentError
 from coordinator.core.threads import in_thread
-from coordinator.datastores.etcd.temporary import PrivateEtcd
+from coordinator.datastores.etcd.temporary import TemporaryEtcdClient
 from coordinator.restore.output_files import writing_in
 from coordinator.restore.temporary_etcd import arguments
 from coordinator.restore.temporary_etcd.programs import last_error_line, tail_of
@@ -44,7 +44,7 @@ def data_directory(space: Workspace) -> Path:
 @contextlib.asynccontextmanager
 async def temporary_etcd(
     space: Workspace, binary: Path, etcd_args: Sequence[str], size: int, *, force_new_cluster: bool = False
-) -> AsyncIterator[PrivateEtcd]:
+) -> AsyncIterator[TemporaryEtcdClient]:
     """Run etcd on the data in `data_directory(space)`. It is killed on the way out.
 
     The cluster's etcd may take arguments that this one refuses, being of another version or having fewer
@@ -55,7 +55,7 @@ async def temporary_etcd(
         log.info("these etcd-arg values are not given to the temporary etcd", names=",".join(given.withheld))
     async with contextlib.AsyncExitStack() as stack:
 
-        async def start(settings: Mapping[str, Any]) -> PrivateEtcd:
+        async def start(settings: Mapping[str, Any]) -> TemporaryEtcdClient:
             return await stack.enter_async_context(_running(space, binary, settings, size, force_new_cluster))
 
         try:
@@ -75,7 +75,7 @@ async def temporary_etcd(
 @contextlib.asynccontextmanager
 async def _running(
     space: Workspace, binary: Path, given: Mapping[str, Any], size: int, force_new_cluster: bool
-) -> AsyncIterator[PrivateEtcd]:
+) -> AsyncIterator[TemporaryEtcdClient]:
     directory, output = data_directory(space), space.directory / "etcd.log"
     settings = {
         "logger": "zap",
@@ -97,7 +97,7 @@ async def _running(
     descriptor = os.open(directory, os.O_PATH)  # A socket's address holds only 107 bytes.
     try:
         async with space.running([binary, "--config-file", config], directory, output) as process:
-            etcd = PrivateEtcd(f"/proc/self/fd/{descriptor}/{_CLIENT_SOCKET}")
+            etcd = TemporaryEtcdClient(f"/proc/self/fd/{descriptor}/{_CLIENT_SOCKET}")
             try:
                 await _until_ready(etcd, process, _START_SECONDS + size / _SLOWEST_START)
                 log.info(
@@ -124,7 +124,9 @@ def _warn_about(output: str) -> None:
         log.warning("etcd dropped the last writes in this member's log, which it had not noted as committed")
 
 
-async def _until_ready(etcd: PrivateEtcd, process: asyncio.subprocess.Process, seconds: float) -> None:
+async def _until_ready(
+    etcd: TemporaryEtcdClient, process: asyncio.subprocess.Process, seconds: float
+) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             while process.returncode is None:
