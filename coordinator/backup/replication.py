@@ -29,7 +29,7 @@ from coordinator.repository.repository import Repository, copies_of
 from coordinator.repository.sidecars import Origin, Stamp
 from coordinator.retention.holds import hold_on_copy
 from coordinator.retention.removal import id_of, remove_notes
-from coordinator.retention.removal_notices import Announcer
+from coordinator.retention.removal_announcements import Announcer
 
 log = structlog.get_logger()
 

@@ -15,7 +15,7 @@ from coordinator.repository.notes import hold_clock, hold_on
 from coordinator.repository.repository import Repository, copies_of
 from coordinator.retention.models import Report, Verdict, verdict_on
 from coordinator.retention.name_lookup import FoundCopies, NamedSnapshot
-from coordinator.retention.removal_notices import wait_for_removals
+from coordinator.retention.removal_announcements import wait_for_removals
 
 _UNDO_SECONDS = 10.0
 

@@ -21,7 +21,7 @@ from coordinator.repository.pending import Intent, Intents, Task
 from coordinator.repository.repository import Repository
 from coordinator.retention.holds import hold_on_copy, is_same_copy
 from coordinator.retention.models import Verdict, verdict_on
-from coordinator.retention.removal_notices import Announcement, Announcer
+from coordinator.retention.removal_announcements import Announcement, Announcer
 
 log = structlog.get_logger()
 

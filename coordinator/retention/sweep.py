@@ -8,7 +8,7 @@ from coordinator.repository.drill_results import Drill
 from coordinator.repository.histories import HistoryStart
 from coordinator.repository.note_types import MARKER_LIFETIME, Deletion, Hold, Suspicion, label_of
 from coordinator.repository.repository import Repository, copies_of
-from coordinator.retention.removal_notices import sweep_announcements
+from coordinator.retention.removal_announcements import sweep_announcements
 
 REMAINS_LIFETIME = timedelta(hours=24)  # Longer than any upload that is still alive.
 

@@ -24,7 +24,7 @@ from coordinator.core.times import format_time
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.note_types import Removal
 from coordinator.repository.repository import Repository
-from coordinator.retention import removal_notices
+from coordinator.retention import removal_announcements
 
 log = structlog.get_logger()
 
@@ -85,7 +85,7 @@ class Announcer:
             except PermanentError as error:  # A full store must not stop the removal that would free it.
                 stack.pop_all()
                 if isinstance(store, LocalStore):
-                    await stack.enter_async_context(removal_notices.shared(store.directory))
+                    await stack.enter_async_context(removal_announcements.shared(store.directory))
                 else:
                     log.warning(
                         "a removal cannot be announced, so a hold that is set during it may come too late",
@@ -123,7 +123,7 @@ async def wait_for_removals(store: Repository, names: Collection[str]) -> None:
         }
         # A removal that was announced after the first look has seen the holds.
         running = announced if running is None else running & announced
-        locked = isinstance(store, LocalStore) and await removal_notices.is_taken(store.directory)
+        locked = isinstance(store, LocalStore) and await removal_announcements.is_taken(store.directory)
         if not (running or locked):
             return
         if time.monotonic() >= deadline:
