@@ -1,9 +1,14 @@
-"""Deleting a snapshot by name."""
+"""Deletes one snapshot by name: its copies, its failure records, and any upload that still waits.
+
+In a shared store, only the copies that belong to the snapshot go; see `name_lookup`. But if the user names
+that store alone, the name stands for the object of that name, whoever made it.
+"""
 
 import asyncio
 import contextlib
 import shlex
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from coordinator.catalog.queue import Receipt
 from coordinator.catalog.writer import Catalog, catalog_state
@@ -14,169 +19,165 @@ from coordinator.repository.copies import Copy
 from coordinator.repository.notes import hold_on
 from coordinator.repository.pending import Intents
 from coordinator.repository.repository import Repository, copies_of
-from coordinator.retention.models import Action, Report, Verdict, verdict_on
+from coordinator.retention.holds import verdict_without_copy
+from coordinator.retention.models import Report, Verdict, verdict_on
 from coordinator.retention.name_lookup import FoundCopies, NamedSnapshot, NameLookup
 from coordinator.retention.removal import Remover, id_of
 
 _ASKED = "deleted on request"
-_REMEDY = "'coordinator release' ends that"
+_RELEASE_REMEDY = "'coordinator release' ends that"
 
 
+@dataclass(frozen=True)
 class Deleter:
-    def __init__(
-        self,
-        remover: Remover,
-        intents: Intents,
-        catalog: Catalog | None,
-        node: str,
-        counterparts: NameLookup | None = None,
-    ) -> None:
-        self._remover = remover
-        self._intents = intents
-        self._catalog = catalog
-        self._node = node
-        self._counterparts = counterparts or NameLookup(remover.stores["local"])
+    """Does this node's part of a delete. Call `refusal` first, and `delete` only if it finds no hold.
 
-    async def refusal(self, name: str, kinds: Collection[StoreName], *, for_peer: bool) -> Report | None:
-        """Why nothing may be deleted, if a hold says so. A local hold covers the S3 copy too."""
-        snapshot = names.snapshot_of(name)
+    Both work on all stores, or `only` on one. With `for_peer`, another instance has passed the request on,
+    and works on the shared stores itself.
+    """
+
+    remover: Remover
+    intents: Intents
+    catalog: Catalog | None
+    node: str
+    lookup: NameLookup
+
+    async def refusal(self, name: str, only: StoreName | None, *, for_peer: bool) -> Report | None:
+        """Return a refusal if the snapshot is held. A local hold covers the shared copies too."""
+        snapshot, stores = names.snapshot_of(name), self.remover.stores
         # The answer names a copy that was asked for, if one is held.
-        for store in sorted(self._remover.stores.values(), key=lambda store: store.name not in kinds):
-            if store.name == "local" or (store.name in kinds and not for_peer):
-                # A store that cannot tell fails later by itself, and must not stop the other.
-                with contextlib.suppress(CoordinatorError):
-                    for one in await self._names_in(store, snapshot, kinds):
-                        if hold := await hold_on(one, store, self._remover.stores):
-                            reason = f"{hold.reason}; {_REMEDY}"
-                            return Report(copies=[self._verdict(store, one, "failed", reason)], refused=True)
+        for store in sorted(stores.values(), key=lambda store: store.name != only):
+            if store.shared and (for_peer or only not in (None, store.name)):
+                continue
+            # A store that cannot tell fails later by itself, and must not stop the others.
+            with contextlib.suppress(CoordinatorError):
+                for one in await self._names_in(store, snapshot) if store.shared and not only else [snapshot]:
+                    if hold := await hold_on(one, store, stores):
+                        reason = f"{hold.reason}; {_RELEASE_REMEDY}"
+                        verdict = verdict_without_copy(store, one, self.node, "failed", reason)
+                        return Report(copies=[verdict], refused=True)
         return None
 
-    async def _names_in(self, store: Repository, snapshot: str, kinds: Collection[StoreName]) -> list[str]:
-        if store.name == "local" or "local" not in kinds:
-            return [snapshot]
-        found = await (await self._counterparts.named(snapshot)).to_delete(store)
+    async def _names_in(self, store: Repository, snapshot: str) -> list[str]:
+        """Return the names under which a shared store may have a hold on the snapshot."""
+        found = await (await self.lookup.named(snapshot)).to_delete(store)
         return [names.snapshot_of(copy.name) for copy in found.own] + ([] if found.others else [snapshot])
 
     async def delete(
-        self,
-        name: str,
-        kinds: Collection[StoreName],
-        *,
-        for_peer: bool,
-        has_peers: bool,
-        on_peers: Report | None = None,
+        self, name: str, only: StoreName | None, *, for_peer: bool, has_peers: bool, on_peers: Report
     ) -> Report:
-        """Delete a snapshot's copies and failure records, and call off its waiting upload.
+        """Call off a snapshot's upload, remove its failure records, and then delete its copies.
 
-        The instance that was asked first deletes the S3 copy; peers delete only their local copies.
-        With S3 as the only store, the name stands for the object of that name, whoever made it.
+        `on_peers` is what the peers have deleted, which may show which snapshot the name stands for.
         """
-        snapshot, on_peers = names.snapshot_of(name), on_peers or Report()
-        named = await self._counterparts.named(snapshot, on_peers.snapshot)
+        snapshot = names.snapshot_of(name)
+        named = await self.lookup.named(snapshot, on_peers.snapshot)
         report = Report(snapshot=named.id)
         receipts: list[Receipt] = []
-        stores = [store for store in self._remover.stores.values() if store.name in kinds]
-        s3 = next((store for store in stores if store.name == "s3"), None)
-        by_name = "local" not in kinds
+        stores = [store for store in self.remover.stores.values() if only in (None, store.name)]
+        shared = [store for store in stores if store.shared]
         # Deleting another cluster's object on purpose leaves this snapshot's upload as it is.
-        is_foreign = bool(s3 and by_name and await _holds_another_snapshot(s3, named))
-        if s3 and not is_foreign and await self._intents.withdraw(snapshot, named.id):
-            report.copies.append(self._verdict(s3, snapshot, "removed", "its upload is called off"))
-        stores = [store for store in stores if store.name == "local" or not for_peer]
+        is_foreign = bool(only and shared and await _has_another_snapshot(shared[0], named))
+        if shared and not is_foreign and await self.intents.withdraw(snapshot, named.id):
+            report.copies += [
+                verdict_without_copy(store, snapshot, self.node, "removed", "its upload is called off")
+                for store in shared
+            ]
+        stores = [store for store in stores if not (store.shared and for_peer)]
         if not is_foreign:
-            await self._forget(snapshot, [store.name for store in stores], report, receipts)
-        left: list[Copy] = []
+            await self._remove_failure_records(snapshot, [store.name for store in stores], report, receipts)
+        namesakes: list[Copy] = []
 
         async def find(store: Repository) -> FoundCopies:
-            if store is s3 and not by_name:
+            if store.shared and not only:
                 return await named.to_delete(store)
             return FoundCopies(await copies_of(store, snapshot))
 
         async def delete_in(store: Repository) -> None:
             try:
                 found = await find(store)
-                if store is s3 and (found.own or report.copies or has_peers):
+                if store.shared and (found.own or report.copies or has_peers):
                     # A marker for a copy without a sidecar would cover this snapshot's upload too.
                     if not is_foreign or all(copy.origin for copy in found.own):
-                        await self._mark(store, named, found.own, report)
+                        await self._mark_deleted(store, named, found.own, report)
                     found = await find(store)  # An upload may have ended before the marker came.
-                left.extend(found.others)
-                doomed = [(copy, _ASKED) for copy in found.own]
-                verdicts = await self._remover.remove(store, doomed, receipts, report.warnings)
-                for verdict in verdicts:
-                    if verdict.action == "kept":  # By a hold that is new, or that `refusal` could not read.
-                        held = await hold_on(verdict.name, store, self._remover.stores)
-                        remedy = _REMEDY if held else "'coordinator ls -o wide' shows what is there"
-                        verdict.action, verdict.reason = "failed", f"{verdict.reason}; {remedy}"
-                        report.refused = True
-                report.copies += verdicts
+                namesakes.extend(found.others)
+                await self._remove(store, found.own, report, receipts)
             except CoordinatorError as error:
                 report.errors.append(f"cannot delete {snapshot} from the {store.name} store: {error}")
 
         await asyncio.gather(*map(delete_in, stores))
-        _report_left(left, report, is_all=not (report.copies or on_peers.copies))
-        state = await catalog_state(self._catalog, receipts)
+        _report_namesakes(namesakes, report, nothing_else=not (report.copies or on_peers.copies))
+        state = await catalog_state(self.catalog, receipts)
         report.catalog = "pending" if report.catalog == "pending" else state
         return report
 
-    async def _mark(
-        self, s3: Repository, named: NamedSnapshot, copies: Sequence[Copy], report: Report
+    async def _remove(
+        self, store: Repository, copies: Sequence[Copy], report: Report, receipts: list[Receipt]
     ) -> None:
+        """Remove copies from one store. Unlike in a prune, a copy that stays is a failure."""
+        verdicts = await self.remover.remove(store, [(c, _ASKED) for c in copies], receipts, report.warnings)
+        for verdict in verdicts:
+            if verdict.action == "kept":  # By a hold that is new, or that `refusal` could not read.
+                held = await hold_on(verdict.name, store, self.remover.stores)
+                remedy = _RELEASE_REMEDY if held else "'coordinator ls -o wide' shows what is there"
+                verdict.action, verdict.reason = "failed", f"{verdict.reason}; {remedy}"
+                report.refused = True
+        report.copies += verdicts
+
+    async def _mark_deleted(
+        self, store: Repository, named: NamedSnapshot, copies: Sequence[Copy], report: Report
+    ) -> None:
+        """Write the marker that keeps any node from uploading the snapshot to this store later."""
         ids = {names.snapshot_of(copy.name): id_of(copy) for copy in copies}
         if named.name not in ids:
-            ids[named.name] = named.id or next(iter(ids.values()), None) or await self._counterparts.cluster()
+            ids[named.name] = named.id or next(iter(ids.values()), None) or await self.lookup.cluster()
         try:
-            await self._remover.mark_deleted(s3, ids, ids)
+            await self.remover.mark_deleted(store, ids, ids)
         except CoordinatorError as error:
             report.warnings.append(f"a late upload could bring {named.name} back: {error}")
 
-    async def _forget(
-        self, snapshot: str, kinds: Collection[StoreName], report: Report, receipts: list[Receipt]
+    async def _remove_failure_records(
+        self, snapshot: str, stores: Collection[StoreName], report: Report, receipts: list[Receipt]
     ) -> None:
-        if catalog := self._catalog:
-            try:
-                failures = await catalog.forget(snapshot, kinds, receipts)
-            except CoordinatorError:
-                report.catalog = "pending"
-                return
-            report.copies += [
-                Verdict(
-                    name=record.snapshot_name,
-                    store=record.store,
-                    node=record.node,
-                    location=record.location,
-                    action="removed",
-                    reason="the record of its failure",
-                )
-                for record in failures
-            ]
-
-    def _verdict(self, store: Repository, name: str, action: Action, reason: str) -> Verdict:
-        return Verdict(
-            name=name,
-            store=store.name,
-            node=self._node,
-            location=store.location(name),
-            action=action,
-            reason=reason,
-        )
+        try:
+            failures = await self.catalog.forget(snapshot, stores, receipts) if self.catalog else []
+        except CoordinatorError:
+            report.catalog = "pending"
+            return
+        report.copies += [
+            Verdict(
+                name=record.snapshot_name,
+                store=record.store,
+                node=record.node,
+                location=record.location,
+                action="removed",
+                reason="the record of its failure",
+            )
+            for record in failures
+        ]
 
 
-async def _holds_another_snapshot(s3: Repository, named: NamedSnapshot) -> bool:
+async def _has_another_snapshot(store: Repository, named: NamedSnapshot) -> bool:
+    """Whether a shared store's copy of that name is known to be of another snapshot."""
     with contextlib.suppress(CoordinatorError):
-        copies = await copies_of(s3, named.name) if named.id else []
+        copies = await copies_of(store, named.name) if named.id else []
         return bool(copies) and not any(map(named.matches, copies))
     return False
 
 
-def _report_left(copies: Sequence[Copy], report: Report, *, is_all: bool) -> None:
-    """Say which S3 copies of the name stay. If the name stood for nothing else, the delete has failed."""
+def _report_namesakes(copies: Sequence[Copy], report: Report, *, nothing_else: bool) -> None:
+    """Report the copies that stay although they have the name.
+
+    If the name stood for `nothing_else`, the delete has failed.
+    """
     for copy in copies:
         reason = (
             "it has the same name, but its sidecar does not show it to be this cluster's snapshot; "
-            f"to delete it all the same, run: coordinator delete {shlex.quote(copy.name)} --store s3"
+            "to delete it all the same, run: "
+            f"coordinator delete {shlex.quote(copy.name)} --store {copy.store}"
         )
-        report.copies.append(verdict_on(copy, "failed" if is_all else "kept", reason))
-        report.refused |= is_all
-        if not is_all:
+        report.copies.append(verdict_on(copy, "failed" if nothing_else else "kept", reason))
+        report.refused |= nothing_else
+        if not nothing_else:
             report.warnings.append(f"{copy.location} was left: {reason}")

@@ -15,40 +15,41 @@ _COMING = "(the coming copy)"
 def plan_room(
     copies: Sequence[Copy], policy: Policy, situation: Situation, coming: Origin, short: int
 ) -> Plan:
-    """Retention's plan, and more if that alone leaves the disk `short` bytes short and more would do.
+    """Plan what to remove so that the `coming` copy fits on a disk that lacks `short` bytes.
 
-    The more is what the coming copy will make needless, if it has quorum: copies without quorum and old
-    suspect ones, and then the round that it will displace. The last good round always stays.
+    Retention's usual plan comes first. If that frees too little, copies that the coming one will make
+    needless go early: those without quorum and old suspect ones, and then the round that it will displace.
+    They go only if that frees enough, and if the coming copy has quorum. The last good round always stays.
     """
     usual = plan(copies, policy, situation)
     short -= sum(decision.copy.size for decision in usual.decisions if not decision.keep)
-    if short <= 0 or not coming.quorum or policy.rounds < 1:
+    if short <= 0 or not copies or not coming.quorum or policy.rounds < 1:
         return usual
 
-    # With no size in its sidecar, and that of the database, it passes for a good copy.
+    # The coming copy gets the database's size and no size in its sidecar, so that it passes for a good one.
     next_copy = Copy(
-        "local", _COMING, "", coming.database_size, situation.now, coming.node, coming.to_metadata()
+        copies[0].store, _COMING, "", coming.database_size, situation.now, coming.node, coming.to_metadata()
     )
-    line = lineage([*copies, next_copy], situation.now, situation.cluster, situation.starts)
-    present = {copy.name for copy in line.current.copies} if line else set()
+    histories = lineage([*copies, next_copy], situation.now, situation.cluster, situation.starts)
+    present = {copy.name for copy in histories.current.copies} if histories else set()
     kept = [d.copy for d in usual.decisions if d.keep and d.copy.name not in situation.pinned]
     earlier = [copy for copy in kept if _round_of(copy) != coming.round]
     # The last good round stays or, if there is none, the last round.
     last = max(earlier, key=lambda copy: (copy.trusted, copy.created), default=None)
     kept = [copy for copy in earlier if last and _round_of(copy) != _round_of(last)]
 
-    def leaving(stored: Sequence[Copy]) -> set[str]:
+    def removed_after_save(stored: Sequence[Copy]) -> set[str]:
         return {d.copy.name for d in plan([*stored, next_copy], policy, situation).decisions if not d.keep}
 
     # A copy that would go even if it were good loses no place by going.
-    outdated = leaving([replace(copy, suspicion=None) for copy in copies])
+    outdated = removed_after_save([replace(copy, suspicion=None) for copy in copies])
     stale = {
         copy.name: "the disk is full, and this copy is not a good one"
         for copy in kept
         if copy.name in present and (not copy.quorum or (copy.suspicion and copy.name in outdated))
     }
     why = "the disk is full, and the round that is being saved displaces it"
-    displaced = dict.fromkeys(leaving(copies) & {copy.name for copy in kept}, why)
+    displaced = dict.fromkeys(removed_after_save(copies) & {copy.name for copy in kept}, why)
     for early in (stale, displaced | stale):
         if sum(copy.size for copy in kept if copy.name in early) >= short:
             decisions = [

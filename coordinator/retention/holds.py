@@ -1,4 +1,9 @@
-"""Holding a snapshot against all removal, and releasing it."""
+"""Holds: notes that protect a snapshot against retention, prune and delete, for a time or until released.
+
+A hold is a `Hold` note in each store that has a copy. One on the local disk also covers the snapshot's copies
+in the shared stores, which may have been down when it was set. This module sets and releases holds, and finds
+those that protect a copy. `removal_announcements` settles the race with a removal that has already begun.
+"""
 
 import asyncio
 import contextlib
@@ -13,11 +18,103 @@ from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.repository.note_types import Hold, label_of
 from coordinator.repository.notes import hold_clock, hold_on
 from coordinator.repository.repository import Repository, copies_of
-from coordinator.retention.models import Report, Verdict, verdict_on
+from coordinator.retention.models import Action, Report, Verdict, verdict_on
 from coordinator.retention.name_lookup import FoundCopies, NamedSnapshot
 from coordinator.retention.removal_announcements import wait_for_removals
 
 _UNDO_SECONDS = 10.0
+
+
+async def hold(
+    stores: Sequence[Repository],
+    name: str,
+    duration: timedelta | None,
+    *,
+    expected: bool = False,
+    named: NamedSnapshot | None = None,
+) -> Report:
+    """Hold a snapshot in each store that has a copy. A copy that is reported as held exists afterwards.
+
+    A shared store without a copy gets the hold too, for the sake of a late upload, if a copy was held in an
+    earlier store or is `expected` because a peer has held one. With `named`, another cluster's copy of the
+    same name is left alone.
+    """
+    report = Report(snapshot=named.id if named else None)
+    for store in stores:
+        writer, kept = HoldWriter(store), []
+        try:
+            found = await _find(store, name, named, report)
+            for_upload = store.shared and not (found.own or found.others)
+            if for_upload and (expected or any(copy.action == "held" for copy in report.copies)):
+                await writer.write(name, duration)
+                kept = [name]
+                found = await _find(store, name, named, report)  # The upload may have ended meanwhile.
+            notes = {copy.name: await writer.write(copy.name, duration) for copy in found.own}
+            present = await writer.confirm(found.own)
+            kept += [copy.name for copy in present]
+            report.copies += [
+                verdict_on(copy, "held", notes[copy.name].reason)
+                if copy in present
+                else verdict_on(copy, "failed", "a prune or delete removed it before the hold took effect")
+                for copy in found.own
+            ]
+        except CoordinatorError as error:
+            kept = []
+            report.errors.append(f"cannot hold {name} in the {store.name} store: {error}")
+        finally:
+            if problem := await writer.undo(but=kept):
+                report.warnings.append(
+                    f"a note of the failed hold may remain in the {store.name} store, and promises nothing: "
+                    f"{problem}; 'coordinator release {name}' removes it"
+                )
+    return report
+
+
+async def release(
+    stores: Sequence[Repository], name: str, node: str, named: NamedSnapshot | None = None
+) -> Report:
+    """Remove a snapshot's holds from each store. `node` is shown for a hold that has no copy."""
+    report = Report(snapshot=named.id if named else None)
+    for store in stores:
+        try:
+            found = await _find(store, name, named, report)
+            # A hold can be there without its copy.
+            for one in [copy.name for copy in found.own] + ([] if found.others else [name]):
+                if any(v.store == store.name and label_of(v.name) == label_of(one) for v in report.copies):
+                    continue
+                copies = [copy for copy in found.own if label_of(copy.name) == label_of(one)]
+                report.copies += await _release(store, one, copies, node)
+        except CoordinatorError as error:
+            report.errors.append(f"cannot release {name} in the {store.name} store: {error}")
+    return report
+
+
+async def _release(store: Repository, name: str, copies: Sequence[Copy], node: str) -> list[Verdict]:
+    held = await store.notes.get(Hold, label_of(name))
+    if held:
+        await store.notes.delete(Hold, label_of(name))
+    reason = f"it was {held.reason}" if held else "it was not held"
+    if held and not copies:
+        return [verdict_without_copy(store, name, node, "released", reason)]
+    return [verdict_on(copy, "released", reason) for copy in copies]
+
+
+async def _find(store: Repository, name: str, named: NamedSnapshot | None, report: Report) -> FoundCopies:
+    """Find the copies whose holds may change, and warn of other snapshots that have the same name."""
+    if not (named and store.shared):
+        return FoundCopies(await copies_of(store, name))
+    found = await named.to_hold(store)
+    report.warnings += [
+        f"{copy.location} has the same name but is another snapshot, so its hold was not changed"
+        for copy in found.others
+    ]
+    return found
+
+
+def verdict_without_copy(store: Repository, name: str, node: str, action: Action, reason: str) -> Verdict:
+    """Build a report's entry for a name whose copy is not at hand, or does not exist."""
+    location = store.location(name)
+    return Verdict(name=name, store=store.name, node=node, location=location, action=action, reason=reason)
 
 
 class HoldWriter:
@@ -26,10 +123,13 @@ class HoldWriter:
     def __init__(self, store: Repository) -> None:
         self.store = store
         self._id = secrets.token_hex(8)
-        self._replaced: dict[str, Hold | None] = {}  # By label.
+        self._replaced: dict[str, Hold | None] = {}  # By label, what each hold has overwritten.
 
     async def write(self, name: str, duration: timedelta | None, *, keep_longer: bool = False) -> Hold:
-        """Write a hold, and give the one that now applies. It promises nothing until `confirm`."""
+        """Write a hold, and return the one that now applies. It promises nothing until `confirm`.
+
+        With `keep_longer`, an existing hold that ends later stays as it is.
+        """
         until = (self.store.now() + duration).replace(microsecond=0) if duration else None
         label, note = label_of(name), Hold(until=until, id=self._id)
         present = await self.store.notes.get(Hold, label)
@@ -41,7 +141,7 @@ class HoldWriter:
         return note
 
     async def confirm(self, copies: Sequence[Copy]) -> list[Copy]:
-        """Those of the copies that are still there, once no removal can have missed their holds."""
+        """Wait for the removals that may have missed the new holds, and return the copies that survived."""
         if copies:
             await wait_for_removals(self.store, [copy.name for copy in copies])
         return [
@@ -51,7 +151,7 @@ class HoldWriter:
         ]
 
     async def undo(self, *, but: Collection[str] = ()) -> str:
-        """Put back what the holds replaced, except for the names in `but`. Gives the error, if that fails."""
+        """Put back what the holds replaced, except for the names in `but`. Returns the error, or empty."""
         try:
             async with asyncio.timeout(_UNDO_SECONDS):
                 for label in self._replaced.keys() - set(map(label_of, but)):
@@ -79,98 +179,14 @@ def is_same_copy(seen: Copy, found: Copy) -> bool:
     return not rewritten and (found.origin is None or seen.origin == found.origin)
 
 
-async def hold(
-    stores: Sequence[Repository],
-    name: str,
-    duration: timedelta | None,
-    *,
-    expected: bool = False,
-    named: NamedSnapshot | None = None,
-) -> Report:
-    """Hold a snapshot in each store that has a copy. A copy that is reported as held exists afterwards.
-
-    S3 gets the hold also without a copy if another was `expected` or held, for a late upload.
-    """
-    report = Report(snapshot=named.id if named else None)
-    for store in stores:
-        writer, kept = HoldWriter(store), []
-        try:
-            found = await _copies(store, name, named, report)
-            for_upload = store.name == "s3" and not (found.own or found.others)
-            if for_upload and (expected or any(copy.action == "held" for copy in report.copies)):
-                await writer.write(name, duration)
-                kept = [name]
-                found = await _copies(store, name, named, report)  # The upload may have ended meanwhile.
-            notes = {copy.name: await writer.write(copy.name, duration) for copy in found.own}
-            present = await writer.confirm(found.own)
-            kept += [copy.name for copy in present]
-            report.copies += [
-                verdict_on(copy, "held", notes[copy.name].reason)
-                if copy in present
-                else verdict_on(copy, "failed", "a prune or delete removed it before the hold took effect")
-                for copy in found.own
-            ]
-        except CoordinatorError as error:
-            kept = []
-            report.errors.append(f"cannot hold {name} in the {store.name} store: {error}")
-        finally:
-            if problem := await writer.undo(but=kept):
-                report.warnings.append(
-                    f"a note of the failed hold may remain in the {store.name} store, and promises nothing: "
-                    f"{problem}; 'coordinator release {name}' removes it"
-                )
-    return report
-
-
-async def release(
-    stores: Sequence[Repository], name: str, node: str, named: NamedSnapshot | None = None
-) -> Report:
-    report = Report(snapshot=named.id if named else None)
-    for store in stores:
-        try:
-            found = await _copies(store, name, named, report)
-            # A hold can be there without its copy.
-            for one in [copy.name for copy in found.own] + ([] if found.others else [name]):
-                if any(v.store == store.name and label_of(v.name) == label_of(one) for v in report.copies):
-                    continue
-                copies = [copy for copy in found.own if label_of(copy.name) == label_of(one)]
-                report.copies += await _release(store, one, copies, node)
-        except CoordinatorError as error:
-            report.errors.append(f"cannot release {name} in the {store.name} store: {error}")
-    return report
-
-
-async def _release(store: Repository, name: str, copies: Sequence[Copy], node: str) -> list[Verdict]:
-    held = await store.notes.get(Hold, label_of(name))
-    if held:
-        await store.notes.delete(Hold, label_of(name))
-    reason = f"it was {held.reason}" if held else "it was not held"
-    if held and not copies:
-        location = store.location(name)
-        return [
-            Verdict(
-                name=name, store=store.name, node=node, location=location, action="released", reason=reason
-            )
-        ]
-    return [verdict_on(copy, "released", reason) for copy in copies]
-
-
-async def _copies(store: Repository, name: str, named: NamedSnapshot | None, report: Report) -> FoundCopies:
-    if not (named and store.name == "s3"):
-        return FoundCopies(await copies_of(store, name))
-    found = await named.to_hold(store)
-    report.warnings += [
-        f"{copy.location} has the same name but is another snapshot, so its hold was not changed"
-        for copy in found.others
-    ]
-    return found
-
-
 async def hold_on_copy(copy: Copy, store: Repository, stores: Mapping[StoreName, Repository]) -> Hold | None:
-    """The hold that protects a copy. A local hold covers its S3 copy too, even under a later second."""
-    if (hold := await hold_on(copy.name, store, stores)) or store.name == "local":
+    """Return the hold that protects a copy right now, if any.
+
+    A local hold covers the snapshot's copy in a shared store too, even one that is named for a later second.
+    """
+    if (hold := await hold_on(copy.name, store, stores)) or not store.shared:
         return hold
-    local = stores["local"]
+    local = next(one for one in stores.values() if not one.shared)
     for label, hold in (await local.notes.all(Hold)).items():
         related = names.is_snapshot_name(label) and names.without_time(label) == names.without_time(copy.name)
         if related and hold.applies(hold_clock(stores.values())):
@@ -178,3 +194,15 @@ async def hold_on_copy(copy: Copy, store: Repository, stores: Mapping[StoreName,
             if held and same_snapshot(held, copy):
                 return hold
     return None
+
+
+def held_through_local_copies(
+    copies: Sequence[Copy], local: Sequence[Copy], holds: Mapping[str, Hold]
+) -> dict[str, str]:
+    """Return the `copies` of a shared store that the local `holds` cover, as reasons by name.
+
+    A copy is covered if it has the held name, or is the held snapshot under a later one.
+    """
+    held = [(mine, hold) for mine in local if (hold := holds.get(label_of(mine.name)))]
+    renamed = {copy.name: hold.reason for mine, hold in held for copy in copies if same_snapshot(mine, copy)}
+    return renamed | {copy.name: hold.reason for copy in copies if (hold := holds.get(label_of(copy.name)))}

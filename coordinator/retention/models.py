@@ -1,4 +1,4 @@
-"""What pruning, deleting, holding and releasing are asked, and what they answer. These are the API's JSON."""
+"""The requests and replies of prune, delete, hold and release, which are also the API's JSON."""
 
 from collections.abc import Iterable
 from typing import Annotated, Literal, Protocol, Self
@@ -17,12 +17,15 @@ Action = Literal["kept", "removed", "would-remove", "held", "released", "failed"
 
 
 def check_hold_duration(text: str) -> str:
+    """Return the text if it is a duration above 0. Raises `UsageError` otherwise."""
     if not parse_duration(text):
         raise UsageError("a hold must last longer than 0", "use a duration like 30d")
     return text
 
 
 class PruneRequest(BaseModel):
+    """Which snapshots to apply retention to."""
+
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
     name: Prefix | None = Field(None, description="The prefix of the snapshots to prune. Default: on-demand.")
@@ -41,10 +44,13 @@ class PruneRequest(BaseModel):
 
     @property
     def prefix(self) -> str | None:
+        """The prefix to prune. None stands for the scheduled snapshots, whatever their prefix."""
         return None if self.scheduled else self.name or ON_DEMAND_PREFIX
 
 
 class HoldRequest(BaseModel):
+    """How long to protect a snapshot against removal."""
+
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
     duration: Annotated[str, AfterValidator(check_hold_duration)] | None = Field(
@@ -54,16 +60,22 @@ class HoldRequest(BaseModel):
 
 
 class ReleaseOptions(BaseModel):
+    """The query parameters for releasing a hold."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     fan_out: bool = FAN_OUT
 
 
 class DeleteOptions(ReleaseOptions):
+    """The query parameters for deleting a snapshot."""
+
     store: StoreKind | None = Field(None, description="Only from this store. Default: from both.")
 
 
 class Verdict(BaseModel):
+    """What was done with one copy, and why."""
+
     name: str
     store: StoreName
     node: str = Field(description="For a local copy, the node whose disk holds it.")
@@ -73,13 +85,16 @@ class Verdict(BaseModel):
 
 
 def verdict_on(copy: Copy, action: Action, reason: str) -> Verdict:
-    node = copy.taken_from if copy.store == "s3" else copy.node
+    """Build a report's entry for a copy."""
+    node = copy.taken_from if copy.shared else copy.node
     return Verdict(
         name=copy.name, store=copy.store, node=node, location=copy.location, action=action, reason=reason
     )
 
 
 class Report(BaseModel):
+    """The result of a prune, delete, hold or release, copy by copy."""
+
     copies: list[Verdict] = Field(default_factory=list)
     errors: list[str] = Field(default_factory=list, description="Stores and peers that could not be asked.")
     warnings: list[str] = Field(default_factory=list)
@@ -101,6 +116,7 @@ class Report(BaseModel):
 
     @classmethod
     def joined(cls, reports: Iterable["Report"]) -> "Report":
+        """Combine the reports of several stores or nodes. Each error and warning appears once."""
         whole = cls()
         for report in reports:
             whole.copies += report.copies
@@ -114,6 +130,8 @@ class Report(BaseModel):
 
 
 class RetentionOperations(Protocol):
+    """Prune, delete, hold and release, as both `RetentionService` and the API client offer them."""
+
     async def prune(self, request: PruneRequest) -> Report: ...
 
     async def delete(self, name: str, store: StoreName | None = None, fan_out: bool = True) -> Report: ...

@@ -1,6 +1,7 @@
-"""Finds the S3 copies of the snapshot that a user means by a name.
+"""Finds the copies of the snapshot that a user means by a name.
 
-The S3 copy of that name may be another cluster's, and this snapshot's own may have taken a later second.
+On a node's own disk, the name is enough. In a shared store, the copy of that name may be another cluster's,
+and this snapshot's own copy may have been stored under a later second because its name was taken.
 """
 
 import contextlib
@@ -20,17 +21,21 @@ _RENAME_SPAN = timedelta(seconds=70)  # How far an upload moves on in search of 
 
 @dataclass(frozen=True)
 class FoundCopies:
-    own: list[Copy] = field(default_factory=list)
-    others: list[Copy] = field(default_factory=list)  # They have the name, and are not known to be it.
+    """What one store holds for a snapshot's name."""
+
+    own: list[Copy]  # The snapshot's copies, under any name.
+    others: list[Copy] = field(default_factory=list)  # With its name, but not known to be its copies.
 
 
 class NameLookup:
-    def __init__(self, local: Repository, cluster: Callable[[], Awaitable[Cluster]] | None = None) -> None:
+    """Tells which snapshot a name stands for, by the local copy of that name."""
+
+    def __init__(self, local: Repository, cluster: Callable[[], Awaitable[Cluster]]) -> None:
         self.local = local
         self._cluster = cluster
 
     async def named(self, name: str, on_peer: SnapshotId | None = None) -> "NamedSnapshot":
-        """The snapshot that the local copy of this name is, here or else on a peer."""
+        """Identify the snapshot by this node's local copy, or else by the id that a peer has reported."""
         copy = None
         with contextlib.suppress(CoordinatorError):  # The work on the local store reports it.
             copy = await self.local.stat(names.snapshot_of(name))
@@ -38,17 +43,19 @@ class NameLookup:
         return NamedSnapshot(name, copy, known, self)
 
     async def cluster(self) -> SnapshotId:
-        """This cluster's ids. They are empty if etcd does not answer."""
-        cluster = await self._cluster() if self._cluster else Cluster()
+        """Return this cluster's ids. They are empty if etcd does not answer."""
+        cluster = await self._cluster()
         return SnapshotId(etcd_cluster_id=cluster.etcd_id, cluster_uid=cluster.uid)
 
 
 @dataclass(frozen=True)
 class NamedSnapshot:
+    """The snapshot that a name stands for, whose copies can be looked up in a shared store."""
+
     name: str
     local_copy: Copy | None
-    id: SnapshotId | None
-    _counterparts: NameLookup
+    id: SnapshotId | None  # From the sidecar of the local copy, here or on a peer.
+    _lookup: NameLookup
 
     def matches(self, copy: Copy) -> bool:
         """Whether the sidecars say that a copy is of this snapshot."""
@@ -56,37 +63,41 @@ class NamedSnapshot:
             return same_snapshot(self.local_copy, copy)
         return bool(self.id and copy.origin and self.id.agrees_with(SnapshotId.of(copy.origin)))
 
-    async def to_delete(self, s3: Repository) -> FoundCopies:
-        """When in doubt, a copy is not this snapshot's."""
-        named = await copies_of(s3, self.name)
+    async def to_delete(self, store: Repository) -> FoundCopies:
+        """Find the copies to delete in a shared store. When in doubt, a copy is not this snapshot's."""
+        named = await copies_of(store, self.name)
         if self.local_copy or self.id:
-            return await self._by_sidecar(s3, named)
+            return await self._by_sidecar(store, named)
         if all(_cluster_of(copy) == SnapshotId() for copy in named):
             return FoundCopies(named)
-        return await self._by_cluster(named, await s3.list())
+        return await self._by_cluster(named, await store.list())
 
-    async def to_hold(self, s3: Repository) -> FoundCopies:
-        """When in doubt, the copy of that name is this snapshot's."""
-        named = await copies_of(s3, self.name)
+    async def to_hold(self, store: Repository) -> FoundCopies:
+        """Find the copies to hold in a shared store. When in doubt, the named one is this snapshot's."""
+        named = await copies_of(store, self.name)
         if self.id:
-            found = await self._by_sidecar(s3, named)
+            found = await self._by_sidecar(store, named)
             unknown = [copy for copy in found.others if not copy.origin]
             return found if found.own else FoundCopies(unknown, [c for c in found.others if c.origin])
         if not self.local_copy and any(copy.origin for copy in named):
-            listed = await s3.list()
-            if self._displaced(named[0], listed) and (found := await self._by_cluster(named, listed)).own:
+            listed = await store.list()
+            if (
+                self._renamed_because_of(named[0], listed)
+                and (found := await self._by_cluster(named, listed)).own
+            ):
                 return found
         return FoundCopies(named)
 
-    async def _by_sidecar(self, s3: Repository, named: list[Copy]) -> FoundCopies:
+    async def _by_sidecar(self, store: Repository, named: list[Copy]) -> FoundCopies:
+        """Tell the copies apart by comparing their sidecars with that of the local copy."""
         own = list(filter(self.matches, named))
         if not own and self.id:
-            own = [copy for copy in await s3.list() if _in_series(copy, self.name) and self.matches(copy)]
+            own = [copy for copy in await store.list() if _in_series(copy, self.name) and self.matches(copy)]
         return FoundCopies(own, [copy for copy in named if copy not in own])
 
     async def _by_cluster(self, named: list[Copy], listed: Sequence[Copy]) -> FoundCopies:
-        """Judge by the cluster's ids, since the local copy is gone."""
-        cluster, on_disk = await self._counterparts.cluster(), await self._counterparts.local.list()
+        """Tell the copies apart by the cluster's ids, for a snapshot whose local copy is gone."""
+        cluster, on_disk = await self._lookup.cluster(), await self._lookup.local.list()
         series = [copy for copy in listed if _in_series(copy, self.name)]
         ours = {cluster, *(_cluster_of(copy) for copy in on_disk if copy.origin)} - {SnapshotId()}
 
@@ -103,14 +114,14 @@ class NamedSnapshot:
             return FoundCopies(own, [copy for copy in named if copy not in own])
         renamed = [
             copy
-            for copy in self._displaced(named[0], series)
+            for copy in self._renamed_because_of(named[0], series)
             # A local copy of it would show that its first name was not the one that was given.
             if is_ours(copy) and not any(same_snapshot(copy, local) for local in on_disk)
         ]
         return FoundCopies(renamed if len(renamed) == 1 else [], named)
 
-    def _displaced(self, holder: Copy, listed: Sequence[Copy]) -> list[Copy]:
-        """Other clusters' copies that were begun in time for the name of `holder`, and got a later one."""
+    def _renamed_because_of(self, holder: Copy, listed: Sequence[Copy]) -> list[Copy]:
+        """Return other clusters' copies that may have taken a later name because `holder` had theirs."""
 
         def was_in_time(copy: Copy) -> bool:
             if copy.origin and copy.origin.read_ended:
@@ -128,7 +139,7 @@ class NamedSnapshot:
 
 
 def _in_series(copy: Copy, name: str) -> bool:
-    """Whether a copy's name differs from this one only in its time and its encryption."""
+    """Whether a copy's name differs from `name` only in its time and its encryption."""
     return names.with_time(names.snapshot_of(copy.name), 0) == names.with_time(names.snapshot_of(name), 0)
 
 
@@ -138,7 +149,7 @@ def _cluster_of(copy: Copy) -> SnapshotId:
 
 
 def _saved_beside_another(cluster: SnapshotId, copies: Sequence[Copy]) -> bool:
-    """Whether another cluster saved during the time in which this one did."""
+    """Whether another cluster saved some of `copies` during the time in which `cluster` did."""
     times = [copy.created for copy in copies if _cluster_of(copy) == cluster]
     others = [copy.created for copy in copies if not _cluster_of(copy).agrees_with(cluster)]
     if not (times and others):

@@ -1,4 +1,9 @@
-"""Which copies of one store stay, and why. Pure, so a dry run prints the very plan that pruning follows."""
+"""Decides which copies of one store stay, and why.
+
+To add a retention rule, add it to `_reasons_to_keep`. Its setting goes into `config.repositories.Policy`. A
+rule can only keep copies: what no rule keeps is removed. This module does no I/O, so a dry run prints the
+very plan that pruning follows.
+"""
 
 import itertools
 from collections import Counter, defaultdict
@@ -20,9 +25,10 @@ from coordinator.repository.ownership import (
 )
 
 FORMER_LOCAL_LIFETIME = timedelta(days=30)  # From a restore until the local copies from before it go.
-FOREIGN_ROUND_SPAN = timedelta(seconds=60)
+FOREIGN_ROUND_SPAN = timedelta(seconds=60)  # k3s's copies that are this close in time form one round.
 _FORMER = "from before a restore or a wipe, so it stays until 'prune --former'"
 
+# The tiers, by their field in `Policy`. Each maps a time to the period that it falls in.
 _PERIODS: Mapping[str, Callable[[datetime], Hashable]] = {
     "hourly": lambda time: (time.date(), time.hour),
     "daily": lambda time: time.date(),
@@ -33,17 +39,21 @@ _PERIODS: Mapping[str, Callable[[datetime], Hashable]] = {
 
 @dataclass(frozen=True)
 class Situation:
+    """What a plan depends on, besides the copies and the policy."""
+
     now: datetime
     cluster: Cluster
     prefix: str | None = None  # None means our scheduled copies, whatever their prefix.
-    just_saved: str = ""  # A round's id.
-    pinned: Mapping[str, str] = field(default_factory=dict)  # Why a copy must stay, by its name.
-    starts: Sequence[HistoryStart] = ()
+    just_saved: str = ""  # The id of the round that this pruning follows. Its copies stay.
+    pinned: Mapping[str, str] = field(default_factory=dict)  # Why a copy must stay, such as a hold, by name.
+    starts: Sequence[HistoryStart] = ()  # The notes that mark where histories began.
     elsewhere: Sequence[Copy] = ()  # Another store's copies, which may show where a history ended.
 
 
 @dataclass(frozen=True)
 class Decision:
+    """Whether one copy stays, with the reason that users see."""
+
     copy: Copy
     keep: bool
     reason: str
@@ -51,20 +61,24 @@ class Decision:
 
 @dataclass(frozen=True)
 class Plan:
+    """What pruning will do in one store."""
+
     decisions: list[Decision]  # One for each copy that has the prefix, oldest first.
     warnings: list[str]
-    start: HistoryStart | None = None  # It must be in the store before any copy is removed.
+    start: HistoryStart | None = None  # A note to write to the store before any copy is removed.
 
 
 def plan(copies: Sequence[Copy], policy: Policy, situation: Situation) -> Plan:
     """Say which copies stay and why. A good copy goes only if later good ones of its history displace it."""
-    cluster, horizon = situation.cluster, situation.now + CLOCK_TOLERANCE
+    cluster, now = situation.cluster, situation.now
     nodes = {
         copy.name: node for copy in copies if (node := node_of(copy, situation.prefix, cluster)) is not None
     }
     matched = sorted(
         (copy for copy in copies if copy.name in nodes), key=lambda copy: (copy.created, copy.name)
     )
+
+    # Set aside what the policy must not count: copies of other clusters, of clones, and from wrong clocks.
     kept = {copy.name: why for copy in matched if (why := why_not_ours(copy, nodes[copy.name], cluster))}
     ours = [copy for copy in matched if copy.name not in kept]
     # Whatever is being pruned, it is a clone's scheduled copies that show it to be alive.
@@ -73,11 +87,10 @@ def plan(copies: Sequence[Copy], policy: Policy, situation: Situation) -> Plan:
         for copy in copies
         if (node := node_of(copy, None, cluster)) and not why_not_ours(copy, node, cluster)
     ]
-    clones = non_member_writers(ours, cluster, situation.now) | non_member_writers(
-        scheduled, cluster, situation.now
-    )
-    ahead = [copy for copy in ours if copy.created > horizon]
-    kept |= {copy.name: "dated in the future, so not counted" for copy in ahead}
+    clones = non_member_writers(ours, cluster, now) | non_member_writers(scheduled, cluster, now)
+    horizon = now + CLOCK_TOLERANCE
+    future = [copy for copy in ours if copy.created > horizon]
+    kept |= {copy.name: "dated in the future, so not counted" for copy in future}
     kept |= {
         copy.name: f"{nodes[copy.name]} is no member and may still be saving"
         for copy in ours
@@ -85,25 +98,18 @@ def plan(copies: Sequence[Copy], policy: Policy, situation: Situation) -> Plan:
     }
     ours = [copy for copy in ours if copy.name not in kept]
 
-    line = lineage([*copies, *situation.elsewhere], situation.now, cluster, situation.starts)
-    former = _former(ours, line)
+    # Set aside the copies from before a restore or a wipe, so that later ones never displace them.
+    histories = lineage([*copies, *situation.elsewhere], now, cluster, situation.starts)
+    former = _of_former_histories(ours, histories)
+    expired = _expired(ours, former, histories, policy, now, nodes) if situation.prefix is None else set()
+    kept |= dict.fromkeys(former.keys() - expired, _FORMER)
+
+    # Apply the rules to the present history.
     current = [copy for copy in ours if copy.name not in former]
     # The journal's bases count toward no policy, so that turning it on shortens nothing.
-    bases = [copy for copy in current if _is_base(copy) and copy.quorum]
     rounds = _rounds((copy for copy in current if copy.quorum and not _is_base(copy)), nodes)
-    counted = [any(map(_counts, round_)) for round_ in rounds]
-    for index, why in _rounds_to_keep(rounds, policy, counted).items():
-        kept |= {copy.name: _place_of(copy, why) for copy in rounds[index]}
-    for copy in _newest_drilled(rounds):
-        kept.setdefault(copy.name, "in the newest round that passed a drill")
-    for copy in _newest_without_quorum(current, nodes):
-        kept[copy.name] = "its node's newest copy without quorum"
-    for copy in _newest_bases(bases, current, nodes):
-        kept[copy.name] = "a base of the journal, and no later round is good"
-    expired = (
-        _expired(ours, former, line, policy, situation.now, nodes) if situation.prefix is None else set()
-    )
-    kept |= dict.fromkeys(former.keys() - expired, _FORMER)
+    for copy, reason in _reasons_to_keep(current, rounds, policy, nodes):
+        kept.setdefault(copy.name, reason)
     for copy in ours:
         if copy.origin and copy.origin.round == situation.just_saved:
             kept.setdefault(copy.name, "just saved")
@@ -119,87 +125,90 @@ def plan(copies: Sequence[Copy], policy: Policy, situation: Situation) -> Plan:
             return Decision(copy, False, "saved without quorum, and its node has a newer such copy")
         if _is_base(copy):
             return Decision(copy, False, "a base that the journal no longer needs")
-        return Decision(copy, False, f"older than the newest {_count(policy.rounds, 'round')}")
+        return Decision(copy, False, f"older than the newest {_plural(policy.rounds, 'round')}")
 
-    warnings = _warnings(rounds, ahead, clones | same_uid_other_etcd(matched, ours, cluster, horizon))
-    if line and (lost := line.lost):
+    warnings = _warnings(rounds, future, clones | same_uid_other_etcd(matched, ours, cluster, horizon))
+    if histories and (lost := histories.lost):
         warnings.append(
             f"the cluster looks emptied; its copies up to {format_time(lost.last_copy.created)} stay until "
             "'coordinator prune --former'"
         )
-    return Plan([decide(copy) for copy in matched], warnings, start_to_note(line, cluster))
+    return Plan([decide(copy) for copy in matched], warnings, start_to_note(histories, cluster))
 
 
-def start_to_note(line: Lineage | None, cluster: Cluster) -> HistoryStart | None:
-    """The present history's start, if there is another history, and a member with quorum has shown it."""
-    shown = line and (cluster.revision or any(copy.quorum for copy in line.current.copies))
-    if line and shown and (line.earlier or line.others):
-        return line.start
-    return None
+def _reasons_to_keep(
+    copies: Sequence[Copy], rounds: Sequence[Sequence[Copy]], policy: Policy, nodes: Mapping[str, str]
+) -> Iterator[tuple[Copy, str]]:
+    """Apply the retention rules: yield each copy that a rule keeps, with the reason that users see.
+
+    `copies` are this cluster's copies of the present history, oldest first. `rounds` groups those that have
+    quorum and are no journal bases, newest first. `nodes` gives each copy's node by its name. If several
+    rules keep a copy, the first one's reason is shown.
+    """
+    for index, why in rounds_to_keep(rounds, policy, _counted(rounds)).items():
+        for copy in rounds[index]:
+            yield copy, _noting_flaw(copy, why)
+    for copy in _newest_drilled(rounds):
+        yield copy, "in the newest round that passed a drill"
+    for copy in _newest_without_quorum(copies, nodes):
+        yield copy, "its node's newest copy without quorum"
+    for copy in _newest_bases(copies, nodes):
+        yield copy, "a base of the journal, and no later round is good"
 
 
-def _names_etcd(copy: Copy) -> bool:
-    return copy.origin is not None and bool(copy.origin.etcd_cluster_id)
+def rounds_to_keep(
+    rounds: Sequence[Sequence[Copy]], policy: Policy, counted: Sequence[bool] | None = None
+) -> dict[int, str]:
+    """Return the rounds that the policy's counts keep, as reasons by index. `rounds` is newest first.
 
-
-def _is_base(copy: Copy) -> bool:
-    return copy.origin is not None and copy.origin.trigger == "journal"
-
-
-def _counts(copy: Copy) -> bool:
-    """A base that an earlier release saved as a scheduled round keeps its place, but displaces nothing."""
-    return copy.trusted and not (copy.origin and copy.origin.is_journal_base)
-
-
-def _place_of(copy: Copy, why: str) -> str:
-    if _counts(copy):
-        return why
-    flaw = "damaged" if copy.damaged else "suspect" if copy.suspicion else "a base of the journal"
-    return f"{flaw}, so not counted; it keeps its place as {why}"
-
-
-def _former(ours: Sequence[Copy], line: Lineage | None) -> dict[str, History | None]:
-    """The names of those that are not of the present history, each with its own if that is known."""
-    if line is None:
+    A round that is not `counted` stays where it would have, and displaces no other.
+    """
+    if policy.rounds < 1:
         return {}
-    histories = {(c.store, c.name): h for h in (*line.earlier, *line.others) for c in h.copies}
-    return {
-        copy.name: histories.get((copy.store, copy.name))
-        for copy in ours
-        # Copies that name no etcd, as k3s's own, go by their time.
-        if (copy.store, copy.name) in histories
-        or (not _names_etcd(copy) and line.earlier and copy.created < line.current.began)
-    }
+    counted = [True] * len(rounds) if counted is None else counted
+    reasons = _in_tiers(rounds, policy, counted)
+    for index, newer in enumerate(itertools.accumulate(counted[:-1], initial=0)):
+        if rounds and newer < policy.rounds:
+            reasons[index] = f"round {newer + 1} of the newest {policy.rounds}"
+    return reasons
 
 
-def _expired(
-    ours: Sequence[Copy],
-    former: Mapping[str, History | None],
-    line: Lineage | None,
-    policy: Policy,
-    now: datetime,
-    nodes: Mapping[str, str],
-) -> set[str]:
-    """The local copies from before a restore that is long past."""
-    if line is None or line.lost or not any(_counts(copy) for copy in ours if copy.name not in former):
-        return set()
-    # The days count from the restore, and not from a wipe before it.
-    same = [h for h in (*line.earlier, line.current) if h.uid and h.uid == line.current.uid]
-    over = [old for old, new in itertools.pairwise(same) if now - new.began > FORMER_LOCAL_LIFETIME]
-    # A clock that jumps back looks like a restore, and must not cost what the tiers would have kept.
-    mine = (
-        c
-        for c in ours
-        if c.quorum and not _is_base(c) and former.get(c.name, line.current) in (*over, line.current)
-    )
-    rounds = _rounds(mine, nodes)
-    tiers = _in_tiers(rounds, policy, [any(map(_counts, round_)) for round_ in rounds]) if over else {}
-    spared = {copy.name for index in tiers for copy in rounds[index]}
-    return {c.name for c in ours if c.store == "local" and former.get(c.name) in over} - spared
+def _in_tiers(rounds: Sequence[Sequence[Copy]], policy: Policy, counted: Sequence[bool]) -> dict[int, str]:
+    """Return the newest round of each recent hour, day, week and month, as reasons by index."""
+    reasons: dict[int, str] = {}
+    for tier, period_of in _PERIODS.items():
+        # Only periods that have a round count, so neither downtime nor a clock's jump uses a tier up.
+        limit, filled = getattr(policy, tier), set[Hashable]()
+        for index, round_ in enumerate(rounds):
+            if len(filled) >= limit:
+                break
+            if (period := period_of(round_[-1].created.astimezone(UTC))) not in filled:
+                reasons.setdefault(index, f"{tier} {len(filled) + 1} of {limit}")
+                if counted[index]:
+                    filled.add(period)
+    return reasons
+
+
+def _newest_drilled(rounds: Sequence[Sequence[Copy]]) -> Iterator[Copy]:
+    """Yield the copies of the newest good round that passed a drill, for each depth of drill.
+
+    Later rounds that passed but are not good are yielded too.
+    """
+    for index in range(len(DEPTHS)):
+        depths = set(DEPTHS[index:])
+        for round_ in rounds:
+            drills = [(copy, copy.drill) for copy in round_ if copy.drill]
+            if any(depths & {drill.proven, drill.once_proven} for _, drill in drills):
+                yield from round_
+            if any(_counts(copy) and drill.proven in depths for copy, drill in drills):
+                break
 
 
 def _newest_without_quorum(copies: Sequence[Copy], nodes: Mapping[str, str]) -> Iterable[Copy]:
-    """Neither a base nor a copy with a verdict against it takes the place of another."""
+    """Return each node's newest copy without quorum.
+
+    Journal bases, and damaged or suspect copies, have places of their own, so that they displace no other.
+    """
     return {
         (nodes[copy.name], _is_base(copy), copy.damaged or copy.suspicion is not None): copy
         for copy in copies
@@ -207,16 +216,19 @@ def _newest_without_quorum(copies: Sequence[Copy], nodes: Mapping[str, str]) -> 
     }.values()
 
 
-def _newest_bases(bases: Sequence[Copy], current: Sequence[Copy], nodes: Mapping[str, str]) -> Iterator[Copy]:
-    """The bases that no good round or base follows."""
-    newest = max((copy.created for copy in current if copy.trusted), default=None)
-    for round_ in _rounds(bases, nodes):
+def _newest_bases(copies: Sequence[Copy], nodes: Mapping[str, str]) -> Iterator[Copy]:
+    """Yield the journal's bases that no good round or base follows."""
+    newest = max((copy.created for copy in copies if copy.trusted), default=None)
+    for round_ in _rounds((copy for copy in copies if _is_base(copy) and copy.quorum), nodes):
         if newest is None or round_[-1].created >= newest:
             yield from round_
 
 
 def _rounds(copies: Iterable[Copy], nodes: Mapping[str, str]) -> list[list[Copy]]:
-    """Newest first. k3s's copies name no round, so theirs end when a node repeats or a minute has passed."""
+    """Group copies into rounds, newest first.
+
+    k3s's copies name no round, so theirs end when a node repeats or a minute has passed.
+    """
     ours: dict[str, list[Copy]] = defaultdict(list)
     theirs: list[list[Copy]] = []
     for copy in copies:
@@ -236,53 +248,89 @@ def _rounds(copies: Iterable[Copy], nodes: Mapping[str, str]) -> list[list[Copy]
     )
 
 
-def _newest_drilled(rounds: Sequence[Sequence[Copy]]) -> Iterator[Copy]:
-    """For each depth, the newest good round that passed it, and later ones that passed but are not good."""
-    for index in range(len(DEPTHS)):
-        depths = set(DEPTHS[index:])
-        for round_ in rounds:
-            drills = [(copy, copy.drill) for copy in round_ if copy.drill]
-            if any(depths & {drill.proven, drill.once_proven} for _, drill in drills):
-                yield from round_
-            if any(_counts(copy) and drill.proven in depths for copy, drill in drills):
-                break
+def _counts(copy: Copy) -> bool:
+    """Whether a copy counts toward the policy, and so may displace older ones.
+
+    A base that an earlier release saved as a scheduled round keeps its place, but displaces nothing.
+    """
+    return copy.trusted and not (copy.origin and copy.origin.is_journal_base)
 
 
-def _rounds_to_keep(
-    rounds: Sequence[Sequence[Copy]], policy: Policy, counted: Sequence[bool] | None = None
-) -> dict[int, str]:
-    """A round that is not `counted` stays where it would have, and displaces no other."""
-    if policy.rounds < 1:
+def _counted(rounds: Sequence[Sequence[Copy]]) -> list[bool]:
+    """Say of each round whether it has a copy that counts."""
+    return [any(map(_counts, round_)) for round_ in rounds]
+
+
+def _names_etcd(copy: Copy) -> bool:
+    return copy.origin is not None and bool(copy.origin.etcd_cluster_id)
+
+
+def _is_base(copy: Copy) -> bool:
+    return copy.origin is not None and copy.origin.trigger == "journal"
+
+
+def _noting_flaw(copy: Copy, why: str) -> str:
+    """Add to the reason for keeping a copy that the copy is not counted, if that is so."""
+    if _counts(copy):
+        return why
+    flaw = "damaged" if copy.damaged else "suspect" if copy.suspicion else "a base of the journal"
+    return f"{flaw}, so not counted; it keeps its place as {why}"
+
+
+def _of_former_histories(ours: Sequence[Copy], histories: Lineage | None) -> dict[str, History | None]:
+    """Return the names of the copies outside the present history, each with its history if that is known."""
+    if histories is None:
         return {}
-    counted = [True] * len(rounds) if counted is None else counted
-    reasons = _in_tiers(rounds, policy, counted)
-    for index, newer in enumerate(itertools.accumulate(counted[:-1], initial=0)):
-        if rounds and newer < policy.rounds:
-            reasons[index] = f"round {newer + 1} of the newest {policy.rounds}"
-    return reasons
+    by_copy = {(c.store, c.name): h for h in (*histories.earlier, *histories.others) for c in h.copies}
+    return {
+        copy.name: by_copy.get((copy.store, copy.name))
+        for copy in ours
+        # Copies that name no etcd, as k3s's own, go by their time.
+        if (copy.store, copy.name) in by_copy
+        or (not _names_etcd(copy) and histories.earlier and copy.created < histories.current.began)
+    }
 
 
-def _in_tiers(rounds: Sequence[Sequence[Copy]], policy: Policy, counted: Sequence[bool]) -> dict[int, str]:
-    reasons: dict[int, str] = {}
-    for tier, period_of in _PERIODS.items():
-        # Only periods that have a round count, so neither downtime nor a clock's jump uses a tier up.
-        limit, filled = getattr(policy, tier), set[Hashable]()
-        for index, round_ in enumerate(rounds):
-            if len(filled) >= limit:
-                break
-            if (period := period_of(round_[-1].created.astimezone(UTC))) not in filled:
-                reasons.setdefault(index, f"{tier} {len(filled) + 1} of {limit}")
-                if counted[index]:
-                    filled.add(period)
-    return reasons
+def _expired(
+    ours: Sequence[Copy],
+    former: Mapping[str, History | None],
+    histories: Lineage | None,
+    policy: Policy,
+    now: datetime,
+    nodes: Mapping[str, str],
+) -> set[str]:
+    """Return the names of the local copies from before a restore that is long past."""
+    if histories is None or histories.lost or not any(_counts(c) for c in ours if c.name not in former):
+        return set()
+    # The days count from the restore, and not from a wipe before it.
+    same = [h for h in (*histories.earlier, histories.current) if h.uid and h.uid == histories.current.uid]
+    over = [old for old, new in itertools.pairwise(same) if now - new.began > FORMER_LOCAL_LIFETIME]
+    # A clock that jumps back looks like a restore, and must not cost what the tiers would have kept.
+    same_data = [c for c in ours if c.name not in former or former[c.name] in over]
+    rounds = _rounds((c for c in same_data if c.quorum and not _is_base(c)), nodes)
+    tiers = _in_tiers(rounds, policy, _counted(rounds)) if over else {}
+    spared = {copy.name for index in tiers for copy in rounds[index]}
+    return {c.name for c in ours if not c.shared and former.get(c.name) in over} - spared
 
 
-def _warnings(rounds: Sequence[Sequence[Copy]], ahead: Sequence[Copy], clones: set[str]) -> list[str]:
+def start_to_note(histories: Lineage | None, cluster: Cluster) -> HistoryStart | None:
+    """Return the note that marks the start of the present history, if one is needed.
+
+    It is needed once there is another history, and a member with quorum has shown the present one.
+    """
+    shown = histories and (cluster.revision or any(copy.quorum for copy in histories.current.copies))
+    if histories and shown and (histories.earlier or histories.others):
+        return histories.start
+    return None
+
+
+def _warnings(rounds: Sequence[Sequence[Copy]], future: Sequence[Copy], clones: set[str]) -> list[str]:
+    """Describe the setups that keep retention from working: wrong clocks, clones and double instances."""
     warnings = []
-    if ahead:
+    if future:
         warnings.append(
-            f"{_count(len(ahead), 'snapshot')} dated in the future, such as {ahead[-1].name}, will never be "
-            "pruned before that time; fix that node's clock, then delete them"
+            f"{_plural(len(future), 'snapshot')} dated in the future, such as {future[-1].name}, will "
+            "never be pruned before that time; fix that node's clock, then delete them"
         )
     if clones:
         warnings.append(
@@ -300,5 +348,5 @@ def _warnings(rounds: Sequence[Sequence[Copy]], ahead: Sequence[Copy], clones: s
     return warnings
 
 
-def _count(number: int, noun: str) -> str:
+def _plural(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,8 +1,8 @@
-"""Applying retention to the stores."""
+"""Applies retention to the stores: reads each store, has a plan made, and removes what the plan lets go."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 
 import structlog
 
@@ -10,43 +10,35 @@ from coordinator.catalog.queue import Receipt
 from coordinator.catalog.writer import Catalog, catalog_state
 from coordinator.config.repositories import Policy, StoreName
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError
-from coordinator.repository.copies import Copy, same_snapshot
+from coordinator.repository.copies import Copy
 from coordinator.repository.histories import HistoryStart
-from coordinator.repository.note_types import Hold, label_of
+from coordinator.repository.note_types import Hold
 from coordinator.repository.notes import hold_clock, list_with_notes, starts_in
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.repository import Repository
 from coordinator.retention.former_histories import plan_former
+from coordinator.retention.holds import held_through_local_copies
 from coordinator.retention.models import PruneRequest, Report, verdict_on
 from coordinator.retention.policy import Plan, Situation, plan
 from coordinator.retention.removal import Remover
 
 log = structlog.get_logger()
 
-Needed = Callable[
-    [Repository, Sequence[Copy]], Awaitable[dict[str, str]]
-]  # Why others need a copy, by its name.
+# Returns the copies in a store that the journal starts from, as reasons by name.
+JournalBases = Callable[[Repository, Sequence[Copy]], Awaitable[dict[str, str]]]
+Planner = Callable[[Sequence[Copy], Policy, Situation], Plan]
 
 
-Decide = Callable[[Sequence[Copy], Policy, Situation], Plan]
-
-
+@dataclass(frozen=True)
 class Pruner:
-    def __init__(
-        self,
-        remover: Remover,
-        catalog: Catalog | None,
-        needed: Needed,
-        confirm: Callable[[Cluster], Awaitable[Cluster]],
-        flush_notes: Callable[[StoreName], Awaitable[None]],
-    ) -> None:
-        """`confirm` asks a member with quorum who the cluster is now."""
-        # Writes the notes that a store still lacks, or raises: an unmarked suspect copy would count as good.
-        self._flush_notes = flush_notes
-        self._remover = remover
-        self._catalog = catalog
-        self._needed = needed
-        self._confirm = confirm
+    """Prunes each store by its own policy. A store that cannot be read loses nothing, and stops no other."""
+
+    remover: Remover
+    catalog: Catalog | None
+    journal_bases: JournalBases
+    confirm_cluster: Callable[[Cluster], Awaitable[Cluster]]  # Asks a member with quorum for the ids.
+    # Writes the notes that a store still lacks, or raises: an unmarked suspect copy would count as good.
+    flush_suspect_notes: Callable[[StoreName], Awaitable[None]]
 
     async def prune(
         self,
@@ -54,25 +46,28 @@ class Pruner:
         cluster: Cluster,
         stores: Collection[StoreName],
         just_saved: str = "",
-        decide: Decide = plan,
+        decide: Planner = plan,
     ) -> Report:
-        """`just_saved` is the scheduled round that this follows; without one, somebody asked for it."""
+        """Prune the named stores, by the plan that `decide` makes for each.
+
+        `just_saved` is the id of the scheduled round that this follows. Without one, somebody asked for it.
+        """
         receipts: list[Receipt] = []
 
         async def prune_store(store: Repository) -> Report:
             try:
-                copies, situation = await self._look(store, request, cluster, just_saved)
+                copies, situation = await self._read(store, request, cluster, just_saved)
                 if request.former:
                     planned = await asyncio.to_thread(plan_former, copies, situation)
                 else:
                     planned = await asyncio.to_thread(decide, copies, store.config.retention, situation)
-                unnoted = False
+                note_failed = False
                 try:
                     await self._note_start(store, planned, request)
                 except PermanentError:  # A full disk must not stop the pruning that would free it.
-                    planned, unnoted = _sparing_start(planned), True
-                report = await self._follow(planned, store, request, receipts, asked=not just_saved)
-                if unnoted:
+                    planned, note_failed = _keeping_first_round(planned), True
+                report = await self._carry_out(planned, store, request, receipts, asked=not just_saved)
+                if note_failed:
                     try:
                         await self._note_start(store, planned, request)
                     except CoordinatorError as error:
@@ -84,36 +79,37 @@ class Pruner:
                 )
                 return Report(errors=[f"cannot prune the {store.name} store: {error}"])
 
-        chosen = [store for store in self._remover.stores.values() if store.name in stores]
-        # S3 first: its answers show whether our clock can be trusted to end a hold.
+        chosen = [store for store in self.remover.stores.values() if store.name in stores]
+        # The disk comes last: the shared stores' answers show whether our clock may be trusted to end a hold.
         report = Report.joined(reversed([await prune_store(store) for store in reversed(chosen)]))
-        report.catalog = await catalog_state(self._catalog, receipts)
+        report.catalog = await catalog_state(self.catalog, receipts)
         return report
 
-    async def _look(
+    async def _read(
         self, store: Repository, request: PruneRequest, cluster: Cluster, just_saved: str
     ) -> tuple[list[Copy], Situation]:
-        if store.name == "s3" and not cluster.etcd_id:
+        """Read a store's copies, and all else that its plan depends on. Raises if any of it is unknown."""
+        if store.shared and not cluster.etcd_id:
             raise TransientError("etcd does not answer, so this cluster's copies cannot be told from others'")
-        await self._flush_notes(store.name)
-        stores = self._remover.stores
-        local = stores["local"]
+        await self.flush_suspect_notes(store.name)
+        stores = self.remover.stores
         copies = await list_with_notes(store, stores.values())
         starts = await starts_in(store)
         # The journal of a history that is given up needs no base.
-        pinned = {} if request.former else await self._needed(store, copies)
+        pinned = {} if request.former else await self.journal_bases(store, copies)
         pinned |= {copy.name: copy.hold.reason for copy in copies if copy.hold}
         elsewhere: list[Copy] = []
-        if store is not local:
+        if store.shared:
+            local = next(one for one in stores.values() if not one.shared)
             try:
                 local_holds, time = await local.notes.all(Hold), hold_clock(stores.values())
             except CoordinatorError as error:
                 raise TransientError(f"local holds cover its copies, and cannot be read: {error}") from error
             elsewhere, starts = await local.list(), starts + await starts_in(local)
             holds = {label: hold for label, hold in local_holds.items() if hold.applies(time)}
-            pinned |= await asyncio.to_thread(_held_locally, copies, elsewhere, holds)
+            pinned |= await asyncio.to_thread(held_through_local_copies, copies, elsewhere, holds)
 
-        cluster = await self._confirm(cluster)
+        cluster = await self.confirm_cluster(cluster)
         if request.former and not cluster.revision:
             raise TransientError(
                 "no etcd member answers with quorum, so the present history cannot be told from former ones",
@@ -128,36 +124,30 @@ class Pruner:
         if start and await store.notes.get(HistoryStart, start.label) != start:
             await store.notes.put(start.label, start)
 
-    async def _follow(
+    async def _carry_out(
         self, planned: Plan, store: Repository, request: PruneRequest, receipts: list[Receipt], *, asked: bool
     ) -> Report:
-        doomed = [(decision.copy, decision.reason) for decision in planned.decisions if not decision.keep]
+        """Remove what the plan does not keep, unless it is a dry run, and report on every copy."""
+        to_remove = [(decision.copy, decision.reason) for decision in planned.decisions if not decision.keep]
         report = Report(warnings=planned.warnings)
         if request.dry_run:
-            report.copies = [verdict_on(copy, "would-remove", reason) for copy, reason in doomed]
+            report.copies = [verdict_on(copy, "would-remove", reason) for copy, reason in to_remove]
         else:
             # What retention removes needs no marker: were it to come back, the next round would remove it.
-            if asked and store.name == "s3":
+            if asked and store.shared:
                 try:
-                    await self._remover.mark_deleted(store, (copy.name for copy, _ in doomed))
+                    await self.remover.mark_deleted(store, (copy.name for copy, _ in to_remove))
                 except CoordinatorError as error:
                     report.warnings.append(f"a late upload could bring a pruned copy back: {error}")
-            report.copies = await self._remover.remove(store, doomed, receipts, report.warnings)
+            report.copies = await self.remover.remove(store, to_remove, receipts, report.warnings)
         report.copies += [verdict_on(d.copy, "kept", d.reason) for d in planned.decisions if d.keep]
         order = {decision.copy.name: index for index, decision in enumerate(planned.decisions)}
         report.copies.sort(key=lambda verdict: order[verdict.name])
         return report
 
 
-def _held_locally(copies: Sequence[Copy], local: Sequence[Copy], holds: Mapping[str, Hold]) -> dict[str, str]:
-    """Why a local hold keeps an S3 copy: it has the held name, or is the held snapshot under a later one."""
-    held = [(mine, hold) for mine in local if (hold := holds.get(label_of(mine.name)))]
-    renamed = {copy.name: hold.reason for mine, hold in held for copy in copies if same_snapshot(mine, copy)}
-    return renamed | {copy.name: hold.reason for copy in copies if (hold := holds.get(label_of(copy.name)))}
-
-
-def _sparing_start(planned: Plan) -> Plan:
-    """Keep the round that shows where the present history began."""
+def _keeping_first_round(planned: Plan) -> Plan:
+    """Change a plan to keep the round that shows where the present history began."""
     decisions = [
         replace(decision, keep=True, reason="it shows where the present history began")
         if not decision.keep

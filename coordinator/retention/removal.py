@@ -1,4 +1,7 @@
-"""Removing copies: never a held one, the copy before its record, and no failure unseen."""
+"""Removes copies from a store, for both prune and delete.
+
+A held copy is never removed, a copy goes before its record, and every failure is reported.
+"""
 
 import contextlib
 import secrets
@@ -10,7 +13,7 @@ import structlog
 
 from coordinator.catalog.queue import Receipt
 from coordinator.catalog.writer import Catalog
-from coordinator.config.repositories import StoreName
+from coordinator.config.repositories import StoreName, is_shared, title
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, TransientError
 from coordinator.core.tasks import task_group
@@ -25,14 +28,14 @@ from coordinator.retention.removal_announcements import Announcement, Announcer
 
 log = structlog.get_logger()
 
-_IN_FLIGHT = 4
+_PARALLEL_DELETES = 4
 _NAMES_PER_ANNOUNCEMENT = 50  # Few enough that a hold which waits for them does not time out.
 _NAMES_PER_MARKER = 2000  # Keeps a marker under the size that is read back.
 
 
 @dataclass
-class _Run:
-    """One call of `Remover.remove`."""
+class _Progress:
+    """The results so far of one call of `Remover.remove`."""
 
     store: Repository
     receipts: list[Receipt]
@@ -42,10 +45,13 @@ class _Run:
 
     @property
     def outage(self) -> CoordinatorError | None:
+        """The error that shows the store to be down, after which no further copy is tried."""
         return next((error for _, error in self.failures if isinstance(error, TransientError)), None)
 
 
 class Remover:
+    """Removes copies, with their notes and records. `observe` gets each copy's outcome, for the metrics."""
+
     def __init__(
         self,
         stores: Mapping[StoreName, Repository],
@@ -80,28 +86,31 @@ class Remover:
     async def remove(
         self,
         store: Repository,
-        doomed: Sequence[tuple[Copy, str]],
+        to_remove: Sequence[tuple[Copy, str]],
         receipts: list[Receipt],
-        warnings: list[str] | None = None,
+        warnings: list[str],
     ) -> list[Verdict]:
-        """Remove copies, unless they are held or have been replaced. `doomed` pairs each with its reason.
+        """Remove copies, unless they are held or have been replaced. Each comes with the reason for it.
 
-        A waiting upload that loses its source is named in the verdict's reason, and added to `warnings`.
+        The catalog's receipts are added to `receipts`. A waiting upload that loses its local copy is named in
+        the verdict's reason, and added to `warnings`.
         """
-        if not doomed:
+        if not to_remove:
             return []
-        run, waiting = _Run(store, receipts), deque(doomed)
-        uploads = await self._open_uploads() if store.name == "local" else []
-        async with self._intents.begin(Task(names={store.name: [copy.name for copy, _ in doomed]})) as intent:
+        run, waiting = _Progress(store, receipts), deque(to_remove)
+        uploads = [] if store.shared else await self._unfinished_uploads()
+        async with self._intents.begin(
+            Task(names={store.name: [copy.name for copy, _ in to_remove]})
+        ) as intent:
             while waiting and not run.outage:
                 await self._remove_batch(run, waiting)
             for copy, _ in waiting:
                 self._record(run, verdict_on(copy, "failed", f"not tried, after: {run.outage}"))
             intent.done = not run.outage
         await remove_notes(store, [copy for copy, _ in run.removed])
-        await self._report_lost_uploads(run, uploads, [] if warnings is None else warnings)
+        await self._report_lost_uploads(run, uploads, warnings)
         if run.failures:
-            # One line and one Event, where a key without the right could fail on thousands.
+            # One line and one Event, since credentials that may not delete fail on thousands.
             copy, error = run.failures[0]
             count = sum(verdict.action == "failed" for verdict in run.verdicts)
             log.error("snapshots could not be removed", count=count, store=store.name, error=str(error))
@@ -110,7 +119,7 @@ class Remover:
                 receipts.append(self._catalog.warn(copy, "ETCDSnapshotDeleteFailed", message))
         return run.verdicts
 
-    async def _remove_batch(self, run: _Run, waiting: deque[tuple[Copy, str]]) -> None:
+    async def _remove_batch(self, run: _Progress, waiting: deque[tuple[Copy, str]]) -> None:
         """Remove the first copies under one announcement. Those that it has no time for stay in `waiting`."""
         batch = deque(waiting.popleft() for _ in range(min(len(waiting), _NAMES_PER_ANNOUNCEMENT)))
 
@@ -125,13 +134,15 @@ class Remover:
                 self._announcer.announce(run.store, (copy.name for copy, _ in batch)) as announcement,
                 task_group() as group,
             ):
-                for _ in range(_IN_FLIGHT):
+                for _ in range(_PARALLEL_DELETES):
                     group.create_task(work(announcement))
         except TransientError as error:
             run.failures.append((batch[0][0], error))
         waiting.extendleft(reversed(batch))
 
-    async def _remove_one(self, run: _Run, announcement: Announcement, copy: Copy, reason: str) -> Verdict:
+    async def _remove_one(
+        self, run: _Progress, announcement: Announcement, copy: Copy, reason: str
+    ) -> Verdict:
         store = run.store
         try:
             found = await store.stat(copy.name)
@@ -152,32 +163,35 @@ class Remover:
         run.removed.append((copy, verdict := verdict_on(copy, "removed", reason)))
         return verdict
 
-    def _record(self, run: _Run, verdict: Verdict) -> None:
+    def _record(self, run: _Progress, verdict: Verdict) -> None:
         run.verdicts.append(verdict)
         self._observe(verdict)
 
     async def _report_lost_uploads(
-        self, run: _Run, uploads: Sequence[tuple[Intent, bool]], warnings: list[str]
+        self, run: _Progress, uploads: Sequence[tuple[Intent, bool]], warnings: list[str]
     ) -> None:
+        """Tell the user, and each unfinished upload, that its local copy has been removed."""
         removed = {copy.name: (copy, verdict) for copy, verdict in run.removed}
         for intent, is_running in uploads:
-            if (name := intent.name_in("local")) not in removed:
+            if (name := intent.name_in(run.store.name)) not in removed:
                 continue
             copy, verdict = removed[name]
             if not intent.task.was_saved_as(copy):
                 continue
             await self._intents.mark_removed(intent, copy, verdict.reason)
+            target = " and ".join(title(store) for store in intent.task.names if is_shared(store))
             if is_running:
-                verdict.reason += "; its upload to S3 still runs, and cannot be retried if it fails"
+                verdict.reason += f"; its upload to {target} still runs, and cannot be retried if it fails"
                 continue
-            log.warning("a copy was removed before its upload to S3", name=name, reason=verdict.reason)
-            verdict.reason += "; its upload to S3 was still waiting, and is given up"
+            log.warning(f"a copy was removed before its upload to {target}", name=name, reason=verdict.reason)
+            verdict.reason += f"; its upload to {target} was still waiting, and is given up"
             warnings.append(
-                f"the upload of {name} to S3 is given up, because its local copy was removed first; "
+                f"the upload of {name} to {target} is given up, because its local copy was removed first; "
                 "'coordinator save' takes a new snapshot"
             )
 
-    async def _open_uploads(self) -> list[tuple[Intent, bool]]:
+    async def _unfinished_uploads(self) -> list[tuple[Intent, bool]]:
+        """Return the uploads that are still wanted, each with whether it is running."""
         with contextlib.suppress(OSError):  # A hung state directory stops no removal.
             uploads = await self._intents.uploads()
             return [(one, runs) for one, runs in uploads if not (one.task.given_up or await one.withdrawn())]
@@ -198,4 +212,5 @@ async def remove_notes(store: Repository, copies: Sequence[Copy]) -> None:
 
 
 def id_of(copy: Copy) -> SnapshotId:
+    """Return what tells a copy's snapshot from others of the same name, as far as that is known."""
     return SnapshotId.of(copy.origin) if copy.origin else SnapshotId(cluster_uid=copy.stated_uid)

@@ -1,22 +1,28 @@
-"""Lets a hold win over a removal, although processes on different machines share no lock.
+"""Lets a hold win a race with a removal, although processes on different machines share no lock.
 
 A remover announces the names in a note, then reads the holds, then deletes, and then ends the announcement.
 A holder writes its hold, then waits until no announcement names its copy, and then looks at the copy. Each
 writes before it reads, so either the remover sees the hold, or the holder sees what the remover did.
+
+If the local disk has no room for the note, the remover locks the snapshot directory instead. A lock needs no
+space, and the kernel drops it when its process dies.
 """
 
 import asyncio
 import contextlib
 import fcntl
+import itertools
 import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from datetime import datetime, timedelta
 from pathlib import Path
+from typing import cast
 
 import structlog
 
+from coordinator.core.backoff import Backoff
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError
 from coordinator.core.names import snapshot_of
@@ -24,21 +30,23 @@ from coordinator.core.times import format_time
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.note_types import Removal
 from coordinator.repository.repository import Repository
-from coordinator.retention import removal_announcements
 
 log = structlog.get_logger()
 
-WAIT_SECONDS = 20.0
+WAIT_SECONDS = 20.0  # How long a hold waits for a running removal.
 _START_SECONDS = 60.0  # No delete starts later than this after its announcement.
-# A delete's three attempts take under four minutes, and S3 accepts a signed request for 15 more.
-_LIFETIME = {"s3": timedelta(minutes=20), "local": timedelta(minutes=3)}
+# How long an announcement lasts if its remover dies. In a shared store, a delete's three attempts take under
+# four minutes, and S3 accepts a signed request for 15 more.
+_SHARED_LIFETIME, _LOCAL_LIFETIME = timedelta(minutes=20), timedelta(minutes=3)
 _CLEANUP_SECONDS = 5.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_POLLING = Backoff(0.05, 1.0)
 
 
 class Announcement:
+    """A removal that has been announced, and may delete the named copies for a limited time."""
+
     def __init__(self) -> None:
-        self._in_doubt: set[str] = set()
+        self.in_doubt: set[str] = set()  # The snapshots whose delete was sent and not answered.
         self._began = time.time(), time.monotonic()
 
     @property
@@ -48,7 +56,7 @@ class Announcement:
 
     @property
     def _age(self) -> float:
-        """In seconds. Only the wall clock counts the time in which a machine sleeps."""
+        """The seconds since the announcement. Only the wall clock counts while a machine sleeps."""
         wall, steady = self._began
         return max(time.time() - wall, time.monotonic() - steady)
 
@@ -58,34 +66,37 @@ class Announcement:
             raise TransientError(
                 f"cannot delete {store.location(name)}: the checks before it took too long", "try again"
             )
-        self._in_doubt.add(snapshot_of(name))
+        self.in_doubt.add(snapshot_of(name))
         try:
             await store.delete(name)
         except PermanentError:
-            self._in_doubt.discard(snapshot_of(name))
+            self.in_doubt.discard(snapshot_of(name))
             raise
-        self._in_doubt.discard(snapshot_of(name))
+        self.in_doubt.discard(snapshot_of(name))
 
 
 class Announcer:
+    """Writes the notes that announce removals, and removes them afterwards."""
+
     def __init__(self) -> None:
-        # Notes that this key may not delete. They are used again, or each prune would leave one more.
-        self._spare_labels: dict[str, list[str]] = {"local": [], "s3": []}
+        # By store, the notes that we may not delete. They are used again, or each prune would leave one more.
+        self._spare_labels: dict[str, list[str]] = {}
 
     @contextlib.asynccontextmanager
     async def announce(self, store: Repository, names: Iterable[str]) -> AsyncIterator[Announcement]:
         """Announce a removal for the length of the block. Raises `TransientError` if the store is down."""
-        spare, announcement = self._spare_labels[store.name], Announcement()
+        spare, announcement = self._spare_labels.setdefault(store.name, []), Announcement()
         label = spare.pop() if spare else secrets.token_hex(8)
-        note = Removal(names=sorted(set(map(snapshot_of, names))), until=store.now() + _LIFETIME[store.name])
+        until = store.now() + (_SHARED_LIFETIME if store.shared else _LOCAL_LIFETIME)
+        note = Removal(names=sorted(set(map(snapshot_of, names))), until=until)
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._end, store, label, note, announcement)
             try:
                 await store.notes.put(label, note)
             except PermanentError as error:  # A full store must not stop the removal that would free it.
                 stack.pop_all()
-                if isinstance(store, LocalStore):
-                    await stack.enter_async_context(removal_announcements.shared(store.directory))
+                if not store.shared:
+                    await stack.enter_async_context(_lock(cast(LocalStore, store).directory))
                 else:
                     log.warning(
                         "a removal cannot be announced, so a hold that is set during it may come too late",
@@ -94,7 +105,8 @@ class Announcer:
             yield announcement
 
     async def _end(self, store: Repository, label: str, note: Removal, announcement: Announcement) -> None:
-        rest = note.model_copy(update={"names": tuple(sorted(announcement._in_doubt))})
+        """Withdraw an announcement, except for the names whose delete may still take effect."""
+        rest = note.model_copy(update={"names": tuple(sorted(announcement.in_doubt))})
         try:
             async with asyncio.timeout(_CLEANUP_SECONDS):
                 if not rest.names:
@@ -113,9 +125,8 @@ async def wait_for_removals(store: Repository, names: Collection[str]) -> None:
     Call it after writing the holds. Raises `TransientError` if such a removal does not end.
     """
     wanted, deadline = set(map(snapshot_of, names)), time.monotonic() + WAIT_SECONDS
-    pause = _FIRST_PAUSE
     running: set[tuple[str, datetime | None]] | None = None
-    while True:
+    for attempt in itertools.count():
         announced = {
             (label, note.until)
             for label, note in (await store.notes.all(Removal)).items()
@@ -123,7 +134,7 @@ async def wait_for_removals(store: Repository, names: Collection[str]) -> None:
         }
         # A removal that was announced after the first look has seen the holds.
         running = announced if running is None else running & announced
-        locked = isinstance(store, LocalStore) and await removal_announcements.is_taken(store.directory)
+        locked = not store.shared and await _is_locked(cast(LocalStore, store).directory)
         if not (running or locked):
             return
         if time.monotonic() >= deadline:
@@ -133,8 +144,7 @@ async def wait_for_removals(store: Repository, names: Collection[str]) -> None:
                 "a prune or delete has begun to remove it and has not finished, so the copy may still go",
                 f"try again{latest}",
             )
-        await asyncio.sleep(pause)
-        pause = min(_LONGEST_PAUSE, pause * 2)
+        await asyncio.sleep(_POLLING.pause(attempt))
 
 
 async def sweep_announcements(store: Repository) -> None:
@@ -146,8 +156,8 @@ async def sweep_announcements(store: Repository) -> None:
 
 
 @contextlib.asynccontextmanager
-async def shared(directory: Path) -> AsyncIterator[None]:
-    """Hold the lock together with other removers. A directory that cannot be locked stops no removal."""
+async def _lock(directory: Path) -> AsyncIterator[None]:
+    """Lock a directory together with other removers. One that cannot be locked stops no removal."""
 
     @contextlib.contextmanager
     def locked() -> Iterator[None]:
@@ -160,7 +170,9 @@ async def shared(directory: Path) -> AsyncIterator[None]:
         yield
 
 
-async def is_taken(directory: Path) -> bool:
+async def _is_locked(directory: Path) -> bool:
+    """Whether any remover has locked the directory."""
+
     def probe() -> bool:
         try:
             with _opened(directory) as descriptor:

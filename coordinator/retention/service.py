@@ -28,7 +28,7 @@ from coordinator.retention.delete import Deleter
 from coordinator.retention.full_disk import plan_room
 from coordinator.retention.models import HoldRequest, PruneRequest, Report, RetentionOperations, Verdict
 from coordinator.retention.name_lookup import NameLookup
-from coordinator.retention.prune import Needed, Pruner
+from coordinator.retention.prune import JournalBases, Pruner
 from coordinator.retention.removal import Remover
 
 log = structlog.get_logger()
@@ -90,7 +90,7 @@ class RetentionService:
         metrics: RetentionMetrics,
         *,
         ask_peers: Callable[[Any, PeerCall], Awaitable[list[Report]]],
-        journal_bases: Needed,
+        journal_bases: JournalBases,
         flush_suspect_notes: Callable[[StoreName], Awaitable[None]],
     ) -> None:
         """`ask_peers` makes a call on every other node of a list that `members.current` returned.
@@ -106,8 +106,8 @@ class RetentionService:
         self._making_room = asyncio.Lock()
         remover = Remover(storage.stores, intents, catalog, metrics.observe_removal)
         self._pruner = Pruner(remover, catalog, journal_bases, members.confirmed, flush_suspect_notes)
-        self._counterparts = NameLookup(storage.local, self._cluster)
-        self._deleter = Deleter(remover, intents, catalog, members.node, self._counterparts)
+        self._lookup = NameLookup(storage.local, self._cluster)
+        self._deleter = Deleter(remover, intents, catalog, members.node, self._lookup)
 
     async def apply_retention(self, round_: SavedRound, only: StoreName | None = None) -> list[str]:
         """Prune after a scheduled round, in each store that got a good copy, or `only` in that one.
@@ -155,15 +155,14 @@ class RetentionService:
         if store and store not in self._storage.stores:
             raise UsageError(f"there is no {title(store)} store to delete from", "set etcd-s3-bucket")
         for_peer, has_peers = self._is_for_peer(fan_out), self._members.per_node and fan_out
-        stores = [store] if store else list(self._storage.stores)
-        if refusal := await self._deleter.refusal(name, stores, for_peer=for_peer):
+        if refusal := await self._deleter.refusal(name, store, for_peer=for_peer):
             return self._reply(name, [refusal])
         # Peers first: a hold that only the copy's node knows of protects the shared copies too.
         peers = await self._ask_peers(fan_out, lambda peer: peer.delete(name, store, False))
         if any(peer.refused for peer in peers):
             return self._reply(name, peers)
         ours = await self._deleter.delete(
-            name, stores, for_peer=for_peer, has_peers=has_peers, on_peers=Report.joined(peers)
+            name, store, for_peer=for_peer, has_peers=has_peers, on_peers=Report.joined(peers)
         )
         return self._reply(name, [ours, *peers])
 
@@ -175,7 +174,7 @@ class RetentionService:
         async def hold(exact: str) -> list[Report]:
             peers = await self._ask_peers(request.fan_out, lambda peer: peer.hold(exact, forwarded))
             expected = any(copy.action == "held" for peer in peers for copy in peer.copies)
-            named = await self._counterparts.named(exact, Report.joined(peers).snapshot)
+            named = await self._lookup.named(exact, Report.joined(peers).snapshot)
             return [await holds.hold(stores, exact, duration, expected=expected, named=named), *peers]
 
         return await self._with_or_without_zip(name, request.fan_out, hold)
@@ -185,7 +184,7 @@ class RetentionService:
 
         async def release(exact: str) -> list[Report]:
             peers = await self._ask_peers(fan_out, lambda peer: peer.release(exact, False))
-            named = await self._counterparts.named(exact, Report.joined(peers).snapshot)
+            named = await self._lookup.named(exact, Report.joined(peers).snapshot)
             return [await holds.release(self._stores(fan_out), exact, self._members.node, named), *peers]
 
         return await self._with_or_without_zip(name, fan_out, release)

@@ -1,4 +1,4 @@
-"""Removing what has outlived its use in a store, other than copies."""
+"""Cleans a store of outdated notes, and of what interrupted saves and deletes left. It removes no copy."""
 
 from datetime import timedelta
 
@@ -10,10 +10,11 @@ from coordinator.repository.note_types import MARKER_LIFETIME, Deletion, Hold, S
 from coordinator.repository.repository import Repository, copies_of
 from coordinator.retention.removal_announcements import sweep_announcements
 
-REMAINS_LIFETIME = timedelta(hours=24)  # Longer than any upload that is still alive.
+LEFTOVER_LIFETIME = timedelta(hours=24)  # Longer than any upload that is still running.
 
 
 async def sweep(store: Repository) -> None:
+    """Remove the store's notes that no longer apply, and then its old leftovers."""
     for label, marker in (await store.notes.all(Deletion)).items():
         if marker.time is None or store.now() - marker.time > MARKER_LIFETIME:
             await store.notes.delete(Deletion, label)
@@ -31,14 +32,14 @@ async def sweep(store: Repository) -> None:
     stored = {label_of(copy.name) for copy in copies}
     for label in drilled.keys() - stored:
         await store.notes.delete(Drill, label)
-    # These two can concern a copy whose upload still waits on another node.
+    # A suspicion or a history's start can concern a copy whose upload still waits on another node.
     long_ago = store.now() - MARKER_LIFETIME
     for label in suspect.keys() - stored:
         if (time_in_name(label) or long_ago) <= long_ago:
             await store.notes.delete(Suspicion, label)
     oldest = min([long_ago, *(copy.created for copy in copies)])
     for label, start in starts.items():
-        if copies and start.began < to_milliseconds(oldest - REMAINS_LIFETIME):
+        if copies and start.began < to_milliseconds(oldest - LEFTOVER_LIFETIME):
             await store.notes.delete(HistoryStart, label)
     await sweep_announcements(store)
-    await store.sweep(store.now() - REMAINS_LIFETIME)
+    await store.sweep(store.now() - LEFTOVER_LIFETIME)

@@ -43,8 +43,8 @@ def _eager_retention():
     """Retention keeps one round too few."""
     from coordinator.retention import policy as retention
 
-    to_keep = retention._rounds_to_keep
-    retention._rounds_to_keep = lambda rounds, policy, *rest: to_keep(
+    to_keep = retention.rounds_to_keep
+    retention.rounds_to_keep = lambda rounds, policy, *rest: to_keep(
         rounds, replace(policy, rounds=policy.rounds - 1), *rest
     )
 

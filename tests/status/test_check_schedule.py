@@ -7,7 +7,7 @@ import pytest
 
 from coordinator.config.repositories import Policy
 from coordinator.core.cron import parse_schedule
-from coordinator.retention.policy import _rounds_to_keep
+from coordinator.retention.policy import rounds_to_keep
 from coordinator.status.check.schedule import check_schedules, shortest_history
 from tests.support.checking import configured, having
 
@@ -59,7 +59,7 @@ def test_the_history_is_what_retention_would_keep(cron, policy):
     outcomes = []
     for end in range(len(ticks) - 6, len(ticks)):
         newest_first = ticks[end:0:-1]
-        kept = _rounds_to_keep([[SimpleNamespace(created=tick)] for tick in newest_first], policy)
+        kept = rounds_to_keep([[SimpleNamespace(created=tick)] for tick in newest_first], policy)
         outcomes.append((ticks[end] - newest_first[max(kept)], len(kept)))
     history = shortest_history(schedule, policy, NOW)
     assert (history.span, history.rounds) == min(outcomes, key=lambda outcome: outcome[0])
