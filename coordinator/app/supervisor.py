@@ -10,7 +10,7 @@ import structlog
 
 from coordinator.core.errors import CoordinatorError, TransientError, describe
 from coordinator.core.models import Reason
-from coordinator.core.tasks import Chore
+from coordinator.core.tasks import PeriodicJob
 from coordinator.status.metrics import Metrics
 
 log = structlog.get_logger()
@@ -146,8 +146,8 @@ def _reason(name: str, trouble: _Trouble) -> Reason:
 
 
 def reported(
-    jobs: Supervisor, name: str, chore: Chore, *, unfinished: Callable[[], str] | None = None
-) -> Chore:
+    jobs: Supervisor, name: str, chore: PeriodicJob, *, unfinished: Callable[[], str] | None = None
+) -> PeriodicJob:
     """Wrap a chore so that `jobs` learns how each run ends, and only a passing error is retried soon.
 
     A run that gives False is neither a success nor an error, unless `unfinished` gives the error's text.

@@ -13,12 +13,11 @@ import click
 import structlog
 
 from coordinator.cli.output import complain, print_error, printable
-from coordinator.config.fields import check_certificate_files
+from coordinator.config.fields import SETTING_NAMES, check_certificate_files
 from coordinator.config.problems import Part, log_problems
 from coordinator.config.s3 import settings_in_url
 from coordinator.config.settings import (
     CONFIG_VARIABLE,
-    SETTING_NAMES,
     Configuration,
     Settings,
     load,

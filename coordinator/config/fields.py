@@ -1,6 +1,6 @@
-"""Every setting, and what each may be by itself.
+"""Declares every setting with its default, its help text and the checks that concern it alone.
 
-One name serves as flag, variable and key; those shared with k3s keep k3s's.
+One name serves as flag, variable and YAML key. Settings that k3s also has keep k3s's name.
 """
 
 from datetime import timedelta
@@ -9,18 +9,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
 
+from coordinator.config import s3
 from coordinator.config.files import require_small_file
-from coordinator.config.s3 import (
-    check_bucket,
-    check_proxy,
-    check_sse,
-    check_storage_class,
-    clean_folder,
-    split_endpoint,
-)
 from coordinator.config.timezone import system_zone
 from coordinator.config.values import (
     Choice,
+    Count,
     Duration,
     FilePath,
     Lines,
@@ -37,13 +31,17 @@ from coordinator.core.cron import Schedule, parse_schedule
 from coordinator.core.errors import UsageError, describe
 
 NO_SECRET = SecretStr("")
+ETCD_TLS_SETTINGS = ("etcd-cacert", "etcd-cert", "etcd-key")
 
 
 def setting(default: Any, description: str, **limits: Any) -> Any:
+    """Declare a setting. `description` is shown in --help and in docs/settings.md."""
     return Field(default, description=description, **limits)
 
 
 class Fields(BaseModel):
+    """All settings, each validated by itself. `Settings` adds derived values and checks of combinations."""
+
     model_config = ConfigDict(
         alias_generator=lambda name: name.replace("_", "-"),
         frozen=True,
@@ -52,156 +50,146 @@ class Fields(BaseModel):
     )
 
     cluster_config: Text = setting(
-        "", "The config.yaml of k3s or RKE2, or 'off' to read nothing of theirs. Default: found by itself."
+        "", "The config.yaml of the k3s or RKE2 server to take settings from, or 'off'. Default: detected."
     )
     distribution: Annotated[names.Distribution, Choice] = setting(
-        "k3s", "Picks paths, labels and the ConfigMap's name."
+        "k3s", "The Kubernetes distribution, for default paths and object names."
     )
     data_dir: FilePath | None = setting(
         None, "The distribution's data directory. Default: /var/lib/rancher/<distribution>."
     )
     node_name: Text = setting(
-        "", "The node that this process runs on. Default: the server's, else the host's name."
+        "", "The Kubernetes node that this runs on. Default: the server's node name, else the host name."
     )
     token: Secret = setting(NO_SECRET, "The cluster's server token. Only its fingerprint is stored.")
-    token_file: FilePath | None = setting(None, "A file that holds token.")
+    token_file: FilePath | None = setting(None, "A file that holds the server token.")
     state_dir: FilePath | None = setting(
-        None, "API token, locks and caches. Default: .coordinator beside the snapshot directory."
+        None, "Holds the API token, locks and caches. Default: .coordinator beside the snapshot directory."
     )
 
     scope: Annotated[Literal["cluster", "node"], Choice] = setting(
-        "cluster", "Whether an instance saves every member, or its own node's."
+        "cluster", "cluster: this instance saves every etcd member. node: only its own node's."
     )
 
     etcd_endpoints: Words = setting(
-        ("http://127.0.0.1:2379",), "Comma-separated. The other members are discovered."
+        ("http://127.0.0.1:2379",), "etcd's client URLs, comma-separated. One is enough."
     )
     etcd_cacert: FilePath | None = setting(None, "The CA of etcd's server certificates.")
     etcd_cert: FilePath | None = setting(None, "The client certificate for etcd.")
-    etcd_key: FilePath | None = setting(None, "The key of etcd-cert.")
+    etcd_key: FilePath | None = setting(None, "The private key of etcd-cert.")
 
     etcd_snapshot_dir: FilePath | None = setting(
-        None, "Where local copies go. Default: <data-dir>/server/db/snapshots."
+        None, "The directory for local copies. Default: <data-dir>/server/db/snapshots."
     )
-    etcd_snapshot_name: Text = setting("etcd-snapshot", "The prefix of scheduled snapshots.")
+    etcd_snapshot_name: Text = setting("etcd-snapshot", "The name prefix of scheduled snapshots.")
     etcd_snapshot_schedule_cron: Text = setting(
-        "0 */12 * * *", "When to save, in k3s's cron dialect, or 'off'."
+        "0 */12 * * *", "When to take snapshots: a cron expression as in k3s, or 'off'."
     )
-    etcd_snapshot_compress: Switch = setting(False, "Zip each snapshot.")
+    etcd_snapshot_compress: Switch = setting(False, "Compress each snapshot into a zip file.")
     disk_reserve: int = setting(
-        10,
-        "The percentage of the disk that saves and drills leave free, so that no pod is evicted.",
-        ge=0,
-        le=90,
+        10, "Percent of the disk that saves and drills leave free, so that no pod is evicted.", ge=0, le=90
     )
     etcd_snapshot_reconcile_interval: Duration = setting(
-        timedelta(minutes=10), "How often the catalog is checked against the stores."
+        timedelta(minutes=10), "How often the records in Kubernetes are checked against the stored copies."
     )
 
-    etcd_snapshot_retention: int = setting(5, "How many rounds stay. 0 keeps everything.")
-    etcd_s3_retention: int | None = setting(None, "The same for S3. Default: etcd-snapshot-retention.")
-    keep_hourly: int = setting(0, "Also keep the last round of this many hours.", ge=0)
-    keep_daily: int = setting(0, "Also keep the last round of this many days, in UTC.", ge=0)
-    keep_weekly: int = setting(0, "Also keep the last round of this many weeks.", ge=0)
-    keep_monthly: int = setting(0, "Also keep the last round of this many months.", ge=0)
+    etcd_snapshot_retention: Count = setting(
+        5, "How many rounds to keep; a round is one snapshot of each member. 0 keeps all."
+    )
+    etcd_s3_retention: Count | None = setting(
+        None, "How many rounds to keep in S3. Default: etcd-snapshot-retention."
+    )
+    keep_hourly: Count = setting(0, "Also keep one round, the last, for each of this many hours.", ge=0)
+    keep_daily: Count = setting(0, "Also keep one round, the last, for each of this many days (UTC).", ge=0)
+    keep_weekly: Count = setting(0, "Also keep one round, the last, for each of this many weeks.", ge=0)
+    keep_monthly: Count = setting(0, "Also keep one round, the last, for each of this many months.", ge=0)
 
     etcd_s3: Switch | None = setting(None, "Upload to S3. Default: on if etcd-s3-bucket is set.")
     etcd_s3_config_secret: Text = setting("", "A Secret in kube-system with the S3 settings, as in k3s.")
-    etcd_s3_endpoint: Text = setting("s3.amazonaws.com", "host[:port], with or without a scheme.")
+    etcd_s3_endpoint: Text = setting("s3.amazonaws.com", "The S3 server, as [scheme://]host[:port].")
     etcd_s3_endpoint_ca: Text = setting("", "CAs for the endpoint: paths or base64 PEM, separated by spaces.")
     etcd_s3_skip_ssl_verify: Switch = setting(False, "Do not check the endpoint's certificate.")
-    etcd_s3_insecure: Switch = setting(False, "Use plain HTTP.")
-    etcd_s3_bucket: Text = setting("", "The bucket. It must exist.")
+    etcd_s3_insecure: Switch = setting(False, "Connect to S3 with plain HTTP, without TLS.")
+    etcd_s3_bucket: Text = setting("", "The S3 bucket for copies. It must already exist.")
     etcd_s3_bucket_lookup_type: Annotated[Literal["auto", "dns", "path"], Choice] = setting(
-        "auto", "auto is dns on AWS and Aliyun, else path."
+        "auto", "Address the bucket by host name (dns) or by path. auto is dns on AWS and Aliyun, else path."
     )
     etcd_s3_region: Text = setting("us-east-1", "The bucket's region.")
-    etcd_s3_folder: Text = setting("", "The folder in the bucket.")
+    etcd_s3_folder: Text = setting("", "The folder (key prefix) for copies in the bucket.")
     etcd_s3_proxy: Secret = setting(
-        NO_SECRET, "A proxy URL for S3 alone, or 'none'. Default: the proxy variables."
+        NO_SECRET, "A proxy URL for S3 only, or 'none'. Default: HTTPS_PROXY or HTTP_PROXY."
     )
     etcd_s3_timeout: Duration = setting(
         timedelta(minutes=5),
-        "How long S3 may take to join an upload's parts. Other requests may stall for as long, up to 30 s.",
+        "How long S3 may take to complete an upload. Other requests may stall for as long, up to 30 s.",
     )
-    etcd_s3_access_key: Secret = setting(NO_SECRET, "Default: the AWS credential chain.")
+    etcd_s3_access_key: Secret = setting(NO_SECRET, "The S3 access key ID. Default: AWS's credential chain.")
     etcd_s3_access_key_file: FilePath | None = setting(None, "A file that holds etcd-s3-access-key.")
-    etcd_s3_secret_key: Secret = setting(NO_SECRET, "The secret of etcd-s3-access-key.")
+    etcd_s3_secret_key: Secret = setting(NO_SECRET, "The S3 secret access key.")
     etcd_s3_secret_key_file: FilePath | None = setting(None, "A file that holds etcd-s3-secret-key.")
-    etcd_s3_session_token: Secret = setting(NO_SECRET, "For temporary keys.")
+    etcd_s3_session_token: Secret = setting(NO_SECRET, "The session token, if the S3 keys are temporary.")
     etcd_s3_session_token_file: FilePath | None = setting(None, "A file that holds etcd-s3-session-token.")
 
     etcd_s3_sse: Text = setting("", "Server-side encryption: AES256, aws:kms or aws:kms:dsse.")
-    etcd_s3_sse_kms_key_id: Text = setting("", "The KMS key. It implies aws:kms.")
+    etcd_s3_sse_kms_key_id: Text = setting("", "The KMS key for server-side encryption. Implies aws:kms.")
     etcd_s3_storage_class: Text = setting("", "The storage class of copies, like STANDARD_IA.")
 
-    encrypt_to: Lines = setting((), "age public keys to which S3 copies are encrypted. Comma-separated.")
-    identity_file: FilePath | None = setting(None, "The age private keys that open encrypted copies.")
+    encrypt_to: Lines = setting((), "Encrypt S3 copies to these age public keys, comma-separated.")
+    identity_file: FilePath | None = setting(None, "A file of age private keys, to decrypt encrypted copies.")
 
-    drill_schedule_cron: Text = setting("17 3 * * *", "When to rehearse a restore, or 'off'.")
+    drill_schedule_cron: Text = setting("17 3 * * *", "When to run a drill (a test restore): cron, or 'off'.")
     drill_depth: Annotated[Literal["boot", "pages"], Choice] = setting(
-        "boot", "How deep drills check the newest copy. 'pages' needs no etcd program."
+        "boot", "boot: drills start etcd on the newest copy. pages: they only check its database pages."
     )
-    drill_dir: FilePath | None = setting(None, "Where drills and verify work. Default: in state-dir.")
+    drill_dir: FilePath | None = setting(None, "Scratch space for drills and verify. Default: in state-dir.")
     etcd_binary: Text = setting(
-        "", "An etcd with etcdutl beside it, or a directory with one subdirectory per version. Default: PATH."
+        "",
+        "The etcd program for drills and restores, with etcdutl beside it, or a directory with one "
+        "subdirectory per version. Default: etcd on PATH.",
     )
-    etcd_arg: Lines = setting((), "key=value for the temporary etcd, as in k3s. Repeatable.")
+    etcd_arg: Lines = setting((), "A key=value flag for the etcd that drills and rescue start. Repeatable.")
 
-    journal: Switch = setting(False, "Record every change, so that any point can be restored.")
+    journal: Switch = setting(False, "Record every change in etcd, for point-in-time recovery.")
     journal_interval: Duration = setting(
-        timedelta(seconds=5), "How often changes are stored: what a disaster can cost."
+        timedelta(seconds=5), "How often the journal is stored: the most that a disaster can lose (RPO)."
     )
-    journal_retention: Duration = setting(timedelta(hours=48), "How far back any point stays restorable.")
+    journal_retention: Duration = setting(timedelta(hours=48), "How far back point-in-time recovery reaches.")
     encryption_config: FilePath | None = setting(
         None, "The API server's EncryptionConfiguration, for undelete. Default: the distribution's."
     )
 
     kubeconfig: FilePath | None = setting(
         None,
-        "Default: the pod's service account, else the distribution's. ~/.kube/config is never read unasked.",
+        "Credentials for the Kubernetes API. Default: the pod's service account, else the server's admin "
+        "kubeconfig, and never ~/.kube/config.",
     )
     catalog: Annotated[Literal["auto", "on", "off"], Choice] = setting(
-        "auto", "Record copies in Kubernetes. auto is on if there are credentials."
+        "auto", "Record copies in Kubernetes as ETCDSnapshotFiles. auto is on if there are credentials."
     )
 
-    api_listen: Text = setting("127.0.0.1:9579", "Where the HTTP API listens.")
-    api_url: Text = setting("", "A running service for commands to use.")
+    api_listen: Text = setting("127.0.0.1:9579", "The host:port on which the service's HTTP API listens.")
+    api_url: Text = setting("", "The URL of a running service, to which commands are then sent.")
     api_token: Secret = setting(NO_SECRET, "The API's token. Default: generated into <state-dir>/token.")
     api_token_file: FilePath | None = setting(None, "A file that holds api-token.")
     api_save_token: Secret = setting(NO_SECRET, "A second token, which may save and read but not delete.")
     api_save_token_file: FilePath | None = setting(None, "A file that holds api-save-token.")
     api_tls_cert: FilePath | None = setting(
-        None, "The API's certificate. Required off loopback, unless api-insecure."
+        None, "The API's TLS certificate. Needed to listen beyond loopback, unless api-insecure is set."
     )
-    api_tls_key: FilePath | None = setting(None, "The key of api-tls-cert.")
+    api_tls_key: FilePath | None = setting(None, "The private key of api-tls-cert.")
     api_tls_ca: FilePath | None = setting(None, "The CA by which clients check the API's certificate.")
-    api_insecure: Switch = setting(False, "Allow plain HTTP off loopback.")
+    api_insecure: Switch = setting(False, "Let the API use plain HTTP on addresses other than loopback.")
 
-    heartbeat_url: Secret = setting(NO_SECRET, "A URL to GET after each fully good round.")
+    heartbeat_url: Secret = setting(NO_SECRET, "A URL to GET after each fully successful round of snapshots.")
     heartbeat_url_file: FilePath | None = setting(None, "A file that holds heartbeat-url.")
 
-    log_format: Annotated[Literal["text", "json"], Choice] = setting("text", "How log lines are written.")
+    log_format: Annotated[Literal["text", "json"], Choice] = setting("text", "The format of log lines.")
     shutdown_grace: Duration = setting(
-        timedelta(seconds=20), "How long running rounds may go on after SIGTERM."
+        timedelta(seconds=20), "How long running saves may continue after SIGTERM."
     )
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Choice] = setting(
-        "info", "The least level that is logged."
+        "info", "Log messages of this level and above."
     )
-
-    @field_validator(
-        "etcd_snapshot_retention",
-        "etcd_s3_retention",
-        "keep_hourly",
-        "keep_daily",
-        "keep_weekly",
-        "keep_monthly",
-    )
-    @classmethod
-    def _count(cls, count: int | None) -> int | None:
-        if count and abs(count) >= 2**63:  # The limit of k3s too.
-            raise UsageError("the number is too large", "to keep everything, set the retention to 0")
-        return count
 
     @field_validator("node_name")
     @classmethod
@@ -235,25 +223,29 @@ class Fields(BaseModel):
     @field_validator("etcd_s3_endpoint", "api_listen")
     @classmethod
     def _address(cls, text: str, info: Any) -> str:
-        (split_address if info.field_name == "api_listen" else split_endpoint)(text)
+        (split_address if info.field_name == "api_listen" else s3.split_endpoint)(text)
         return text
 
-    _bucket = field_validator("etcd_s3_bucket")(lambda text: check_bucket(text))
+    _bucket = field_validator("etcd_s3_bucket")(lambda text: s3.check_bucket(text))
     _prefix = field_validator("etcd_snapshot_name")(lambda text: names.check_prefix(text))
-    _folder = field_validator("etcd_s3_folder")(lambda text: clean_folder(text))
-    _proxy = field_validator("etcd_s3_proxy")(lambda url: SecretStr(check_proxy(url.get_secret_value())))
-    _sse = field_validator("etcd_s3_sse")(lambda text: check_sse(text))
-    _class = field_validator("etcd_s3_storage_class")(lambda text: check_storage_class(text))
+    _folder = field_validator("etcd_s3_folder")(lambda text: s3.clean_folder(text))
+    _proxy = field_validator("etcd_s3_proxy")(lambda url: SecretStr(s3.check_proxy(url.get_secret_value())))
+    _sse = field_validator("etcd_s3_sse")(lambda text: s3.check_sse(text))
+    _class = field_validator("etcd_s3_storage_class")(lambda text: s3.check_storage_class(text))
     _recipients = field_validator("encrypt_to")(lambda items: split_recipients(items))
     _api_url = field_validator("api_url")(lambda text: check_url(text))
 
 
+SETTING_NAMES = tuple(name.replace("_", "-") for name in Fields.model_fields)
+
+
 def schedule_of(text: str) -> Schedule | None:
+    """Parse a schedule setting in the system's time zone. Return None for "off"."""
     return None if text.lower() == "off" else parse_schedule(text, system_zone())
 
 
 def validation_messages(invalid: ValidationError) -> list[tuple[str, str]]:
-    """Return each refused setting with the reason. The name is empty if a combination was refused."""
+    """Return the name of each invalid setting, with the reason. The name is empty for a bad combination."""
     return [
         (
             str(error["loc"][0]) if error["loc"] else "",
@@ -264,12 +256,8 @@ def validation_messages(invalid: ValidationError) -> list[tuple[str, str]]:
 
 
 def check_certificate_files(settings: Fields) -> None:
-    """Blocking."""
-    files = [
-        ("etcd-cacert", settings.etcd_cacert),
-        ("etcd-cert", settings.etcd_cert),
-        ("etcd-key", settings.etcd_key),
-    ]
+    """Apply `check_certificate_file` to the TLS files of the clients for etcd, S3 and the API. Blocking."""
+    files = [(name, getattr(settings, name.replace("-", "_"))) for name in ETCD_TLS_SETTINGS]
     # These are read only once, so the pipe of a shell's `<(…)` will do.
     read_once = [
         ("api-tls-ca", settings.api_tls_ca),
@@ -282,7 +270,7 @@ def check_certificate_files(settings: Fields) -> None:
 
 
 def check_certificate_file(setting: str, path: Path) -> None:
-    """Blocking."""
+    """Raise `UsageError` for a file that OpenSSL or gRPC would read without end, such as a pipe. Blocking."""
     try:
         require_small_file(path)
     except OSError as error:

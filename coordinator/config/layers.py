@@ -1,4 +1,7 @@
-"""A value as it was written, and where."""
+"""Settings as they were written, before validation, and how one source overrides another.
+
+A `Layer` holds the settings of one source, such as the flags or a file, by name.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +14,8 @@ S3_KEYS = ("etcd-s3-access-key", "etcd-s3-secret-key", "etcd-s3-session-token")
 
 @dataclass(frozen=True)
 class RawValue:
+    """A setting's value as it was written, not yet validated, and where it was written."""
+
     value: Any = field(repr=False)
     origin: str  # "--flag", "$VARIABLE", a file's path or a Kubernetes object.
 
@@ -21,19 +26,23 @@ class RawValue:
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Stands for a value that the server has, but that this program cannot see."""
+    """A placeholder for a value that the server has, but that this program cannot see."""
 
     reason: str
 
 
-def apply_layer(given: dict[str, RawValue], layer: Mapping[str, RawValue]) -> None:
+Layer = Mapping[str, RawValue]
+
+
+def apply_layer(given: dict[str, RawValue], layer: Layer) -> None:
+    """Override the settings in `given` with those in `layer`, in place. An empty value removes a setting."""
     for name, item in layer.items():
-        # A secret and its file are one setting, so either replaces both from below.
-        twin = name.removesuffix("-file") if name.endswith("-file") else f"{name}-file"
+        # A secret and its `-file` form are one setting, so either replaces both in the lower layers.
+        other_form = name.removesuffix("-file") if name.endswith("-file") else f"{name}-file"
         if isinstance(item.value, str) and not item.value.strip():
             given.pop(name, None)
             continue
-        if twin in layer and layer[twin].value:
-            raise UsageError(f"{item.origin}: both {name} and {twin} are set", "keep one")
-        given.pop(twin, None)
+        if other_form in layer and layer[other_form].value:
+            raise UsageError(f"{item.origin}: both {name} and {other_form} are set", "keep one")
+        given.pop(other_form, None)
         given[name] = item

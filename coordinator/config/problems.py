@@ -1,4 +1,4 @@
-"""A value in the cluster's own configuration that this program cannot use, and what follows from that."""
+"""Describes the values in the k3s or RKE2 server's configuration that this program cannot use."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from typing import Literal
 
 import structlog
 
-# "local" is whatever writes to the snapshot directory or deletes from it.
+# The parts of the program that a problem can stop. "local" is all that changes the snapshot directory.
 Part = Literal["schedule", "retention", "s3", "saves", "local"]
 
 
 @dataclass(frozen=True)
 class SettingProblem:
-    """None of the texts holds a secret."""
+    """An unusable value of the server's: its origin, its effect and the remedy. No field holds a secret."""
 
     setting: str
     origin: str
@@ -30,6 +30,7 @@ class SettingProblem:
 
 
 def log_problems(problems: Iterable[SettingProblem]) -> None:
+    """Log each problem: as an error if it stops a part of the program, else as a warning."""
     log = structlog.get_logger()
     for problem in problems:
         (log.error if problem.stops else log.warning)(str(problem))

@@ -12,6 +12,7 @@ MARK = "<!-- 'make docs' writes the rest of this page from coordinator/config/fi
 
 
 def with_table(page: str) -> str:
+    """Return the page with all that follows `MARK` replaced by the current table of settings."""
     lines = ["", "| Setting | Default | Meaning |", "|---|---|---|"]
     for field in Fields.model_fields.values():
         default, meaning = as_text(as_json(field.default)), str(field.description)

@@ -1,4 +1,4 @@
-"""The S3 settings, in the form that the store needs."""
+"""Validates the S3 settings, and holds them in the form that the S3 backend takes."""
 
 import re
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from coordinator.core.errors import UsageError
 
 @dataclass(frozen=True)
 class S3Place:
-    """Where in S3 copies are, in the terms of a record's `spec.s3`. No credentials."""
+    """The endpoint, bucket and folder of an S3 store, as in a record's `spec.s3`. It holds no credentials."""
 
     endpoint: str  # host[:port]
     bucket: str
@@ -23,9 +23,12 @@ class S3Place:
 
 @dataclass(frozen=True)
 class S3Options:
+    """All that is needed to connect to an S3 store: its location, credentials and upload options."""
+
     place: S3Place
     timeout: float = 300  # Seconds without progress.
-    proxy: str = field(default="", repr=False)  # A URL, which may hold a password; "none"; or the variables'.
+    # The proxy URL is kept out of repr, since it may hold a password.
+    proxy: str = field(default="", repr=False)  # A URL, "none", or empty to use the proxy variables.
     access_key: str = field(default="", repr=False)  # Without keys, the AWS credential chain applies.
     secret_key: str = field(default="", repr=False)
     session_token: str = field(default="", repr=False)
@@ -36,7 +39,7 @@ class S3Options:
 
 
 def split_endpoint(text: str) -> tuple[str, str]:
-    """The scheme, which may be empty, and host[:port]."""
+    """Split an S3 endpoint into its scheme, which may be empty, and host[:port]."""
     scheme, _, rest = text.strip().rpartition("://")
     problem = UsageError(
         "etcd-s3-endpoint must be host[:port], with or without http:// or https://",
@@ -55,6 +58,7 @@ def split_endpoint(text: str) -> tuple[str, str]:
 
 
 def clean_folder(text: str) -> str:
+    """Normalize an S3 folder to the form `a/b`. Raise `UsageError` for `..` or control characters."""
     parts = [part for part in text.strip().split("/") if part not in ("", ".")]
     if ".." in parts or not text.strip().isprintable():
         raise UsageError(
@@ -64,6 +68,7 @@ def clean_folder(text: str) -> str:
 
 
 def check_bucket(text: str) -> str:
+    """Return the bucket's name without `s3://` and slashes, or raise `UsageError`."""
     bucket = text.removeprefix("s3://").strip("/")
     if not re.fullmatch(r"[-\w.]{1,255}", bucket, re.ASCII):
         raise UsageError("expected a bucket's name alone", "a path inside it goes in etcd-s3-folder")
@@ -81,6 +86,7 @@ def check_proxy(text: str) -> str:
 
 
 def check_sse(text: str) -> str:
+    """Return the kind of server-side encryption in S3's own spelling, or raise `UsageError`."""
     for kind in ("AES256", "aws:kms", "aws:kms:dsse"):
         if text.lower() == kind.lower():
             return kind
@@ -94,7 +100,10 @@ def check_storage_class(text: str) -> str:
 
 
 def settings_in_url(url: str) -> dict[str, str]:
-    """The bucket and folder of an s3:// URL, taken as typed: locations are not escaped."""
+    """Return the settings that select the bucket and folder of a URL like s3://bucket/folder/name.
+
+    Nothing is unescaped, since the locations that this program prints are not escaped.
+    """
     bucket, _, key = url.removeprefix("s3://").partition("/")
     folder, _, name = key.rpartition("/")
     if not (bucket and name):

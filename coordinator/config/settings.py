@@ -1,4 +1,8 @@
-"""The settings as a whole: what follows from them, and which combinations are refused."""
+"""Loads the settings from all their sources, and checks them as a whole.
+
+`load` collects the flags, the variables and the settings file. `Sources.resolve` lays those over the
+configuration of the k3s or RKE2 server, and validates the result as `Settings`.
+"""
 
 import difflib
 import ipaddress
@@ -10,9 +14,9 @@ from typing import Any, Self
 
 from pydantic import PrivateAttr, ValidationError, ValidationInfo, model_validator
 
-from coordinator.config.fields import Fields, schedule_of, validation_messages
+from coordinator.config.fields import SETTING_NAMES, Fields, schedule_of, validation_messages
 from coordinator.config.files import read_small_file
-from coordinator.config.layers import S3_KEYS, RawValue, apply_layer
+from coordinator.config.layers import S3_KEYS, Layer, RawValue, apply_layer
 from coordinator.config.problems import SettingProblem
 from coordinator.config.repositories import Policy, RepositoryConfig, StoreName
 from coordinator.config.s3 import S3Options, S3Place, split_endpoint
@@ -25,30 +29,32 @@ from coordinator.config.yamlfile import read_settings_file
 from coordinator.core.cron import Schedule
 from coordinator.core.errors import UsageError
 
-# Whoever sets one of these expects uploads.
-_S3_INTENT = frozenset(
+# A user who sets one of these expects uploads, so it is an error to have no bucket.
+_IMPLY_S3 = frozenset(
     f"etcd_s3_{name}"
     for name in ("endpoint", "folder", "access_key", "access_key_file", "secret_key", "secret_key_file")
 )
 
 VARIABLE_PREFIX = "COORDINATOR_"
 CONFIG_VARIABLE = VARIABLE_PREFIX + "CONFIG"
-_WAY_OUT = "(to do without the cluster's own settings, set cluster-config to off)"
+_CLUSTER_CONFIG_HINT = "(to do without the cluster's own settings, set cluster-config to off)"
 
 
 class Settings(Fields):
+    """The validated settings, with the values that are derived from them. Get one from `load`."""
+
     _sources: "Sources" = PrivateAttr()
     _awaits_secret: bool = PrivateAttr(False)
     _problems: tuple[SettingProblem, ...] = PrivateAttr(())
 
     @property
     def sources(self) -> "Sources":
-        """Resolve them again to follow what has changed since."""
+        """What these settings were made from. Resolve it again to pick up changes in the server's files."""
         return self._sources
 
     @property
     def problems(self) -> tuple[SettingProblem, ...]:
-        """The values of the cluster's own that could not be used."""
+        """The values in the server's configuration that could not be used."""
         return self._problems
 
     @property
@@ -82,10 +88,12 @@ class Settings(Fields):
 
     @property
     def has_credentials(self) -> bool:
+        """Whether there are credentials for the Kubernetes API."""
         return self.kubeconfig is not None or in_cluster()
 
     @property
     def has_catalog(self) -> bool:
+        """Whether copies are recorded in Kubernetes."""
         return self.catalog != "off" and self.has_credentials
 
     @property
@@ -98,15 +106,15 @@ class Settings(Fields):
 
     @property
     def uses_s3(self) -> bool:
-        return (
-            bool(self.etcd_s3_bucket or self.etcd_s3_config_secret) if self.etcd_s3 is None else self.etcd_s3
-        )
+        has_bucket = bool(self.etcd_s3_bucket or self.etcd_s3_config_secret)
+        return has_bucket if self.etcd_s3 is None else self.etcd_s3
 
     @property
     def uses_s3_secret(self) -> bool:
         return self.uses_s3 and bool(self.etcd_s3_config_secret)
 
     def retention(self, store: StoreName) -> Policy:
+        """Return the retention policy of the named store."""
         own = self.etcd_s3_retention if store == "s3" else None
         rounds = self.etcd_snapshot_retention if own is None else own
         return Policy(rounds, self.keep_hourly, self.keep_daily, self.keep_weekly, self.keep_monthly)
@@ -117,7 +125,7 @@ class Settings(Fields):
         return replace(default, retention=self.retention(default.name), recipients=recipients)
 
     def secret(self, name: str) -> str:
-        """A secret's value, or its file's content as it is now. Blocking."""
+        """Return a secret setting's value, or the present content of its `-file` form. Blocking."""
         field = name.replace("-", "_")
         path: Path | None = getattr(self, f"{field}_file")
         if path is None:
@@ -126,15 +134,14 @@ class Settings(Fields):
             value = read_small_file(path).decode("utf-8-sig").strip()
         except (OSError, UnicodeError) as error:
             reason = error.strerror if isinstance(error, OSError) else "not UTF-8 text"
-            raise UsageError(
-                f"{name}-file: cannot read {path}: {reason}", "fix the path or the file"
-            ) from None
+            cause = f"{name}-file: cannot read {path}: {reason}"
+            raise UsageError(cause, "fix the path or the file") from None
         if not value or not value.isprintable():
             raise UsageError(f"{name}-file: {path} must hold the secret alone, on one line")
         return value
 
     def s3_options(self) -> S3Options:
-        """Blocking: keys are read from their files."""
+        """Return the options of the S3 store. Blocking, since the keys are read from their files."""
         scheme, endpoint = split_endpoint(self.etcd_s3_endpoint)
         lookup = self.etcd_s3_bucket_lookup_type
         place = S3Place(
@@ -151,6 +158,11 @@ class Settings(Fields):
         unusable = next((str(problem) for problem in self._problems if problem.stops == "s3"), "")
         if bool(access_key) != bool(secret_key) and not unusable:
             raise UsageError("give both etcd-s3-access-key and etcd-s3-secret-key, or neither")
+        if self._awaits_secret and not unusable:
+            unusable = (
+                f"the S3 settings are in Secret kube-system/{self.etcd_s3_config_secret}, which could not be "
+                "read; give etcd-s3-endpoint, etcd-s3-bucket, etcd-s3-folder and the keys yourself"
+            )
         return S3Options(
             place,
             timeout=self.etcd_s3_timeout.total_seconds(),
@@ -161,23 +173,18 @@ class Settings(Fields):
             sse=self.etcd_s3_sse or ("aws:kms" if self.etcd_s3_sse_kms_key_id else ""),
             sse_kms_key_id=self.etcd_s3_sse_kms_key_id,
             storage_class=self.etcd_s3_storage_class,
-            unusable=(
-                f"the S3 settings are in Secret kube-system/{self.etcd_s3_config_secret}, which could not be "
-                "read; give etcd-s3-endpoint, etcd-s3-bucket, etcd-s3-folder and the keys yourself"
-                if self._awaits_secret and not unusable
-                else unusable
-            ),
+            unusable=unusable,
         )
 
     @model_validator(mode="after")
-    def _consistent(self, info: ValidationInfo) -> Self:
+    def _check_combinations(self, info: ValidationInfo) -> Self:
         self._problems = tuple(info.context or ())
         s3_is_stopped = any(problem.stops == "s3" for problem in self._problems)
         if self.uses_s3 and not (self.etcd_s3_bucket or self.etcd_s3_config_secret or s3_is_stopped):
             raise UsageError("etcd-s3 is on, but there is no bucket", "set etcd-s3-bucket")
-        if self.etcd_s3 is None and not self.uses_s3 and (stray := self.model_fields_set & _S3_INTENT):
+        if self.etcd_s3 is None and not self.uses_s3 and (s3_settings := self.model_fields_set & _IMPLY_S3):
             raise UsageError(
-                f"{min(stray).replace('_', '-')} is set, but with no bucket nothing is uploaded",
+                f"{min(s3_settings).replace('_', '-')} is set, but with no bucket nothing is uploaded",
                 "set etcd-s3-bucket, or etcd-s3: false",
             )
         if self.etcd_s3_insecure and split_endpoint(self.etcd_s3_endpoint)[0] == "https":
@@ -195,10 +202,7 @@ class Settings(Fields):
             raise UsageError(
                 "encrypt-to applies to S3 copies alone, and there is no bucket", "set etcd-s3-bucket"
             )
-        if self.drill_dir and self.drill_dir.is_relative_to(self.snapshot_directory):
-            raise UsageError(
-                "drill-dir is inside etcd-snapshot-dir, where k3s takes any file for a snapshot", "move it"
-            )
+        self._check_outside_snapshot_directory("drill-dir", self.drill_dir)
         if self.journal_interval.total_seconds() < 0.1:
             raise UsageError(
                 "journal-interval is below 100ms, and each interval costs a request", "use 1s or more"
@@ -207,36 +211,45 @@ class Settings(Fields):
             raise UsageError("give both etcd-cert and etcd-key, or neither")
         if bool(self.api_tls_cert) != bool(self.api_tls_key):
             raise UsageError("give both api-tls-cert and api-tls-key, or neither")
-        if self.state_directory.is_relative_to(self.snapshot_directory):
-            raise UsageError(
-                "state-dir is inside etcd-snapshot-dir, where k3s takes any file for a snapshot", "move it"
-            )
+        self._check_outside_snapshot_directory("state-dir", self.state_directory)
         return self
 
-
-SETTING_NAMES = tuple(name.replace("_", "-") for name in Settings.model_fields)
+    def _check_outside_snapshot_directory(self, setting: str, path: Path | None) -> None:
+        if path and path.is_relative_to(self.snapshot_directory):
+            cause = f"{setting} is inside etcd-snapshot-dir, where k3s takes any file for a snapshot"
+            raise UsageError(cause, "move it")
 
 
 @dataclass(frozen=True)
 class Configuration:
+    """The result of loading: the settings, the origin of each, and what was learned about the server."""
+
     settings: Settings
-    given: Mapping[str, RawValue]
-    cluster: ClusterSettings | None = None
+    given: Layer  # Each setting that is not at its default, as written, with its origin.
+    cluster: ClusterSettings | None = None  # None if no k3s or RKE2 server was found.
     warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Sources:
-    """From the top: our own settings, the S3 config Secret, the server's flags, files and variables."""
+    """The inputs from which settings are resolved.
 
-    own: Mapping[str, RawValue]
+    In order of precedence: `own` (flags, variables and the settings file), the S3 config Secret, and then the
+    server's flags, files and variables. `node_args` and `s3_secret` come from the Kubernetes API, so they are
+    filled in after a first `resolve`.
+    """
+
+    own: Layer
     environment: Mapping[str, str] = field(repr=False)
     node_args: NodeArgs | None = None
     s3_secret: Mapping[str, str] | None = field(default=None, repr=False)
     emptied: frozenset[str] = frozenset()  # S3 settings given as empty, which no lower source may fill.
 
     def resolve(self) -> Configuration:
-        """Blocking: it reads the cluster's files."""
+        """Merge and validate the sources, or raise `UsageError`.
+
+        Blocking, since it reads the server's files.
+        """
         cluster, given = self._cluster()
         warnings = list(cluster.warnings if cluster else ())
         named = self.own.get("etcd-s3-config-secret") or given.get("etcd-s3-config-secret")
@@ -260,7 +273,7 @@ class Sources:
         try:
             settings = _validate(given, problems)
         except UsageError as error:
-            raise UsageError(f"{error} {_WAY_OUT}" if cluster else str(error)) from None
+            raise _with_cluster_config_hint(error) if cluster else error from None
         lacks_bucket = not settings.etcd_s3_bucket and not any(p.stops == "s3" for p in problems)
         if settings.uses_s3_secret and self.s3_secret is not None and lacks_bucket:
             raise UsageError(
@@ -268,8 +281,10 @@ class Sources:
             )
         # Without the Secret's endpoint and keys, a request would go to AWS under any identity at hand.
         has_keys = any(name.startswith("etcd-s3-access-key") for name in self.own)
-        stands_alone = bool(settings.etcd_s3_bucket) and (has_keys or "etcd-s3-endpoint" in self.own)
-        settings._awaits_secret = settings.uses_s3_secret and self.s3_secret is None and not stands_alone
+        works_without_secret = bool(settings.etcd_s3_bucket) and (has_keys or "etcd-s3-endpoint" in self.own)
+        settings._awaits_secret = (
+            settings.uses_s3_secret and self.s3_secret is None and not works_without_secret
+        )
         settings._sources = self
         return Configuration(settings, given, cluster, tuple(warnings))
 
@@ -278,16 +293,17 @@ class Sources:
             if found := find_installation(self.own, self.environment):
                 return read_cluster(found, self.own, self.environment, self.node_args)
         except UsageError as error:
-            raise UsageError(f"{error} {_WAY_OUT}") from None
+            raise _with_cluster_config_hint(error) from error
         return None, {}
 
 
 def load(
     flags: Mapping[str, Any], environment: Mapping[str, str], config: str | None = None
 ) -> Configuration:
-    """Flags beat variables, which beat the file, which beats the cluster's files.
+    """Load the settings, or raise `UsageError`. `config` is the path of the settings file. Blocking.
 
-    An empty value means the default.
+    Flags override variables, which override the file, which overrides the server's configuration. An empty
+    value means the default.
     """
     path = config or environment.get(CONFIG_VARIABLE)
     variables = {name: variable_name(name) for name in SETTING_NAMES}
@@ -308,11 +324,15 @@ def load(
 
 
 def variable_name(setting: str) -> str:
+    """Return the environment variable for a setting, such as COORDINATOR_ETCD_S3_BUCKET."""
     return VARIABLE_PREFIX + setting.upper().replace("-", "_")
 
 
 def misspelled_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Near misses and what they resemble. Not every unknown one: a Service named coordinator adds its own."""
+    """Map each COORDINATOR_ variable that nearly matches a setting to the name that it resembles.
+
+    Other unknown ones are left out, since Kubernetes adds some for a Service that is named coordinator.
+    """
     known = [name.upper().replace("-", "_") for name in (*SETTING_NAMES, "config")]
     names = (key.removeprefix(VARIABLE_PREFIX) for key in environment if key.startswith(VARIABLE_PREFIX))
     return {
@@ -322,6 +342,13 @@ def misspelled_variables(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def _with_cluster_config_hint(error: UsageError) -> UsageError:
+    """Append to an error how to run without the server's settings."""
+    if error.remedy:
+        return UsageError(error.cause, f"{error.remedy} {_CLUSTER_CONFIG_HINT}")
+    return UsageError(f"{error.cause} {_CLUSTER_CONFIG_HINT}")
+
+
 def _from_file(path: Path) -> dict[str, RawValue]:
     values = read_settings_file(path)
     for key in values:
@@ -329,11 +356,11 @@ def _from_file(path: Path) -> dict[str, RawValue]:
             close = difflib.get_close_matches(key[:100].lower().replace("_", "-"), SETTING_NAMES, 1)
             hint = f"did you mean {close[0]}?" if close else "see 'coordinator serve --help' for the names"
             # Up to the colon only: with no space after it, YAML takes the value for part of the key.
-            raise UsageError(f"{path}: unknown setting {key.partition(':')[0][:60]!r}", f"{hint}")
+            raise UsageError(f"{path}: unknown setting {key.partition(':')[0][:60]!r}", hint)
     return {key: RawValue(value, str(path)) for key, value in values.items() if value is not None}
 
 
-def _validate(given: Mapping[str, RawValue], problems: Sequence[SettingProblem]) -> Settings:
+def _validate(given: Layer, problems: Sequence[SettingProblem]) -> Settings:
     try:
         return Settings.model_validate({name: item.value for name, item in given.items()}, context=problems)
     except ValidationError as invalid:

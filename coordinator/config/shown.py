@@ -1,4 +1,4 @@
-"""Settings as they may be shown."""
+"""Formats settings for `coordinator config` and the docs, with secrets hidden."""
 
 import re
 from datetime import timedelta
@@ -7,15 +7,17 @@ from typing import Any
 
 from pydantic import SecretStr
 
-from coordinator.config.settings import SETTING_NAMES, Configuration
+from coordinator.config.fields import SETTING_NAMES
+from coordinator.config.settings import Configuration
 from coordinator.core.durations import format_duration
 
 HIDDEN = "(hidden)"
 
 
 def shown_settings(configuration: Configuration) -> list[tuple[str, Any, str]]:
-    """Each setting's name, the value in effect, and its origin."""
+    """Return each setting's name, the value in effect, and its origin."""
     settings = configuration.settings
+    secret_argument = re.compile(r"(?i)(token|password|secret)=.*")
     derived = {
         "data-dir": settings.server_directory.parent,
         "node-name": settings.node,
@@ -23,26 +25,18 @@ def shown_settings(configuration: Configuration) -> list[tuple[str, Any, str]]:
         "etcd-snapshot-dir": settings.snapshot_directory,
         "etcd-s3": settings.uses_s3,
         "etcd-s3-retention": settings.retention("s3").rounds,
-        "etcd-arg": tuple(
-            re.sub(r"(?i)(token|password|secret)=.*", rf"\1={HIDDEN}", a) for a in settings.etcd_arg
-        ),
+        "etcd-arg": tuple(secret_argument.sub(rf"\1={HIDDEN}", argument) for argument in settings.etcd_arg),
     }
     origins = {name: item.origin for name, item in configuration.given.items()}
     for problem in settings.problems:
         if problem.setting != "token":
             origins[problem.setting] = f"in place of an unusable value from {problem.origin}"
-    return [
-        (
-            name,
-            as_json(derived.get(name, getattr(settings, name.replace("-", "_")))),
-            origins.get(name, "default"),
-        )
-        for name in SETTING_NAMES
-    ]
+    values = {name: getattr(settings, name.replace("-", "_")) for name in SETTING_NAMES} | derived
+    return [(name, as_json(value), origins.get(name, "default")) for name, value in values.items()]
 
 
 def as_json(value: Any) -> Any:
-    """Fit for JSON."""
+    """Convert a setting's value to one that JSON can hold. A secret is hidden."""
     if isinstance(value, SecretStr):
         return HIDDEN if value.get_secret_value() else ""
     if isinstance(value, timedelta):
@@ -51,6 +45,7 @@ def as_json(value: Any) -> Any:
 
 
 def as_text(value: Any) -> str:
+    """Format a result of `as_json` as it would be typed on the command line."""
     if isinstance(value, bool):
         return str(value).lower()
     return ",".join(value) if isinstance(value, list) else "" if value is None else str(value)

@@ -1,4 +1,4 @@
-"""The system's time zone, with its name and its daylight-saving rules."""
+"""Finds the system's time zone, with its name and its daylight-saving rules."""
 
 import io
 import os
@@ -16,7 +16,7 @@ _REMEDY = "set TZ to a name such as Europe/Berlin or UTC"
 
 
 def system_zone(localtime: Path = Path("/etc/localtime")) -> tzinfo:
-    """The zone in the TZ variable, else the one in /etc/localtime, else UTC."""
+    """Return the zone in the TZ variable, else the one in /etc/localtime, else UTC."""
     if "TZ" not in os.environ:
         return _from_file(localtime) if localtime.exists() else UTC
     name = os.environ["TZ"].removeprefix(":")
@@ -29,7 +29,7 @@ def system_zone(localtime: Path = Path("/etc/localtime")) -> tzinfo:
     if re.match(r"([A-Za-z]{3,}|<[^>]+>)[-+]?[0-9]", name):
         with suppress(ValueError):
             return _from_posix_rule(name)
-    raise UsageError(f"the TZ variable holds the unknown time zone {name!r}", f"{_REMEDY}")
+    raise UsageError(f"the TZ variable holds the unknown time zone {name!r}", _REMEDY)
 
 
 def _from_file(path: Path) -> tzinfo:
@@ -37,10 +37,13 @@ def _from_file(path: Path) -> tzinfo:
     try:
         return ZoneInfo.from_file(io.BytesIO(read_small_file(path)), key=name)
     except (OSError, ValueError, struct.error) as error:
-        raise UsageError(f"cannot read the time zone in {path}: {describe(error)}", f"{_REMEDY}") from None
+        raise UsageError(f"cannot read the time zone in {path}: {describe(error)}", _REMEDY) from None
 
 
 def _from_posix_rule(rule: str) -> tzinfo:
-    """zoneinfo reads a rule like `CET-1CEST,M3.5.0,M10.5.0/3` only as the footer of a file (RFC 8536)."""
+    """Build a zone from a rule like `CET-1CEST,M3.5.0,M10.5.0/3`.
+
+    zoneinfo reads such a rule only as the footer of a TZif file (RFC 8536), so it is wrapped in one.
+    """
     no_transitions = struct.pack(">5s15x6l6x4s", b"TZif2", 0, 0, 0, 0, 1, 4, b"UTC")
     return ZoneInfo.from_file(io.BytesIO(no_transitions * 2 + f"\n{rule}\n".encode()), key=rule)

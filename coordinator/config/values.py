@@ -1,4 +1,4 @@
-"""The kinds of value that settings take, each read as people write it."""
+"""The types of the settings, such as `Switch` and `Duration`, with parsers for the forms that users write."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, SecretStr
+from pydantic import AfterValidator, BeforeValidator, SecretStr
 
 from coordinator.core.durations import parse_duration
 from coordinator.core.errors import UsageError
@@ -42,6 +42,7 @@ def _secret(value: Any) -> str:
 
 
 def as_switch(value: Any) -> bool:
+    """Parse a boolean such as `true`, `yes` or `off`, or raise `UsageError`."""
     if isinstance(value, bool):
         return value
     word = _text(value).lower()
@@ -55,6 +56,12 @@ def _duration(value: Any) -> timedelta:
     if duration <= timedelta(0):
         raise UsageError("expected a duration above zero, like 30s or 5m")
     return duration
+
+
+def _count(count: int) -> int:
+    if abs(count) >= 2**63:  # The limit of k3s too.
+        raise UsageError("the number is too large", "to keep everything, set the retention to 0")
+    return count
 
 
 def _path(value: Any) -> Path:
@@ -76,8 +83,19 @@ def _lines(value: Any) -> tuple[str, ...]:
     return tuple(line.strip() for item in items for line in _text(item).splitlines() if line.strip())
 
 
+Text = Annotated[str, BeforeValidator(_text)]
+Switch = Annotated[bool, BeforeValidator(as_switch)]
+Count = Annotated[int, AfterValidator(_count)]
+Duration = Annotated[timedelta, BeforeValidator(_duration)]
+FilePath = Annotated[Path, BeforeValidator(_path)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
+Lines = Annotated[tuple[str, ...], BeforeValidator(_lines)]
+Secret = Annotated[SecretStr, BeforeValidator(_secret)]
+Choice = BeforeValidator(lambda value: _text(value).lower())
+
+
 def split_address(text: str) -> tuple[str, int]:
-    """Host and port of `host:port`. An empty host means every address."""
+    """Split `host:port` into host and port. An empty host means every address."""
     try:
         parts = urlsplit("//" + text)
         if parts.port is not None and not parts.path and "@" not in text:
@@ -88,7 +106,10 @@ def split_address(text: str) -> tuple[str, int]:
 
 
 def check_url(text: str) -> str:
-    """An http(s) URL with a host and nothing after it. The text is not repeated: it may hold a password."""
+    """Return an http(s) URL that has a host and nothing after it, or raise `UsageError`.
+
+    The error does not repeat the text, which may hold a password.
+    """
     try:
         parts = urlsplit(text.rstrip("/"))
         plain = not (parts.path or parts.query or parts.fragment or "@" in parts.netloc)
@@ -99,18 +120,11 @@ def check_url(text: str) -> str:
     raise UsageError("expected a URL like https://host:port, with no user name and no path")
 
 
-Text = Annotated[str, BeforeValidator(_text)]
-Switch = Annotated[bool, BeforeValidator(as_switch)]
-Duration = Annotated[timedelta, BeforeValidator(_duration)]
-FilePath = Annotated[Path, BeforeValidator(_path)]
-Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
-Lines = Annotated[tuple[str, ...], BeforeValidator(_lines)]
-Secret = Annotated[SecretStr, BeforeValidator(_secret)]
-Choice = BeforeValidator(lambda value: _text(value).lower())
-
-
 def split_recipients(items: Iterable[str]) -> tuple[str, ...]:
-    """Commas or lines part them, and spaces too, except within an SSH key."""
+    """Split the values of encrypt-to into single public keys, and validate each.
+
+    Commas and newlines separate keys. So do spaces, except within an SSH key.
+    """
     parts = (part.strip() for item in items for part in re.split(r"[,\n]", item))
     recipients = tuple(
         word for part in parts for word in ([part] if part.startswith("ssh-") else part.split())
@@ -121,6 +135,7 @@ def split_recipients(items: Iterable[str]) -> tuple[str, ...]:
 
 
 def parse_recipient(text: str) -> Any:
+    """Parse an age or SSH public key into a pyrage recipient, or raise `UsageError`."""
     import pyrage  # Most installations never need it.
 
     if "SECRET-KEY" in text.upper():

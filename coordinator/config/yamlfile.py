@@ -1,4 +1,8 @@
-"""Reading a YAML file of settings, with every scalar left as the text that was typed."""
+"""Reads YAML within limits on its size: this program's settings file, the server's files and kubeconfigs.
+
+In settings, every scalar stays the text that was typed, or YAML would turn `off` into false and a folder
+`010` into 8.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,13 +11,14 @@ from typing import Any
 
 import yaml
 
-from coordinator.config.files import MAX_FILE_BYTES, read_small_file
+from coordinator.config.files import read_small_file
 from coordinator.core.errors import UsageError, describe
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:
+    """Return the keys and values of this program's settings file. A repeated key is an error."""
     values: dict[str, Any] = {}
     for key, value, line in read_pairs(path):
         if key in values:
@@ -23,11 +28,8 @@ def read_settings_file(path: Path) -> dict[str, Any]:
 
 
 def read_pairs(path: Path) -> list[tuple[str, Any, int]]:
-    """Each key, its value and its line.
-
-    Scalars stay text, or YAML would turn `off` into false and a folder `010` into 8.
-    """
-    with _explained(path):
+    """Return each top-level key of a YAML file, with its value and its line number."""
+    with _as_usage_errors(path):
         roots = list(_documents(path, TextLoader))
     if len(roots) > 1:
         raise UsageError(
@@ -41,8 +43,8 @@ def read_pairs(path: Path) -> list[tuple[str, Any, int]]:
 
 
 def read_server_pairs(path: Path) -> tuple[list[tuple[str, Any, int]], bool]:
-    """Read a file as k3s does: its first document only. Also return whether more follows."""
-    with _explained(path):
+    """Like `read_pairs`, but read only the first document, as k3s does. Also return whether more follow."""
+    with _as_usage_errors(path):
         documents = _documents(path, SERVER_LOADER)
         root = next(documents, None)
     try:
@@ -54,12 +56,12 @@ def read_server_pairs(path: Path) -> tuple[list[tuple[str, Any, int]], bool]:
 
 def _documents(path: Path, loader: Any) -> Iterator[yaml.Node]:
     # A '---' at the end starts an empty document.
-    roots = yaml.compose_all(read_small_file(path, MAX_FILE_BYTES), loader)
+    roots = yaml.compose_all(read_small_file(path), loader)
     return (root for root in roots if _value(root) is not None)
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _as_usage_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -73,8 +75,8 @@ def _explained(path: Path) -> Iterator[None]:
         mark = error.problem_mark or error.context_mark
         raise UsageError(
             f"{path}, line {mark.line + 1 if mark else 1}: not valid YAML",
-            "write 'key: value' lines, indent "
-            "with spaces, and put quotes around a value that starts with * or @ or holds ': '",
+            "write 'key: value' lines, indent with spaces, "
+            "and put quotes around a value that starts with * or @ or holds ': '",
         ) from None
     except (yaml.YAMLError, ValueError, OverflowError):
         raise UsageError(f"{path} is not YAML text", "check the path, and save it as UTF-8") from None
@@ -87,7 +89,7 @@ def _pairs(path: Path, root: yaml.Node) -> list[tuple[Any, Any, int]]:
 
 
 def _value(node: yaml.Node, *, in_list: bool = False) -> Any:
-    """Text, None or a flat list. No setting nests deeper, so anything else stands as an empty mapping."""
+    """Convert a node to text, None or a flat list. No setting nests deeper, so all else becomes `{}`."""
     if isinstance(node, yaml.ScalarNode):
         return None if not node.style and node.value in _NULLS else node.value
     if isinstance(node, yaml.SequenceNode) and not in_list:
@@ -101,8 +103,12 @@ MAX_DEPTH = 50
 _MAX_DIGITS = 100
 
 
+# The loaders below refuse a document that would take much time or memory to read or to use. An alias counts
+# as all that it repeats, since a small file can otherwise expand to gigabytes.
+
+
 class TooComplexError(yaml.YAMLError):
-    """The document is over a limit. The text names the limit, and quotes nothing of the document."""
+    """A YAML document is over a limit. The text names the limit, and quotes nothing of the document."""
 
 
 class _BoundedComposer(yaml.composer.Composer):
@@ -140,7 +146,7 @@ class _BoundedComposer(yaml.composer.Composer):
 
 
 class TextLoader(_BoundedComposer, yaml.BaseLoader):
-    """Leaves every scalar as text."""
+    """A bounded YAML loader that leaves every scalar as text."""
 
     def __init__(self, content: bytes) -> None:
         yaml.BaseLoader.__init__(self, content)
@@ -174,5 +180,5 @@ _DataLoader.add_constructor("tag:yaml.org,2002:int", _DataLoader.construct_short
 
 
 def load_yaml(content: bytes) -> Any:
-    """Do what `yaml.safe_load` does, within the limits."""
+    """Parse YAML like `yaml.safe_load`, but raise `TooComplexError` for a document over the limits."""
     return yaml.load(content, _DataLoader)

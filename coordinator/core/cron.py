@@ -1,4 +1,7 @@
-"""Schedules in k3s's cron dialect, which is that of robfig/cron v3."""
+"""Parses schedules in k3s's cron dialect, which is that of robfig/cron v3, and computes their ticks.
+
+A tick is a time at which a schedule fires. Start at `parse_schedule`.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -25,10 +28,12 @@ _MAX_CHARACTERS = 1000
 _DAY = 86400
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
+_TERM = re.compile(r"(?:[*?]|(?P<first>[0-9a-z]+)(?:-(?P<last>[0-9a-z]+))?)(?:/(?P<step>[0-9]+))?")
+
 
 @dataclass(frozen=True)
 class Schedule(ABC):
-    """Ticks are aware UTC times in whole seconds."""
+    """A parsed schedule. Its ticks are timezone-aware UTC times in whole seconds."""
 
     text: str
     zone: tzinfo | None
@@ -40,11 +45,11 @@ class Schedule(ABC):
         return "local time" if self.zone is None else str(self.zone)
 
     def next_after(self, t: datetime) -> datetime:
-        """The first tick strictly after `t`."""
+        """Return the first tick strictly after `t`."""
         return _EPOCH + timedelta(seconds=self._next_after(_unix(t)))
 
     def latest_until(self, t: datetime) -> datetime:
-        """The last tick at or before `t`."""
+        """Return the last tick at or before `t`."""
         return _EPOCH + timedelta(seconds=self._latest_until(_unix(t)))
 
     @abstractmethod
@@ -54,9 +59,64 @@ class Schedule(ABC):
     def _latest_until(self, t: int) -> int: ...
 
 
+def parse_schedule(text: str, zone: tzinfo | None = None) -> Schedule:
+    """Parse five cron fields, a descriptor such as `@daily`, or `@every 6h`. Raise `UsageError` if invalid.
+
+    A `TZ=` prefix wins over `zone`. With neither, the local time of the process applies.
+    """
+    text = text.strip()
+    if len(text) > _MAX_CHARACTERS:
+        raise UsageError(f"a schedule has at most {_MAX_CHARACTERS} characters", "shorten it with ranges")
+    try:
+        return _parse(text, zone)
+    except UsageError as error:
+        raise UsageError(f"invalid schedule {text!r}: {error.cause}", error.remedy) from error
+
+
+def _parse(text: str, zone: tzinfo | None) -> Schedule:
+    body = text
+    if prefix := re.match(r"(?:CRON_)?TZ=(\S*)\s*", text):
+        body = text[prefix.end() :]
+        if prefix[1] != "Local":
+            zone = _named_zone(prefix[1] or "UTC")
+    if every := re.match(r"@every(\s+|$)", body):
+        seconds = parse_duration(body[every.end() :]) // timedelta(seconds=1)
+        if seconds < 1:
+            raise UsageError("@every needs 1s or more, as in '@every 6h'")
+        return _Every(text, zone, None, seconds)
+    if body.startswith("@") and body not in _DESCRIPTORS:
+        raise UsageError("unknown descriptor", f"use {', '.join(_DESCRIPTORS)} or '@every 6h'")
+
+    body = _DESCRIPTORS.get(body, body)
+    fields = expand_fields(body)
+    expression = " ".join(fields)
+    try:
+        every_hour = len(CronSim(expression, _EPOCH).hours) == 24
+    except CronSimError:
+        # The fields are valid one by one, so the only possible fault is a day that none of the months has.
+        raise UsageError(
+            "it never fires, as none of its months has that day-of-month", "choose an earlier day"
+        ) from None
+    warning = None
+    if fields[0] == "*" and not every_hour:
+        meant = text.removesuffix(body) + " ".join(["0", *body.split()[1:]])
+        warning = f"{text!r} fires every minute of the hours it names; for once in each, write {meant!r}"
+    return _Calendar(text, zone, warning, expression, every_hour)
+
+
+def _named_zone(name: str) -> tzinfo:
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError, ImportError, TypeError):
+        raise UsageError(f"unknown time zone {name!r}", "use a name such as Europe/Berlin or UTC") from None
+
+
 @dataclass(frozen=True)
 class _Every(Schedule):
-    """Counts from the Unix epoch, not from the start as k3s does, so that all nodes agree."""
+    """An `@every` schedule.
+
+    It counts from the Unix epoch, so that all nodes agree; k3s counts from its start.
+    """
 
     seconds: int
 
@@ -69,7 +129,11 @@ class _Every(Schedule):
 
 @dataclass(frozen=True)
 class _Calendar(Schedule):
-    """cronsim finds the matching wall times, knowing no zone; `_instants` places them in real time."""
+    """A schedule of five fields.
+
+    cronsim finds the matching wall-clock times without knowing the zone. `_instants` converts them to real
+    times, which is where daylight saving is handled.
+    """
 
     expression: str
     every_hour: bool
@@ -96,10 +160,10 @@ class _Calendar(Schedule):
                 return max(found)
 
     def _instants(self, wall: datetime) -> list[int]:
-        """When a wall time fires.
+        """Return the Unix times at which a wall-clock time fires: none, one or two.
 
-        A job for every hour follows real time. Any other fires once: at the jump if the clocks
-        skip its time, and on the first pass if they repeat it.
+        A job for every hour follows real time. Any other fires once: at the jump if the clocks skip its time,
+        and on the first pass if they repeat it.
         """
         by_old_offset, by_new_offset = (
             int(wall.replace(tzinfo=self.zone, fold=fold).timestamp()) for fold in (0, 1)
@@ -115,55 +179,6 @@ class _Calendar(Schedule):
         return (_EPOCH + timedelta(seconds=t)).astimezone(self.zone).utcoffset() or timedelta(0)
 
 
-def parse_schedule(text: str, zone: tzinfo | None = None) -> Schedule:
-    """A `TZ=` prefix wins over `zone`. With neither, the local time of the process applies."""
-    text = text.strip()
-    if len(text) > _MAX_CHARACTERS:
-        raise UsageError(f"a schedule has at most {_MAX_CHARACTERS} characters", "shorten it with ranges")
-    try:
-        return _parse(text, zone)
-    except UsageError as error:
-        raise UsageError(f"invalid schedule {text!r}: {error}") from None
-
-
-def _parse(text: str, zone: tzinfo | None) -> Schedule:
-    body = text
-    if prefix := re.match(r"(?:CRON_)?TZ=(\S*)\s*", text):
-        body = text[prefix.end() :]
-        if prefix[1] != "Local":
-            zone = _named_zone(prefix[1] or "UTC")
-    if every := re.match(r"@every(\s+|$)", body):
-        seconds = parse_duration(body[every.end() :]) // timedelta(seconds=1)
-        if seconds < 1:
-            raise UsageError("@every needs 1s or more, as in '@every 6h'")
-        return _Every(text, zone, None, seconds)
-    if body.startswith("@") and body not in _DESCRIPTORS:
-        raise UsageError("unknown descriptor", f"use {', '.join(_DESCRIPTORS)} or '@every 6h'")
-
-    body = _DESCRIPTORS.get(body, body)
-    fields = expand_fields(body)
-    expression = " ".join(fields)
-    try:
-        every_hour = len(CronSim(expression, _EPOCH).hours) == 24
-    except CronSimError:
-        # The fields are valid one by one, so only this is left.
-        raise UsageError(
-            "it never fires, as none of its months has that day-of-month", "choose an earlier day"
-        ) from None
-    warning = None
-    if fields[0] == "*" and not every_hour:
-        meant = text.removesuffix(body) + " ".join(["0", *body.split()[1:]])
-        warning = f"{text!r} fires every minute of the hours it names; for once in each, write {meant!r}"
-    return _Calendar(text, zone, warning, expression, every_hour)
-
-
-def _named_zone(name: str) -> tzinfo:
-    try:
-        return ZoneInfo(name)
-    except (KeyError, ValueError, OSError, ImportError, TypeError):
-        raise UsageError(f"unknown time zone {name!r}", "use a name such as Europe/Berlin or UTC") from None
-
-
 def _unix(t: datetime) -> int:
     return (t - _EPOCH) // timedelta(seconds=1)
 
@@ -172,25 +187,24 @@ def _wall(t: int, offset: timedelta) -> datetime:
     return (_EPOCH + timedelta(seconds=t) + offset).replace(tzinfo=None)
 
 
-_TERM = re.compile(r"(?:[*?]|(?P<first>[0-9a-z]+)(?:-(?P<last>[0-9a-z]+))?)(?:/(?P<step>[0-9]+))?")
-
-
 @dataclass(frozen=True)
 class _Field:
+    """One of the five fields of a cron expression, with its range and the names that it accepts."""
+
     name: str
     low: int
     high: int
     words: tuple[str, ...] = ()
 
     def expand(self, text: str) -> str:
-        """`*` if the field restricts nothing in k3s's sense, else the list of its values."""
+        """Return the values that the text matches as a list, or `*` if k3s reads it as "any value"."""
         values: set[int] = set()
         unrestricted = False
         # k3s ignores stray commas.
         for term in [term for term in text.split(",") if term] or [text]:
             match = _TERM.fullmatch(term.lower())
             if not match:
-                raise self._refusal(term)
+                raise self._invalid(term)
             step = int(match["step"] or 1)
             if step == 0:
                 raise UsageError(f"the {self.name} field has a step of 0 in {term!r}", "use 1 or more")
@@ -214,9 +228,9 @@ class _Field:
             return self.low + self.words.index(word)
         if word.isdigit() and self.low <= int(word) <= self.high:
             return int(word)
-        raise self._refusal(term)
+        raise self._invalid(term)
 
-    def _refusal(self, term: str) -> UsageError:
+    def _invalid(self, term: str) -> UsageError:
         words = f" or {self.words[0]}-{self.words[-1]}" if self.words else ""
         return UsageError(
             f"the {self.name} field cannot hold {term!r}",
@@ -236,7 +250,7 @@ _FIELDS = (
 
 
 def expand_fields(text: str) -> list[str]:
-    """Each field as `*` or a plain list of numbers, on which cronsim and k3s agree.
+    """Rewrite each of the five fields as `*` or a plain list of numbers, which cronsim and k3s read alike.
 
     Both OR the two day fields unless one is a star, but cronsim would take `*/2` for a star.
     """

@@ -33,8 +33,8 @@ T = TypeVar("T")
 
 HUNG_SECONDS = 10.0
 STALL_SECONDS = 60.0
-BRIEF_SECONDS = 1.5
-THREADS = 16
+BRIEF_SECONDS = 1.5  # Replaces HUNG_SECONDS for optional work.
+THREADS = 16  # For each directory.
 _POLL_SECONDS = 0.25
 _PROBE_AFTER_SECONDS = 0.5
 _CANCEL_SECONDS = 2.0
@@ -44,9 +44,34 @@ _IDLE_SECONDS = 30.0
 _disks: weakref.WeakValueDictionary[Path, "Disk"] = weakref.WeakValueDictionary()
 _disks_lock = threading.Lock()
 
+_REMEDIES = {
+    errno.ENOSPC: "free some space, as with 'coordinator prune'",
+    errno.EDQUOT: "raise the quota, or use 'coordinator prune'",
+    errno.EACCES: "let this user read and write etcd-snapshot-dir and the directory above it",
+    errno.EPERM: "use a file system with hard links for etcd-snapshot-dir, and a user who may write there",
+    errno.EROFS: "mount etcd-snapshot-dir and the directory above it writable",
+}
+
 
 class DiskHungError(TransientError, OSError):
-    """A directory does not answer. It is an OSError too, for code that can do without a faulty disk."""
+    """A directory does not answer.
+
+    It is also an `OSError`, so code that tolerates disk errors tolerates it.
+    """
+
+
+@contextlib.contextmanager
+def explain_disk_errors(action: str, path: Path) -> Iterator[None]:
+    """Re-raise an `OSError` in the block as "cannot <action> <path>", with its cause and a remedy."""
+    try:
+        yield
+    except DiskHungError as error:
+        raise DiskHungError(f"cannot {action} {path}: {error.cause}", error.remedy) from error
+    except OSError as error:
+        culprit = error.filename2 or error.filename
+        where = f" ({culprit})" if culprit and str(culprit) not in (str(path), path.name) else ""
+        remedy = _REMEDIES.get(error.errno or 0, "check etcd-snapshot-dir and its disk")
+        raise PermanentError(f"cannot {action} {path}: {describe(error)}{where}", remedy) from error
 
 
 def disk_at(directory: Path) -> "Disk":
@@ -65,12 +90,153 @@ def probe_disks() -> list["Disk"]:
     return disks
 
 
+class Disk:
+    """Runs blocking calls on one directory in threads of its own, with timeouts. Get it from `disk_at`.
+
+    A call is given up after `stall_seconds` without progress. Closing a file is awaited for `close_seconds`.
+    """
+
+    def __init__(
+        self, directory: Path, *, stall_seconds: float = STALL_SECONDS, close_seconds: float = _CLOSE_SECONDS
+    ) -> None:
+        self.directory = directory
+        self.stall_seconds = stall_seconds
+        self.close_seconds = close_seconds
+        self.steps = 0  # Grows with each checkpoint and each finished call, as a sign of progress.
+        self._changed = threading.Condition()
+        self._waiting: list[DiskCall[Any]] = []
+        self._running: set[DiskCall[Any]] = set()
+        self._threads = 0
+        self._probing_since: float | None = None
+
+    async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run blocking work that does no harm if it ends late. Raise `DiskHungError` if it is given up."""
+        return await DiskCall(self, partial(work, *args, **kwargs)).start().result()
+
+    async def change(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run blocking work that changes the directory.
+
+        If it is given up, later calls wait until it has ended.
+        """
+
+        def if_still_wanted() -> T:
+            self._statvfs()  # On a mount that is dead already, it waits here and not inside the change.
+            checkpoint()
+            return work(*args, **kwargs)
+
+        return await DiskCall(self, if_still_wanted, changes=True).start().result()
+
+    async def run_briefly(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run optional work like `run`, but give a silent directory only `BRIEF_SECONDS`."""
+        call = DiskCall(self, partial(work, *args, **kwargs), hung_seconds=BRIEF_SECONDS)
+        return await call.start().result()
+
+    def run_blocking(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run work like `run`, from code outside the event loop."""
+        return DiskCall(self, partial(work, *args, **kwargs)).start().wait()
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self, make: Callable[[], AbstractContextManager[T]]
+    ) -> AsyncIterator[tuple[T, "OpenFile"]]:
+        """Enter the blocking context manager `make()`.
+
+        Yield its value, and an `OpenFile` to run calls on it.
+        """
+        stack, file = contextlib.ExitStack(), OpenFile(self)
+        try:
+            yield await file.run(lambda: stack.enter_context(make())), file
+        finally:
+            await file.close(stack.close)
+
+    def require_answer(self, seconds: float) -> None:
+        """Raise `DiskHungError` if the probe is unanswered for `seconds`, or all threads are stuck."""
+        if (since := self._probing_since) is not None and (silence := time.monotonic() - since) >= seconds:
+            raise self.error(f"it has been silent for {silence:.0f} s")
+        with self._changed:
+            if sum(call.given_up for call in self._running) >= THREADS:
+                raise self.error(f"{THREADS} calls to it are stuck")
+
+    def error(self, symptom: str) -> DiskHungError:
+        return DiskHungError(f"{self.directory} does not answer: {symptom}", "check its mount and its disk")
+
+    def probe(self) -> None:
+        """Call statvfs in a new thread, to learn whether the file system answers.
+
+        Only one probe runs at a time.
+        """
+
+        def ask() -> None:
+            try:
+                self._statvfs()
+            finally:
+                self._probing_since = None
+
+        with self._changed:
+            if self._probing_since is None:
+                self._probing_since = time.monotonic()
+                try:
+                    threading.Thread(target=ask, name="disk-probe", daemon=True).start()
+                except RuntimeError:  # The process is out of threads, which is not the disk's fault.
+                    self._probing_since = None
+
+    def enqueue(self, call: "DiskCall[Any]") -> None:
+        with self._changed:
+            if self._threads < min(THREADS, len(self._waiting) + len(self._running) + 1):
+                threading.Thread(target=self._serve, name="disk", daemon=True).start()
+                self._threads += 1
+            self._waiting.append(call)
+            self._changed.notify()
+
+    def dequeue(self, call: "DiskCall[Any]") -> None:
+        with self._changed:
+            if call in self._waiting:
+                self._waiting.remove(call)
+                call.future.cancel()
+
+    def _statvfs(self) -> None:
+        for path in (self.directory, *self.directory.parents):
+            with contextlib.suppress(OSError, ValueError):
+                os.statvfs(path)  # Unlike stat, NFS does not answer it from a cache.
+                return
+
+    def _next(self) -> "DiskCall[Any] | None":
+        if any(call.given_up and call.changes for call in self._running):
+            return None
+        return next((call for call in self._waiting if not call.closes_after), None)
+
+    def _serve(self) -> None:
+        while self._serve_one():  # A call of its own, so that an idle thread holds no result.
+            pass
+
+    def _serve_one(self) -> bool:
+        with self._changed:
+            if (call := self._changed.wait_for(self._next, _IDLE_SECONDS)) is None:
+                self._threads -= 1
+                return False
+            self._waiting.remove(call)
+            self._running.add(call)
+            call.future.set_running_or_notify_cancel()
+            if self._waiting:
+                self._changed.notify()
+        try:
+            with checkpoints_to(call.on_checkpoint):
+                finish = partial(call.future.set_result, call.work())
+        except BaseException as error:
+            finish = partial(call.future.set_exception, error)
+        with self._changed:
+            self._running.remove(call)
+            self.steps += 1
+            finish()
+        return True
+
+
 class DiskCall(Generic[T]):
-    """One piece of blocking work. `start` it, and then wait with `result` or `wait`."""
+    """One blocking call in a `Disk`'s threads. `start` it, and then wait with `result` or `wait`."""
 
     def __init__(
         self,
-        disk: "Disk",
+        disk: Disk,
         work: Callable[[], T],
         *,
         changes: bool = False,
@@ -86,7 +252,7 @@ class DiskCall(Generic[T]):
         self.given_up = False
         self.steps = 0
         self._hung_seconds = hung_seconds or HUNG_SECONDS
-        self._stall_seconds = stall_seconds or STALL_SECONDS
+        self._stall_seconds = stall_seconds or disk.stall_seconds
         self._seen = 0
         self._idle = 0.0  # Counted in polls, so that a pause of the whole process is not held against a disk.
 
@@ -112,7 +278,7 @@ class DiskCall(Generic[T]):
         return self.future.result()
 
     async def ends_within(self, seconds: float) -> None:
-        """Wait at most so long, and then let the call go on by itself."""
+        """Wait up to `seconds` for the call. If it takes longer, it keeps running in the background."""
         await asyncio.wait([self._ended()], timeout=seconds)
 
     def _ended(self) -> asyncio.Future[None]:
@@ -127,7 +293,7 @@ class DiskCall(Generic[T]):
         return ended
 
     def wait(self) -> T:
-        """Wait for the call, blocking."""
+        """Wait for the call and return its result, from code outside the event loop."""
         while not self.future.done():
             if is_interrupted():
                 self.give_up()
@@ -138,6 +304,7 @@ class DiskCall(Generic[T]):
         return self.future.result()
 
     def give_up(self) -> None:
+        """Drop the call if it has not started, else stop it at its next checkpoint. A close always runs."""
         if self.closes_after is None:
             self.given_up = True
             self.disk.dequeue(self)
@@ -165,135 +332,8 @@ class DiskCall(Generic[T]):
             raise
 
 
-class Disk:
-    """The threads of one directory. Get it from `disk_at`."""
-
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
-        self.steps = 0
-        self._changed = threading.Condition()
-        self._waiting: list[DiskCall[Any]] = []
-        self._running: set[DiskCall[Any]] = set()
-        self._threads = 0
-        self._probing_since: float | None = None
-
-    async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run work that does no harm if it ends late. Raises `DiskHungError` when it is given up."""
-        return await DiskCall(self, partial(work, *args, **kwargs)).start().result()
-
-    async def change(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Like `run`, but if it is given up, no later call starts until it has ended."""
-
-        def if_still_wanted() -> T:
-            self._ask()  # On a mount that is dead already, it waits here and not inside the change.
-            checkpoint()
-            return work(*args, **kwargs)
-
-        return await DiskCall(self, if_still_wanted, changes=True).start().result()
-
-    async def run_briefly(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Like `run`, for work that is optional: a silent directory gets only `BRIEF_SECONDS`."""
-        call = DiskCall(self, partial(work, *args, **kwargs), hung_seconds=BRIEF_SECONDS)
-        return await call.start().result()
-
-    def run_blocking(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Like `run`, for callers outside the event loop."""
-        return DiskCall(self, partial(work, *args, **kwargs)).start().wait()
-
-    @contextlib.asynccontextmanager
-    async def open(
-        self, make: Callable[[], AbstractContextManager[T]]
-    ) -> AsyncIterator[tuple[T, "OpenFile"]]:
-        """`with make()`, and the `OpenFile` through which to use what it gives."""
-        stack, file = contextlib.ExitStack(), OpenFile(self)
-        try:
-            yield await file.run(lambda: stack.enter_context(make())), file
-        finally:
-            await file.close(stack.close)
-
-    def require_answer(self, seconds: float) -> None:
-        """Raise if the probe has been unanswered for so long, or if every thread is stuck."""
-        if (since := self._probing_since) is not None and (silence := time.monotonic() - since) >= seconds:
-            raise self.error(f"it has been silent for {silence:.0f} s")
-        with self._changed:
-            if sum(call.given_up for call in self._running) >= THREADS:
-                raise self.error(f"{THREADS} calls to it are stuck")
-
-    def error(self, symptom: str) -> DiskHungError:
-        return DiskHungError(f"{self.directory} does not answer: {symptom}", "check its mount and its disk")
-
-    def probe(self) -> None:
-        """Ask the file system for a sign of life, unless that question is still open."""
-
-        def ask() -> None:
-            try:
-                self._ask()
-            finally:
-                self._probing_since = None
-
-        with self._changed:
-            if self._probing_since is None:
-                self._probing_since = time.monotonic()
-                try:
-                    threading.Thread(target=ask, name="disk-probe", daemon=True).start()
-                except (
-                    RuntimeError
-                ):  # The process may start no thread just now. That is not the disk's fault.
-                    self._probing_since = None
-
-    def enqueue(self, call: DiskCall[Any]) -> None:
-        with self._changed:
-            if self._threads < min(THREADS, len(self._waiting) + len(self._running) + 1):
-                threading.Thread(target=self._serve, name="disk", daemon=True).start()
-                self._threads += 1
-            self._waiting.append(call)
-            self._changed.notify()
-
-    def dequeue(self, call: DiskCall[Any]) -> None:
-        with self._changed:
-            if call in self._waiting:
-                self._waiting.remove(call)
-                call.future.cancel()
-
-    def _ask(self) -> None:
-        for path in (self.directory, *self.directory.parents):
-            with contextlib.suppress(OSError, ValueError):
-                os.statvfs(path)  # Unlike stat, NFS does not answer it from a cache.
-                return
-
-    def _next(self) -> DiskCall[Any] | None:
-        if any(call.given_up and call.changes for call in self._running):
-            return None
-        return next((call for call in self._waiting if not call.closes_after), None)
-
-    def _serve(self) -> None:
-        while self._serve_one():
-            pass
-
-    def _serve_one(self) -> bool:
-        with self._changed:
-            if (call := self._changed.wait_for(self._next, _IDLE_SECONDS)) is None:
-                self._threads -= 1
-                return False
-            self._waiting.remove(call)
-            self._running.add(call)
-            call.future.set_running_or_notify_cancel()
-            if self._waiting:
-                self._changed.notify()
-        try:
-            with checkpoints_to(call.on_checkpoint):
-                finish = partial(call.future.set_result, call.work())
-        except BaseException as error:
-            finish = partial(call.future.set_exception, error)
-        with self._changed:
-            self._running.remove(call)
-            self.steps += 1
-            finish()
-        return True
-
-
 class OpenFile:
-    """The calls that use one descriptor. It is closed only after the last of them has ended.
+    """Tracks the calls that use one file descriptor, and closes it only after the last of them has ended.
 
     Otherwise a call that wakes late could write to another file, which got the same descriptor.
     """
@@ -304,7 +344,9 @@ class OpenFile:
         self._used = False
 
     def start(self, work: Callable[[], T], *, changes: bool = False, extra_seconds: float = 0) -> DiskCall[T]:
-        call = DiskCall(self.disk, work, changes=changes, stall_seconds=STALL_SECONDS + extra_seconds).start()
+        """Start a call without waiting for it. `extra_seconds` lengthens its timeout."""
+        stall_seconds = self.disk.stall_seconds + extra_seconds
+        call = DiskCall(self.disk, work, changes=changes, stall_seconds=stall_seconds).start()
         self._used = True
         self._calls.add(call)
         # Weakly, since the future keeps its callbacks: a cycle would hold every buffer until a collection.
@@ -325,29 +367,7 @@ class OpenFile:
                 work,
                 closes_after=self._calls,
                 hung_seconds=BRIEF_SECONDS,
-                stall_seconds=_CLOSE_SECONDS,
+                stall_seconds=self.disk.close_seconds,
             )
             with contextlib.suppress(DiskHungError):
                 await closing.start().result()
-
-
-_REMEDIES = {
-    errno.ENOSPC: "free some space, as with 'coordinator prune'",
-    errno.EDQUOT: "raise the quota, or use 'coordinator prune'",
-    errno.EACCES: "let this user read and write etcd-snapshot-dir and the directory above it",
-    errno.EPERM: "use a file system with hard links for etcd-snapshot-dir, and a user who may write there",
-    errno.EROFS: "mount etcd-snapshot-dir and the directory above it writable",
-}
-
-
-@contextlib.contextmanager
-def explain_disk_errors(action: str, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except DiskHungError as error:
-        raise DiskHungError(f"cannot {action} {path}: {error}") from None
-    except OSError as error:
-        culprit = error.filename2 or error.filename
-        where = f" ({culprit})" if culprit and str(culprit) not in (str(path), path.name) else ""
-        remedy = _REMEDIES.get(error.errno or 0, "check etcd-snapshot-dir and its disk")
-        raise PermanentError(f"cannot {action} {path}: {describe(error)}{where}", f"{remedy}") from error

@@ -1,4 +1,4 @@
-"""Durations as Go writes them, which is how k3s's settings hold them, plus days and weeks."""
+"""Parses and formats durations in Go's syntax, which k3s's settings use, extended by days and weeks."""
 
 import re
 from datetime import timedelta
@@ -27,7 +27,10 @@ _EXAMPLE = "such as 500ms, 90s, 1h30m or 7d"
 
 
 def parse_duration(text: str) -> timedelta:
-    """A day is always 24 hours. The result is rounded up to a microsecond, so only zero gives zero."""
+    """Parse a duration such as `1h30m` or `7d`. Raise `UsageError` if it is invalid or negative.
+
+    A day is always 24 hours. The result is rounded up to a microsecond, so only zero gives zero.
+    """
     text = text.strip()
     if len(text) > _MAX_CHARACTERS:
         raise UsageError(f"a duration has at most {_MAX_CHARACTERS} characters", f"write one {_EXAMPLE}")
@@ -44,7 +47,7 @@ def parse_duration(text: str) -> timedelta:
 
 
 def format_duration(d: timedelta) -> str:
-    """The short form, which parse_duration reads back unless it is negative."""
+    """Format a duration like `1d2h30m`. `parse_duration` reads the result back, unless it is negative."""
     if d < timedelta(0):
         return "-" + format_duration(-d)
     rest = d // timedelta(microseconds=1) * 1000

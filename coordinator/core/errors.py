@@ -1,4 +1,4 @@
-"""Errors whose text is meant for the user: the step, the object, the cause and the remedy."""
+"""The errors that users see. The class decides the exit code, the HTTP status and whether to retry."""
 
 
 class CoordinatorError(Exception):
@@ -14,39 +14,42 @@ class CoordinatorError(Exception):
 
 
 class UsageError(CoordinatorError, ValueError):
-    """Bad input or settings. Exit code 2, HTTP 400. A ValueError, so that pydantic adds the field's name."""
+    """Bad input or settings. Exit code 2, HTTP 400.
+
+    It is a `ValueError`, so that pydantic adds the field's name when a validator raises it.
+    """
 
 
 class NothingToSaveError(UsageError):
-    """This node has no voting member. Normal for a tick, and a mistake in a request."""
+    """This node has no voting etcd member. That is normal for a scheduled run, but an error in a request."""
 
 
 class TransientError(CoordinatorError):
-    """The same call may work soon. The only kind that is retried at once."""
+    """A failure that may pass by itself, such as a timeout. It is the only kind that is retried at once."""
 
 
 class PermanentError(CoordinatorError):
-    """The same call will fail until somebody changes something."""
+    """A failure that will repeat until somebody changes something, such as a missing permission."""
 
 
 class NotFoundError(PermanentError):
-    """The thing is known to be absent. A refusal to answer is never this."""
+    """The requested thing is known not to exist. Never raised when access to it is merely denied."""
 
 
 class NameTakenError(PermanentError):
-    """Other bytes already hold this name."""
+    """A write was refused because its name already holds different content."""
 
 
 class DamagedError(PermanentError):
-    """The bytes are not a whole snapshot."""
+    """A copy is truncated or corrupt."""
 
 
 class UnsupportedFormatError(PermanentError):
-    """The bytes are packed in a way that is not unpacked here. The snapshot inside may be sound."""
+    """A copy is packed in a format that this program cannot unpack. The snapshot inside may be intact."""
 
 
 class BusyError(CoordinatorError):
-    """A stated limit was reached. HTTP 429."""
+    """A request was refused because a documented limit, such as a queue's length, was reached. HTTP 429."""
 
 
 class UnavailableError(CoordinatorError):
@@ -54,7 +57,7 @@ class UnavailableError(CoordinatorError):
 
 
 def describe(error: BaseException) -> str:
-    """One line about any exception; many of the standard ones have no text."""
+    """Return a one-line description of any exception, also of the many standard ones that have no text."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, OSError) and error.strerror:

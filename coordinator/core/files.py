@@ -1,4 +1,7 @@
-"""Paths, and private files that appear whole or not at all. Blocking: call these in a thread."""
+"""Helpers for paths, free space, file locks and atomic writes of private files.
+
+Most of them block, so call them in a thread. See `core.disks` for directories that may hang.
+"""
 
 import contextlib
 import fcntl
@@ -12,18 +15,20 @@ from coordinator.core.threads import checkpoint
 
 TEMPORARY_PREFIX = ".coordinator-tmp-"
 
+MAX_DISK_RESERVE = 512 << 20
+
+_DISK_RESERVE_SHARE = 0.05
+
+_UNLIMITED = 1 << 62
+
 
 def absolute(path: str | Path) -> Path:
-    """Not resolved: a record must name the path that k3s sees, links and all."""
+    """Make a path absolute and expand `~`. Symlinks stay, since a record must name the path that k3s sees."""
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
-def make_private_directory(path: Path) -> None:
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-
-
 def is_in_memory(device: int) -> bool:
-    """Whether the file system with this device number keeps its files in memory."""
+    """Return whether the file system with this device number keeps its files in memory, as tmpfs does."""
     number = f"{os.major(device)}:{os.minor(device)}"
     with contextlib.suppress(OSError):
         for mount in map(str.split, Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()):
@@ -32,33 +37,54 @@ def is_in_memory(device: int) -> bool:
     return False
 
 
+def spare_bytes(place: int | Path, percent: int | None = None) -> int:
+    """Return the free bytes on the file system of a descriptor or path, minus a reserve. May be negative.
+
+    The reserve is `percent` of the disk, which keeps the kubelet from evicting pods. Without `percent` it is
+    a small one, since a restore must not be refused for the sake of the kubelet.
+    """
+    disk = os.statvfs(place)
+    if not disk.f_blocks:  # Some network file systems report no size.
+        return _UNLIMITED
+    size = disk.f_blocks * disk.f_frsize
+    small = min(MAX_DISK_RESERVE, int(size * _DISK_RESERVE_SHARE))
+    reserve = small if percent is None else size * percent // 100
+    return disk.f_bavail * disk.f_frsize - reserve
+
+
+def make_private_directory(path: Path) -> None:
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
 def sync_directory(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    """Flush a directory's entries to disk, so that a new or renamed file survives a power loss."""
+    with _opened(path, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def write_at(descriptor: int, data: bytes, offset: int) -> None:
+    """Write all of `data` at `offset`, also if the system takes it in several parts."""
     done = 0
     while done < len(data):
         done += os.pwrite(descriptor, data[done:], offset + done)
 
 
 def link_open_file(descriptor: int, path: Path | None, target: Path) -> None:
-    """`path` is None for an unnamed file. Raises FileExistsError rather than overwrite."""
-    directory = os.open(target.parent, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    """Give an open file the name `target` by a hard link. Raise `FileExistsError` rather than overwrite.
+
+    `path` is the file's present name, or None if it has none.
+    """
+    with _opened(target.parent, os.O_RDONLY | os.O_DIRECTORY) as directory:
         checkpoint()
         # A directory descriptor makes Python call linkat, which follows the link in /proc.
         os.link(path or f"/proc/self/fd/{descriptor}", target.name, dst_dir_fd=directory)
-    finally:
-        os.close(directory)
 
 
 def write_file(path: Path, content: bytes, *, exclusive: bool = False, durable: bool = True) -> None:
-    """Put `content` at `path`, mode 0600. With `exclusive`, an existing file raises FileExistsError."""
+    """Write a file atomically, with mode 0600: readers see all of `content` or nothing of it.
+
+    With `exclusive`, an existing file raises `FileExistsError`. Without `durable`, nothing is fsynced.
+    """
     make_private_directory(path.parent)
     descriptor, temporary = tempfile.mkstemp(prefix=TEMPORARY_PREFIX, dir=path.parent)
     try:
@@ -77,7 +103,7 @@ def write_file(path: Path, content: bytes, *, exclusive: bool = False, durable: 
 
 
 def sweep_temporary_files(directory: Path) -> None:
-    """Remove what `write_file` left when its process died."""
+    """Remove the temporary files that `write_file` left in a directory when its process died."""
     for path in directory.glob(f"{TEMPORARY_PREFIX}*"):
         checkpoint()
         with contextlib.suppress(OSError), path.open("r+b") as file:
@@ -89,34 +115,17 @@ def sweep_temporary_files(directory: Path) -> None:
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[int]:
-    """Hold an exclusive lock against other threads and processes; yields the open file."""
+    """Hold an exclusive lock on a file, against other threads and processes. Yield its descriptor."""
     make_private_directory(path.parent)
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
+    with _opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+
+
+@contextlib.contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o600)
+    try:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-MAX_DISK_RESERVE = 512 << 20
-
-_DISK_RESERVE_SHARE = 0.05
-
-_PLENTY = 1 << 62
-
-
-def spare_bytes(place: int | Path, percent: int | None = None) -> int:
-    """Free space on the file system of an open file or a path, above a reserve.
-
-    The reserve is `percent` of the disk. Without that it is a small one, since a restore must not be refused
-    for the sake of the kubelet.
-    """
-    disk = os.statvfs(place)
-    if not disk.f_blocks:  # Some network file systems tell nothing.
-        return _PLENTY
-    size = disk.f_blocks * disk.f_frsize
-    reserve = (
-        min(MAX_DISK_RESERVE, int(size * _DISK_RESERVE_SHARE)) if percent is None else size * percent // 100
-    )
-    return disk.f_bavail * disk.f_frsize - reserve

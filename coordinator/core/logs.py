@@ -1,4 +1,4 @@
-"""Logs go to stderr: a constant message and variable fields."""
+"""Sets up logging. Each line goes to stderr and has a constant message and variable fields."""
 
 import contextlib
 import logging
@@ -7,16 +7,22 @@ import threading
 from typing import Any
 
 import structlog
+from structlog import processors
+from structlog.stdlib import ProcessorFormatter
+from structlog.typing import EventDict, Processor
 
 from coordinator.core.streams import guard_log_stream
 
 
 def configure_logs(level: str, form: str = "text", *, tracebacks: bool = True) -> None:
-    """Without `tracebacks`, a logged exception becomes one field, unless the level is debug."""
+    """Send this process's log to stderr, from `level` upwards. `form` is "text" or "json".
+
+    Without `tracebacks`, a logged exception becomes one field, unless the level is debug.
+    """
     guard_log_stream()
-    shared: list[structlog.typing.Processor] = [
-        structlog.processors.add_log_level,
-        structlog.processors.TimeStamper(fmt="%Y-%m-%dT%H:%M:%SZ", utc=True),
+    shared: list[Processor] = [
+        processors.add_log_level,
+        processors.TimeStamper(fmt="%Y-%m-%dT%H:%M:%SZ", utc=True),
     ]
     if not tracebacks and level != "debug":
         shared.append(_without_traceback)
@@ -24,21 +30,15 @@ def configure_logs(level: str, form: str = "text", *, tracebacks: bool = True) -
     renderer = structlog.dev.ConsoleRenderer(
         colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback, sort_keys=False
     )
-    as_json: list[structlog.typing.Processor] = [
-        structlog.processors.format_exc_info,
-        structlog.processors.JSONRenderer(),
-    ]
-    last = [
-        structlog.stdlib.ProcessorFormatter.remove_processors_meta,
-        *(as_json if form == "json" else [renderer]),
-    ]
+    as_json: list[Processor] = [processors.format_exc_info, processors.JSONRenderer()]
+    last = [ProcessorFormatter.remove_processors_meta, *(as_json if form == "json" else [renderer])]
     handler = _CurrentStderr()
-    handler.setFormatter(structlog.stdlib.ProcessorFormatter(processors=last, foreign_pre_chain=shared))
+    handler.setFormatter(ProcessorFormatter(processors=last, foreign_pre_chain=shared))
     # Libraries stay at warnings even when we debug: botocore's debug lines hold credentials.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("coordinator").setLevel(level.upper())
     structlog.configure(
-        processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
+        processors=[*shared, ProcessorFormatter.wrap_for_formatter],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: logging.getLogger("coordinator"),
     )
@@ -65,7 +65,7 @@ def log_stray_errors() -> None:
     threading.excepthook = sys.unraisablehook = report
 
 
-def _without_traceback(_: object, __: str, event: structlog.typing.EventDict) -> structlog.typing.EventDict:
+def _without_traceback(_: object, __: str, event: EventDict) -> EventDict:
     if given := event.pop("exc_info", None):
         error = sys.exception() if given is True else given[1] if isinstance(given, tuple) else given
         if isinstance(error, BaseException):
@@ -74,7 +74,7 @@ def _without_traceback(_: object, __: str, event: structlog.typing.EventDict) ->
 
 
 class _CurrentStderr(logging.Handler):
-    """Looks stderr up for each line, since progress bars swap it to keep lines above them."""
+    """Writes to the current `sys.stderr`, which progress bars replace to keep lines above them."""
 
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError):  # There is nowhere left to report it.

@@ -1,4 +1,7 @@
-"""How the process uses the garbage collector and the C heap. Loaded first, so it imports little."""
+"""Keeps this process's memory use low, and finds out how much memory is available.
+
+This module is loaded before all others, so it must import little.
+"""
 
 import atexit
 import contextlib
@@ -8,10 +11,11 @@ import os
 from pathlib import Path
 
 _M_ARENA_MAX = -8
-_PLENTY = 1 << 62
+_UNLIMITED = 1 << 62
 
 
 def tune_memory() -> None:
+    """Tune the garbage collector and glibc's allocator. Call it before importing any large library."""
     # Our libraries make very many objects as they load. Collecting among them, then and again at exit,
     # would take much of a short command's time.
     gc.set_threshold(50_000, 20, 20)
@@ -22,22 +26,22 @@ def tune_memory() -> None:
 
 
 def give_memory_back() -> None:
-    """The tuned collector seldom looks at old objects, and glibc keeps the holes in its heap.
+    """Collect garbage and return free heap memory to the operating system.
 
-    Other threads pause while it collects, so a service should first freeze what start-up made.
+    Neither happens by itself: the tuned collector seldom looks at old objects, and glibc keeps the holes in
+    its heap. Other threads pause during the collection, so a service should first call `gc.freeze` on what
+    start-up made.
     """
     gc.collect()
     _call_glibc("malloc_trim", 0)
 
 
-def _call_glibc(function: str, *args: int) -> None:
-    with contextlib.suppress(AttributeError):  # Another C library.
-        getattr(ctypes.CDLL(None), function)(*args)
-
-
 def spare_memory(root: Path = Path("/")) -> int:
-    """What the machine has available, or less if a cgroup above this process allows less."""
-    spare = _numbers(root / "proc/meminfo").get("MemAvailable:", _PLENTY >> 10) << 10
+    """Return the bytes of memory that are available, within the limits of this process's cgroups.
+
+    Blocking.
+    """
+    spare = _read_counters(root / "proc/meminfo").get("MemAvailable:", _UNLIMITED >> 10) << 10
     groups = root / "sys/fs/cgroup"
     candidates = [(groups / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")]
     with contextlib.suppress(OSError):
@@ -49,13 +53,18 @@ def spare_memory(root: Path = Path("/")) -> int:
                 ]
     for group, limit, usage, prefix in candidates:
         with contextlib.suppress(OSError, ValueError):  # No such controller, or the limit is "max".
-            stat = _numbers(group / "memory.stat")
+            stat = _read_counters(group / "memory.stat")
             cache = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
             spare = min(spare, int((group / limit).read_text()) - int((group / usage).read_text()) + cache)
     return spare
 
 
-def _numbers(path: Path) -> dict[str, int]:
+def _call_glibc(function: str, *args: int) -> None:
+    with contextlib.suppress(AttributeError):  # Another C library.
+        getattr(ctypes.CDLL(None), function)(*args)
+
+
+def _read_counters(path: Path) -> dict[str, int]:
     try:
         return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
     except (OSError, ValueError, IndexError):

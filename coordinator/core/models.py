@@ -1,4 +1,4 @@
-"""A reason that a part of the service gives to the status: a problem or a note, with its remedy."""
+"""Types and fields that the API models of several packages share."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,19 +6,24 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from coordinator.core.names import check_prefix
 
-
-class Reason(BaseModel):
-    level: Literal["problem", "note"] = Field(description="Any problem rules out the verdict 'protected'.")
-    text: str
-    remedy: str = ""
-
-
+# The overall result of an operation on several things.
 Outcome = Literal["ok", "partial", "failed"]
 
+# The start of a snapshot's name, which the user chooses.
 Prefix = Annotated[str, AfterValidator(lambda prefix: check_prefix(prefix))]
 
 FAN_OUT: Any = Field(
-    True, description="With scope node: also call the peers. They call each other with false."
+    True,
+    description="With scope node: also forward the request to the other nodes, which get false.",
 )
 
+# Whether the records of an operation are in Kubernetes yet.
 CatalogState = Literal["published", "pending", "off"]
+
+
+class Reason(BaseModel):
+    """A problem or a note that the status reports, with what to do about it."""
+
+    level: Literal["problem", "note"] = Field(description="Any problem rules out the verdict 'protected'.")
+    text: str
+    remedy: str = ""

@@ -1,4 +1,7 @@
-"""The names that k3s gives to snapshots and their records. Ours must match to the letter."""
+"""Builds and parses the names of snapshots and their records. They must match k3s's names exactly.
+
+A snapshot is named `<prefix>-<node>-<unix time>[.zip][.age]`.
+"""
 
 import hashlib
 import re
@@ -11,7 +14,8 @@ Distribution = Literal["k3s", "rke2"]
 
 ZIP_SUFFIX = ".zip"
 AGE_SUFFIX = ".age"
-NOTE_PREFIX = "coordinator."  # Among the sidecars, names that start so are notes.
+ON_DEMAND_PREFIX = "on-demand"
+NOTE_PREFIX = "coordinator."  # In the sidecars' directory, a name with this prefix is a note.
 
 MAX_KEY_LENGTH = 253
 MAX_FILE_NAME_BYTES = 255
@@ -32,12 +36,16 @@ def is_snapshot_name(name: str) -> bool:
 
 
 def time_in_name(name: str) -> datetime | None:
+    """Return the time in a snapshot's name, or None if it is not a snapshot's name."""
     match = _SNAPSHOT.fullmatch(name)
     return datetime.fromtimestamp(int(match[1]), UTC) if match else None
 
 
 def check_snapshot_name(name: str) -> str:
-    """Refusing all other names keeps a store inside its own directory or folder."""
+    """Return `name` if it is a snapshot's name, else raise `UsageError`.
+
+    Refusing all other names keeps a store from touching anything outside its own directory or folder.
+    """
     if not is_snapshot_name(name) or len(name.encode(errors="replace")) > MAX_FILE_NAME_BYTES:
         raise UsageError(
             f"{name[:80]!r} is not the name of a snapshot (<prefix>-<node>-<unix time>[.zip])",
@@ -47,15 +55,17 @@ def check_snapshot_name(name: str) -> str:
 
 
 def snapshot_of(name: str) -> str:
-    """The name that a snapshot's copies share, encrypted or not."""
+    """Return the name without `.age`, which is the same for a snapshot's plain and encrypted copies."""
     return name.removesuffix(AGE_SUFFIX)
 
 
 def without_time(name: str) -> str:
+    """Return the `<prefix>-<node>` part of a snapshot's name."""
     return name.rpartition("-")[0]
 
 
 def with_time(name: str, unix: int) -> str:
+    """Return a snapshot's name with another Unix time in it."""
     head, _, tail = name.rpartition("-")
     return f"{head}-{unix}{tail.lstrip('0123456789')}"
 
@@ -65,17 +75,20 @@ def is_compressed(name: str) -> bool:
 
 
 def with_zip_suffix(name: str) -> str:
-    """What a name may stand for when its `.zip` was left out."""
+    """Return the name of the compressed form, for users who leave out `.zip`.
+
+    A compressed name is unchanged.
+    """
     return name if is_compressed(name) else snapshot_of(name) + ZIP_SUFFIX
 
 
 def is_subdomain(name: str) -> bool:
-    """Whether Kubernetes accepts this as the name of an object (DNS-1123)."""
+    """Return whether Kubernetes accepts `name` as the name of an object (DNS-1123)."""
     return len(name) <= MAX_KEY_LENGTH and _SUBDOMAIN.fullmatch(name) is not None
 
 
 def record_name(store: str, name: str, node: str, location: str, unix: int) -> str:
-    """The name of a copy's ETCDSnapshotFile. k3s deletes records that are named any other way."""
+    """Return the name of a copy's ETCDSnapshotFile. k3s deletes records that are named any other way."""
     base = name.lower()
     if len(base) > _MAX_RECORD_BASE or not is_subdomain(base):
         base = snapshot_name(
@@ -86,32 +99,27 @@ def record_name(store: str, name: str, node: str, location: str, unix: int) -> s
 
 
 def configmap_key(store: str, name: str) -> str:
+    """Return the key of a copy's entry in the snapshot ConfigMap."""
     return f"{store}-{re.sub(r'[^-._a-zA-Z0-9]', '_', name)}"
 
 
 def check_prefix(prefix: str, node: str = "n") -> str:
-    """Refuse a prefix that could not make a valid file name, record name and ConfigMap key."""
+    """Return `prefix`, or raise `UsageError` if it cannot make a file name, record name and ConfigMap key."""
     shown = repr(prefix if len(prefix) <= 40 else prefix[:40] + "…")
+    subject, example = f"snapshot name {shown}", "use a name like 'pre-upgrade'"
     if not prefix or prefix != prefix.strip() or prefix.startswith("."):
-        raise UsageError(
-            f"snapshot name {shown} is empty, starts with a dot or has a space at one end",
-            "use a name like 'pre-upgrade'",
-        )
+        raise UsageError(f"{subject} is empty, starts with a dot or has a space at one end", example)
     if "/" in prefix or "\\" in prefix or not prefix.isprintable():
-        raise UsageError(
-            f"snapshot name {shown} holds a slash or a control character", "use a name like 'pre-upgrade'"
-        )
+        raise UsageError(f"{subject} holds a slash or a control character", example)
     if prefix.startswith(NOTE_PREFIX):
-        raise UsageError(
-            f"snapshot name {shown} starts with {NOTE_PREFIX!r}, which is reserved", "use a hyphen"
-        )
+        raise UsageError(f"{subject} starts with {NOTE_PREFIX!r}, which is reserved", "use a hyphen")
     longest = snapshot_name(prefix, node, 10**9, compressed=True) + AGE_SUFFIX
     excess = max(
         len(configmap_key("local", longest)) - MAX_KEY_LENGTH, len(longest.encode()) - MAX_FILE_NAME_BYTES
     )
     if excess > 0:
         raise UsageError(
-            f"snapshot name {shown} is too long: with node and time it must fit a ConfigMap key "
+            f"{subject} is too long: with node and time it must fit a ConfigMap key "
             f"({MAX_KEY_LENGTH} characters) and a file name ({MAX_FILE_NAME_BYTES} bytes)",
             f"shorten it by at least {excess}",
         )
@@ -119,17 +127,17 @@ def check_prefix(prefix: str, node: str = "n") -> str:
 
 
 def node_of_member(member_name: str) -> str:
-    """The node behind a member that no Node claims: k3s appends eight hex digits, others nothing."""
+    """Derive a node name from an etcd member's name, for a member that no Node's annotation names.
+
+    k3s appends eight hex digits to the node's name. Other distributions append nothing.
+    """
     match = _K3S_MEMBER.fullmatch(member_name)
     node = (match[1] if match else member_name).lower()
     return node if is_subdomain(node) else re.sub(r"[^a-z0-9]+", "-", node).strip("-")[:63] or "member"
 
 
 def token_hash(token: str) -> str:
-    """k3s's fingerprint of a cluster token, taken over its password alone."""
+    """Return k3s's fingerprint of a cluster token. It covers only the token's password part."""
     token = token.strip()
     full = re.fullmatch(r"K10[^:]*::[^:]*:(.*)", token, re.DOTALL)
     return hashlib.sha256((full[1] if full else token).encode()).hexdigest()[:12]
-
-
-ON_DEMAND_PREFIX = "on-demand"

@@ -1,4 +1,4 @@
-"""Runs a job on a schedule, one run at a time, whatever the wall clock does."""
+"""Runs a job on a schedule, one run at a time, and copes with jumps of the wall clock."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -14,15 +14,18 @@ from coordinator.core.times import now
 log = structlog.get_logger()
 
 # Sleeping follows neither a suspend nor a change of the wall clock, so read the clock this often.
-_STEP = timedelta(seconds=5)
+_POLL_INTERVAL = timedelta(seconds=5)
 # More than this between two readings is a jump or a suspend.
 _FORWARD_JUMP = timedelta(minutes=1)
-# A clock that goes back by up to this is waited for. Beyond it, a repeated tick beats a gap in the backups.
+# If the clock goes back by up to this, wait until it has caught up. After a larger jump, follow the new time:
+# a repeated tick is better than a long gap in the backups.
 _BACKWARD_LIMIT = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
 class Clock:
+    """A source of the current time and a way to sleep. Tests pass one that they control."""
+
     now: Callable[[], datetime]
     sleep: Callable[[float], Awaitable[object]]
 
@@ -31,9 +34,11 @@ SYSTEM_CLOCK = Clock(now=now, sleep=asyncio.sleep)
 
 
 class Scheduler:
-    """`job` gets the time of its tick, and `on_skip` the number of ticks that found it still running.
+    """Calls `job` at each tick of a schedule, with the time of that tick.
 
-    `last_run` gives the time of the newest earlier run. If a tick has passed since, one run catches up.
+    Ticks that pass while the job is still running are skipped, and `on_skip` gets their number. `last_run`
+    returns the time of the newest run before this process started. If a tick has passed since, one run
+    catches up.
     """
 
     def __init__(
@@ -52,7 +57,7 @@ class Scheduler:
         self._clock = clock
         self._latest_reading = clock.now()
         self._next = schedule.next_after(self._latest_reading)
-        self._owed: datetime | None = None
+        self._due: datetime | None = None  # A tick whose run has not started yet.
         self._job_task: asyncio.Task[None] | None = None
 
     @property
@@ -60,15 +65,18 @@ class Scheduler:
         return self._next
 
     async def run(self) -> None:
-        """Until cancelled. Cancelling it cancels a running job, and waits for that to end."""
+        """Run the schedule until cancelled.
+
+        Cancelling also cancels a running job, and waits for it to end.
+        """
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._catch_up(tasks))
             while True:
                 self._follow_clock(self._clock.now())
-                if self._owed and not self._busy:
-                    self._job_task = tasks.create_task(self._run_job(self._owed))
-                    self._owed = None
-                await self._clock.sleep(min(_STEP, self._next - self._clock.now()).total_seconds())
+                if self._due and not self._busy:
+                    self._job_task = tasks.create_task(self._run_job(self._due))
+                    self._due = None
+                await self._clock.sleep(min(_POLL_INTERVAL, self._next - self._clock.now()).total_seconds())
 
     @property
     def _busy(self) -> bool:
@@ -78,37 +86,36 @@ class Scheduler:
         moved = now - self._latest_reading
         self._latest_reading = max(now, self._latest_reading)
         if moved < -_BACKWARD_LIMIT:
-            self._latest_reading, self._next, self._owed = now, self._schedule.next_after(now), None
-            log.warning(
-                "the clock went back; the schedule follows it",
-                seconds=round(-moved.total_seconds()),
-                next_run=self._next.isoformat(),
-            )
+            self._latest_reading, self._next, self._due = now, self._schedule.next_after(now), None
+            seconds, next_run = round(-moved.total_seconds()), self._next.isoformat()
+            log.warning("the clock went back; the schedule follows it", seconds=seconds, next_run=next_run)
         elif now < self._next:
             return
         elif moved > _FORWARD_JUMP:
-            self._owe_latest_tick(now)
+            self._make_latest_tick_due(now)
             log.info("the clock jumped past a tick; running once", seconds=round(moved.total_seconds()))
         elif self._busy:
             self._skip_until(now)
         else:
-            self._owe_latest_tick(now)
+            self._make_latest_tick_due(now)
 
-    def _owe_latest_tick(self, now: datetime) -> None:
-        self._owed, self._next = self._schedule.latest_until(now), self._schedule.next_after(now)
+    def _make_latest_tick_due(self, now: datetime) -> None:
+        self._due, self._next = self._schedule.latest_until(now), self._schedule.next_after(now)
 
     def _skip_until(self, now: datetime) -> None:
         count = 0
         while self._next <= now:
             self._next = self._schedule.next_after(self._next)
             count += 1
-        log.warning(
-            "skipped a tick: the previous run has not ended", count=count, next_run=self._next.isoformat()
-        )
+        next_run = self._next.isoformat()
+        log.warning("skipped a tick: the previous run has not ended", count=count, next_run=next_run)
         self._on_skip(count)
 
     async def _catch_up(self, tasks: asyncio.TaskGroup) -> None:
-        """Runs beside the schedule, so that a slow `last_run` holds up no tick."""
+        """Run the job once if a tick was missed.
+
+        It is a task of its own, so a slow `last_run` delays no tick.
+        """
         if self._last_run is None:
             return
         try:

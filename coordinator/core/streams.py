@@ -1,7 +1,9 @@
-"""Standard streams whose failure interrupts no work. Loaded first, so it imports little.
+"""Replaces stdout and stderr with streams whose failure interrupts no work.
 
-A write that fails is dropped and remembered. So a save still ends properly when its reader has gone,
-and the program can say once, at its end, that the result was lost.
+A write that fails is dropped and remembered. So a save still ends properly when its reader has gone, and the
+program can say once, at its end, that the result was lost.
+
+This module is loaded before all others, so it must import little.
 """
 
 import io
@@ -15,7 +17,7 @@ _STALL_MILLISECONDS = 250
 
 
 class GuardedOutput(io.RawIOBase):
-    """A file descriptor whose writes never raise."""
+    """A raw output stream that drops a failed write and remembers the error, instead of raising."""
 
     def __init__(self, descriptor: int, *, waits: bool = True) -> None:
         self.error: OSError | None = None  # The first one.
@@ -60,7 +62,10 @@ class GuardedOutput(io.RawIOBase):
 
 
 def guard_streams() -> GuardedOutput:
-    """Replace the standard streams of this process, and return what is below the new stdout."""
+    """Replace this process's stdout and stderr with guarded ones.
+
+    Return stdout's, to check its `error` later.
+    """
     # The next file to be opened would take a closed stream's number, and get its output. Writing to a
     # stdout that is open for reading fails, as it should.
     for descriptor, mode in enumerate((os.O_RDONLY, os.O_RDONLY, os.O_WRONLY)):
@@ -82,7 +87,10 @@ def guard_log_stream() -> None:
 
 
 def never_wait_for_stderr(on_loss: Callable[[], object] = lambda: None) -> None:
-    """From now on, drop what stderr's reader does not take. `on_loss` is called for each lost write."""
+    """From now on, drop log output that nobody reads, instead of blocking.
+
+    Call `on_loss` for each lost write.
+    """
     if isinstance(raw := getattr(getattr(sys.stderr, "buffer", None), "raw", None), GuardedOutput):
         raw.waits, raw.on_loss = False, on_loss
 

@@ -1,4 +1,4 @@
-"""Tasks that live as long as a `with` block."""
+"""Starts, repeats and stops asyncio tasks, so that each has an owner and none outlives it."""
 
 import asyncio
 import contextlib
@@ -12,10 +12,20 @@ import structlog
 from coordinator.core.backoff import Backoff
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
 
+log = structlog.get_logger()
+
+PeriodicJob = Callable[[], Awaitable[bool]]  # It returns False to ask for an early retry.
+
+_SLOWEST_RETRY = 30.0
+_JITTER = 0.05  # So that the nodes do not all run the same job at once.
+
 
 @contextlib.asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """Raises one error, never a group: tasks that share a connection fail together."""
+    """Open an `asyncio.TaskGroup` that raises its first error instead of an `ExceptionGroup`.
+
+    Tasks that share a connection fail together, and one error says it all. The others become its cause.
+    """
     try:
         async with asyncio.TaskGroup() as group:
             yield group
@@ -26,7 +36,10 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 
 @contextlib.asynccontextmanager
 async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
-    """If one of them crashes, so does the block: a service with a dead part must not look healthy."""
+    """Run coroutines as tasks during a `with` block, and cancel them at its end.
+
+    If one of them crashes, so does the block: a service with a dead part must not look healthy.
+    """
     async with task_group() as group:
         tasks = [group.create_task(coroutine) for coroutine in work]
         yield
@@ -36,6 +49,7 @@ async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
 
 @contextlib.contextmanager
 def on_stop_signal(handler: Callable[[], object]) -> Iterator[None]:
+    """Call `handler` on SIGTERM or SIGINT during a `with` block."""
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, handler)
@@ -46,29 +60,20 @@ def on_stop_signal(handler: Callable[[], object]) -> Iterator[None]:
             loop.remove_signal_handler(number)
 
 
-log = structlog.get_logger()
-
-Chore = Callable[[], Awaitable[bool]]  # False asks for an early retry.
-
-_SLOWEST_RETRY = 30.0
-
-_JITTER = 0.05  # So that the nodes do not all list at once.
-
-
 async def repeat(
-    chore: Chore, interval: float, wake: asyncio.Event | None = None, timeouts: Timeouts = TIMEOUTS
+    chore: PeriodicJob, interval: float, wake: asyncio.Event | None = None, timeouts: Timeouts = TIMEOUTS
 ) -> None:
-    """Now, then after each interval or when woken.
+    """Call the job `chore` now, and again after each `interval` seconds or when `wake` is set.
 
-    A chore that gives False is retried sooner, with backoff.
+    If the job returns False or raises, it is retried sooner, with backoff. Runs until cancelled.
     """
     wake, backoff, failures = wake or asyncio.Event(), Backoff(timeouts.first_retry, _SLOWEST_RETRY), 0
     while True:
         wake.clear()
         try:
             done = await chore()
-        except Exception:  # The schedule must outlive a bug in a chore.
-            log.exception("unexpected error in the upkeep")
+        except Exception:  # The schedule must outlive a bug in a job.
+            log.exception("unexpected error in a periodic job")
             done = False
         pause = min(interval, backoff.pause(0 if done else failures))
         failures = 0 if done else failures + 1
@@ -81,17 +86,24 @@ async def repeat(
 
 
 class AbandonedError(Exception):
+    """Work was cut short by an `Interrupter`, because the coordinator is stopping."""
+
     def __init__(self) -> None:
         super().__init__("abandoned because the coordinator was told to stop; run it again")
 
 
 class Interrupter:
+    """Ends running work early with an `AbandonedError`.
+
+    Unlike a cancellation, that is an ordinary exception, so the work can still record and report its failure.
+    """
+
     def __init__(self) -> None:
         self._fired = False
         self._scopes: set[asyncio.Timeout] = set()
 
     def fire(self) -> None:
-        """Every scope, present or future, raises `AbandonedError` at its next await."""
+        """Make every `scope`, present or future, raise `AbandonedError` at its next await."""
         if not self._fired:
             self._fired = True
             for scope in self._scopes:
@@ -99,6 +111,7 @@ class Interrupter:
 
     @contextlib.asynccontextmanager
     async def scope(self) -> AsyncIterator[None]:
+        """Mark a block of work that `fire` interrupts."""
         timeout = asyncio.timeout(0 if self._fired else None)
         try:
             async with timeout:

@@ -1,4 +1,8 @@
-"""Blocking work that is never left running behind a cancelled task."""
+"""Runs blocking work in threads, and never leaves it running behind a cancelled task.
+
+`in_thread` is for short work, and `in_own_thread` for long work. `consume_in_thread` and `ChunkReader` stream
+data from the event loop into a thread. Blocking code calls `checkpoint` so that it can be stopped.
+"""
 
 import asyncio
 import concurrent.futures
@@ -13,22 +17,28 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_RELAY_DEPTH = 4
+_MAX_PENDING_WRITES = 4
 _this_thread = threading.local()
+
+Item = TypeVar("Item")
+_PREFETCH_ITEMS = 8
+
+_END = object()
 
 
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Like `asyncio.to_thread`, but a cancelled caller waits, so it may then close what the work used.
+    """Run blocking work in the shared thread pool, and return its result.
 
-    It has no deadline. Work in the snapshot directory or the state directory belongs in `stores.disks`.
+    Unlike with `asyncio.to_thread`, a cancelled caller waits for the work, so it may then close what the work
+    used. There is no timeout: for work in the snapshot directory or the state directory, use `core.disks`.
     """
     future = asyncio.get_running_loop().run_in_executor(None, lambda: work(*args, **kwargs))
-    return await _outlast_cancellation(future, None)
+    return await _wait_even_if_cancelled(future, None)
 
 
 @contextlib.asynccontextmanager
 async def entered_in_thread(make: Callable[[], AbstractContextManager[T]]) -> AsyncIterator[T]:
-    """`with make()`, where opening and closing block. A cancellation at any point leaks nothing."""
+    """Enter and exit the blocking context manager `make()` in a thread. A cancellation leaks nothing."""
     stack = contextlib.ExitStack()
     try:
         yield await in_thread(lambda: stack.enter_context(make()))
@@ -37,7 +47,10 @@ async def entered_in_thread(make: Callable[[], AbstractContextManager[T]]) -> As
 
 
 async def in_own_thread(work: Callable[[], T], *, interrupt: Callable[[], object]) -> T:
-    """Run long work outside the small shared pool. On cancellation, `interrupt` must make it end."""
+    """Run long blocking work in a new thread, outside the small shared pool.
+
+    If the caller is cancelled, `interrupt` is called, and must make the work end.
+    """
     interrupted = threading.Event()
     pool = ThreadPoolExecutor(1, initializer=setattr, initargs=(_this_thread, "interrupted", interrupted))
 
@@ -47,17 +60,17 @@ async def in_own_thread(work: Callable[[], T], *, interrupt: Callable[[], object
 
     try:
         future = asyncio.get_running_loop().run_in_executor(pool, work)
-        return await _outlast_cancellation(future, stop)
+        return await _wait_even_if_cancelled(future, stop)
     finally:
         pool.shutdown(wait=False)
 
 
 def is_interrupted() -> bool:
-    """Whether this thread runs work for `in_own_thread` whose caller was cancelled."""
+    """Return whether this thread runs work for `in_own_thread` whose caller was cancelled."""
     return hasattr(_this_thread, "interrupted") and bool(_this_thread.interrupted.is_set())
 
 
-async def _outlast_cancellation(future: asyncio.Future[T], interrupt: Callable[[], object] | None) -> T:
+async def _wait_even_if_cancelled(future: asyncio.Future[T], interrupt: Callable[[], object] | None) -> T:
     try:
         await asyncio.wait([future])
     except asyncio.CancelledError:
@@ -71,38 +84,11 @@ async def _outlast_cancellation(future: asyncio.Future[T], interrupt: Callable[[
     return future.result()
 
 
-class BackgroundWriter:
-    """Blocking. Passes data on in a second thread, in order, so that two stages of a pipeline overlap."""
-
-    def __init__(self, write: Callable[[bytes], None]) -> None:
-        self._write = write
-        self._pool = ThreadPoolExecutor(1)
-        self._pending: deque[Future[None]] = deque()
-
-    def write(self, data: bytes) -> None:
-        self._pending.append(
-            self._pool.submit(self._step, self._pending[-1] if self._pending else None, data)
-        )
-        if len(self._pending) > _RELAY_DEPTH:
-            self._pending.popleft().result()
-
-    def _step(self, previous: Future[None] | None, data: bytes) -> None:
-        if previous:
-            previous.result()  # Nothing is passed on after a failure.
-        self._write(data)
-
-    def drain(self) -> None:
-        while self._pending:
-            self._pending.popleft().result()
-
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-
-
 def checkpoint() -> None:
-    """Report progress, and raise if the work was given up. It does nothing outside `checkpoints_to`.
+    """Report progress from blocking code, and raise if the caller has given the work up.
 
-    Put it in each loop, and right before each step that must not happen late.
+    Put it in each loop, and right before each step that must not happen late. It does nothing outside
+    `checkpoints_to`, which `core.disks` uses.
     """
     if listener := getattr(_this_thread, "listener", None):
         listener()
@@ -118,16 +104,12 @@ def checkpoints_to(listener: Callable[[], None]) -> Iterator[None]:
         _this_thread.listener = None
 
 
-Item = TypeVar("Item")
-
-_AHEAD = 8
-
-_END = object()
-
-
 async def consume_in_thread(items: AsyncIterator[Item], consume: Callable[[Iterator[Item]], T]) -> T:
-    """An error of the source is raised in the thread, where it would have given the next item."""
-    loop, queue = asyncio.get_running_loop(), asyncio.Queue[Any](_AHEAD)
+    """Run `consume` in a thread, with a blocking iterator over `items`. The event loop fetches ahead.
+
+    An error of `items` is raised in the thread, in place of the next item.
+    """
+    loop, queue = asyncio.get_running_loop(), asyncio.Queue[Any](_PREFETCH_ITEMS)
     interrupted = False
 
     async def fill() -> None:
@@ -164,6 +146,8 @@ async def consume_in_thread(items: AsyncIterator[Item], consume: Callable[[Itera
 
 
 class ChunkReader:
+    """A blocking, file-like reader over a stream of byte chunks, for libraries that want a file."""
+
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self.error: Exception | None = None  # What a read raised, for readers that swallow it.
         self._chunks = chunks
@@ -177,6 +161,11 @@ class ChunkReader:
         work: Callable[["ChunkReader"], T],
         on_progress: Callable[[int], None] | None = None,
     ) -> T:
+        """Run `work` in a thread, with a reader over `chunks`.
+
+        `on_progress` gets the bytes received so far.
+        """
+
         async def counted() -> AsyncIterator[bytes]:
             received = 0
             async for chunk in chunks:
@@ -189,7 +178,7 @@ class ChunkReader:
         return await consume_in_thread(counted(), lambda arriving: work(cls(arriving)))
 
     def read(self, size: int = -1) -> bytes:
-        """Up to `size` bytes, or what is at hand. Empty at the end."""
+        """Return up to `size` bytes, but no more than the rest of one chunk. Return b"" at the end."""
         if self._offset == len(self._chunk):
             self._chunk, self._offset = self._next(), 0
         data = self._chunk[self._offset : None if size < 0 else self._offset + size]
@@ -197,6 +186,7 @@ class ChunkReader:
         return data
 
     def peek(self, size: int) -> bytes:
+        """Return the next `size` bytes, or fewer at the end, without consuming them."""
         while len(self._chunk) - self._offset < size and (more := self._next()):
             self._chunk += more
         return self._chunk[self._offset : self._offset + size]
@@ -209,3 +199,32 @@ class ChunkReader:
         except Exception as error:
             self.error = error
             raise
+
+
+class BackgroundWriter:
+    """Calls a blocking `write` in a second thread, in order, so that two stages of a pipeline overlap."""
+
+    def __init__(self, write: Callable[[bytes], None]) -> None:
+        self._write = write
+        self._pool = ThreadPoolExecutor(1)
+        self._pending: deque[Future[None]] = deque()
+
+    def write(self, data: bytes) -> None:
+        """Queue `data`, and block if the queue is full. May raise the error of an earlier write."""
+        previous = self._pending[-1] if self._pending else None
+        self._pending.append(self._pool.submit(self._step, previous, data))
+        if len(self._pending) > _MAX_PENDING_WRITES:
+            self._pending.popleft().result()
+
+    def _step(self, previous: Future[None] | None, data: bytes) -> None:
+        if previous:
+            previous.result()  # Nothing is passed on after a failure.
+        self._write(data)
+
+    def drain(self) -> None:
+        """Wait for all queued writes, and raise the first error."""
+        while self._pending:
+            self._pending.popleft().result()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)

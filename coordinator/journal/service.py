@@ -21,7 +21,7 @@ from coordinator.config.settings import Settings
 from coordinator.config.values import parse_recipient
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError, describe
 from coordinator.core.scheduler import Clock
-from coordinator.core.tasks import Chore, background, repeat
+from coordinator.core.tasks import PeriodicJob, background, repeat
 from coordinator.core.timeouts import Timeouts
 from coordinator.core.times import to_milliseconds
 from coordinator.datastores.etcd.cluster import EtcdCluster
@@ -68,7 +68,9 @@ class JournalService:
     pending_uploads: Callable[[], int]
     peer_can_write: Callable[[Member], Awaitable[bool]]
     present_lineage: Callable[[], Awaitable[Lineage | None]]
-    reported: Callable[[str, Chore], Chore]  # Wraps a named job, so that its errors show in the status.
+    reported: Callable[
+        [str, PeriodicJob], PeriodicJob
+    ]  # Wraps a named job, so that its errors show in the status.
     clear_errors: Callable[[str], None]  # Takes a named job's errors out of the status.
 
     def __post_init__(self) -> None:
@@ -110,7 +112,9 @@ class JournalService:
             error = buffer.error or recorder.error or self._base_error
             return Writing(state="failing" if error else "writing", error=error)
 
-        def periodic(name: str, job: Chore, wake: asyncio.Event | None = None) -> Coroutine[None, None, None]:
+        def periodic(
+            name: str, job: PeriodicJob, wake: asyncio.Event | None = None
+        ) -> Coroutine[None, None, None]:
             return repeat(self.reported(name, job), self.timeouts.journal_maintenance, wake, self.timeouts)
 
         self._state, began = state, time.time()

@@ -10,17 +10,15 @@ import weakref
 
 import pytest
 
-from coordinator.core import disks
-from coordinator.core.disks import DiskHungError, disk_at
+from coordinator.core.disks import Disk, DiskCall, DiskHungError, disk_at
 from coordinator.core.files import write_file
 from coordinator.core.threads import checkpoint
 from tests.support.waiting import async_wait_until
 
 
 @pytest.fixture
-def disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(disks, "STALL_SECONDS", 0.5)
-    return disk_at(tmp_path)
+def disk(tmp_path):
+    return Disk(tmp_path, stall_seconds=0.5, close_seconds=0.25)
 
 
 @pytest.fixture
@@ -30,16 +28,14 @@ def wake():
     event.set()
 
 
-async def test_a_call_that_makes_progress_may_outlast_the_deadline(disk, monkeypatch):
-    monkeypatch.setattr(disks, "STALL_SECONDS", 1)
-
+async def test_a_call_that_makes_progress_may_outlast_the_deadline(tmp_path):
     def crawl():
         for _ in range(150):
             time.sleep(0.01)
             checkpoint()
         return "done"
 
-    assert await disk.run(crawl) == "done"
+    assert await Disk(tmp_path, stall_seconds=1).run(crawl) == "done"
 
 
 async def test_stuck_calls_use_up_only_their_own_directory_and_it_heals(disk, tmp_path, wake):
@@ -57,8 +53,7 @@ async def test_stuck_calls_use_up_only_their_own_directory_and_it_heals(disk, tm
     await async_wait_until(answers)
 
 
-async def test_a_file_stays_open_for_a_call_that_wakes_late(disk, tmp_path, wake, monkeypatch):
-    monkeypatch.setattr(disks, "_CLOSE_SECONDS", 0.25)
+async def test_a_file_stays_open_for_a_call_that_wakes_late(disk, tmp_path, wake):
     async with disk.open(lambda: (tmp_path / "first").open("wb")) as (first, file):
         descriptor = first.fileno()
         with pytest.raises(DiskHungError):
@@ -73,7 +68,7 @@ async def test_a_file_whose_write_was_given_up_never_appears(disk, tmp_path, wak
     with pytest.raises(DiskHungError):
         await disk.change(lambda: (wake.wait(), write_file(tmp_path / "note", b"late")))
     wake.set()
-    assert await disks.DiskCall(disk, lambda: os.listdir(tmp_path), stall_seconds=30).start().result() == []
+    assert await DiskCall(disk, lambda: os.listdir(tmp_path), stall_seconds=30).start().result() == []
 
 
 async def test_nothing_is_read_while_a_delete_that_was_given_up_may_still_land(disk, tmp_path, wake):
@@ -83,7 +78,7 @@ async def test_nothing_is_read_while_a_delete_that_was_given_up_may_still_land(d
     with pytest.raises(DiskHungError):
         await disk.run(copy.exists)
     wake.set()
-    assert not await disks.DiskCall(disk, copy.exists, stall_seconds=30).start().result()
+    assert not await DiskCall(disk, copy.exists, stall_seconds=30).start().result()
 
 
 async def test_a_delete_begun_on_a_dead_mount_does_not_happen_when_it_returns(
@@ -94,7 +89,7 @@ async def test_a_delete_begun_on_a_dead_mount_does_not_happen_when_it_returns(
     with pytest.raises(DiskHungError):
         await disk.change(lambda: (wake.wait(), copy.unlink()))
     wake.set()
-    assert await disks.DiskCall(disk, copy.exists, stall_seconds=30).start().result()
+    assert await DiskCall(disk, copy.exists, stall_seconds=30).start().result()
 
 
 async def test_what_a_file_call_was_given_and_gave_is_freed_without_the_garbage_collector(tmp_path):
@@ -105,8 +100,7 @@ async def test_what_a_file_call_was_given_and_gave_is_freed_without_the_garbage_
     try:
         async with disk_at(tmp_path).open(contextlib.nullcontext) as (_, file):
             buffers = [weakref.ref(await file.run(lambda buffer: buffer, Buffer())) for _ in range(20)]
-        assert (
-            sum(buffer() is not None for buffer in buffers) < 10
-        )  # A thread may still be ending its last call.
+        # A thread may still be ending its last call.
+        assert sum(buffer() is not None for buffer in buffers) < 10
     finally:
         gc.enable()

@@ -1,11 +1,11 @@
-"""A k3s or RKE2 server's own settings, as it merges them: config.yaml, its drop-ins, then its flags."""
+"""Merges a k3s or RKE2 server's config.yaml, its drop-ins and its flags, by the server's own rules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from coordinator.config.files import MAX_FILE_BYTES
-from coordinator.config.layers import S3_KEYS, RawValue
+from coordinator.config.layers import S3_KEYS, Layer, RawValue
 from coordinator.config.values import FALSE_WORDS, TRUE_WORDS
 from coordinator.config.yamlfile import read_server_pairs
 from coordinator.core.errors import UsageError, describe
@@ -44,7 +44,7 @@ _SHORT = {"d": "data-dir", "t": "token", "c": "config"}
 
 
 def config_files(path: Path) -> list[Path]:
-    """Those that exist, in the order in which they count."""
+    """Return config.yaml and its drop-ins, as far as they exist, in the order in which they are applied."""
     folder = Path(f"{path}.d")
     try:
         entries = sorted(folder.iterdir()) if folder.is_dir() else []
@@ -61,12 +61,15 @@ def config_files(path: Path) -> list[Path]:
 
 
 def read_config(path: Path) -> dict[str, RawValue]:
-    """A later key replaces an earlier one, and `key+` appends."""
+    """Return the merged settings of the server's files.
+
+    A later key replaces an earlier one; `key+` appends.
+    """
     return read_config_with_warnings(path)[0]
 
 
 def read_config_with_warnings(path: Path) -> tuple[dict[str, RawValue], list[str]]:
-    """Merge the server's files. A key of ALIASES keeps its own spelling."""
+    """Like `read_config`, but also return warnings. A key of `ALIASES` keeps its own spelling."""
     merged: dict[str, RawValue] = {}
     warnings = []
     for file in config_files(path):
@@ -87,16 +90,17 @@ def read_config_with_warnings(path: Path) -> tuple[dict[str, RawValue], list[str
             else:
                 merged[key] = RawValue(value, str(file))
     # The server turns a list into repeated flags, of which the last counts.
-    return {
-        key: RawValue(item.value[-1], item.origin)
-        if isinstance(item.value, list) and key not in _LISTS
-        else item
-        for key, item in merged.items()
-    }, warnings
+    for key, item in merged.items():
+        if isinstance(item.value, list) and key not in _LISTS:
+            merged[key] = RawValue(item.value[-1], item.origin)
+    return merged, warnings
 
 
 def read_flags(arguments: Sequence[str]) -> dict[str, Any]:
-    """The flags that concern us. A Node's annotation splits `--a=b` in two, even for a switch."""
+    """Pick the flags that this program uses out of a server's command line.
+
+    The arguments may come from a Node's annotation, which splits `--a=b` in two, even for a switch.
+    """
     # They include the files as of the server's start. It goes on taking snapshots despite a later edit.
     flags: dict[str, Any] = {"etcd-disable-snapshots": "false"} if "server" in arguments[:1] else {}
     remaining = list(reversed(arguments))
@@ -124,7 +128,10 @@ def read_flags(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def with_flags(config: dict[str, RawValue], flags: dict[str, Any], origin: str) -> dict[str, RawValue]:
-    """Flags replace single values and extend lists. What the server hid stays as the files have it."""
+    """Apply the server's flags to the settings from its files.
+
+    Flags replace single values and extend lists. A flag whose value the server has redacted changes nothing.
+    """
     merged = dict(config)
     for key, value in flags.items():
         if key in _LISTS and key in merged:
@@ -140,7 +147,7 @@ def with_flags(config: dict[str, RawValue], flags: dict[str, Any], origin: str) 
     return merged
 
 
-def from_aliases(config: Mapping[str, RawValue], own: Mapping[str, RawValue]) -> dict[str, RawValue]:
+def from_aliases(config: Layer, own: Layer) -> dict[str, RawValue]:
     """Return the settings that are written only in a spelling of `k3s etcd-snapshot`."""
     # Copies must stay where the server or our own settings put them, so those are never mixed with these.
     has_s3 = any(key.startswith("etcd-s3") for key in (*config, *own))
@@ -151,14 +158,14 @@ def from_aliases(config: Mapping[str, RawValue], own: Mapping[str, RawValue]) ->
     }
 
 
-def encryption_config(config: Mapping[str, RawValue]) -> RawValue | None:
+def encryption_config(config: Layer) -> RawValue | None:
     """Return the EncryptionConfiguration that kube-apiserver-arg names, if it does."""
     pairs = (text.lstrip("-").partition("=") for text in texts_of(config, "kube-apiserver-arg"))
     paths = [value for name, _, value in pairs if name == _ENCRYPTION_ARGUMENT and value]
     return RawValue(paths[-1], config["kube-apiserver-arg"].origin) if paths else None
 
 
-def texts_of(config: Mapping[str, RawValue], key: str) -> list[str]:
+def texts_of(config: Layer, key: str) -> list[str]:
     """Return the items of a repeatable setting, without those that are not text."""
     items = _as_list(config[key].value) if key in config else []
     return [item.strip() for item in items if isinstance(item, str)]

@@ -1,4 +1,4 @@
-"""Finding k3s or RKE2 on this host, and what its data directory tells."""
+"""Finds the k3s or RKE2 server on this host, and inspects its data directory."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coordinator.config.files import read_small_file
-from coordinator.config.layers import RawValue
+from coordinator.config.layers import Layer, RawValue
 from coordinator.config.server.config_yaml import config_files, read_config
 from coordinator.config.server.unit import ServerUnit, read_unit
 from coordinator.config.yamlfile import read_pairs
@@ -22,19 +22,24 @@ _DISTRIBUTIONS: tuple[Distribution, ...] = ("k3s", "rke2")
 
 @dataclass(frozen=True)
 class Installation:
+    """A k3s or RKE2 server that was found: its distribution, its config.yaml and its service unit."""
+
     distribution: Distribution
     config: Path  # It need not exist.
     unit: ServerUnit | None = None
 
 
 class DataDirectory:
+    """A server's data directory, such as /var/lib/rancher/k3s. Its properties read the disk."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.server = path / "server"
         self.etcd = self.server / "db" / "etcd"
 
     @property
-    def is_a_servers(self) -> bool:
+    def has_server_data(self) -> bool:
+        """Whether a server, and not only an agent, has run with this directory."""
         return any(os.path.exists(self.server / part) for part in ("tls", "cred", "db/etcd", "db/state.db"))
 
     @property
@@ -53,25 +58,29 @@ class DataDirectory:
             return ""
 
     def client_urls(self) -> list[str]:
-        """From the file that the server writes for its etcd. Damage to it must not stop a restore."""
+        """Return the embedded etcd's client URLs, from the config file that the server writes for it.
+
+        A damaged file gives an empty list, since it must not stop a restore.
+        """
         try:
             config = {key: value for key, value, _ in read_pairs(self.etcd / "config")}
         except UsageError:
             return []
         for key in ("listen-client-urls", "advertise-client-urls"):
             urls = [url.strip() for url in str(config.get(key) or "").split(",")]
-            if usable := [
-                u for u in urls if u.startswith("http") and "//0.0.0.0" not in u and "[::]" not in u
-            ]:
+            usable = [u for u in urls if u.startswith("http") and "//0.0.0.0" not in u and "[::]" not in u]
+            if usable:
                 return usable
         return []
 
 
 def in_cluster() -> bool:
+    """Return whether this process runs in a pod that has a service account's token."""
     return "KUBERNETES_SERVICE_HOST" in os.environ and _SERVICE_ACCOUNT_TOKEN.exists()
 
 
 def data_directory(distribution: Distribution, *choices: RawValue | None) -> DataDirectory:
+    """Return the data directory that the first usable of `choices` names, or the distribution's default."""
     chosen = next((item.value for item in choices if item and isinstance(item.value, str | Path)), None)
     path = str(chosen).strip() if chosen else ROOT / "var/lib/rancher" / distribution
     if "\0" in str(path):
@@ -80,14 +89,19 @@ def data_directory(distribution: Distribution, *choices: RawValue | None) -> Dat
 
 
 def resolve_data_dir(data_dir: RawValue | None) -> RawValue | None:
-    """Resolve the server's data-dir as it does: a service starts in /, and the home directory is expanded."""
+    """Resolve data-dir as the server does: relative to /, where a service starts, and with $HOME expanded."""
     if data_dir is None or not isinstance(data_dir.value, str):
         return data_dir
     path = re.sub(r"^\$(HOME\b|\{HOME\})", "~", data_dir.value.strip())
     return RawValue(path if path.startswith("~") else str(ROOT / path), data_dir.origin)
 
 
-def find_installation(own: Mapping[str, RawValue], environment: Mapping[str, str]) -> Installation | None:
+def find_installation(own: Layer, environment: Mapping[str, str]) -> Installation | None:
+    """Find the server on this host. Return None if there is none, or if cluster-config is off. Blocking.
+
+    `own` holds this program's own settings, of which cluster-config, distribution and data-dir guide the
+    search. Raises `UsageError` if both k3s and RKE2 are found and nothing decides between them.
+    """
     named = str(own["cluster-config"].value).strip() if "cluster-config" in own else ""
     if named.lower() in ("off", "false"):
         return None
@@ -97,18 +111,18 @@ def find_installation(own: Mapping[str, RawValue], environment: Mapping[str, str
     def data(found: Installation) -> DataDirectory:
         if "data-dir" in own:
             return data_directory(found.distribution, own["data-dir"])
-        theirs = read_config(found.config)
-        theirs = found.unit.applied_to(theirs) if found.unit else theirs
-        return data_directory(found.distribution, resolve_data_dir(theirs.get("data-dir")))
+        values = read_config(found.config)
+        values = found.unit.applied_to(values) if found.unit else values
+        return data_directory(found.distribution, resolve_data_dir(values.get("data-dir")))
 
     def likeliest(found: list[Installation]) -> Installation:
-        """Among readings of the same files."""
+        """Guess the distribution, when the same files could belong to either."""
         if len(found) > 1:
             directory = data(found[0])
             hints = [part.lower() for path in (directory.path, found[0].config) for part in path.parts[-2:]]
             if os.path.exists(directory.path / "agent/pod-manifests/etcd.yaml") or "rke2" in hints:
                 return found[-1]
-            if not directory.is_a_servers and data(found[-1]).is_a_servers:
+            if not directory.has_server_data and data(found[-1]).has_server_data:
                 return found[-1]
         return found[0]
 
@@ -116,7 +130,7 @@ def find_installation(own: Mapping[str, RawValue], environment: Mapping[str, str
         path = absolute(named)
         path = path / "config.yaml" if os.path.isdir(path) else path
         chosen = likeliest([_with_config(kind, path) for kind in kinds])
-        if not config_files(path) and not data(chosen).is_a_servers:
+        if not config_files(path) and not data(chosen).has_server_data:
             raise UsageError(
                 f"there is no {path}, nor a server's data in {data(chosen).path}", "fix the path"
             )
@@ -131,7 +145,7 @@ def find_installation(own: Mapping[str, RawValue], environment: Mapping[str, str
         for found in candidates
         if config_files(found.config) or os.path.exists(found.config.with_name(f"{found.distribution}.yaml"))
     ]
-    with_data = [found for found in candidates if data(found).is_a_servers]
+    with_data = [found for found in candidates if data(found).has_server_data]
     if "data-dir" in own and with_data:
         return present[0] if len(present) == 1 else likeliest(with_data)
     best = [found for found in with_data if data(found).has_etcd] or with_data or present
@@ -148,7 +162,10 @@ def _as_installed(kind: Distribution, root: Path) -> Installation:
 
 
 def _with_config(kind: Distribution, config: Path) -> Installation:
-    """The unit counts only if it starts the server with this file. The host may be mounted, as at /host."""
+    """Describe the server that has this config.yaml. The host may be mounted elsewhere, as at /host.
+
+    Its unit is included only if that starts the server with this file.
+    """
     config_path = absolute(config)
     is_usual = config_path.parts[-4:-2] == ("etc", "rancher")
     installed = _as_installed(kind, config_path.parents[3] if is_usual else ROOT)

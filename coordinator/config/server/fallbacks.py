@@ -1,24 +1,24 @@
-"""Replacing the cluster's values that cannot be used, so that each stops only the part that needs it.
+"""Replaces the server's values that cannot be used, so that each stops only the part that needs it.
 
-k3s starts with many a value that fails later, or that only Go can use. No replacement may delete more than
-the value would have, or send data anywhere else. A bad value in our own settings is left for validation to
-refuse.
+k3s starts with many values that fail later, or that only Go can use. No replacement may delete more than the
+value would have, or send data anywhere else. A bad value in this program's own settings is left for
+validation to refuse.
 """
 
 import contextlib
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from coordinator.config.fields import Fields, schedule_of, validation_messages
+from coordinator.config.fields import ETCD_TLS_SETTINGS, Fields, schedule_of, validation_messages
 from coordinator.config.files import require_small_file
-from coordinator.config.layers import S3_KEYS, RawValue, Unreadable
+from coordinator.config.layers import S3_KEYS, Layer, RawValue, Unreadable
 from coordinator.config.problems import Part, SettingProblem
 from coordinator.config.server.settings import PREFIX_BESIDE_K3S
 from coordinator.config.timezone import system_zone
@@ -57,10 +57,8 @@ _FALLBACKS = {
 }
 
 
-def with_fallbacks(
-    given: Mapping[str, RawValue], own: Mapping[str, RawValue]
-) -> tuple[dict[str, RawValue], list[SettingProblem]]:
-    """Return the settings with each unusable value of the cluster's replaced, and the problems. Blocking."""
+def with_fallbacks(given: Layer, own: Layer) -> tuple[dict[str, RawValue], list[SettingProblem]]:
+    """Return the settings with each unusable value of the server's replaced, and the problems. Blocking."""
     usable = {name: item if name in own else _as_go_reads(name, item) for name, item in given.items()}
     problems: list[SettingProblem] = []
     uses_s3 = True
@@ -95,56 +93,56 @@ def _as_go_reads(name: str, item: RawValue) -> RawValue:
     return item
 
 
-def _bad_values(theirs: Mapping[str, RawValue]) -> dict[str, str]:
+def _bad_values(inherited: Layer) -> dict[str, str]:
     """Return the cause for each value that is unusable by itself."""
-    causes = {name: item.value.reason for name, item in theirs.items() if isinstance(item.value, Unreadable)}
+    causes = {
+        name: item.value.reason for name, item in inherited.items() if isinstance(item.value, Unreadable)
+    }
     try:
-        Fields.model_validate({name: item.value for name, item in theirs.items() if name not in causes})
+        Fields.model_validate({name: item.value for name, item in inherited.items() if name not in causes})
     except ValidationError as invalid:
         causes |= dict(validation_messages(invalid))
     if _SCHEDULE in causes:
         system_zone()  # Raises if the fault is in our own TZ variable.
     if "etcd-arg" in causes:
         causes["etcd-arg"] = "an item is not of the form key=value"
-    proxy = theirs.get("etcd-s3-proxy")
+    proxy = inherited.get("etcd-s3-proxy")
     if "etcd-s3-proxy" in causes and proxy and str(proxy.value).lower().startswith("socks"):
         causes["etcd-s3-proxy"] = "SOCKS proxies are not supported, only HTTP and HTTPS ones"
-    for name in ("etcd-s3-endpoint-ca", "etcd-cacert", "etcd-cert", "etcd-key"):
-        text = str(theirs[name].value) if name in theirs and name not in causes else ""
+    for name in ("etcd-s3-endpoint-ca", *ETCD_TLS_SETTINGS):
+        text = str(inherited[name].value) if name in inherited and name not in causes else ""
         for path in text.split() if name == "etcd-s3-endpoint-ca" else [text]:
             try:
                 require_small_file(Path(path))
             except OSError as error:
                 causes[name] = f"cannot read {path}: {describe(error)}"
-    if "encryption-config" in theirs and "encryption-config" not in causes:
-        path = theirs["encryption-config"].value
+    if "encryption-config" in inherited and "encryption-config" not in causes:
+        path = inherited["encryption-config"].value
         if not (os.path.isfile(path) and os.access(path, os.R_OK)):
             causes["encryption-config"] = f"{path} cannot be read here"
     return causes
 
 
-def _bad_combinations(
-    given: Mapping[str, RawValue], own: Mapping[str, RawValue], stopped: set[Part | None]
-) -> Iterator[tuple[str, str, str]]:
-    """Yield the name, origin and cause of each value of the cluster's that does not fit the others."""
-    theirs = {name: item for name, item in given.items() if name not in own}
+def _bad_combinations(given: Layer, own: Layer, stopped: set[Part | None]) -> Iterator[tuple[str, str, str]]:
+    """Yield the name, origin and cause of each value of the server's that does not fit the others."""
+    inherited = {name: item for name, item in given.items() if name not in own}
     for name, partner in (("etcd-cert", "etcd-key"), ("etcd-key", "etcd-cert")):
-        if name in theirs and partner not in given:
-            yield name, theirs[name].origin, f"{partner} is missing"
+        if name in inherited and partner not in given:
+            yield name, inherited[name].origin, f"{partner} is missing"
     if "s3" not in stopped:
         for name, partner in (S3_KEYS[:2], S3_KEYS[1::-1]):
-            if name in theirs and partner not in given and f"{partner}-file" not in given:
-                yield partner, theirs[name].origin, f"it is missing, although {name} is set"
+            if name in inherited and partner not in given and f"{partner}-file" not in given:
+                yield partner, inherited[name].origin, f"it is missing, although {name} is set"
         has_bucket = "etcd-s3-bucket" in given or "etcd-s3-config-secret" in given
-        if "etcd-s3" in theirs and as_switch(theirs["etcd-s3"].value) and not has_bucket:
-            yield "etcd-s3-bucket", theirs["etcd-s3"].origin, "it is missing, although etcd-s3 is true"
+        if "etcd-s3" in inherited and as_switch(inherited["etcd-s3"].value) and not has_bucket:
+            yield "etcd-s3-bucket", inherited["etcd-s3"].origin, "it is missing, although etcd-s3 is true"
     pair = ("etcd-s3-insecure", "etcd-s3-endpoint")
-    if all(name in given for name in pair) and (blamed := next((n for n in pair if n in theirs), None)):
+    if all(name in given for name in pair) and (blamed := next((n for n in pair if n in inherited), None)):
         with contextlib.suppress(UsageError):
             insecure, endpoint = (given[name].value for name in pair)
             if as_switch(insecure) and str(endpoint).strip().lower().startswith("https://"):
                 cause = "etcd-s3-insecure means plain HTTP, but etcd-s3-endpoint says https"
-                yield blamed, theirs[blamed].origin, cause
+                yield blamed, inherited[blamed].origin, cause
 
 
 def _usable_arguments(value: Any) -> list[str]:
@@ -153,11 +151,8 @@ def _usable_arguments(value: Any) -> list[str]:
 
 
 def _remedy(name: str, origin: str, value: Any) -> str:
-    where = (
-        "in that Secret"
-        if origin.startswith("Secret ")
-        else "in the server's settings and restart the server"
-    )
+    in_secret = origin.startswith("Secret ")
+    where = "in that Secret" if in_secret else "in the server's settings and restart the server"
     if name == _SCHEDULE and isinstance(value, str):
         meant = value.replace("\\", "").strip("'\" ")
         with contextlib.suppress(UsageError):

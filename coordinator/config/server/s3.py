@@ -1,4 +1,4 @@
-"""The AWS keys and the proxy that the server's S3 client takes from the variables of its unit."""
+"""Reads the S3 settings that the server has outside its files: its S3 config Secret and its variables."""
 
 import base64
 import contextlib
@@ -9,7 +9,7 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from coordinator.config.fields import Fields
-from coordinator.config.layers import S3_KEYS, RawValue
+from coordinator.config.layers import S3_KEYS, Layer, RawValue
 from coordinator.config.s3 import split_endpoint
 from coordinator.config.server.config_yaml import S3_OPTIONS, texts_of
 from coordinator.config.server.unit import ServerUnit
@@ -30,19 +30,56 @@ _CLUSTER_ADDRESSES = {
     "cluster-domain": "cluster.local",
 }
 
+CA, CA_NAME = "etcd-s3-endpoint-ca", "etcd-s3-endpoint-ca-name"
+
+
+def secret_values(data: Mapping[str, str], bundles: Iterable[str]) -> dict[str, str]:
+    """Convert the data of an S3 config Secret, in k3s's format, to settings.
+
+    Its CA and the PEM `bundles` become base64 items, the form in which records carry them.
+    """
+    values = {key: data[key].strip() for key in (*S3_OPTIONS, "etcd-s3-retention") if key in data}
+    pems = [pem.strip() for pem in (data.get(CA, ""), *bundles) if "-----BEGIN " in pem]
+    values[CA] = " ".join(base64.b64encode(f"{pem}\n".encode()).decode() for pem in pems)
+    return {key: value for key, value in values.items() if value}
+
+
+def secret_layer(name: str, values: Mapping[str, str]) -> tuple[dict[str, RawValue], list[str]]:
+    """Return the result of `secret_values` as a layer of settings, and warnings.
+
+    As in k3s, a switch or duration that cannot be parsed gives a warning and the default.
+    """
+    origin = f"Secret kube-system/{name}"
+    layer = {key: RawValue(value, origin) for key, value in values.items()}
+    warnings = []
+    for key, parse in (
+        ("etcd-s3-insecure", as_switch),
+        ("etcd-s3-skip-ssl-verify", as_switch),
+        ("etcd-s3-timeout", parse_duration),
+    ):
+        try:
+            if key in values:
+                parse(values[key])
+        except UsageError:
+            del layer[key]
+            warnings.append(f"{origin}: {key} cannot be read, so the default applies; correct it")
+    return layer, warnings
+
 
 @dataclass(frozen=True)
 class S3Variables:
-    given: Mapping[str, RawValue]
+    """The variables in the server's unit, from which its S3 client takes AWS keys and a proxy."""
+
+    given: Layer
     cluster_addresses: tuple[str, ...]
 
     @classmethod
-    def of(cls, unit: ServerUnit, theirs: Mapping[str, RawValue]) -> Self:
-        addresses = (",".join(texts_of(theirs, key)) or usual for key, usual in _CLUSTER_ADDRESSES.items())
+    def of(cls, unit: ServerUnit, server: Layer) -> Self:
+        addresses = (",".join(texts_of(server, key)) or usual for key, usual in _CLUSTER_ADDRESSES.items())
         return cls(unit.variables, (".svc", *addresses))
 
     def settings(
-        self, given: Mapping[str, RawValue], servers_endpoint: RawValue | None, environment: Mapping[str, str]
+        self, given: Layer, servers_endpoint: RawValue | None, environment: Mapping[str, str]
     ) -> dict[str, RawValue]:
         """Return the settings that these variables add to `given`.
 
@@ -64,7 +101,7 @@ class S3Variables:
             added["etcd-s3-proxy"] = RawValue(url, proxy.origin)
         return added
 
-    def _keys(self, given: Mapping[str, RawValue]) -> dict[str, RawValue]:
+    def _keys(self, given: Layer) -> dict[str, RawValue]:
         missing = [key for key in S3_KEYS if key not in given and f"{key}-file" not in given]
         if "etcd-s3-config-secret" in given or not set(missing) & set(S3_KEYS[:2]):
             return {}
@@ -78,7 +115,10 @@ class S3Variables:
         return self.given.get(name) or self.given.get(name.lower())
 
     def _is_direct(self, endpoint: str, default_port: int) -> bool:
-        """Apply NO_PROXY as Go does. Python's own rules know no address ranges, and proxy loopback."""
+        """Return whether the endpoint bypasses the proxy, by Go's rules for NO_PROXY.
+
+        Python's own rules know no address ranges, and send loopback through the proxy.
+        """
         parts = urlsplit(f"//{endpoint}")
         host, port = parts.hostname or "", parts.port or default_port
         no_proxy = self._variable("NO_PROXY")
@@ -100,33 +140,3 @@ class S3Variables:
 
 def _endpoint(item: RawValue | None) -> tuple[str, str]:
     return split_endpoint(str(item.value if item else Fields.model_fields["etcd_s3_endpoint"].default))
-
-
-CA, CA_NAME = "etcd-s3-endpoint-ca", "etcd-s3-endpoint-ca-name"
-
-
-def secret_values(data: Mapping[str, str], bundles: Iterable[str]) -> dict[str, str]:
-    """Its keys as settings. Certificates become base64 items, the form in which records carry them."""
-    values = {key: data[key].strip() for key in (*S3_OPTIONS, "etcd-s3-retention") if key in data}
-    pems = [pem.strip() for pem in (data.get(CA, ""), *bundles) if "-----BEGIN " in pem]
-    values[CA] = " ".join(base64.b64encode(f"{pem}\n".encode()).decode() for pem in pems)
-    return {key: value for key, value in values.items() if value}
-
-
-def secret_layer(name: str, values: Mapping[str, str]) -> tuple[dict[str, RawValue], list[str]]:
-    """As in k3s, a switch or duration that cannot be read gives a warning and the default."""
-    origin = f"Secret kube-system/{name}"
-    layer = {key: RawValue(value, origin) for key, value in values.items()}
-    warnings = []
-    for key, parse in (
-        ("etcd-s3-insecure", as_switch),
-        ("etcd-s3-skip-ssl-verify", as_switch),
-        ("etcd-s3-timeout", parse_duration),
-    ):
-        try:
-            if key in values:
-                parse(values[key])
-        except UsageError:
-            del layer[key]
-            warnings.append(f"{origin}: {key} cannot be read, so the default applies; correct it")
-    return layer, warnings

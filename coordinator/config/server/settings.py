@@ -1,4 +1,7 @@
-"""The cluster's own settings, under our names. They lie below all that we were told ourselves."""
+"""Translates a k3s or RKE2 server's configuration into this program's settings.
+
+The result is the lowest layer: this program's own settings override all of it. Start at `read_cluster`.
+"""
 
 import contextlib
 import os
@@ -8,26 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from coordinator.config.fields import Fields
+from coordinator.config.fields import SETTING_NAMES, Fields
 from coordinator.config.files import read_small_file
-from coordinator.config.layers import S3_KEYS, RawValue, Unreadable
+from coordinator.config.layers import S3_KEYS, Layer, RawValue, Unreadable
 from coordinator.config.problems import SettingProblem
-from coordinator.config.server.config_yaml import (
-    KEYS,
-    REDACTED,
-    S3_OPTIONS,
-    encryption_config,
-    from_aliases,
-    read_config_with_warnings,
-    with_flags,
-)
-from coordinator.config.server.discovery import (
-    DataDirectory,
-    Installation,
-    data_directory,
-    in_cluster,
-    resolve_data_dir,
-)
+from coordinator.config.server import config_yaml, discovery
+from coordinator.config.server.config_yaml import S3_OPTIONS
+from coordinator.config.server.discovery import DataDirectory, Installation
 from coordinator.config.server.s3 import S3Variables
 from coordinator.config.server.unit import variable_of
 from coordinator.config.values import as_switch
@@ -38,7 +28,6 @@ from coordinator.core.names import Distribution
 
 PREFIX_BESIDE_K3S = "coordinator"
 _SECRET = "etcd-s3-config-secret"
-_SETTINGS = frozenset(name.replace("_", "-") for name in Fields.model_fields)
 
 TLS_FILES = {
     "datastore-cafile": "etcd-cacert",
@@ -61,7 +50,7 @@ _RELATIVE_TO_SERVER = ("etcd-snapshot-dir", "encryption-config", *TLS_FILES)
 
 @dataclass(frozen=True)
 class NodeArgs:
-    """The flags that the server was started with, as its Node shows them."""
+    """The flags that the running server was started with, from its Node's `node-args` annotation."""
 
     node: str
     flags: dict[str, Any] = field(repr=False)
@@ -69,6 +58,8 @@ class NodeArgs:
 
 @dataclass(frozen=True)
 class ClusterSettings:
+    """What is known about the server's own configuration, for the checks and the status."""
+
     distribution: names.Distribution
     snapshots_enabled: bool
     # What the server itself is set to, as written. S3 keys are here only while its etcd-s3 is true.
@@ -83,48 +74,50 @@ class ClusterSettings:
 
 @dataclass(frozen=True)
 class ServerDatastore:
+    """Where the server keeps its data: in its embedded etcd, in an external etcd, or in another database."""
+
     settings: dict[str, RawValue]  # etcd's endpoints and certificates, under our names.
     is_external: bool = False
     no_etcd: str = ""  # Why there is nothing to save.
 
 
 def read_cluster(
-    found: Installation,
-    own: Mapping[str, RawValue],
-    environment: Mapping[str, str],
-    node_args: NodeArgs | None,
+    found: Installation, own: Layer, environment: Mapping[str, str], node_args: NodeArgs | None
 ) -> tuple[ClusterSettings, dict[str, RawValue]]:
-    """What the server is set to, and the layer of our settings that follows from it."""
+    """Read the server's configuration.
+
+    Return it, and the layer of settings that follows from it. Blocking.
+    """
     kind = found.distribution
     written, warnings = _read_server(found, own, environment, node_args)
-    aliases = from_aliases(written, own)
-    theirs = {key: item for key, item in written.items() if key in KEYS} | aliases
-    if data_dir := resolve_data_dir(theirs.get("data-dir")):
-        theirs["data-dir"] = data_dir
-    data = data_directory(kind, own.get("data-dir"), data_dir)
-    if encryption := encryption_config(theirs):
-        theirs["encryption-config"] = encryption
+    aliases = config_yaml.from_aliases(written, own)
+    server = {key: item for key, item in written.items() if key in config_yaml.KEYS} | aliases
+    if data_dir := discovery.resolve_data_dir(server.get("data-dir")):
+        server["data-dir"] = data_dir
+    data = discovery.data_directory(kind, own.get("data-dir"), data_dir)
+    if encryption := config_yaml.encryption_config(server):
+        server["encryption-config"] = encryption
     for key in _RELATIVE_TO_SERVER:
-        if (path := theirs.get(key)) and isinstance(path.value, str):
-            theirs[key] = RawValue(str(data.server / path.value.strip()), path.origin)
+        if (path := server.get(key)) and isinstance(path.value, str):
+            server[key] = RawValue(str(data.server / path.value.strip()), path.origin)
 
-    snapshots_enabled = not _is_on(theirs, "etcd-disable-snapshots")
-    their_s3 = _is_on(theirs, "etcd-s3", if_unreadable=True)  # So that the bad switch is reported.
-    if _SECRET in theirs and (beside := [key for key in S3_OPTIONS if _differs(theirs, key)]):
+    snapshots_enabled = not _is_on(server, "etcd-disable-snapshots")
+    server_s3 = _is_on(server, "etcd-s3", if_unreadable=True)  # So that the bad switch is reported.
+    if _SECRET in server and (beside := [key for key in S3_OPTIONS if _differs_from_default(server, key)]):
         warnings.append(f"{kind} ignores its {_SECRET}, since {beside[0]} is set too; so does this program")
-        del theirs[_SECRET]
-    hidden_keys = [key for key in S3_KEYS if key in theirs and isinstance(theirs[key].value, Unreadable)]
-    theirs = {key: item for key, item in theirs.items() if key not in hidden_keys}
-    without_s3 = {key: item for key, item in theirs.items() if not key.startswith("etcd-s3")}
+        del server[_SECRET]
+    hidden_keys = [key for key in S3_KEYS if key in server and isinstance(server[key].value, Unreadable)]
+    server = {key: item for key, item in server.items() if key not in hidden_keys}
+    without_s3 = {key: item for key, item in server.items() if not key.startswith("etcd-s3")}
     values = {
         key: item.value
-        for key, item in (theirs if their_s3 and "etcd-s3" not in aliases else without_s3).items()
+        for key, item in (server if server_s3 and "etcd-s3" not in aliases else without_s3).items()
         if key not in aliases and not isinstance(item.value, Unreadable)
     }
 
-    takes_their_s3 = their_s3 or _is_on(own, "etcd-s3")
-    layer = dict(theirs if takes_their_s3 else without_s3)
-    variables = S3Variables.of(found.unit, theirs) if found.unit and their_s3 else None
+    takes_server_s3 = server_s3 or _is_on(own, "etcd-s3")
+    layer = dict(server if takes_server_s3 else without_s3)
+    variables = S3Variables.of(found.unit, server) if found.unit and server_s3 else None
     if _SECRET in own or _SECRET in layer:
         layer = {key: item for key, item in layer.items() if key not in S3_OPTIONS}
         if _SECRET in layer and variables and (key_id := variables.given.get("AWS_ACCESS_KEY_ID")):
@@ -132,20 +125,20 @@ def read_cluster(
                 f"{kind} ignores its {_SECRET}, since {key_id.origin} is set too, but this program uses the "
                 "Secret; remove the AWS keys from that file"
             )
-    elif their_s3:
+    elif server_s3:
         unknown = [key for key in hidden_keys if key not in own and f"{key}-file" not in own]
         if unknown and not environment.get("AWS_ACCESS_KEY_ID"):
             warnings.append(f"{kind} got {unknown[0]} as a flag, and hides it; give it to this program too")
-    if _is_on(theirs, "with-node-id"):  # The Node's name then has a suffix, as the member's has.
+    if _is_on(server, "with-node-id"):  # The Node's name then has a suffix, as the member's has.
         layer.pop("node-name", None)
-    layer = {key: item for key, item in layer.items() if key in _SETTINGS and not key.startswith("token")}
+    layer = {key: item for key, item in layer.items() if key in SETTING_NAMES and not key.startswith("token")}
     if snapshots_enabled:
         layer["etcd-snapshot-name"] = RawValue(PREFIX_BESIDE_K3S, f"default while {kind} takes snapshots too")
     if node_args and ("node-name" not in layer or layer["node-name"].value != node_args.node):
         layer["node-name"] = RawValue(node_args.node, f"Node {node_args.node}")
 
-    datastore = read_datastore(kind, theirs, data, own)
-    layer = _from_data_directory(found, data) | datastore.settings | _token(theirs, data) | layer
+    datastore = read_datastore(kind, server, data, own)
+    layer = _from_data_directory(found, data) | datastore.settings | _token(server, data) | layer
     cluster = ClusterSettings(
         kind,
         snapshots_enabled and not datastore.is_external,
@@ -153,7 +146,7 @@ def read_cluster(
         data.member_name,
         datastore.no_etcd,
         tuple(warnings),
-        problems=tuple(_ignored_values(theirs, own)),
+        problems=tuple(_ignored_values(server, own)),
         external_datastore=datastore.is_external,
         s3_variables=variables,
     )
@@ -161,40 +154,39 @@ def read_cluster(
 
 
 def _read_server(
-    found: Installation,
-    own: Mapping[str, RawValue],
-    environment: Mapping[str, str],
-    node_args: NodeArgs | None,
+    found: Installation, own: Layer, environment: Mapping[str, str], node_args: NodeArgs | None
 ) -> tuple[dict[str, RawValue], list[str]]:
     """Merge the server's variables, its files, its unit's flags and the flags that it runs with."""
     kind, unit = found.distribution, found.unit
     flags = node_args.flags if node_args else {}
     is_moved = "config" in flags and "cluster-config" not in own and not (unit and unit.config)
-    files, warnings = read_config_with_warnings(Path(flags["config"]) if is_moved else found.config)
+    files, warnings = config_yaml.read_config_with_warnings(
+        Path(flags["config"]) if is_moved else found.config
+    )
     variables = {key: variable_of(kind, key) for key in ("node-name", "data-dir")}
-    theirs = {key: RawValue(environment[v], f"${v}") for key, v in variables.items() if environment.get(v)}
-    theirs |= files
+    server = {key: RawValue(environment[v], f"${v}") for key, v in variables.items() if environment.get(v)}
+    server |= files
     if unit:
-        theirs = unit.applied_to(theirs)
+        server = unit.applied_to(server)
         warnings += unit.warnings
         if "://" in unit.config and not node_args:
             unknown = RawValue(Unreadable("the server fetches its settings from a URL"), str(unit.path))
-            theirs = {"etcd-snapshot-retention": unknown} | theirs
+            server = {"etcd-snapshot-retention": unknown} | server
     if node_args:
         origin = f"node-args of Node {node_args.node}"
         hidden = RawValue(Unreadable(f"{kind} got it as a flag, and hides it"), origin)
-        theirs = {key: hidden for key, value in flags.items() if value == REDACTED} | theirs
-        theirs = with_flags(theirs, flags, origin)
-    return theirs, warnings
+        server = {key: hidden for key, value in flags.items() if value == config_yaml.REDACTED} | server
+        server = config_yaml.with_flags(server, flags, origin)
+    return server, warnings
 
 
-def _ignored_values(theirs: Mapping[str, RawValue], own: Mapping[str, RawValue]) -> Iterator[SettingProblem]:
+def _ignored_values(server: Layer, own: Layer) -> Iterator[SettingProblem]:
     """Report bad values that are read here and never become one of our settings."""
     for key in ("etcd-disable-snapshots", "with-node-id"):
-        if _is_on(theirs, key) != _is_on(theirs, key, if_unreadable=True):
+        if _is_on(server, key) != _is_on(server, key, if_unreadable=True):
             cause, effect = "expected true or false", "it counts as false"
-            yield SettingProblem(key, theirs[key].origin, cause, effect, "correct it there")
-    token = theirs.get("token")
+            yield SettingProblem(key, server[key].origin, cause, effect, "correct it there")
+    token = server.get("token")
     if token and not (_is_token(token.value) or isinstance(token.value, Unreadable) or "token" in own):
         cause, effect = "expected the token alone, on one line", "the server's token file counts"
         yield SettingProblem("token", token.origin, cause, effect, "correct it there")
@@ -212,16 +204,19 @@ def _from_data_directory(found: Installation, data: DataDirectory) -> dict[str, 
         layer["node-name"] = RawValue(names.node_of_member(member), str(data.etcd / "name"))
     kubeconfigs = (data.server / "cred" / "admin.kubeconfig", found.config.with_name(f"{kind}.yaml"))
     readable = [path for path in kubeconfigs if path != found.config and os.access(path, os.R_OK)]
-    if readable and not in_cluster():
+    if readable and not discovery.in_cluster():
         layer["kubeconfig"] = RawValue(str(readable[0]), usual)
     return layer
 
 
-def _token(theirs: Mapping[str, RawValue], data: DataDirectory) -> dict[str, RawValue]:
-    """A file that is gone or damaged gives no token: that must stop neither a save nor a restore."""
-    if "token" in theirs and _is_token(theirs["token"].value):
-        return {"token": theirs["token"]}
-    for item in (theirs.get("token-file"), RawValue(str(data.server / "token"), "the data directory")):
+def _token(server: Layer, data: DataDirectory) -> dict[str, RawValue]:
+    """Return the setting that gives the server's token, if any.
+
+    A file that is missing or damaged gives none, since that must stop neither a save nor a restore.
+    """
+    if "token" in server and _is_token(server["token"].value):
+        return {"token": server["token"]}
+    for item in (server.get("token-file"), RawValue(str(data.server / "token"), "the data directory")):
         with contextlib.suppress(OSError, ValueError):
             token = read_small_file(Path(str(item.value).strip())).decode("utf-8-sig").strip() if item else ""
             if item and _is_token(token):
@@ -233,31 +228,32 @@ def _is_token(value: Any) -> bool:
     return isinstance(value, str) and bool(value.strip()) and value.strip().isprintable()
 
 
-def _is_on(given: Mapping[str, RawValue], key: str, *, if_unreadable: bool = False) -> bool:
+def _is_on(given: Layer, key: str, *, if_unreadable: bool = False) -> bool:
     try:
         return key in given and as_switch(given[key].value)
     except UsageError:
         return if_unreadable
 
 
-def _differs(theirs: Mapping[str, RawValue], key: str) -> bool:
-    """From the default, which is the server's test for whether an option is in use."""
-    if key not in theirs:
+def _differs_from_default(server: Layer, key: str) -> bool:
+    """Return whether an S3 option is not at its default. The server then takes it to be in use."""
+    if key not in server:
         return False
-    default, text = Fields.model_fields[key.replace("-", "_")].default, str(theirs[key].value).strip()
+    default, text = Fields.model_fields[key.replace("-", "_")].default, str(server[key].value).strip()
     if isinstance(default, bool):
-        return _is_on(theirs, key, if_unreadable=True)
+        return _is_on(server, key, if_unreadable=True)
     try:
         return bool(default != (parse_duration(text) if key == "etcd-s3-timeout" else text))
     except UsageError:
         return True
 
 
-def read_datastore(
-    kind: Distribution, theirs: Mapping[str, RawValue], data: DataDirectory, own: Mapping[str, RawValue]
-) -> ServerDatastore:
-    """Blocking. No message repeats datastore-endpoint, which often holds a password."""
-    endpoint, is_given = theirs.get("datastore-endpoint"), "etcd-endpoints" in own
+def read_datastore(kind: Distribution, server: Layer, data: DataDirectory, own: Layer) -> ServerDatastore:
+    """Work out the server's datastore and how to reach its etcd. Blocking.
+
+    No message repeats datastore-endpoint, which often holds a password.
+    """
+    endpoint, is_given = server.get("datastore-endpoint"), "etcd-endpoints" in own
     # A server that finds its embedded etcd on disk ignores datastore-endpoint.
     if endpoint is None or data.has_etcd:
         no_etcd = (
@@ -266,30 +262,27 @@ def read_datastore(
             "restart it with 'cluster-init: true' to move to etcd, or back up that directory instead"
         )
         lacks_etcd = data.has_only_sqlite and not is_given
-        return ServerDatastore(_embedded(kind, data, is_given), no_etcd=no_etcd if lacks_etcd else "")
-    files = {ours: theirs[key] for key, ours in TLS_FILES.items() if key in theirs}
+        return ServerDatastore(_embedded_etcd(kind, data, is_given), no_etcd=no_etcd if lacks_etcd else "")
+    files = {ours: server[key] for key, ours in TLS_FILES.items() if key in server}
     if is_given:
         # A pod does not see db/etcd, so the setting may be left over from before a move to embedded etcd.
         files = {name: item for name, item in files.items() if os.path.exists(str(item.value))}
-        return ServerDatastore(files or _embedded(kind, data, is_given), is_external=bool(files))
+        return ServerDatastore(files or _embedded_etcd(kind, data, is_given), is_external=bool(files))
     scheme = re.match(r"\s*(\w+)://", endpoint.value) if isinstance(endpoint.value, str) else None
     if store := _OTHER_STORES.get(scheme[1].lower() if scheme else ""):
         no_etcd = (
             f"this {kind} keeps its data in {store} (datastore-endpoint in {endpoint.origin}), so it has no "
             f"etcd to back up; back it up with the tools of {store}, together with {data.server}/token"
         )
-        return ServerDatastore(_embedded(kind, data, is_given), is_external=True, no_etcd=no_etcd)
+        return ServerDatastore(_embedded_etcd(kind, data, is_given), is_external=True, no_etcd=no_etcd)
     endpoints = RawValue(endpoint.value, f"{endpoint.origin} (as datastore-endpoint)")
     return ServerDatastore(files | {"etcd-endpoints": endpoints}, is_external=True)
 
 
-def _embedded(kind: Distribution, data: DataDirectory, endpoints_are_given: bool) -> dict[str, RawValue]:
+def _embedded_etcd(kind: Distribution, data: DataDirectory, endpoints_are_given: bool) -> dict[str, RawValue]:
     usual, urls = f"{kind}'s layout", data.client_urls()
-    layer = {
-        "etcd-endpoints": RawValue(
-            urls or "https://127.0.0.1:2379", str(data.etcd / "config") if urls else usual
-        )
-    }
+    origin = str(data.etcd / "config") if urls else usual
+    layer = {"etcd-endpoints": RawValue(urls or "https://127.0.0.1:2379", origin)}
     for key, name in _EMBEDDED_TLS_FILES.items():
         path = data.server / "tls" / "etcd" / name
         # For the server's own etcd a missing file is an error, which a save then names.

@@ -1,4 +1,7 @@
-"""The flags and variables with which systemd or OpenRC starts the server."""
+"""Reads the flags and variables with which systemd or OpenRC starts the server.
+
+Start at `read_unit`. The parsers for the two service managers follow it.
+"""
 
 import errno
 import os
@@ -10,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from coordinator.config.files import read_small_file, require_small_file
-from coordinator.config.layers import RawValue, Unreadable
+from coordinator.config.layers import Layer, RawValue, Unreadable
 from coordinator.config.server.config_yaml import read_flags, with_flags
 from coordinator.core.errors import describe
 from coordinator.core.names import Distribution
@@ -22,7 +25,7 @@ _FROM_VARIABLES = (
 )
 
 MAX_UNIT_BYTES = 1 << 20
-# Stands for a value that is known only when the server starts, or may be in a file that could not be read.
+# Marks a value that is known only when the server starts, or may be in a file that could not be read.
 # No real argument holds a NUL.
 UNKNOWN = "\0"
 
@@ -52,10 +55,12 @@ _SHELL_EXPANSION = re.compile(
 
 @dataclass(frozen=True)
 class ServerUnit:
+    """The flags and environment variables in the server's systemd unit or OpenRC script."""
+
     distribution: Distribution
     path: Path
     flags: Mapping[str, Any] = field(repr=False)
-    variables: Mapping[str, RawValue]
+    variables: Layer
     warnings: tuple[str, ...] = ()
 
     @property
@@ -65,7 +70,7 @@ class ServerUnit:
         named = str(variable.value if variable else self.flags.get("config", ""))
         return "" if UNKNOWN in named else named
 
-    def applied_to(self, config: Mapping[str, RawValue]) -> dict[str, RawValue]:
+    def applied_to(self, config: Layer) -> dict[str, RawValue]:
         """Add the unit to the settings in the server's files. Variables rank below those, and flags above."""
         names = {key: variable_of(self.distribution, key) for key in _FROM_VARIABLES}
         merged = {key: self.variables[name] for key, name in names.items() if name in self.variables}
@@ -82,6 +87,8 @@ class ServerUnit:
 
 @dataclass(frozen=True)
 class ServiceDefinition:
+    """A service as its manager's files define it: its command line and its environment."""
+
     name: str
     path: Path  # The file that has the command.
     command: list[str] = field(repr=False)
@@ -90,7 +97,10 @@ class ServiceDefinition:
 
 
 class UnitFiles:
-    """The files of the host at `root`. All reads together may take MAX_UNIT_BYTES."""
+    """Reads a service manager's files on the host at `root`. A file that cannot be read is no error.
+
+    All reads together may take `MAX_UNIT_BYTES`.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -112,7 +122,7 @@ class UnitFiles:
                 return ""
             require_small_file(path)
             content = read_small_file(path)
-            self.spend(len(content))
+            self.count_against_limit(len(content))
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR):
                 self.is_complete = False
@@ -122,7 +132,7 @@ class UnitFiles:
         # The servers' settings are ASCII, so a comment in another encoding must do no harm.
         return re.sub(r"\r\n?|\0", "\n", content.decode("utf-8-sig", "surrogateescape"))
 
-    def spend(self, size: int) -> None:
+    def count_against_limit(self, size: int) -> None:
         """Count text against the limit, or raise OSError. What variables expand to counts as well."""
         if size > self._remaining:
             raise OSError(errno.EFBIG, "the unit and its files are larger than 1 MiB together")
@@ -131,10 +141,11 @@ class UnitFiles:
     def value_of(self, name: str, variables: dict[str, RawValue]) -> str:
         """Return what a reference to a variable expands to."""
         value = str(variables[name].value) if name in variables else "" if self.is_complete else UNKNOWN
-        self.spend(len(value))
+        self.count_against_limit(len(value))
         return value
 
     def ignore(self, path: Path, cause: str) -> None:
+        """Add a warning that the file at `path` is not used."""
         self.warnings.append(
             f"the server's flags or variables in {path} are not used: {cause}; "
             "correct that file, or give this program the settings that it holds"
@@ -144,9 +155,8 @@ class UnitFiles:
 def read_unit(kind: Distribution, root: Path) -> ServerUnit | None:
     """Read the server's unit on the host at `root`. Blocking. A pod sees none, so absence is no error."""
     files = UnitFiles(root)
-    service = _server_among(systemd_services(files, kind), kind) or _server_among(
-        openrc_services(files, kind), kind
-    )
+    service = _server_among(systemd_services(files, kind), kind)
+    service = service or _server_among(openrc_services(files, kind), kind)
     if service is None:
         return ServerUnit(kind, root, {}, {}, tuple(files.warnings)) if files.warnings else None
     arguments = _arguments(service, kind) or []
@@ -161,11 +171,15 @@ def read_unit(kind: Distribution, root: Path) -> ServerUnit | None:
 
 
 def variable_of(kind: Distribution, key: str) -> str:
+    """Return the server's environment variable for one of its settings, such as K3S_DATA_DIR."""
     return f"{kind}_{key}".upper().replace("-", "_")
 
 
 def _server_among(services: list[ServiceDefinition], kind: Distribution) -> ServiceDefinition | None:
-    """Prefer the usual name. The installer's INSTALL_K3S_NAME gives others, which count if there is one."""
+    """Pick the service that runs the server, preferring the usual name.
+
+    The installer's INSTALL_K3S_NAME gives other names. Such a service counts if it is the only server.
+    """
     for service in services:
         if service.name in (kind, f"{kind}-server"):
             arguments = _arguments(service, kind)
@@ -183,8 +197,12 @@ def _arguments(service: ServiceDefinition, kind: Distribution) -> list[str] | No
     return None
 
 
+# systemd. Its files are read directly, since a restore may run where systemd does not. Their quoting
+# differs from a shell's, so shlex would misread what the k3s installer writes.
+
+
 def systemd_services(files: UnitFiles, kind: str) -> list[ServiceDefinition]:
-    """Return the services that are named like this distribution's. Blocking."""
+    """Return the systemd services whose names start with the distribution's, except agents. Blocking."""
     found = []
     for name, path in _by_name(files, f"{kind}*.service").items():
         if name.endswith("-agent.service"):
@@ -200,9 +218,7 @@ def systemd_services(files: UnitFiles, kind: str) -> list[ServiceDefinition]:
 
 
 def _by_name(files: UnitFiles, pattern: str) -> dict[str, Path]:
-    paths = (
-        path for directory in reversed(_DIRECTORIES) for path in files.matching(f"{directory}/{pattern}")
-    )
+    paths = (path for folder in reversed(_DIRECTORIES) for path in files.matching(f"{folder}/{pattern}"))
     return dict(sorted({path.name: path for path in paths}.items()))
 
 
@@ -290,8 +306,11 @@ def _assignments(text: str) -> Iterator[tuple[str, str]]:
         yield match["name"], quoted + re.sub(r"\\\n|\\(.)", r"\1", match["bare"].rstrip())
 
 
+# OpenRC. Its files are shell scripts, of which only plain assignments count. Nothing is run.
+
+
 def openrc_services(files: UnitFiles, kind: str) -> list[ServiceDefinition]:
-    """Return the services that are named like this distribution's. Blocking."""
+    """Return the OpenRC services whose names start with the distribution's. Blocking."""
     scripts = files.matching(f"/etc/init.d/{kind}*")
     # A pod sees the installer's environment file, which is beside config.yaml, but not the script.
     if not scripts and files.matching(f"/etc/rancher/{kind}/{kind}.env"):
