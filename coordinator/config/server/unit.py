@@ -254,7 +254,7 @@ def _service_section(text: str) -> Iterator[tuple[str, str]]:
     for line in map(str.strip, joined.split("\n")):
         if line.startswith("["):
             section = line
-        elif section == "[ServiceDefinition]":
+        elif section == "[Service]":
             key, _, value = line.partition("=")
             yield key.strip(), value.strip()
 
