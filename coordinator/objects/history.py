@@ -14,7 +14,7 @@ from coordinator.core.threads import in_thread
 from coordinator.core.times import Moment, format_time_ms, from_milliseconds, now, to_milliseconds
 from coordinator.datastores.bbolt import mvcc
 from coordinator.datastores.stored_objects import is_terminating
-from coordinator.journal.replay import Replay, replay
+from coordinator.journal.segment_store import Replay, replay
 from coordinator.journal.windows import Window, window_for, windows_before
 from coordinator.objects.contents import Row, read_objects, row_of
 from coordinator.objects.encryption_at_rest import AtRestDecryptor

@@ -20,8 +20,7 @@ from coordinator.core.times import (
 from coordinator.datastores.bbolt.edits import RollForward, UnfitBaseError
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.journal.frames import UNKNOWN_DIGEST, digest_of
-from coordinator.journal.replay import Replay, replay
-from coordinator.journal.segment_store import SegmentStore
+from coordinator.journal.segment_store import Replay, SegmentStore, replay
 from coordinator.journal.windows import Window, revision_of, window_for, windows
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import Lineage, lineage
