@@ -70,6 +70,7 @@ OLD_NAMES = {
     "journal.outbox:Outbox": "journal.recorder:WriteBuffer",
     "journal.outbox:Tip": "journal.recorder:Position",
     "journal.overview": "journal.segment_store",
+    "journal.replay": "journal.segment_store",
     "journal.shelf": "journal.segment_store",
     "journal.shelf:Shelf": "journal.segment_store:SegmentStore",
     "kube.access": "kube.permissions",

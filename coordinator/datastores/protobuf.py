@@ -44,9 +44,8 @@ class Message:
             if isinstance(value, int):
                 self._fields.append((number, _VARINT, _varint(value)))
             else:
-                self._fields.append(
-                    (number, _BYTES, value.encode() if isinstance(value, str) else bytes(value))
-                )
+                encoded = value.encode() if isinstance(value, str) else bytes(value)
+                self._fields.append((number, _BYTES, encoded))
         return self
 
 

@@ -1,4 +1,4 @@
-"""Which copies a drill reads, and how deep this machine can afford to go."""
+"""Decides which copies a drill reads, and how deep a check this machine has room for. No I/O."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -13,30 +13,34 @@ _ZIP_RATIO = 10  # A cautious guess, for copies whose sidecar does not give the 
 
 
 def newest_first(copies: Sequence[Copy], now: datetime) -> list[Copy]:
-    """The candidates for a full drill. One of the wrong size is among them, so that it gets its verdict."""
+    """Return the candidates for a full drill, best first: trusted, taken with quorum, and newest.
+
+    A copy that is marked damaged is left out. One that only has the wrong size is not, so that it gets
+    marked.
+    """
     unmarked = (c for c in copies if not (c.drill and c.drill.result == "damaged"))
     present = (c for c in unmarked if c.created <= now + CLOCK_TOLERANCE)
     return sorted(present, key=lambda c: (c.suspicion is None, c.quorum, c.created), reverse=True)
 
 
 def next_in_rotation(copies: Sequence[Copy]) -> Copy | None:
-    """The copy that has gone longest without being read. Saving it counts as the first reading."""
+    """Return the copy that has gone longest without being read. Saving it counts as the first read."""
     return min(copies, key=lambda copy: copy.drill.time if copy.drill else copy.created, default=None)
 
 
 def unconfirmed_damage(copies: Sequence[Copy]) -> list[Copy]:
-    """The copies that an older release marked damaged after a single read, the longest unread first."""
+    """Return the copies that an older release marked damaged after a single read, longest unread first."""
     marked = [(c.drill, c) for c in copies if c.drill and c.drill.result == "damaged"]
     return [copy for drill, copy in sorted(marked, key=lambda pair: pair[0].time) if not drill.copy_version]
 
 
 def rereading_depth(copy: Copy) -> Depth:
-    """The depth for an older copy: that which would clear its mark if it is damaged, else checksum."""
+    """Return the depth for an older copy: the one that would clear its mark of damage, else checksum."""
     return copy.drill.depth if copy.drill and copy.drill.result == "damaged" else "checksum"
 
 
 def affordable_depth(copy: Copy, free_disk: int, free_memory: int) -> tuple[Depth, str]:
-    """The depth, and why it is not boot."""
+    """Return the deepest check that fits in these free bytes, and the reason if that is not boot."""
     guess = copy.size * (_ZIP_RATIO if names.is_compressed(copy.name) else 1)
     size = (copy.origin.database_size if copy.origin else 0) or guess
     needs: dict[Depth, tuple[int, int]] = {

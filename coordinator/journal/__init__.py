@@ -2,9 +2,8 @@
 
 With it, a disaster loses about one `journal-interval` of writes (the RPO), and any recent revision can be
 restored. Start at `service`, which runs in `serve`. There `recorder` watches etcd and writes the changes as
-*segments* (`segments` for their names, `frames` for their bytes, `segment_store` for their storage).
-`windows` says which points can be restored from which base snapshot, and `replay` reads the changes back for
-a restore.
+*segments*: `segments` has their names, `frames` their bytes, and `segment_store` stores and replays them.
+`windows` says which points can be restored, and from which base snapshot.
 
 A *timeline* is one unbroken run of recorded changes. Some fields and parameters call it `stretch`.
 """

@@ -34,12 +34,8 @@ _RECONNECT = Backoff(0.25, 5.0)
 _STORE_TIMEOUT = 5.0  # For reading the stored position, when the recorder could go on without it.
 _CLOCK_SLACK = 60_000  # Milliseconds by which a recorded time may lie ahead of the clock.
 _REMEMBERED_LEASES = 20_000
-
-
 MAX_WAITING_BYTES = 48 << 20
-
 _FRAME_BYTES = 4 << 20  # A batch of this size is written at once.
-
 _OVERHEAD = 300  # What Python spends on each event and frame beyond its bytes.
 
 
@@ -217,9 +213,7 @@ class Recorder:
         """
         stored = self._buffer.stored
         if stored and self.position and stored.stretch == self.position.stretch:
-            covered = (
-                min(time, stored.until) for time, revision in list(self._probes) if revision <= stored.last
-            )
+            covered = (min(at, stored.until) for at, seen in list(self._probes) if seen <= stored.last)
             self._safe_until = max(covered, default=self._safe_until)
         return self._safe_until
 
@@ -262,10 +256,8 @@ class Recorder:
             raise _TimelineEndedError(f"there is nothing by which to recognise revision {position.revision}")
         self.continuous = position.digest == UNKNOWN_DIGEST
         # Watch from the last recorded revision: only the same events there prove the same history.
-        async with (
-            background(self._probe(member)),
-            contextlib.aclosing(member.watch(position.revision)) as batches,
-        ):
+        watch = member.watch(position.revision)
+        async with background(self._probe(member)), contextlib.aclosing(watch) as batches:
             async for revisions, leases in batches:
                 granted = await self._granted_seconds(member, leases)
                 self.accept(revisions, granted)
@@ -285,9 +277,8 @@ class Recorder:
                 self._buffer.end_batch()  # So that the next frame has the digest, to compare a base with.
             self.position = position = replace(position, digest=digest)
             self.continuous = True
-        if not self.continuous or any(
-            r.number != number for number, r in enumerate(revisions, position.revision + 1)
-        ):
+        has_gap = any(r.number != number for number, r in enumerate(revisions, position.revision + 1))
+        if has_gap or not self.continuous:
             raise _TimelineEndedError(f"the changes right after revision {position.revision} are missing")
         now = _now()
         if now < position.time - _CLOCK_SLACK:

@@ -1,4 +1,8 @@
-"""The journal as it lies in a repository: its segments, what they can restore, and the bases they need."""
+"""The journal as it lies in a repository.
+
+`SegmentStore` stores and merges the segments, and `replay` reads their revisions back for a restore.
+`report_on` says what they can restore, and `pinned_bases` which snapshots retention must keep for that.
+"""
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
@@ -24,6 +28,9 @@ _RELISTINGS = 20  # How often a reader lists again when segments vanish under it
 
 
 _NEW_BASE_LIFETIME = timedelta(minutes=5)
+
+
+T = TypeVar("T")
 
 
 class SegmentStore:
@@ -108,43 +115,12 @@ class SegmentStore:
                 unread = await self.segments()
 
 
-async def report_on(store: Repository, copies: Sequence[Copy]) -> JournalReport | None:
-    """Report the restorable windows, lag and last drill of a store's journal, or None if it has none.
-
-    Only that store's copies count as bases, since no others may be left after a disaster.
-    """
-    segments = await SegmentStore(store).segments()
-    if not segments:
-        return None
-    found = windows(segments, [copy for copy in copies if copy.store == store.name])
-    end = window_for(Moment(), found, store.now()).end if found else None
-    return JournalReport(
-        windows=[window.report() for window in found],
-        lag_seconds=max(0, round((store.now() - end).total_seconds(), 3)) if end else None,
-        drill=await store.notes.get(JournalDrill, JOURNAL_DRILL_LABEL),
-    )
-
-
-async def pinned_bases(store: Repository, copies: Sequence[Copy], retention: timedelta) -> dict[str, str]:
-    """Return the copies that retention must keep for the journal: the reason, by each copy's name."""
-    segments, now = await SegmentStore(store).segments(), store.now()
-    found = windows_to_keep(segments, copies)
-    bases = [base for window in found for base in needed_bases(window, now, retention)]
-    # A new base stays for a moment in any case: its first segment, or its upload, may still be on the way.
-    recorded = from_milliseconds(max((segment.until for segment in segments), default=0))
-    since = max(recorded - timedelta(seconds=1), now - min(retention, _NEW_BASE_LIFETIME))
-    bases += [c for c in copies if c.origin and c.origin.is_journal_base and c.created >= since]
-    return {base.name: "the journal starts from it" for base in bases}
-
-
-T = TypeVar("T")
-
-
 class Replay:
     """An iterable of the revisions above `after`, up to `last`. Iterating blocks.
 
-    `keys` are the age identities that decrypt the frames. While it is iterated, `leases` collects each
-    lease's granted seconds, and `digest_before` becomes the digest of revision `after`.
+    It raises if the frames are from different histories. `keys` are the age identities that decrypt them.
+    While it is iterated, `leases` collects each lease's granted seconds, and `digest_before` becomes the
+    digest of revision `after`.
     """
 
     def __init__(self, frames: Iterator[Frame], after: int, last: int, keys: Sequence[Any]) -> None:
@@ -183,3 +159,32 @@ async def replay(
     """Run `consume` in a thread over the revisions above `after`, up to `last`."""
     async with contextlib.aclosing(store.frames(segments, after, last)) as frames:
         return await consume_in_thread(frames, lambda arriving: consume(Replay(arriving, after, last, keys)))
+
+
+async def report_on(store: Repository, copies: Sequence[Copy]) -> JournalReport | None:
+    """Report the restorable windows, lag and last drill of a store's journal, or None if it has none.
+
+    Only that store's copies count as bases, since no others may be left after a disaster.
+    """
+    segments = await SegmentStore(store).segments()
+    if not segments:
+        return None
+    found = windows(segments, [copy for copy in copies if copy.store == store.name])
+    end = window_for(Moment(), found, store.now()).end if found else None
+    return JournalReport(
+        windows=[window.report() for window in found],
+        lag_seconds=max(0, round((store.now() - end).total_seconds(), 3)) if end else None,
+        drill=await store.notes.get(JournalDrill, JOURNAL_DRILL_LABEL),
+    )
+
+
+async def pinned_bases(store: Repository, copies: Sequence[Copy], retention: timedelta) -> dict[str, str]:
+    """Return the copies that retention must keep for the journal: the reason, by each copy's name."""
+    segments, now = await SegmentStore(store).segments(), store.now()
+    found = windows_to_keep(segments, copies)
+    bases = [base for window in found for base in needed_bases(window, now, retention)]
+    # A new base stays for a moment in any case: its first segment, or its upload, may still be on the way.
+    recorded = from_milliseconds(max((segment.until for segment in segments), default=0))
+    since = max(recorded - timedelta(seconds=1), now - min(retention, _NEW_BASE_LIFETIME))
+    bases += [c for c in copies if c.origin and c.origin.is_journal_base and c.created >= since]
+    return {base.name: "the journal starts from it" for base in bases}

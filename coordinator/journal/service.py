@@ -210,9 +210,8 @@ class JournalService:
         started = await self.rounds.start(request, tick=self.clock.now(), for_journal=True)
         round_ = await self.rounds.get(started.id, wait=None)
         if not round_.protected_stores:
-            raise PermanentError(
-                next(filter(None, (c.error or c.suspect for c in round_.snapshots)), "there is no quorum")
-            )
+            reasons = (copy.error or copy.suspect for copy in round_.snapshots)
+            raise PermanentError(next(filter(None, reasons), "there is no quorum"))
         await self.apply_retention(round_)
 
     async def _require_quorum(self) -> None:
@@ -243,12 +242,9 @@ class JournalService:
             return False
         timeline, store, uid = position.stretch, self.segment_store, short_uid(self._uid())
         try:
+            listed = await store.segments()
             # By the UID too, since a restore can give the cluster a new etcd id.
-            ours = [
-                segment
-                for segment in await store.segments()
-                if segment.stretch.etcd_id == timeline.etcd_id or segment.stretch.uid == uid != "0"
-            ]
+            ours = [s for s in listed if s.stretch.etcd_id == timeline.etcd_id or s.stretch.uid == uid != "0"]
             # Only the journal's own store is listed, so that a fault of another one does not stop this.
             copies = await list_with_notes(store.store, self.storage.stores.values())
             self.metrics.observe_windows(windows(ours, copies))

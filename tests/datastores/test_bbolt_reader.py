@@ -1,4 +1,4 @@
-"""The reader believes nothing in a file."""
+"""The bbolt reader reports any damage in a file, and never crashes on it."""
 
 import random
 import struct
@@ -86,7 +86,7 @@ def test_a_broken_tree_is_named(fault, words):
         (b"members", (b"ff", b"[]", 0), "member's entry"),
     ],
 )
-def test_sound_pages_with_nonsense_in_them_are_damaged(bucket, item, words):
+def test_valid_pages_with_nonsense_in_them_are_damaged(bucket, item, words):
     with snapshots.opened(GOOD) as database:
         writer = BoltWriter(database)
         writer.append(bucket, [item])
@@ -102,7 +102,7 @@ def test_one_broken_header_is_damage(header):
         snapshots.summary(snapshots.flipped(GOOD, header * PAGE + 40))
 
 
-def test_a_survey_can_be_stopped():
+def test_a_check_can_be_stopped():
     stop = threading.Event()
     stop.set()
     with snapshots.opened(GOOD) as database, pytest.raises(InterruptedError):

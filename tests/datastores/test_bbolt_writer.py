@@ -1,4 +1,4 @@
-"""Real etcd judges what the writer makes."""
+"""A real etcd restores and serves the files that the bbolt writer makes."""
 
 import random
 import tempfile

@@ -1,3 +1,5 @@
+"""A snapshot stream is checked against its SHA-256 trailer, however it is cut into messages."""
+
 import hashlib
 import random
 

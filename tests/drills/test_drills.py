@@ -1,3 +1,5 @@
+"""Scheduled drills: which copies they pick, how deep they go, and what follows from their results."""
+
 import asyncio
 import os
 from datetime import timedelta
@@ -27,7 +29,7 @@ def without_etcd(rig, tmp_path):
 
 
 @pytest.mark.endurance
-async def test_the_service_boots_the_newest_copy_on_schedule_in_a_humble_process(rig, monkeypatch):
+async def test_the_service_boots_the_newest_copy_on_schedule_in_a_low_priority_process(rig, monkeypatch):
     async with coordinator_with(rig.settings(etcd_snapshot_compress=True)) as coordinator:
         older, newest = await save_one(coordinator), await save_one(coordinator)
     children, start = [], asyncio.create_subprocess_exec

@@ -59,7 +59,7 @@ async def test_too_little_memory_is_reported_until_a_drill_boots(settings):
 async def test_verify_on_a_machine_without_etcd_reports_nothing(settings):
     async with coordinator_with(settings) as coordinator:
         await save(coordinator)
-        assert [finding.depth for finding in await verify(settings, "latest")] == ["pages"]
+        assert [outcome.depth for outcome in await verify(settings, "latest")] == ["pages"]
         assert (await coordinator.status.current()).not_booted == []
 
 

@@ -37,8 +37,8 @@ def link(minio):
 
 
 def verified(machine, *args, code):
-    [finding] = result(machine, "verify", *args, code=code)["copies"]
-    return finding["result"], finding["detail"]
+    [outcome] = result(machine, "verify", *args, code=code)["copies"]
+    return outcome["result"], outcome["detail"]
 
 
 def test_a_link_that_flips_a_bit_gets_nothing_marked_or_deleted(member, folder, link, tmp_path):

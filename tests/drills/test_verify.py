@@ -1,3 +1,5 @@
+"""The `verify` command: its three depths, and where it records its results."""
+
 import json
 from pathlib import Path
 
@@ -35,23 +37,22 @@ def bare(tmp_path):
 @pytest.mark.parametrize(
     "depth", ["checksum", "pages", pytest.param("boot", marks=pytest.mark.etcd_versions)]
 )
-async def test_a_sound_file_passes_each_depth_and_is_summed_up(snapshot, bare, depth):
+async def test_an_intact_file_passes_each_depth_and_is_summarised(snapshot, bare, depth):
     before = snapshot.read_bytes()
-    [finding] = await verify(bare, snapshot, depth)
-    assert (finding.result, finding.depth, finding.detail) == ("good", depth, "")
-    assert bool(finding.quota_backend_bytes) == (depth == "boot")
-    assert (finding.summary is None) == (depth == "checksum")
-    if summary := finding.summary:
+    [outcome] = await verify(bare, snapshot, depth)
+    assert (outcome.result, outcome.depth, outcome.detail) == ("good", depth, "")
+    assert bool(outcome.quota_backend_bytes) == (depth == "boot")
+    assert (outcome.summary is None) == (depth == "checksum")
+    if summary := outcome.summary:
         assert (summary.revision, summary.keys, len(summary.members)) == (6, 2, 1)
         assert summary.etcd_version.startswith("3.")
-        assert finding.token_hashes == ["0123456789ab"]
+        assert outcome.token_hashes == ["0123456789ab"]
     assert snapshot.read_bytes() == before
     assert list(bare["drill-dir"].glob("*")) == []
 
 
 @pytest.mark.parametrize("how", DAMAGE)
 async def test_damage_is_caught_without_a_sidecar(snapshot, bare, tmp_path, how):
-    """E1"""
     (path := tmp_path / "damaged.db").write_bytes(DAMAGE[how](snapshot.read_bytes()))
     [shallow], [deep] = await verify(bare, path, "checksum"), await verify(bare, path)
     assert shallow.result == ("good" if how == "broken pages" else "damaged")
@@ -68,24 +69,24 @@ async def test_boot_fails_if_etcd_serves_something_else_than_the_file_holds(snap
         return served + off[0], keys + off[1]
 
     monkeypatch.setattr(TemporaryEtcdClient, "count_keys", miscount)
-    [finding] = await verify(bare, snapshot, "boot")
-    assert (finding.result, finding.depth) == ("inconclusive", "boot")
-    assert "but the file has 2 at" in finding.detail
+    [outcome] = await verify(bare, snapshot, "boot")
+    assert (outcome.result, outcome.depth) == ("inconclusive", "boot")
+    assert "but the file has 2 at" in outcome.detail
 
 
 @pytest.mark.etcd_versions
 async def test_boot_notices_a_revision_bump_that_did_not_take(snapshot, bare, monkeypatch):
     make_restorable = revision_bump.make_restorable
     monkeypatch.setattr(revision_bump, "make_restorable", lambda draft, _: make_restorable(draft, None))
-    [finding] = await verify(bare, snapshot, "boot")
-    assert (finding.result, finding.depth) == ("inconclusive", "boot")
+    [outcome] = await verify(bare, snapshot, "boot")
+    assert (outcome.result, outcome.depth) == ("inconclusive", "boot")
 
 
 async def test_without_etcd_it_stops_at_pages_unless_boot_was_asked_for(snapshot, bare, tmp_path):
     bare["etcd-binary"] = tmp_path / "absent"
-    [finding] = await verify(bare, snapshot)
-    assert (finding.result, finding.depth) == ("good", "pages")
-    assert "stopped at pages" in finding.detail
+    [outcome] = await verify(bare, snapshot)
+    assert (outcome.result, outcome.depth) == ("good", "pages")
+    assert "stopped at pages" in outcome.detail
     with pytest.raises(UsageError, match="install etcd"):
         await verify(bare, snapshot, "boot")
 
@@ -120,8 +121,8 @@ async def test_the_command_records_each_result_in_the_store_the_record_an_event_
 async def test_a_result_from_a_machine_with_only_the_bucket_reaches_the_record(rig, bare):
     async with coordinator_with(rig.settings()) as coordinator:
         name = await save_one(coordinator)
-        [finding] = await verify(bare | rig.minio.settings(rig.bucket, rig.folder), "latest", "pages")
-        assert finding.location.startswith("s3://")
+        [outcome] = await verify(bare | rig.minio.settings(rig.bucket, rig.folder), "latest", "pages")
+        assert outcome.location.startswith("s3://")
         assert not bare["state-dir"].exists()
         assert "drill-result" not in shown(rig, "s3", name)
         assert await coordinator.reconciler.reconcile() == 1
@@ -132,7 +133,7 @@ async def test_a_result_from_a_machine_with_only_the_bucket_reaches_the_record(r
 
 
 @pytest.mark.parametrize(
-    ("findings", "result", "proven"),
+    ("checks", "result", "proven"),
     [
         ("good/boot good/checksum", "good", "boot"),
         ("good/boot inconclusive/boot", "inconclusive", "boot"),
@@ -143,9 +144,9 @@ async def test_a_result_from_a_machine_with_only_the_bucket_reaches_the_record(r
         ("damaged/pages damaged/checksum good/checksum", "damaged", None),
     ],
 )
-def test_a_lesser_check_undoes_nothing_that_a_deeper_one_found(findings, result, proven):
+def test_a_lesser_check_undoes_nothing_that_a_deeper_one_found(checks, result, proven):
     drill = None
-    for found, depth in (word.split("/") for word in findings.split()):
+    for found, depth in (word.split("/") for word in checks.split()):
         drill = Drill(result=found, depth=depth).after(drill)
     assert (drill.result, drill.proven) == (result, proven)
 

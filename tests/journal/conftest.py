@@ -1,3 +1,5 @@
+"""Fixtures for a cluster that has a journal."""
+
 from dataclasses import replace
 
 import pytest
@@ -29,6 +31,6 @@ def site(make_site):
 
 
 @pytest.fixture
-def eager(site):
+def fast_maintenance(site):
     """The maintenance of each minute runs all the time."""
     site.timeouts = replace(site.timeouts, journal_maintenance=0.2, journal_base_retry=0.2)

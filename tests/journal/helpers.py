@@ -1,4 +1,4 @@
-"""A cluster with a journal, and real etcd's word on what a restored file holds."""
+"""A cluster with a journal, and a way to read a restored file with a real etcd."""
 
 import asyncio
 import contextlib
@@ -151,7 +151,7 @@ class Site:
         keys = self.minio.keys(self.bucket, SEGMENTS)
         return sorted(Segment.parse(key.removeprefix(SEGMENTS), 0) for key in keys)
 
-    def stretches(self):
+    def timelines(self):
         return {segment.stretch for segment in self.segments()}
 
     def key_holding(self, revision):
@@ -194,7 +194,7 @@ class Site:
 
 async def _can_resume(coordinator):
     """etcd sends a new watch its first event up to 100 ms late, and only then is the digest known."""
-    shelf = SegmentStore(coordinator.storage.journal_store)
+    store = SegmentStore(coordinator.storage.journal_store)
     with contextlib.suppress(NotFoundError):  # Merged meanwhile.
-        last = max(await shelf.segments(), key=lambda segment: (segment.stretch, segment.last, segment.until))
-        return any(frame.digest_last != UNKNOWN_DIGEST for frame in await shelf.read(last))
+        last = max(await store.segments(), key=lambda segment: (segment.stretch, segment.last, segment.until))
+        return any(frame.digest_last != UNKNOWN_DIGEST for frame in await store.read(last))

@@ -1,4 +1,4 @@
-"""What people see and type."""
+"""Point-in-time recovery as an operator sees it: `restore`, `ls` and the journal's drill."""
 
 import asyncio
 import json
@@ -79,16 +79,16 @@ async def test_the_drill_compares_hashes_and_fails_on_a_wrong_journal(site):
         last = await site.write(coordinator, b"/b", b"right")
 
     async with coordinator_with(site.settings()) as coordinator:
-        shelf = SegmentStore(coordinator.storage.journal_store)
+        store = SegmentStore(coordinator.storage.journal_store)
 
         async def drill():
             await drills_in_this_process(coordinator, []).drill_journal()
-            found = await shelf.store.notes.get(JournalDrill, JOURNAL_DRILL_LABEL)
+            found = await store.store.notes.get(JournalDrill, JOURNAL_DRILL_LABEL)
             return f"{found.result} at {found.depth}: {found.detail}"
 
         assert await drill() == f"good at boot: HashKV at revision {last} equals the live member's"
-        [segment] = [s for s in await shelf.segments() if s.after < last <= s.last]
-        [frame] = [frame for frame in await shelf.read(segment) if frame.span.after < frame.span.last]
+        [segment] = [s for s in await store.segments() if s.after < last <= s.last]
+        [frame] = [frame for frame in await store.read(segment) if frame.span.after < frame.span.last]
         [revision], _ = frame.open([])
         forged = revision._replace(events=[(False, revision.events[0][1].replace(b"right", b"wrong"))])
         digests = frame.digest_before, frame.digest_last

@@ -1,4 +1,4 @@
-"""The real service, killed at work."""
+"""Point-in-time recovery stays exact while the real service and etcd's members are killed."""
 
 import asyncio
 import contextlib
@@ -122,7 +122,7 @@ def test_fifty_random_revisions_come_back_exactly_after_kills_and_elections(make
             truths |= {n: site.live.state(n) for n in dice.sample(range(read_up_to + 1, last + 1), 10)}
             site.live.compact(last - dice.randrange(1, 20))
             read_up_to = last
-    assert (len(truths), len(site.stretches())) == (50, 1)
+    assert (len(truths), len(site.timelines())) == (50, 1)
 
     leased = 0
     for revision, truth in truths.items():
@@ -164,7 +164,7 @@ async def test_it_resumes_exactly_whichever_member_is_lost(make_site):
             await site.write(coordinator, b"/without-" + member.node.encode())
             member.start()
         assert len((await site.caught_up(coordinator)).bases) == 3  # The first round's.
-    assert len(site.stretches()) == 1
+    assert len(site.timelines()) == 1
     assert await site.restored_state() == site.live.state()
 
 
@@ -199,7 +199,7 @@ async def test_one_revision_of_51_megabytes_is_restored(site):
     assert os.path.getsize(written.path) < 1 << 20
 
 
-def test_with_scope_node_it_falls_to_the_first_live_instance_and_shows_its_windows(make_site):
+def test_with_scope_node_the_first_live_instance_writes_it_and_shows_its_windows(make_site):
     site = make_site(size=3)
     site.live.put(b"/first")
     port = site.etcd.subnet.port()
@@ -239,5 +239,5 @@ def test_with_scope_node_it_falls_to_the_first_live_instance_and_shows_its_windo
         wait_until(lambda: metric(first.get("/metrics").text, "journal_windows") == 1, "the window's metric")
         assert 0 < metric(first.get("/metrics").text, "journal_lag_seconds") < 30
         assert [metric(i.get("/metrics").text, "journal_writing") for i in trio] == [1, 0, 0]
-    assert len(site.stretches()) == 1
+    assert len(site.timelines()) == 1
     assert asyncio.run(site.restored_state()) == site.live.state()

@@ -1,4 +1,4 @@
-"""Resuming, and never joining what does not belong together."""
+"""The journal resumes after interruptions, and never joins two histories or steps over damage."""
 
 import asyncio
 
@@ -33,20 +33,20 @@ async def past_the_journals_end(site):
 
 
 @pytest.mark.etcd_versions
-async def test_a_restart_resumes_the_stretch_until_etcd_has_compacted_past_it(site):
+async def test_a_restart_resumes_the_timeline_until_etcd_has_compacted_past_it(site):
     async with site.journaling():
         pass
     site.live.put(b"/missed", b"1", site.live.grant(700))
     resumed, truth = site.live.delete(b"/first"), site.live.state()
     async with site.journaling() as coordinator:
         first = await site.caught_up(coordinator)
-        assert (len(site.stretches()), len(first.bases)) == (1, 1)
+        assert (len(site.timelines()), len(first.bases)) == (1, 1)
     await past_the_second_of(first)
     lost = site.live.put(b"/lost", b"1")
     site.live.compact(later := site.live.put(b"/lost", b"2"))
     async with site.journaling() as coordinator:
         await site.write(coordinator, b"/after")
-    assert len(site.stretches()) == 2
+    assert len(site.timelines()) == 2
     assert await site.restored_state(resumed) == truth
     assert await site.restored_state() == site.live.state()
     with pytest.raises(UsageError, match=f"--at-revision {resumed} or --at-revision {later}$"):
@@ -54,7 +54,7 @@ async def test_a_restart_resumes_the_stretch_until_etcd_has_compacted_past_it(si
 
 
 @pytest.mark.etcd_versions
-async def test_an_unbumped_restore_that_has_overtaken_the_journal_starts_a_new_stretch(site):
+async def test_an_unbumped_restore_that_has_overtaken_the_journal_starts_a_new_timeline(site):
     earlier = snapshot(site)
     async with site.journaling() as coordinator:
         twice = await site.write(coordinator, b"/k", b"old")
@@ -77,14 +77,14 @@ async def test_an_unbumped_restore_that_has_overtaken_the_journal_starts_a_new_s
 
 @pytest.mark.endurance
 @pytest.mark.etcd_versions
-async def test_a_bumped_restore_under_a_running_journal_starts_a_new_stretch(site):
+async def test_a_bumped_restore_under_a_running_journal_starts_a_new_timeline(site):
     async with site.journaling() as coordinator:
         kept = await site.write(coordinator, b"/kept")
         await site.write(coordinator, b"/undone")
         site.roll_cluster_back((await site.restore(kept, bump=True)).path)
         await site.caught_up(coordinator)
         await site.write(coordinator, b"/after")
-    assert len(site.stretches()) == 2
+    assert len(site.timelines()) == 2
     assert await site.restored_state() == site.live.state()
     assert site.live.state().keys() == {b"/first", b"/kept", b"/after"}
 
@@ -154,7 +154,7 @@ async def test_a_base_from_after_the_journals_end_leads_around_damage(site, beyo
 
 @pytest.mark.parametrize("loss", ["segment", "base", "damage"])
 @pytest.mark.endurance
-async def test_a_loss_in_the_bucket_is_made_good_with_a_new_base(site, eager, loss):
+async def test_a_loss_in_the_bucket_is_repaired_with_a_new_base(site, fast_maintenance, loss):
     async with site.journaling() as coordinator:
         hit = await site.write(coordinator, b"/hit")
         await site.write(coordinator, b"/after")
@@ -185,9 +185,9 @@ async def test_two_writers_and_two_mergers_at_once_do_no_harm(site):
     assert len(held) > len(set(held))
     assert await site.restored_state(middle) == site.live.state(middle)
     async with coordinator_with(site.settings()) as other:
-        shelf = SegmentStore(other.storage.journal_store)
-        parts = await shelf.segments()
-        await asyncio.gather(shelf.merge(parts), shelf.merge(parts[: len(parts) // 2]))
+        store = SegmentStore(other.storage.journal_store)
+        parts = await store.segments()
+        await asyncio.gather(store.merge(parts), store.merge(parts[: len(parts) // 2]))
     assert len(site.segments()) < len(parts)
     assert await site.restored_state() == site.live.state()
 
@@ -197,11 +197,11 @@ async def test_a_member_that_dies_under_two_calls_only_interrupts_the_journal(si
     """The question about a lease and the probe beside it then fail in the same instant."""
     member, ask, frozen = site.etcd["n1"], MemberConnection.granted_seconds, asyncio.Event()
 
-    async def freeze_and_ask(line, leases):
+    async def freeze_and_ask(connection, leases):
         if not frozen.is_set():
             member.freeze()
             frozen.set()
-        return await ask(line, leases)
+        return await ask(connection, leases)
 
     async with site.journaling() as coordinator:
         monkeypatch.setattr(MemberConnection, "granted_seconds", freeze_and_ask)
@@ -212,4 +212,4 @@ async def test_a_member_that_dies_under_two_calls_only_interrupts_the_journal(si
         await asyncio.to_thread(site.etcd.start)
         site.reconnect()
         await site.write(coordinator, b"/after")
-    assert len(site.stretches()) == 1
+    assert len(site.timelines()) == 1

@@ -28,7 +28,7 @@ async def undeleted(coordinator):
     return version.value
 
 
-async def test_a_journal_that_stopped_before_the_latest_snapshot_is_not_believed(site, monkeypatch):
+async def test_a_journal_that_stopped_before_the_latest_snapshot_is_not_trusted(site, monkeypatch):
     monkeypatch.setattr(point_in_time, "_USUAL_LAG", timedelta(0))
     async with site.journaling() as coordinator:
         site.live.put(KEY, b"old")

@@ -15,7 +15,7 @@ from coordinator.repository.copies import Copy
 from coordinator.repository.sidecars import Origin
 
 MINUTE, HOUR = 60_000, 3_600_000
-STRETCH = Timeline(0, "e", "0", "a")
+TIMELINE = Timeline(0, "e", "0", "a")
 NOW = datetime(2026, 1, 31, 12, tzinfo=UTC)
 
 
@@ -41,7 +41,7 @@ def held(segments):
 def test_two_days_are_hundreds_of_objects():
     segments = set()
     for step, time in enumerate(range(0, 48 * HOUR, 5000)):
-        segments.add(Segment(STRETCH, step * 50, step * 50 + 50, time, time + 5000, 20_000))
+        segments.add(Segment(TIMELINE, step * 50, step * 50 + 50, time, time + 5000, 20_000))
         if time % (5 * MINUTE) == 0:
             segments = merged(segments, time)
     [run] = runs(segments)
@@ -53,9 +53,9 @@ def test_two_days_are_hundreds_of_objects():
 def test_merging_neither_loses_a_revision_nor_bridges_a_gap(seed):
     dice, segments = random.Random(seed), set()
     for _ in range(300):
-        after, stretch = dice.randrange(1000), dice.choice([STRETCH, Timeline(1, "e", "0", "b")])
+        after, timeline = dice.randrange(1000), dice.choice([TIMELINE, Timeline(1, "e", "0", "b")])
         last = after + dice.choice([0, 1, 5, 30])
-        segments.add(Segment(stretch, after, last, after * 3000, last * 3000, dice.randrange(6 << 20)))
+        segments.add(Segment(timeline, after, last, after * 3000, last * 3000, dice.randrange(6 << 20)))
     result = merged(segments, HOUR)
     assert held(result) == held(segments)
     assert len(result) < len(segments)
@@ -67,7 +67,7 @@ def test_the_window_always_spans_the_retention_and_moves_on(per_hour):
     for hour in range(200):
         revision, now = 1 + hour * per_hour, from_milliseconds((hour + 1) * HOUR)
         copies.append(base(revision, hour * HOUR))
-        segments.append(Segment(STRETCH, revision, revision + per_hour, hour * HOUR, (hour + 1) * HOUR))
+        segments.append(Segment(TIMELINE, revision, revision + per_hour, hour * HOUR, (hour + 1) * HOUR))
         [window] = windows(segments, copies)
         copies = list({copy.name: copy for copy in needed_bases(window, now, retention)}.values())
         expired = expired_segments(segments, windows(segments, copies), now, retention)
@@ -98,7 +98,7 @@ def test_only_a_fresh_snapshot_from_within_the_run_is_a_base():
 async def test_a_window_that_a_wrong_clock_ended_in_the_future_hides_neither_history_nor_lag(monkeypatch):
     again, time = HOUR + MINUTE, from_milliseconds(3 * HOUR)
     segments = [
-        Segment(STRETCH, 10, 20, 0, 25 * HOUR),
+        Segment(TIMELINE, 10, 20, 0, 25 * HOUR),
         Segment(Timeline(again, "e", "0", "b"), 30, 40, again, 2 * HOUR),
     ]
     copies = [base(10, 0), base(30, again)]
@@ -114,7 +114,7 @@ async def test_a_window_that_a_wrong_clock_ended_in_the_future_hides_neither_his
 def test_after_a_quick_restore_each_history_keeps_its_own_base_and_a_refusal_names_it():
     again = HOUR + 20_000
     segments = [
-        Segment(STRETCH, 10, 20, 0, HOUR),
+        Segment(TIMELINE, 10, 20, 0, HOUR),
         Segment(Timeline(again, "e", "0", "b"), 10, 12, again, 2 * HOUR),
     ]
     old, new = base(10, 0), base(10, again)

@@ -50,12 +50,14 @@ async def test_memory_is_bounded_while_s3_is_down_and_nothing_is_lost(site, monk
             proxy.clear()
             await site.caught_up(coordinator)
             assert coordinator.journal.state().state == "writing"
-    assert len(site.stretches()) == 1
+    assert len(site.timelines()) == 1
     assert await site.restored_state() == site.live.state()
 
 
 @pytest.mark.endurance
-async def test_encrypted_it_writes_resumes_and_merges_with_no_private_key(site, eager, monkeypatch):
+async def test_encrypted_it_writes_resumes_and_merges_with_no_private_key(
+    site, fast_maintenance, monkeypatch
+):
     identity = pyrage.x25519.Identity.generate()
     async with site.journaling(encrypt_to=identity.to_public()) as coordinator:
         await site.write(coordinator, b"/secret", b"1")
@@ -64,7 +66,7 @@ async def test_encrypted_it_writes_resumes_and_merges_with_no_private_key(site, 
     async with site.journaling(encrypt_to=identity.to_public()) as coordinator:
         last = await site.write(coordinator, b"/secret", b"3")
         await async_wait_until(lambda: any(s.last - s.after >= 2 for s in site.segments()), "a merge")
-    assert len(site.stretches()) == 1
+    assert len(site.timelines()) == 1
     stored = b"".join(site.minio.read(site.bucket, key) for key in site.minio.keys(site.bucket, SEGMENTS))
     assert stored.count(b"age-encryption.org/v1") >= 3
     with pytest.raises(UsageError, match=r"journal is encrypted.*--identity-file"):
@@ -75,7 +77,7 @@ async def test_encrypted_it_writes_resumes_and_merges_with_no_private_key(site, 
 
 
 @pytest.mark.endurance
-async def test_retention_keeps_the_bases_and_the_window_moves_on(site, eager):
+async def test_retention_keeps_the_bases_and_the_window_moves_on(site, fast_maintenance):
     async with site.journaling(journal_retention="3s", etcd_snapshot_retention=1) as coordinator:
         first, store = await site.caught_up(coordinator), coordinator.storage.journal_store
         early = await site.write(coordinator, b"/early")

@@ -46,9 +46,8 @@ class BoltWriter:
         """Set keys in a small bucket."""
         bucket = self._database.bucket(name)
         items = {item[0]: item for item in (self._database.items(bucket) if bucket else ())}
-        self.replace(
-            name, sorted((items | {key: (key, value, 0) for key, value in changes.items()}).values())
-        )
+        items |= {key: (key, value, 0) for key, value in changes.items()}
+        self.replace(name, sorted(items.values()))
 
     def append(self, name: bytes, items: Iterable[Item]) -> None:
         """Add items that sort after all that a bucket has. Only the tree's right edge is written anew."""
@@ -126,9 +125,8 @@ class BoltWriter:
 
     def _emit(self, kind: int, count: int, body: bytes) -> int:
         page_id, span = self._next_page, -(-(HEADER.size + len(body)) // self._page_size)
-        self._buffer += (HEADER.pack(page_id, kind, count, span - 1) + body).ljust(
-            span * self._page_size, b"\0"
-        )
+        page = HEADER.pack(page_id, kind, count, span - 1) + body
+        self._buffer += page.ljust(span * self._page_size, b"\0")
         self._next_page += span
         if len(self._buffer) >= _BUFFER_BYTES:
             self._flush()

@@ -129,9 +129,8 @@ class EtcdCluster:
         try:
             return await _first_answer(self._urls(membership), ask, seconds, retry=True), credentials
         except UnreachableError as error:
-            raise UnreachableError(
-                f"no etcd member answers with quorum: {error.cause}", error.remedy
-            ) from error
+            cause = f"no etcd member answers with quorum: {error.cause}"
+            raise UnreachableError(cause, error.remedy) from error
 
     async def position(self) -> tuple[str, int, str | None]:
         """Return the cluster's id, revision and UID, from the first known member to answer with quorum."""

@@ -12,16 +12,10 @@ from aetcd import rpc
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
 from coordinator.core.network import client_context
+from coordinator.datastores.etcd import queries
 from coordinator.datastores.etcd.channels import explain
 from coordinator.datastores.etcd.cluster import EtcdCluster, UnreachableError
 from coordinator.datastores.etcd.members import Member, MemberHash, Membership, MemberState
-from coordinator.datastores.etcd.queries import (
-    alarms_in,
-    configured_quota,
-    linearizable_read,
-    read_status,
-    reported_quota,
-)
 
 _HASH_SECONDS = 10.0
 _SLOWEST_HASH = 20 << 20  # Bytes a second.
@@ -65,9 +59,9 @@ class MemberHealth:
             quorum=current is not None,
             revision=status.header.revision,
             size=status.dbSize,
-            quota=self._quotas.get(member.id, configured_quota(self._settings.etcd_arg)),
+            quota=self._quotas.get(member.id, queries.configured_quota(self._settings.etcd_arg)),
             quota_assumed=member.id not in self._quotas,
-            alarms=alarms_in(status),
+            alarms=queries.alarms_in(status),
         )
 
     async def hash(self, state: MemberState, revision: int) -> MemberHash:
@@ -76,7 +70,7 @@ class MemberHealth:
         try:
             async with credentials.channel(state.url) as channel:
                 stub = rpc.MaintenanceStub(channel)
-                _, newest = await linearizable_read(channel, _HASH_SECONDS)
+                _, newest = await queries.linearizable_read(channel, _HASH_SECONDS)
                 if newest < revision:
                     return MemberHash(id=state.id, result="behind", revision=newest)
                 answer = None
@@ -102,7 +96,7 @@ class MemberHealth:
         except OSError:  # The certificates are being replaced.
             return None
         # Half of the time, so that a port that serves only gRPC leaves the rest to others.
-        return await reported_quota(aiohttp.TCPConnector(ssl=tls), url, _left(deadline) / 2)
+        return await queries.reported_quota(aiohttp.TCPConnector(ssl=tls), url, _left(deadline) / 2)
 
     def _tls(self) -> ssl.SSLContext:
         context = client_context(self._settings.etcd_cacert)
@@ -115,8 +109,8 @@ async def _status_with_quorum(channel: Any, deadline: float) -> Any | None:
     """Return the member's status once it has applied every committed write, or None without quorum."""
     while _left(deadline) > _RETRY_PAUSE:
         with contextlib.suppress(rpc.AioRpcError):  # As during an election.
-            await linearizable_read(channel, _left(deadline))
-            return await read_status(channel, _left(deadline))
+            await queries.linearizable_read(channel, _left(deadline))
+            return await queries.read_status(channel, _left(deadline))
         await asyncio.sleep(min(_RETRY_PAUSE, _left(deadline)))
     return None
 
