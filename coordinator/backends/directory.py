@@ -1,164 +1,242 @@
-"""The copies in the snapshot directory, each with its sidecar. Blocking: call these in a thread."""
+"""The backend for a directory on a local or mounted file system, laid out as k3s does it.
+
+A key is an absolute path. The methods marked `with_deadline` block, and run in the threads of the directory's
+`Disk`: see `deadlines.py`.
+"""
 
 import contextlib
+import errno
 import hashlib
 import os
 import stat
-from collections.abc import Iterator, Sequence
-from datetime import datetime
+from collections.abc import AsyncGenerator, Callable, Mapping
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
-from coordinator.backends.sidecar_files import SidecarFiles
-from coordinator.backends.spool import Seal, Spool, spool_file, sweep_spool_files
-from coordinator.core.disks import explain_disk_errors
+from coordinator.backends.backend import (
+    METADATA_DIRECTORY,
+    Backend,
+    Children,
+    ExistsError,
+    ObjectInfo,
+    OnProgress,
+    Publish,
+    SmallObject,
+    T,
+    Work,
+)
+from coordinator.backends.deadlines import run_blocking, run_on_disk, with_deadline
+from coordinator.backends.spool import CHUNK, Seal, Spool, sweep_spool_files
+from coordinator.core.disks import disk_at, explain_disk_errors
+from coordinator.core.errors import NotFoundError
 from coordinator.core.files import (
     link_open_file,
     make_private_directory,
+    spare_bytes,
     sweep_temporary_files,
     sync_directory,
     write_file,
 )
-from coordinator.core.names import NOTE_PREFIX, is_snapshot_name
 from coordinator.core.threads import checkpoint
-from coordinator.repository.copies import Copy
-from coordinator.repository.layout import (
-    SIDECAR_DIRECTORY,
-    checked_time,
-    may_be_stale,
-    name_taken,
-    was_left_by,
-)
-from coordinator.repository.note_types import Note
-from coordinator.repository.sidecars import SHA256_KEY, Origin, Stamp
+
+_SLOWEST_FLUSH = 1 << 18  # Bytes a second. An fsync shows no progress, so its deadline grows with the file.
 
 
-class CopyFiles:
-    def __init__(self, directory: Path, node: str) -> None:
+class DirectoryBackend(Backend):
+    """Keeps each object as a private file.
+
+    By default the metadata area is the sibling directory `.metadata`, which directories that stand side by
+    side share. `disk_reserve` is the percentage of the disk to leave free.
+    """
+
+    remote = False
+    keeps_labels = False
+
+    def __init__(self, directory: Path, disk_reserve: int | None = None, metadata: Path | None = None) -> None:
         # Lexical, as in k3s: behind a symbolic link, the sibling is the link's and not the target's.
         self.directory = Path(os.path.abspath(directory))
-        self.sidecars = SidecarFiles(self.directory.parent / SIDECAR_DIRECTORY)
-        self._node = node
+        self.metadata = metadata or self.directory.parent / METADATA_DIRECTORY
+        self.disk, self.disk_reserve = disk_at(self.directory), disk_reserve
+        self.prefix, self._metadata_prefix = os.path.join(self.directory, ""), os.path.join(self.metadata, "")
 
-    def location(self, name: str) -> str:
-        return f"file://{os.path.join(self.directory, name)}"
+    @property
+    def address(self) -> Path:
+        return self.directory
 
-    @contextlib.contextmanager
-    def open_spool_file(self) -> Iterator[tuple[int, Path | None]]:
-        stack = contextlib.ExitStack()
-        with explain_disk_errors("create a file in", self.directory):
-            file = stack.enter_context(spool_file(self.directory))
+    def metadata_key(self, name: str) -> str:
+        return self._metadata_prefix + name
+
+    def location(self, key: str) -> str:
+        return f"file://{key}"
+
+    async def batch(self, action: str, key: str, work: Work[T], *, changes: bool = False) -> T:
+        return await run_on_disk(self.disk, action, key, work, changes=changes)
+
+    @with_deadline("list")
+    async def list(self, prefix: str, accept: Callable[[str], bool] = bool) -> Children:
+        directory, start = os.path.split(prefix)
         try:
-            yield file
-        finally:
-            with explain_disk_errors("close a spool file of", self.directory):
-                stack.close()
-
-    def list(self) -> Sequence[Copy]:
-        try:
-            names = {name for name in os.listdir(self.directory) if is_snapshot_name(name)}
+            rests = [name[len(start) :] for name in os.listdir(directory) if name.startswith(start)]
         except FileNotFoundError:
-            return []
-        self.sidecars.forget_all_but(names)
-        return [copy for name in names if (copy := self.stat(name))]
+            return {}
+        found = ((rest, self._look(prefix + rest)) for rest in rests if accept(rest))
+        return {rest: facts[:2] for rest, facts in found if facts}
 
-    def size(self, name: str) -> int:
-        """0 for all that is no copy: absent, empty or not a regular file."""
-        status = self._status(name)
-        return status.st_size if status else 0
+    @with_deadline("look at")
+    async def stat(self, key: str) -> ObjectInfo | None:
+        return ObjectInfo(facts[0], facts[1], {}) if (facts := self._look(key)) else None
 
-    def _status(self, name: str) -> os.stat_result | None:
+    @with_deadline("read")
+    async def get(self, key: str, max_size: int) -> SmallObject | None:
+        with contextlib.suppress(FileNotFoundError):
+            if facts := self._look(key):
+                etag, size, modified = facts
+                content = Path(key).read_bytes() if 0 < size <= max_size else b""
+                return SmallObject(etag, content, datetime.fromtimestamp(modified, UTC))
+        return None
+
+    @with_deadline("read")
+    async def read(self, key: str) -> bytes:
+        with _open(key) as file:
+            return file.read()
+
+    @with_deadline("read")
+    async def sha256(self, key: str) -> str:
+        digest = hashlib.sha256()
+        with _open(key) as file:
+            while chunk := file.read(CHUNK):
+                checkpoint()
+                digest.update(chunk)
+        return digest.hexdigest()
+
+    async def download(self, key: str) -> AsyncGenerator[bytes, None]:
+        with explain_disk_errors("read", path := Path(key)):
+            try:
+                facts = await self.disk.run(self._look, key)
+                if not (facts and (facts[1] or self._is_metadata(key))):  # Opening a pipe would block.
+                    raise FileNotFoundError
+                async with self.disk.open(lambda: path.open("rb")) as (reader, file):
+                    while chunk := await file.run(reader.read, CHUNK):
+                        yield chunk
+            except FileNotFoundError:
+                raise NotFoundError(f"{path} does not exist", "'coordinator ls' shows what does") from None
+
+    async def read_again(self, key: str, take: Callable[[bytes], None]) -> bool:
+        await drop_page_cache(Path(key))
+        return await super().read_again(key, take)
+
+    @with_deadline("write", changes=True)
+    async def put(
+        self,
+        key: str,
+        content: bytes,
+        content_type: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        exclusive: bool = False,
+        keep_reserve: bool = False,
+    ) -> str:
+        make_private_directory(self.metadata)
+        if keep_reserve and spare_bytes(self.metadata, self.disk_reserve) < len(content):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        try:
+            write_file(Path(key), content, exclusive=exclusive)
+        except FileExistsError:
+            raise ExistsError(f"{key} exists already", "save again") from None
+        with contextlib.suppress(OSError):  # The write has succeeded, whatever happens to the file next.
+            return self._etag(key, os.stat(key))
+        return ""
+
+    async def upload(
+        self,
+        key: str,
+        spool: Spool,
+        content_type: str,
+        labels: Mapping[str, str],
+        publish: Publish[T],
+        on_progress: OnProgress = None,
+    ) -> T:
+        """Copy no byte: the spool's file must be on this file system, and gets the key as a hard link."""
+        seal = await spool.sealed()
+        with explain_disk_errors("write", Path(key)):
+            # The slow step stands alone, so that a cancellation during it still leaves no object.
+            flush = partial(os.fsync, spool.descriptor)
+            await spool.file.start(flush, extra_seconds=seal.size / _SLOWEST_FLUSH).result()
+            return await spool.file.start(partial(self.link, key, spool, seal, publish), changes=True).result()
+
+    def link(self, key: str, spool: Spool, seal: Seal, publish: Publish[T]) -> T:
+        """Run the last step of `upload` for a spool that is already flushed. Blocking."""
+
+        async def commit() -> str:
+            etag = self._etag(key, os.fstat(spool.descriptor))  # First, so that no failure follows the link.
+            try:
+                link_open_file(spool.descriptor, spool.path, Path(key))
+            except FileExistsError:
+                raise ExistsError(f"{key} exists already", "save again") from None
+            return etag
+
+        make_private_directory(self.directory)
+        result = run_blocking(partial(publish, seal, commit))
+        sync_directory(self.directory)
+        return result
+
+    @with_deadline("delete", changes=True)
+    async def delete(self, key: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(key)
+            if not self._is_metadata(key):
+                sync_directory(self.directory)
+
+    @with_deadline("clean up", changes=True)
+    async def clear_unfinished(self, prefix: str, is_abandoned: Callable[[str, datetime], bool]) -> None:
+        """Remove the temporary files that no process has locked.
+
+        They belong to no key, so only a call for the whole directory finds them.
+        """
+        if prefix == self.prefix:
+            sweep_spool_files(self.directory)
+            sweep_temporary_files(self.metadata)
+
+    @with_deadline("look for")
+    async def neighbour_has(self, name: str) -> bool:
+        others = (path for path in self.directory.parent.iterdir() if path != self.metadata)
+        return any(os.path.lexists(other / name) for other in others)
+
+    def _is_metadata(self, key: str) -> bool:
+        return key.startswith(self._metadata_prefix)
+
+    def _look(self, key: str) -> tuple[str, int, float] | None:
+        """Return a file's ETag, size and modification time. A link in the main area is not followed."""
         checkpoint()
         try:
-            status = os.lstat(os.path.join(self.directory, name))
+            status = os.stat(key) if self._is_metadata(key) else os.lstat(key)
         except FileNotFoundError:
             return None
-        return status if stat.S_ISREG(status.st_mode) and status.st_size else None
+        return self._etag(key, status), status.st_size if stat.S_ISREG(status.st_mode) else 0, status.st_mtime
 
-    def stat(self, name: str) -> Copy | None:
-        status = self._status(name)
-        return self._copy(name, status) if status else None
+    def _etag(self, key: str, status: os.stat_result) -> str:
+        # A file in the metadata area can be replaced within one tick of the clock. In the main area the ETag
+        # is stored in notes, and must outlast a move to another disk, so it has no inode number.
+        if self._is_metadata(key):
+            return f"{status.st_ino}-{status.st_mtime_ns}-{status.st_size}"
+        return str(status.st_mtime_ns)
 
-    def _copy(self, name: str, status: os.stat_result) -> Copy:
-        metadata = self.sidecars.read(name)
-        origin = Origin.from_metadata(metadata)
-        return Copy(
-            store="local",
-            name=name,
-            location=self.location(name),
-            size=status.st_size,
-            version=f"{status.st_size}-{status.st_mtime_ns}",
-            created=checked_time(name),
-            node=self._node,
-            metadata=metadata,
-            token_hash=origin.token_hash if origin else "",
-            cluster_uid=origin.cluster_uid if origin else "",
-        )
 
-    def publish(self, name: str, spool: Spool, seal: Seal, stamp: Stamp) -> Copy:
-        path = self.directory / name
-        make_private_directory(self.directory)
-        if os.path.lexists(path):
-            self._require_same_bytes(name, seal)
-        else:
-            claimed = self.sidecars.create(name, stamp.metadata(seal.sha256, seal.size))
-            if not claimed and self.sidecars.read(name).get(SHA256_KEY) != seal.sha256:
-                raise name_taken(self.location(name))
-            try:
-                self._link(name, spool, seal)
-            except Exception:
-                if claimed:  # Or it would vouch for somebody else's file.
-                    self.sidecars.remove(name)
-                raise
-        sync_directory(self.directory)
-        return self._copy(name, self._status(name) or os.fstat(spool.descriptor))
+def _open(key: str) -> BinaryIO:
+    try:
+        return open(key, "rb")
+    except FileNotFoundError as error:
+        raise NotFoundError(f"{key} does not exist") from error
 
-    def _link(self, name: str, spool: Spool, seal: Seal) -> None:
-        try:
-            link_open_file(spool.descriptor, spool.path, self.directory / name)
-        except FileExistsError:
-            self._require_same_bytes(name, seal)
 
-    def _require_same_bytes(self, name: str, seal: Seal) -> None:
-        if self.size(name) == seal.size > 0:
-            digest = hashlib.sha256()
-            with (self.directory / name).open("rb") as file:
-                while chunk := file.read(1 << 20):
-                    checkpoint()
-                    digest.update(chunk)
-            if digest.hexdigest() == seal.sha256:
-                return
-        raise name_taken(self.location(name))
+async def drop_page_cache(path: Path) -> None:
+    """Make the next read of a file come from the disk. If the file cannot be opened, that read says why."""
 
-    def volume_is_missing(self) -> bool:
-        """The sidecars lie beside the directory, so they stay when its volume is not mounted."""
-        marker = self.sidecars.directory / f"{NOTE_PREFIX}volume.{self.directory.name[:50]}"
-        with contextlib.suppress(FileNotFoundError):
-            if self.directory.stat().st_dev != self.sidecars.directory.stat().st_dev:
-                if not marker.exists():
-                    write_file(marker, Note().encode())
-                return False
-        return marker.exists()
+    def drop() -> None:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def sweep(self, before: datetime) -> None:
-        sweep_spool_files(self.directory)
-        sweep_temporary_files(self.sidecars.directory)
-        for path in self.sidecars.directory.glob("*"):
-            checkpoint()
-            with contextlib.suppress(FileNotFoundError):
-                if may_be_stale(path.name, before) and path.stat().st_mtime < before.timestamp():
-                    self.remove_lone_sidecar(path.name, "")
-
-    def remove_lone_sidecar(self, name: str, round_id: str) -> None:
-        if os.path.lexists(self.directory / name) or not was_left_by(self.sidecars.read(name), round_id):
-            return
-        # Snapshot directories that stand side by side share one directory of sidecars.
-        others = (path for path in self.directory.parent.iterdir() if path != self.sidecars.directory)
-        if not any(os.path.lexists(other / name) for other in others):
-            checkpoint()
-            self.sidecars.remove(name)
-
-    def delete(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            (self.directory / name).unlink()
-            sync_directory(self.directory)
-        self.sidecars.remove(name)
+    with contextlib.suppress(OSError):
+        await disk_at(path.parent).run(drop)

@@ -1,9 +1,16 @@
-"""A file that one thread writes at full speed while stores follow it at their own.
+"""The spool: a file that one thread writes at full speed, while each backend reads it at its own pace.
 
-It is what keeps a slow S3 from holding etcd's snapshot stream open.
+It keeps a slow S3 from holding etcd's snapshot stream open. The file has no name in the snapshot directory,
+because k3s takes every file there for a snapshot.
 """
 
 import asyncio
+import hashlib
+from collections.abc import AsyncIterator
+from typing import BinaryIO
+from coordinator.core.disks import DiskHungError, explain_disk_errors
+from coordinator.core.errors import DamagedError, describe
+from coordinator.core.threads import checkpoint
 import contextlib
 import errno
 import fcntl
@@ -18,14 +25,24 @@ from coordinator.core.errors import CoordinatorError, PermanentError
 from coordinator.core.files import make_private_directory
 
 
+CHUNK = 1 << 20  # The bytes in one read.
+SPOOL_DIRECTORY = ".coordinator-spool"  # Beside the snapshot directory, for spools that need a name.
+_NO_UNNAMED_FILES = (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL)
+
+
 @dataclass(frozen=True)
 class Seal:
+    """The size and hash of a spool that is whole and checked."""
+
     size: int
     sha256: str
 
 
 class Spool:
-    """Make it on the event loop. `write` and `read` block; all else belongs to the loop."""
+    """An open file that grows until its writer seals it or fails it.
+
+    Make it on the event loop. `write` and `read` block, and all other methods belong to the loop.
+    """
 
     def __init__(
         self,
@@ -68,11 +85,12 @@ class Spool:
         self._wake()
 
     def fail(self, error: CoordinatorError) -> None:
+        """Declare the content useless. Every reader that waits for it raises `error`."""
         self._outcome = error
         self._wake()
 
     async def grown_to(self, size: int) -> int:
-        """Wait for `size` bytes or the seal, and give the size so far. Raises the writer's failure."""
+        """Wait for `size` bytes or the seal, and return the size so far. Raises the writer's failure."""
         while self._outcome is None and self.size < size:
             await self._changed.wait()
         if isinstance(self._outcome, CoordinatorError):
@@ -80,6 +98,7 @@ class Spool:
         return self.size
 
     async def sealed(self) -> Seal:
+        """Wait for the seal. Raises the writer's failure."""
         while self._outcome is None:
             await self._changed.wait()
         if isinstance(self._outcome, CoordinatorError):
@@ -91,14 +110,69 @@ class Spool:
         self._changed = asyncio.Event()
 
 
-SPOOL_DIRECTORY = ".coordinator-spool"
+@contextlib.asynccontextmanager
+async def open_spool(directory: Path, disk_reserve: int | None = None) -> AsyncIterator[Spool]:
+    """Open an empty spool whose file can be linked into `directory`. Unless it is, the file vanishes."""
+    async with disk_at(directory).open(lambda: explained_spool_file(directory)) as ((descriptor, path), file):
+        yield Spool(descriptor, path, file=file, disk_reserve=disk_reserve)
 
-_NO_UNNAMED_FILES = (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL)
+
+@contextlib.asynccontextmanager
+async def reopen_as_spool(path: Path, size: int, sha256: str) -> AsyncIterator[Spool]:
+    """Open a finished file as a spool, which is sealed once the file has matched `sha256`.
+
+    The check runs beside the reader, so an upload that is refused at once costs no full read.
+    """
+    digest = hashlib.sha256()
+
+    def hash_some() -> bool:
+        for _ in range(8):
+            checkpoint()
+            if not (chunk := reader.read(CHUNK)):
+                return False
+            digest.update(chunk)
+        return True
+
+    async def check() -> None:
+        try:
+            while await file.run(hash_some):
+                pass
+            if digest.hexdigest() != sha256:
+                raise DamagedError(f"{path} has changed since it was saved", "check its disk, and save again")
+            spool.seal(sha256)
+        except (DiskHungError, DamagedError) as error:
+            spool.fail(error)
+        except OSError as error:
+            spool.fail(PermanentError(f"cannot read {path}: {describe(error)}", "check its disk"))
+
+    async with contextlib.AsyncExitStack() as stack:
+        with explain_disk_errors("read", path):
+            reader, file = await stack.enter_async_context(disk_at(path.parent).open(lambda: path.open("rb")))
+        spool = Spool(reader.fileno(), size=size, file=file)
+        checking = asyncio.create_task(check())
+        try:
+            yield spool
+        finally:
+            checking.cancel()
+            await asyncio.wait([checking])
+
+
+@contextlib.contextmanager
+def explained_spool_file(directory: Path) -> Iterator[tuple[int, Path | None]]:
+    """Open a `spool_file`, and give a failure to create or close it a remedy. Blocking."""
+    stack = contextlib.ExitStack()
+    with explain_disk_errors("create a file in", directory):
+        file = stack.enter_context(spool_file(directory))
+    try:
+        yield file
+    finally:
+        with explain_disk_errors("close a spool file of", directory):
+            stack.close()
 
 
 @contextlib.contextmanager
 def spool_file(directory: Path) -> Iterator[tuple[int, Path | None]]:
-    """An open file that can be linked into `directory`, and its temporary name if it needs one."""
+    """Open a file that can be linked into `directory`. Yields it and any temporary name. Blocking."""
     descriptor, path = _create_file(directory)
     try:
         yield descriptor, path
@@ -109,7 +183,7 @@ def spool_file(directory: Path) -> Iterator[tuple[int, Path | None]]:
 
 
 def sweep_spool_files(directory: Path) -> None:
-    """Remove the named spool files of dead processes. A live one holds its file's lock."""
+    """Remove the named spool files of dead processes. A live one holds its file's lock. Blocking."""
     with contextlib.suppress(OSError):
         for path in list((directory.parent / SPOOL_DIRECTORY).glob("spool-*")):
             with contextlib.suppress(OSError), path.open("r+b") as file:

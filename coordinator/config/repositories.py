@@ -45,6 +45,7 @@ class RepositoryConfig:
 
 LOCAL = RepositoryConfig("local", record_kind="local")
 S3 = RepositoryConfig("s3", record_kind="s3")
+NO_NODE = "s3"  # What k3s records as the node of an object whose labels name none.
 
 
 def is_shared(store: StoreName) -> bool:

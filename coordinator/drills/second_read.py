@@ -8,11 +8,11 @@ import os
 from collections.abc import AsyncGenerator
 from pathlib import Path
 
+from coordinator.backends.backend import METADATA_DIRECTORY
 from coordinator.config.s3 import S3Options
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import PermanentError
 from coordinator.core.threads import in_thread
-from coordinator.repository.layout import SIDECAR_DIRECTORY
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import MAX_SIDECAR_BYTES, decode_sidecar
@@ -56,7 +56,7 @@ async def confirm_source(source: RestoreSource, first: ReadChecksum, s3: S3Optio
 
 async def confirm_blob(store: Repository, name: str, first: ReadChecksum, s3: S3Options | None) -> None:
     """Read an object among the sidecars again, such as a segment of the journal."""
-    location, second = store.location(f"{SIDECAR_DIRECTORY}/{name}"), ReadComparison(first)
+    location, second = store.location(f"{METADATA_DIRECTORY}/{name}"), ReadComparison(first)
     if store.name == "s3" and s3:
         from coordinator.backends.s3.second_read import read_again
 
@@ -64,7 +64,7 @@ async def confirm_blob(store: Repository, name: str, first: ReadChecksum, s3: S3
             raise UnreliableReadError(location, _NOT_THE_ETAG if second.same else _DIFFERENT)
     else:
         if isinstance(store, LocalStore):
-            path = store.directory.parent / SIDECAR_DIRECTORY / name
+            path = store.directory.parent / METADATA_DIRECTORY / name
             location = f"file://{path}"
             await _drop_page_cache(path)
         await in_thread(second.add, await store.blobs.read(name))

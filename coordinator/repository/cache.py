@@ -1,4 +1,4 @@
-"""What we know about copies, valid while their ETags stay. Losing it costs only requests."""
+"""Remembers each copy's labels and sidecar while their ETags stay the same. Losing it costs only requests."""
 
 import asyncio
 import contextlib
@@ -15,11 +15,12 @@ from coordinator.core.disks import BRIEF_SECONDS, Disk, DiskCall, DiskHungError,
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.files import write_file
 from coordinator.repository.copies import Copy
-from coordinator.repository.objects import Head, Objects, Sidecar
+from coordinator.backends.backend import ObjectInfo
+from coordinator.repository.objects import CopyObjects, Sidecar
 
 FILE_NAME = "s3-copies.jsonl"
 _VERSION = 1
-_PASSING_DENIALS = 10
+_TOLERATED_DENIALS = 10  # Refused listings in a row that leave the cache as it is.
 _WRITE_SECONDS = 0.5
 
 log = structlog.get_logger()
@@ -27,7 +28,9 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True, slots=True)
 class CacheEntry:
-    head: Head
+    """One copy, and the versions of the two objects that it was made from."""
+
+    head: ObjectInfo
     sidecar_etag: str | None  # None without a sidecar.
     copy: Copy
 
@@ -36,19 +39,23 @@ class CacheEntry:
 
 
 class Cache:
-    """The file has a line per copy, since one large JSON document would hold the GIL for too long."""
+    """The known copies of one repository: in memory and, given a directory, in a file too.
 
-    def __init__(self, objects: Objects, directory: Path | None) -> None:
+    The file has a line per copy, since one large JSON document would hold the GIL for too long.
+    """
+
+    def __init__(self, objects: CopyObjects, directory: Path | None) -> None:
         self.entries: dict[str, CacheEntry] = {}
         self.error = ""  # Why the last write of the file failed.
         self._objects = objects
         self._path = directory / FILE_NAME if directory else None
         self._loaded = self._changed = False
-        self._denials_to_bear = 0
+        self._denials_left = 0
         self._file_lock = asyncio.Lock()
         self._writing: DiskCall[None] | None = None
 
-    def remember(self, name: str, head: Head, sidecar: Sidecar | None) -> Copy:
+    def remember(self, name: str, head: ObjectInfo, sidecar: Sidecar | None) -> Copy:
+        """Make a `Copy` from its two objects, keep it, and return it."""
         entry = self._entry(name, head, sidecar)
         if self.entries.get(name) != entry:
             self.entries[name] = entry
@@ -61,16 +68,20 @@ class Cache:
                 self._changed = True
 
     def listing_allowed(self) -> None:
-        self._denials_to_bear = _PASSING_DENIALS
+        self._denials_left = _TOLERATED_DENIALS
 
     def listing_denied(self) -> None:
-        """Only listings remove entries, so under a key that may only put, none would ever leave."""
-        if self._denials_to_bear:
-            self._denials_to_bear -= 1
+        """Count a refused listing, and forget everything if the refusals go on.
+
+        Only listings remove entries, so under a key that may only write, none would ever leave.
+        """
+        if self._denials_left:
+            self._denials_left -= 1
         else:
             self.forget(list(self.entries))
 
     async def load(self) -> None:
+        """Read the file, once. One that is damaged, or is about another place, is ignored."""
         if self._path and not self._loaded:
             async with self._file_lock:
                 if not self._loaded:
@@ -113,13 +124,13 @@ class Cache:
         else:
             self.error = ""
 
-    def _entry(self, name: str, head: Head, sidecar: Sidecar | None) -> CacheEntry:
+    def _entry(self, name: str, head: ObjectInfo, sidecar: Sidecar | None) -> CacheEntry:
         return CacheEntry(head, sidecar.etag if sidecar else None, self._objects.copy(name, head, sidecar))
 
     def _header(self, content: bytes) -> bytes:
-        place = self._objects.bucket.place
-        digest = hashlib.sha256(content).hexdigest()
-        return json.dumps([_VERSION, place.endpoint, place.bucket, place.folder, digest]).encode()
+        backend = self._objects.backend
+        place = [p.endpoint, p.bucket, p.folder] if (p := backend.place) else [backend.location(backend.key(""))]
+        return json.dumps([_VERSION, *place, hashlib.sha256(content).hexdigest()]).encode()
 
     def _read(self, path: Path) -> dict[str, CacheEntry]:
         entries = {}
@@ -130,7 +141,7 @@ class Cache:
             for line in content.splitlines():
                 name, etag, size, labels, sidecar_etag, metadata = json.loads(line)
                 sidecar = None if sidecar_etag is None else Sidecar(sidecar_etag, metadata)
-                entries[name] = self._entry(name, Head(etag, size, labels), sidecar)
+                entries[name] = self._entry(name, ObjectInfo(etag, size, labels), sidecar)
         except (OSError, ValueError, TypeError, CoordinatorError):
             return {}
         return entries
@@ -145,5 +156,5 @@ class Cache:
 
 
 def _disk_of(path: Path) -> Disk:
-    """The cache's directory lies in the state directory, and shares its threads."""
+    """Return the disk of the state directory, in which the cache's directory lies."""
     return disk_at(path.parent.parent)

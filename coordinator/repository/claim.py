@@ -1,63 +1,87 @@
-"""Keeps a new copy from replacing, or vouching for, another one of the same name."""
+"""Writes a new copy so that it never replaces another of the same name, nor lends one its sidecar.
+
+The sidecar is written first, exclusively, and that claims the name. Only then does the copy appear. A crash in
+between leaves a sidecar without a copy, which a later try with the same bytes can finish.
+"""
 
 import contextlib
-import hashlib
-from collections.abc import Awaitable, Callable, Mapping
 
-from coordinator.backends.s3.errors import DeniedError, ExistsError, UploadConflictError, UploadGoneError
-from coordinator.backends.s3.transport import Body
-from coordinator.backends.spool import Seal
+from coordinator.backends.backend import (
+    MARKER,
+    Commit,
+    DeniedError,
+    ExistsError,
+    ObjectInfo,
+    OnProgress,
+    UploadConflictError,
+    UploadGoneError,
+)
+from coordinator.backends.spool import Seal, Spool
 from coordinator.core.errors import CoordinatorError, NotFoundError, TransientError
-from coordinator.core.threads import in_thread
+from coordinator.core.names import ZIP_SUFFIX
 from coordinator.repository.layout import name_taken
-from coordinator.repository.objects import MARKER, Head, Objects, Sidecar, etag_of
+from coordinator.repository.objects import BINARY, JSON, CopyObjects, Sidecar
 from coordinator.repository.sidecars import SHA256_KEY, Stamp, decode_sidecar, encode_sidecar
+
+StoredCopy = tuple[ObjectInfo, Sidecar | None]
+
+
+async def upload_copy(
+    objects: CopyObjects, name: str, spool: Spool, stamp: Stamp, on_progress: OnProgress
+) -> StoredCopy:
+    """Stream a spool to the backend, claim the name once the spool is sealed, and make the copy appear."""
+    claim: Claim | None = None
+
+    async def publish(seal: Seal, commit: Commit) -> StoredCopy:
+        nonlocal claim
+        claim = claim or Claim(objects, name, seal, stamp)  # An upload that begins again keeps its claim.
+        return await claim.publish(commit)
+
+    backend, content_type = objects.backend, "application/zip" if name.endswith(ZIP_SUFFIX) else BINARY
+    labels = objects.labels(stamp.origin)
+    return await backend.upload(backend.key(name), spool, content_type, labels, publish, on_progress)
 
 
 class Claim:
-    """It needs only put rights. Where they leave a doubt, the name counts as taken."""
+    """One writer's claim to a name, for bytes with a known hash.
 
-    def __init__(self, objects: Objects, name: str, seal: Seal, stamp: Stamp) -> None:
-        self._objects = objects
-        self._bucket = objects.bucket
-        self._name = name
-        self._seal = seal
+    It needs only the right to write. Where missing rights leave a doubt, the name counts as taken.
+    """
+
+    def __init__(self, objects: CopyObjects, name: str, seal: Seal, stamp: Stamp) -> None:
+        self._objects, self._backend, self._name, self._seal = objects, objects.backend, name, seal
+        self._sidecar_key = self._backend.metadata_key(name)
         self._content = encode_sidecar(stamp.metadata(seal.sha256, seal.size))
-        self._labels: Mapping[str, str] = objects.labels(stamp.origin)
-        self._written: Sidecar | None = None  # By an earlier call of `publish`.
-        self._taken = name_taken(self._bucket.location(self._bucket.key(name)))
+        self._labels = objects.labels(stamp.origin)
+        self._written: Sidecar | None = None  # The sidecar, once this claim has written it.
+        self._taken = name_taken(self._backend.location(self._backend.key(name)))
 
-    async def publish(self, write_copy: Callable[[], Awaitable[str]]) -> tuple[Head, Sidecar | None]:
-        """Write the sidecar, then call `write_copy`, which gives the new object's ETag."""
-        # Looking first, since some stores ignore If-None-Match, and k3s's copies may have no sidecar.
+    async def publish(self, write_copy: Commit) -> StoredCopy:
+        """Write the sidecar, then call `write_copy`, which makes the copy appear and returns its ETag.
+
+        A copy with the same bytes that is there already counts as success. Others raise `NameTakenError`.
+        """
+        # Looking first, since some servers ignore If-None-Match, and k3s's copies may have no sidecar.
         with contextlib.suppress(DeniedError):
             if head := await self._objects.head(self._name):
                 return await self._accept_if_same(head)
         sidecar = await self._claim_sidecar()
         try:
-            return Head(await write_copy(), self._seal.size, self._labels), sidecar
-        except (ExistsError, UploadGoneError, UploadConflictError) as error:
-            # Either another writer won, or an attempt of ours succeeded and its answer was lost.
-            try:
-                head = await self._objects.head(self._name)
-            except DeniedError:
-                raise (self._taken if isinstance(error, ExistsError) else error) from None
-            if head is None:
-                raise (error if isinstance(error, TransientError) else TransientError(str(error))) from None
-            return await self._accept_if_same(head)
+            return await self._commit(write_copy, sidecar)
+        except Exception:
+            # Left there, it would describe somebody else's file. But a remote write may yet take effect.
+            if self._written and not self._backend.remote:
+                await self._backend.delete(self._sidecar_key)
+            raise
 
     async def _claim_sidecar(self) -> Sidecar:
         sidecar = await self._readable_sidecar()
         if sidecar is None:
             try:
-                answer = await self._bucket.create(
-                    "PutObject",
-                    Key=self._bucket.sidecar_key(self._name),
-                    ContentType="application/json",
-                    Metadata=self._labels,
-                    body=Body.of_bytes(self._content),
+                etag = await self._backend.put(
+                    self._sidecar_key, self._content, JSON, labels=self._labels, exclusive=True
                 )
-                self._written = Sidecar(etag_of(answer), decode_sidecar(self._content))
+                self._written = Sidecar(etag, decode_sidecar(self._content))
                 return self._written
             except ExistsError:
                 sidecar = await self._readable_sidecar() or self._written
@@ -65,30 +89,40 @@ class Claim:
             raise self._taken
         return sidecar
 
-    async def _readable_sidecar(self) -> Sidecar | None:
+    async def _commit(self, write_copy: Commit, sidecar: Sidecar) -> StoredCopy:
         try:
-            return await self._objects.sidecar(self._name)
-        except DeniedError:
-            return None
+            return ObjectInfo(await write_copy(), self._seal.size, self._labels), sidecar
+        except (ExistsError, UploadGoneError, UploadConflictError) as error:
+            # Either another writer won, or an attempt of ours succeeded and its answer was lost.
+            try:
+                head = await self._objects.head(self._name)
+            except DeniedError:
+                raise (self._taken if isinstance(error, ExistsError) else error) from None
+            if head:
+                return await self._accept_if_same(head)
+            if isinstance(error, TransientError):
+                raise
+            raise TransientError(error.cause, error.remedy) from error
 
-    async def _accept_if_same(self, head: Head) -> tuple[Head, Sidecar | None]:
+    async def _accept_if_same(self, head: ObjectInfo) -> StoredCopy:
         sidecar = await self._readable_sidecar()
         stated = sidecar.metadata.get(SHA256_KEY) if sidecar else None
-        if head.size == self._seal.size:
+        if head.size == self._seal.size > 0:
             stored = stated if stated and MARKER in head.labels else await self._hash_stored_bytes()
             if stored == self._seal.sha256:
                 return head, sidecar
-        if stated == self._seal.sha256:  # Our sidecar, on their object.
+        # Our sidecar, on their object. After a lost answer, only its hash shows that we wrote it.
+        if stated == self._seal.sha256 and self._backend.remote:
             with contextlib.suppress(CoordinatorError):
-                await self._bucket.delete(self._bucket.sidecar_key(self._name))
+                await self._backend.delete(self._sidecar_key)
         raise self._taken
 
+    async def _readable_sidecar(self) -> Sidecar | None:
+        with contextlib.suppress(DeniedError):
+            return await self._objects.sidecar(self._name)
+        return None
+
     async def _hash_stored_bytes(self) -> str | None:
-        digest = hashlib.sha256()
-        try:
-            async with contextlib.aclosing(self._bucket.download(self._bucket.key(self._name))) as chunks:
-                async for chunk in chunks:
-                    await in_thread(digest.update, chunk)
-        except (DeniedError, NotFoundError):
-            return None
-        return digest.hexdigest()
+        with contextlib.suppress(DeniedError, NotFoundError):
+            return await self._backend.sha256(self._backend.key(self._name))
+        return None

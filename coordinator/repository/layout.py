@@ -8,7 +8,6 @@ from coordinator.core.names import NOTE_PREFIX, check_snapshot_name, time_in_nam
 from coordinator.repository.copies import Copy
 from coordinator.repository.sidecars import Origin
 
-SIDECAR_DIRECTORY = ".metadata"
 
 
 def checked_time(name: str) -> datetime:

@@ -1,91 +1,156 @@
-"""A copy in S3 is two objects: the snapshot with k3s's user metadata, and its sidecar."""
+"""The three kinds of object in a repository, and how each maps to a backend's keys.
 
+A copy is two objects: the snapshot in the main area, and its sidecar under the same name in the metadata
+area. Notes and blobs lie among the sidecars, under names that k3s ignores.
+"""
+
+import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
 
-from coordinator.backends.s3.bucket import Answer, Bucket
-from coordinator.backends.s3.errors import ArchivedError
-from coordinator.backends.s3.transport import CHUNK
-from coordinator.core.errors import NotFoundError
+from coordinator.backends.backend import MARKER, Backend, ObjectInfo
+from coordinator.config.repositories import NO_NODE, S3, StoreName
 from coordinator.core.names import Distribution
 from coordinator.repository.copies import Copy
 from coordinator.repository.layout import checked_time
+from coordinator.repository.note_types import N, Note, note_name
 from coordinator.repository.sidecars import FORMAT_VERSION, MAX_SIDECAR_BYTES, Origin, decode_sidecar
 
-MARKER = "coordinator-format"  # User metadata that tells our objects from k3s's.
-
-
-@dataclass(frozen=True, slots=True)
-class Head:
-    etag: str
-    size: int
-    labels: Mapping[str, str]  # The user metadata.
+JSON = "application/json"
+BINARY = "application/octet-stream"
 
 
 @dataclass(frozen=True, slots=True)
 class Sidecar:
+    """A sidecar as it is stored."""
+
     etag: str
     metadata: Mapping[str, str]
+    modified: datetime | None = None
 
 
-class Objects:
-    def __init__(self, bucket: Bucket, distribution: Distribution) -> None:
-        self.bucket = bucket
-        self._distribution = distribution
+class CopyObjects:
+    """Reads the two objects of a copy, and makes a `Copy` of them.
+
+    `node` is given to the copies that have no label to name theirs. For a node's own directory, which keeps
+    no labels, it is that node.
+    """
+
+    def __init__(
+        self, backend: Backend, distribution: Distribution, store: StoreName = S3.name, node: str = NO_NODE
+    ) -> None:
+        self.backend, self._distribution, self._store, self._node = backend, distribution, store, node
 
     def labels(self, origin: Origin) -> dict[str, str]:
+        """Return the labels for a new copy and its sidecar: those that k3s sets, and the marker."""
         values = {"cluster-id": origin.cluster_uid, "node-name": origin.node, "token-hash": origin.token_hash}
         labels = {f"{self._distribution}-{key}": value for key, value in values.items() if value}
-        return labels | {MARKER: FORMAT_VERSION}
+        return labels | {MARKER: FORMAT_VERSION} if self.backend.keeps_labels else {}
 
-    def copy(self, name: str, head: Head, sidecar: Sidecar | None) -> Copy:
-        # Interned, because thousands of copies repeat the cluster's extra metadata, which can be large.
+    def copy(self, name: str, head: ObjectInfo, sidecar: Sidecar | None) -> Copy:
+        """Describe a copy by its two objects."""
         metadata = sidecar.metadata if sidecar else {}
+        # Without labels, only a sidecar of ours can say whose the copy is.
+        origin = None if self.backend.keeps_labels else Origin.from_metadata(metadata)
         return Copy(
-            store="s3",
+            store=self._store,
             name=name,
-            location=self.bucket.location(self.bucket.key(name)),
+            location=self.backend.location(self.backend.key(name)),
             size=head.size,
             version=f"{head.size}-{head.etag}",
             created=checked_time(name),
-            node=head.labels.get(f"{self._distribution}-node-name") or "s3",
+            node=head.labels.get(f"{self._distribution}-node-name") or self._node,
+            # Interned, because thousands of copies repeat the cluster's extra metadata, which can be large.
             metadata={sys.intern(key): sys.intern(value) for key, value in metadata.items()},
-            token_hash=head.labels.get(f"{self._distribution}-token-hash", ""),
-            cluster_uid=head.labels.get(f"{self._distribution}-cluster-id", ""),
-            place=self.bucket.place,
+            token_hash=origin.token_hash if origin else head.labels.get(f"{self._distribution}-token-hash", ""),
+            cluster_uid=origin.cluster_uid if origin else head.labels.get(f"{self._distribution}-cluster-id", ""),
+            place=self.backend.place,
         )
 
-    async def head(self, name: str) -> Head | None:
-        try:
-            answer = await self.bucket.lookup.describe(self.bucket.key(name))
-        except NotFoundError:
-            return None
-        labels = {key.lower(): value for key, value in answer.get("Metadata", {}).items()}
-        return Head(etag_of(answer), answer.get("ContentLength", 0), labels)
+    async def head(self, name: str) -> ObjectInfo | None:
+        """Describe the snapshot's object, or return None if it is absent."""
+        return await self.backend.stat(self.backend.key(name))
 
     async def sidecar(self, name: str) -> Sidecar | None:
-        answer = await self.small(name)
-        return Sidecar(etag_of(answer), decode_sidecar(answer["Content"])) if answer else None
-
-    async def small(self, name: str) -> Answer | None:
-        """An object among the sidecars. Its "Content" is empty if it is too large, or archived."""
-
-        async def read(answer: Answer) -> None:
-            content = bytearray()
-            while len(content) <= MAX_SIDECAR_BYTES and (chunk := await answer["Body"].read(CHUNK)):
-                content += chunk
-            answer["Body"].raw_stream.release()
-            answer["Content"] = bytes(content) if len(content) <= MAX_SIDECAR_BYTES else b""
-
-        try:
-            return await self.bucket.call("GetObject", Key=self.bucket.sidecar_key(name), finish=read)
-        except NotFoundError:
-            await self.bucket.lookup.confirm_absent(self.bucket.sidecar_key(name))
-            return None
-        except ArchivedError:  # One archived sidecar must not hide every copy.
-            return {"Content": b""}
+        """Read a copy's sidecar, or return None if it has none. One that is damaged or too large is empty."""
+        with contextlib.suppress(NotADirectoryError):  # A file in place of the metadata area hides no copy.
+            if found := await self.backend.get(self.backend.metadata_key(name), MAX_SIDECAR_BYTES):
+                return Sidecar(found.etag, decode_sidecar(found.content), found.modified)
+        return None
 
 
-def etag_of(answer: Answer) -> str:
-    return str(answer.get("ETag", "")).strip('"')
+class Notes:
+    """A repository's notes, by kind and label. Unlike copies, they may be replaced."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._known: dict[str, dict[str, tuple[str, bytes]]] = {}  # ETag and content, by kind and label.
+
+    async def all(self, kind: type[N]) -> dict[str, N]:
+        """Return every note of a kind, by label. From a remote backend only the changed ones are fetched."""
+        return await self._backend.batch("list", self._backend.metadata_key(""), partial(self._all, kind))
+
+    async def get(self, kind: type[N], label: str) -> N | None:
+        """Read one note as it is now, or return None if it is absent."""
+        read = partial(self._backend.get, self._key(kind, label), MAX_SIDECAR_BYTES)
+        found = await self._backend.batch("read a note in", self._backend.metadata_key(""), read)
+        return kind.decode(found.content) if found else None
+
+    async def put(self, label: str, note: Note) -> None:
+        """Write a note durably, in place of any of that kind and label. It may use a disk's reserve."""
+        await self._backend.put(self._key(type(note), label), note.encode(), JSON)
+
+    async def delete(self, kind: type[Note], label: str) -> None:
+        """Remove a note. An absent one is no error."""
+        await self._backend.delete(self._key(kind, label))
+
+    def _key(self, kind: type[Note], label: str) -> str:
+        return self._backend.metadata_key(note_name(kind, label))
+
+    async def _all(self, kind: type[N]) -> dict[str, N]:
+        listed, notes = await self._backend.list(self._key(kind, "")), {}
+        known = self._known.setdefault(kind.kind, {}) if self._backend.remote else {}
+        for label in known.keys() - listed.keys():
+            del known[label]
+        for label, (etag, _) in listed.items():
+            if label not in known or known[label][0] != etag:
+                if not (found := await self._backend.get(self._key(kind, label), MAX_SIDECAR_BYTES)):
+                    continue
+                # Kept at once, so that a pass which fails midway does not leave the next to start again.
+                known[label] = found.etag, found.content
+            notes[label] = kind.decode(known[label][1])
+        return notes
+
+
+class Blobs:
+    """The larger objects among the sidecars, such as journal segments. Each appears whole or not at all."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._key = backend, backend.metadata_key
+
+    def location(self, name: str) -> str:
+        return self._backend.location(self._key(name))
+
+    async def sizes(self, prefix: str) -> dict[str, int]:
+        """Return the size of each blob whose name starts with `prefix`, by the rest of its name."""
+        listed = await self._backend.batch("list", self._key(""), partial(self._backend.list, self._key(prefix)))
+        return {rest: size for rest, (_, size) in listed.items()}
+
+    async def read(self, name: str) -> bytes:
+        """Return a blob's bytes. Raises `NotFoundError` if it is absent."""
+        return await self._backend.read(self._key(name))
+
+    async def read_again(self, name: str, take: Callable[[bytes], None]) -> bool:
+        """Read a blob or a sidecar independently of any earlier read. See `Backend.read_again`."""
+        return await self._backend.read_again(self._key(name), take)
+
+    async def write(self, name: str, content: bytes) -> None:
+        """Write a blob durably, in place of any of that name. It fails rather than use a disk's reserve."""
+        await self._backend.put(self._key(name), content, BINARY, keep_reserve=True)
+
+    async def delete(self, name: str) -> None:
+        """Remove a blob. An absent one is no error."""
+        await self._backend.delete(self._key(name))

@@ -1,105 +1,252 @@
-"""The one protocol behind which the local directory and S3 look the same."""
+"""A repository: the copies, sidecars, notes and blobs in one place, written once for every backend."""
 
+import contextlib
 from collections.abc import AsyncGenerator, Callable
 from datetime import datetime
-from typing import Protocol
+from functools import partial
+from pathlib import Path
 
+from coordinator.backends.backend import Backend, Children, DeniedError, ObjectInfo, OnProgress
 from coordinator.backends.spool import Spool
-from coordinator.config.repositories import RepositoryConfig, StoreName
+from coordinator.config.repositories import NO_NODE, RepositoryConfig, StoreName
 from coordinator.config.s3 import S3Place
-from coordinator.core.names import AGE_SUFFIX, snapshot_of
+from coordinator.core.names import AGE_SUFFIX, Distribution, check_snapshot_name, is_snapshot_name, snapshot_of, time_in_name
+from coordinator.core.tasks import task_group
+from coordinator.core.threads import checkpoint
+from coordinator.repository.cache import Cache
+from coordinator.repository.claim import upload_copy
 from coordinator.repository.copies import Copy
-from coordinator.repository.note_types import N, Note
+from coordinator.repository.layout import may_be_stale, oldest_first, was_left_by
+from coordinator.repository.objects import Blobs, CopyObjects, Notes
 from coordinator.repository.sidecars import Stamp
 
-
-class Notes(Protocol):
-    """A store's notes, by kind and label. Unlike copies, they may be replaced."""
-
-    async def all(self, kind: type[N]) -> dict[str, N]: ...
-
-    async def get(self, kind: type[N], label: str) -> N | None: ...
-
-    async def put(self, label: str, note: Note) -> None: ...
-
-    async def delete(self, kind: type[Note], label: str) -> None: ...
+_LOOKUPS_IN_FLIGHT = 8
 
 
-class Blobs(Protocol):
-    """Larger objects among the sidecars, by their whole names. Each appears whole or not at all."""
+class Repository:
+    """A backend with a name and declared properties. Users call it a store.
 
-    async def sizes(self, prefix: str) -> dict[str, int]:
-        """By the rest of each name."""
+    Every call ends in bounded time once it stops making progress, and raises only `CoordinatorError`s. A name
+    that is not a snapshot's raises `UsageError`, so that no call can reach outside the repository.
 
-    async def read(self, name: str) -> bytes: ...
+    `distribution` is the prefix of the objects' labels, and `node` is for the copies that no label gives one.
+    With `cache_dir`, what is known of a remote backend's copies outlasts the process.
+    """
 
-    async def write(self, name: str, content: bytes) -> None: ...
+    def __init__(
+        self,
+        backend: Backend,
+        config: RepositoryConfig,
+        distribution: Distribution = "k3s",
+        *,
+        node: str = NO_NODE,
+        cache_dir: Path | None = None,
+    ) -> None:
+        self.config = config
+        self._distribution, self._node, self._cache_dir = distribution, node, cache_dir
+        self._use(backend)
 
-    async def delete(self, name: str) -> None: ...
-
-
-class Repository(Protocol):
-    """Every call ends in bounded time without progress, and raises only `CoordinatorError`s."""
-
-    config: RepositoryConfig
-
-    @property
-    def name(self) -> StoreName: ...
+    def _use(self, backend: Backend) -> None:
+        """Send later calls to this backend. Calls in flight end on the one on which they began."""
+        self.backend, self.notes, self.blobs = backend, Notes(backend), Blobs(backend)
+        self.objects = CopyObjects(backend, self._distribution, self.name, self._node)
+        self._cache = Cache(self.objects, self._cache_dir if backend.remote else None)
 
     @property
-    def shared(self) -> bool: ...
+    def name(self) -> StoreName:
+        return self.config.name
 
     @property
-    def place(self) -> S3Place | None: ...
+    def shared(self) -> bool:
+        """Whether other nodes and clusters may write to it too."""
+        return self.config.shared
 
     @property
-    def notes(self) -> Notes: ...
+    def place(self) -> S3Place | None:
+        """The bucket and folder for the catalog's records, if it is in S3."""
+        return self.backend.place
 
     @property
-    def blobs(self) -> Blobs: ...
+    def cache_error(self) -> str:
+        """Why the cache file could not be written the last time, or empty."""
+        return self._cache.error
 
     def now(self) -> datetime:
-        """Our time, or the store's if it has shown ours to be far off."""
+        """Return this machine's time, or the backend's if that has shown ours to be far off."""
+        return self.backend.now()
 
     def location(self, name: str) -> str:
-        """The `file://` or `s3://` address that a copy of this name has or would have."""
+        """Return the URL that a copy of this name has or would have."""
+        return self.backend.location(self.backend.key(name))
 
     async def list(self) -> list[Copy]:
-        """The direct children that are named like snapshots, oldest first. May be stale."""
+        """List the objects that are named like snapshots, oldest first. The result may be stale."""
+        work = partial(list_copies, self.objects, self._cache)
+        return await self.backend.batch("list", self.backend.key(""), work)
 
     async def stat(self, name: str) -> Copy | None:
-        """That very copy, now. None only if the store says it is absent; a refusal raises."""
+        """Describe one copy as it is now. None means that it is known to be absent; a refusal raises."""
+        work = partial(stat_copy, self.objects, self._cache, name)
+        return await self.backend.batch("look at", self._key(name), work)
 
-    async def put(
-        self, name: str, spool: Spool, stamp: Stamp, on_progress: Callable[[int], None] | None = None
-    ) -> Copy:
-        """Follow the spool; once it is sealed, write the sidecar, then make the copy appear, durably.
+    async def put(self, name: str, spool: Spool, stamp: Stamp, on_progress: OnProgress = None) -> Copy:
+        """Follow the spool. Once it is sealed, write the sidecar, and then make the copy appear, durably.
 
-        If the spool fails or the call is cancelled, no copy appears. If the name holds the same bytes,
-        that is an earlier try, and success; other bytes raise `NameTakenError` and stay as they are.
+        If the spool fails or the call is cancelled, no copy appears. If the name holds the same bytes, that
+        is an earlier try, and success. Other bytes raise `NameTakenError` and stay as they are.
         `on_progress` gets the number of bytes stored so far.
         """
+        cache = self._cache
+        head, sidecar = await upload_copy(self.objects, check_snapshot_name(name), spool, stamp, on_progress)
+        if on_progress:
+            on_progress(head.size)
+        return cache.remember(name, head, sidecar)
 
-    def read(self, name: str) -> AsyncGenerator[bytes, None]:
-        """The stored bytes, in chunks. Raises `NotFoundError` for an absent copy."""
+    async def read(self, name: str) -> AsyncGenerator[bytes, None]:
+        """Yield a copy's stored bytes in chunks. Raises `NotFoundError` if it is absent."""
+        async with contextlib.aclosing(self.backend.download(self._key(name))) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def read_again(self, name: str, take: Callable[[bytes], None]) -> bool:
+        """Read a copy independently of any earlier read. See `Backend.read_again`."""
+        return await self.backend.read_again(self._key(name), take)
 
     async def delete(self, name: str) -> None:
-        """Remove the copy, then its sidecar. An absent copy is no error."""
+        """Remove a copy, and then its sidecar. An absent copy is no error."""
+        backend, key = self.backend, self._key(name)
+        self._cache.forget([name])
+
+        async def delete_both() -> None:
+            await backend.delete(key)  # One at a time, since Google's S3 has no batch delete.
+            await backend.delete(backend.metadata_key(name))
+
+        await backend.batch("delete", key, delete_both, changes=True)
 
     async def clear_remains(self, name: str, round_id: str = "") -> None:
         """Remove what an interrupted delete, or that round's interrupted put, left of a copy.
 
-        Never a copy.
+        That is a sidecar without its copy, or an unfinished upload, and never a copy. Missing rights are no
+        error.
         """
+        work = partial(clear_leftovers_of, self.objects, name, round_id)
+        await self.backend.batch("clean up after", self._key(name), work, changes=True)
 
     async def sweep(self, before: datetime) -> None:
-        """The same for all names, where the remains are older than `before`."""
+        """Remove what interrupted puts and deletes left under any name, if it is older than `before`."""
+        work = partial(clear_old_leftovers, self.objects, before)
+        await self.backend.batch("clean up", self.backend.metadata_key(""), work, changes=True)
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Release the backend's connections, and write the cache file."""
+        await self.backend.close()
+        await self._cache.close()
+
+    def _key(self, name: str) -> str:
+        return self.backend.key(check_snapshot_name(name))
 
 
 async def copies_of(store: Repository, name: str) -> list[Copy]:
-    """A snapshot's copies in one store, by either form of its name."""
+    """Find a snapshot's copies in one store, under its plain and its encrypted name."""
     snapshot = snapshot_of(name)
     forms = [snapshot, snapshot + AGE_SUFFIX] if store.shared else [snapshot]
     return [copy for form in forms if (copy := await store.stat(form))]
+
+
+# The rest of this file runs inside `Backend.batch`. Unless the backend is remote, it may await nothing else.
+
+
+async def list_copies(objects: CopyObjects, cache: Cache) -> list[Copy]:
+    """List both areas of the backend, and look up only the copies that the cache does not know."""
+    backend = objects.backend
+    await cache.load()
+    known_before = set(cache.entries)
+    # In this order, because our sidecars come before their copies: no new copy is seen without its own.
+    try:
+        listed = await backend.list(backend.key(""), is_snapshot_name)
+    except DeniedError:
+        cache.listing_denied()
+        raise
+    cache.listing_allowed()
+    sidecars: Children = {}
+    with contextlib.suppress(NotADirectoryError):  # A file in place of the metadata area hides no copy.
+        sidecars = await backend.list(backend.metadata_key(""), listed.__contains__) if listed else {}
+    copies, unknown = [], []
+    for name, (etag, size) in listed.items():
+        entry = cache.entries.get(name)
+        sidecar_etag = sidecars[name][0] if name in sidecars else None
+        if entry and entry.matches(etag, size) and entry.sidecar_etag == sidecar_etag != "":
+            copies.append(entry.copy)
+        elif size:
+            unknown.append(name)
+
+    async def look_up() -> None:
+        while unknown:
+            name = unknown.pop()
+            # The labels are all that a listing lacks.
+            head = await objects.head(name) if backend.keeps_labels else ObjectInfo(*listed[name], {})
+            if head and head.size:
+                sidecar = await objects.sidecar(name) if name in sidecars else None
+                copies.append(cache.remember(name, head, sidecar))
+
+    if backend.remote:
+        async with task_group() as group:
+            for _ in range(_LOOKUPS_IN_FLIGHT):
+                group.create_task(look_up())
+    else:
+        await look_up()
+    cache.forget(known_before - listed.keys())
+    await cache.save()
+    return oldest_first(copies)
+
+
+async def stat_copy(objects: CopyObjects, cache: Cache, name: str) -> Copy | None:
+    """Look up one copy. A remote backend is not asked again for the sidecar of an unchanged one."""
+    remote = objects.backend.remote
+    await cache.load()
+    if (head := await objects.head(name)) is None and remote:
+        # Only a GET's answer tells an absent key from an absent bucket or a proxy's 404.
+        with contextlib.suppress(DeniedError):
+            await objects.sidecar(name)
+    if not (head and head.size):
+        cache.forget([name])
+        return None
+    entry = cache.entries.get(name)
+    # k3s writes its sidecar after the copy, so a known absence does not last.
+    if remote and entry and head.etag and entry.head == head and entry.sidecar_etag:
+        return entry.copy
+    return cache.remember(name, head, await objects.sidecar(name))
+
+
+async def clear_leftovers_of(objects: CopyObjects, name: str, round_id: str) -> None:
+    """Do the work of `Repository.clear_remains`."""
+    key = objects.backend.key(name)
+    if round_id:  # A delete begins no upload.
+        await objects.backend.clear_unfinished(key, lambda found, _: found == key)
+    with contextlib.suppress(DeniedError):
+        await _remove_lone_sidecar(objects, name, round_id, None)
+
+
+async def clear_old_leftovers(objects: CopyObjects, before: datetime) -> None:
+    """Do the work of `Repository.sweep`."""
+    backend, folder = objects.backend, objects.backend.key("")
+
+    def is_abandoned(key: str, began: datetime) -> bool:
+        return began < before and (time_in_name(key.removeprefix(folder)) or before) < before
+
+    copies = await backend.list(folder, is_snapshot_name)
+    for name in (await backend.list(backend.metadata_key(""), is_snapshot_name)).keys() - copies.keys():
+        if may_be_stale(name, before):
+            await _remove_lone_sidecar(objects, name, "", before)
+    await backend.clear_unfinished(folder, is_abandoned)
+
+
+async def _remove_lone_sidecar(objects: CopyObjects, name: str, round_id: str, before: datetime | None) -> None:
+    """Remove a sidecar of ours that has no copy, here or in a neighbouring directory."""
+    backend, sidecar = objects.backend, await objects.sidecar(name)
+    # A late upload writes a new sidecar under an old name, so the name's time is not enough.
+    if not sidecar or (before and (sidecar.modified or before) >= before):
+        return
+    if was_left_by(sidecar.metadata, round_id) and not (await objects.head(name) or await backend.neighbour_has(name)):
+        checkpoint()
+        await backend.delete(backend.metadata_key(name))

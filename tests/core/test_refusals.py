@@ -5,7 +5,8 @@ import re
 import pytest
 
 from coordinator.backends import retries
-from coordinator.backends.s3.errors import BadKeysError, BlockedError, DeniedError
+from coordinator.backends.backend import DeniedError
+from coordinator.backends.s3.errors import BadKeysError, BlockedError
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, TransientError
 from coordinator.kube.api import open_api
 from coordinator.kube.errors import InvalidError

@@ -1,4 +1,4 @@
-"""Requests to one folder of one bucket, with retries and translated errors."""
+"""Single requests to an S3 bucket, with retries and translated errors."""
 
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
@@ -9,54 +9,47 @@ from typing import Any
 from botocore import xform_name
 from botocore.exceptions import ClientError
 
+from coordinator.backends.backend import DeniedError, ExistsError
 from coordinator.backends.retries import Retries, RetryPolicy
 from coordinator.backends.s3.client import Client
 from coordinator.backends.s3.errors import (
     BadKeysError,
     BadRequestError,
     BlockedError,
-    DeniedError,
-    ExistsError,
     NeedsMd5Error,
     UnsupportedError,
-    UploadConflictError,
     translate,
 )
-from coordinator.backends.s3.lookup import Lookup
-from coordinator.backends.s3.transport import CHUNK, Body, Exchange
+from coordinator.backends.s3.lookup import Answer, Lookup
+from coordinator.backends.s3.transport import Body, Exchange
+from coordinator.backends.spool import CHUNK
 from coordinator.config.s3 import S3Options
-from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import NotFoundError, TransientError
-from coordinator.core.times import now
-from coordinator.repository.layout import SIDECAR_DIRECTORY
+from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 
 _CLOCK_TOLERANCE = timedelta(minutes=15)  # Beyond this AWS refuses requests, but not every store does.
 
-Answer = dict[str, Any]
-
 
 class Bucket:
-    def __init__(self, options: S3Options) -> None:
+    """Sends S3 requests to one bucket, with retries. It remembers which features the server lacks or demands."""
+
+    def __init__(
+        self, options: S3Options, retry_policy: RetryPolicy | None = None, clock: Clock = SYSTEM_CLOCK
+    ) -> None:
         self.place = options.place
         self.client = Client(options)
         self.lookup = Lookup(self.call)
-        self.retry_policy = RetryPolicy()
-        self._prefix = f"{self.place.folder}/" if self.place.folder else ""
+        self.retry_policy = retry_policy or RetryPolicy()
+        self.clock = clock
+        self.clock_offset = timedelta(0)  # How far the server's clock is ahead, if it is far off.
         self._has_conditions = True
         self._needs_md5 = False
-        self.clock_offset = timedelta(0)
-
-    def key(self, name: str) -> str:
-        return self._prefix + name
-
-    def sidecar_key(self, name: str) -> str:
-        return f"{self._prefix}{SIDECAR_DIRECTORY}/{name}"
 
     def location(self, key: str) -> str:
         return f"s3://{self.place.bucket}/{key}"
 
     async def renew(self, options: S3Options) -> None:
-        """Running uploads send their next request with these options, as old keys may soon be revoked."""
+        """Send later requests with these options, even in running uploads: old keys may soon be revoked."""
         old, self.client = self.client, Client(options)
         await old.retire()
 
@@ -68,36 +61,33 @@ class Bucket:
         finish: Callable[[Answer], Awaitable[None]] | None = None,
         **parameters: Any,
     ) -> Answer:
-        """`finish` reads a streamed answer, as part of the attempt."""
+        """Send one request by botocore's names. `finish` reads a streamed answer, as part of each attempt."""
         if body:
             body.sha256 = body.sha256 or await body.run(body.compute_sha256)
             parameters["ContentLength"] = body.size
-        # Sidecars too, or a policy would refuse them.
+        # Every object is encrypted, even the smallest, or a bucket's policy would refuse it.
         if operation in ("PutObject", "CreateMultipartUpload"):
             options = self.client.options
             encryption = {"ServerSideEncryption": options.sse, "SSEKMSKeyId": options.sse_kms_key_id}
             parameters |= {key: value for key, value in encryption.items() if value}
-        retries = self._retries()
-        while True:
+
+        async def attempt() -> Answer:
             if body and self._needs_md5 and "ContentMD5" not in parameters:
                 parameters["ContentMD5"] = await body.run(body.compute_md5)
             try:
-                return await self._attempt(operation, parameters, body, finish)
+                return await self._send(operation, parameters, body, finish)
             except NeedsMd5Error:
                 if not body or "ContentMD5" in parameters:
                     raise
                 self._needs_md5 = True
-            except DiskHungError:  # The body cannot be read, and each further try would wait as long.
-                raise
-            except UploadConflictError:  # S3 has dropped the upload, so the same request cannot work.
-                raise
-            except TransientError as error:
-                await retries.pause(error)
+            return await attempt()
+
+        return await self._retries().run(attempt)
 
     async def create(self, operation: str, **parameters: Any) -> Answer:
         """Write an object, but raise ExistsError rather than overwrite one.
 
-        Where the store refuses If-None-Match, a lookup just before the write stands in for it.
+        Where the store refuses If-None-Match, a lookup just before the write is used instead.
         """
         unsupported = not self._has_conditions
         # One stray 400 must not cost the write its condition, so it takes two.
@@ -123,17 +113,8 @@ class Bucket:
             self._has_conditions = False
         return answer
 
-    async def delete(self, key: str) -> None:
-        """An absent object is no error."""
-        with contextlib.suppress(NotFoundError):
-            await self.call("DeleteObject", Key=key)
-
-    async def read(self, key: str) -> bytes:
-        async with contextlib.aclosing(self.download(key)) as chunks:
-            return b"".join([chunk async for chunk in chunks])
-
     async def download(self, key: str) -> AsyncGenerator[bytes, None]:
-        """After a break it goes on where it was, in the same version of the object."""
+        """Yield an object's bytes. A broken download resumes where it was, in the same version."""
         offset, retries = 0, self._retries()
         resume: dict[str, str] = {}
         while True:
@@ -142,7 +123,7 @@ class Bucket:
                 async with contextlib.AsyncExitStack() as stack:
                     with self._translated("GetObject", key, client):
                         api = await stack.enter_async_context(client.use())
-                        async with Exchange(client.patience).watched():
+                        async with Exchange(client.stall_timeout).watched():
                             answer = await api.get_object(Bucket=self.place.bucket, Key=key, **resume)
                         stack.callback(answer["Body"].raw_stream.close)
                         if resume and not answer.get("ContentRange", "").startswith(f"bytes {offset}-"):
@@ -153,7 +134,7 @@ class Bucket:
                             )
                     while True:
                         with self._translated("GetObject", key, client):
-                            async with Exchange(client.patience).watched():
+                            async with Exchange(client.stall_timeout).watched():
                                 chunk = await answer["Body"].read(CHUNK)
                         if not chunk:
                             return
@@ -168,9 +149,9 @@ class Bucket:
                 await retries.pause(error)
 
     def _retries(self) -> Retries:
-        return Retries(self.retry_policy, self.client.patience)
+        return Retries(self.retry_policy, self.client.stall_timeout)
 
-    async def _attempt(
+    async def _send(
         self,
         operation: str,
         parameters: dict[str, Any],
@@ -179,9 +160,9 @@ class Bucket:
     ) -> Answer:
         client = self.client
         # A store may be silent for minutes while it joins the parts.
-        patience = client.options.timeout if operation == "CompleteMultipartUpload" else client.patience
+        timeout = client.options.timeout if operation == "CompleteMultipartUpload" else client.stall_timeout
         with self._translated(operation, parameters.get("Key") or parameters["Prefix"], client):
-            async with client.use() as api, Exchange(patience, body).watched():
+            async with client.use() as api, Exchange(timeout, body).watched():
                 request = getattr(api, xform_name(operation))
                 answer: Answer = await request(Bucket=self.place.bucket, **parameters)
                 self._read_clock(answer)
@@ -191,7 +172,9 @@ class Bucket:
 
     def _read_clock(self, answer: Answer) -> None:
         with contextlib.suppress(KeyError, ValueError, TypeError):
-            offset = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"]) - now()
+            offset = (
+                parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"]) - self.clock.now()
+            )
             self.clock_offset = offset if abs(offset) > _CLOCK_TOLERANCE else timedelta(0)
 
     @contextlib.contextmanager
@@ -206,3 +189,20 @@ class Bucket:
             if isinstance(translated, BadKeysError | DeniedError):
                 client.forget_credentials()
             raise translated from None  # The original can hold a proxy's password.
+
+
+def etag_of(answer: Answer) -> str:
+    return str(answer.get("ETag", "")).strip('"')
+
+
+def read_at_most(size: int) -> Callable[[Answer], Awaitable[None]]:
+    """Return a `finish` that reads the body into the answer's "Content", and stops soon after `size` bytes."""
+
+    async def read(answer: Answer) -> None:
+        content = bytearray()
+        while len(content) <= size and (chunk := await answer["Body"].read(CHUNK)):
+            content += chunk
+        answer["Body"].raw_stream.release()
+        answer["Content"] = bytes(content)
+
+    return read

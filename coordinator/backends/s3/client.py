@@ -26,7 +26,7 @@ from coordinator.core.errors import PermanentError, UsageError
 from coordinator.core.threads import in_thread
 
 CONNECT_TIMEOUT = 10
-STALL_TIMEOUT = 30
+STALL_TIMEOUT = 30  # Seconds without progress after which an attempt fails, unless etcd-s3-timeout is less.
 _SIGNER = "coordinator-s3v4"
 _GET_SIGNER = "coordinator-s3v4-get"
 _ERROR_DOCUMENT = re.compile(rb"<Error[\s>].*<Code>", re.DOTALL)
@@ -56,9 +56,11 @@ AUTH_TYPE_MAPS[_GET_SIGNER] = _GetSigner
 
 
 class Client:
+    """A botocore client and its connections, for one set of options."""
+
     def __init__(self, options: S3Options) -> None:
         self.options = options
-        self.patience = min(options.timeout, STALL_TIMEOUT)
+        self.stall_timeout = min(options.timeout, STALL_TIMEOUT)
         self._api: Any = None
         self._keys_from_file = False
         self._transport: Transport | None = None
@@ -68,6 +70,7 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def use(self) -> AsyncIterator[Any]:
+        """Yield the botocore client, and keep its connections open until the block ends."""
         if self.options.unusable:
             raise PermanentError(self.options.unusable)
         self._users += 1
@@ -78,7 +81,7 @@ class Client:
             await self._close_if_done()
 
     def forget_credentials(self) -> None:
-        """After a refusal, keys from a file are read again. Those of roles renew themselves."""
+        """Have keys from a file read again, as after a refusal. Those of roles renew themselves."""
         if self._keys_from_file:
             self._api = None
 
@@ -99,7 +102,7 @@ class Client:
                 self._transport = Transport(tls, proxy, min(self.options.timeout, CONNECT_TIMEOUT))
             if self._api is None:
                 session = await in_thread(self._session)
-                async with Exchange(max(self.patience, CONNECT_TIMEOUT)).watched():
+                async with Exchange(max(self.stall_timeout, CONNECT_TIMEOUT)).watched():
                     credentials = await session.get_credentials()
                 if credentials is None:
                     raise NoCredentialsError

@@ -6,6 +6,8 @@ import aiohttp
 from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 
+from coordinator.backends.backend import DeniedError, ExistsError, UploadConflictError, UploadGoneError
+from coordinator.backends.retries import ThrottledError
 from coordinator.backends.s3.transport import HangUpError, StalledError
 from coordinator.config.s3 import S3Options
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, TransientError, describe
@@ -18,38 +20,20 @@ from coordinator.core.http_failures import (
 )
 
 
-class DeniedError(PermanentError):
-    """403. Without list rights S3 also says this of an absent object, so it proves nothing."""
-
-
 class BlockedError(DeniedError):
-    """403 for another reason than a missing S3 right, such as KMS, Object Lock or a firewall."""
+    """HTTP 403 for another reason than a missing S3 right, such as KMS, Object Lock or a firewall."""
 
 
 class BadRequestError(PermanentError):
-    """400 with no known cause."""
+    """HTTP 400 with no known cause."""
 
 
 class RangeError(PermanentError):
     """The object ends before the requested range."""
 
 
-class ThrottledError(TransientError):
-    """The store asks for fewer requests."""
-
-    retry_after: float | None = None  # Seconds.
-
-
-class UploadConflictError(TransientError):
-    """409 on completing a multipart upload, which then has to begin again."""
-
-
 class BadKeysError(PermanentError):
     """The credentials themselves were refused."""
-
-
-class ExistsError(PermanentError):
-    """A condition did not hold."""
 
 
 class UnsupportedError(PermanentError):
@@ -57,15 +41,11 @@ class UnsupportedError(PermanentError):
 
 
 class NeedsMd5Error(PermanentError):
-    """Buckets with Object Lock take no body without Content-MD5."""
+    """The server demands a Content-MD5 header, as buckets with Object Lock do."""
 
 
 class ArchivedError(PermanentError):
     """The object is in a storage class that cannot be read at once."""
-
-
-class UploadGoneError(PermanentError):
-    """The multipart upload was completed or aborted."""
 
 
 _RIGHTS = {
@@ -103,8 +83,8 @@ _LOCKED = "Object Lock or a retention rule protects the object, so wait until th
 _ACCOUNT = "the provider has disabled the account or the bucket, so check its console and billing"
 _TOO_LARGE = "let the store, and any proxy in front of it, accept request bodies of 16 MiB"
 
-_Verdict = tuple[type[CoordinatorError], str]
-_CODES: dict[str, _Verdict] = {
+_Diagnosis = tuple[type[CoordinatorError], str]  # The class of the error, and its remedy.
+_CODES: dict[str, _Diagnosis] = {
     code: (kind, remedy)
     for codes, kind, remedy in [
         ("NoSuchBucket InvalidBucketName", PermanentError, "create the bucket or correct etcd-s3-bucket"),
@@ -156,6 +136,7 @@ _CONDITION = re.compile(r"if-none-match|conditional|not (implemented|supported).
 
 
 def translate(error: Exception, operation: str, location: str, options: S3Options) -> CoordinatorError:
+    """Return the error to raise for a failed request. Its class says whether a retry can help."""
     if isinstance(error, CoordinatorError):
         return error
     wait = None
@@ -167,7 +148,7 @@ def translate(error: Exception, operation: str, location: str, options: S3Option
     cause = _without_secrets(cause, options)[:400].rstrip(".")
     if wait is not None and kind in (TransientError, ThrottledError):
         kind, cause = ThrottledError, f"{cause}, with a request to wait {wait:.0f} s"
-    translated = kind(f"S3 {operation} of {location} at {options.place.endpoint} failed: {cause}; {remedy}")
+    translated = kind(f"S3 {operation} of {location} at {options.place.endpoint} failed: {cause}", remedy)
     if isinstance(translated, ThrottledError):
         translated.retry_after = wait
     return translated
@@ -177,7 +158,7 @@ def _headers(error: boto.ClientError) -> dict[str, str]:
     return dict(error.response.get("ResponseMetadata", {}).get("HTTPHeaders", {}))
 
 
-def _answered(error: boto.ClientError, operation: str) -> tuple[str, _Verdict]:
+def _answered(error: boto.ClientError, operation: str) -> tuple[str, _Diagnosis]:
     status, headers = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), _headers(error)
     details = error.response.get("Error", {})
     code, message = str(details.get("Code") or status), " ".join(str(details.get("Message") or "").split())
@@ -192,24 +173,24 @@ def _answered(error: boto.ClientError, operation: str) -> tuple[str, _Verdict]:
     page = error.response.get("Document", b"").strip()
     gateway_failed = status >= 500 and "html" in headers.get("content-type", "")  # Also shows for a HEAD.
     if status == 407 or ((page or gateway_failed) and status not in (412, 416, 501)):
-        return _foreign(status, explain_page(status, page, _ROUTE))
+        return _answered_by_proxy(status, explain_page(status, page, _ROUTE))
     if status == 409 and operation == "CompleteMultipartUpload":
         return cause, (UploadConflictError, "another client writes or deletes this name, so save again")
-    verdict = _CODES.get(code) or _by_message(status, f"{code} {message}")
-    verdict = verdict or _by_status(status, code, message, operation)
-    if verdict[1] == _REGION and (region := headers.get("x-amz-bucket-region") or details.get("Region")):
+    diagnosis = _CODES.get(code) or _by_message(status, f"{code} {message}")
+    diagnosis = diagnosis or _by_status(status, code, message, operation)
+    if diagnosis[1] == _REGION and (region := headers.get("x-amz-bucket-region") or details.get("Region")):
         return cause, (PermanentError, f"set etcd-s3-region to {region[:40]}, and check etcd-s3-endpoint")
-    return cause, verdict
+    return cause, diagnosis
 
 
-def _foreign(status: int, explanation: HttpFailure) -> tuple[str, _Verdict]:
+def _answered_by_proxy(status: int, explanation: HttpFailure) -> tuple[str, _Diagnosis]:
     """Classify an answer that came from a proxy. It never shows that an object is absent."""
     kinds = {400: BadRequestError, 401: BlockedError, 403: BlockedError, 429: ThrottledError}
     kind = kinds.get(status, TransientError if explanation.transient else PermanentError)
     return explanation.cause, (kind, _TOO_LARGE if status == 413 else explanation.remedy)
 
 
-def _by_message(status: int, text: str) -> _Verdict | None:
+def _by_message(status: int, text: str) -> _Diagnosis | None:
     if status not in (400, 401, 403, 409, 501):
         return None
     if status == 400 and "md5" in text.lower():
@@ -222,7 +203,7 @@ def _by_message(status: int, text: str) -> _Verdict | None:
     return kinds.get(status, PermanentError), remedy
 
 
-def _by_status(status: int, code: str, message: str, operation: str) -> _Verdict:
+def _by_status(status: int, code: str, message: str, operation: str) -> _Diagnosis:
     # A 404 without S3's error document may be a proxy's. Only the answer to a HEAD never has one.
     absent = operation == "HeadObject" or (operation in ("GetObject", "DeleteObject") and code != str(status))
     if code == "NoSuchKey" or (status == 404 and absent):
@@ -243,7 +224,7 @@ def _by_status(status: int, code: str, message: str, operation: str) -> _Verdict
         return TransientError, _QUOTA
     if status >= 500 or status in (408, 499):
         return TransientError, _LATER
-    others: dict[int, _Verdict] = {
+    others: dict[int, _Diagnosis] = {
         400: (BadRequestError, _ENDPOINT),
         413: (PermanentError, _TOO_LARGE),
         416: (RangeError, "try again"),
@@ -251,7 +232,7 @@ def _by_status(status: int, code: str, message: str, operation: str) -> _Verdict
     return others.get(status, (PermanentError, _REGION if 300 <= status < 400 else _ENDPOINT))
 
 
-def _unanswered(error: Exception) -> tuple[str, _Verdict]:
+def _unanswered(error: Exception) -> tuple[str, _Diagnosis]:
     if explanation := explain_connection(error, _ROUTE):
         kind = TransientError if explanation.transient else PermanentError
         return explanation.cause, (kind, explanation.remedy)

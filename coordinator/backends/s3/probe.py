@@ -1,34 +1,37 @@
-"""Each kind of request that the store makes, tried on one small object among the sidecars."""
+"""Tries each kind of request that the S3 backend makes, so that `check` can name a missing right."""
 
 import contextlib
 import secrets
 
-from coordinator.backends.s3.bucket import Answer, Bucket
-from coordinator.backends.s3.errors import BadRequestError, ExistsError, UnsupportedError, UploadGoneError
-from coordinator.backends.s3.listing import children
+from coordinator.backends.backend import ExistsError, UploadGoneError
+from coordinator.backends.s3.backend import S3Backend
+from coordinator.backends.s3.bucket import etag_of
+from coordinator.backends.s3.errors import BadRequestError, UnsupportedError
+from coordinator.backends.s3.lookup import Answer
 from coordinator.backends.s3.transport import Body
 from coordinator.config.s3 import S3Options
 from coordinator.core.errors import NotFoundError, PermanentError
 from coordinator.core.names import NOTE_PREFIX, ZIP_SUFFIX
-from coordinator.repository.objects import etag_of
 
 _CONTENT = b"Written by 'coordinator check'. It is safe to delete.\n"
 
 
 class Probe:
+    """Makes one kind of request in each method, on one small object in the metadata area."""
+
     def __init__(self, options: S3Options) -> None:
-        self.bucket = Bucket(options)
+        self.bucket = S3Backend(options)
         # The names end like those of compressed snapshots, since a CDN goes by the extension.
-        stem = self.bucket.sidecar_key(f"{NOTE_PREFIX}check.{secrets.token_hex(8)}")
+        stem = self.bucket.metadata_key(f"{NOTE_PREFIX}check.{secrets.token_hex(8)}")
         self.key, self._absent_key = stem + ZIP_SUFFIX, f"{stem}.absent{ZIP_SUFFIX}"
         self.written = False
         self.upload_id = ""  # Of the unfinished upload, if there is one.
         self._parts: list[Answer] = []
 
     async def list(self) -> None:
-        """Both prefixes, since a policy can tell them apart."""
+        """List both areas, since a policy can tell them apart."""
         await self.bucket.call("ListObjectsV2", Prefix=self.bucket.key(""), Delimiter="/", MaxKeys=1)
-        await children(self.bucket, self.key)
+        await self.bucket.list(self.key)
 
     async def put(self) -> None:
         await self.bucket.call("PutObject", Key=self.key, body=Body.of_bytes(_CONTENT))
@@ -52,8 +55,7 @@ class Probe:
         await self.bucket.lookup.describe(self.key)
 
     async def head_absent(self) -> None:
-        with contextlib.suppress(NotFoundError):
-            await self.bucket.lookup.describe(self._absent_key)
+        if await self.bucket.stat(self._absent_key):
             raise PermanentError(
                 "an object that was never written is said to exist", "check etcd-s3-endpoint"
             )
@@ -91,4 +93,4 @@ class Probe:
         self.written = False
 
     async def close(self) -> None:
-        await self.bucket.client.retire()
+        await self.bucket.close()

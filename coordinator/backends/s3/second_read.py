@@ -9,40 +9,33 @@ import hashlib
 import re
 from collections.abc import Callable
 
-from coordinator.backends.s3.bucket import Answer, Bucket
-from coordinator.backends.s3.transport import CHUNK
-from coordinator.backends.s3.upload import PART_SIZE
-from coordinator.config.s3 import S3Options
+from coordinator.backends.backend import MARKER
+from coordinator.backends.s3.bucket import Bucket, etag_of, read_at_most
+from coordinator.backends.s3.lookup import Answer
 from coordinator.core.errors import PermanentError
 from coordinator.core.threads import in_thread
-from coordinator.repository.objects import MARKER, etag_of
 
 _FIRST_RANGE_BYTES = 4099  # A prime, so that no later range starts on a page or block boundary.
 _RANGE_BYTES = 8 << 20
 _MD5_ETAG = re.compile(r"[0-9a-f]{32}(?:-([0-9]{1,5}))?")
 
 
-async def read_again(options: S3Options, name: str, take: Callable[[bytes], None], *, sidecar: bool) -> bool:
-    """Give a copy, or with `sidecar` that object among the sidecars, to `take`, which runs in a thread.
+async def read_in_ranges(bucket: Bucket, key: str, take: Callable[[bytes], None], part_size: int) -> bool:
+    """Give an object's bytes to `take`, which runs in a thread. `part_size` is that of our own uploads.
 
     Returns False if the object's ETag is an MD5 and the bytes do not match it.
     """
-    bucket = Bucket(options)
-    try:
-        key = bucket.sidecar_key(name) if sidecar else bucket.key(name)
-        head = await bucket.lookup.describe(key)
-        size, etag = head.get("ContentLength", 0), await _md5_etag(bucket, key, head)
-        start = 0
-        while start < size:
-            end = min(size, start + _RANGE_BYTES if start else min(_FIRST_RANGE_BYTES, size // 2 + 1))
-            data = await _read_range(bucket, key, start, end)
-            await in_thread(take, data)
-            if etag:
-                await in_thread(etag.update, data)
-            start = end
-        return etag is None or etag.matches()
-    finally:
-        await bucket.client.retire()
+    head = await bucket.lookup.describe(key)
+    size, etag = head.get("ContentLength", 0), await _md5_etag(bucket, key, head, part_size)
+    start = 0
+    while start < size:
+        end = min(size, start + _RANGE_BYTES if start else min(_FIRST_RANGE_BYTES, size // 2 + 1))
+        data = await _read_range(bucket, key, start, end)
+        await in_thread(take, data)
+        if etag:
+            await in_thread(etag.update, data)
+        start = end
+    return etag is None or etag.matches()
 
 
 class _Md5Etag:
@@ -70,8 +63,8 @@ class _Md5Etag:
         return f"{whole.hexdigest()}-{len(self._parts)}" == self._stated
 
 
-async def _md5_etag(bucket: Bucket, key: str, head: Answer) -> _Md5Etag | None:
-    """None if the ETag is not known to be made of MD5s, as under a KMS key."""
+async def _md5_etag(bucket: Bucket, key: str, head: Answer, part_size: int) -> _Md5Etag | None:
+    """Return a check of the ETag, or None if the ETag is not known to be made of MD5s, as under a KMS key."""
     stated = etag_of(head).lower()
     form = _MD5_ETAG.fullmatch(stated)
     if not form or head.get("ServerSideEncryption", "AES256") != "AES256":
@@ -79,7 +72,7 @@ async def _md5_etag(bucket: Bucket, key: str, head: Answer) -> _Md5Etag | None:
     if not form[1]:
         return _Md5Etag(stated, None)
     # Not every store tells the size of a part. That of our own uploads is known.
-    sizes = [PART_SIZE] if MARKER in map(str.lower, head.get("Metadata", {})) else []
+    sizes = [part_size] if MARKER in map(str.lower, head.get("Metadata", {})) else []
     with contextlib.suppress(PermanentError):
         sizes.insert(0, (await bucket.call("HeadObject", Key=key, PartNumber=1)).get("ContentLength", 0))
     fitting = (size for size in sizes if size and -(-head.get("ContentLength", 0) // size) == int(form[1]))
@@ -87,14 +80,7 @@ async def _md5_etag(bucket: Bucket, key: str, head: Answer) -> _Md5Etag | None:
 
 
 async def _read_range(bucket: Bucket, key: str, start: int, end: int) -> bytes:
-    async def read(answer: Answer) -> None:
-        content = bytearray()
-        while len(content) <= end - start and (chunk := await answer["Body"].read(CHUNK)):
-            content += chunk
-        answer["Body"].raw_stream.release()
-        answer["Content"] = bytes(content)
-
-    answer = await bucket.call("GetObject", Key=key, Range=f"bytes={start}-{end - 1}", finish=read)
+    answer = await bucket.call("GetObject", Key=key, Range=f"bytes={start}-{end - 1}", finish=read_at_most(end - start))
     content: bytes = answer["Content"]
     if len(content) != end - start:
         raise PermanentError(

@@ -20,7 +20,8 @@ from aiobotocore.awsrequest import AioAWSResponse
 from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
-from coordinator.backends.spool import Spool
+from coordinator.backends.backend import T
+from coordinator.backends.spool import CHUNK, Spool
 from coordinator.core.disks import OpenFile
 from coordinator.core.errors import PermanentError, describe
 from coordinator.core.threads import checkpoint, in_thread
@@ -28,13 +29,13 @@ from coordinator.core.threads import checkpoint, in_thread
 _BYTES_ACKED = slice(120, 128)  # tcpi_bytes_acked in Linux's struct tcp_info.
 
 
-T = TypeVar("T")
 
-CHUNK = 1 << 20
 
 
 @dataclass
 class Body:
+    """A request body of known length. It is hashed off the event loop, and is never whole in memory."""
+
     source: Callable[[int, int], bytes]  # Takes an offset and a size. Blocking.
     start: int
     size: int
@@ -55,7 +56,7 @@ class Body:
         return await (self.file.run(work) if self.file else in_thread(work))
 
     def chunks(self) -> Iterator[bytes]:
-        """Blocking."""
+        """Yield the content from its start. Blocking."""
         for offset in range(0, self.size, CHUNK):
             checkpoint()
             wanted = min(CHUNK, self.size - offset)
@@ -66,7 +67,7 @@ class Body:
             except OSError as error:
                 raise PermanentError(
                     f"cannot read the spool file: {describe(error)}", "check the disk of etcd-snapshot-dir"
-                ) from None
+                ) from error
             yield chunk
 
     def compute_sha256(self) -> str:
@@ -83,15 +84,18 @@ class Body:
 
 
 class StalledError(Exception):
-    pass
+    """A request moved no byte for too long."""
 
 
 class HangUpError(Exception):
-    pass
+    """The server closed or reset the connection without an answer."""
 
 
 class Exchange:
-    """One attempt at one request. botocore's hooks find it in `current`."""
+    """One attempt at one request. botocore's hooks find it in `current`.
+
+    `patience` is its timeout: the seconds for which it may move no byte.
+    """
 
     def __init__(self, patience: float, body: Body | None = None) -> None:
         self.patience = patience
@@ -103,7 +107,7 @@ class Exchange:
 
     @contextlib.asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:
-        """Raises StalledError once no byte has moved for `patience` seconds."""
+        """Run the block, and raise `StalledError` once no byte has moved for the timeout."""
         loop = asyncio.get_running_loop()
         started = moved = loop.time()
         seen = self._progress()
@@ -146,7 +150,10 @@ class Exchange:
         return self.sent, acknowledged, self.response.content.total_bytes if self.response else -1
 
     def _drain_time(self, elapsed: float) -> float:
-        """A proxy or the server's kernel may have acknowledged half a part without passing it on."""
+        """Return the extra seconds to wait for an answer once the whole body is sent.
+
+        A proxy or the server's kernel may have acknowledged half a part without passing it on.
+        """
         if self.response or not self.body or self.sent < self.body.size:
             return 0
         return elapsed
@@ -156,6 +163,8 @@ current: ContextVar[Exchange] = ContextVar("s3_exchange")
 
 
 class Transport:
+    """The HTTP connections of one client."""
+
     def __init__(self, tls: ssl.SSLContext, proxy: str | None, connect_timeout: float) -> None:
         self._proxy = proxy
         self._session = aiohttp.ClientSession(
@@ -196,6 +205,8 @@ class Transport:
 
 
 class _Payload(aiohttp.Payload):
+    """Streams a `Body` through aiohttp, and reports its progress."""
+
     def __init__(self, body: Body, exchange: Exchange) -> None:
         super().__init__(body)
         self._size = body.size
@@ -225,7 +236,7 @@ class _Payload(aiohttp.Payload):
 async def _without_hidden_retry(
     request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
-    """aiohttp repeats a request after these errors, which would double our attempts."""
+    """Keep aiohttp from repeating a request on a closed connection, which would double our attempts."""
     try:
         return await handler(request)
     except aiohttp.ClientConnectorError:

@@ -1,4 +1,4 @@
-"""One upload, which follows the spool while it grows."""
+"""Uploads a spool to S3 while it grows: in one request if it is small, and otherwise in parts."""
 
 import asyncio
 import contextlib
@@ -7,16 +7,13 @@ from collections.abc import Callable
 
 import structlog
 
-from coordinator.backends.s3.bucket import Answer
-from coordinator.backends.s3.errors import UploadConflictError, UploadGoneError
+from coordinator.backends.backend import OnProgress, Publish, T, UploadConflictError, UploadGoneError
+from coordinator.backends.s3.bucket import Bucket, etag_of
+from coordinator.backends.s3.lookup import Answer
 from coordinator.backends.s3.transport import Body
 from coordinator.backends.spool import Spool
 from coordinator.core.errors import CoordinatorError, describe
-from coordinator.core.names import ZIP_SUFFIX
 from coordinator.core.tasks import task_group
-from coordinator.repository.claim import Claim
-from coordinator.repository.objects import Head, Objects, Sidecar, etag_of
-from coordinator.repository.sidecars import Stamp
 
 PART_SIZE = 16 << 20  # S3 takes 10,000 parts, so a copy can have 156 GiB.
 PARTS_IN_FLIGHT = 4
@@ -26,73 +23,56 @@ _RESTARTS = 2
 log = structlog.get_logger()
 
 
-class Upload:
+class SpoolUpload:
+    """One upload. `described` has the object's key and headers, and `slots` limits the bodies in flight."""
+
     def __init__(
         self,
-        objects: Objects,
+        bucket: Bucket,
         slots: asyncio.Semaphore,
-        name: str,
+        part_size: int,
         spool: Spool,
-        stamp: Stamp,
-        on_progress: Callable[[int], None] | None,
+        described: Answer,
+        on_progress: OnProgress,
     ) -> None:
-        self._objects = objects
-        self._bucket = objects.bucket
-        self._slots = slots
-        self._name = name
-        self._key = self._bucket.key(name)
-        self._spool = spool
-        self._stamp = stamp
-        self._on_progress = on_progress
-        self._sent: dict[int, int] = {}
+        self._bucket, self._slots, self._part_size, self._spool = bucket, slots, part_size, spool
+        self._described, self._key, self._on_progress = described, described["Key"], on_progress
+        self._sent: dict[int, int] = {}  # The bytes sent of each part, by its offset.
         self._completed = False
-        self._name_claim: Claim | None = None
-        self._description: Answer = {
-            "Key": self._key,
-            "ContentType": "application/zip" if name.endswith(ZIP_SUFFIX) else "application/octet-stream",
-            "Metadata": objects.labels(stamp.origin),
-        }
-        # Not for sidecars and notes, which are small and often read.
-        if storage_class := self._bucket.client.options.storage_class:
-            self._description["StorageClass"] = storage_class
 
-    async def run(self) -> tuple[Head, Sidecar | None]:
-        if await self._spool.grown_to(PART_SIZE) < PART_SIZE:
-            return await (await self._claim()).publish(self._put_whole)
+    async def run(self, publish: Publish[T]) -> T:
+        """Carry out the upload, as `Backend.upload` describes it."""
+        if await self._spool.grown_to(self._part_size) < self._part_size:
+            return await publish(await self._spool.sealed(), self._put_whole)
         for _ in range(_RESTARTS):
             with contextlib.suppress(UploadConflictError):
-                return await self._put_in_parts()
-        return await self._put_in_parts()
-
-    async def _put_in_parts(self) -> tuple[Head, Sidecar | None]:
-        # A task of its own: cancelled midway, it would leave an upload whose id we never learn.
-        creation = asyncio.create_task(self._bucket.call("CreateMultipartUpload", **self._description))
-        try:
-            upload_id = (await asyncio.shield(creation)).get("UploadId")
-            parts = await self._send_parts(upload_id)
-            return await (await self._claim()).publish(lambda: self._complete(upload_id, parts))
-        finally:
-            if not self._completed:
-                await self._abort(creation)
-
-    async def _claim(self) -> Claim:
-        if self._name_claim is None:
-            self._name_claim = Claim(self._objects, self._name, await self._spool.sealed(), self._stamp)
-        return self._name_claim
+                return await self._put_in_parts(publish)
+        return await self._put_in_parts(publish)
 
     async def _put_whole(self) -> str:
         seal = await self._spool.sealed()
         body = self._body(0, seal.size)
         body.sha256 = seal.sha256
         async with self._slots:
-            return etag_of(await self._bucket.create("PutObject", body=body, **self._description))
+            return etag_of(await self._bucket.create("PutObject", body=body, **self._described))
+
+    async def _put_in_parts(self, publish: Publish[T]) -> T:
+        # A task of its own: cancelled midway, it would leave an upload whose id we never learn.
+        creation = asyncio.create_task(self._bucket.call("CreateMultipartUpload", **self._described))
+        try:
+            upload_id = (await asyncio.shield(creation)).get("UploadId")
+            parts = await self._send_parts(upload_id)
+            return await publish(await self._spool.sealed(), lambda: self._complete(upload_id, parts))
+        finally:
+            if not self._completed:
+                await self._abort(creation)
 
     async def _send_parts(self, upload_id: str | None) -> list[Answer]:
-        """All parts but the last have one size, as Cloudflare R2 demands."""
+        """Send each part as soon as the spool has it. All but the last have one size, as R2 demands."""
         tasks: list[asyncio.Task[Answer]] = []
         async with task_group() as group:
-            for start in itertools.count(0, PART_SIZE):
-                size = min(PART_SIZE, await self._spool.grown_to(start + PART_SIZE) - start)
+            for start in itertools.count(0, self._part_size):
+                size = min(self._part_size, await self._spool.grown_to(start + self._part_size) - start)
                 if size <= 0:
                     break
                 tasks.append(group.create_task(self._send_part(upload_id, len(tasks) + 1, start, size)))
@@ -123,7 +103,7 @@ class Upload:
     async def _abort(self, creation: asyncio.Task[Answer]) -> None:
         upload_id = None
         try:
-            async with asyncio.timeout(min(ABORT_TIMEOUT, self._bucket.client.patience)):
+            async with asyncio.timeout(min(ABORT_TIMEOUT, self._bucket.client.stall_timeout)):
                 upload_id = (await creation).get("UploadId")
                 with contextlib.suppress(UploadGoneError):
                     await self._bucket.call("AbortMultipartUpload", Key=self._key, UploadId=upload_id)

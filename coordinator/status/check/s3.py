@@ -5,7 +5,8 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from coordinator.backends.s3.errors import BYPASS_CACHE, BlockedError, DeniedError, UnsupportedError
+from coordinator.backends.backend import DeniedError
+from coordinator.backends.s3.errors import BYPASS_CACHE, BlockedError, UnsupportedError
 from coordinator.backends.s3.probe import Probe
 from coordinator.config.s3 import S3Options
 from coordinator.core.errors import CoordinatorError, TransientError

@@ -1,0 +1,218 @@
+"""The contract between a repository and the place that holds its bytes.
+
+A backend holds objects under keys, in two flat areas: the main area, and a metadata area for smaller objects.
+It gives no meaning to any of them.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from coordinator.backends.spool import Seal, Spool
+from coordinator.config.s3 import S3Options, S3Place
+from coordinator.core.errors import PermanentError, TransientError
+from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
+from coordinator.core.threads import in_thread
+
+METADATA_DIRECTORY = ".metadata"  # The name that k3s gives to the metadata area.
+MARKER = "coordinator-format"  # The label that tells objects written by this program from those of k3s.
+
+T = TypeVar("T")
+Children = dict[str, tuple[str, int]]  # The result of a listing: ETag and size, by the key after the prefix.
+Work = Callable[[], Coroutine[Any, Any, T]]
+Commit = Callable[[], Awaitable[str]]  # Makes an uploaded object appear, and returns its ETag.
+Publish = Callable[[Seal, Commit], Coroutine[Any, Any, T]]  # Decides whether to commit. See `Backend.upload`.
+OnProgress = Callable[[int], None] | None  # Gets the number of bytes that are stored so far.
+
+
+class DeniedError(PermanentError):
+    """The request is not allowed (HTTP 403).
+
+    Without the right to list, S3 also says this of an absent object. So it proves nothing about the object.
+    """
+
+
+class ExistsError(PermanentError):
+    """A conditional request failed: an exclusive write found an object, or one was replaced during a read."""
+
+
+class UploadGoneError(PermanentError):
+    """The unfinished upload no longer exists, because it was completed or aborted."""
+
+
+class UploadConflictError(TransientError):
+    """Another write collided with the commit of an upload (HTTP 409). The upload has to begin again."""
+
+
+@dataclass(frozen=True, slots=True)
+class ObjectInfo:
+    """What a backend tells about an object without reading it."""
+
+    etag: str  # Changes whenever the object is written with other bytes. Empty if the backend gave none.
+    size: int
+    labels: Mapping[str, str]  # S3's user metadata, with keys in lower case.
+
+
+@dataclass(frozen=True, slots=True)
+class SmallObject:
+    """An object that was read in one request."""
+
+    etag: str
+    content: bytes
+    modified: datetime | None = None  # By the backend's clock, if it is known.
+
+
+class Backend(Protocol):
+    """Moves bytes to and from one place. Subclass it to inherit the methods that have a body.
+
+    Every call ends in bounded time once it stops making progress, and raises only `CoordinatorError`s. A
+    backend has retried what is worth retrying before it raises. It reports an object as absent only if it
+    knows that: a refusal or a failure raises. An object appears whole or not at all. Calls may overlap.
+    """
+
+    prefix = ""  # What every key in the main area starts with.
+    # Whether calls cross a network. They are then worth caching and overlapping, and a write that failed may
+    # still take effect.
+    remote = True
+    keeps_labels = True  # Whether `stat` gives back the labels that an object was written with.
+    place: S3Place | None = None  # The bucket and folder for the catalog's records, if it is in S3.
+    clock: Clock = SYSTEM_CLOCK
+
+    @property
+    def address(self) -> S3Options | Path | None:
+        """What another process needs to open the same place, credentials included. None if it cannot."""
+        return None
+
+    def key(self, name: str) -> str:
+        """Return the key of a name in the main area. The empty name gives the prefix for listing the area."""
+        return self.prefix + name
+
+    def metadata_key(self, name: str) -> str:
+        """Return the key of a name in the metadata area."""
+        return f"{self.prefix}{METADATA_DIRECTORY}/{name}"
+
+    def location(self, key: str) -> str:
+        """Return the URL that an object with this key has or would have, without escaping."""
+
+    def now(self) -> datetime:
+        """Return this machine's time, or the server's if its answers have shown ours to be far off."""
+        return self.clock.now()
+
+    async def list(self, prefix: str, accept: Callable[[str], bool] = bool) -> Children:
+        """List the objects whose keys start with `prefix`, and have no slash after it.
+
+        The result is keyed by the rest of each key, and has only the rests that `accept` passes. An area that
+        was never written to is empty. The listing may be stale, so only `stat` proves that an object is gone.
+        """
+
+    async def stat(self, key: str) -> ObjectInfo | None:
+        """Describe the object as it is now, or return None if it is absent.
+
+        Anything else that occupies the key, such as a subdirectory, is described as an empty object.
+        """
+
+    async def get(self, key: str, max_size: int) -> SmallObject | None:
+        """Read a small object in one request, or return None if it is absent.
+
+        Its content is given as empty if it is larger than `max_size`, or archived.
+        """
+
+    def download(self, key: str) -> AsyncGenerator[bytes, None]:
+        """Yield the object's bytes in chunks, all from one version of it. Close the generator after use.
+
+        Raises `NotFoundError` if it is absent. In the main area an empty object may count as absent.
+        """
+
+    async def put(
+        self,
+        key: str,
+        content: bytes,
+        content_type: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        exclusive: bool = False,
+        keep_reserve: bool = False,
+    ) -> str:
+        """Write an object of the metadata area durably, and return its ETag.
+
+        It replaces any object with that key, unless it is `exclusive`: that raises `ExistsError` and changes
+        nothing. After a lost answer, the object that exists may be this call's own. With `keep_reserve`, the
+        write fails rather than use space that the backend was told to leave free.
+        """
+
+    async def upload(
+        self,
+        key: str,
+        spool: Spool,
+        content_type: str,
+        labels: Mapping[str, str],
+        publish: Publish[T],
+        on_progress: OnProgress = None,
+    ) -> T:
+        """Stream a spool into a new object of the main area, and return what `publish` returns.
+
+        The upload may follow the spool while that grows, but shows nothing under the key. Once the spool is
+        sealed, `publish(seal, commit)` is called, as a `batch`. `commit()` makes the object appear, and never
+        replaces one: it raises `ExistsError`, or `UploadGoneError` if the uploaded bytes are gone. If
+        `publish` lets an `UploadConflictError` through, the backend may start again, and call it once more.
+
+        The object is durable when this returns. Without a commit, as after a failure of the spool or a
+        cancellation, no object appears and the uploaded bytes are discarded. Progress never moves back.
+        """
+
+    async def delete(self, key: str) -> None:
+        """Remove an object. An absent one is no error. In the main area the removal is durable."""
+
+    async def read(self, key: str) -> bytes:
+        """Return all the bytes of an object, whatever its size. Raises `NotFoundError` if it is absent."""
+        async with contextlib.aclosing(self.download(key)) as chunks:
+            return b"".join([chunk async for chunk in chunks])
+
+    async def sha256(self, key: str) -> str:
+        """Read an object and return its SHA-256 in hex. Raises `NotFoundError` if it is absent."""
+        digest = hashlib.sha256()
+        await self._download_to(key, digest.update)
+        return digest.hexdigest()
+
+    async def read_again(self, key: str, take: Callable[[bytes], None]) -> bool:
+        """Read an object by a path that shares as little as possible with `download`, such as no cache.
+
+        `take` gets each chunk, in a thread. Returns False if the bytes contradict a checksum that the backend
+        itself keeps. This tells damage in the stored bytes from a fault on the way to them.
+        """
+        await self._download_to(key, take)
+        return True
+
+    async def clear_unfinished(self, prefix: str, is_abandoned: Callable[[str, datetime], bool]) -> None:
+        """Discard what interrupted writes left under keys that start with `prefix`. No object is touched.
+
+        `is_abandoned` gets the key and the start of each such write, unless the backend can tell by itself
+        that the writer is dead. Missing rights are no error, since a key may be allowed only to write.
+        """
+        return
+
+    async def neighbour_has(self, name: str) -> bool:
+        """Whether the name is in use in another main area that shares this backend's metadata area."""
+        return False
+
+    async def batch(self, action: str, key: str, work: Work[T], *, changes: bool = False) -> T:
+        """Run `work`, which makes several calls to this backend, as cheaply as the backend can.
+
+        A backend that is not `remote` runs all of it in one thread under one deadline, so `work` may await
+        nothing but the backend's calls, and not `download`, `upload` or `read_again`. An error then reads
+        "cannot <action> <key>". Set `changes` if the work writes or deletes. This is no transaction.
+        """
+        return await work()
+
+    async def close(self) -> None:
+        """Release connections. Calls that are in flight may finish."""
+        return
+
+    async def _download_to(self, key: str, take: Callable[[bytes], None]) -> None:
+        async with contextlib.aclosing(self.download(key)) as chunks:
+            async for chunk in chunks:
+                await in_thread(take, chunk)

@@ -1,0 +1,55 @@
+"""Runs the blocking calls of a directory backend in its disk's threads, where they get deadlines.
+
+A call on a dead mount never returns, so none may run on the event loop. But a change of thread costs far more
+than a `stat`, and a listing needs thousands. So a whole operation moves to the thread as one batch. It is a
+coroutine, since the same code also drives remote backends. Inside the batch every call to the backend just
+blocks, so the coroutine never suspends and needs no event loop.
+"""
+
+import functools
+from collections.abc import Callable, Coroutine
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+from coordinator.backends.backend import Backend, T, Work
+from coordinator.core.disks import Disk, explain_disk_errors
+
+_Method = TypeVar("_Method", bound=Callable[..., Coroutine[Any, Any, Any]])
+
+_in_batch = ContextVar("in_batch", default=False)
+
+
+def run_blocking(work: Work[T]) -> T:
+    """Run a batch to its end in this thread, with no deadline. Errors of the disk stay `OSError`s."""
+    coroutine, token = work(), _in_batch.set(True)
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return cast(T, end.value)
+    finally:
+        _in_batch.reset(token)
+        coroutine.close()
+    raise RuntimeError("a batch awaited something other than its backend")
+
+
+async def run_on_disk(disk: Disk, action: str, key: str, work: Work[T], *, changes: bool) -> T:
+    """Run a batch in one of the disk's threads, and explain its errors. Inside another batch, just run it."""
+    if _in_batch.get():
+        return await work()
+    with explain_disk_errors(action, Path(key)):
+        return await (disk.change if changes else disk.run)(run_blocking, work)
+
+
+def with_deadline(action: str, *, changes: bool = False) -> Callable[[_Method], _Method]:
+    """Wrap a blocking method that takes a key, so that a call from the event loop is a batch of its own."""
+
+    def wrap(method: _Method) -> _Method:
+        @functools.wraps(method)
+        async def call(backend: Backend, key: str, *args: Any, **options: Any) -> Any:
+            work = functools.partial(method, backend, key, *args, **options)
+            return await backend.batch(action, key, work, changes=changes)
+
+        return cast(_Method, call)
+
+    return wrap

@@ -1,0 +1,159 @@
+"""The backend for one folder of an S3 bucket, laid out as k3s does it. A key is the object's whole S3 key."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from xml.parsers import expat
+
+from coordinator.backends.backend import (
+    Backend,
+    Children,
+    DeniedError,
+    ObjectInfo,
+    OnProgress,
+    Publish,
+    SmallObject,
+    T,
+    UploadGoneError,
+)
+from coordinator.backends.retries import RetryPolicy
+from coordinator.backends.s3 import upload
+from coordinator.backends.s3.bucket import Bucket, etag_of, read_at_most
+from coordinator.backends.s3.errors import ArchivedError, UnsupportedError
+from coordinator.backends.s3.lookup import Answer, parse_page
+from coordinator.backends.s3.second_read import read_in_ranges
+from coordinator.backends.s3.transport import Body
+from coordinator.backends.spool import Spool
+from coordinator.config.s3 import S3Options, S3Place
+from coordinator.core.errors import NotFoundError, PermanentError
+from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
+from coordinator.core.threads import in_thread
+
+
+class S3Backend(Bucket, Backend):
+    """Keeps each object in S3, or in any server that speaks its API. It connects at the first request."""
+
+    place: S3Place
+
+    def __init__(
+        self,
+        options: S3Options,
+        retry_policy: RetryPolicy | None = None,
+        clock: Clock = SYSTEM_CLOCK,
+        part_size: int | None = None,
+    ) -> None:
+        super().__init__(options, retry_policy, clock)
+        self.prefix = f"{self.place.folder}/" if self.place.folder else ""
+        self.part_size = part_size or upload.PART_SIZE
+        self.slots = asyncio.Semaphore(upload.PARTS_IN_FLIGHT)  # All uploads share them.
+
+    @property
+    def address(self) -> S3Options:
+        return self.client.options
+
+    def now(self) -> datetime:
+        return self.clock.now() + self.clock_offset
+
+    async def list(self, prefix: str, accept: Callable[[str], bool] = bool) -> Children:
+        """Read every page of a plain ListObjectsV2, which all servers support."""
+        found: Children = {}
+        tokens: set[str] = set()
+        position: Answer = {}
+        while True:
+            answer = await self.call("ListObjectsV2", Prefix=prefix, Delimiter="/", **position)
+            try:
+                page, token = await in_thread(parse_page, answer.get("Document", b""), prefix, accept)
+                if token in tokens or token == "":
+                    raise ValueError("its pages do not advance")
+            except (expat.ExpatError, ValueError) as error:
+                raise PermanentError(
+                    f"S3 ListObjectsV2 of {self.location(prefix)} at {self.place.endpoint} gave no usable "
+                    f"listing: {error}",
+                    "check that etcd-s3-endpoint names the S3 API, not a web console",
+                ) from error
+            found |= page
+            if token is None:
+                return found
+            tokens.add(token)
+            position = {"ContinuationToken": token}
+
+    async def stat(self, key: str) -> ObjectInfo | None:
+        try:
+            answer = await self.lookup.describe(key)
+        except NotFoundError:
+            return None
+        labels = {label.lower(): value for label, value in answer.get("Metadata", {}).items()}
+        return ObjectInfo(etag_of(answer), answer.get("ContentLength", 0), labels)
+
+    async def get(self, key: str, max_size: int) -> SmallObject | None:
+        try:
+            answer = await self.call("GetObject", Key=key, finish=read_at_most(max_size))
+        except NotFoundError:
+            await self.lookup.confirm_absent(key)
+            return None
+        except ArchivedError:  # One archived object must not make a whole listing fail.
+            return SmallObject("", b"")
+        content = answer["Content"] if len(answer["Content"]) <= max_size else b""
+        return SmallObject(etag_of(answer), content, answer.get("LastModified"))
+
+    async def read_again(self, key: str, take: Callable[[bytes], None]) -> bool:
+        bucket = Bucket(self.client.options)  # For a new connection.
+        try:
+            return await read_in_ranges(bucket, key, take, self.part_size)
+        finally:
+            await bucket.client.retire()
+
+    async def put(
+        self,
+        key: str,
+        content: bytes,
+        content_type: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        exclusive: bool = False,
+        keep_reserve: bool = False,
+    ) -> str:
+        described: Answer = {"Key": key, "ContentType": content_type} | (
+            {"Metadata": labels} if labels else {}
+        )
+        send = self.create if exclusive else self.call
+        return etag_of(await send("PutObject", body=Body.of_bytes(content), **described))
+
+    async def upload(
+        self,
+        key: str,
+        spool: Spool,
+        content_type: str,
+        labels: Mapping[str, str],
+        publish: Publish[T],
+        on_progress: OnProgress = None,
+    ) -> T:
+        described: Answer = {"Key": key, "ContentType": content_type, "Metadata": labels}
+        # Not for the metadata area, whose objects are small and often read.
+        if storage_class := self.client.options.storage_class:
+            described["StorageClass"] = storage_class
+        return await upload.SpoolUpload(self, self.slots, self.part_size, spool, described, on_progress).run(
+            publish
+        )
+
+    async def delete(self, key: str) -> None:
+        with contextlib.suppress(NotFoundError):
+            await self.call("DeleteObject", Key=key)
+
+    async def clear_unfinished(self, prefix: str, is_abandoned: Callable[[str, datetime], bool]) -> None:
+        """Abort multipart uploads among the first thousand. Any more are left to the next call.
+
+        MinIO finds them only if `prefix` is the exact key, and expires the others by itself.
+        """
+        try:
+            listed = await self.call("ListMultipartUploads", Prefix=prefix)
+        except (DeniedError, UnsupportedError):
+            return
+        for found in listed.get("Uploads", []):
+            if is_abandoned(found["Key"], found.get("Initiated") or self.now()):
+                with contextlib.suppress(UploadGoneError, NotFoundError, DeniedError):
+                    await self.call("AbortMultipartUpload", Key=found["Key"], UploadId=found["UploadId"])
+
+    async def close(self) -> None:
+        await self.client.retire()
