@@ -150,7 +150,11 @@ class S3Objects(CopyObjects):
 
     async def small(self, name: str) -> dict[str, Any] | None:
         found = await self.bucket.get(self.bucket.metadata_key(name), MAX_SIDECAR_BYTES)
-        return {"Content": found.content, "ETag": f'"{found.etag}"', "LastModified": found.modified} if found else None
+        return (
+            {"Content": found.content, "ETag": f'"{found.etag}"', "LastModified": found.modified}
+            if found
+            else None
+        )
 
 
 class S3Notes(Notes):
@@ -171,7 +175,13 @@ class Upload:
     """One upload of a copy to S3. The bucket's uploads share `slots` from here on."""
 
     def __init__(
-        self, objects: S3Objects, slots: asyncio.Semaphore, name: str, spool: Spool, stamp: Stamp, on_progress: OnProgress
+        self,
+        objects: S3Objects,
+        slots: asyncio.Semaphore,
+        name: str,
+        spool: Spool,
+        stamp: Stamp,
+        on_progress: OnProgress,
     ) -> None:
         objects.bucket.slots = slots
         self._upload = partial(upload_copy, objects, name, spool, stamp, on_progress)
@@ -180,5 +190,7 @@ class Upload:
         return await self._upload()
 
 
-async def children(bucket: S3Backend, prefix: str, accept: Callable[[str], bool] = is_snapshot_name) -> Children:
+async def children(
+    bucket: S3Backend, prefix: str, accept: Callable[[str], bool] = is_snapshot_name
+) -> Children:
     return await bucket.list(prefix, accept)

@@ -74,11 +74,11 @@ class Backend(Protocol):
     knows that: a refusal or a failure raises. An object appears whole or not at all. Calls may overlap.
     """
 
-    prefix = ""  # What every key in the main area starts with.
+    prefix: str = ""  # What every key in the main area starts with.
     # Whether calls cross a network. They are then worth caching and overlapping, and a write that failed may
     # still take effect.
-    remote = True
-    keeps_labels = True  # Whether `stat` gives back the labels that an object was written with.
+    remote: bool = True
+    keeps_labels: bool = True  # Whether `stat` gives back the labels that an object was written with.
     place: S3Place | None = None  # The bucket and folder for the catalog's records, if it is in S3.
     clock: Clock = SYSTEM_CLOCK
 

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from coordinator.backends.backend import Backend, T, Work
 from coordinator.core.disks import Disk, explain_disk_errors

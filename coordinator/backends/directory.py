@@ -3,6 +3,7 @@
 A key is an absolute path. The methods marked `with_deadline` block, and run in the threads of the directory's
 `Disk`: see `deadlines.py`.
 """
+# ruff: noqa: ASYNC240
 
 import contextlib
 import errno
@@ -54,7 +55,9 @@ class DirectoryBackend(Backend):
     remote = False
     keeps_labels = False
 
-    def __init__(self, directory: Path, disk_reserve: int | None = None, metadata: Path | None = None) -> None:
+    def __init__(
+        self, directory: Path, disk_reserve: int | None = None, metadata: Path | None = None
+    ) -> None:
         # Lexical, as in k3s: behind a symbolic link, the sibling is the link's and not the target's.
         self.directory = Path(os.path.abspath(directory))
         self.metadata = metadata or self.directory.parent / METADATA_DIRECTORY
@@ -164,7 +167,9 @@ class DirectoryBackend(Backend):
             # The slow step stands alone, so that a cancellation during it still leaves no object.
             flush = partial(os.fsync, spool.descriptor)
             await spool.file.start(flush, extra_seconds=seal.size / _SLOWEST_FLUSH).result()
-            return await spool.file.start(partial(self.link, key, spool, seal, publish), changes=True).result()
+            return await spool.file.start(
+                partial(self.link, key, spool, seal, publish), changes=True
+            ).result()
 
     def link(self, key: str, spool: Spool, seal: Seal, publish: Publish[T]) -> T:
         """Run the last step of `upload` for a spool that is already flushed. Blocking."""

@@ -5,25 +5,20 @@ because k3s takes every file there for a snapshot.
 """
 
 import asyncio
-import hashlib
-from collections.abc import AsyncIterator
-from typing import BinaryIO
-from coordinator.core.disks import DiskHungError, explain_disk_errors
-from coordinator.core.errors import DamagedError, describe
-from coordinator.core.threads import checkpoint
 import contextlib
 import errno
 import fcntl
+import hashlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from coordinator.core.disks import OpenFile, disk_at
-from coordinator.core.errors import CoordinatorError, PermanentError
+from coordinator.core.disks import DiskHungError, OpenFile, disk_at, explain_disk_errors
+from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError, describe
 from coordinator.core.files import make_private_directory
-
+from coordinator.core.threads import checkpoint
 
 CHUNK = 1 << 20  # The bytes in one read.
 SPOOL_DIRECTORY = ".coordinator-spool"  # Beside the snapshot directory, for spools that need a name.

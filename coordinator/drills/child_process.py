@@ -20,8 +20,8 @@ from coordinator.core.names import Distribution
 from coordinator.drills.journal import Expected, examine_journal
 from coordinator.drills.verify import VerifyResult, examine
 from coordinator.repository.drill_results import Depth
-from coordinator.repository.local_store import LocalStore
 from coordinator.repository.repository import Repository
+from coordinator.repository.storage import open_repository
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.sources import RestoreSource
 
@@ -92,27 +92,26 @@ async def _work(job: DrillJob) -> VerifyResult | None:
 
 
 async def verify_in_this_process(job: DrillJob) -> VerifyResult | None:
-    store: Repository
-    if isinstance(job.place, Path):
-        store = LocalStore(job.place, "")
-    else:
-        from coordinator.repository.s3_store import S3Store
-
-        store = S3Store(job.place, job.distribution)
-    s3 = None if isinstance(job.place, Path) else job.place
+    store = open_repository(job.place, job.distribution)
     try:
-        if isinstance(job.subject, Expected):
-            return await examine_journal(store, job.subject, job.depth, job.toolkit, s3)
-        if (copy := await store.stat(job.subject)) is None:
-            return None
-        finding = await examine(RestoreSource.of(copy, store), job.depth, job.toolkit, insist=False, s3=s3)
-        return finding if finding.result == "good" or await store.stat(job.subject) else None
-    except CoordinatorError as error:
-        return VerifyResult(
-            location=store.location(str(job.subject)), result="inconclusive", detail=str(error)
-        )
+        return await verify_in(store, job.subject, job.depth, job.toolkit)
     finally:
         await store.close()
+
+
+async def verify_in(
+    store: Repository, subject: str | Expected, depth: Depth, config: RestoreConfig
+) -> VerifyResult | None:
+    """Check a copy, or a point in the journal, in an open store. None if the copy has been pruned."""
+    try:
+        if isinstance(subject, Expected):
+            return await examine_journal(store, subject, depth, config)
+        if (copy := await store.stat(subject)) is None:
+            return None
+        finding = await examine(RestoreSource.of(copy, store), depth, config, insist=False)
+        return finding if finding.result == "good" or await store.stat(subject) else None
+    except CoordinatorError as error:
+        return VerifyResult(location=store.location(str(subject)), result="inconclusive", detail=str(error))
 
 
 def _step_back() -> None:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from coordinator.config.s3 import S3Options
 from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError
 from coordinator.core.names import AGE_SUFFIX
 from coordinator.core.threads import in_thread
@@ -54,7 +53,7 @@ class _RecordingShelf(SegmentStore):
 
 
 async def examine_journal(
-    store: Repository, expected: Expected, depth: Depth, toolkit: RestoreConfig, s3: S3Options | None = None
+    store: Repository, expected: Expected, depth: Depth, toolkit: RestoreConfig
 ) -> VerifyResult:
     """Check the journal. It is damaged only if a second read gives the same bytes, and they fail again."""
     shelf, bases = _RecordingShelf(store), dict[str, RestoreSource]()
@@ -63,10 +62,10 @@ async def examine_journal(
         return finding
     try:
         for name, first in shelf.failed_reads.items():
-            await confirm_blob(store, name, first, s3)
+            await confirm_blob(store, name, first)
         if finding.summary is None:  # Every base that was tried may have been misread.
             for base in bases.values():
-                checked = await examine(base, "checksum", toolkit, insist=False, s3=s3)
+                checked = await examine(base, "checksum", toolkit, insist=False)
                 if checked.result == "inconclusive":
                     raise PermanentError(checked.detail)
         again = await _examine_once(SegmentStore(store), expected, depth, toolkit, {})

@@ -45,7 +45,6 @@ async def verify_copies(
             config,
             insist=depth is not None,
             on_progress=on_progress,
-            s3=storage.s3_options,
         )
         outcome.suspicion = suspect_reason(source, group)
         warn_if_suspect(source, outcome.suspicion)

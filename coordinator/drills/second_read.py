@@ -4,16 +4,11 @@ Each function returns if the second read agrees with the first, and raises `Unre
 """
 
 import contextlib
-import os
-from collections.abc import AsyncGenerator
 from pathlib import Path
 
-from coordinator.backends.backend import METADATA_DIRECTORY
-from coordinator.config.s3 import S3Options
-from coordinator.core.disks import disk_at
+from coordinator.backends.directory import drop_page_cache
 from coordinator.core.errors import PermanentError
-from coordinator.core.threads import in_thread
-from coordinator.repository.local_store import LocalStore
+from coordinator.repository.copies import Copy
 from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import MAX_SIDECAR_BYTES, decode_sidecar
 from coordinator.restore.sources import ReadChecksum, ReadComparison, RestoreSource
@@ -32,20 +27,19 @@ class UnreliableReadError(PermanentError):
         )
 
 
-async def confirm_source(source: RestoreSource, first: ReadChecksum, s3: S3Options | None) -> None:
-    """Read a copy and its sidecar again. `s3` allows a new connection, if the copy is in S3."""
+async def confirm_source(source: RestoreSource, first: ReadChecksum) -> None:
+    """Read a copy again, and its sidecar too if that has crossed a network."""
     store, copy, second = source.store, source.copy, ReadComparison(first)
-    if store and copy and store.name == "s3" and s3:
-        from coordinator.backends.s3.second_read import read_again  # Slow to import, and not always needed.
-
-        if not await read_again(s3, copy.name, second.add, sidecar=False):
+    if store and copy:
+        if not await store.read_again(copy.name, second.add):
             raise UnreliableReadError(source.location, _NOT_THE_ETAG if second.same else _DIFFERENT)
-        if copy.metadata:
-            await _confirm_sidecar(source, s3)
+        if copy.metadata and store.backend.remote:
+            await _confirm_sidecar(store, copy)
     else:
-        if source.location.startswith("file://"):
-            await _drop_page_cache(Path(source.location.removeprefix("file://")))
-        await _drain(source.read(), second)
+        await drop_page_cache(Path(source.location.removeprefix("file://")))
+        async with contextlib.aclosing(source.read()) as chunks:
+            async for chunk in chunks:
+                second.add(chunk)
     if not second.same:
         raise UnreliableReadError(source.location, _DIFFERENT)
     if store and copy:
@@ -54,51 +48,19 @@ async def confirm_source(source: RestoreSource, first: ReadChecksum, s3: S3Optio
             raise PermanentError(f"{source.location} changed while it was checked", "check it again")
 
 
-async def confirm_blob(store: Repository, name: str, first: ReadChecksum, s3: S3Options | None) -> None:
+async def confirm_blob(store: Repository, name: str, first: ReadChecksum) -> None:
     """Read an object among the sidecars again, such as a segment of the journal."""
-    location, second = store.location(f"{METADATA_DIRECTORY}/{name}"), ReadComparison(first)
-    if store.name == "s3" and s3:
-        from coordinator.backends.s3.second_read import read_again
-
-        if not await read_again(s3, name, second.add, sidecar=True):
-            raise UnreliableReadError(location, _NOT_THE_ETAG if second.same else _DIFFERENT)
-    else:
-        if isinstance(store, LocalStore):
-            path = store.directory.parent / METADATA_DIRECTORY / name
-            location = f"file://{path}"
-            await _drop_page_cache(path)
-        await in_thread(second.add, await store.blobs.read(name))
-    if not second.same:
-        raise UnreliableReadError(location, _DIFFERENT)
+    second = ReadComparison(first)
+    if not (await store.blobs.read_again(name, second.add) and second.same):
+        raise UnreliableReadError(store.blobs.location(name), _NOT_THE_ETAG if second.same else _DIFFERENT)
 
 
-async def _confirm_sidecar(source: RestoreSource, s3: S3Options) -> None:
-    """A misread sidecar makes a sound copy fail its checksum just as well."""
-    from coordinator.backends.s3.second_read import read_again
-
-    assert source.copy
+async def _confirm_sidecar(store: Repository, copy: Copy) -> None:
+    """Read a copy's sidecar again, since a misread sidecar also makes a good copy fail its checksum."""
     content = bytearray()
 
     def keep(data: bytes) -> None:
         content.extend(data[: MAX_SIDECAR_BYTES - len(content)])
 
-    matches = await read_again(s3, source.copy.name, keep, sidecar=True)
-    if not matches or decode_sidecar(bytes(content)) != source.copy.metadata:
-        raise UnreliableReadError(source.location, "its sidecar does not arrive as it is stored")
-
-
-async def _drain(chunks: AsyncGenerator[bytes, None], second: ReadComparison) -> None:
-    async with contextlib.aclosing(chunks):
-        async for chunk in chunks:
-            second.add(chunk)
-
-
-async def _drop_page_cache(path: Path) -> None:
-    """Make the next read come from the disk. If the file cannot be opened, that read says why."""
-
-    def drop() -> None:
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-    with contextlib.suppress(OSError):
-        await disk_at(path.parent).run(drop)
+    if not await store.blobs.read_again(copy.name, keep) or decode_sidecar(bytes(content)) != copy.metadata:
+        raise UnreliableReadError(copy.location, "its sidecar does not arrive as it is stored")

@@ -28,7 +28,7 @@ from coordinator.core.times import Moment
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.etcd.watch import connect_to_member
 from coordinator.drills import choice
-from coordinator.drills.child_process import DrillJob, verify_in_subprocess
+from coordinator.drills.child_process import DrillJob, verify_in, verify_in_subprocess
 from coordinator.drills.journal import Expected, location_of
 from coordinator.drills.own_copies import own_copies
 from coordinator.drills.verify import VerifyResult
@@ -218,11 +218,13 @@ class Drills:
             affordable, why = choice.affordable_depth(copy, *free)
             if DEPTHS.index(affordable) < DEPTHS.index(depth):
                 depth, stepped_down = affordable, why
-        place = self.storage.s3_options if copy.store == "s3" else settings.snapshot_directory
-        assert place
-        logging = settings.log_level, settings.log_format
-        job = DrillJob(subject, place, settings.distribution, depth, config, logging)
-        if (outcome := await self.verify(job, location)) is None:
+        store, logging = self.storage.stores[copy.store], (settings.log_level, settings.log_format)
+        if address := store.backend.address:
+            job = DrillJob(subject, address, settings.distribution, depth, config, logging)
+            outcome = await self.verify(job, location)
+        else:  # No other process can open it.
+            outcome = await verify_in(store, subject, depth, config)
+        if outcome is None:
             return None
         if stepped_down:
             outcome.detail = "; ".join(filter(None, (outcome.detail, stepped_down)))

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, Field
 
-from coordinator.config.s3 import S3Options
 from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError, UsageError
 from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.datastores.bbolt.summary import Summary
@@ -58,19 +57,17 @@ async def examine(
     *,
     insist: bool,
     on_progress: loading.OnProgress | None = None,
-    s3: S3Options | None = None,
 ) -> VerifyResult:
     """Check a copy. It is damaged only if a second read gives the same bytes, and they fail again.
 
     Without `insist`, a missing key or program ends it at a lesser depth, and the finding says so.
-    With `s3`, the second read of a copy in S3 uses a new connection and the store's own checksum.
     """
     first = ReadChecksum()
     finding = await _examine_once(replace(source, reading=first), depth, toolkit, insist, on_progress)
     if finding.result != "damaged":
         return finding
     try:
-        await confirm_source(source, first, s3)
+        await confirm_source(source, first)
         # The bytes are right, but this machine's memory or its work directory may have spoiled them.
         again = await _examine_once(source, finding.depth, toolkit, insist, None)
         if again.result == "inconclusive":

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import structlog
 
+from coordinator.backends.backend import ObjectInfo
 from coordinator.core.disks import BRIEF_SECONDS, Disk, DiskCall, DiskHungError, disk_at
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.files import write_file
 from coordinator.repository.copies import Copy
-from coordinator.backends.backend import ObjectInfo
 from coordinator.repository.objects import CopyObjects, Sidecar
 
 FILE_NAME = "s3-copies.jsonl"
@@ -129,7 +129,9 @@ class Cache:
 
     def _header(self, content: bytes) -> bytes:
         backend = self._objects.backend
-        place = [p.endpoint, p.bucket, p.folder] if (p := backend.place) else [backend.location(backend.key(""))]
+        place = (
+            [p.endpoint, p.bucket, p.folder] if (p := backend.place) else [backend.location(backend.key(""))]
+        )
         return json.dumps([_VERSION, *place, hashlib.sha256(content).hexdigest()]).encode()
 
     def _read(self, path: Path) -> dict[str, CacheEntry]:

@@ -1,7 +1,7 @@
 """Writes a new copy so that it never replaces another of the same name, nor lends one its sidecar.
 
-The sidecar is written first, exclusively, and that claims the name. Only then does the copy appear. A crash in
-between leaves a sidecar without a copy, which a later try with the same bytes can finish.
+The sidecar is written first, exclusively, and that claims the name. Only then does the copy appear. A crash
+in between leaves a sidecar without a copy, which a later try with the same bytes can finish.
 """
 
 import contextlib

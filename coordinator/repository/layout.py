@@ -9,7 +9,6 @@ from coordinator.repository.copies import Copy
 from coordinator.repository.sidecars import Origin
 
 
-
 def checked_time(name: str) -> datetime:
     created = time_in_name(check_snapshot_name(name))
     assert created

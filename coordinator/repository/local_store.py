@@ -1,7 +1,6 @@
 """The repository in a node's own snapshot directory, with what only a directory can do."""
 
 import contextlib
-from collections.abc import AsyncIterator
 from pathlib import Path
 
 from coordinator.backends.directory import DirectoryBackend

@@ -65,8 +65,12 @@ class CopyObjects:
             node=head.labels.get(f"{self._distribution}-node-name") or self._node,
             # Interned, because thousands of copies repeat the cluster's extra metadata, which can be large.
             metadata={sys.intern(key): sys.intern(value) for key, value in metadata.items()},
-            token_hash=origin.token_hash if origin else head.labels.get(f"{self._distribution}-token-hash", ""),
-            cluster_uid=origin.cluster_uid if origin else head.labels.get(f"{self._distribution}-cluster-id", ""),
+            token_hash=origin.token_hash
+            if origin
+            else head.labels.get(f"{self._distribution}-token-hash", ""),
+            cluster_uid=origin.cluster_uid
+            if origin
+            else head.labels.get(f"{self._distribution}-cluster-id", ""),
             place=self.backend.place,
         )
 
@@ -136,7 +140,9 @@ class Blobs:
 
     async def sizes(self, prefix: str) -> dict[str, int]:
         """Return the size of each blob whose name starts with `prefix`, by the rest of its name."""
-        listed = await self._backend.batch("list", self._key(""), partial(self._backend.list, self._key(prefix)))
+        listed = await self._backend.batch(
+            "list", self._key(""), partial(self._backend.list, self._key(prefix))
+        )
         return {rest: size for rest, (_, size) in listed.items()}
 
     async def read(self, name: str) -> bytes:

@@ -10,7 +10,14 @@ from coordinator.backends.backend import Backend, Children, DeniedError, ObjectI
 from coordinator.backends.spool import Spool
 from coordinator.config.repositories import NO_NODE, RepositoryConfig, StoreName
 from coordinator.config.s3 import S3Place
-from coordinator.core.names import AGE_SUFFIX, Distribution, check_snapshot_name, is_snapshot_name, snapshot_of, time_in_name
+from coordinator.core.names import (
+    AGE_SUFFIX,
+    Distribution,
+    check_snapshot_name,
+    is_snapshot_name,
+    snapshot_of,
+    time_in_name,
+)
 from coordinator.core.tasks import task_group
 from coordinator.core.threads import checkpoint
 from coordinator.repository.cache import Cache
@@ -241,12 +248,16 @@ async def clear_old_leftovers(objects: CopyObjects, before: datetime) -> None:
     await backend.clear_unfinished(folder, is_abandoned)
 
 
-async def _remove_lone_sidecar(objects: CopyObjects, name: str, round_id: str, before: datetime | None) -> None:
+async def _remove_lone_sidecar(
+    objects: CopyObjects, name: str, round_id: str, before: datetime | None
+) -> None:
     """Remove a sidecar of ours that has no copy, here or in a neighbouring directory."""
     backend, sidecar = objects.backend, await objects.sidecar(name)
     # A late upload writes a new sidecar under an old name, so the name's time is not enough.
     if not sidecar or (before and (sidecar.modified or before) >= before):
         return
-    if was_left_by(sidecar.metadata, round_id) and not (await objects.head(name) or await backend.neighbour_has(name)):
+    if was_left_by(sidecar.metadata, round_id) and not (
+        await objects.head(name) or await backend.neighbour_has(name)
+    ):
         checkpoint()
         await backend.delete(backend.metadata_key(name))

@@ -6,7 +6,6 @@ import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
-from coordinator.core.names import Distribution
 
 import structlog
 
@@ -16,6 +15,7 @@ from coordinator.config.s3 import S3Options
 from coordinator.config.settings import Settings
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.errors import CoordinatorError
+from coordinator.core.names import Distribution
 from coordinator.repository.copies import Copy
 from coordinator.repository.local_store import LocalStore
 from coordinator.repository.notes import list_with_notes
@@ -119,5 +119,3 @@ async def _exists(directory: Path) -> bool:
         return await disk_at(directory).run_briefly(os.path.isdir, directory)
     except DiskHungError:
         return False
-
-

@@ -5,7 +5,6 @@ import re
 import pytest
 
 from coordinator.api.client import connect_to_url
-from coordinator.backends import retries
 from coordinator.backup.models import CopyResult, Round, SaveRequest
 from coordinator.core.errors import CoordinatorError
 from coordinator.core.timeouts import Timeouts
@@ -28,7 +27,6 @@ def call(tmp_path, monkeypatch):
     """Makes one request with the named client, which trusts the issuing CA alone. Gives the error's text."""
     ca = tmp_path / "ca.crt"
     ca.write_bytes(ISSUING.pem)
-    monkeypatch.setattr(retries, "ATTEMPTS", 1)
 
     async def s3(url, proxy):
         async with open_bucket(url, ca, proxy or "none") as bucket:

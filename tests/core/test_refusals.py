@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from coordinator.backends import retries
 from coordinator.backends.backend import DeniedError
 from coordinator.backends.s3.errors import BadKeysError, BlockedError
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, TransientError
@@ -140,9 +139,7 @@ async def misjudged(server, request, cases):
     return wrong
 
 
-async def test_each_refusal_by_s3_has_its_remedy(monkeypatch):
-    monkeypatch.setattr(retries, "ATTEMPTS", 1)
-    monkeypatch.setattr(retries, "_THROTTLED_PAUSES", ())
+async def test_each_refusal_by_s3_has_its_remedy():
     async with stub_server() as server, open_bucket(f"http://127.0.0.1:{server.port}") as bucket:
         assert await misjudged(server, lambda: bucket.read("key"), S3_CASES) == []
         # The answer to a HEAD has no body, and yet a lookup names the same cause.

@@ -7,7 +7,6 @@ import zipfile
 
 import pytest
 
-from coordinator.backends.s3.second_read import read_again
 from coordinator.core.errors import CoordinatorError, NameTakenError, PermanentError, TransientError
 from coordinator.status.check.s3 import check_s3
 from tests.support.checking import having
@@ -52,9 +51,7 @@ async def test_a_gateway_that_refuses_every_head_stops_no_read(proxied, proxy, p
     proxy.answer(405, "MethodNotAllowed", lambda r: r.method == "HEAD")
     store, chunks = proxied(), []
     assert (await store.stat(NAME), await store.stat(f"empty-{NAME}")) == (copy, None)
-    assert await read_again(
-        options_for(minio, bucket, endpoint=proxy.endpoint), NAME, chunks.append, sidecar=False
-    )
+    assert await store.read_again(NAME, chunks.append)
     assert b"".join(chunks) == SMALL
 
 

@@ -1,13 +1,13 @@
 """Unfinished multipart uploads."""
 
+import asyncio
 from datetime import timedelta
 
 import pytest
 
-from coordinator.backends.s3 import bucket as bucket_module
 from coordinator.core.errors import CoordinatorError
+from coordinator.core.scheduler import Clock
 from coordinator.core.times import now
-from coordinator.repository import s3_store as store_module
 from tests.support.stores import NAME
 
 
@@ -46,11 +46,10 @@ async def test_the_sweep_aborts_old_uploads_of_snapshots_in_its_folder(moto, mak
     assert unfinished(moto, bucket).keys() == foreign
 
 
-async def test_a_clock_that_is_far_ahead_is_corrected_even_by_a_refusal(proxied, monkeypatch):
+async def test_a_clock_that_is_far_ahead_is_corrected_even_by_a_refusal(proxied):
     """Or the sweep would take live uploads for old ones."""
-    for module in (bucket_module, store_module):
-        monkeypatch.setattr(module, "now", lambda: now() + timedelta(days=365))
     store = proxied(secret_key="not the right one")
+    store.backend.clock = Clock(lambda: now() + timedelta(days=365), asyncio.sleep)
     with pytest.raises(CoordinatorError):
         await store.list()
     assert abs(store.now() - now()) < timedelta(minutes=1)

@@ -5,7 +5,6 @@ import time
 
 import pytest
 
-from coordinator.backends import retries
 from coordinator.core.errors import NameTakenError, PermanentError, TransientError
 from tests.support.stores import LARGE, NAME, SMALL, is_complete, makes_copy_appear, other_bytes, read
 from tests.support.waiting import async_wait_until
@@ -80,10 +79,9 @@ async def test_two_seconds_of_slow_down_fail_no_upload(proxied, proxy, put):
     assert 1 <= fault.hits <= 4
 
 
-async def test_throttling_that_goes_on_is_treated_as_an_outage(proxied, proxy, monkeypatch):
-    monkeypatch.setattr(retries, "_THROTTLED_PAUSES", (0,) * 4)
-    monkeypatch.setattr(retries, "_BACKOFF", 0)
+async def test_throttling_that_goes_on_is_treated_as_an_outage(proxied, proxy):
     store, fault = proxied(), proxy.answer(503, "SlowDown")
+    store.backend.retry_policy.first_pause = 0
     for attempts in (5, 5 + 3):
         with pytest.raises(TransientError, match="SlowDown"):
             await store.list()

@@ -5,7 +5,8 @@ import contextlib
 import json
 from dataclasses import dataclass, field
 
-from coordinator.backends.s3.bucket import Bucket
+from coordinator.backends.retries import RetryPolicy
+from coordinator.backends.s3.backend import S3Backend
 from coordinator.config.s3 import S3Options, S3Place
 
 NAMESPACE = "/api/v1/namespaces/kube-system"
@@ -76,8 +77,9 @@ def write_kubeconfig(directory, server, user=None, **cluster):
 async def open_bucket(url, ca="", proxy="none"):
     scheme, _, endpoint = url.partition("://")
     place = S3Place(endpoint, "backups", "prod", insecure=scheme == "http", endpoint_ca=str(ca))
-    bucket = Bucket(S3Options(place, proxy=proxy, access_key="access", secret_key="hidden"))
+    options = S3Options(place, proxy=proxy, access_key="access", secret_key="hidden")
+    bucket = S3Backend(options, RetryPolicy(attempts=1, throttled_retries=0))
     try:
         yield bucket
     finally:
-        await bucket.client.retire()
+        await bucket.close()

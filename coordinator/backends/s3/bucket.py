@@ -31,7 +31,7 @@ _CLOCK_TOLERANCE = timedelta(minutes=15)  # Beyond this AWS refuses requests, bu
 
 
 class Bucket:
-    """Sends S3 requests to one bucket, with retries. It remembers which features the server lacks or demands."""
+    """Sends requests to one bucket, and remembers which features the server lacks or demands."""
 
     def __init__(
         self, options: S3Options, retry_policy: RetryPolicy | None = None, clock: Clock = SYSTEM_CLOCK
@@ -196,7 +196,7 @@ def etag_of(answer: Answer) -> str:
 
 
 def read_at_most(size: int) -> Callable[[Answer], Awaitable[None]]:
-    """Return a `finish` that reads the body into the answer's "Content", and stops soon after `size` bytes."""
+    """Return a `finish` that reads the body into the answer's "Content", up to just over `size` bytes."""
 
     async def read(answer: Answer) -> None:
         content = bytearray()

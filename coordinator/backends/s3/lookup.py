@@ -7,11 +7,11 @@ method, so S3 refuses that request. A GET of the first byte tells the same as th
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
+from urllib.parse import unquote_plus
 from xml.parsers import expat
 
-from coordinator.backends.s3.errors import BYPASS_CACHE, RangeError
-from urllib.parse import unquote_plus
 from coordinator.backends.backend import Children
+from coordinator.backends.s3.errors import BYPASS_CACHE, RangeError
 from coordinator.core.errors import NotFoundError, PermanentError, TransientError, UsageError
 from coordinator.core.threads import in_thread
 

@@ -1,6 +1,5 @@
 """Tries each kind of request that the S3 backend makes, so that `check` can name a missing right."""
 
-import contextlib
 import secrets
 
 from coordinator.backends.backend import ExistsError, UploadGoneError
@@ -10,7 +9,7 @@ from coordinator.backends.s3.errors import BadRequestError, UnsupportedError
 from coordinator.backends.s3.lookup import Answer
 from coordinator.backends.s3.transport import Body
 from coordinator.config.s3 import S3Options
-from coordinator.core.errors import NotFoundError, PermanentError
+from coordinator.core.errors import PermanentError
 from coordinator.core.names import NOTE_PREFIX, ZIP_SUFFIX
 
 _CONTENT = b"Written by 'coordinator check'. It is safe to delete.\n"

@@ -80,7 +80,9 @@ async def _md5_etag(bucket: Bucket, key: str, head: Answer, part_size: int) -> _
 
 
 async def _read_range(bucket: Bucket, key: str, start: int, end: int) -> bytes:
-    answer = await bucket.call("GetObject", Key=key, Range=f"bytes={start}-{end - 1}", finish=read_at_most(end - start))
+    answer = await bucket.call(
+        "GetObject", Key=key, Range=f"bytes={start}-{end - 1}", finish=read_at_most(end - start)
+    )
     content: bytes = answer["Content"]
     if len(content) != end - start:
         raise PermanentError(

@@ -13,7 +13,7 @@ import ssl
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import aiohttp
 from aiobotocore.awsrequest import AioAWSResponse
@@ -27,9 +27,6 @@ from coordinator.core.errors import PermanentError, describe
 from coordinator.core.threads import checkpoint, in_thread
 
 _BYTES_ACKED = slice(120, 128)  # tcpi_bytes_acked in Linux's struct tcp_info.
-
-
-
 
 
 @dataclass
