@@ -16,8 +16,8 @@ def run() -> None:
 
     stdout = guard_streams()
     tune_memory()
-    from coordinator.cli import main
     from coordinator.cli.output import report_lost_output
+    from coordinator.cli.program import main
     from coordinator.core.logs import log_stray_errors
 
     log_stray_errors()

@@ -2,9 +2,10 @@ from collections import Counter
 
 import click
 
-from coordinator.cli.output import print_json, print_table
+from coordinator.cli.options import output_option
+from coordinator.cli.output import EXIT_CODES, print_json, print_table
 from coordinator.cli.running import run_until_signal
-from coordinator.cli.shell import EXIT_CODES, command, output_option
+from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 
 

@@ -1,7 +1,8 @@
 import click
 
+from coordinator.cli.options import output_option
 from coordinator.cli.output import print_json, print_table
-from coordinator.cli.shell import command, output_option
+from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 from coordinator.config.shown import as_text, shown_settings
 

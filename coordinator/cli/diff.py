@@ -1,15 +1,15 @@
 import click
 
-from coordinator.cli.output import print_json, print_table
-from coordinator.cli.points import (
-    inspector,
+from coordinator.cli.options import (
     kind_option,
     moment_options,
     namespace_option,
+    output_option,
     skip_hash_check_option,
 )
-from coordinator.cli.running import run_until_signal
-from coordinator.cli.shell import command, output_option
+from coordinator.cli.output import print_json, print_table
+from coordinator.cli.running import inspector, run_until_signal
+from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 from coordinator.core.errors import UsageError
 from coordinator.core.times import Moment, now

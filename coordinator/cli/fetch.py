@@ -3,10 +3,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from coordinator.cli.options import absolute_path, output_option, skip_hash_check_option
 from coordinator.cli.output import print_json, printable
-from coordinator.cli.points import skip_hash_check_option
-from coordinator.cli.running import absolute_path, restorer, run_until_signal
-from coordinator.cli.shell import command, output_option
+from coordinator.cli.running import restorer, run_until_signal
+from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 
 if TYPE_CHECKING:

@@ -1,9 +1,9 @@
 import click
 
+from coordinator.cli.options import moment_options, namespace_option, output_option
 from coordinator.cli.output import complain, print_json, print_table
-from coordinator.cli.points import inspector, moment_options, namespace_option
-from coordinator.cli.running import run_until_signal
-from coordinator.cli.shell import command, output_option
+from coordinator.cli.running import inspector, run_until_signal
+from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 from coordinator.core.errors import UsageError
 from coordinator.core.times import Moment, format_time_ms, now

@@ -12,8 +12,9 @@ from coordinator.catalog.snapshot_file import (
     WRONG_SIZE,
     Record,
 )
-from coordinator.cli.output import complain, print_json, print_table
-from coordinator.cli.shell import EXIT_CODES, command, output_option
+from coordinator.cli.options import output_option
+from coordinator.cli.output import EXIT_CODES, complain, print_json, print_table
+from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 from coordinator.core.times import format_time, format_time_ms
 from coordinator.journal.models import JournalReport

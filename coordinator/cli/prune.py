@@ -3,7 +3,8 @@ from collections import Counter
 import click
 
 from coordinator.cli import reports
-from coordinator.cli.shell import command, output_option
+from coordinator.cli.options import output_option
+from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 from coordinator.core.errors import UsageError
 from coordinator.core.names import check_prefix

@@ -1,7 +1,8 @@
 import click
 
 from coordinator.cli import reports
-from coordinator.cli.shell import command, output_option
+from coordinator.cli.options import output_option
+from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 
 

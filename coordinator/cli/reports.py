@@ -3,8 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
-from coordinator.cli.output import complain, print_json, print_table
-from coordinator.cli.shell import EXIT_CODES
+from coordinator.cli.output import EXIT_CODES, complain, print_json, print_table
 from coordinator.config.settings import Configuration
 from coordinator.core.errors import NotFoundError
 from coordinator.core.names import check_snapshot_name

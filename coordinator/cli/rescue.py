@@ -3,9 +3,10 @@ from pathlib import Path
 
 import click
 
+from coordinator.cli.options import absolute_path, output_option
 from coordinator.cli.output import print_json, printable
-from coordinator.cli.running import absolute_path, run_until_signal
-from coordinator.cli.shell import command, output_option
+from coordinator.cli.running import run_until_signal
+from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 
 

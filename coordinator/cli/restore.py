@@ -4,10 +4,10 @@ from typing import Any
 
 import click
 
+from coordinator.cli.options import absolute_path, moment_options, output_option, skip_hash_check_option
 from coordinator.cli.output import complain, print_json, printable
-from coordinator.cli.points import moment_options, skip_hash_check_option
-from coordinator.cli.running import absolute_path, restorer, run_until_signal
-from coordinator.cli.shell import command, output_option
+from coordinator.cli.running import restorer, run_until_signal
+from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 from coordinator.core.errors import UsageError
 from coordinator.core.names import snapshot_name, token_hash

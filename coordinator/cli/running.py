@@ -3,14 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
-
-import click
 
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
-from coordinator.core.files import absolute
 from coordinator.core.tasks import on_stop_signal
 
 if TYPE_CHECKING:
@@ -35,7 +31,7 @@ def run_until_signal(work: Callable[[], Awaitable[T]]) -> T:
 
 @contextlib.asynccontextmanager
 async def restorer(settings: Settings) -> AsyncIterator["Restorer"]:
-    from coordinator.cli.progress import download_bar
+    from coordinator.cli.output import download_bar
     from coordinator.repository.storage import open_storage
     from coordinator.restore.config import RestoreConfig
     from coordinator.restore.restorer import Restorer
@@ -45,7 +41,11 @@ async def restorer(settings: Settings) -> AsyncIterator["Restorer"]:
             yield Restorer(storage.stores, await asyncio.to_thread(RestoreConfig.of, settings), on_progress)
 
 
-def absolute_path(_: click.Context, __: click.Parameter, text: str | None) -> Path | None:
-    if text is not None and (not text.strip() or text == "-"):
-        raise click.BadParameter("expected a path")
-    return None if text is None else absolute(text)
+@contextlib.asynccontextmanager
+async def inspector(settings: Settings) -> AsyncIterator["Inspector"]:
+    from coordinator.objects.inspector import Inspector
+    from coordinator.repository.storage import open_storage
+    from coordinator.restore.config import RestoreConfig
+
+    async with open_storage(settings, make_state=False) as storage:
+        yield Inspector(settings, storage.stores, RestoreConfig.of(settings))

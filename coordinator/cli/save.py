@@ -3,8 +3,9 @@ import asyncio
 import click
 
 from coordinator.backup.models import MAX_NODES, Round, SaveRequest
-from coordinator.cli.output import complain, print_json, print_table, printable
-from coordinator.cli.shell import EXIT_CODES, command, output_option
+from coordinator.cli.options import output_option
+from coordinator.cli.output import EXIT_CODES, complain, print_json, print_table, printable
+from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 from coordinator.core.errors import UsageError
 from coordinator.core.names import ON_DEMAND_PREFIX, check_prefix
@@ -49,7 +50,7 @@ def save(configuration: Configuration, name: str, nodes: tuple[str, ...], output
 async def _run(configuration: Configuration, request: SaveRequest) -> Round:
     from coordinator.api import dispatch
     from coordinator.api.client import ApiClient
-    from coordinator.cli.progress import progress_bars
+    from coordinator.cli.output import progress_bars
 
     async with dispatch.operations(configuration) as operations:
         with progress_bars() as show:

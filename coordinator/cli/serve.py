@@ -1,6 +1,6 @@
 import asyncio
 
-from coordinator.cli.shell import command
+from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 
 

@@ -2,9 +2,10 @@ from datetime import datetime
 
 import click
 
-from coordinator.cli.output import print_json, print_table, printable
+from coordinator.cli.options import output_option
+from coordinator.cli.output import EXIT_CODES, print_json, print_table, printable
 from coordinator.cli.running import run_until_signal
-from coordinator.cli.shell import EXIT_CODES, command, output_option
+from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 from coordinator.core.times import format_time
 from coordinator.status.models import Status

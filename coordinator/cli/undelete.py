@@ -3,10 +3,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from coordinator.cli.output import complain, print_json, print_table
-from coordinator.cli.points import inspector, moment_options, namespace_option, skip_hash_check_option
-from coordinator.cli.running import run_until_signal
-from coordinator.cli.shell import EXIT_CODES, command, output_option
+from coordinator.cli.options import moment_options, namespace_option, output_option, skip_hash_check_option
+from coordinator.cli.output import EXIT_CODES, complain, print_json, print_table
+from coordinator.cli.running import inspector, run_until_signal
+from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.core.times import Moment, now

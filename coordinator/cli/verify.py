@@ -2,9 +2,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from coordinator.cli.output import complain, print_json, printable
+from coordinator.cli.options import output_option
+from coordinator.cli.output import EXIT_CODES, complain, print_json, printable
 from coordinator.cli.running import run_until_signal
-from coordinator.cli.shell import EXIT_CODES, command, output_option
+from coordinator.cli.settings import command
 from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Configuration
 from coordinator.repository.drill_results import DEPTHS, Depth
@@ -30,7 +31,7 @@ def verify(
     read has found the same damage.
     """
     from coordinator.api.verify import verify_snapshot
-    from coordinator.cli.progress import download_bar
+    from coordinator.cli.output import download_bar
 
     with download_bar() as on_progress:
         findings = run_until_signal(

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from coordinator.cli import main
+from coordinator.cli.program import main
 from coordinator.config.settings import load, misspelled_variables
 
 SECRET = "hunter2"

@@ -11,7 +11,7 @@ import click
 import pytest
 import yaml
 
-from coordinator.cli import main
+from coordinator.cli.program import main
 from coordinator.config.settings import load
 from coordinator.core.errors import UsageError
 from coordinator.rig.instance import write_config

@@ -78,7 +78,7 @@ def test_demo_once_with_scope_node_shows_each_local_copy_under_its_own_node():
 
 
 def test_the_demo_names_the_extra_that_it_needs():
-    script = "import sys; sys.modules['trustme'] = None; from coordinator.cli import main; main()"
+    script = "import sys; sys.modules['trustme'] = None; from coordinator.cli.program import main; main()"
     done = run([sys.executable, "-c", script, "demo"], check=False)
     assert done.returncode == 2
     assert "etcd-snapshot-coordinator[rig]" in done.stderr

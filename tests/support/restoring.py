@@ -11,7 +11,7 @@ from pathlib import Path
 import structlog
 from click.testing import CliRunner
 
-from coordinator.cli import main
+from coordinator.cli.program import main
 from coordinator.core.names import token_hash
 from coordinator.repository.sidecars import Origin, Stamp
 from coordinator.rig import binaries

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import os
-import traceback
 import typing
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -12,7 +11,7 @@ from typing import Any
 import click
 import structlog
 
-from coordinator.cli.output import complain, print_error, printable
+from coordinator.cli.output import complain
 from coordinator.config.fields import SETTING_NAMES, check_certificate_files
 from coordinator.config.problems import Part, log_problems
 from coordinator.config.s3 import settings_in_url
@@ -26,21 +25,16 @@ from coordinator.config.settings import (
 )
 from coordinator.config.values import FALSE_WORDS, TRUE_WORDS
 from coordinator.core.durations import format_duration
-from coordinator.core.errors import CoordinatorError, UsageError
-from coordinator.core.logs import configure_logs, is_debugging, summarize
-from coordinator.core.models import Outcome
+from coordinator.core.errors import UsageError
+from coordinator.core.logs import configure_logs
 from coordinator.core.streams import never_wait_for_stderr
 
-EXIT_CODES: Mapping[Outcome, int] = {"ok": 0, "failed": 1, "partial": 3}
-EXIT_USAGE = 2
 _API_CLIENTS = ("save", "ls", "prune", "delete", "hold", "release", "status")
 # Without the right etcd or the right directory, these would save or delete the wrong thing.
 _STOPPED_COMMANDS: Mapping[Part | None, tuple[str, ...]] = {
     "saves": ("save", "serve", "prune"),
     "local": ("save", "serve", "prune", "delete"),
 }
-# What `k3s etcd-snapshot` takes, so that scripts carry over. Help leaves these out.
-_K3S_COMMANDS = {"list": "ls", "l": "ls"}
 _K3S_FLAGS = {
     "--dir": "--etcd-snapshot-dir",
     "--snapshot-compress": "--etcd-snapshot-compress",
@@ -50,49 +44,6 @@ _K3S_FLAGS = {
     "-d": "--data-dir",
     **{name.replace("etcd-", "--", 1): f"--{name}" for name in SETTING_NAMES if name.startswith("etcd-s3")},
 }
-
-
-class Program(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return super().get_command(ctx, _K3S_COMMANDS.get(cmd_name, cmd_name))
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.NoSuchOption as error:
-            print_error(f"{printable(error.option_name)} comes before the command; put flags after it")
-            ctx.exit(EXIT_USAGE)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except (click.exceptions.Exit, click.exceptions.NoArgsIsHelpError, click.Abort):
-            raise
-        except Exception as error:
-            ctx.exit(_report(error, ctx))
-
-
-def _report(error: BaseException, ctx: click.Context) -> int:
-    """Print the error that ended a command, and return the exit code."""
-    cause = error
-    while isinstance(cause, BaseExceptionGroup):
-        cause = cause.exceptions[0]
-    if isinstance(cause, click.ClickException):
-        path = (getattr(cause, "ctx", None) or ctx).command_path
-        print_error(f"{' '.join(cause.format_message().split())} (see '{path} --help')")
-        return cause.exit_code
-    if isinstance(cause, CoordinatorError):
-        print_error(str(cause))
-        return EXIT_USAGE if isinstance(cause, UsageError) else EXIT_CODES["failed"]
-    if is_debugging():
-        traceback.print_exception(error)
-    print_error(
-        f"unexpected {summarize(cause)}; run it again with --log-level debug for a traceback, and report that"
-    )
-    return EXIT_CODES["failed"]
 
 
 class SettingOption(click.Option):
@@ -188,11 +139,6 @@ def _with_cluster(configuration: Configuration, name: str) -> Configuration:
         structlog.get_logger().warning(warning)
     log_problems(problems)
     return configuration
-
-
-def output_option(*formats: str) -> Callable[[Any], Any]:
-    choice = click.Choice(formats, case_sensitive=False)
-    return click.option("--output", "-o", type=choice, default=formats[0], help="How to print the result.")
 
 
 def _is_switch(annotation: Any) -> bool:

@@ -1,15 +1,15 @@
 """The options and set-up shared by the commands that look into the past."""
 
-import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from coordinator.config.settings import Settings
+from coordinator.core.files import absolute
 
 if TYPE_CHECKING:
-    from coordinator.objects.inspector import Inspector
+    pass
 
 namespace_option = click.option("--namespace", "-n", default="", metavar="NAME", help="Only this namespace.")
 kind_option = click.option(
@@ -32,11 +32,12 @@ def moment_options(function: Callable[..., Any]) -> Callable[..., Any]:
     return revision(time(function))
 
 
-@contextlib.asynccontextmanager
-async def inspector(settings: Settings) -> AsyncIterator["Inspector"]:
-    from coordinator.objects.inspector import Inspector
-    from coordinator.repository.storage import open_storage
-    from coordinator.restore.config import RestoreConfig
+def output_option(*formats: str) -> Callable[[Any], Any]:
+    choice = click.Choice(formats, case_sensitive=False)
+    return click.option("--output", "-o", type=choice, default=formats[0], help="How to print the result.")
 
-    async with open_storage(settings, make_state=False) as storage:
-        yield Inspector(settings, storage.stores, RestoreConfig.of(settings))
+
+def absolute_path(_: click.Context, __: click.Parameter, text: str | None) -> Path | None:
+    if text is not None and (not text.strip() or text == "-"):
+        raise click.BadParameter("expected a path")
+    return None if text is None else absolute(text)
