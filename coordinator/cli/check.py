@@ -1,3 +1,5 @@
+"""`coordinator check`: tests everything that backups depend on."""
+
 from collections import Counter
 
 import click
@@ -12,10 +14,11 @@ from coordinator.config.settings import Configuration
 @command
 @output_option("table", "json")
 def check(configuration: Configuration, output: str) -> int:
-    """Try everything that backups depend on, and say how to fix what does not work.
+    """Test all that backups depend on, and say how to fix it.
 
-    It tests these settings as this user, and never asks a running service to do it. It saves nothing; in S3
-    it writes one small object and removes it. The exit code is 1 if anything failed; warnings leave it 0.
+    It tests these settings as this user, and never asks a running service, so run it where the service runs.
+    It saves no snapshot; in S3 it writes one small object and removes it. The exit code is 1 if any test
+    failed. Warnings leave it 0.
     """
     from coordinator.api.checks import run_checks
     from coordinator.status.check.server_settings import check_settings
@@ -24,8 +27,7 @@ def check(configuration: Configuration, output: str) -> int:
     counts = Counter(finding.status for finding in findings)
     failed = counts["failed"] > 0
     if output == "json":
-        documents = [finding.model_dump(mode="json") for finding in findings]
-        print_json({"status": "failed" if failed else "ok", "findings": documents})
+        print_json({"status": "failed" if failed else "ok", "findings": findings})
     else:
         rows = []
         for finding in findings:

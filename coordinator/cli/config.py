@@ -1,3 +1,5 @@
+"""`coordinator config`: prints the settings in effect."""
+
 import click
 
 from coordinator.cli.options import output_option
@@ -12,7 +14,7 @@ _WIDEST_VALUE = 100
 @command
 @output_option("table", "json")
 def config(configuration: Configuration, output: str) -> None:
-    """Show each setting with its value and origin. Secrets are hidden."""
+    """Show each setting's value and where it came from. Secrets are hidden."""
     shown = shown_settings(configuration)
     if output == "json":
         document = {name: {"value": value, "origin": origin} for name, value, origin in shown}
@@ -21,11 +23,11 @@ def config(configuration: Configuration, output: str) -> None:
                 document[problem.setting]["problem"] = str(problem)
         print_json(document)
         return
-    rows = [(name, _cut(as_text(value)) or "-", origin) for name, value, origin in shown]
+    rows = [(name, _shorten(as_text(value)) or "-", origin) for name, value, origin in shown]
     print_table(("Setting", "Value", "Origin"), rows)
     if configuration.cluster and configuration.cluster.no_etcd:
         click.echo(f"warning: {configuration.cluster.no_etcd}", err=True)
 
 
-def _cut(text: str) -> str:
+def _shorten(text: str) -> str:
     return text if len(text) <= _WIDEST_VALUE else text[: _WIDEST_VALUE - 3] + "..."

@@ -1,7 +1,9 @@
+"""`coordinator delete`: removes snapshots by name."""
+
 import click
 
 from coordinator.cli import reports
-from coordinator.cli.options import output_option
+from coordinator.cli.options import STORES, output_option
 from coordinator.cli.settings import command
 from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Configuration
@@ -9,12 +11,13 @@ from coordinator.config.settings import Configuration
 
 @command
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
-@click.option("--store", type=click.Choice(["local", "s3"]), help="Only from this store. Default: from both.")
+@click.option("--store", type=STORES, help="Delete only the copy in this store. Default: in every store.")
 @output_option("table", "json")
 def delete(configuration: Configuration, names: tuple[str, ...], store: StoreName | None, output: str) -> int:
-    """Remove snapshots, with their records and any upload that still waits.
+    """Delete snapshots by name.
 
-    An S3 copy of that name which is another cluster's stays, unless you pass --store s3.
+    Their records in Kubernetes and any pending uploads go too. A held snapshot is refused; release it first.
+    An S3 copy that has the same name but belongs to another cluster stays, unless you pass --store s3.
     """
-    report = reports.run_for_each(configuration, names, lambda keeper, name: keeper.delete(name, store))
+    report = reports.run_for_each(configuration, names, lambda service, name: service.delete(name, store))
     return reports.show(report, output)

@@ -1,4 +1,4 @@
-"""`coordinator demo`."""
+"""`coordinator demo`: a tour on real servers, with no cluster needed."""
 
 import signal
 from importlib.util import find_spec
@@ -9,17 +9,18 @@ from coordinator.core.errors import UsageError
 
 
 @click.command()
-@click.option("--once", is_flag=True, help="Exit after the tour.")
+@click.option("--once", is_flag=True, help="Exit after the tour. Default: keep running until Ctrl-C.")
 @click.option(
     "--scope",
     type=click.Choice(["cluster", "node"]),
     default="cluster",
     show_default=True,
-    help="One coordinator for all members, or one for each.",
+    help="cluster: one coordinator saves all etcd members. node: each member has its own.",
 )
 def demo(once: bool, scope: str) -> None:
-    """Start real servers on loopback and give a short tour.
+    """Try the coordinator on this machine, with no cluster.
 
+    It starts a throwaway etcd, API server and S3 on loopback, and gives a short tour.
     The first run downloads etcd, kube-apiserver, kubectl and MinIO from conda-forge.
     """
     if not (find_spec("trustme") and find_spec("rattler")):

@@ -1,12 +1,8 @@
+"""`coordinator diff`: lists the Kubernetes objects that differ between two points in time."""
+
 import click
 
-from coordinator.cli.options import (
-    kind_option,
-    moment_options,
-    namespace_option,
-    output_option,
-    skip_hash_check_option,
-)
+from coordinator.cli import options
 from coordinator.cli.output import print_json, print_table
 from coordinator.cli.running import inspector, run_until_signal
 from coordinator.cli.settings import command
@@ -18,11 +14,11 @@ from coordinator.objects.selection import Selection
 
 @command
 @click.argument("sides", nargs=-1, metavar="A B")
-@namespace_option
-@kind_option
-@moment_options
-@skip_hash_check_option
-@output_option("table", "json")
+@options.namespace_option
+@options.kind_option
+@options.moment_options
+@options.skip_hash_check_option
+@options.output_option("table", "json")
 def diff(
     configuration: Configuration,
     sides: tuple[str, ...],
@@ -33,10 +29,11 @@ def diff(
     output: str,
     skip_hash_check: bool = False,
 ) -> None:
-    """Show the objects that were added, changed and removed from A to B.
+    """List the objects added, changed or removed between A and B.
 
-    Each is a snapshot, a time like '10 minutes ago', rev:N or 'live'. --at-time or --at-revision may stand
-    for A, and B defaults to live. No values are printed.
+    A and B are each a snapshot, a time like '10 minutes ago', a revision like rev:1234, or 'live' for the
+    running cluster. B defaults to live. --at-time or --at-revision can take the place of A. The contents of
+    objects are never printed.
     """
     from coordinator.objects.contents import Difference, differences
     from coordinator.objects.inspector import LIVE, RecoveryPoint
@@ -49,26 +46,22 @@ def diff(
         for side in sides
     ]
     if first := Moment.of(at_revision, at_time, time):
-        points = (
-            [RecoveryPoint(points[0].snapshot, first), points[1]]
-            if len(points) == 2 and not points[0].moment
-            else [RecoveryPoint(moment=first), *points]
-        )
+        if len(points) == 2 and not points[0].moment:  # The journal is applied to the snapshot A.
+            points[0] = RecoveryPoint(points[0].snapshot, first)
+        else:
+            points.insert(0, RecoveryPoint(moment=first))
     if len(points) not in (1, 2):
         raise UsageError("give two things to compare, like: coordinator diff '1 hour ago' live")
     old, new, *_ = *points, RecoveryPoint(LIVE)
 
     async def work() -> list[Difference]:
         async with inspector(configuration.settings) as inspecting:
-            return differences(
-                await inspecting.summaries(old, selection), await inspecting.summaries(new, selection)
-            )
+            before = await inspecting.summaries(old, selection)
+            return differences(before, await inspecting.summaries(new, selection))
 
     found = run_until_signal(work)
     if output == "json":
-        print_json({"changes": [row.model_dump(mode="json") for row in found]})
+        print_json({"changes": found})
     else:
-        print_table(
-            ("Change", "Kind", "Namespace", "Name"),
-            ((r.change, r.kind, r.namespace or "-", r.name) for r in found),
-        )
+        rows = ((row.change, row.kind, row.namespace or "-", row.name) for row in found)
+        print_table(("Change", "Kind", "Namespace", "Name"), rows)

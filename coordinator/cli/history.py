@@ -1,3 +1,5 @@
+"""`coordinator history`: lists the recorded changes to Kubernetes objects."""
+
 import click
 
 from coordinator.cli.options import moment_options, namespace_option, output_option
@@ -23,9 +25,10 @@ def history(
     at_time: str | None,
     output: str,
 ) -> None:
-    """Show when objects were created, changed and deleted, as far as the journal reaches.
+    """Show when objects were created, changed and deleted.
 
-    With --at-time or --at-revision, only up to that point. No values are printed.
+    It reads the journal. Name objects like secret/db-password, or a namespace with -n. With --at-time or
+    --at-revision, the list ends at that point. The contents of objects are never printed.
     """
     from coordinator.objects.history import ObjectChange
 
@@ -40,7 +43,7 @@ def history(
 
     found = run_until_signal(work)
     if output == "json":
-        print_json({"changes": [row.model_dump(mode="json") for row in found]})
+        print_json({"changes": found})
     else:
         rows = (
             (format_time_ms(r.time), r.revision, r.change, r.kind, r.namespace or "-", r.name) for r in found

@@ -1,3 +1,5 @@
+"""`coordinator hold`: protects snapshots from removal."""
+
 import click
 
 from coordinator.cli import reports
@@ -12,7 +14,10 @@ from coordinator.retention.models import HoldRequest, check_hold_duration
 @click.option("--for", "duration", metavar="DURATION", help="How long, like 30d. Default: until released.")
 @output_option("table", "json")
 def hold(configuration: Configuration, names: tuple[str, ...], duration: str | None, output: str) -> int:
-    """Protect snapshots from retention, prune and delete."""
+    """Protect snapshots from retention, prune and delete.
+
+    A hold lasts until it expires or 'release' ends it.
+    """
     request = HoldRequest(duration=duration if duration is None else check_hold_duration(duration))
-    report = reports.run_for_each(configuration, names, lambda keeper, name: keeper.hold(name, request))
+    report = reports.run_for_each(configuration, names, lambda service, name: service.hold(name, request))
     return reports.show(report, output)

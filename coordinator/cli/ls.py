@@ -1,3 +1,5 @@
+"""`coordinator ls`: lists the stored copies."""
+
 import asyncio
 
 import click
@@ -27,7 +29,11 @@ _WIDE_COLUMNS = ("Node", "Revision", "Quorum", "Hold", "Drill")
 @command
 @output_option("table", "wide", "json", "yaml")
 def ls(configuration: Configuration, output: str) -> int:
-    """List the copies in this node's directory and in S3, oldest first."""
+    """List the snapshots on this node's disk and in S3.
+
+    Each copy is one row, oldest first. -o wide adds its node, revision, quorum, hold and last restore drill,
+    and the periods that the journal can restore.
+    """
     from coordinator.api import dispatch
 
     listing = asyncio.run(dispatch.listing(configuration))
@@ -35,9 +41,8 @@ def ls(configuration: Configuration, output: str) -> int:
     if output == "json":
         print_json(listing.document())
     elif output == "yaml":
-        click.echo(
-            yaml.dump(listing.document(), Dumper=getattr(yaml, "CSafeDumper", yaml.SafeDumper)), nl=False
-        )
+        dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+        click.echo(yaml.dump(listing.document(), Dumper=dumper), nl=False)
     elif output == "wide":
         _print_wide(records)
         if listing.journal:
@@ -50,7 +55,7 @@ def ls(configuration: Configuration, output: str) -> int:
 
 
 def _print_wide(records: list[Record]) -> None:
-    """The Warning column appears only if there is one, so that the last column is otherwise Drill."""
+    """Print the wide table. Its Warning column appears only if needed, so that Drill is otherwise last."""
     rows = [_row(record) + _wide_row(record) for record in records]
     warnings = list(map(_warning, records))
     if any(warnings):
@@ -80,16 +85,11 @@ def _print_journal(journal: JournalReport) -> None:
         for w in journal.windows
     )
     print_table(("Restorable-From", "Until", "Revisions", "Base", "Segments", "Size"), rows)
-    lag = (
-        "nothing is restorable, since no snapshot starts it"
-        if journal.lag_seconds is None
-        else f"lag {journal.lag_seconds:.1f} s"
-    )
-    drill = (
-        f"{journal.drill.result}/{journal.drill.depth}/{format_time(journal.drill.time)}"
-        if journal.drill
-        else "none"
-    )
+    lag, drill = "nothing is restorable, since no snapshot starts it", "none"
+    if journal.lag_seconds is not None:
+        lag = f"lag {journal.lag_seconds:.1f} s"
+    if journal.drill:
+        drill = f"{journal.drill.result}/{journal.drill.depth}/{format_time(journal.drill.time)}"
     click.echo(f"Journal: {lag}; last drill {drill}")
 
 

@@ -1,12 +1,8 @@
+"""`coordinator objects`: summarises the Kubernetes objects in a snapshot."""
+
 import click
 
-from coordinator.cli.options import (
-    kind_option,
-    moment_options,
-    namespace_option,
-    output_option,
-    skip_hash_check_option,
-)
+from coordinator.cli import options
 from coordinator.cli.output import print_json, print_table
 from coordinator.cli.running import inspector, run_until_signal
 from coordinator.cli.settings import command
@@ -17,11 +13,11 @@ from coordinator.objects.selection import Selection
 
 @command
 @click.argument("snapshot", default="latest")
-@namespace_option
-@kind_option
-@moment_options
-@skip_hash_check_option
-@output_option("table", "wide", "json")
+@options.namespace_option
+@options.kind_option
+@options.moment_options
+@options.skip_hash_check_option
+@options.output_option("table", "wide", "json")
 def objects(
     configuration: Configuration,
     snapshot: str,
@@ -32,9 +28,12 @@ def objects(
     output: str,
     skip_hash_check: bool = False,
 ) -> None:
-    """Show what a snapshot holds, by kind and namespace, largest first. With -o wide, each object.
+    """Show which Kubernetes objects a snapshot holds.
 
-    SNAPSHOT is a name, a path, an s3:// URL, 'live' or 'latest', which is the default. No values are printed.
+    They are counted by kind and namespace, largest first. -o wide lists each object.
+
+    SNAPSHOT is a name from 'ls', a path, an s3:// URL, 'live' for the running
+    cluster, or 'latest', which is the default. The contents of objects are never printed.
     """
     from coordinator.objects.contents import Inventory, inventory
     from coordinator.objects.inspector import RecoveryPoint
@@ -48,12 +47,10 @@ def objects(
 
     found = run_until_signal(work)
     if output == "json":
-        print_json(found.model_dump(mode="json"))
+        print_json(found)
     elif output == "wide":
         rows = ((row.kind, row.namespace or "-", row.name, row.size, row.revision) for row in found.objects)
         print_table(("Kind", "Namespace", "Name", "Size", "Revision"), rows)
     else:
-        print_table(
-            ("Kind", "Namespace", "Count", "Size"),
-            ((g.kind, g.namespace or "-", g.count, g.size) for g in found.groups),
-        )
+        groups = ((group.kind, group.namespace or "-", group.count, group.size) for group in found.groups)
+        print_table(("Kind", "Namespace", "Count", "Size"), groups)

@@ -1,15 +1,15 @@
-"""The options and set-up shared by the commands that look into the past."""
+"""The options that several commands share. The flags for settings are in `settings.py`."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, get_args
 
 import click
 
+from coordinator.config.repositories import StoreKind
 from coordinator.core.files import absolute
 
-if TYPE_CHECKING:
-    pass
+STORES = click.Choice(get_args(StoreKind))
 
 namespace_option = click.option("--namespace", "-n", default="", metavar="NAME", help="Only this namespace.")
 kind_option = click.option(
@@ -18,26 +18,28 @@ kind_option = click.option(
 skip_hash_check_option = click.option(
     "--skip-hash-check",
     is_flag=True,
-    help="Accept a file that has no checksum, such as a copy of member/snap/db, if its pages are sound.",
+    help="Accept a file that has no checksum, such as a copy of member/snap/db, if its pages are intact.",
 )
 
 
 def moment_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    revision = click.option(
-        "--at-revision", type=click.IntRange(1, 2**63 - 1), metavar="N", help="A revision in the journal."
-    )
+    """Add --at-revision and --at-time, which pick a point in the journal."""
+    text = "Use the state at this etcd revision. Like --at-time, this needs the journal."
+    revision = click.option("--at-revision", type=click.IntRange(1, 2**63 - 1), metavar="N", help=text)
     time = click.option(
-        "--at-time", metavar="TIME", help="A time in the journal: RFC 3339, '10 minutes ago' or 'now'."
+        "--at-time", metavar="TIME", help="Use the state at this time: RFC 3339, '10 minutes ago' or 'now'."
     )
     return revision(time(function))
 
 
 def output_option(*formats: str) -> Callable[[Any], Any]:
+    """Return the --output option with these formats. The first is the default."""
     choice = click.Choice(formats, case_sensitive=False)
     return click.option("--output", "-o", type=choice, default=formats[0], help="How to print the result.")
 
 
 def absolute_path(_: click.Context, __: click.Parameter, text: str | None) -> Path | None:
+    """Make an option's value an absolute path. As a click callback, it refuses a blank one and "-"."""
     if text is not None and (not text.strip() or text == "-"):
         raise click.BadParameter("expected a path")
     return None if text is None else absolute(text)

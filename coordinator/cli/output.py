@@ -1,4 +1,4 @@
-"""Results on stdout."""
+"""What commands print: results on stdout, messages and progress bars on stderr, and the exit codes."""
 
 import contextlib
 import errno
@@ -13,27 +13,39 @@ from coordinator.backup.models import Round
 from coordinator.core.errors import describe
 from coordinator.core.models import Outcome
 
+if TYPE_CHECKING:
+    from coordinator.restore.sources import RestoreSource
+
+EXIT_CODES: Mapping[Outcome, int] = {"ok": 0, "failed": 1, "partial": 3}
+EXIT_USAGE = 2
 _LONGEST_LINE = 4000
 
 
 def printable(text: object) -> str:
-    """Names come from buckets and disks, and must not be able to steer a terminal."""
+    """Escape control characters. Names come from buckets and disks, and must not steer a terminal."""
     text = str(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, err: bool = False) -> None:
-    """Aligned with spaces and never wrapped, so that awk and grep can read it."""
+    """Print columns that are aligned with spaces and never wrapped, so that awk and grep can read them."""
     cells = [list(header), *([printable(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     click.echo("\n".join(" ".join(map(str.ljust, row, widths)).rstrip() for row in cells), err=err)
 
 
+def print_lines(lines: Iterable[str]) -> None:
+    """Print the lines, with their control characters escaped."""
+    click.echo("\n".join(map(printable, lines)))
+
+
 def print_json(document: object) -> None:
-    click.echo(json.dumps(document, indent=2))
+    """Print a Pydantic model, or plain data that may hold such models, as indented JSON."""
+    click.echo(json.dumps(document, indent=2, default=lambda model: model.model_dump(mode="json")))
 
 
 def complain(message: str, kind: str = "error") -> None:
+    """Print one line on stderr that starts with its `kind`: "error", "warning" or "note"."""
     click.echo(f"{kind}: {printable(message)}", err=True)
 
 
@@ -53,16 +65,9 @@ def report_lost_output(error: OSError) -> None:
         )
 
 
-EXIT_CODES: Mapping[Outcome, int] = {"ok": 0, "failed": 1, "partial": 3}
-
-EXIT_USAGE = 2
-
-if TYPE_CHECKING:
-    from coordinator.restore.sources import RestoreSource
-
-
 @contextlib.contextmanager
 def download_bar() -> Iterator[Callable[["RestoreSource", int], None] | None]:
+    """Give a callback that draws a download's progress, or None if stderr is no terminal."""
     with _bars() as update:
         if update is None:
             yield None
@@ -73,7 +78,27 @@ def download_bar() -> Iterator[Callable[["RestoreSource", int], None] | None]:
 
 
 @contextlib.contextmanager
+def progress_bars() -> Iterator[Callable[[Round], None] | None]:
+    """Give a callback that draws a round's progress for each member, or None if stderr is no terminal."""
+    with _bars() as update:
+        if update is None:
+            yield None
+            return
+
+        def show(round_: Round) -> None:
+            for member in round_.progress:
+                update(f"{member.node} save", member.received, member.total)
+                if member.uploaded is not None:
+                    # The zip's final size is not known yet, so it is estimated from the part that is.
+                    expected = member.stored * member.total // member.received if member.received else 0
+                    update(f"{member.node} upload", member.uploaded, expected)
+
+        yield show
+
+
+@contextlib.contextmanager
 def _bars() -> Iterator[Callable[[str, int, int], None] | None]:
+    """Give `update(title, done, total)`, which draws a bar for each title, or None without a terminal."""
     if not sys.stderr.isatty():
         yield None
         return
@@ -93,21 +118,3 @@ def _bars() -> Iterator[Callable[[str, int, int], None] | None]:
             bars.update(tasks[title], completed=done, total=max(total, done) if total else None)
 
         yield update
-
-
-@contextlib.contextmanager
-def progress_bars() -> Iterator[Callable[[Round], None] | None]:
-    with _bars() as update:
-        if update is None:
-            yield None
-            return
-
-        def show(round_: Round) -> None:
-            for member in round_.progress:
-                update(f"{member.node} save", member.received, member.total)
-                if member.uploaded is not None:
-                    # The zip's final size is not known yet, so it is estimated from the part that is.
-                    expected = member.stored * member.total // member.received if member.received else 0
-                    update(f"{member.node} upload", member.uploaded, expected)
-
-        yield show

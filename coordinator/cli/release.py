@@ -1,3 +1,5 @@
+"""`coordinator release`: ends holds."""
+
 import click
 
 from coordinator.cli import reports
@@ -10,7 +12,6 @@ from coordinator.config.settings import Configuration
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 @output_option("table", "json")
 def release(configuration: Configuration, names: tuple[str, ...], output: str) -> int:
-    """End the hold on snapshots."""
-    return reports.show(
-        reports.run_for_each(configuration, names, lambda keeper, name: keeper.release(name)), output
-    )
+    """End the hold on snapshots, so that they can be removed."""
+    report = reports.run_for_each(configuration, names, lambda service, name: service.release(name))
+    return reports.show(report, output)

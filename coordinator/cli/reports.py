@@ -1,4 +1,4 @@
-"""Running a prune, delete, hold or release, and printing what came of it."""
+"""Runs a prune, delete, hold or release, and prints its report."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -11,13 +11,14 @@ from coordinator.retention.models import Report, RetentionOperations
 
 
 def run(configuration: Configuration, ask: Callable[[RetentionOperations], Awaitable[Report]]) -> Report:
+    """Call `ask` on the running service, or else on a coordinator in this process."""
     from coordinator.api import dispatch
 
-    async def with_keeper() -> Report:
+    async def ask_once() -> Report:
         async with dispatch.operations(configuration) as operations:
             return await ask(operations.keeper)
 
-    return asyncio.run(with_keeper())
+    return asyncio.run(ask_once())
 
 
 def run_for_each(
@@ -25,14 +26,17 @@ def run_for_each(
     names: Sequence[str],
     ask: Callable[[RetentionOperations, str], Awaitable[Report]],
 ) -> Report:
-    """All names are checked first, and one that is not found stops no other."""
+    """Call `ask` for each snapshot name, and join the reports.
+
+    All names are validated first. One that is not found is an error in the report, and stops no other.
+    """
     checked = dict.fromkeys(map(check_snapshot_name, names))
 
-    async def ask_each(keeper: RetentionOperations) -> Report:
+    async def ask_each(retention: RetentionOperations) -> Report:
         reports = []
         for name in checked:
             try:
-                reports.append(await ask(keeper, name))
+                reports.append(await ask(retention, name))
             except NotFoundError as error:
                 reports.append(Report(errors=[str(error)]))
         whole = Report.joined(reports)
@@ -42,8 +46,9 @@ def run_for_each(
 
 
 def show(report: Report, output: str) -> int:
+    """Print the report in the `output` format, and return the exit code."""
     if output == "json":
-        print_json(report.model_dump(mode="json"))
+        print_json(report)
     elif report.copies:
         rows = ((copy.name, copy.store, copy.node, copy.action, copy.reason) for copy in report.copies)
         print_table(("Name", "Store", "Node", "Action", "Reason"), rows)

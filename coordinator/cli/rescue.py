@@ -1,10 +1,12 @@
+"""`coordinator rescue`: makes a snapshot from a stopped member's data directory."""
+
 from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from coordinator.cli.options import absolute_path, output_option
-from coordinator.cli.output import print_json, printable
+from coordinator.cli.output import print_json, print_lines
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
@@ -17,21 +19,22 @@ from coordinator.config.settings import Configuration
     required=True,
     metavar="DIR",
     callback=absolute_path,
-    help="A stopped member's data. It is only read.",
+    help="The data directory of a stopped etcd member. It is only read.",
 )
-@click.option("--to", "target", required=True, metavar="FILE", callback=absolute_path, help="A new file.")
+@click.option("--to", "target", required=True, metavar="FILE", callback=absolute_path, help="The new file.")
 @click.option(
     "--allow-newer-etcd",
     is_flag=True,
-    help="Go on with an etcd that is newer than the data. The data's own version may then refuse the result.",
+    help="Accept an etcd that is newer than the data. The older etcd may then refuse the snapshot.",
 )
 @output_option("table", "json")
 def rescue(
     configuration: Configuration, source: Path, target: Path, output: str, allow_newer_etcd: bool = False
 ) -> None:
-    """Make a snapshot from a stopped member's data, when quorum is lost and no backup is recent.
+    """Make a snapshot from a stopped etcd member's data.
 
-    It needs an etcd of the data's own minor version, on PATH or named by etcd-binary.
+    Use it when quorum is lost and no backup is recent. It needs an etcd program of the minor version that
+    wrote the data, on PATH or named by --etcd-binary.
     """
     from coordinator.host.installation import kubeadm_member
     from coordinator.recover.steps import steps_after_rescue
@@ -40,13 +43,13 @@ def rescue(
     from coordinator.restore.revision_bump import revision_by_clock
 
     settings = configuration.settings
-    # Beside the result by default, as that disk was chosen to hold a database.
-    toolkit = replace(RestoreConfig.of(settings), work_directory=settings.drill_dir or target.parent)
+    # By default the work is done beside the result, as that disk was chosen to hold a database.
+    config = replace(RestoreConfig.of(settings), work_directory=settings.drill_dir or target.parent)
     rescued = run_until_signal(
-        lambda: rescuing.rescue(source, target, toolkit, allow_newer_etcd=allow_newer_etcd)
+        lambda: rescuing.rescue(source, target, config, allow_newer_etcd=allow_newer_etcd)
     )
     if output == "json":
-        print_json(rescued.model_dump(mode="json"))
+        print_json(rescued)
         return
     lines = [
         f"Wrote {rescued.path} with {rescued.snapshot.keys} keys at revision {rescued.snapshot.revision}.",
@@ -55,4 +58,4 @@ def rescue(
         "If you have others, rescue them too and take the highest revision. Next:",
         *steps_after_rescue(target, Path(rescued.source), revision_by_clock(), kubeadm_member()),
     ]
-    click.echo("\n".join(map(printable, lines)))
+    print_lines(lines)

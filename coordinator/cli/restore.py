@@ -1,52 +1,48 @@
-import os
+"""`coordinator restore`: turns a snapshot into the start of a new cluster."""
+
 from pathlib import Path
 from typing import Any
 
 import click
 
 from coordinator.cli.options import absolute_path, moment_options, output_option, skip_hash_check_option
-from coordinator.cli.output import complain, print_json, printable
+from coordinator.cli.output import complain, print_json, print_lines
 from coordinator.cli.running import restorer, run_until_signal
 from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 from coordinator.core.errors import UsageError
-from coordinator.core.names import snapshot_name, token_hash
+from coordinator.core.names import token_hash
 from coordinator.core.times import Moment, now
 
 
 @command
 @click.argument("snapshot", default="latest")
 @click.option(
-    "--to",
-    "file",
-    metavar="FILE",
-    callback=absolute_path,
-    help="Write an ordinary snapshot, for k3s or RKE2.",
+    "--to", "file", metavar="FILE", callback=absolute_path, help="Write a snapshot file, for k3s or RKE2."
 )
 @click.option(
-    "--to-data-dir", "directory", metavar="DIR", callback=absolute_path, help="Make etcd's data directory."
+    "--to-data-dir", "directory", metavar="DIR", callback=absolute_path, help="Write an etcd data directory."
 )
 @moment_options
-@click.option("--no-bump", is_flag=True, help="Keep the snapshot's revision. Watchers may then miss changes.")
+@click.option("--no-bump", is_flag=True, help="Do not raise the revision. Watchers may then miss changes.")
 @click.option(
-    "--bump-to", type=click.IntRange(2, 2**62), metavar="REVISION", help="Default: Unix time times 100,000."
+    "--bump-to",
+    type=click.IntRange(2, 2**62),
+    metavar="REVISION",
+    help="The revision at which the restored etcd starts. Default: Unix time times 100,000.",
 )
-@click.option(
-    "--ignore-token", is_flag=True, help="Go on although the known token does not match the snapshot."
-)
-@click.option("--no-hold", is_flag=True, help="Hold no snapshot, for a look that is not a real restore.")
+@click.option("--ignore-token", is_flag=True, help="Go on even if --token does not match the snapshot.")
+@click.option("--no-hold", is_flag=True, help="Do not protect the snapshot from retention, as for a trial.")
 @skip_hash_check_option
-@click.option(
-    "--without-rancher", is_flag=True, help="Print the steps for a restore by hand, even under Rancher."
-)
-@click.option("--name", default="", help="The member to make. Default: each one, in DIR/<name>.")
+@click.option("--without-rancher", is_flag=True, help="Print the manual restore steps, even under Rancher.")
+@click.option("--name", default="", help="Write only this member's directory. Default: each, in DIR/<name>.")
 @click.option(
     "--initial-cluster", "cluster", default="", metavar="NAME=URL,...", help="The new cluster's members."
 )
 @click.option(
     "--initial-advertise-peer-urls", "peer_urls", default="", metavar="URLS", help="The member's peer URLs."
 )
-@click.option("--initial-cluster-token", "cluster_token", default="", help="As in etcd.")
+@click.option("--initial-cluster-token", "cluster_token", default="", help="As etcd's flag of this name.")
 @output_option("table", "json")
 def restore(
     configuration: Configuration,
@@ -64,18 +60,15 @@ def restore(
     without_rancher: bool = False,
     **member: Any,
 ) -> None:
-    """Check a snapshot, and make it the start of a new cluster. Nothing is deleted or overwritten.
+    """Turn a snapshot into the start of a new cluster.
 
-    SNAPSHOT is a name, a path, an s3:// URL or 'latest', which is the default. With --at-time or
-    --at-revision, the journal is applied to it, and 'latest' picks the one that fits.
+    It checks the snapshot, writes a file or an etcd data directory, and prints the steps that you take next.
+    Nothing is deleted or overwritten, and the running cluster is not touched. SNAPSHOT is a name from 'ls',
+    a path, an s3:// URL or 'latest', which is the default. For point-in-time recovery, give --at-time or
+    --at-revision: the journal is replayed up to that point, and 'latest' picks the snapshot to start from.
     """
-    from coordinator.host.installation import (
-        kubeadm_member,
-        rancher_manages_host,
-        server_config,
-        server_service,
-    )
-    from coordinator.recover import steps
+    from coordinator.recover.next_steps import add_next_steps
+    from coordinator.recover.steps import require_outside_etcd_data
     from coordinator.restore.data_directory import DataDirectoryLayout
     from coordinator.restore.restorer import RestoreOptions, RestoreResult
 
@@ -87,7 +80,7 @@ def restore(
         raise UsageError("--no-bump and --bump-to contradict each other", "give one")
     settings = configuration.settings
     token = "" if ignore_token else settings.secret("token")
-    choices = RestoreOptions(
+    options = RestoreOptions(
         not no_bump,
         bump_to,
         token_hash(token) if token else "",
@@ -104,7 +97,7 @@ def restore(
         )
 
     if file:
-        steps.require_outside_etcd_data(file, settings.server_directory)
+        require_outside_etcd_data(file, settings.server_directory)
         if configuration.cluster and configuration.cluster.external_datastore:
             complain(
                 f"this {settings.distribution} uses an external etcd, which --cluster-reset does not "
@@ -115,31 +108,14 @@ def restore(
     async def work() -> RestoreResult:
         async with restorer(settings) as recovery:
             if layout:
-                return await recovery.to_data_directories(snapshot, layout, choices)
+                return await recovery.to_data_directories(snapshot, layout, options)
             assert file
-            return await recovery.to_file(snapshot, file, choices)
+            return await recovery.to_file(snapshot, file, options)
 
     written = run_until_signal(work)
-    written.under_rancher = not without_rancher and (written.under_rancher or rancher_manages_host(settings))
-    if layout:
-        written.next_steps = steps.steps_for_directories(layout, kubeadm_member())
-    elif written.under_rancher:
-        name = snapshot_name("restored", settings.node, int(now().timestamp()), compressed=False)
-        written.next_steps = steps.steps_under_rancher(Path(written.path), settings.server_directory, name)
-    else:
-        # The steps read the token's file again, which a pipe does not allow.
-        reusable = token and settings.token_file and os.path.isfile(settings.token_file)
-        written.next_steps = steps.steps_for_file(
-            Path(written.path),
-            settings.distribution,
-            settings.server_directory,
-            settings.token_file if reusable else None,
-            config=server_config(settings),
-            own_directories=(settings.snapshot_directory, settings.state_directory),
-            service=server_service(settings),
-        )
+    add_next_steps(written, settings, layout, has_token=bool(token), without_rancher=without_rancher)
     if output == "json":
-        print_json(written.model_dump(mode="json"))
+        print_json(written)
         return
     assert written.snapshot
     lines = [
@@ -151,4 +127,4 @@ def restore(
         "",
         *written.next_steps,
     ]
-    click.echo("\n".join(map(printable, lines)))
+    print_lines(lines)

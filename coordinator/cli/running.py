@@ -1,21 +1,25 @@
-"""Running a command's work so that a signal stops it cleanly."""
+"""Runs a command's work so that a signal stops it cleanly, and opens the stores for that work."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, TypeVar
 
+from coordinator.cli.output import download_bar
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
 from coordinator.core.tasks import on_stop_signal
 
 if TYPE_CHECKING:
+    from coordinator.objects.inspector import Inspector
     from coordinator.restore.restorer import Restorer
 
 T = TypeVar("T")
 
 
 def run_until_signal(work: Callable[[], Awaitable[T]]) -> T:
+    """Run the work in a new event loop. SIGINT or SIGTERM cancels it, and raises `CoordinatorError`."""
+
     async def guarded() -> T:
         task = asyncio.current_task()
         assert task
@@ -31,7 +35,7 @@ def run_until_signal(work: Callable[[], Awaitable[T]]) -> T:
 
 @contextlib.asynccontextmanager
 async def restorer(settings: Settings) -> AsyncIterator["Restorer"]:
-    from coordinator.cli.output import download_bar
+    """Give a `Restorer` on the configured stores, which shows the progress of its downloads."""
     from coordinator.repository.storage import open_storage
     from coordinator.restore.config import RestoreConfig
     from coordinator.restore.restorer import Restorer
@@ -43,6 +47,7 @@ async def restorer(settings: Settings) -> AsyncIterator["Restorer"]:
 
 @contextlib.asynccontextmanager
 async def inspector(settings: Settings) -> AsyncIterator["Inspector"]:
+    """Give an `Inspector`, which reads Kubernetes objects from the configured stores."""
     from coordinator.objects.inspector import Inspector
     from coordinator.repository.storage import open_storage
     from coordinator.restore.config import RestoreConfig

@@ -1,10 +1,12 @@
+"""`coordinator save`: takes a snapshot of every etcd member now."""
+
 import asyncio
 
 import click
 
 from coordinator.backup.models import MAX_NODES, Round, SaveRequest
 from coordinator.cli.options import output_option
-from coordinator.cli.output import EXIT_CODES, complain, print_json, print_table, printable
+from coordinator.cli.output import EXIT_CODES, complain, print_json, print_table, printable, progress_bars
 from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 from coordinator.core.errors import UsageError
@@ -14,20 +16,23 @@ from coordinator.core.times import format_time
 
 @command
 @click.option(
-    "--name", default=ON_DEMAND_PREFIX, metavar="PREFIX", help="The names' prefix. Default: on-demand."
+    "--name", default=ON_DEMAND_PREFIX, metavar="PREFIX", help="How the names begin. Default: on-demand."
 )
 @click.option(
-    "--node", "nodes", multiple=True, metavar="NODE", help="Save only this node's member. Repeatable."
+    "--node", "nodes", multiple=True, metavar="NODE", help="Save only the member on NODE. Repeatable."
 )
 @output_option("table", "json")
 def save(configuration: Configuration, name: str, nodes: tuple[str, ...], output: str) -> int:
-    """Save every etcd member now."""
+    """Take a snapshot of every etcd member now.
+
+    Each is stored on disk and, if that is configured, in S3.
+    """
     wanted = [printable(node.strip())[:253] for group in nodes for node in group.split(",")]
     if len(wanted) > MAX_NODES:
         raise UsageError(f"--node takes at most {MAX_NODES} nodes", "leave it out to save them all")
     round_ = asyncio.run(_run(configuration, SaveRequest(name=check_prefix(name), nodes=wanted)))
     if output == "json":
-        print_json(round_.model_dump(mode="json"))
+        print_json(round_)
     elif saved := [copy for copy in round_.snapshots if not copy.error]:
         rows = ((copy.name, copy.location, copy.size, format_time(copy.created)) for copy in saved)
         print_table(("Name", "Location", "Size", "Created"), rows)
@@ -48,9 +53,9 @@ def save(configuration: Configuration, name: str, nodes: tuple[str, ...], output
 
 
 async def _run(configuration: Configuration, request: SaveRequest) -> Round:
+    """Start the round and wait for its end, showing its progress."""
     from coordinator.api import dispatch
     from coordinator.api.client import ApiClient
-    from coordinator.cli.output import progress_bars
 
     async with dispatch.operations(configuration) as operations:
         with progress_bars() as show:

@@ -1,3 +1,5 @@
+"""`coordinator serve`: runs the service."""
+
 import asyncio
 
 from coordinator.cli.settings import command
@@ -6,7 +8,11 @@ from coordinator.config.settings import Configuration
 
 @command
 def serve(configuration: Configuration) -> None:
-    """Save on a schedule and on request, until stopped."""
+    """Run the service: scheduled snapshots and the HTTP API.
+
+    It also applies retention and, if they are turned on, runs restore drills and records the journal. It
+    stops on SIGTERM or SIGINT.
+    """
     from coordinator.api import server
 
     asyncio.run(server.serve(configuration.settings))

@@ -1,4 +1,4 @@
-"""What all commands share: settings as flags, and errors as one line and an exit code."""
+"""Makes every setting a flag of every command, and loads the settings before the command runs."""
 
 import asyncio
 import functools
@@ -29,12 +29,15 @@ from coordinator.core.errors import UsageError
 from coordinator.core.logs import configure_logs
 from coordinator.core.streams import never_wait_for_stderr
 
+# The commands that hand their work to the service at api-url.
 _API_CLIENTS = ("save", "ls", "prune", "delete", "hold", "release", "status")
-# Without the right etcd or the right directory, these would save or delete the wrong thing.
+# The commands that refuse to run when a setting for that part is unusable. Without the right etcd or the
+# right directory, they would save or delete the wrong thing.
 _STOPPED_COMMANDS: Mapping[Part | None, tuple[str, ...]] = {
     "saves": ("save", "serve", "prune"),
     "local": ("save", "serve", "prune", "delete"),
 }
+# The flags that `k3s etcd-snapshot` takes, so that scripts carry over. Help leaves these out.
 _K3S_FLAGS = {
     "--dir": "--etcd-snapshot-dir",
     "--snapshot-compress": "--etcd-snapshot-compress",
@@ -47,10 +50,12 @@ _K3S_FLAGS = {
 
 
 class SettingOption(click.Option):
+    """The flag for one field of `Settings`, with the field's description and default as its help."""
+
     def __init__(self, name: str) -> None:
         field = Settings.model_fields[name]
         self.is_switch = _is_switch(field.annotation)
-        default = _shown(field.default)
+        default = _format_default(field.default)
         super().__init__(
             [f"--{field.alias}", name],
             multiple=True,
@@ -60,8 +65,10 @@ class SettingOption(click.Option):
 
 
 class SettingsCommand(click.Command):
+    """A command that takes the settings as flags, and lists them apart from its own options in its help."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Switches work as in Go, bare or with `=false`; a separate true or false is taken too."""
+        """Translate k3s's flags. A switch may be bare, take `=false`, or take a separate true or false."""
         end = args.index("--") if "--" in args else len(args)
         parts = (arg.partition("=") for arg in args[:end])
         args = [_K3S_FLAGS.get(flag, flag) + equals + value for flag, equals, value in parts] + args[end:]
@@ -85,7 +92,10 @@ class SettingsCommand(click.Command):
 
 
 def command(function: Callable[..., int | None]) -> click.Command:
-    """A command that takes every setting. `function` gets a `Configuration`, and may give an exit code."""
+    """Make the function a command that takes every setting.
+
+    The function gets the loaded `Configuration` and its own options, and may return an exit code.
+    """
 
     @functools.wraps(function)
     def run(config: str | None, **options: Any) -> None:
@@ -112,7 +122,7 @@ def command(function: Callable[..., int | None]) -> click.Command:
         click.get_current_context().exit(function(configuration, **options) or 0)
 
     made = click.command(function.__name__, cls=SettingsCommand)(run)
-    text = f"A YAML file of settings, also named by {CONFIG_VARIABLE}."
+    text = f"A YAML file of settings. Default: the file that ${CONFIG_VARIABLE} names."
     made.params += [
         click.Option(["--config", "-c"], metavar="FILE", help=text),
         *map(SettingOption, Settings.model_fields),
@@ -121,10 +131,12 @@ def command(function: Callable[..., int | None]) -> click.Command:
 
 
 def _with_cluster(configuration: Configuration, name: str) -> Configuration:
-    """Adds what only the API server knows. `rescue` works on files alone."""
+    """Add the settings that only the API server knows, and refuse those with which the command cannot run.
+
+    A client of api-url needs none of them, and `rescue` works on files alone.
+    """
     saves, settings = name in ("save", "serve"), configuration.settings
-    is_client = bool(settings.api_url) and name in _API_CLIENTS
-    if is_client:
+    if settings.api_url and name in _API_CLIENTS:
         return configuration
     if name != "rescue" and (configuration.cluster or settings.uses_s3_secret):
         from coordinator.app.cluster_settings import complete
@@ -157,7 +169,7 @@ def _metavar(name: str, annotation: Any) -> str:
     return "DURATION" if annotation is timedelta else "N" if "int" in str(annotation) else "TEXT"
 
 
-def _shown(default: Any) -> str:
+def _format_default(default: Any) -> str:
     if isinstance(default, timedelta):
         return format_duration(default)
     if isinstance(default, tuple):

@@ -1,3 +1,5 @@
+"""`coordinator status`: says whether the cluster is protected."""
+
 from datetime import datetime
 
 import click
@@ -16,16 +18,16 @@ _EXIT_CODES = {"protected": EXIT_CODES["ok"], "at-risk": EXIT_CODES["partial"]}
 @command
 @output_option("table", "json")
 def status(configuration: Configuration, output: str) -> int:
-    """Say whether a restore would work, and what stands in its way.
+    """Say whether a restore would work, and if not, why.
 
     It asks the running service, or else reads the stores itself. The exit code is 0 if the cluster is
-    protected, 3 if it is at risk, and 1 if it is unprotected or that is not known.
+    protected, 3 if it is at risk, and 1 if it is unprotected or the answer is unknown.
     """
     from coordinator.api import dispatch
 
     found = run_until_signal(lambda: dispatch.status(configuration))
     if output == "json":
-        print_json(found.model_dump(mode="json"))
+        print_json(found)
     else:
         _show(found)
     return _EXIT_CODES.get(found.verdict, EXIT_CODES["failed"])

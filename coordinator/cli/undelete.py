@@ -1,3 +1,5 @@
+"""`coordinator undelete`: creates deleted Kubernetes objects again."""
+
 import sys
 from typing import TYPE_CHECKING
 
@@ -22,8 +24,8 @@ if TYPE_CHECKING:
 @click.option("--from", "snapshot", metavar="SNAPSHOT", help="Take the objects from this snapshot.")
 @moment_options
 @skip_hash_check_option
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
-@click.option("--dry-run", is_flag=True, help="Only show the plan.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
+@click.option("--dry-run", is_flag=True, help="Only show what would be created.")
 @output_option("table", "json")
 def undelete(
     configuration: Configuration,
@@ -37,9 +39,10 @@ def undelete(
     output: str,
     skip_hash_check: bool = False,
 ) -> int:
-    """Create deleted objects again, or with -n alone a whole namespace. Nothing is overwritten.
+    """Create deleted Kubernetes objects again. Nothing that exists is overwritten.
 
-    By default each object is as it was just before its deletion.
+    Name objects like secret/db-password, or give only -n to bring back a whole namespace. By default each
+    object comes from the journal, as it was just before its deletion. It shows its plan and asks first.
     """
     from coordinator.kube.api import open_api
     from coordinator.kube.objects import ObjectsApi
@@ -77,11 +80,11 @@ def undelete(
     count = sum(step.action == "create" for step in undeleter.report.objects)
     if count and not dry_run:
         if not yes:
-            _confirm(undeleter.report, count)
+            confirm(undeleter.report, count)
         run_until_signal(carry_out)
     report = undeleter.report
     if output == "json":
-        print_json(report.model_dump(mode="json"))
+        print_json(report)
     else:
         _print(report)
     for note in report.notes:
@@ -89,7 +92,8 @@ def undelete(
     return EXIT_CODES[report.status]
 
 
-def _confirm(plan: "UndeleteResult", count: int) -> None:
+def confirm(plan: "UndeleteResult", count: int) -> None:
+    """Show the plan and ask whether to create its `count` objects. Any answer but yes raises."""
     _print(plan, err=True)
     click.echo(f"Create {count} of these? [y/N] ", err=True, nl=False)
     answer = sys.stdin.readline()

@@ -1,9 +1,11 @@
+"""`coordinator verify`: checks that a snapshot's copies can be restored."""
+
 from typing import TYPE_CHECKING
 
 import click
 
-from coordinator.cli.options import output_option
-from coordinator.cli.output import EXIT_CODES, complain, print_json, printable
+from coordinator.cli.options import STORES, output_option
+from coordinator.cli.output import EXIT_CODES, complain, download_bar, print_json, printable
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.settings import command
 from coordinator.config.repositories import StoreName
@@ -17,41 +19,38 @@ if TYPE_CHECKING:
 @command
 @click.argument("snapshot")
 @click.option(
-    "--depth", type=click.Choice(DEPTHS), help="Default: as deep as the programs and keys at hand allow."
+    "--depth", type=click.Choice(DEPTHS), help="How far to check. Default: as far as tools and keys allow."
 )
-@click.option("--store", type=click.Choice(["local", "s3"]), help="Only this store's copy. Default: each.")
+@click.option("--store", type=STORES, help="Check only the copy in this store. Default: in every store.")
 @output_option("table", "json")
 def verify(
     configuration: Configuration, snapshot: str, depth: Depth | None, store: StoreName | None, output: str
 ) -> int:
-    """Prove a snapshot's copies good, and record the result beside them.
+    """Check that a snapshot's copies are intact.
 
-    SNAPSHOT is a name, a path, an s3:// URL or 'latest'. The depths: checksum reads every byte; pages walks
-    the whole database; boot restores it into a temporary etcd. A copy is marked damaged only after a second
-    read has found the same damage.
+    SNAPSHOT is a name from 'ls', a path, an s3:// URL or 'latest'. Depth 'checksum' reads every byte, 'pages'
+    also walks the whole database, and 'boot' also restores it into a temporary etcd. The result is recorded
+    beside each copy. A copy is marked damaged only after a second read has found the same damage.
     """
     from coordinator.api.verify import verify_snapshot
-    from coordinator.cli.output import download_bar
 
     with download_bar() as on_progress:
-        findings = run_until_signal(
+        results = run_until_signal(
             lambda: verify_snapshot(configuration.settings, snapshot, depth, store, on_progress)
         )
-    good = all(finding.result == "good" for finding in findings)
+    good = all(result.result == "good" for result in results)
     if output == "json":
-        print_json(
-            {"status": "ok" if good else "failed", "copies": [f.model_dump(mode="json") for f in findings]}
-        )
+        print_json({"status": "ok" if good else "failed", "copies": results})
     else:
-        click.echo("\n\n".join("\n".join(map(printable, _lines(finding))) for finding in findings))
-    for detail, result in dict.fromkeys((f.detail, f.result) for f in findings if f.detail):
-        complain(detail, "note" if result == "good" else "error")
+        click.echo("\n\n".join("\n".join(map(printable, _lines(result))) for result in results))
+    for detail, verdict in dict.fromkeys((each.detail, each.result) for each in results if each.detail):
+        complain(detail, "note" if verdict == "good" else "error")
     return EXIT_CODES["ok" if good else "failed"]
 
 
-def _lines(finding: "VerifyResult") -> list[str]:
-    facts: dict[str, object] = {"Copy": finding.location, "Result": finding.result, "Depth": finding.depth}
-    if summary := finding.summary:
+def _lines(result: "VerifyResult") -> list[str]:
+    facts: dict[str, object] = {"Copy": result.location, "Result": result.result, "Depth": result.depth}
+    if summary := result.summary:
         facts |= {
             "Revision": summary.revision,
             "Keys": summary.keys,
@@ -59,9 +58,9 @@ def _lines(finding: "VerifyResult") -> list[str]:
             "etcd version": summary.etcd_version or "unknown",
             "Members": ", ".join(member.name or member.id for member in summary.members) or "none",
         }
-    facts["Token hash"] = ", ".join(finding.token_hashes) or "none"
-    if finding.suspicion:
-        facts["Suspect"] = finding.suspicion
-    if finding.quota_backend_bytes:
-        facts["Quota"] = finding.quota_backend_bytes
+    facts["Token hash"] = ", ".join(result.token_hashes) or "none"
+    if result.suspicion:
+        facts["Suspect"] = result.suspicion
+    if result.quota_backend_bytes:
+        facts["Quota"] = result.quota_backend_bytes
     return [f"{name + ':':14}{value}" for name, value in facts.items()]

@@ -135,7 +135,7 @@ def test_nothing_is_overwritten_not_even_what_appears_during_the_question(scene,
 
     make_again("configmaps/early")
     module = importlib.import_module("coordinator.cli.undelete")
-    monkeypatch.setattr(module, "_confirm", lambda *_: make_again("configmaps/late"))
+    monkeypatch.setattr(module, "confirm", lambda *_: make_again("configmaps/late"))
     scene.settle()
     report = scene.result("undelete", "-n", space.name)
     assert actions(report) == {"configmaps/early": "exists", "configmaps/late": "exists"}

@@ -1,0 +1,44 @@
+"""Looks at this host to choose which of the procedures in `steps.py` follows a restore."""
+
+import os
+from pathlib import Path
+
+from coordinator.config.settings import Settings
+from coordinator.core.names import snapshot_name
+from coordinator.core.times import now
+from coordinator.host.installation import kubeadm_member, rancher_manages_host, server_config, server_service
+from coordinator.recover import steps
+from coordinator.restore.data_directory import DataDirectoryLayout
+from coordinator.restore.restorer import RestoreResult
+
+
+def add_next_steps(
+    result: RestoreResult,
+    settings: Settings,
+    layout: DataDirectoryLayout | None,
+    *,
+    has_token: bool,
+    without_rancher: bool,
+) -> None:
+    """Set the result's `next_steps` and `under_rancher`. `layout` is None if the restore wrote a file.
+
+    `has_token` says that the server token is known and was not ignored, so that the steps may name its file.
+    """
+    result.under_rancher = not without_rancher and (result.under_rancher or rancher_manages_host(settings))
+    if layout:
+        result.next_steps = steps.steps_for_directories(layout, kubeadm_member())
+    elif result.under_rancher:
+        name = snapshot_name("restored", settings.node, int(now().timestamp()), compressed=False)
+        result.next_steps = steps.steps_under_rancher(Path(result.path), settings.server_directory, name)
+    else:
+        # The steps read the token's file again, which a pipe does not allow.
+        reusable = has_token and settings.token_file and os.path.isfile(settings.token_file)
+        result.next_steps = steps.steps_for_file(
+            Path(result.path),
+            settings.distribution,
+            settings.server_directory,
+            settings.token_file if reusable else None,
+            config=server_config(settings),
+            own_directories=(settings.snapshot_directory, settings.state_directory),
+            service=server_service(settings),
+        )
