@@ -16,7 +16,7 @@ from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, TransientError
 from coordinator.core.files import sweep_temporary_files
 from coordinator.core.tasks import repeat
-from coordinator.drills.own_copies import own_copies
+from coordinator.drills.service import own_copies
 from coordinator.repository.repository import Repository
 from coordinator.retention.sweep import sweep
 from coordinator.status.key_proof import KeyProofGauge

@@ -17,8 +17,8 @@ from coordinator.config.s3 import S3Options
 from coordinator.core.errors import CoordinatorError
 from coordinator.core.logs import configure_logs
 from coordinator.core.names import Distribution
-from coordinator.drills.journal import Expected, examine_journal
 from coordinator.drills.verify import VerifyResult, examine
+from coordinator.drills.verify_journal import Expected, examine_journal
 from coordinator.repository.drill_results import Depth
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import open_repository

@@ -29,15 +29,15 @@ from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.etcd.watch import connect_to_member
 from coordinator.drills import choice
 from coordinator.drills.child_process import DrillJob, verify_in, verify_in_subprocess
-from coordinator.drills.journal import Expected, location_of
-from coordinator.drills.own_copies import own_copies
 from coordinator.drills.verify import VerifyResult
+from coordinator.drills.verify_journal import Expected, location_of
 from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill, Writing
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.windows import window_for, windows
 from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.repository.drill_results import DEPTHS, Depth, Drill, NotBooted
 from coordinator.repository.notes import list_with_notes, record_drill
+from coordinator.repository.ownership import why_not_ours
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import Storage
 from coordinator.restore.config import RestoreConfig
@@ -239,3 +239,18 @@ class Drills:
 def stagger(own: str | None, nodes: Sequence[str], period: float) -> float:
     """Return the seconds that node `own` waits after a tick, so that the control-plane nodes take turns."""
     return sorted(nodes).index(own) * min(MAX_STAGGER_SECONDS, period / len(nodes)) if own else 0
+
+
+async def own_copies(store: Repository, roster: Roster, node: str, *, per_node: bool) -> list[Copy]:
+    def is_own(copy: Copy) -> bool:
+        if per_node:
+            # Copies of nodes that are gone fall to the first member.
+            keeper = (
+                copy.taken_from if copy.taken_from in roster.members else min(roster.members, default=node)
+            )
+            if keeper != (roster.own or node):
+                return False
+        same_uid = bool(copy.cluster_uid) and copy.cluster_uid == roster.cluster.uid
+        return same_uid or why_not_ours(copy, copy.taken_from, roster.cluster) is None
+
+    return [copy for copy in await list_with_notes(store) if not store.shared or is_own(copy)]

@@ -7,8 +7,7 @@ from coordinator.core.names import AGE_SUFFIX
 from coordinator.core.threads import in_thread
 from coordinator.core.times import Moment, now
 from coordinator.datastores.bbolt.summary import Summary
-from coordinator.drills.second_read import UnreliableReadError, confirm_blob
-from coordinator.drills.verify import VerifyResult, booted, examine
+from coordinator.drills.verify import UnreliableReadError, VerifyResult, booted, confirm_blob, examine
 from coordinator.journal.frames import Frame, frames_of
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import SEGMENT_PREFIX, Segment
