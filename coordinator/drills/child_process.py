@@ -1,6 +1,8 @@
-"""Examining a copy in a process of its own, which yields CPU, disk and memory to everything else.
+"""Runs one check of a drill in a child process, which yields CPU, disk and memory to everything else.
 
-The job arrives on standard input, since it holds the S3 keys.
+The job arrives as one line of JSON on standard input, since it holds the S3 keys. The result leaves on
+standard output. Both formats must stay compatible: after an upgrade on disk, a service of the earlier release
+starts this code.
 """
 
 import asyncio
@@ -17,8 +19,8 @@ from coordinator.config.s3 import S3Options
 from coordinator.core.errors import CoordinatorError
 from coordinator.core.logs import configure_logs
 from coordinator.core.names import Distribution
-from coordinator.drills.verify import VerifyResult, examine
-from coordinator.drills.verify_journal import Expected, examine_journal
+from coordinator.drills.verify import VerifyResult, verify_copy
+from coordinator.drills.verify_journal import JournalTarget, verify_journal
 from coordinator.repository.drill_results import Depth
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import open_repository
@@ -27,17 +29,19 @@ from coordinator.restore.sources import RestoreSource
 
 MAX_SECONDS = 6 * 3600
 
-_IOPRIO_SET = {"x86_64": 251, "aarch64": 30}
+_IOPRIO_SET = {"x86_64": 251, "aarch64": 30}  # The system call's number.
 _LOWEST_BEST_EFFORT = 2 << 13 | 7
 
 
 @dataclass(frozen=True)
 class DrillJob:
-    subject: str | Expected  # A copy's name, or a point in the journal.
-    place: S3Options | Path
+    """One check, with all that another process needs to run it."""
+
+    subject: str | JournalTarget  # A copy's name, or a point in the journal.
+    place: S3Options | Path  # The address of the store.
     distribution: Distribution
     depth: Depth
-    toolkit: RestoreConfig
+    toolkit: RestoreConfig  # Where to work, and which programs and keys to use.
     logging: tuple[str, str]  # Level and format.
 
 
@@ -45,8 +49,14 @@ _JOB = TypeAdapter(DrillJob)
 
 
 async def verify_in_subprocess(job: DrillJob, location: str) -> VerifyResult | None:
-    """None if the copy has been pruned meanwhile."""
+    """Run a job in a child process. Return None if the copy has been pruned meanwhile.
+
+    If the child dies or takes too long, the result is inconclusive and names `location`.
+    """
     environment = {key: value for key, value in os.environ.items() if not key.startswith("COORDINATOR_")}
+    # With -P, the child runs the same code as this process, and nothing from the working directory.
+    import_path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, import_path))
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         sys.executable,
@@ -55,13 +65,13 @@ async def verify_in_subprocess(job: DrillJob, location: str) -> VerifyResult | N
         __name__,
         stdin=pipe,
         stdout=pipe,
-        env=environment | _import_path(),
+        env=environment,
         process_group=0,  # Not a session: Linux would give that a share of the CPU regardless of nice.
     )
     assert process.stdin and process.stdout
     try:
         async with asyncio.timeout(MAX_SECONDS):
-            process.stdin.write(_JOB.dump_json(job) + b"\n")  # It stays open: its closing ends the process.
+            process.stdin.write(_JOB.dump_json(job) + b"\n")  # Left open: the child exits when it closes.
             answer = await process.stdout.read()
             code = await process.wait()
         if code == 0:
@@ -71,27 +81,28 @@ async def verify_in_subprocess(job: DrillJob, location: str) -> VerifyResult | N
         detail = f"the drill did not end within {MAX_SECONDS // 3600} hours"
     finally:
         with contextlib.suppress(ProcessLookupError):
-            process.kill()  # Its janitor then removes the temporary etcd.
+            process.kill()  # The workspace's cleanup process then removes the temporary etcd.
         process.stdin.close()
         await process.wait()
     return VerifyResult(location=location, result="inconclusive", depth=job.depth, detail=detail)
 
 
-def _import_path() -> dict[str, str]:
-    """The same code as ours, and nothing from the working directory."""
-    return {
-        "PYTHONPATH": os.pathsep.join(
-            filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
-        )
-    }
+def _lower_priority() -> None:
+    """Take the lowest CPU and disk priority, and be killed first if memory runs out. Children inherit it."""
+    os.nice(19)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    if number := _IOPRIO_SET.get(os.uname().machine):
+        ctypes.CDLL(None).syscall(number, 1, 0, _LOWEST_BEST_EFFORT)
 
 
 async def _work(job: DrillJob) -> VerifyResult | None:
-    asyncio.get_running_loop().add_reader(sys.stdin, os._exit, 1)  # The service is gone.
+    asyncio.get_running_loop().add_reader(sys.stdin, os._exit, 1)  # stdin closes if the service dies.
     return await verify_in_this_process(job)
 
 
 async def verify_in_this_process(job: DrillJob) -> VerifyResult | None:
+    """Open the job's store and run the job. Return None if the copy has been pruned meanwhile."""
     store = open_repository(job.place, job.distribution)
     try:
         return await verify_in(store, job.subject, job.depth, job.toolkit)
@@ -100,32 +111,23 @@ async def verify_in_this_process(job: DrillJob) -> VerifyResult | None:
 
 
 async def verify_in(
-    store: Repository, subject: str | Expected, depth: Depth, config: RestoreConfig
+    store: Repository, subject: str | JournalTarget, depth: Depth, config: RestoreConfig
 ) -> VerifyResult | None:
     """Check a copy, or a point in the journal, in an open store. None if the copy has been pruned."""
     try:
-        if isinstance(subject, Expected):
-            return await examine_journal(store, subject, depth, config)
+        if isinstance(subject, JournalTarget):
+            return await verify_journal(store, subject, depth, config)
         if (copy := await store.stat(subject)) is None:
             return None
-        finding = await examine(RestoreSource.of(copy, store), depth, config, insist=False)
-        return finding if finding.result == "good" or await store.stat(subject) else None
+        outcome = await verify_copy(RestoreSource.of(copy, store), depth, config, insist=False)
+        return outcome if outcome.result == "good" or await store.stat(subject) else None
     except CoordinatorError as error:
         return VerifyResult(location=store.location(str(subject)), result="inconclusive", detail=str(error))
 
 
-def _step_back() -> None:
-    """Threads and programs that it starts inherit all of this."""
-    os.nice(19)
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    if number := _IOPRIO_SET.get(os.uname().machine):
-        ctypes.CDLL(None).syscall(number, 1, 0, _LOWEST_BEST_EFFORT)
-
-
 if __name__ == "__main__":
-    _step_back()
+    _lower_priority()
     _job = _JOB.validate_json(sys.stdin.buffer.readline())
     configure_logs(*_job.logging)
-    if _finding := asyncio.run(_work(_job)):
-        print(_finding.model_dump_json())
+    if _outcome := asyncio.run(_work(_job)):
+        print(_outcome.model_dump_json())

@@ -8,7 +8,7 @@ import structlog
 from coordinator.config.repositories import StoreName, title
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, UsageError
-from coordinator.drills.verify import VerifyResult, examine
+from coordinator.drills.verify import VerifyResult, verify_copy
 from coordinator.repository.copies import Copy, of_different_clusters, same_snapshot
 from coordinator.repository.drill_results import Depth
 from coordinator.repository.notes import record_drill
@@ -39,7 +39,7 @@ async def verify_copies(
     recorded: list[Copy] = []
 
     async def check(source: RestoreSource, group: Sequence[RestoreSource]) -> VerifyResult:
-        outcome = await examine(
+        outcome = await verify_copy(
             source,
             depth or "boot",
             config,

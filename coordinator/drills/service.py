@@ -30,7 +30,7 @@ from coordinator.datastores.etcd.watch import connect_to_member
 from coordinator.drills import choice
 from coordinator.drills.child_process import DrillJob, verify_in, verify_in_subprocess
 from coordinator.drills.verify import VerifyResult
-from coordinator.drills.verify_journal import Expected, location_of
+from coordinator.drills.verify_journal import JournalTarget, journal_location
 from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill, Writing
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.windows import window_for, windows
@@ -196,8 +196,8 @@ class Drills:
                 suspects = [roster.members[node].id for node in await self.known_suspects(roster)]
                 async with connect_to_member(self.etcd, suspects) as member:
                     live_hash = await member.hash_at(window.span.last)
-            expected = Expected(str(window.span.stretch), window.span.last, *live_hash or ())
-            outcome = await self._run_job(expected, location_of(store), window.bases[-1], depth)
+            expected = JournalTarget(str(window.span.stretch), window.span.last, *live_hash or ())
+            outcome = await self._run_job(expected, journal_location(store), window.bases[-1], depth)
             assert outcome
             self.count_journal_drill(outcome.result)
             drill = JournalDrill(**outcome.as_drill(self.clock).model_dump())
@@ -207,7 +207,7 @@ class Drills:
             self._errors.append(str(error))
 
     async def _run_job(
-        self, subject: str | Expected, location: str, copy: Copy, depth: Depth
+        self, subject: str | JournalTarget, location: str, copy: Copy, depth: Depth
     ) -> VerifyResult | None:
         """Check at `depth`, or as deep as this machine's disk and memory allow for the size of `copy`."""
         settings, stepped_down = self.settings, ""
@@ -242,13 +242,17 @@ def stagger(own: str | None, nodes: Sequence[str], period: float) -> float:
 
 
 async def own_copies(store: Repository, roster: Roster, node: str, *, per_node: bool) -> list[Copy]:
+    """List the copies in a store that this instance drills and reports in its metrics.
+
+    In a shared store those are this cluster's. With `per_node` they are only this node's, and the first
+    member also takes those of nodes that have left.
+    """
+
     def is_own(copy: Copy) -> bool:
         if per_node:
-            # Copies of nodes that are gone fall to the first member.
-            keeper = (
-                copy.taken_from if copy.taken_from in roster.members else min(roster.members, default=node)
-            )
-            if keeper != (roster.own or node):
+            is_member = copy.taken_from in roster.members
+            owner = copy.taken_from if is_member else min(roster.members, default=node)
+            if owner != (roster.own or node):
                 return False
         same_uid = bool(copy.cluster_uid) and copy.cluster_uid == roster.cluster.uid
         return same_uid or why_not_ours(copy, copy.taken_from, roster.cluster) is None

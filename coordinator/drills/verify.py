@@ -1,7 +1,15 @@
-"""Proving a copy good, at three depths."""
+"""Checks that one copy can be restored, at one of three depths.
+
+- checksum: every byte matches the sidecar's hash and the snapshot's trailer.
+- pages: the database's structure is intact too.
+- boot: a temporary etcd also serves it.
+
+A bad network, disk or memory on this machine can make a good copy look damaged. So a copy is called damaged
+only if a second read gives the same bytes, and they fail the same check again.
+"""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,14 +38,21 @@ if TYPE_CHECKING:
     from coordinator.datastores.etcd.temporary import TemporaryEtcdClient
 
 
+_DIFFERENT = "two reads of it gave different bytes"
+
+_NOT_THE_ETAG = "the bytes that arrive do not match the MD5 in the store's ETag"
+
+
 class VerifyResult(BaseModel):
+    """The result of checking one copy, or the journal."""
+
     location: str
     result: Result = "good"
     depth: Depth = Field("checksum", description="The depth that was passed, or at which it failed.")
     detail: str = Field("", description="What is wrong, or why it went no deeper.")
     token_hashes: list[str] = Field(default_factory=list)
     summary: Summary | None = None
-    quota_backend_bytes: int | None = Field(None, description="As the temporary etcd reported it.")
+    quota_backend_bytes: int | None = Field(None, description="The quota that the temporary etcd reported.")
     copy_version: str = Field("", description="The size, and the ETag or time, of the bytes that were read.")
     suspicion: str = Field("", description="Why its member's data is in doubt, even if the copy is good.")
     stopped_by: NotBootedCause | None = Field(None, description="What this machine lacked to go deeper.")
@@ -53,7 +68,7 @@ class VerifyResult(BaseModel):
         )
 
 
-async def examine(
+async def verify_copy(
     source: RestoreSource,
     depth: Depth,
     toolkit: RestoreConfig,
@@ -61,121 +76,122 @@ async def examine(
     insist: bool,
     on_progress: loading.OnProgress | None = None,
 ) -> VerifyResult:
-    """Check a copy. It is damaged only if a second read gives the same bytes, and they fail again.
+    """Check a copy down to `depth`, and confirm any damage by a second read.
 
-    Without `insist`, a missing key or program ends it at a lesser depth, and the finding says so.
+    `toolkit` says where to work, and which programs and keys to use. If a key or a program is missing, the
+    check stops at a lesser depth and the result says so, unless `insist` makes that an error.
     """
     first = ReadChecksum()
-    finding = await _examine_once(replace(source, reading=first), depth, toolkit, insist, on_progress)
-    if finding.result != "damaged":
-        return finding
-    try:
+    outcome = await verify_once(replace(source, reading=first), depth, toolkit, insist, on_progress)
+
+    async def check_again() -> VerifyResult:
         await confirm_source(source, first)
         # The bytes are right, but this machine's memory or its work directory may have spoiled them.
-        again = await _examine_once(source, finding.depth, toolkit, insist, None)
-        if again.result == "inconclusive":
-            return again
-        if (again.result, again.depth) != (finding.result, finding.depth):
-            raise UnreliableReadError(source.location, "a second check did not find the same damage")
-    except CoordinatorError as error:
-        finding.result, finding.detail = "inconclusive", str(error)
-    return finding
+        return await verify_once(source, outcome.depth, toolkit, insist, None)
+
+    return await confirm_damage(outcome, check_again)
 
 
-async def _examine_once(
+async def verify_once(
     source: RestoreSource,
     depth: Depth,
-    toolkit: RestoreConfig,
+    config: RestoreConfig,
     insist: bool,
     on_progress: loading.OnProgress | None,
 ) -> VerifyResult:
-    finding = VerifyResult(location=source.location)
+    """Check a copy as `verify_copy` does, but go by a single read."""
+    outcome = VerifyResult(location=source.location)
     if copy := source.copy:
-        finding.copy_version, finding.token_hashes = copy.version, list(filter(None, [copy.token_hash]))
+        outcome.copy_version, outcome.token_hashes = copy.version, list(filter(None, [copy.token_hash]))
     try:
-        await _require_fitting_name(source)
+        await _require_matching_name(source)
         if depth == "checksum":
-            await _checksum(source, toolkit, finding)
+            await _checksum(source, config, outcome)
         else:
             try:
-                await _open_and_check(source, depth, toolkit, finding, on_progress)
+                await _open_and_check(source, depth, config, outcome, on_progress)
             except (NoKeyError, NoToolError) as error:
-                # A key that does not open the copy is what a rehearsal is there to find.
-                if insist or (isinstance(error, NoKeyError) and toolkit.identity_file):
+                # A key that does not open the copy is what a drill is there to find.
+                if insist or (isinstance(error, NoKeyError) and config.identity_file):
                     raise
                 if isinstance(error, NoKeyError):
                     await unpack(source, [], None)
-                    finding.depth = "checksum"
+                    outcome.depth = "checksum"
                 else:
-                    finding.depth, finding.stopped_by = "pages", "program"
-                finding.detail = f"stopped at {finding.depth}: {error}"
+                    outcome.depth, outcome.stopped_by = "pages", "program"
+                outcome.detail = f"stopped at {outcome.depth}: {error}"
         if copy and (mismatch := consistency.size_mismatch(copy)):
             raise DamagedError(f"{source.location} is damaged: {mismatch}")
     except DamagedError as error:
-        finding.result, finding.depth, finding.detail = "damaged", loading.depth_of(error), str(error)
+        outcome.result, outcome.depth, outcome.detail = "damaged", loading.depth_of(error), str(error)
     except CoordinatorError as error:
         if insist and isinstance(error, UsageError):
             raise
-        finding.result, finding.detail = "inconclusive", str(error)
-    return finding
+        outcome.result, outcome.detail = "inconclusive", str(error)
+    return outcome
 
 
-async def _require_fitting_name(source: RestoreSource) -> None:
+async def _require_matching_name(source: RestoreSource) -> None:
     if source.copy and (
         mismatch := await loading.wrong_name_reason(source) or consistency.time_mismatch(source.copy)
     ):
         raise DamagedError(f"{source.location} is not the snapshot that its name says: {mismatch}")
 
 
-def _require_fitting_content(copy: Copy, summary: Summary, finding: VerifyResult) -> None:
+def _require_matching_content(copy: Copy, summary: Summary, outcome: VerifyResult) -> None:
     if mismatch := consistency.content_mismatch(copy, summary):
         raise loading.PagesDamagedError(
             f"{copy.location} is not the snapshot that its sidecar says: {mismatch}"
         )
-    finding.detail = consistency.uid_mismatch(copy, summary)
+    outcome.detail = consistency.uid_mismatch(copy, summary)
 
 
-async def _checksum(source: RestoreSource, toolkit: RestoreConfig, finding: VerifyResult) -> None:
-    keys = await toolkit.keys()
+async def _checksum(source: RestoreSource, config: RestoreConfig, outcome: VerifyResult) -> None:
+    keys = await config.keys()
     try:
-        opened = await loading.read_checked(source, keys, None)
+        decrypted = await loading.read_checked(source, keys, None)
     except NoKeyError:  # An older copy may be for an older key. Its sidecar's hash has matched by now.
         if not (source.copy and source.copy.sha256):
             raise
-        opened = False
-    if not opened:
-        finding.detail = "it is encrypted, so its bytes were checked against the SHA-256 in its sidecar"
+        decrypted = False
+    if not decrypted:
+        outcome.detail = "it is encrypted, so its bytes were checked against the SHA-256 in its sidecar"
 
 
 async def _open_and_check(
     source: RestoreSource,
     depth: Depth,
-    toolkit: RestoreConfig,
-    finding: VerifyResult,
+    config: RestoreConfig,
+    outcome: VerifyResult,
     on_progress: loading.OnProgress | None,
 ) -> None:
-    keys = await toolkit.keys()
+    """Unpack the copy, check its pages and at depth boot start etcd on it, filling in `outcome`."""
+    keys = await config.keys()
     async with (
-        workspace(toolkit.work_directory) as space,
+        workspace(config.work_directory) as space,
         open_draft_file(space.directory, named=True) as draft,
     ):
         await loading.load(source, keys, draft, on_progress)
-        finding.depth = "pages"
-        summary = finding.summary = await loading.check_pages(draft, source.location)
-        finding.token_hashes = summary.token_hashes or finding.token_hashes
+        outcome.depth = "pages"
+        summary = outcome.summary = await loading.check_pages(draft, source.location)
+        outcome.token_hashes = summary.token_hashes or outcome.token_hashes
         if source.copy:
-            _require_fitting_content(source.copy, summary, finding)
+            _require_matching_content(source.copy, summary, outcome)
         if depth == "boot":
-            finding.depth = "boot"
-            async with booted(draft, summary, toolkit, space, bump=True) as (etcd, _):
-                finding.quota_backend_bytes = await etcd.quota()
+            outcome.depth = "boot"
+            async with boot_etcd(draft, summary, config, space, bump=True) as (etcd, _):
+                outcome.quota_backend_bytes = await etcd.quota()
 
 
 @contextlib.asynccontextmanager
-async def booted(
+async def boot_etcd(
     draft: DraftFile, summary: Summary, toolkit: RestoreConfig, space: Workspace, *, bump: bool
 ) -> AsyncIterator[tuple["TemporaryEtcdClient", str]]:
-    """An etcd on the very file that `restore` would write, unpacked by etcd's own tool; and its version."""
+    """Start a temporary etcd on the file that `restore` would write. Yield its client and its version.
+
+    etcd's own tool unpacks the file, and etcd must serve the revision and number of keys in `summary`. `bump`
+    raises the revision first, as a restore does.
+    """
     binary, version = await find_etcd(toolkit.etcd_binary, space, summary.etcd_version)
     tool = await find_restore_tool(toolkit.etcd_binary, space, summary.etcd_version)
     from coordinator.restore.temporary_etcd import server  # Loads gRPC, which the lesser depths do without.
@@ -197,23 +213,39 @@ async def booted(
         yield etcd, version
 
 
-_DIFFERENT = "two reads of it gave different bytes"
-
-_NOT_THE_ETAG = "the bytes that arrive do not match the MD5 in the store's ETag"
-
-
 class UnreliableReadError(PermanentError):
-    """What was read is not what is stored, so it says nothing about the stored bytes."""
+    """What was read is not what is stored, so the read says nothing about the stored bytes."""
 
     def __init__(self, location: str, evidence: str) -> None:
         super().__init__(
             f"{location} seemed damaged, but {evidence}, so the fault is on the way from the store and "
-            "nothing is marked; check this machine's network, proxy, disk and memory, or verify from another"
+            "nothing is marked",
+            "check this machine's network, proxy, disk and memory, or verify from another",
         )
 
 
+async def confirm_damage(
+    first: VerifyResult, check_again: Callable[[], Awaitable[VerifyResult]]
+) -> VerifyResult:
+    """Return `first`, but as inconclusive if it says damaged and `check_again` raises or disagrees."""
+    if first.result != "damaged":
+        return first
+    try:
+        again = await check_again()
+        if again.result == "inconclusive":
+            return again
+        if (again.result, again.depth) != (first.result, first.depth):
+            raise UnreliableReadError(first.location, "a second check did not find the same damage")
+    except CoordinatorError as error:
+        first.result, first.detail = "inconclusive", str(error)
+    return first
+
+
 async def confirm_source(source: RestoreSource, first: ReadChecksum) -> None:
-    """Read a copy again, and its sidecar too if that has crossed a network."""
+    """Read a copy again, and raise `UnreliableReadError` if the bytes differ from the `first` read.
+
+    Its sidecar is read again too if that has crossed a network.
+    """
     store, copy, second = source.store, source.copy, ReadComparison(first)
     if store and copy:
         if not await store.read_again(copy.name, second.add):
@@ -234,7 +266,7 @@ async def confirm_source(source: RestoreSource, first: ReadChecksum) -> None:
 
 
 async def confirm_blob(store: Repository, name: str, first: ReadChecksum) -> None:
-    """Read an object among the sidecars again, such as a segment of the journal."""
+    """Do as `confirm_source` does, for an object among the sidecars such as a journal segment."""
     second = ReadComparison(first)
     if not (await store.blobs.read_again(name, second.add) and second.same):
         raise UnreliableReadError(store.blobs.location(name), _NOT_THE_ETAG if second.same else _DIFFERENT)

@@ -1,4 +1,8 @@
-"""Proving that the journal restores: its checksums, then a roll to its end, then real etcd's hash."""
+"""Checks that point-in-time recovery works.
+
+It checks the segments' checksums, replays them onto a base snapshot, boots the result, and compares its hash
+with a live member's.
+"""
 
 from dataclasses import dataclass
 
@@ -7,7 +11,13 @@ from coordinator.core.names import AGE_SUFFIX
 from coordinator.core.threads import in_thread
 from coordinator.core.times import Moment, now
 from coordinator.datastores.bbolt.summary import Summary
-from coordinator.drills.verify import UnreliableReadError, VerifyResult, booted, confirm_blob, examine
+from coordinator.drills.verify import (
+    VerifyResult,
+    boot_etcd,
+    confirm_blob,
+    confirm_damage,
+    verify_copy,
+)
 from coordinator.journal.frames import Frame, frames_of
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import SEGMENT_PREFIX, Segment
@@ -24,18 +34,21 @@ from coordinator.restore.temporary_etcd.workspace import Workspace, workspace
 
 
 @dataclass(frozen=True)
-class Expected:
-    """What a live member said of one revision. It has no hash if that was compacted already."""
+class JournalTarget:
+    """The revision to which a drill replays the journal, and a live member's HashKV there.
 
-    stretch: str
+    There is no hash if no trusted member answered, or if it had compacted that revision.
+    """
+
+    stretch: str  # The timeline's name.
     revision: int
     hash: int | None = None
-    compacted: int = 0
+    compacted: int = 0  # The revision up to which that member had compacted.
     etcd_version: str = ""
 
 
-class _RecordingShelf(SegmentStore):
-    """Remembers what was read of each segment that proved damaged."""
+class _RecordingSegmentStore(SegmentStore):
+    """Keeps a checksum of what was read of each damaged segment, to compare with a second read."""
 
     def __init__(self, store: Repository) -> None:
         super().__init__(store)
@@ -43,7 +56,7 @@ class _RecordingShelf(SegmentStore):
 
     async def read(self, segment: Segment) -> list[Frame]:
         name = SEGMENT_PREFIX + segment.label
-        content = await self.store.blobs.read(name)
+        content = await self.repository.blobs.read(name)
         try:
             return await in_thread(frames_of, segment, content)
         except DamagedError:
@@ -51,84 +64,80 @@ class _RecordingShelf(SegmentStore):
             raise
 
 
-async def examine_journal(
-    store: Repository, expected: Expected, depth: Depth, toolkit: RestoreConfig
+async def verify_journal(
+    store: Repository, expected: JournalTarget, depth: Depth, toolkit: RestoreConfig
 ) -> VerifyResult:
-    """Check the journal. It is damaged only if a second read gives the same bytes, and they fail again."""
-    shelf, bases = _RecordingShelf(store), dict[str, RestoreSource]()
-    finding = await _examine_once(shelf, expected, depth, toolkit, bases)
-    if finding.result != "damaged":
-        return finding
-    try:
-        for name, first in shelf.failed_reads.items():
+    """Check the journal up to `expected`, down to `depth`, and confirm any damage by a second read."""
+    segment_store, bases = _RecordingSegmentStore(store), dict[str, RestoreSource]()
+    outcome = await _verify_once(segment_store, expected, depth, toolkit, bases)
+
+    async def check_again() -> VerifyResult:
+        for name, first in segment_store.failed_reads.items():
             await confirm_blob(store, name, first)
-        if finding.summary is None:  # Every base that was tried may have been misread.
+        if outcome.summary is None:  # Every base that was tried may have been misread.
             for base in bases.values():
-                checked = await examine(base, "checksum", toolkit, insist=False)
+                checked = await verify_copy(base, "checksum", toolkit, insist=False)
                 if checked.result == "inconclusive":
                     raise PermanentError(checked.detail)
-        again = await _examine_once(SegmentStore(store), expected, depth, toolkit, {})
-        if again.result == "inconclusive":
-            return again
-        if (again.result, again.depth) != (finding.result, finding.depth):
-            raise UnreliableReadError(finding.location, "a second check did not find the same damage")
-    except CoordinatorError as error:
-        finding.result, finding.detail = "inconclusive", str(error)
-    return finding
+        return await _verify_once(SegmentStore(store), expected, depth, toolkit, {})
+
+    return await confirm_damage(outcome, check_again)
 
 
-async def _examine_once(
-    shelf: SegmentStore,
-    expected: Expected,
+async def _verify_once(
+    segment_store: SegmentStore,
+    expected: JournalTarget,
     depth: Depth,
-    toolkit: RestoreConfig,
+    config: RestoreConfig,
     bases: dict[str, RestoreSource],
 ) -> VerifyResult:
-    """Adds each base that it reads to `bases`."""
+    """Check the journal by a single read, and add each base that is read to `bases`."""
 
     def on_progress(base: RestoreSource, _: int) -> None:
         bases[base.location] = base
 
-    store = shelf.store
-    finding = VerifyResult(location=location_of(store))
+    store = segment_store.repository
+    outcome = VerifyResult(location=journal_location(store))
     try:
-        segments = [s for s in await shelf.segments() if str(s.stretch) == expected.stretch]
+        segments = [s for s in await segment_store.segments() if str(s.stretch) == expected.stretch]
         copies = await list_with_notes(store)
-        journal = JournalReader({store.name: store}, shelf, copies, windows(segments, copies))
+        journal = JournalReader({store.name: store}, segment_store, copies, windows(segments, copies))
         window = window_for(Moment(expected.revision), journal.windows, now())
         encrypted = False
-        async for frame in shelf.frames(window.segments, window.first_revision, expected.revision):
+        async for frame in segment_store.frames(window.segments, window.first_revision, expected.revision):
             encrypted |= frame.encrypted
-        keys = await toolkit.keys()
+        keys = await config.keys()
         if not keys and (encrypted or window.bases[-1].name.endswith(AGE_SUFFIX)):
-            finding.detail = "stopped at checksum: it is encrypted, and there is no identity-file"
+            outcome.detail = "stopped at checksum: it is encrypted, and there is no identity-file"
         elif depth != "checksum":
             async with (
-                workspace(toolkit.work_directory) as space,
+                workspace(config.work_directory) as space,
                 open_draft_file(space.directory, named=True) as draft,
             ):
-                finding.depth = "pages"
+                outcome.depth = "pages"
                 loaded = await journal.load(window, expected.revision, keys, draft, on_progress)
-                finding.summary = loaded.summary
-                if depth == "boot" and finding.summary:
-                    finding.depth = "boot"
-                    finding.detail = await _compare(draft, finding.summary, expected, toolkit, space)
+                outcome.summary = loaded.summary
+                if depth == "boot" and outcome.summary:
+                    outcome.depth = "boot"
+                    outcome.detail = await _compare_hashes(draft, outcome.summary, expected, config, space)
     except NoToolError as error:
-        finding.depth, finding.detail = "pages", f"stopped at pages: {error}"
+        outcome.depth, outcome.detail = "pages", f"stopped at pages: {error}"
     except CoordinatorError as error:
-        finding.result = "damaged" if isinstance(error, DamagedError) else "inconclusive"
-        finding.detail = str(error)
-    return finding
+        outcome.result = "damaged" if isinstance(error, DamagedError) else "inconclusive"
+        outcome.detail = str(error)
+    return outcome
 
 
-def location_of(store: Repository) -> str:
+def journal_location(store: Repository) -> str:
+    """Return the words that name a store's journal in a result or a log line."""
     return f"the journal of {store.location('')}"
 
 
-async def _compare(
-    draft: DraftFile, summary: Summary, expected: Expected, toolkit: RestoreConfig, space: Workspace
+async def _compare_hashes(
+    draft: DraftFile, summary: Summary, expected: JournalTarget, config: RestoreConfig, space: Workspace
 ) -> str:
-    async with booted(draft, summary, toolkit, space, bump=False) as (etcd, version):
+    """Boot the file and compare its HashKV with the live member's. Return the result's detail."""
+    async with boot_etcd(draft, summary, config, space, bump=False) as (etcd, version):
         if expected.hash is None:
             return "not compared with a live member, which is suspect, is down or has compacted that revision"
         if minor_version(version) != minor_version(expected.etcd_version):

@@ -36,28 +36,30 @@ T = TypeVar("T")
 class SegmentStore:
     """Lists, reads, writes, merges and deletes the journal's segments in one repository."""
 
-    def __init__(self, store: Repository) -> None:
-        self.store = store
+    def __init__(self, repository: Repository) -> None:
+        self.repository = repository
         self.damaged: set[Segment] = set()  # Those found damaged while merging or replaying.
 
     async def segments(self) -> list[Segment]:
         """List the segments of all timelines, in order."""
-        sizes = await self.store.blobs.sizes(SEGMENT_PREFIX)
+        sizes = await self.repository.blobs.sizes(SEGMENT_PREFIX)
         return sorted(filter(None, (Segment.parse(label, size) for label, size in sizes.items())))
 
     async def read(self, segment: Segment) -> list[Frame]:
         """Download a segment and return its frames. Raise `DamagedError` if a checksum does not match."""
-        content = await self.store.blobs.read(SEGMENT_PREFIX + segment.label)
+        content = await self.repository.blobs.read(SEGMENT_PREFIX + segment.label)
         return await in_thread(frames_of, segment, content)
 
     async def write(self, frames: Sequence[Frame]) -> Segment:
         """Store these frames as one segment."""
         segment = Segment.spanning([frame.span for frame in frames])
-        await self.store.blobs.write(SEGMENT_PREFIX + segment.label, b"".join(frame.raw for frame in frames))
+        await self.repository.blobs.write(
+            SEGMENT_PREFIX + segment.label, b"".join(frame.raw for frame in frames)
+        )
         return segment
 
     async def delete(self, segment: Segment) -> None:
-        await self.store.blobs.delete(SEGMENT_PREFIX + segment.label)
+        await self.repository.blobs.delete(SEGMENT_PREFIX + segment.label)
 
     async def merge(self, parts: Sequence[Segment]) -> None:
         """Replace several segments with one. Do nothing if one of them is damaged or gone.

@@ -121,7 +121,7 @@ class JournalService:
         self.metrics.follow_journal(
             lambda: (time.time() - (recorder.safe_until / 1000 or began), buffer.waiting_bytes)
         )
-        log.info("this instance writes the journal", store=store.store.name)
+        log.info("this instance writes the journal", store=store.repository.name)
         bases = periodic("journal-base", partial(self._ensure_base, recorder), self._new_timeline)
         trimming = periodic("journal-tidy", partial(self._trim_and_merge, recorder))
         try:
@@ -200,7 +200,7 @@ class JournalService:
         return True
 
     def _in_journal_store(self, copies: list[Copy]) -> list[Copy]:
-        return [copy for copy in copies if copy.store == self.segment_store.store.name]
+        return [copy for copy in copies if copy.store == self.segment_store.repository.name]
 
     async def save_base(self) -> None:
         """Save a round of base snapshots and apply retention, or raise if the round gave no usable copy."""
@@ -246,10 +246,10 @@ class JournalService:
             # By the UID too, since a restore can give the cluster a new etcd id.
             ours = [s for s in listed if s.stretch.etcd_id == timeline.etcd_id or s.stretch.uid == uid != "0"]
             # Only the journal's own store is listed, so that a fault of another one does not stop this.
-            copies = await list_with_notes(store.store, self.storage.stores.values())
+            copies = await list_with_notes(store.repository, self.storage.stores.values())
             self.metrics.observe_windows(windows(ours, copies))
-            known = windows_to_keep(ours, copies)
-            expired = set(expired_segments(ours, known, store.store.now(), self.settings.journal_retention))
+            known, now = windows_to_keep(ours, copies), store.repository.now()
+            expired = set(expired_segments(ours, known, now, self.settings.journal_retention))
             if any(segment.stretch != timeline for segment in expired):
                 lineage = await self.present_lineage()
                 if lineage and (lost := lineage.lost):  # A wiped history's last changes are in no snapshot.

@@ -83,7 +83,7 @@ async def test_the_drill_compares_hashes_and_fails_on_a_wrong_journal(site):
 
         async def drill():
             await drills_in_this_process(coordinator, []).drill_journal()
-            found = await store.store.notes.get(JournalDrill, JOURNAL_DRILL_LABEL)
+            found = await store.repository.notes.get(JournalDrill, JOURNAL_DRILL_LABEL)
             return f"{found.result} at {found.depth}: {found.detail}"
 
         assert await drill() == f"good at boot: HashKV at revision {last} equals the live member's"

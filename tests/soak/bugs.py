@@ -81,11 +81,11 @@ def _hasty_verdict():
     from coordinator.drills import verify
     from coordinator.retention import policy as retention
 
-    examine_once, findings, plan = verify._examine_once, {}, retention.plan
+    verify_once, findings, plan = verify.verify_once, {}, retention.plan
 
     async def without_a_second_read(source, *args):
         if source.location not in findings:
-            findings[source.location] = await examine_once(source, *args)
+            findings[source.location] = await verify_once(source, *args)
         return findings[source.location]
 
     async def confirm_nothing(*_):
@@ -96,7 +96,7 @@ def _hasty_verdict():
         decisions = [replace(d, keep=False) if d.copy.damaged else d for d in planned.decisions]
         return replace(planned, decisions=decisions)
 
-    verify._examine_once, verify.confirm_source = without_a_second_read, confirm_nothing
+    verify.verify_once, verify.confirm_source = without_a_second_read, confirm_nothing
     retention.plan = removing_damaged
 
 
