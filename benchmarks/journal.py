@@ -1,6 +1,4 @@
-"""Recording the fastest writes that the rig can make, then applying them, against replaying them through
-etcd.
-"""
+"""Recording writes at full speed and applying them, against replaying them through etcd."""
 
 import json
 import random

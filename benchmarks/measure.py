@@ -16,11 +16,13 @@ MB = 10**6
 
 
 class InvalidRunError(CoordinatorError):
-    """What was timed did not do its job, so its time means nothing."""
+    """A timed case did not do its job, so its time means nothing."""
 
 
 @dataclass(frozen=True)
 class Options:
+    """The sizes and counts that the command line chose."""
+
     megabytes: int
     runs: int
     copies: int
@@ -29,7 +31,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Case:
-    """Only `run` is timed. `after` gets its result, checks it and removes what it made."""
+    """One thing to time. Only `run` is timed; `after` gets its result, checks it and removes what it made."""
 
     name: str
     run: Callable[[], Any]
@@ -38,6 +40,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Timing:
+    """The times of all runs of one case."""
+
     spans: Sequence[tuple[float, float]]  # Of each run, by time.monotonic, which all processes share.
 
     @property
@@ -50,6 +54,8 @@ class Timing:
 
 
 class Timings(dict[str, Timing]):
+    """The timings of several cases that were run in turn."""
+
     def ratio(self, first: Case | str, second: Case | str) -> float:
         above, below = (self[case if isinstance(case, str) else case.name] for case in (first, second))
         return above.median / below.median

@@ -17,6 +17,8 @@ RECORDS_PER_PAGE = 500  # As kubectl and the coordinator ask.
 
 
 class Target(NamedTuple):
+    """The addresses and credentials of the bucket and the API server to list."""
+
     s3_url: str
     access_key: str
     secret_key: str
@@ -29,6 +31,8 @@ class Target(NamedTuple):
 
 
 class PlainListing:
+    """Lists the bucket and the records with plain client libraries."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
         self._tls = ssl.create_default_context(cafile=target.kube_ca)

@@ -1,4 +1,4 @@
-"""What others feel while a case runs: the time that a write to etcd, or a health check, takes."""
+"""Measures how a case slows others down: the latency of writes to etcd, and of health checks."""
 
 import contextlib
 import itertools
@@ -36,6 +36,8 @@ def etcd_write(url: str, client: Identity) -> Callable[[], object]:
 
 
 class Samples:
+    """The latencies that a probe has measured."""
+
     def __init__(self) -> None:
         self.spans: list[tuple[float, float]] = []
 

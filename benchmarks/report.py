@@ -12,7 +12,7 @@ from benchmarks.measure import Timing
 
 @dataclass(frozen=True)
 class Figure:
-    """With neither bound, it is only reported."""
+    """A measured value and its target. With neither bound, it is only reported."""
 
     name: str
     value: float
@@ -36,6 +36,8 @@ class Figure:
 
 @dataclass(frozen=True)
 class Report:
+    """The tables and figures of one benchmark."""
+
     conditions: str
     tables: Sequence[str]
     figures: Sequence[Figure]

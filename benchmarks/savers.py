@@ -49,7 +49,7 @@ def stream_alone(name: str, rig: Rig, node: str, size: int) -> Case:
 
 
 class Baseline:
-    """What an operator's script would do: one step after another, and all nodes at once."""
+    """Saves as an operator's script would: one step after another, and all nodes at once."""
 
     def __init__(self, rig: Rig, directory: Path, size: int) -> None:
         self._rig = rig

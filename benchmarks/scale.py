@@ -1,4 +1,4 @@
-"""Saving at several sizes: against etcdctl and the bare stream, and what others feel meanwhile."""
+"""Saving at several sizes, against etcdctl and the bare stream, and its effect on others' latency."""
 
 import itertools
 import time
@@ -28,6 +28,8 @@ SERVICE_ALL = "Service, three members"
 
 @dataclass(frozen=True)
 class Step:
+    """The measurements at one database size."""
+
     size: int
     timings: Timings
     peak: float

@@ -13,7 +13,7 @@ from pathlib import Path
 from coordinator.core.errors import CoordinatorError, UsageError, describe
 
 BIN_VARIABLE = "COORDINATOR_RIG_BIN"
-# NAME behind this prefix is set for the download alone. Tests hide their proxy variables there.
+# A variable with this prefix applies, without the prefix, to downloads only. Tests keep their proxy there.
 DOWNLOAD_PREFIX = "COORDINATOR_RIG_DOWNLOAD_"
 PACKAGES = (
     "etcd >=3.4.16,<3.6",
@@ -34,25 +34,25 @@ INSTALL_TIMEOUT = 1800
 
 
 def find(name: str) -> Path:
-    """The program from the directory that the variable names, else from the cache."""
+    """Return a program's path: in $COORDINATOR_RIG_BIN, else in the cache, installing it if needed."""
     if given := os.environ.get(BIN_VARIABLE):
         if not Path(given).is_dir():
-            raise UsageError(f"{BIN_VARIABLE}: {given} is not a directory; correct or unset it")
+            raise UsageError(f"{BIN_VARIABLE}: {given} is not a directory", "correct or unset it")
         if (path := Path(given).absolute() / name).is_file():
             return path
     if not (path := installed([TOOLS[name]] if name in TOOLS else PACKAGES) / name).is_file():
-        raise CoordinatorError(f"{name} is not in {path.parent}; put it in the directory ${BIN_VARIABLE}")
+        raise CoordinatorError(f"{name} is not in {path.parent}", f"put it in the directory ${BIN_VARIABLE}")
     return path
 
 
 def fetch(*, tools: bool = False) -> None:
-    """Install now whatever is missing."""
+    """Install the servers if they are missing, and with `tools` also the programs that only tests need."""
     for name in (*PROGRAMS, *TOOLS) if tools else PROGRAMS:
         find(name)
 
 
 def restore_tool() -> Path:
-    """etcdutl if it came with the etcd in use. etcd 3.4 has only etcdctl."""
+    """Return the path of etcdutl if it came with the etcd in use. etcd 3.4 has only etcdctl."""
     etcdutl = find("etcd").with_name("etcdutl")
     return etcdutl if etcdutl.is_file() else find("etcdctl")
 
@@ -62,7 +62,10 @@ def cache_directory() -> Path:
 
 
 def installed(packages: Sequence[str] = PACKAGES) -> Path:
-    """The bin directory of these packages. Of several processes, one installs and the rest wait."""
+    """Install these conda packages unless they are cached, and return their bin directory.
+
+    Of several processes, one installs and the rest wait.
+    """
     digest = hashlib.sha256(repr((platform.machine(), *packages)).encode()).hexdigest()[:12]
     prefix = cache_directory() / f"env-{digest}"
     fill_once(prefix, "install.lock", lambda: _install_in_child(prefix, packages))
@@ -82,7 +85,7 @@ def fill_once(directory: Path, lock_name: str, fill: Callable[[], None]) -> None
 
 
 def download_environment() -> dict[str, str]:
-    """This process's environment, with the variables that are meant for downloads alone."""
+    """Return this process's environment, with the variables that are meant for downloads alone."""
     return os.environ | {
         name.removeprefix(DOWNLOAD_PREFIX): value
         for name, value in os.environ.items()
@@ -105,9 +108,9 @@ def _install_in_child(prefix: Path, packages: Sequence[str]) -> None:
     except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
         cause = error.stderr.strip() if isinstance(error, subprocess.CalledProcessError) else "timed out"
         raise CoordinatorError(
-            f"install from conda-forge: {cause}; check the network, "
-            f"or set {BIN_VARIABLE} to a directory that holds the programs"
-        ) from None
+            f"install from conda-forge: {cause}",
+            f"check the network, or set {BIN_VARIABLE} to a directory that holds the programs",
+        ) from error
 
 
 async def _install(prefix: Path, packages: Sequence[str]) -> None:

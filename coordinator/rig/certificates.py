@@ -1,4 +1,4 @@
-"""A throw-away certificate authority, and the files that it issues."""
+"""A throw-away certificate authority for the rig's servers and clients."""
 
 import ssl
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import trustme
 
 @dataclass(frozen=True)
 class Identity:
-    """PEM files, good for both ends of a connection."""
+    """The PEM files of one certificate, its key and its CA. It is valid for a server and for a client."""
 
     ca: Path
     cert: Path
@@ -17,6 +17,7 @@ class Identity:
 
     @classmethod
     def at(cls, directory: Path, name: str) -> "Identity":
+        """Return the paths that `Authority.issue` uses for this name. The files need not exist yet."""
         return cls(directory / "ca.crt", directory / f"{name}.crt", directory / f"{name}.key")
 
     def client_context(self) -> ssl.SSLContext:
@@ -26,6 +27,8 @@ class Identity:
 
 
 class Authority:
+    """A new certificate authority that writes its files into `directory`."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._ca = trustme.CA()
@@ -33,6 +36,7 @@ class Authority:
         (directory / "ca.crt").write_bytes(self._ca.cert_pem.bytes())
 
     def issue(self, name: str, *hosts: str) -> Identity:
+        """Write a certificate and key that are valid for these hosts and for 127.0.0.1."""
         # etcd checks a peer's source address against its certificate; on loopback that is 127.0.0.1.
         leaf = self._ca.issue_cert(*hosts, "127.0.0.1", common_name=name)
         identity = Identity.at(self.directory, name)
@@ -42,6 +46,7 @@ class Authority:
 
 
 def write_private(path: Path, text: str) -> Path:
+    """Write a file that only its owner can read, and return its path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch(0o600)
     path.write_text(text)

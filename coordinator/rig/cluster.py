@@ -18,7 +18,10 @@ FOLDER = "cluster"
 
 
 class Rig(Started):
-    """As a context manager it starts the servers, and kills them and every instance."""
+    """An etcd cluster, an API server and MinIO, with the coordinator instances that use them.
+
+    As a context manager it starts the servers, and at the end kills them and every instance.
+    """
 
     def __init__(
         self,
@@ -29,9 +32,10 @@ class Rig(Started):
         controllers: bool = False,
         **etcd_options: Any,
     ) -> None:
-        """`etcd_options` are those of EtcdCluster: size, tls and extra_args.
+        """Describe the servers without starting them.
 
-        `controllers` adds the controller manager, ServiceAccount admission and Secrets encrypted at rest.
+        `etcd_options` are the cluster's `size`, `tls` and `extra_args`. `controllers` adds the controller
+        manager, ServiceAccount admission and Secrets encrypted at rest.
         """
         self.directory = directory
         self.distribution = distribution
@@ -77,7 +81,10 @@ class Rig(Started):
             self.controllers.heal()
 
     def reset(self, scratch: Path) -> None:
-        """No instances, healthy servers, an empty catalog, a new bucket and new directories."""
+        """Prepare for the next test: kill the instances, heal the servers and empty the catalog.
+
+        The rig gets a new bucket, and new node directories below `scratch`.
+        """
         self.kill_instances()
         self.heal()
         self.kube.wipe_catalog()
@@ -110,7 +117,7 @@ class Rig(Started):
         kube: bool = True,
         **overrides: Any,
     ) -> dict[str, Any]:
-        """Settings for a coordinator on that node, by their public names, with the schedule off.
+        """Return the settings for a coordinator on `node`, by their public names, with the schedule off.
 
         `extra` has public names too; `overrides` have underscores for hyphens. None drops a setting.
         """
@@ -133,13 +140,16 @@ class Rig(Started):
         return {name: value for name, value in settings.items() if value is not None}
 
     def instance(self, node: str = "n1", extra: Mapping[str, Any] | None = None, **options: Any) -> Instance:
-        """A coordinator with these `settings`, not yet started: call `start` or `run` on it."""
+        """Return a coordinator with these `settings`, not yet started: call `start` or `run` on it."""
         directory = self.scratch / node / f"instance-{len(self.instances)}"
         self.instances.append(Instance(directory, self.settings(node, extra, **options)))
         return self.instances[-1]
 
     def node_instances(self, **options: Any) -> list[Instance]:
-        """A coordinator with scope node for each member, at the address its peers call. Not yet started."""
+        """Return a coordinator with scope node for each member, at the address that its peers call.
+
+        They are not yet started.
+        """
         port = self.subnet.port()
         shared = {"scope": "node", "api_token": secrets.token_hex(16), **options}
         return [
@@ -148,5 +158,5 @@ class Rig(Started):
         ]
 
     def serve(self, node: str = "n1", extra: Mapping[str, Any] | None = None, **options: Any) -> Instance:
-        """A coordinator with these `settings`, started and ready."""
+        """Start a coordinator with these `settings`, and return it once it is ready."""
         return self.instance(node, extra, **options).start()

@@ -1,4 +1,4 @@
-"""The commands of compose.yaml's services. The RIG_* variables there say who is where."""
+"""The commands of compose.yaml's services. The RIG_* variables in that file give each server's address."""
 
 import hashlib
 import os
@@ -22,7 +22,7 @@ SIMULTANEOUS_POSTS = 20
 
 
 class Layout:
-    """The rig's servers, described but not started."""
+    """The servers of compose.yaml, as its RIG_* variables describe them. None is started here."""
 
     def __init__(self) -> None:
         self.credentials, data = Path(_variable("CREDENTIALS")), Path(_variable("DATA"))
@@ -50,13 +50,13 @@ class Layout:
         servers: dict[str, Member | ApiServer | Minio] = {member.node: member for member in self.members}
         servers |= {"kube": self.kube, "s3": self.minio}
         if name not in servers:
-            raise RigError(f"there is no server {name!r}; choose from {', '.join(servers)}")
+            raise RigError(f"there is no server {name!r}", f"choose from {', '.join(servers)}")
         return servers[name]
 
 
 def _variable(name: str) -> str:
     if not (value := os.environ.get(f"RIG_{name}")):
-        raise RigError(f"RIG_{name} is not set; run this through compose.yaml")
+        raise RigError(f"RIG_{name} is not set", "run this through compose.yaml")
     return value
 
 
@@ -92,7 +92,7 @@ def credentials() -> None:
 @main.command()
 @click.argument("name")
 def serve(name: str) -> None:
-    """Become a server."""
+    """Run the named server in place of this process."""
     server = Layout().server(name)
     server.bind = socket.gethostbyname(server.host)  # etcd and kube-apiserver bind addresses, not names.
     command = [str(part) for part in server.command()]

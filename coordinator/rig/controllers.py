@@ -13,7 +13,10 @@ from coordinator.rig.process import Command, Server
 
 
 class ControllerManager(Server):
-    """Runs the default controllers as the admin. No scheduler or kubelet runs, so Pods stay pending."""
+    """A kube-controller-manager that runs the default controllers as the admin.
+
+    No scheduler or kubelet runs, so Pods stay pending.
+    """
 
     def __init__(self, kube: ApiServer, port: int) -> None:
         super().__init__("kube-controller-manager", kube.directory / "kube-controller-manager.log")
@@ -38,7 +41,7 @@ class ControllerManager(Server):
         ]
 
     def ready(self) -> bool:
-        """Once it has made the default ServiceAccount, without which no Pod is admitted."""
+        """Return whether it has made the default ServiceAccount, without which no Pod is admitted."""
         tls = ssl.create_default_context(cafile=self.kube.identity.ca)
         return network.answers(f"https://{self.kube.host}:{self.port}/healthz", tls) and bool(
             self.kube.call("GET", "/api/v1/namespaces/default/serviceaccounts/default")

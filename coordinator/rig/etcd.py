@@ -22,7 +22,10 @@ _SMALL_DATABASE = 1 << 20
 
 
 class EtcdCluster(Started):
-    """Members on nodes n1, n2, ... As a context manager it starts them and kills them."""
+    """A cluster of real etcd processes, on nodes named n1, n2 and so on.
+
+    As a context manager it starts the members, and kills them at the end.
+    """
 
     def __init__(
         self, directory: Path, *, size: int = 3, tls: bool = True, extra_args: Sequence[str] = ()
@@ -60,7 +63,7 @@ class EtcdCluster(Started):
         return [member.client_url for member in self.members if not member.learner]
 
     def settings(self) -> dict[str, str]:
-        """What the coordinator needs to reach this cluster."""
+        """Return the settings with which the coordinator reaches this cluster."""
         return etcd_settings(self.endpoints, self.client)
 
     def start(self, *, wait: bool = True) -> Self:
@@ -85,7 +88,7 @@ class EtcdCluster(Started):
         self.subnet.close()
 
     def etcdctl(self, *args: str | Path, node: str | None = None, input: str = "", timeout: int = 60) -> str:
-        """etcdctl's output, from one node or any running voter. A failure raises RigError."""
+        """Run etcdctl against one node, or all running voters. Return its output, or raise `RigError`."""
         voters = [member for member in self.members if member.running and not member.learner]
         endpoints = ",".join(member.client_url for member in ([self[node]] if node else voters))
         flags = [f"--endpoints={endpoints}", "--dial-timeout=10s", f"--command-timeout={timeout}s"]
@@ -94,13 +97,13 @@ class EtcdCluster(Started):
         return run([binaries.find("etcdctl"), *flags, *args], input=input, timeout=2 * timeout).stdout
 
     def keys(self, prefix: str = "", *, node: str | None = None) -> dict[bytes, bytes]:
-        """Keys and their values."""
+        """Return the keys with this prefix, and their values."""
         selection = [prefix, "--prefix"] if prefix else ["", "--from-key"]
         found = json.loads(self.etcdctl("get", *selection, "--write-out=json", node=node)).get("kvs", [])
         return {base64.b64decode(kv["key"]): base64.b64decode(kv.get("value", "")) for kv in found}
 
     def channel(self, node: str | None = None) -> grpc.Channel:
-        """A blocking gRPC channel, for the stubs in `aetcd.rpc`. The caller closes it."""
+        """Open a blocking gRPC channel, for the stubs in `aetcd.rpc`. The caller closes it."""
         address = (self[node] if node else self.members[0]).address
         options = [
             ("grpc.enable_http_proxy", 0),
@@ -115,10 +118,8 @@ class EtcdCluster(Started):
     def shrink(self) -> None:
         """Drop the history if the database has grown, or every later snapshot would carry it."""
         if (self.members[0].data_dir / "member" / "snap" / "db").stat().st_size > _SMALL_DATABASE:
-            revision = json.loads(self.etcdctl("put", "/rig/shrunk", "now", "--write-out=json"))["header"][
-                "revision"
-            ]
-            self.etcdctl("compact", "--physical", str(revision))
+            reply = json.loads(self.etcdctl("put", "/rig/shrunk", "now", "--write-out=json"))
+            self.etcdctl("compact", "--physical", str(reply["header"]["revision"]))
             self.etcdctl("defrag")
 
     def add_learner(self, node: str | None = None, *, start: bool = True) -> Member:
@@ -152,20 +153,20 @@ class EtcdCluster(Started):
         self.start()
 
     def restore(self, snapshot: Path, *extra_args: str) -> None:
-        """Put a plain snapshot file under every member, with etcd's own tool."""
+        """Replace every member's data with an uncompressed snapshot file, using etcd's own tool."""
         command: list[str | Path] = [binaries.restore_tool(), "snapshot", "restore", snapshot, *extra_args]
         self.replace_data(lambda member: run([*command, *member.identity_args()]))
 
     @staticmethod
     def restored_keys(snapshot: Path, prefix: str = "") -> dict[bytes, bytes]:
-        """The keys and values that a fresh etcd serves after a restore of this plain snapshot file."""
+        """Restore an uncompressed snapshot file into a temporary etcd, and return the keys that it serves."""
         with restored(snapshot) as cluster:
             return cluster.keys(prefix)
 
 
 @contextmanager
 def restored(snapshot: Path) -> Iterator[EtcdCluster]:
-    """A temporary one-member etcd, restored from a plain snapshot file."""
+    """Run a temporary one-member etcd that is restored from an uncompressed snapshot file."""
     with tempfile.TemporaryDirectory(prefix="coordinator-restored-") as directory:
         quick = ["--heartbeat-interval=10", "--election-timeout=100"]  # Alone, it cannot lose an election.
         cluster = EtcdCluster(Path(directory), size=1, tls=False, extra_args=quick)

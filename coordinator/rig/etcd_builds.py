@@ -25,9 +25,12 @@ _FLAGS = ("-mod=readonly", "-trimpath", "-buildvcs=false", "-gcflags=all=-dwarf=
 
 
 def built(version: str) -> Path:
-    """The directory of this version's programs. Of several processes, one builds and the rest wait."""
+    """Build this version of etcd unless it is cached, and return the directory of its programs.
+
+    Of several processes, one builds and the rest wait.
+    """
     if version not in VERSIONS:
-        raise UsageError(f"etcd {version} is not pinned; choose one of {', '.join(VERSIONS)}")
+        raise UsageError(f"etcd {version} is not pinned", f"choose one of {', '.join(VERSIONS)}")
     pins = [(MODULES / version / name).read_bytes() for name in ("go.mod", "go.sum")]
     digest = hashlib.sha256(repr((platform.machine(), _ENVIRONMENT, _FLAGS, pins)).encode()).hexdigest()[:12]
     directory = binaries.cache_directory() / f"etcd-{version}-{digest}"
@@ -37,8 +40,9 @@ def built(version: str) -> Path:
 
 def _build(version: str, target: Path) -> None:
     remedy = f"or set {binaries.BIN_VARIABLE} to a directory that holds etcd {version}'s programs"
+    step = f"build etcd {version}"
     if not (go := shutil.which("go")):
-        raise CoordinatorError(f"build etcd {version}: go is not on PATH; install Go 1.26 or newer, {remedy}")
+        raise CoordinatorError(f"{step}: go is not on PATH", f"install Go 1.26 or newer, {remedy}")
     print(f"Building etcd {version} into {target}, which takes a few minutes", file=sys.stderr)
     try:
         subprocess.run(
@@ -51,12 +55,11 @@ def _build(version: str, target: Path) -> None:
             check=True,
         )
     except subprocess.TimeoutExpired as error:
-        raise CoordinatorError(f"build etcd {version}: timed out; check the network, {remedy}") from error
+        raise CoordinatorError(f"{step}: timed out", f"check the network, {remedy}") from error
     except subprocess.CalledProcessError as error:
         lines = [line for line in error.stderr.splitlines() if not line.startswith("go: downloading")]
-        raise CoordinatorError(
-            f"build etcd {version}: {' '.join(lines[-5:])}; check Go's version and GOPROXY, {remedy}"
-        ) from error
+        cause = f"{step}: {' '.join(lines[-5:])}"
+        raise CoordinatorError(cause, f"check Go's version and GOPROXY, {remedy}") from error
     (target / "server").replace(target / "etcd")  # Go names a program after its module.
 
 

@@ -1,4 +1,4 @@
-"""Seeded data that is sized, and compresses, roughly like a Kubernetes cluster's."""
+"""Fills etcd with reproducible data that is sized, and compresses, roughly like a Kubernetes cluster's."""
 
 import base64
 import json
@@ -36,7 +36,7 @@ def fill(cluster: EtcdCluster, megabytes: float, seed: int = 1) -> int:
 
 
 def objects(seed: int) -> Iterator[tuple[bytes, bytes]]:
-    """Keys and values without end; the same for the same seed."""
+    """Yield keys and values without end. The same seed gives the same ones."""
     rng = random.Random(seed)
     resources = [resource for resource, share in SHARES.items() for _ in range(share)]
     while True:

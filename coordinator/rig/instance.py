@@ -1,4 +1,4 @@
-"""The coordinator itself as a process, run the way a user runs it."""
+"""Runs the coordinator as a child process, the way a user runs it."""
 
 import secrets
 import subprocess
@@ -16,7 +16,7 @@ COORDINATOR = (sys.executable, "-m", "coordinator")
 
 
 class ApiClient:
-    """Blocking requests with the token. No status raises."""
+    """A blocking client for the coordinator's HTTP API. An error status is returned, not raised."""
 
     def __init__(self, url: str, token: str) -> None:
         self.url = url
@@ -42,9 +42,10 @@ class ApiClient:
 
 
 class Instance(process.Server, ApiClient):
-    """`coordinator serve`. Changes to `settings` and `env` count from the next start or `run`.
+    """A `coordinator serve` process, and a client for its API.
 
-    An address and a token are made up unless the settings name them. A setting of None is left out.
+    Changes to `settings` and `env` apply from the next `start` or `run`. An address and a token are made up
+    unless the settings name them. A setting of None is left out.
     """
 
     def __init__(self, directory: Path, settings: Mapping[str, Any]) -> None:
@@ -74,12 +75,13 @@ class Instance(process.Server, ApiClient):
         return network.answers(f"{self.url}/readyz")
 
     def run(self, command: str, *args: str | Path, timeout: float = 180) -> subprocess.CompletedProcess[str]:
-        """A one-shot command with the same settings, whether or not the service runs. No exit code raises."""
+        """Run a command with the same settings, whether or not the service runs. No exit code raises."""
         line: process.Command = [*self.program, command, "--config", self._write_config(), *args]
         return process.run(line, env=self.env, check=False, timeout=timeout)
 
 
 def write_config(path: Path, settings: Mapping[str, Any]) -> Path:
+    """Write a settings file atomically, leaving out the settings that are None."""
     plain = {
         name: str(value) if isinstance(value, Path) else value
         for name, value in settings.items()

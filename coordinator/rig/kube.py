@@ -20,7 +20,10 @@ ETCD_ONLY_NODE, CONTROL_PLANE_NODE, WORKER_NODE = "n3", "cp1", "w1"
 
 
 class ApiServer(Server):
-    """Its credentials are files in `tls_dir`, which `issue_credentials` writes before the first start."""
+    """A kube-apiserver process, and a blocking client with the admin's rights.
+
+    Its credentials are files in `tls_dir`, which `issue_credentials` writes before the first start.
+    """
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class ApiServer(Server):
         return self._tokens.read_text().partition(",")[0]
 
     def write_kubeconfig(self, path: Path, *, token: str | None = None, url: str | None = None) -> Path:
-        """The admin's kubeconfig, or one with another token or through a proxy on 127.0.0.1."""
+        """Write the admin's kubeconfig, or one with another token or the URL of a proxy on 127.0.0.1."""
         ca = base64.b64encode(self.identity.ca.read_bytes()).decode()
         config = {
             "apiVersion": "v1",
@@ -108,7 +111,10 @@ class ApiServer(Server):
         )
 
     def request(self, method: str, path: str, body: Any = None) -> network.Reply:
-        """As the admin. PATCH is a merge patch. 429 is retried: a new CRD gets it while its cache fills."""
+        """Send a request as the admin. PATCH is a merge patch.
+
+        HTTP 429 is retried, since a new CRD gets it while its cache fills.
+        """
         headers = {"Authorization": f"Bearer {self.token}"}
         if method == "PATCH":
             headers["Content-Type"] = "application/merge-patch+json"
@@ -120,7 +126,7 @@ class ApiServer(Server):
         return wait_until(answered, f"an answer other than 429 to {method} {path}", interval=0.2)
 
     def call(self, method: str, path: str, body: Any = None) -> Any:
-        """The answer's JSON, or None for 404. Other errors raise."""
+        """Send a request and return the reply's JSON, or None for 404. Other errors raise `RigError`."""
         reply = self.request(method, path, body)
         if reply.status == 404:
             return None
@@ -129,12 +135,12 @@ class ApiServer(Server):
         return reply.json()
 
     def kubectl(self, *args: str | Path, input: str = "") -> str:
-        """kubectl's output. A failure raises RigError."""
+        """Run kubectl as the admin. Return its output, or raise `RigError`."""
         flags = [f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.directory / 'kubectl-cache'}"]
         return run([binaries.find("kubectl"), *flags, *args], input=input).stdout
 
     def create_nodes(self, members: Sequence[Member], distribution: str = "k3s") -> None:
-        """A Node for each member (n3 runs only etcd), one with only the control plane, and a worker."""
+        """Create a Node for each member (n3 runs only etcd), a control-plane Node and a worker."""
         for member in members:
             roles = ["etcd"] if member.node == ETCD_ONLY_NODE else ["etcd", "control-plane"]
             annotations = {
@@ -156,11 +162,11 @@ class ApiServer(Server):
         self.call("POST", "/api/v1/nodes", {"apiVersion": "v1", "kind": "Node", "metadata": metadata})
 
     def records(self) -> list[dict[str, Any]]:
-        """Every ETCDSnapshotFile; none while the CRD is missing."""
+        """Return every ETCDSnapshotFile, or none while the CRD is missing."""
         return list((self.call("GET", RECORDS) or {}).get("items", []))
 
     def config_map(self, distribution: str = "k3s") -> dict[str, str]:
-        """The snapshot ConfigMap's data; empty while it is missing."""
+        """Return the snapshot ConfigMap's data, which is empty while the ConfigMap is missing."""
         return dict((self.call("GET", f"{CONFIG_MAPS}/{distribution}-etcd-snapshots") or {}).get("data", {}))
 
     def events(self) -> list[dict[str, Any]]:

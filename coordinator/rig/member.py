@@ -1,4 +1,4 @@
-"""One etcd member."""
+"""Runs one etcd member as a child process."""
 
 import platform
 from collections.abc import Sequence
@@ -11,7 +11,10 @@ from coordinator.rig.process import Command, Server
 
 
 class Member(Server):
-    """`node` is the Kubernetes node's name, `name` the member's. Peers dial `host`; it binds `bind`."""
+    """One etcd process.
+
+    `node` is the Kubernetes node's name, and `name` the member's. Peers dial `host`; it listens on `bind`.
+    """
 
     def __init__(
         self,
@@ -52,7 +55,7 @@ class Member(Server):
         return self._url(self.host, self.peer_port)
 
     def identity_args(self) -> list[str]:
-        """The flags that etcd shares with a restore of its data."""
+        """Return the flags that etcd and a restore of its data must both get."""
         return [
             f"--name={self.name}",
             f"--data-dir={self.data_dir}",
@@ -86,10 +89,11 @@ class Member(Server):
         return [*command, *self.extra_args]
 
     def ready(self) -> bool:
-        """With quorum; a learner, which may refuse the health check's read, once it serves."""
+        """Return whether the member has quorum. A learner, which may refuse that check, need only answer."""
         path = "/version" if self.learner else "/health"
         return answers(self.client_url + path, self.identity.client_context() if self.identity else None)
 
 
 def initial_cluster(members: Sequence[Member]) -> str:
+    """Return the value of etcd's --initial-cluster for these members."""
     return ",".join(f"{member.name}={member.peer_url}" for member in members)

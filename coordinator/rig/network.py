@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 
 class Subnet:
-    """A random 127.x.y.0/24, held against other rigs until closed."""
+    """A random 127.x.y.0/24 that no other rig on this machine uses until it is closed."""
 
     def __init__(self) -> None:
         self._claim = socket.socket(socket.AF_UNIX)
@@ -31,7 +31,7 @@ class Subnet:
         return f"{self.prefix}.{number}"
 
     def port(self) -> int:
-        """A free port, never the same twice. Usual ports may be taken by a server on 0.0.0.0."""
+        """Return a free port, never the same twice. The usual ports may be taken by a server on 0.0.0.0."""
         while True:
             with socket.socket() as probe:
                 probe.bind((self.host(1), 0))
@@ -46,6 +46,8 @@ class Subnet:
 
 @dataclass(frozen=True)
 class Reply:
+    """An HTTP response that has been read to its end."""
+
     status: int
     headers: Message
     body: bytes
@@ -67,7 +69,10 @@ def request(
     tls: ssl.SSLContext | None = None,
     timeout: float = 30,
 ) -> Reply:
-    """One request, through no proxy. A body that is not bytes goes as JSON. No status raises."""
+    """Send one HTTP request, through no proxy. An error status is returned, not raised.
+
+    A body that is not bytes is sent as JSON.
+    """
     parts = urlsplit(url)
     if body is not None and not isinstance(body, bytes):
         body, headers = json.dumps(body).encode(), {"Content-Type": "application/json", **(headers or {})}
@@ -86,7 +91,7 @@ def request(
 
 
 def answers(url: str, tls: ssl.SSLContext | None = None) -> bool:
-    """Whether a GET gives 200 right now."""
+    """Return whether a GET of the URL gives 200 right now."""
     try:
         return request("GET", url, tls=tls, timeout=3).status == 200
     except (OSError, http.client.HTTPException):

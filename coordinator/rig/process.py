@@ -34,7 +34,7 @@ class RigError(CoordinatorError):
 
 
 def is_foreign(variable: str) -> bool:
-    """Whether the variable could point a child at the user's own cluster, bucket or proxy."""
+    """Return whether the variable could point a child at the user's own cluster, bucket or proxy."""
     if variable.startswith("COORDINATOR_RIG_"):
         return False
     prefixes = ("AWS_", "COORDINATOR_", "ETCD_", "ETCDCTL_", "MINIO_", "KUBERNETES_", "K3S_", "RKE2_")
@@ -42,19 +42,20 @@ def is_foreign(variable: str) -> bool:
 
 
 def forget_aws_settings() -> None:
-    """For a process that calls the rig's S3 itself, and must not find the user's account."""
+    """Remove the AWS variables from this process, so that its S3 calls cannot use the user's account."""
     for variable in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[variable]
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Return the environment for a child: this process's without the `is_foreign` ones, plus `extra`."""
     own = {name: value for name, value in os.environ.items() if not is_foreign(name)}
     return {**own, "AWS_EC2_METADATA_DISABLED": "true", "COORDINATOR_CLUSTER_CONFIG": "off", **(extra or {})}
 
 
 def tethered(command: Command) -> list[str]:
-    """The command, changed so that it dies with the thread that starts it."""
+    """Wrap a command so that its process is killed when the thread that started it ends."""
     return [sys.executable, "-I", "-S", "-c", _TETHER, str(os.getpid()), *map(str, command)]
 
 
@@ -66,7 +67,7 @@ def run(
     check: bool = True,
     timeout: float = 120,
 ) -> subprocess.CompletedProcess[str]:
-    """Run a tool to its end."""
+    """Run a command to its end and capture its output. With `check`, a failure raises `RigError`."""
     done = subprocess.run(
         tethered(command),
         env=child_environment(env),
@@ -98,12 +99,12 @@ def wait_until(
 
 
 def poll_pause(waited: float, interval: float) -> float:
-    """The seconds until the next poll. They grow with the wait, to leave the CPU to the servers."""
+    """Return the seconds until the next poll. They grow with the wait, to leave the CPU to the servers."""
     return max(interval, min(waited / 10, _LONGEST_POLL_PAUSE))
 
 
 class Started:
-    """Starts for a `with` block, and closes after it or after a start that failed."""
+    """A base class that makes `start` and `close` a context manager. A failed start is closed too."""
 
     def start(self) -> Self:
         raise NotImplementedError
@@ -123,7 +124,7 @@ class Started:
 
 
 class Server(Started):
-    """A long-running child. It keeps its address, files and log across restarts."""
+    """A long-running child process. It keeps its address, files and log across restarts."""
 
     def __init__(self, name: str, log_file: Path) -> None:
         self.name = name
@@ -187,7 +188,7 @@ class Server(Started):
             raise RigError(f"{error}; its log ends with:\n{self.log_tail}") from None
 
     def wait(self, timeout: float = 60) -> int:
-        """The exit code, negative for a signal; 0 if never started."""
+        """Wait for the process to end. Return its exit code: negative for a signal, 0 if never started."""
         return self._process.wait(timeout) if self._process else 0
 
     def signal(self, number: int) -> None:
@@ -195,7 +196,7 @@ class Server(Started):
             self._process.send_signal(number)
 
     def stop(self, timeout: float = 60) -> int:
-        """SIGTERM, and SIGKILL after the timeout. Returns the exit code."""
+        """Send SIGTERM, and SIGKILL after the timeout. Return the exit code."""
         self.signal(signal.SIGTERM)
         self.thaw()
         try:
@@ -212,15 +213,17 @@ class Server(Started):
         return self.start()
 
     def freeze(self) -> None:
-        """SIGSTOP: connections stay open and nothing answers."""
+        """Pause the process with SIGSTOP, so that connections stay open and nothing answers."""
         self.signal(signal.SIGSTOP)
         if self.running:
             os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def thaw(self) -> None:
+        """Let a frozen process continue."""
         self.signal(signal.SIGCONT)
 
     def heal(self) -> None:
+        """Bring the server up, whether it is new, dead or frozen."""
         self.thaw()
         self.start()
 

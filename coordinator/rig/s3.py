@@ -1,4 +1,4 @@
-"""S3 servers: what any of them offers the rig, and MinIO."""
+"""Runs an S3 server for the rig, and inspects its buckets."""
 
 import secrets
 import shutil
@@ -14,6 +14,8 @@ from coordinator.rig.process import Command, Server
 
 
 class S3Server(Server):
+    """The base class of S3 server processes, with a client and helpers to inspect their buckets."""
+
     def __init__(self, name: str, directory: Path, host: str, port: int, identity: Identity | None) -> None:
         super().__init__(name, directory / f"{name}.log")
         self.directory = directory
@@ -57,7 +59,10 @@ class S3Server(Server):
         return bytes(self.client.get_object(Bucket=bucket, Key=key)["Body"].read())
 
     def unfinished_uploads(self, bucket: str) -> list[str]:
-        """Their keys. Each is asked for again: without a prefix, MinIO lists those of all its buckets."""
+        """Return the keys of the bucket's unfinished multipart uploads.
+
+        Each is asked for again, since without a prefix MinIO lists those of all its buckets.
+        """
 
         def listed(prefix: str) -> set[str]:
             answer = self.client.list_multipart_uploads(Bucket=bucket, Prefix=prefix)
@@ -66,7 +71,7 @@ class S3Server(Server):
         return sorted(key for key in listed("") if key in listed(key))
 
     def settings(self, bucket: str, folder: str = "") -> dict[str, Any]:
-        """What the coordinator needs to use this bucket."""
+        """Return the settings with which the coordinator uses this bucket."""
         settings: dict[str, Any] = {
             "etcd-s3": True,
             "etcd-s3-endpoint": self.endpoint,
@@ -82,6 +87,8 @@ class S3Server(Server):
 
 
 class Minio(S3Server):
+    """A MinIO process."""
+
     def __init__(self, directory: Path, host: str, port: int, identity: Identity | None = None) -> None:
         super().__init__("minio", directory, host, port, identity)
         self.data_dir = directory / "data"
@@ -89,7 +96,7 @@ class Minio(S3Server):
 
     @classmethod
     def on_loopback(cls, directory: Path, *, tls: bool = False) -> "Minio":
-        """A MinIO with an address of its own, not yet started."""
+        """Return a MinIO with a loopback address of its own, not yet started."""
         subnet = Subnet()
         identity = Authority(directory / "tls").issue("minio", subnet.host(1)) if tls else None
         minio = cls(directory, subnet.host(1), subnet.port(), identity)

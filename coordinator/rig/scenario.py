@@ -21,11 +21,13 @@ from coordinator.rig.s3 import S3Server
 
 SCHEDULED_PREFIX = "etcd-snapshot"
 STORES = ("local", "s3")
-PATIENCE = 150  # Seconds. It covers the wait for a tick of compose.yaml's schedule.
+WAIT_SECONDS = 150  # It covers the wait for a tick of compose.yaml's schedule.
 
 
 @dataclass(frozen=True)
 class Copy:
+    """A stored copy as the API or a record describes it, reduced to what the scenario compares."""
+
     name: str
     store: str
     location: str
@@ -38,7 +40,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class Scenario:
-    """Each step raises RigError if the coordinator falls short."""
+    """Checks a running coordinator from outside. Each step raises `RigError` if its check fails."""
 
     api: ApiClient
     kube: ApiServer
@@ -48,6 +50,7 @@ class Scenario:
     scope: str = "cluster"
 
     def run(self) -> None:
+        """Check a scheduled round, an on-demand round, their records, and a restore from S3."""
         copies = self.scheduled_round()
         self.say(f"A scheduled round saved {len(self.nodes)} members, each to disk and to S3.")
         on_demand = self.on_demand_round()
@@ -60,6 +63,7 @@ class Scenario:
         self.say(f"etcd's own tool restored {copy.location} to {self.restore(copy)} keys.")
 
     def burst(self, requests: int) -> None:
+        """Request many rounds at once, and check that each copy gets its own name and record."""
         with ThreadPoolExecutor(requests) as pool:
             rounds = list(pool.map(lambda _: self.on_demand_round(), range(requests)))
         copies = [copy for round_ in rounds for copy in round_]
@@ -81,7 +85,7 @@ class Scenario:
                     return copies
             return None
 
-        return wait_until(newest, "the records of a scheduled round", PATIENCE, interval=0.3)
+        return wait_until(newest, "the records of a scheduled round", WAIT_SECONDS, interval=0.3)
 
     def on_demand_round(self) -> list[Copy]:
         reply = self.api.post("/v1/snapshots")
@@ -93,7 +97,8 @@ class Scenario:
             raise RigError(f"a round should have one copy for each node and store: {reply.text}")
         return [Copy(entry["name"], entry["store"], entry["location"]) for entry in entries]
 
-    def check_catalog(self, copies: Iterable[Copy], timeout: float = PATIENCE) -> None:
+    def check_catalog(self, copies: Iterable[Copy], timeout: float = WAIT_SECONDS) -> None:
+        """Wait until each of the copies has a ready record and a ConfigMap entry."""
         wanted = set(copies)
 
         def missing() -> list[str]:
@@ -125,7 +130,10 @@ class Scenario:
         return len(keys)
 
     def _ready_records(self) -> list[dict[str, Any]]:
-        """With scope node, a local copy counts only on the node that it was taken from."""
+        """Return the ready records.
+
+        With scope node, a local copy counts only on the node that it came from.
+        """
         return [
             record
             for record in self.kube.records()

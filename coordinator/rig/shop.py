@@ -65,14 +65,14 @@ class Shop:
             self._kube.call("POST", self._collections[resource], body | {"metadata": {"name": "web"}})
 
     def contents(self) -> dict[str, Any]:
-        """Of the objects that exist, without what the API server sets anew."""
+        """Return the spec and data of the objects that exist, which a delete and undelete must preserve."""
         found = {
             resource: self._kube.call("GET", f"{path}/web") for resource, path in self._collections.items()
         }
         return {resource: (item.get("spec"), item.get("data")) for resource, item in found.items() if item}
 
     def delete(self) -> None:
-        """As the namespace controller would, which the rig lacks."""
+        """Delete the namespace and its objects, as the namespace controller would, which the rig lacks."""
         self._kube.call("DELETE", self._path)
         for path in self._collections.values():
             self._kube.call("DELETE", f"{path}/web")
@@ -80,6 +80,7 @@ class Shop:
 
 
 def undelete_tour(rig: Rig, say: Callable[[str], object]) -> None:
+    """Run the part of the demo that deletes a namespace and brings it back from the journal."""
     say("\nStarting a journal in a folder of its own, then creating the namespace shop and deleting it.")
     instance = rig.serve("cp1", journal=True, journal_interval="1s", catalog="off", etcd_s3_folder="journal")
     shop = Shop(rig.kube)

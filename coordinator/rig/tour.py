@@ -1,4 +1,4 @@
-"""What `coordinator demo` shows."""
+"""The guided tour that `coordinator demo` runs."""
 
 import shlex
 import tempfile
@@ -18,7 +18,10 @@ Say = Callable[[str], object]
 
 
 def tour(say: Say, *, once: bool, scope: str = "cluster") -> None:
-    """Unless `once`, ends only by an exception, such as KeyboardInterrupt. Always cleans up."""
+    """Start a rig, show its features through `say`, and clean up.
+
+    Unless `once` is set, it keeps running until an exception, such as KeyboardInterrupt.
+    """
     binaries.fetch()
     say("Starting three etcd members with mutual TLS, a kube-apiserver and MinIO.")
     with tempfile.TemporaryDirectory(prefix="coordinator-demo-") as directory, Rig(Path(directory)) as rig:
@@ -29,7 +32,7 @@ def tour(say: Say, *, once: bool, scope: str = "cluster") -> None:
         try:
             Scenario(instances[0], rig.kube, rig.minio, nodes, say, scope).run()
         except RigError as error:
-            raise RigError("\n".join([str(error), *map(_last_words, instances)])) from None
+            raise RigError("\n".join([str(error), *map(_log_excerpt, instances)])) from None
         for command in ("get etcdsnapshotfile", "get configmap k3s-etcd-snapshots -n kube-system"):
             say(f"\n$ kubectl {command}\n{rig.kubectl(*command.split()).rstrip()}")
         undelete_tour(rig, say)
@@ -38,11 +41,14 @@ def tour(say: Say, *, once: bool, scope: str = "cluster") -> None:
             say("\nRunning until Ctrl-C.")
             while not (ended := [instance for instance in instances if not instance.running]):
                 time.sleep(0.5)
-            raise RigError(f"a coordinator exited with {ended[0].wait()}\n{_last_words(ended[0])}")
+            raise RigError(f"a coordinator exited with {ended[0].wait()}\n{_log_excerpt(ended[0])}")
 
 
 def serve_with_one_tick(rig: Rig, scope: str) -> list[Instance]:
-    """`@every` counts from the epoch, so a period of T seconds ticks at Unix time T, then not for decades."""
+    """Start coordinators whose schedule fires once, in a few seconds.
+
+    `@every` counts from the epoch, so a period of T seconds ticks at Unix time T, then not for decades.
+    """
     lead = 10 if scope == "node" else 6
     while True:
         tick = int(time.time()) + lead
@@ -66,7 +72,7 @@ def serve_with_one_tick(rig: Rig, scope: str) -> list[Instance]:
         rig.reset(rig.directory / f"nodes-{lead}")
 
 
-def _last_words(instance: Instance) -> str:
+def _log_excerpt(instance: Instance) -> str:
     return f"The log of the coordinator on {instance.settings['node-name']} ends with:\n{instance.log_tail}"
 
 

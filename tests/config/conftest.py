@@ -1,3 +1,5 @@
+"""A directory tree that is found as this host's k3s server."""
+
 import pytest
 
 from coordinator.config.server import discovery as finding

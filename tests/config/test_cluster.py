@@ -1,3 +1,5 @@
+"""Finding the k3s or RKE2 server, and taking settings from its files and flags."""
+
 import json
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""A value of the cluster's that cannot be used stops only the part that needs it."""
+"""An unusable value in the server's configuration stops only the part that needs it."""
 
 import json
 

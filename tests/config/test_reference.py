@@ -1,3 +1,5 @@
+"""The table in docs/settings.md matches the declared settings."""
+
 from pathlib import Path
 
 from coordinator.config.reference import with_table

@@ -1,3 +1,5 @@
+"""The precedence of flags, variables and the settings file, and the errors for bad values."""
+
 import os
 from pathlib import Path
 

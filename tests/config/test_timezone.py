@@ -1,3 +1,5 @@
+"""Finding the system's time zone from TZ and /etc/localtime."""
+
 from datetime import UTC, datetime
 from importlib.resources import files
 

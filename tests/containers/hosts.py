@@ -12,6 +12,8 @@ RIGHTS = (
 
 
 class Host:
+    """A container that runs systemd."""
+
     def __init__(self, docker, image, name, *options):
         self.docker, self.name, self.container = docker, name, f"{docker.prefix}-{name}"
         names = (f"--name={self.container}", f"--hostname={name}")

@@ -1,4 +1,4 @@
-"""What the engine and the images are made of. It is fetched first, because nothing can be from inside."""
+"""Downloads what the Docker engine and the images are built from, since the engine has no network."""
 
 import hashlib
 import shlex

@@ -33,6 +33,8 @@ def document(kind, **fields):
 
 
 class KubeadmCluster(Started):
+    """The three nodes and MinIO, as containers."""
+
     def __init__(self, images, pod_images):
         """`pod_images` gives the engine's image for each name under which pods may ask for one."""
         self.docker, self.images, self.pod_images = images.docker, images, pod_images
@@ -59,7 +61,7 @@ class KubeadmCluster(Started):
         return json.loads(self.kubectl(f"get {what} --output=json"))
 
     def wait_for_api(self):
-        """Until etcd has a leader again."""
+        """Wait until the API server answers, which needs etcd to have a leader."""
         line = "kubectl get --raw=/readyz --request-timeout=5s"
         wait_until(lambda: self.nodes[0].run(line).returncode == 0, "the API server", timeout=180, interval=1)
 

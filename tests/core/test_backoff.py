@@ -1,3 +1,5 @@
+"""The pauses of exponential backoff."""
+
 from coordinator.core.backoff import Backoff
 
 

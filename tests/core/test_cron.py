@@ -1,3 +1,5 @@
+"""Parsing schedules in k3s's dialect, and their ticks across daylight saving."""
+
 import time
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo

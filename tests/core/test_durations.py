@@ -1,3 +1,5 @@
+"""Parsing and formatting durations."""
+
 from datetime import timedelta
 
 import pytest

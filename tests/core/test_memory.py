@@ -1,3 +1,5 @@
+"""Returning free memory to the operating system."""
+
 import platform
 import sys
 

@@ -1,3 +1,5 @@
+"""The names of snapshots and records, checked against names that k3s gives."""
+
 import json
 from pathlib import Path
 

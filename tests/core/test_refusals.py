@@ -1,4 +1,4 @@
-"""The table of refusals by S3, the API server and what stands in front of them, each with its remedy."""
+"""Each error reply from S3, the API server or a proxy in front of them gets the right remedy."""
 
 import re
 
@@ -123,7 +123,10 @@ KUBE_CASES = [
 
 
 async def misjudged(server, request, cases):
-    """One client serves all cases, since making an S3 client takes longer than all its requests."""
+    """Return the cases whose error is not the expected one.
+
+    One client serves all cases, since making an S3 client takes longer than all its requests.
+    """
     wrong = []
     for server.answer, kind, remedy in cases:
         with pytest.raises(CoordinatorError) as caught:

@@ -1,3 +1,5 @@
+"""The scheduler on a virtual clock: skipped ticks, catching up, and jumps of the clock."""
+
 import asyncio
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta

@@ -1,3 +1,5 @@
+"""Errors from a group of tasks."""
+
 import asyncio
 
 import pytest

@@ -32,13 +32,15 @@ def render(namespace="backup", **values):
 
 
 class Release:
+    """The chart as a Helm release on the rig's API server."""
+
     def __init__(self, rig):
         self.rig, self.kube = rig, rig.kube
         self.namespace = f"backup-{secrets.token_hex(3)}"
         self.kube.call("POST", "/api/v1/namespaces", {"metadata": {"name": self.namespace}})
 
     def install(self, **values):
-        """Or upgrade."""
+        """Install the chart, or upgrade it if it is installed."""
         args = ("upgrade", "--install", NAME, CHART, f"--namespace={self.namespace}")
         helm(*args, values=values, kubeconfig=self.kube.kubeconfig)
 
@@ -61,8 +63,11 @@ class Release:
 
 
 class Pod(Server):
-    """The installed pod on a member's node. Its file system is the directory `root`, which holds the
-    mounts and nothing else; `host_files` are the node's. The account's token comes in a kubeconfig."""
+    """The installed pod on a member's node.
+
+    Its file system is the directory `root`, which holds the mounts and nothing else; `host_files` are the
+    node's. The account's token comes in a kubeconfig.
+    """
 
     def __init__(self, release, member, host_files):
         self.root = release.rig.scratch / member.node
@@ -72,7 +77,7 @@ class Pod(Server):
         self.schedule()
 
     def schedule(self):
-        """Take the release as it is now."""
+        """Set the pod up from the release as it is now."""
         release = self.release
         spec = (release.get("daemonsets") or release.get("deployments"))["spec"]["template"]["spec"]
         (self.container,) = spec["containers"]

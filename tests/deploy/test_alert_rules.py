@@ -1,3 +1,5 @@
+"""The alert rules and the dashboard, checked with promtool against a running service's metrics."""
+
 import json
 import re
 from pathlib import Path
@@ -77,7 +79,7 @@ def promtool(*args):
 
 @pytest.mark.promtool
 def test_each_fault_fires_its_own_alert_and_health_fires_none(tmp_path):
-    """W2. Each fault has an instance of its own."""
+    """Each fault is simulated on an instance of its own."""
     assert FAULTS.keys() == {rule["alert"] for rule in RULES}
     series = [
         {"series": name.replace("{", f'{{job="c",instance="{instance}",'), "values": values}

@@ -41,6 +41,8 @@ else:
 
 @dataclass(frozen=True)
 class Version:
+    """One version of the coordinator's code, and how to run it."""
+
     name: str
     root: Path
     packages: tuple[Path, ...] = ()

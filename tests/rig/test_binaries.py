@@ -1,3 +1,5 @@
+"""Finding and installing the servers' programs, and the environment that they get."""
+
 import time
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,3 +1,5 @@
+"""`coordinator demo`, and the acceptance scenario that it runs."""
+
 import shlex
 import signal
 import sys
@@ -14,6 +16,8 @@ from coordinator.rig.scenario import Scenario
 
 
 class Demo(Server):
+    """`coordinator demo` as a child process."""
+
     def command(self):
         return [*COORDINATOR, "demo"]
 

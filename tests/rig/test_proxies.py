@@ -1,3 +1,5 @@
+"""The proxies with which other tests inject faults."""
+
 import os
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,3 +1,5 @@
+"""The rig's etcd, API server and S3 servers behave as other tests assume."""
+
 import signal
 import ssl
 import subprocess

@@ -45,6 +45,7 @@ def views(rig):
 
 
 def assert_agreement(rig, copies=None):
+    """Assert that the stores, the records and the ConfigMap list the same copies."""
     in_stores, in_records, in_configmap = views(rig)
     assert in_records == in_stores
     assert in_configmap == in_stores

@@ -19,6 +19,8 @@ KEYS = {
 
 @dataclass
 class Certificate:
+    """A certificate with its private key."""
+
     key: object
     certificate: x509.Certificate
 
@@ -42,7 +44,7 @@ class Certificate:
 
 
 def issue(issuer=None, *addresses, key_type="P-256", days=(-1, 1)):
-    """Without addresses it is a CA, and without an issuer a root."""
+    """Issue a certificate. Without addresses it is a CA, and without an issuer a root."""
     key, serial, now = KEYS[key_type](), x509.random_serial_number(), datetime.now(UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, str(serial))])
     signer, signer_name = (issuer.key, issuer.certificate.subject) if issuer else (key, name)

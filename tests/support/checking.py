@@ -1,4 +1,4 @@
-"""Running checks inside the test, and credentials with just some rights."""
+"""Runs `coordinator check` inside the test, and makes credentials that have only some rights."""
 
 import json
 import secrets
@@ -25,7 +25,7 @@ async def checked(settings, **options):
 
 
 def having(findings, *statuses):
-    """By 'subject: check'. Whatever is bad news must come with a remedy."""
+    """Return the findings with these statuses, by 'subject: check'. Assert that each bad one has a remedy."""
     assert all(bool(f.remedy) == (f.status in ("warning", "failed")) for f in findings), findings
     return {f"{f.subject}: {f.check}": f for f in findings if f.status in statuses}
 
@@ -37,7 +37,7 @@ def s3_actions():
 
 
 def keys_under_policy(minio, bucket, folder, without=None):
-    """Temporary keys that have the documented policy and no more."""
+    """Return temporary S3 keys that have the documented policy, less the action `without`."""
     policy = json.loads(POLICY.read_text().replace("BUCKET", bucket).replace("FOLDER", folder))
     for statement in policy["Statement"]:
         statement["Action"] = [action for action in statement["Action"] if action != without]
@@ -80,7 +80,7 @@ class Account:
             self._rules[namespace] = []
 
     def grant(self, permissions):
-        """These and no others. The API server takes a moment to notice."""
+        """Give the account these permissions and no others, and wait for the API server to notice."""
         for namespace, before in self._rules.items():
             rules = self._rules[namespace] = [
                 {

@@ -18,6 +18,8 @@ _SECONDS = 30
 
 @dataclass(frozen=True)
 class Damage:
+    """A key that one member serves with a wrong value, and the way to repair it."""
+
     etcd: EtcdCluster
     node: str
     key: bytes

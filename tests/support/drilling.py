@@ -26,7 +26,10 @@ DAMAGE = {
 
 
 def damage(rig, name, how, stores=("local", "s3")):
-    """Broken pages were there before the save, so the sidecar's hash is made to match them."""
+    """Damage the stored copies of a snapshot.
+
+    Broken pages count as there before the save, so the sidecar's hash is made to match them.
+    """
 
     def rehashed(sidecar, data):
         return json.dumps(json.loads(sidecar) | {"coordinator.sha256": hashlib.sha256(data).hexdigest()})
@@ -56,7 +59,7 @@ async def verify(settings, snapshot, depth=None, store=None):
 
 
 async def save_one(coordinator, node="n1"):
-    """The snapshot's name, without .age."""
+    """Save, and return the snapshot's name without .age."""
     round_ = await save(coordinator, nodes=[node])
     assert round_.status == "ok", round_
     return round_.snapshots[0].name.removesuffix(".age")
@@ -81,7 +84,7 @@ async def drill(coordinator, **parts):
 
 
 def shown(rig, store, name):
-    """What the record says: our annotations without their prefix, and `ready`."""
+    """Return what a copy's record says: the coordinator's annotations without their prefix, and `ready`."""
     [record] = [
         record
         for record in rig.kube.records()

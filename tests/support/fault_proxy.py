@@ -24,6 +24,8 @@ _SNAPSHOT = re.compile(r"-\d{9,11}(\.zip)?(\.age)?$")
 
 @dataclass
 class Request:
+    """An HTTP request as the proxy saw it."""
+
     method: str
     path: str  # Decoded, without the query.
     query: dict[str, str]
@@ -33,6 +35,8 @@ class Request:
 
 @dataclass
 class Fault:
+    """One active fault. `hits` counts the requests that it has applied to."""
+
     kind: str
     when: object = None
     times: int | None = None
@@ -69,7 +73,10 @@ class Fault:
 
 
 class FaultProxy(TcpProxy):
-    """A fault applies to requests for which `when(request)` is true (default: all), at most `times` times."""
+    """Relays HTTP requests to one server, and injects faults.
+
+    A fault applies to requests for which `when(request)` is true (default: all), at most `times` times.
+    """
 
     def __init__(self, target):
         super().__init__(target)

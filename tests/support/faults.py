@@ -1,3 +1,5 @@
+"""For tests that inject faults: running the service in the test, and checking that it has recovered."""
+
 import contextlib
 import hashlib
 import io
@@ -12,7 +14,7 @@ from tests.support.waiting import async_wait_until
 
 @contextlib.asynccontextmanager
 async def serving(settings, **options):
-    """All that `serve` does by itself, inside the test."""
+    """Run the service with all its background jobs inside the test."""
     async with coordinator_with(settings, **options) as coordinator, background_jobs(coordinator):
         yield coordinator
 
@@ -63,7 +65,10 @@ def uploads(rig):
 
 
 async def healed(rig, copies=None):
-    """Waits until nothing is pending or failed and the catalog is right; then nothing may be left over."""
+    """Wait until nothing is pending or failed and the catalog is right.
+
+    Then assert that nothing is left over.
+    """
 
     def settled():
         if pending(rig) or failure_records(rig):

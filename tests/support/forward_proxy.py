@@ -7,6 +7,8 @@ from tests.support.tcp_proxy import TcpProxy
 
 
 class ForwardProxy(TcpProxy):
+    """Relays each proxy request to `target`, and keeps the request lines."""
+
     def __init__(self, target, login=None):
         super().__init__(target)
         self.lines = []  # The first request line of each connection.

@@ -16,6 +16,8 @@ from pathlib import Path
 
 
 class Mount:
+    """The switch that makes a directory hang, slow down or fail for the processes that have `env`."""
+
     def __init__(self, directory, control):
         """`control` is a directory for the switch. It must lie outside `directory`."""
         control.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,8 @@ def write(path, content):
 
 
 class Host:
+    """The configuration and data directories of one server, below a root directory."""
+
     def __init__(self, root, kind="k3s", data=None):
         self.config = root / "etc/rancher" / kind / "config.yaml"
         self.data = data or root / "var/lib/rancher" / kind
@@ -24,7 +26,7 @@ class Host:
         return write(self.config.with_name("config.yaml.d") / name, content)
 
     def join(self, rig, node="n1"):
-        """The files that a server writes for itself, pointing at the rig."""
+        """Write the files that a running server would have, pointing at the rig's etcd and API server."""
         member, client = rig.etcd[node], rig.etcd.client
         write(self.server / "db/etcd/name", member.name)
         write(self.server / "db/etcd/config", {"listen-client-urls": member.client_url})

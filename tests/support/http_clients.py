@@ -14,6 +14,8 @@ NAMESPACE = "/api/v1/namespaces/kube-system"
 
 @dataclass
 class Answer:
+    """A prepared HTTP response."""
+
     status: int = 200
     body: str = '{"kind": "Namespace"}'
     headers: dict[str, str] = field(default_factory=dict)
@@ -35,7 +37,10 @@ def kube_status(status, message, **headers):
 
 @dataclass
 class Stub:
-    """`answer` is an Answer, or a function that makes one from the request's head."""
+    """A running stub server.
+
+    `answer` is an `Answer`, or a function that makes one from the request's head.
+    """
 
     answer: object
     port: int = 0

@@ -76,6 +76,8 @@ def entry_for(record):
 
 
 class K3s:
+    """Acts on the rig's catalog as k3s would, one step at a time."""
+
     def __init__(self, rig, s3_grace=timedelta(seconds=60)):
         self.rig = rig
         self.s3_grace = s3_grace

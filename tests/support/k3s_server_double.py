@@ -23,7 +23,7 @@ VARIABLES = {"server": "URL", "token": "TOKEN", "token-file": "TOKEN_FILE", "nod
 
 
 class RefusedError(Exception):
-    pass
+    """The real program would exit with this error."""
 
 
 def write(path, text):

@@ -1,4 +1,4 @@
-"""For tests of what is kept and removed: copies with a past, and what is left of them."""
+"""For tests of retention: planting old copies, and listing those that are left."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from tests.support.samples import samples
 
 
 def plant(rig, prefix, node, unix, origin=None, *, stores=("local", "s3"), uid="", disk="n1"):
-    """A stand-in for an earlier copy. `origin` holds Origin's fields; without it, the copy is k3s's."""
+    """Store a fake earlier copy. `origin` holds the fields of its `Origin`; without it, the copy is k3s's."""
     name = f"{prefix}-{node}-{int(unix)}"
     sidecar = None
     if origin is not None:

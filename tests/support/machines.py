@@ -26,7 +26,7 @@ def result(machine, *args, code=0):
 
 
 def save(machine):
-    """The snapshot's name, without .age."""
+    """Save on a machine, and return the snapshot's name without .age."""
     directory = machine.settings["etcd-snapshot-dir"]
     before = set(directory.glob("*"))
     run(machine, "save")
@@ -35,6 +35,8 @@ def save(machine):
 
 
 class Folder:
+    """One S3 folder, and the machines that use it."""
+
     def __init__(self, minio, directory):
         self.minio, self.bucket, self.directory = minio, minio.create_bucket(), directory
         self.settings = minio.settings(self.bucket, "f") | {"etcd-binary": binaries.find("etcd")}

@@ -23,6 +23,8 @@ create_backend_app("s3").run(sys.argv[1], int(sys.argv[2]), threaded=True, debug
 
 
 class Moto(S3Server):
+    """A moto S3 server process."""
+
     def __init__(self, directory):
         self._subnet = Subnet()
         super().__init__("moto", directory, self._subnet.host(1), self._subnet.port(), None)

@@ -9,7 +9,7 @@ EVERY_SECOND = "@every 1s"
 
 
 def ask(instance, command, *args, code=0):
-    """A command's JSON."""
+    """Run a command, and return the JSON that it prints."""
     done = instance.run(command, *args, "-o", "json")
     assert done.returncode == code, done.stdout + done.stderr
     return json.loads(done.stdout)

@@ -27,6 +27,8 @@ def bucket(minio, member, tmp_path):
 
 
 class SharedBucket:
+    """One S3 folder, and the coordinators that share it."""
+
     def __init__(self, minio, etcd, directory, stack):
         self.minio, self.name = minio, minio.create_bucket()
         self._etcd, self._directory, self._stack = etcd, directory, stack

@@ -5,6 +5,8 @@ from pathlib import Path
 
 
 class SmallDisk:
+    """A simulated disk for an instance's snapshot directory."""
+
     def __init__(self, instance, control):
         """Call it before the instance starts. The disk is large until it is resized."""
         self._size = control / "disk-size"

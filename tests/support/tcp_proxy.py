@@ -8,7 +8,10 @@ from urllib.parse import urlsplit
 
 
 class TcpProxy:
-    """`with TcpProxy(rig.kube.url) as proxy:`. It listens on 127.0.0.1, which the rig's certificates name."""
+    """Relays TCP connections to a URL's host and port: `with TcpProxy(rig.kube.url) as proxy:`.
+
+    It listens on 127.0.0.1, which the rig's certificates name.
+    """
 
     def __init__(self, target):
         parts = urlsplit(target if "://" in target else f"http://{target}")

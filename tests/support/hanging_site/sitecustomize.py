@@ -56,7 +56,10 @@ def hold_up(name, args):
 
 
 class Hanging:
-    """An object and not a function, so that it does not turn into a method when a class stores it."""
+    """Wraps a file call so that it waits while the fault is on.
+
+    It is an object and not a function, so that it does not turn into a method when a class stores it.
+    """
 
     def __init__(self, name, call):
         self.__name__, self._call = name, call
