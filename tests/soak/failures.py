@@ -2,7 +2,7 @@
 
 from coordinator.catalog.snapshot_file import FAILURES_PER_NODE_AND_STORE
 from tests.soak.names import node_in, shelf_of, snapshot_in
-from tests.soak.vitals import metrics_of
+from tests.soak.resource_usage import metrics_of
 from tests.support.catalog import failure_records
 
 

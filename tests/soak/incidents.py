@@ -5,9 +5,9 @@ import math
 import time
 
 from tests.soak.faults import hung, lie_once_per_object
-from tests.soak.history import CLUSTER, Episode
+from tests.soak.checker import CLUSTER, Episode
 from tests.soak.names import SCHEDULED, time_in
-from tests.soak.vitals import metrics_of
+from tests.soak.resource_usage import metrics_of
 from tests.soak.world import NODES, RETENTION, RIGHT, WRONG
 from tests.support.corruption import replace_value
 

@@ -3,7 +3,7 @@
 import json
 from datetime import datetime
 
-from tests.soak.history import Failure
+from tests.soak.checker import Failure
 from tests.soak.names import shelf_of, snapshot_in
 
 

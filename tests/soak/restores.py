@@ -13,7 +13,7 @@ from aetcd import rpc
 from coordinator.rig.etcd import restored
 from coordinator.rig.process import RigError
 from tests.soak.names import shelf_of, snapshot_in, time_in
-from tests.soak.shelves import unzipped
+from tests.soak.stores import unzipped
 from tests.soak.traffic import COUNT, PREFIX
 from tests.soak.world import CANARY, JOURNAL_SECONDS, RIGHT, WRONG
 

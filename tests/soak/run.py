@@ -10,19 +10,19 @@ from collections import Counter
 from functools import partial
 
 from tests.soak.bugs import BUGS
-from tests.soak.calm import Calm
+from tests.soak.quiet_period import Calm
 from tests.soak.faults import Weather
-from tests.soak.history import PROMISES, History
+from tests.soak.checker import PROMISES, History
 from tests.soak.incidents import IN_EVERY_RUN, INCIDENTS
 from tests.soak.logs import Logs
 from tests.soak.metadata import Metadata
 from tests.soak.protection import Protection
 from tests.soak.records import Records
 from tests.soak.restores import Restores
-from tests.soak.shelves import Shelves
+from tests.soak.stores import Shelves
 from tests.soak.traffic import Traffic
 from tests.soak.users import Users
-from tests.soak.vitals import LEAST_MINUTES, Vitals
+from tests.soak.resource_usage import LEAST_MINUTES, Vitals
 from tests.soak.world import NODES, SMALL, Setup, open_world
 
 STORM_SECONDS = 45

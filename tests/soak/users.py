@@ -6,7 +6,7 @@ import re
 import threading
 import time
 
-from tests.soak.history import CLUSTER, Episode, Failure
+from tests.soak.checker import CLUSTER, Episode, Failure
 from tests.soak.names import SCHEDULED, shelf_of, snapshot_in
 from tests.soak.world import NODES, OUTAGES
 

@@ -8,12 +8,12 @@ import time
 from functools import partial
 
 from tests.soak.failures import Failures
-from tests.soak.history import Episode
+from tests.soak.checker import Episode
 from tests.soak.metadata import MERGED
 from tests.soak.names import SCHEDULED, node_in
 from tests.soak.restores import traffic_in
 from tests.soak.traffic import COUNT
-from tests.soak.vitals import metrics_of
+from tests.soak.resource_usage import metrics_of
 from tests.soak.world import CANARY, DRILL_SECONDS, FOREIGN, NODES, OUTAGES
 
 HEALING_SECONDS = 90  # Retries are at most 30 s apart.
