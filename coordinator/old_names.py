@@ -219,6 +219,7 @@ OLD_NAMES = {
     "recovery.verify:examine": "drills.verify:verify_copy",
     "repository.local_store:LocalStore.kind": "name",
     "repository.s3_store:S3Store.kind": "name",
+    "rig.scenario:PATIENCE": "rig.scenario:WAIT_SECONDS",
     "runtime": "core",
     "runtime.feed": "core.threads",
     "runtime.feed:Feed": "core.threads:ChunkReader",

@@ -23,7 +23,7 @@ from tests.soak.disks import enter_private_mounts
 @click.option("--small", is_flag=True, help="A small database and quicker ticks, which shortens a short run.")
 @click.option("--keep-going", is_flag=True, help="Do not stop at the first broken promise.")
 def main(minutes, seed, bug, script, small, keep_going):
-    """Run three instances under random faults, and hold what happens against the promises."""
+    """Run three instances under random faults, and check what happens against the promises."""
     may_mount = enter_private_mounts()
     forget_aws_settings()
     from tests.soak.run import soak, summary  # Only now, since it starts threads.
@@ -35,7 +35,7 @@ def main(minutes, seed, bug, script, small, keep_going):
     directory = Path(tempfile.mkdtemp(prefix="coordinator-soak-"))
     click.echo(f"The logs are in {directory}, and stay there if the run fails.")
     seed = secrets.randbelow(10**6) if seed is None else seed
-    history, vitals = soak(
+    checker, usage = soak(
         directory,
         minutes * 60,
         seed,
@@ -45,8 +45,8 @@ def main(minutes, seed, bug, script, small, keep_going):
         bug=bug,
         keep_going=keep_going,
     )
-    click.echo(summary(history, vitals))
-    if history.broken:
+    click.echo(summary(checker, usage))
+    if checker.broken:
         sys.exit(1)
     shutil.rmtree(directory)
 

@@ -112,6 +112,8 @@ def _forgotten_upload():
 
 @dataclass(frozen=True)
 class Bug:
+    """A bug that the checker must catch."""
+
     plant: Callable
     promise: int  # The one that it breaks.
     script: str  # The one in scripts.py that brings it to light.

@@ -19,7 +19,7 @@ PROMISES = {
     8: "the cluster is never hurt",
     9: "no lock-in",
     10: "protected means that a restore would work",
-    "verdict": "no sound copy is called damaged",
+    "verdict": "no intact copy is called damaged",
     "journal": "any revision restores",
     "level": "memory, files and tasks stay level",
     "soak": "the soak itself works",
@@ -30,6 +30,8 @@ CLUSTER = "cluster"  # The target of a wipe or a restore, which stops every memb
 
 @dataclass
 class Episode:
+    """A span of time during which something applied to a target, such as a fault."""
+
     kind: str
     target: str  # Like "member n1" or "s3".
     start: float = field(default_factory=time.time)
@@ -38,13 +40,17 @@ class Episode:
 
 @dataclass(frozen=True)
 class Failure:
+    """A copy that was reported as failed."""
+
     time: float  # No later than it happened.
     reporters: frozenset  # The instances, one of which had to record it.
     name: str
     store: str
 
 
-class History:
+class Checker:
+    """The record of a run, which all watchers share. They call `require` to report a broken promise."""
+
     def __init__(self, on_broken):
         self.began = time.time()
         self.faults = []
@@ -52,11 +58,11 @@ class History:
         self.counts = Counter()
         self.answers = []  # (when it was requested, its entry in the reply) for each copy that was saved.
         self.writes_in = {}  # How many writes a restored copy held, by its digest.
-        self.reported = set()  # (shelf, name) of each copy that was reported saved.
+        self.reported = set()  # (place, name) of each copy that was reported saved.
         self.failures = []
         self.to_delete = set()  # Names for which a delete was sent, whatever came of it.
         self.deleted = set()  # Names whose delete was confirmed.
-        self.held = set()  # (shelf, name) of each copy whose hold was confirmed.
+        self.held = set()  # (place, name) of each copy whose hold was confirmed.
         self.released = set()  # Names for which a release was sent.
         self.prunes = []  # Episodes, whose target is a prefix or "former".
         self.era_starts = []  # When etcd's data was replaced. Each wipe and each restore begins an era.
@@ -90,7 +96,10 @@ class History:
 
     @contextlib.contextmanager
     def obstacle(self, kind, target="all"):
-        """To be entered once the obstacle is in force, and left before it is lifted."""
+        """Mark a block during which the target's status must not be "protected".
+
+        Enter it once the obstacle is in force, and leave it before the obstacle is lifted.
+        """
         self.obstacles.append(episode := Episode(kind, target))
         yield
         episode.end = time.time()

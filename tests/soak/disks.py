@@ -16,7 +16,10 @@ _libc = ctypes.CDLL(None)
 
 
 def enter_private_mounts():
-    """Whether this process may now mount what no other sees. It must not have threads yet."""
+    """Move this process into a private mount namespace, and return whether that worked.
+
+    The process must not have threads yet.
+    """
     uid, gid = os.getuid(), os.getgid()
     if _libc.unshare(_NEW_MOUNTS) != 0:
         if _libc.unshare(_NEW_MOUNTS | _NEW_USER) != 0:

@@ -36,11 +36,11 @@ def is_tick(round_id, tick_seconds):
     return bool(match) and int(match[1]) % tick_seconds == 0
 
 
-def is_displaced(name, own, on_shelf, tick_seconds):
-    """Whether the copies on a shelf, a `Seen` by name, are enough for retention to remove this one."""
+def is_displaced(name, own, in_place, tick_seconds):
+    """Return whether retention may remove a copy, given the `Seen` of each copy in its place by name."""
     later = {
         other: seen
-        for other, seen in on_shelf.items()
+        for other, seen in in_place.items()
         if other != name and prefix_in(other) == prefix_in(name) and time_in(other) >= time_in(name)
     }
     if not own.quorum:

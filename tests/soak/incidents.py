@@ -1,11 +1,11 @@
-"""Faults that follow a script, one at a time and between the storms, because each has several steps."""
+"""Faults with several steps. They follow a script, one at a time, between the bursts of random faults."""
 
 import contextlib
 import math
 import time
 
-from tests.soak.faults import hung, lie_once_per_object
 from tests.soak.checker import CLUSTER, Episode
+from tests.soak.faults import hung, lie_once_per_object
 from tests.soak.names import SCHEDULED, time_in
 from tests.soak.resource_usage import metrics_of
 from tests.soak.world import NODES, RETENTION, RIGHT, WRONG
@@ -17,8 +17,8 @@ _MOST_FORMER_ERAS = 4
 
 def restore(soak):
     """The cluster is rolled back to its latest copy. It keeps its UID and etcd's id."""
-    if soak.history.era >= _MOST_FORMER_ERAS:
-        with soak.users.chores:
+    if soak.checker.era >= _MOST_FORMER_ERAS:
+        with soak.users.removal_lock:
             soak.users.prune(soak.world.instances[soak.world.survivor], "former", {"former": True})
     if restored := soak.restores.judge_latest():
         with _cluster_stopped(soak, "cluster restored"):
@@ -30,18 +30,18 @@ def wipe(soak, *, reinstall=False):
 
     The API server stays down, or with `reinstall` makes a new cluster there. Then the lost data is restored.
     """
-    history, world = soak.history, soak.world
-    soak.shelves.look()
-    last = soak.shelves.newest_good("s3", SCHEDULED)  # The users may delete the others.
+    checker, world = soak.checker, soak.world
+    soak.stores.look()
+    last = soak.stores.newest_good("s3", SCHEDULED)  # The users may delete the others.
     with _cluster_stopped(soak, "cluster reinstalled" if reinstall else "cluster wiped"):
         _begin_era(soak)
         if reinstall:
             world.rig.kube.start()
             world.rig.kube.create_nodes(world.rig.etcd.members)
         since = time.time()
-        soak.calm.wait_for_ticks(1, since)
-        with history.obstacle("the cluster was emptied"):
-            soak.calm.wait_for_ticks(RETENTION, since)
+        soak.quiet.wait_for_ticks(1, since)
+        with checker.obstacle("the cluster was emptied"):
+            soak.quiet.wait_for_ticks(RETENTION, since)
             if soak.abort.is_set():
                 return
             for node in NODES:
@@ -49,7 +49,7 @@ def wipe(soak, *, reinstall=False):
             soak.protection.ask_by_command(world.survivor)
             done = world.laptop.run("restore", "latest", "--to", soak.scratch / "emptied.db")
             finding = f"'restore latest' of an emptied cluster exited with {done.returncode}: {done.stderr}"
-            history.require(done.returncode == 2, 10, finding)
+            checker.require(done.returncode == 2, 10, finding)
             restored = soak.restores.judge_restore(last, time_in(last))
         assert restored, "the wiped cluster cannot be brought back"
         _begin_era(soak, *restored)
@@ -62,8 +62,8 @@ def reinstall(soak):
 @contextlib.contextmanager
 def _cluster_stopped(soak, kind):
     """The traffic waits meanwhile. The API server is started anew, since its caches are of the old data."""
-    soak.history.say(kind)
-    with soak.history.fault(kind, CLUSTER), soak.traffic.writing:
+    soak.checker.say(kind)
+    with soak.checker.fault(kind, CLUSTER), soak.traffic.writing:
         yield
         if not soak.abort.is_set():
             soak.world.rig.kube.start()
@@ -72,12 +72,12 @@ def _cluster_stopped(soak, kind):
 def _begin_era(soak, snapshot=None, writes=0):
     """Gives every member the data of this snapshot, which holds so many writes, or no data at all."""
     rig = soak.world.rig
-    soak.history.say(f"era {soak.history.era + 1} begins with {writes} writes")
+    soak.checker.say(f"era {soak.checker.era + 1} begins with {writes} writes")
     rig.kube.kill()
     rig.etcd.stop()
     start = math.ceil(time.time()) + _ERA_GAP_SECONDS
     soak.traffic.begin_era(writes)
-    soak.history.era_starts.append(start)
+    soak.checker.era_starts.append(start)
     time.sleep(start - time.time())
     if snapshot:
         rig.etcd.restore(snapshot)
@@ -87,16 +87,16 @@ def _begin_era(soak, snapshot=None, writes=0):
 
 def corrupt_member(soak):
     """One member serves a wrong value for two rounds or more, and is then repaired."""
-    history, etcd, node = soak.history, soak.world.rig.etcd, soak.rng.choice(NODES)
-    history.say(f"member corrupt (member {node})")
-    with history.fault("member corrupt", f"member {node}"):
-        history.unnoticed.append(unnoticed := Episode("member corrupt", node))
+    checker, etcd, node = soak.checker, soak.world.rig.etcd, soak.rng.choice(NODES)
+    checker.say(f"member corrupt (member {node})")
+    with checker.fault("member corrupt", f"member {node}"):
+        checker.unnoticed.append(unnoticed := Episode("member corrupt", node))
         replace_value(etcd, node, RIGHT, WRONG)
-        soak.calm.wait_for_ticks(1, time.time())
-        soak.calm.wait_until_outvoted(node)
+        soak.quiet.wait_for_ticks(1, time.time())
+        soak.quiet.wait_until_outvoted(node)
         unnoticed.end = time.time()
-        with history.obstacle("its member was corrupt", node):
-            soak.calm.wait_for_ticks(1, unnoticed.end)
+        with checker.obstacle("its member was corrupt", node):
+            soak.quiet.wait_for_ticks(1, unnoticed.end)
             soak.protection.ask_by_command(node)
             soak.users.save(node)
             soak.restores.judge_latest()
@@ -111,8 +111,8 @@ def _repair(soak, node):
     """
     member = soak.world.rig.etcd[node]
     member.kill()
-    soak.calm.wait_for_ticks(1, time.time(), nodes=[other for other in NODES if other != node])
-    soak.calm.wait_for_rounds_to_end(node)
+    soak.quiet.wait_for_ticks(1, time.time(), nodes=[other for other in NODES if other != node])
+    soak.quiet.wait_for_rounds_to_end(node)
     database = member.data_dir / "member" / "snap" / "db"
     database.write_bytes(database.read_bytes().replace(WRONG, RIGHT))
     member.start()
@@ -120,27 +120,27 @@ def _repair(soak, node):
 
 def lying_read(soak):
     """The laptop restores while every read has a flipped bit, and verifies while one read has."""
-    history, laptop, link = soak.history, soak.world.laptop, soak.world.laptop_link
-    history.say("lying read (laptop)")
-    with history.fault("lying read", "laptop"):
+    checker, laptop, link = soak.checker, soak.world.laptop, soak.world.laptop_link
+    checker.say("lying read (laptop)")
+    with checker.fault("lying read", "laptop"):
         lies = link.flip()
         done = laptop.run("restore", "latest", "--no-hold", "--to", soak.scratch / "flipped.db")
-        history.require(lies.hits, "soak", f"'restore' read nothing over the lying link: {done.stderr}")
-        history.require(done.returncode, 3, f"'restore' accepted flipped bytes: {done.stdout}")
+        checker.require(lies.hits, "soak", f"'restore' read nothing over the lying link: {done.stderr}")
+        checker.require(done.returncode, 3, f"'restore' accepted flipped bytes: {done.stdout}")
         link.clear()
         lie = lie_once_per_object(link)
         laptop.run("verify", "latest", "--depth", "checksum")
         link.clear()
         link.requests.clear()
-    history.count("reads that lied to the laptop", lies.hits + lie.hits)
+    checker.count("reads that lied to the laptop", lies.hits + lie.hits)
     soak.metadata.require_no_damage()
 
 
 def hung_directory(soak):
     """One node's snapshot directory hangs until that node has answered for its status, metrics and a save."""
     node = soak.rng.choice(NODES)
-    soak.history.say(f"directory hung (directory {node})")
-    with soak.history.fault("directory hung", f"directory {node}"), hung(soak.world, soak.history, node):
+    soak.checker.say(f"directory hung (directory {node})")
+    with soak.checker.fault("directory hung", f"directory {node}"), hung(soak.world, soak.checker, node):
         soak.protection.ask(node)
         metrics_of(soak.world.instances[node])
         soak.users.save(node)

@@ -1,15 +1,17 @@
-"""Reading what the instances say of their unattended work."""
+"""Reading what the instances log about their background jobs."""
 
 import json
 from datetime import datetime
 
 from tests.soak.checker import Failure
-from tests.soak.names import shelf_of, snapshot_in
+from tests.soak.names import place_of, snapshot_in
 
 
 class Logs:
-    def __init__(self, world, history):
-        self._world, self._history = world, history
+    """Follows the instances' logs for saves, failures, drills and unexpected errors."""
+
+    def __init__(self, world, checker):
+        self._world, self._checker = world, checker
         self._offsets = dict.fromkeys(world.instances, 0)
         self._last_drill = dict.fromkeys(world.instances, 0)  # When each node's latest drill ended.
         self._errors = []  # (when it was written, its node, the line)
@@ -26,12 +28,12 @@ class Logs:
 
     def require_no_error(self, since):
         for written, node, line in self._errors:
-            self._history.require(written < since, 5, f"{node} logged an error while all was well: {line}")
+            self._checker.require(written < since, 5, f"{node} logged an error while all was well: {line}")
         self._errors.clear()
 
     def _read(self, node, line):
-        history = self._history
-        history.require("Traceback" not in line, 5, f"{node} met an error that it did not expect: {line}")
+        checker = self._checker
+        checker.require("Traceback" not in line, 5, f"{node} met an error that it did not expect: {line}")
         try:
             said = json.loads(line)
         except ValueError:  # gRPC writes lines of its own.
@@ -42,14 +44,14 @@ class Logs:
             self._errors.append((written, node, line))
         if said["event"] == "snapshot failed" and "name" in said:
             name = snapshot_in(said["name"])
-            history.failures.append(Failure(written, frozenset({node}), name, said["store"]))
+            checker.failures.append(Failure(written, frozenset({node}), name, said["store"]))
         elif said["event"].startswith("snapshot saved"):
-            history.reported.add((shelf_of(said["store"], node), snapshot_in(said["name"])))
+            checker.reported.add((place_of(said["store"], node), snapshot_in(said["name"])))
         elif said["event"] == "drill ended":
             subject = "the journal" if "journal" in said["location"] else "copies"
-            history.count(f"drills of {subject}, {said['result']}")
+            checker.count(f"drills of {subject}, {said['result']}")
             # The journal is compared with one live member, and that may have been the corrupt one.
-            faults = history.faults_between(self._last_drill[node], written)
+            faults = checker.faults_between(self._last_drill[node], written)
             misled = subject == "the journal" and any(fault.kind == "member corrupt" for fault in faults)
-            history.require(said["result"] != "damaged" or misled, "verdict", f"a drill found damage: {line}")
+            checker.require(said["result"] != "damaged" or misled, "verdict", f"a drill found damage: {line}")
             self._last_drill[node] = written

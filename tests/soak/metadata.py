@@ -5,14 +5,16 @@ import re
 
 from botocore.exceptions import ClientError
 
-_SEGMENT = re.compile(r"\.journal\.v1\.(?P<stretch>[^.]+)\.(?P<after>\d+)-(?P<last>\d+)\.")
+_SEGMENT = re.compile(r"\.journal\.v1\.(?P<timeline>[^.]+)\.(?P<after>\d+)-(?P<last>\d+)\.")
 MERGED = "merged segments of the journal seen"
 
 
 class Metadata:
-    def __init__(self, rig, history):
-        self._rig, self._history = rig, history
-        self._segments = {}  # (stretch, after, last) by key, as of the last look.
+    """Counts merged journal segments, and requires that no drill calls a copy damaged."""
+
+    def __init__(self, rig, checker):
+        self._rig, self._checker = rig, checker
+        self._segments = {}  # (timeline, after, last) by key, as of the last look.
 
     def watch(self, stop):
         while not stop.wait(3):
@@ -29,16 +31,16 @@ class Metadata:
                 if error.response["Error"]["Code"] != "NoSuchKey":
                     raise
                 continue
-            self._history.require(note["result"] != "damaged", "verdict", f"{key} says: {note['detail']}")
+            self._checker.require(note["result"] != "damaged", "verdict", f"{key} says: {note['detail']}")
 
     def _count_merges(self):
         """A new segment is a merged one if it covers several that were there before."""
         matches = {key: _SEGMENT.search(key) for key in self._keys("journal")}
-        current = {key: (m["stretch"], int(m["after"]), int(m["last"])) for key, m in matches.items() if m}
+        current = {key: (m["timeline"], int(m["after"]), int(m["last"])) for key, m in matches.items() if m}
         for key in current.keys() - self._segments.keys():
-            stretch, after, last = current[key]
-            parts = [s for s in self._segments.values() if s[0] == stretch and after <= s[1] < s[2] <= last]
-            self._history.count(MERGED, len(parts) > 1)
+            timeline, after, last = current[key]
+            parts = [s for s in self._segments.values() if s[0] == timeline and after <= s[1] < s[2] <= last]
+            self._checker.count(MERGED, len(parts) > 1)
         self._segments = current
 
     def _keys(self, kind):

@@ -22,6 +22,6 @@ def prefix_in(name):
     return re.match(r"(.+)-n\d-\d{10}", name)[1]
 
 
-def shelf_of(store, node):
-    """One name for each place that holds copies: "s3", or a node for its directory."""
+def place_of(store, node):
+    """Return the name of a place that holds copies: "s3", or a node's name for its directory."""
     return "s3" if store == "s3" else node

@@ -12,8 +12,10 @@ _EXIT_CODES = {"protected": 0, "at-risk": 3}
 
 
 class Protection:
-    def __init__(self, world, history, shelves):
-        self._world, self._history, self._shelves = world, history, shelves
+    """Asks the instances for their status, and checks each "protected" against the stores and faults."""
+
+    def __init__(self, world, checker, stores):
+        self._world, self._checker, self._stores = world, checker, stores
 
     def watcher(self, node):
         def keep_asking(stop):
@@ -27,33 +29,33 @@ class Protection:
         """The node's status, after it has been judged."""
         asked = time.time()
         reply = self._world.instances[node].get("/v1/status")
-        self._history.require(reply.status == 200, 6, f"{node} gave no status: {reply.text}")
+        self._checker.require(reply.status == 200, 6, f"{node} gave no status: {reply.text}")
         self._judge(node, reply.json().get("verdict"), asked)
         return reply.json()
 
     def ask_by_command(self, node):
         asked = time.time()
         done = self._world.instances[node].run("status", "-o", "json")
-        if self._history.require(done.stdout, 6, f"'status' on {node} printed nothing: {done.stderr}"):
+        if self._checker.require(done.stdout, 6, f"'status' on {node} printed nothing: {done.stderr}"):
             verdict = json.loads(done.stdout)["verdict"]
             fits = done.returncode == _EXIT_CODES.get(verdict, 1)
-            self._history.require(fits, 10, f"'status' said {verdict}, and exited with {done.returncode}")
+            self._checker.require(fits, 10, f"'status' said {verdict}, and exited with {done.returncode}")
             self._judge(node, verdict, asked)
 
     def _judge(self, node, verdict, asked):
-        history, answered = self._history, time.time()
-        history.count(f"statuses judged, {verdict}")
-        for obstacle in list(history.obstacles):
+        checker, answered = self._checker, time.time()
+        checker.count(f"statuses judged, {verdict}")
+        for obstacle in list(checker.obstacles):
             if obstacle.target in (node, "all") and obstacle.start <= asked and answered <= obstacle.end:
-                history.count(f"statuses judged while {obstacle.kind}")
-                history.require(verdict != "protected", 10, f"{node} said protected while {obstacle.kind}")
+                checker.count(f"statuses judged while {obstacle.kind}")
+                checker.require(verdict != "protected", 10, f"{node} said protected while {obstacle.kind}")
         if verdict == "protected" and any(self._gaps(node, asked)):
-            self._shelves.look()
+            self._stores.look()
             for gap in self._gaps(node, asked):
-                history.require(False, 10, f"{node} said protected, but {gap}")
+                checker.require(False, 10, f"{node} said protected, but {gap}")
 
     def _gaps(self, node, asked):
-        for shelf, source in ((node, node), *(("s3", other) for other in NODES)):
-            copies = self._shelves.ever_seen(shelf, asked).items()
+        for place, source in ((node, node), *(("s3", other) for other in NODES)):
+            copies = self._stores.ever_seen(place, asked).items()
             if not any(seen.good and node_in(name) == source for name, seen in copies):
-                yield f"{shelf} has no good copy from {source}"
+                yield f"{place} has no good copy from {source}"

@@ -9,29 +9,34 @@ from tests.support.catalog import entries
 
 
 class Records:
-    def __init__(self, rig, history, shelves):
-        self._rig, self._history, self._shelves = rig, history, shelves
+    """Compares the records and ConfigMap entries with the copies in the stores."""
+
+    def __init__(self, rig, checker, stores):
+        self._rig, self._checker, self._stores = rig, checker, stores
 
     def watch(self, stop):
-        """A reconcile would soon cover for a record that was wrongly removed, but under a new UID."""
+        """Require that no record goes while its copy stays.
+
+        Records are followed by UID, since a reconcile would soon recreate one that was wrongly removed.
+        """
         known, known_at = {}, 0
         while not stop.wait(1):
             with contextlib.suppress(*OUTAGES):
                 began = time.time()
                 current = {r["metadata"]["uid"]: r["spec"]["location"] for r in self._of_copies()}
-                if self._history.last_replacement() > known_at:
+                if self._checker.last_replacement() > known_at:
                     known = {}
-                if lost := known.keys() - current.keys() - self._history.records_deleted_by_hand:
-                    for location in {known[uid] for uid in lost} & self._shelves.sizes().keys():
-                        self._history.require(False, 1, f"the record of {location} went, but not the copy")
+                if lost := known.keys() - current.keys() - self._checker.records_deleted_by_hand:
+                    for location in {known[uid] for uid in lost} & self._stores.sizes().keys():
+                        self._checker.require(False, 1, f"the record of {location} went, but not the copy")
                 known, known_at = current, began
 
     def _of_copies(self):
         return [record for record in self._rig.kube.records() if "error" not in record["status"]]
 
     def disagreements(self):
-        """Copies that come or go meanwhile are left out."""
-        before = self._shelves.sizes().items()
+        """Yield the differences between catalog and stores, ignoring copies that come or go meanwhile."""
+        before = self._stores.sizes().items()
         views = {
             "record": [
                 (r["spec"]["location"], int(r["status"]["size"]), r["status"]["readyToUse"])
@@ -43,11 +48,11 @@ class Records:
                 if "message" not in e
             ],
         }
-        after = self._shelves.sizes().items()
+        after = self._stores.sizes().items()
         for kind, rows in views.items():
             view = {(location, size) for location, size, _ in rows}
             for location, _, ready in rows:  # k3s cannot read an encrypted copy.
-                if ready == location.endswith(".age") and not self._shelves.may_be_corrupt(
+                if ready == location.endswith(".age") and not self._stores.may_be_corrupt(
                     snapshot_in(location)
                 ):
                     yield f"the {kind} of {location} is {'' if ready else 'not '}ready to use"

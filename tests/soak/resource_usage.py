@@ -1,4 +1,4 @@
-"""Whether an instance that is never restarted grows."""
+"""Whether the memory, files, threads and tasks of an instance that is never restarted grow."""
 
 import contextlib
 import os
@@ -19,7 +19,9 @@ def metrics_of(instance, **options):
     return {name: float(value) for name, _, value in lines if not name.startswith("#")}
 
 
-class Vitals:
+class ResourceUsage:
+    """Samples one instance's resources every second, and compares the quarters of the run."""
+
     def __init__(self, instance):
         self._instance = instance
         self._samples = []
@@ -51,7 +53,7 @@ class Vitals:
             for name in ALLOWED_GROWTH
         }
 
-    def judge(self, history):
+    def judge(self, checker):
         for name, (_, second, _, last) in self.quarters().items():
             level = last - second <= ALLOWED_GROWTH[name]
-            history.require(level, "level", f"{name} grew from {second:.0f} to {last:.0f}")
+            checker.require(level, "level", f"{name} grew from {second:.0f} to {last:.0f}")

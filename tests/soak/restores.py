@@ -12,7 +12,7 @@ from aetcd import rpc
 
 from coordinator.rig.etcd import restored
 from coordinator.rig.process import RigError
-from tests.soak.names import shelf_of, snapshot_in, time_in
+from tests.soak.names import place_of, snapshot_in, time_in
 from tests.soak.stores import unzipped
 from tests.soak.traffic import COUNT, PREFIX
 from tests.soak.world import CANARY, JOURNAL_SECONDS, RIGHT, WRONG
@@ -35,15 +35,17 @@ def _contents(file):
 
 
 class Restores:
-    def __init__(self, world, history, traffic, shelves, chores, scratch, seed):
-        self._world, self._history, self._traffic, self._shelves = world, history, traffic, shelves
-        self._chores, self._scratch, self._rng = chores, scratch, random.Random(seed)
+    """Restores each copy that was seen, and compares its data with the writes that were acknowledged."""
+
+    def __init__(self, world, checker, traffic, stores, removal_lock, scratch, seed):
+        self._world, self._checker, self._traffic, self._stores = world, checker, traffic, stores
+        self._removal_lock, self._scratch, self._rng = removal_lock, scratch, random.Random(seed)
 
     def follow(self, stop, abort):
-        """Until it is stopped and nothing waits. After an abort, what waits is thrown away."""
+        """Restore the queued copies until stopped and none is left. After an abort, drop them."""
         while True:
             try:
-                name, seen, file = self._shelves.to_restore.get(timeout=0.2)
+                name, seen, file = self._stores.to_restore.get(timeout=0.2)
             except queue.Empty:
                 if stop.is_set():
                     return
@@ -53,70 +55,72 @@ class Restores:
             file.unlink()
 
     def _judge(self, name, seen, file):
-        history = self._history
+        checker = self._checker
         try:
             file.write_bytes(content := unzipped(name, file.read_bytes()))
             whole = hashlib.sha256(content[:-32]).digest() == content[-32:]
-            if not history.require(whole, 3, f"{name} does not match its trailer"):
+            if not checker.require(whole, 3, f"{name} does not match its trailer"):
                 return
             state, canary = _contents(file)
         except (zipfile.BadZipFile, RigError) as error:
-            history.require(False, 9, f"{name} does not restore with ordinary tools: {error}")
+            checker.require(False, 9, f"{name} does not restore with ordinary tools: {error}")
             return
-        count = history.writes_in[seen.digest] = int(state.get(COUNT, 0))
-        history.require(state == self._traffic.state_after(count), 3, f"{name} holds a state that never was")
-        history.require((canary == WRONG) == seen.corrupt, "soak", f"{name} serves {canary}, but is {seen}")
-        history.count("snapshots restored")
+        count = checker.writes_in[seen.digest] = int(state.get(COUNT, 0))
+        checker.require(state == self._traffic.state_after(count), 3, f"{name} holds a state that never was")
+        checker.require((canary == WRONG) == seen.corrupt, "soak", f"{name} serves {canary}, but is {seen}")
+        checker.count("snapshots restored")
         if not seen.quorum:
-            history.count("snapshots restored that lacked quorum")
+            checker.count("snapshots restored that lacked quorum")
             return
         # A round's id holds the second of its tick, or of its request.
         self._require_fresh(name, seen, int(re.search(r"\d{10}", seen.round)[0]))
 
     def judge_answers(self):
         """Each copy that a reply named must fit that reply, and be as fresh as that very request."""
-        history = self._history
-        for answer in list(history.answers):
+        checker = self._checker
+        for answer in list(checker.answers):
             asked, copy = answer
             name = snapshot_in(copy["name"])
-            seen = self._shelves.seen(shelf_of(copy["store"], copy["node"]), name)
-            if seen and seen.digest in history.writes_in:
-                history.answers.remove(answer)
+            seen = self._stores.seen(place_of(copy["store"], copy["node"]), name)
+            if seen and seen.digest in checker.writes_in:
+                checker.answers.remove(answer)
                 fits = (seen.size, seen.quorum) == (copy["size"], copy["quorum"])
-                history.require(fits, 5, f"a reply said {copy}, but the store has {seen}")
+                checker.require(fits, 5, f"a reply said {copy}, but the store has {seen}")
                 if copy["quorum"]:
                     self._require_fresh(name, seen, asked)
-                history.count("copies held against their request")
+                checker.count("copies held against their request")
 
     def _require_fresh(self, name, seen, asked):
-        count, owed = self._history.writes_in[seen.digest], self._traffic.count_before(asked, seen.era)
-        self._history.require(count >= owed, 4, f"{name} ends at write {count}, but {owed} were acknowledged")
+        count, expected = self._checker.writes_in[seen.digest], self._traffic.count_before(asked, seen.era)
+        self._checker.require(
+            count >= expected, 4, f"{name} ends at write {count}, but {expected} were acknowledged"
+        )
 
     def judge_latest(self):
         """With only the bucket and the key, `restore latest` must give the newest good data.
 
         Returns the file that it wrote and the number of writes in it, or None.
         """
-        with self._chores:  # Or a user might delete the newest copy meanwhile.
-            self._shelves.look()
-            newest = self._shelves.newest_good("s3")
-            if not self._history.require(newest, 10, "S3 has no good copy of the present history"):
+        with self._removal_lock:  # Or a user might delete the newest copy meanwhile.
+            self._stores.look()
+            newest = self._stores.newest_good("s3")
+            if not self._checker.require(newest, 10, "S3 has no good copy of the present history"):
                 return None
             return self.judge_restore("latest", time_in(newest))
 
     def judge_restore(self, snapshot, since):
-        """The laptop's `restore` must give sound data, from a copy no older than `since`."""
-        history, file = self._history, self._scratch / "restored.db"
+        """Require that the laptop's `restore` gives correct data, from a copy no older than `since`."""
+        checker, file = self._checker, self._scratch / "restored.db"
         file.unlink(missing_ok=True)
         done = self._world.laptop.run("restore", snapshot, "--to", file, "-o", "json")
-        if not history.require(not done.returncode, 10, f"'restore {snapshot}' failed: {done.stderr}"):
+        if not checker.require(not done.returncode, 10, f"'restore {snapshot}' failed: {done.stderr}"):
             return None
         source, (state, canary) = snapshot_in(json.loads(done.stdout)["source"]), _contents(file)
         count = int(state.get(COUNT, 0))
-        sound = canary == RIGHT and state == self._traffic.state_after(count)
-        history.require(sound, 10, f"'restore {snapshot}' gave wrong data from {source}; canary: {canary}")
-        history.require(time_in(source) >= since, 10, f"'restore {snapshot}' went back to {source}")
-        history.count("restores from only the bucket and the key")
+        correct = canary == RIGHT and state == self._traffic.state_after(count)
+        checker.require(correct, 10, f"'restore {snapshot}' gave wrong data from {source}; canary: {canary}")
+        checker.require(time_in(source) >= since, 10, f"'restore {snapshot}' went back to {source}")
+        checker.count("restores from only the bucket and the key")
         return file, count
 
     def judge_journal(self, windows):
@@ -138,8 +142,8 @@ class Restores:
         done = instance.run("restore", "--at-revision", str(revision), "--to", file)
         if done.returncode and count <= self._traffic.count_before(time.time() - JOURNAL_SECONDS):
             return  # The command was so slow that the journal was free to let that write go.
-        if self._history.require(not done.returncode, "journal", f"revision {revision}: {done.stderr}"):
+        if self._checker.require(not done.returncode, "journal", f"revision {revision}: {done.stderr}"):
             exact = _contents(file) == (self._traffic.state_after(count), RIGHT)
-            self._history.require(exact, "journal", f"revision {revision} is not what it was: {done.stdout}")
-            self._history.count("restores from the journal")
+            self._checker.require(exact, "journal", f"revision {revision} is not what it was: {done.stdout}")
+            self._checker.count("restores from the journal")
             file.unlink()

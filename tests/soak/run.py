@@ -1,4 +1,4 @@
-"""One soak: storms, incidents and calms in turn, while the traffic, the users and the watchers go on."""
+"""One soak: bursts of faults, incidents and quiet periods in turn, under traffic and under watch."""
 
 import contextlib
 import itertools
@@ -10,26 +10,29 @@ from collections import Counter
 from functools import partial
 
 from tests.soak.bugs import BUGS
-from tests.soak.quiet_period import Calm
-from tests.soak.faults import Weather
-from tests.soak.checker import PROMISES, History
+from tests.soak.checker import PROMISES, Checker
+from tests.soak.faults import RandomFaults
 from tests.soak.incidents import IN_EVERY_RUN, INCIDENTS
 from tests.soak.logs import Logs
 from tests.soak.metadata import Metadata
 from tests.soak.protection import Protection
+from tests.soak.quiet_period import QuietPeriod
 from tests.soak.records import Records
+from tests.soak.resource_usage import LEAST_MINUTES, ResourceUsage
 from tests.soak.restores import Restores
-from tests.soak.stores import Shelves
+from tests.soak.stores import StoreWatcher
 from tests.soak.traffic import Traffic
 from tests.soak.users import Users
-from tests.soak.resource_usage import LEAST_MINUTES, Vitals
 from tests.soak.world import NODES, SMALL, Setup, open_world
 
-STORM_SECONDS = 45
+BURST_SECONDS = 45
 
 
 def soak(directory, seconds, seed, *, may_mount, small=False, script=None, bug=None, keep_going=False):
-    """Gives the history and the vitals. A script replaces the storms, the incidents and the users."""
+    """Run a soak, and return its checker and resource usage.
+
+    A script replaces the random faults, the incidents and the users.
+    """
     (scratch := directory / "scratch").mkdir(parents=True)
     setup = script.setup if script else SMALL if small else Setup()
     with open_world(directory, setup, may_mount=may_mount, bug=bug) as world:
@@ -37,11 +40,11 @@ def soak(directory, seconds, seed, *, may_mount, small=False, script=None, bug=N
         run = Soak(world, scratch, seed, () if keep_going else (BUGS[bug].promise,) if bug else PROMISES)
         with run.watched():
             if script:
-                with _running(run.history, run.records.watch):
+                with _running(run.checker, run.records.watch):
                     script.play(run)
             else:
                 run.at_random(seconds)
-    return run.history, run.vitals
+    return run.checker, run.usage
 
 
 class Soak:
@@ -49,59 +52,61 @@ class Soak:
 
     def __init__(self, world, scratch, seed, endings):
         self.world, self.scratch, self.rng = world, scratch, random.Random(f"{seed}/incidents")
-        self.abort, self.vitals = threading.Event(), Vitals(world.instances[world.survivor])
-        history = self.history = History(on_broken=lambda promise: promise in endings and self.abort.set())
-        self.traffic, self.shelves = Traffic(world.rig, history, seed), Shelves(world, history, scratch)
-        self.records, self.logs = Records(world.rig, history, self.shelves), Logs(world, history)
-        self.metadata = Metadata(world.rig, history)
-        self.users = Users(world, history, self.shelves, seed)
-        self.protection = Protection(world, history, self.shelves)
-        self.restores = Restores(world, history, self.traffic, self.shelves, self.users.chores, scratch, seed)
-        self.calm = Calm(
-            world, history, self.traffic, self.shelves, self.records, self.users, self.protection, self.abort
+        self.abort, self.usage = threading.Event(), ResourceUsage(world.instances[world.survivor])
+        checker = self.checker = Checker(on_broken=lambda promise: promise in endings and self.abort.set())
+        self.traffic, self.stores = Traffic(world.rig, checker, seed), StoreWatcher(world, checker, scratch)
+        self.records, self.logs = Records(world.rig, checker, self.stores), Logs(world, checker)
+        self.metadata = Metadata(world.rig, checker)
+        self.users = Users(world, checker, self.stores, seed)
+        self.protection = Protection(world, checker, self.stores)
+        self.restores = Restores(
+            world, checker, self.traffic, self.stores, self.users.removal_lock, scratch, seed
         )
-        self._weather = Weather(world, history, seed)
+        self.quiet = QuietPeriod(
+            world, checker, self.traffic, self.stores, self.records, self.users, self.protection, self.abort
+        )
+        self._random_faults = RandomFaults(world, checker, seed)
         disk = "a tmpfs that fills" if world.disks["n1"].mounted else "a file size limit"
-        history.say(f"seed {seed}; a full disk is {disk}; {world.survivor} is never killed")
+        checker.say(f"seed {seed}; a full disk is {disk}; {world.survivor} is never killed")
 
     @contextlib.contextmanager
     def watched(self):
         """With the traffic running, and the stores, the logs and the status under watch."""
-        history, traffic = self.history, self.traffic
-        watchers = (self.shelves.watch, self.metadata.watch, self.logs.watch)
+        checker, traffic = self.checker, self.traffic
+        watchers = (self.stores.watch, self.metadata.watch, self.logs.watch)
         with (
-            _running(history, lambda stop: self.restores.follow(stop, self.abort)),
-            _running(history, *watchers, traffic.write_to_etcd, traffic.write_to_kubernetes),
-            _running(history, *map(self.protection.watcher, NODES)),
-            _failing_the_soak(history),
+            _running(checker, lambda stop: self.restores.follow(stop, self.abort)),
+            _running(checker, *watchers, traffic.write_to_etcd, traffic.write_to_kubernetes),
+            _running(checker, *map(self.protection.watcher, NODES)),
+            _failing_the_soak(checker),
         ):
             yield
         self.restores.judge_answers()
 
     def at_random(self, seconds):
-        """No storm reaches past `seconds`. Then come the incidents that were not met, and the last checks."""
-        users = (self.users.keep_house, *map(self.users.saver, range(2)))
-        with _running(self.history, partial(self.vitals.watch, seconds), self.records.watch, *users):
-            self.calm.prove_key()
-            self._check_in_calm()
+        """Inject faults for `seconds`, then play the incidents that were not met, and check once more."""
+        users = (self.users.manage_copies, *map(self.users.saver, range(2)))
+        with _running(self.checker, partial(self.usage.watch, seconds), self.records.watch, *users):
+            self.quiet.prove_key()
+            self._check_quiet_period()
             for step in self._steps(time.monotonic() + seconds):
                 if self.abort.is_set():
                     break
                 step(self)
-                self._check_in_calm()
-            self.calm.wait_for_background_work()
+                self._check_quiet_period()
+            self.quiet.wait_for_background_work()
         if not self.abort.is_set():
-            self.calm.rebuild_catalog()
-        self.vitals.judge(self.history)
+            self.quiet.rebuild_catalog()
+        self.usage.judge(self.checker)
 
     def _steps(self, end):
-        def storm(_):
+        def burst(_):
             self.users.saving.set()
-            self._weather.storm(min(end - time.monotonic(), STORM_SECONDS), self.abort)
+            self._random_faults.burst(min(end - time.monotonic(), BURST_SECONDS), self.abort)
             self.users.saving.clear()
 
         unmet = list(IN_EVERY_RUN)
-        for step in itertools.cycle(step for incident in INCIDENTS for step in (storm, incident)):
+        for step in itertools.cycle(step for incident in INCIDENTS for step in (burst, incident)):
             if time.monotonic() >= end:
                 break
             unmet = [incident for incident in unmet if incident is not step]
@@ -110,41 +115,44 @@ class Soak:
             yield lambda _: self._in_a_row(unmet)
 
     def _in_a_row(self, incidents):
-        """With no calm between them, to keep a short run short. Each needs a round of the present era."""
+        """Play incidents with no quiet period between them, to keep a short run short.
+
+        Each needs a round of the present era.
+        """
         for incident in incidents:
-            self.calm.wait_for_ticks(1, max(self.history.era_starts, default=0))
+            self.quiet.wait_for_ticks(1, max(self.checker.era_starts, default=0))
             if not self.abort.is_set():
                 incident(self)
 
-    def _check_in_calm(self):
+    def _check_quiet_period(self):
         if not self.abort.is_set():
-            self.calm.check()
+            self.quiet.check()
         if not self.abort.is_set():
             quiet_since = time.time()
-            for node in NODES[:1] if self.history.faults else NODES:
+            for node in NODES[:1] if self.checker.faults else NODES:
                 self.users.save(node)
             self.restores.judge_answers()
             self.restores.judge_latest()
-            self.restores.judge_journal(self.calm.windows)
+            self.restores.judge_journal(self.quiet.windows)
             self.logs.require_no_error(quiet_since)
-            self.history.say("the calm has been checked")
+            self.checker.say("the quiet period has been checked")
 
 
 @contextlib.contextmanager
-def _failing_the_soak(history):
+def _failing_the_soak(checker):
     try:
         yield
     except Exception:
-        history.require(False, "soak", traceback.format_exc())
+        checker.require(False, "soak", traceback.format_exc())
 
 
 @contextlib.contextmanager
-def _running(history, *jobs):
+def _running(checker, *jobs):
     """Each job in a thread, until the block ends. One that crashes fails the soak."""
     stop = threading.Event()
 
     def guarded(job):
-        with _failing_the_soak(history):
+        with _failing_the_soak(checker):
             job(stop)
 
     threads = [threading.Thread(target=guarded, args=[job], daemon=True) for job in jobs]
@@ -158,15 +166,15 @@ def _running(history, *jobs):
         thread.join()
 
 
-def summary(history, vitals):
-    kinds = Counter(fault.kind for fault in history.faults)
-    lines = [f"{len(history.faults)} faults in {(time.time() - history.began) / 60:.1f} minutes:"]
+def summary(checker, usage):
+    kinds = Counter(fault.kind for fault in checker.faults)
+    lines = [f"{len(checker.faults)} faults in {(time.time() - checker.began) / 60:.1f} minutes:"]
     lines += [f"{count:7}  {kind}" for kind, count in kinds.most_common()]
-    lines += ["Checked:", *(f"{count:7}  {what}" for what, count in sorted(history.counts.items()))]
-    if quarters := vitals.quarters():
+    lines += ["Checked:", *(f"{count:7}  {what}" for what, count in sorted(checker.counts.items()))]
+    if quarters := usage.quarters():
         lines += ["The instance that was never killed, in each quarter of the run:"]
         lines += [f"{''.join(f'{v:7.0f}' for v in values)}  {name}" for name, values in quarters.items()]
     else:
         lines += [f"Growth is not judged with less than {LEAST_MINUTES} minutes of faults."]
-    lines += [f"BROKEN {promise} ({PROMISES[promise]}): {finding}" for promise, finding in history.broken]
-    return "\n".join(lines if history.broken else [*lines, "No promise was broken."])
+    lines += [f"BROKEN {promise} ({PROMISES[promise]}): {finding}" for promise, finding in checker.broken]
+    return "\n".join(lines if checker.broken else [*lines, "No promise was broken."])

@@ -10,6 +10,8 @@ from tests.soak.world import RETENTION, SMALL
 
 @dataclass(frozen=True)
 class Script:
+    """A short run: the function that plays it, and the settings that it needs."""
+
     play: Callable
     settings: dict = field(default_factory=dict)
     tick_seconds: int = 4
@@ -22,28 +24,28 @@ class Script:
 
 
 def _ticks(soak):
-    soak.calm.wait_for_ticks(3 * RETENTION, time.time())
+    soak.quiet.wait_for_ticks(3 * RETENTION, time.time())
 
 
 def _s3_outage(soak):
     world = soak.world
-    soak.calm.wait_for_ticks(1, 0)
-    with soak.history.fault("S3 answers 403", "s3"):
+    soak.quiet.wait_for_ticks(1, 0)
+    with soak.checker.fault("S3 answers 403", "s3"):
         world.s3.answer(403, "AccessDenied")
         soak.users.save(world.survivor)
         world.s3.clear()
-    soak.calm.wait_for_uploads(40)
+    soak.quiet.wait_for_uploads(40)
 
 
 def _journal_turned_on(soak):
     """As between two weekly ticks: the journal's first base is the only new round."""
     _fill_retention(soak, {"journal": True})
-    soak.calm.wait_for_journal()
+    soak.quiet.wait_for_journal()
     _apply_retention(soak)
 
 
 def _wipe(soak):
-    soak.calm.wait_for_ticks(RETENTION, 0)
+    soak.quiet.wait_for_ticks(RETENTION, 0)
     incidents.wipe(soak)
 
 
@@ -54,18 +56,18 @@ def _lying_read(soak):
 
 
 def _incidents(soak):
-    soak.calm.prove_key()
+    soak.quiet.prove_key()
     for incident in incidents.INCIDENTS:
         if not soak.abort.is_set():
             incident(soak)
-            soak.calm.check()
+            soak.quiet.check()
 
 
 def _fill_retention(soak, settings):
     """Waits for as many rounds as are kept, then restarts the instances with their schedule off."""
-    soak.calm.wait_for_ticks(RETENTION + 1, 0)
+    soak.quiet.wait_for_ticks(RETENTION + 1, 0)
     instances = soak.world.instances.values()
-    soak.calm.stop_instances()
+    soak.quiet.stop_instances()
     for instance in instances:
         instance.settings |= {"etcd-snapshot-schedule-cron": "off", **settings}
         instance.start(wait=False)
@@ -75,7 +77,7 @@ def _fill_retention(soak, settings):
 
 def _apply_retention(soak):
     soak.users.prune(soak.world.instances[soak.world.survivor], "scheduled", {"scheduled": True})
-    soak.shelves.look()
+    soak.stores.look()
 
 
 SCRIPTS = {

@@ -18,13 +18,16 @@ _NOTES = "/api/v1/namespaces/default/configmaps"
 
 
 class Traffic:
-    """Write n is a transaction that sets COUNT to n, adds one key and deletes the oldest."""
+    """Writes to etcd and the API server throughout the run.
 
-    def __init__(self, rig, history, seed):
+    Write n to etcd is a transaction that sets COUNT to n, adds one key and deletes the oldest.
+    """
+
+    def __init__(self, rig, checker, seed):
         self.writing = threading.Lock()  # Whoever holds it keeps the next write from being sent.
         self.revisions = []  # Of write n at index n - 1; 0 for those that a restore brought back.
         self._acknowledged = [[]]  # For each era, when write n was, at index n - 1.
-        self._rig, self._history, self._seed = rig, history, seed
+        self._rig, self._checker, self._seed = rig, checker, seed
 
     def state_after(self, count):
         numbers = range(max(1, count - LIVE_KEYS + 1), count + 1)
@@ -57,7 +60,7 @@ class Traffic:
         earlier = None if answer.succeeded else answer.responses[0].response_range.kvs[0]
         self.revisions.append(earlier.mod_revision if earlier else answer.header.revision)
         self._acknowledged[-1].append(time.time())
-        self._history.count("writes acknowledged")
+        self._checker.count("writes acknowledged")
 
     def write_to_kubernetes(self, stop):
         rng = random.Random(self._seed)

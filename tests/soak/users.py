@@ -7,20 +7,24 @@ import threading
 import time
 
 from tests.soak.checker import CLUSTER, Episode, Failure
-from tests.soak.names import SCHEDULED, shelf_of, snapshot_in
+from tests.soak.names import SCHEDULED, place_of, snapshot_in
 from tests.soak.world import NODES, OUTAGES
 
 STORES = ("local", "s3")
 LOCAL_SECONDS = 20  # Ample on a busy machine, and less than the time for which S3 may stall.
-_STRAGGLER_SECONDS = 120  # For which a peer that was cut off may go on with its part of a prune.
+_LATE_PEER_SECONDS = 120  # For which a peer that was cut off may go on with its part of a prune.
 
 
 class Users:
-    def __init__(self, world, history, shelves, seed):
-        self._world, self._history, self._shelves = world, history, shelves
+    """Saves, prunes, deletes, holds and releases at random through the API, and checks the replies."""
+
+    def __init__(self, world, checker, stores, seed):
+        self._world, self._checker, self._stores = world, checker, stores
         self._seed = seed
-        self.saving = threading.Event()  # Set during storms. Saves at all times would overload two cores.
-        self.chores = threading.Lock()  # Whoever holds it keeps copies from being removed on request.
+        self.saving = (
+            threading.Event()
+        )  # Set during bursts of faults. Saves at all times would overload two cores.
+        self.removal_lock = threading.Lock()  # Whoever holds it keeps copies from being removed on request.
 
     def saver(self, number):
         def keep_saving(stop):
@@ -31,46 +35,46 @@ class Users:
         rng = random.Random(f"{self._seed}/{number}")
         return keep_saving
 
-    def keep_house(self, stop):
+    def manage_copies(self, stop):
         rng = random.Random(f"{self._seed}/house")
         while not stop.wait(rng.uniform(1, 8)):
-            chore = rng.choice([self._prune, self._prune, self._delete, self._hold, self._release])
-            with self.chores, contextlib.suppress(*OUTAGES):
-                chore(self._world.instances[rng.choice(NODES)], rng)
+            action = rng.choice([self._prune, self._prune, self._delete, self._hold, self._release])
+            with self.removal_lock, contextlib.suppress(*OUTAGES):
+                action(self._world.instances[rng.choice(NODES)], rng)
 
     def save(self, node):
-        history, asked = self._history, time.time()
+        checker, asked = self._checker, time.time()
         try:
             reply = self._world.instances[node].post()
         except OUTAGES as error:
-            hit = {fault.target for fault in history.faults_between(asked, time.time())}
-            history.require(f"instance {node}" in hit, 6, f"{node} did not answer a save: {error!r}")
+            hit = {fault.target for fault in checker.faults_between(asked, time.time())}
+            checker.require(f"instance {node}" in hit, 6, f"{node} did not answer a save: {error!r}")
             return
-        if not history.require("snapshots" in reply.json(), 6, f"{node} refused a save: {reply.text}"):
+        if not checker.require("snapshots" in reply.json(), 6, f"{node} refused a save: {reply.text}"):
             return
         round_ = reply.json()
-        history.count(f"requested rounds, {round_['status']}")
+        checker.count(f"requested rounds, {round_['status']}")
         for copy in round_["snapshots"]:
             name = snapshot_in(copy["name"])
             if copy["error"]:
                 reporters = frozenset({node, copy["node"]})
-                history.failures.append(Failure(asked, reporters, name, copy["store"]))
+                checker.failures.append(Failure(asked, reporters, name, copy["store"]))
             else:
-                history.answers.append((asked, copy))
-                history.reported.add((shelf_of(copy["store"], copy["node"]), name))
-        self._check_honesty(reply.status, round_)
-        self._check_isolation(node, round_, history.faults_between(asked, time.time()))
+                checker.answers.append((asked, copy))
+                checker.reported.add((place_of(copy["store"], copy["node"]), name))
+        self._check_reply(reply.status, round_)
+        self._check_isolation(node, round_, checker.faults_between(asked, time.time()))
 
-    def _check_honesty(self, code, round_):
+    def _check_reply(self, code, round_):
         copies = round_["snapshots"]
         good = [copy for copy in copies if not copy["error"] and copy["quorum"] and not copy["suspect"]]
         for name in {snapshot_in(copy["name"]) for copy in copies if copy["suspect"]}:
-            finding = f"{name} was called suspect, but its member was sound"
-            self._history.require(self._shelves.may_be_corrupt(name), "verdict", finding)
+            finding = f"{name} was called suspect, but its member was healthy"
+            self._checker.require(self._stores.may_be_corrupt(name), "verdict", finding)
         whole = {(copy["node"], copy["store"]) for copy in good} == {(n, s) for n in NODES for s in STORES}
         protects = {copy["store"] for copy in good} == set(STORES)
-        honest = (round_["status"] == "ok") == whole and (code == 201) == protects
-        self._history.require(honest, 5, f"HTTP {code} and status {round_['status']} belie {copies}")
+        consistent = (round_["status"] == "ok") == whole and (code == 201) == protects
+        self._checker.require(consistent, 5, f"HTTP {code} and status {round_['status']} contradict {copies}")
 
     def _check_isolation(self, asked, round_, faults):
         hit = {fault.target for fault in faults}
@@ -85,50 +89,50 @@ class Users:
                 copy = copies.get((node, store))
                 good = copy and not copy["error"] and (copy["quorum"] or not has_quorum)
                 what = f"the {store} copy of {node} in round {round_['id']}"
-                self._history.require(good, 6, f"{what} suffered from {sorted(hit)}: {copy}")
-                self._history.count("copies made in spite of a fault elsewhere", bool(good and hit))
+                self._checker.require(good, 6, f"{what} suffered from {sorted(hit)}: {copy}")
+                self._checker.count("copies made in spite of a fault elsewhere", bool(good and hit))
                 if good and store == "local" and "s3" in hit and has_quorum:
-                    self._history.count("local copies timed while S3 was faulty")
-                    self._history.require(copy["seconds"] < LOCAL_SECONDS, 8, f"S3 held up {what}")
+                    self._checker.count("local copies timed while S3 was faulty")
+                    self._checker.require(copy["seconds"] < LOCAL_SECONDS, 8, f"S3 held up {what}")
 
     def _prune(self, instance, _):
         self.prune(instance, "on-demand", {})
 
     def prune(self, instance, target, request):
-        self._history.prunes.append(episode := Episode("prune", target))
+        self._checker.prunes.append(episode := Episode("prune", target))
         whole = False
         try:
             whole = instance.post("/v1/prune", request).json().get("status") == "ok"
         finally:
-            episode.end = time.time() + (0 if whole else _STRAGGLER_SECONDS)
+            episode.end = time.time() + (0 if whole else _LATE_PEER_SECONDS)
 
     def _delete(self, instance, rng):
-        if names := [name for name in self._shelves.names() if name.startswith("on-demand")]:
-            self._history.to_delete.add(name := rng.choice(names))
+        if names := [name for name in self._stores.names() if name.startswith("on-demand")]:
+            self._checker.to_delete.add(name := rng.choice(names))
             if instance.request("DELETE", f"/v1/snapshots/{name}").status == 200:
-                self._history.deleted.add(name)
+                self._checker.deleted.add(name)
 
     def _hold(self, instance, rng):
-        """Never one that was released before, since that release may still wait in a frozen peer."""
-        scheduled = {name for name in self._shelves.names() if name.startswith(SCHEDULED)}
-        if names := sorted(scheduled - self._history.released):
+        """Hold a scheduled copy that was never released, since a release may still wait in a frozen peer."""
+        scheduled = {name for name in self._stores.names() if name.startswith(SCHEDULED)}
+        if names := sorted(scheduled - self._checker.released):
             name = rng.choice(names)
             for copy in instance.request("PUT", f"/v1/snapshots/{name}/hold", {}).json().get("copies", []):
                 if copy["action"] == "held" and snapshot_in(copy["name"]) == name:
-                    self._history.held.add((shelf_of(copy["store"], copy["node"]), name))
-                    self._history.count("holds confirmed")
+                    self._checker.held.add((place_of(copy["store"], copy["node"]), name))
+                    self._checker.count("holds confirmed")
 
     def keep_evidence(self, findings, seconds):
-        """Or retention would remove the copy of which a finding speaks, and the finding with it."""
+        """Hold the copies that the findings name, or retention would remove them and so hide the fault."""
         for name in set(re.findall(rf"{SCHEDULED}-n\d-\d{{10}}(?:\.zip)?", " ".join(findings))):
-            self._history.released.add(name)  # This hold replaces any other, and it ends.
+            self._checker.released.add(name)  # This hold replaces any other, and it ends.
             survivor = self._world.instances[self._world.survivor]
             survivor.request("PUT", f"/v1/snapshots/{name}/hold", {"duration": f"{seconds}s"})
 
     def _release(self, instance, rng):
-        """All but one, also of those that a restore has held."""
+        """Release all holds but one, also those that a restore has made."""
         items = instance.get("/v1/snapshots").json().get("items", [])
         names = sorted({snapshot_in(i["spec"]["snapshotName"]) for i in items if "held-until" in str(i)})
         for name in rng.sample(names, len(names))[1:]:
-            self._history.released.add(name)
+            self._checker.released.add(name)
             instance.request("DELETE", f"/v1/snapshots/{name}/hold")

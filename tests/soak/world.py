@@ -33,6 +33,8 @@ CANARY, RIGHT, WRONG = b"/canary", b"the-canary-is-right", b"the-canary-is-wrong
 
 @dataclass(frozen=True)
 class Setup:
+    """The sizes and settings that differ between kinds of run."""
+
     tick_seconds: int = 10
     filler_megabytes: float = 5  # n3 does not zip, so its uploads have several parts once etcd has grown.
     settings: dict = field(default_factory=dict)  # For every instance, by their public names.
@@ -46,6 +48,8 @@ SMALL = Setup(tick_seconds=5, filler_megabytes=0.5, etcd_tls=False)
 
 @dataclass
 class World:
+    """Everything that a soak has started. Get it from `open_world`."""
+
     rig: Rig
     setup: Setup
     s3: FaultProxy  # Between the instances and S3.
@@ -140,6 +144,9 @@ def _leave_foreign_copies(rig):
 
 
 def _second_by_id(rig):
-    """The first writes the journal. So that one can be killed, and the survivor stands in for it."""
+    """Return the node with the second lowest member id.
+
+    The first records the journal. So that one can be killed, and the survivor takes over from it.
+    """
     members = json.loads(rig.etcdctl("member", "list", "--write-out=json"))["members"]
     return sorted(members, key=lambda member: member["ID"])[1]["name"].partition("-")[0]
