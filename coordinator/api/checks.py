@@ -12,11 +12,11 @@ from coordinator.api.peers import Peers
 from coordinator.app.service_lock import api_token, running_service
 from coordinator.backup.members.roster import Roster
 from coordinator.config.settings import Configuration, Settings
-from coordinator.core.errors import CoordinatorError, UsageError, describe
+from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.core.threads import in_thread
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.datastores.etcd.members import Membership
-from coordinator.status.check.findings import PATIENCE_SECONDS, Finding, Subject, cause_and_remedy
+from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, Subject, fields_of
 from coordinator.status.check.run import run_all_checks
 from coordinator.status.heartbeat import heartbeat_url
 
@@ -50,14 +50,14 @@ async def _check_running(settings: Settings) -> Finding:
         if settings.api_url:
             token = await asyncio.to_thread(api_token, settings, create=False)
             async with connect_to_url(settings.api_url, token, settings.api_tls_ca) as client:
-                await asyncio.wait_for(client.check_alive(), PATIENCE_SECONDS)
+                await asyncio.wait_for(client.check_alive(), CHECK_TIMEOUT_SECONDS)
             return SERVE.ok("running", f"the service at {settings.api_url} answers")
         if await asyncio.to_thread(running_service, settings.state_directory) is not None:
             async with connect_to_state_directory(settings.state_directory) as client:
-                await asyncio.wait_for(client.check_alive(), PATIENCE_SECONDS)
+                await asyncio.wait_for(client.check_alive(), CHECK_TIMEOUT_SECONDS)
             return SERVE.ok("running", f"a service holds {settings.state_directory}, and answers")
     except (CoordinatorError, TimeoutError) as error:
-        cause, _ = cause_and_remedy(describe(error))
+        cause, _ = fields_of(error)
         return SERVE.warning("running", f"it may be that nothing is running the schedule: {cause}", _START)
     detail = f"nothing is running the schedule, since no service holds {settings.state_directory}"
     return SERVE.warning("running", detail, _START) if settings.schedule else SERVE.skipped("running", detail)
@@ -81,14 +81,13 @@ async def check_peers(settings: Settings, roster: Roster) -> list[Finding]:
     async def check(node: str) -> Finding:
         name, remedy = f"peer {node}", f"check the coordinator on {node}"
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(CHECK_TIMEOUT_SECONDS):
                 await Peers(settings).check_alive(roster.members[node])
         except TimeoutError:
-            return PEERS.failed(name, f"no answer in {PATIENCE_SECONDS:g} s", remedy)
+            return PEERS.failed(name, f"no answer in {CHECK_TIMEOUT_SECONDS:g} s", remedy)
         except TokenRefusedError:
-            return PEERS.failed(
-                name, "it refuses this instance's token", "give all instances the same api-token"
-            )
+            detail = "it refuses this instance's token"
+            return PEERS.failed(name, detail, "give all instances the same api-token")
         except CoordinatorError as error:
             return PEERS.error(name, error, remedy)
         return PEERS.ok(name, "answers, and accepts this instance's token")

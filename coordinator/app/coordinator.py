@@ -130,7 +130,7 @@ class Coordinator:
         self.metrics.running_rounds.set_function(lambda: self.rounds.running)
         # A part that can know of something in the way of a restore adds its source of status reasons here.
         reason_sources: list[ReasonSource] = [
-            partial(key_reasons, settings, storage.stores),
+            *(partial(key_reasons, store) for store in storage.stores.values()),
             self.late.reasons,
             self._setting_reasons,
             self.rounds.members.reasons,

@@ -38,7 +38,7 @@ def chores(coordinator: Coordinator) -> list[Coroutine[Any, Any, None]]:
             repeat(reported(jobs, f"sweep-{kind}", partial(_sweep, coordinator, store)), _SWEEP_SECONDS),
             repeat(reported(jobs, f"measure-{kind}", partial(_measure, coordinator, store)), interval),
         ]
-    keys = KeyProofGauge(coordinator.settings, coordinator.storage.stores, coordinator.metrics)
+    keys = KeyProofGauge(coordinator.storage.stores.values(), coordinator.metrics)
     work += [
         repeat(reported(jobs, "measure-keys", keys.measure), interval),
         repeat(reported(jobs, "measure-history", partial(_measure_history, coordinator)), interval),

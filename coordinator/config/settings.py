@@ -18,7 +18,7 @@ from coordinator.config.fields import SETTING_NAMES, Fields, schedule_of, valida
 from coordinator.config.files import read_small_file
 from coordinator.config.layers import S3_KEYS, Layer, RawValue, apply_layer
 from coordinator.config.problems import SettingProblem
-from coordinator.config.repositories import Policy, RepositoryConfig, StoreName
+from coordinator.config.repositories import LOCAL, S3, Policy, RepositoryConfig, StoreName
 from coordinator.config.s3 import S3Options, S3Place, split_endpoint
 from coordinator.config.server.discovery import find_installation, in_cluster
 from coordinator.config.server.fallbacks import with_fallbacks
@@ -83,6 +83,11 @@ class Settings(Fields):
         return schedule_of(self.etcd_snapshot_schedule_cron)
 
     @property
+    def schedule_is_unusable(self) -> bool:
+        """Whether `schedule` is None because the cluster's own cannot be used, rather than by choice."""
+        return any(problem.stops == "schedule" for problem in self._problems)
+
+    @property
     def drill_schedule(self) -> Schedule | None:
         return schedule_of(self.drill_schedule_cron)
 
@@ -118,6 +123,11 @@ class Settings(Fields):
         own = self.etcd_s3_retention if store == "s3" else None
         rounds = self.etcd_snapshot_retention if own is None else own
         return Policy(rounds, self.keep_hourly, self.keep_daily, self.keep_weekly, self.keep_monthly)
+
+    @property
+    def repositories(self) -> list[RepositoryConfig]:
+        """The repositories that these settings declare, the local one first."""
+        return [self.repository(default) for default in ((LOCAL, S3) if self.uses_s3 else (LOCAL,))]
 
     def repository(self, default: RepositoryConfig) -> RepositoryConfig:
         """Add the configured retention and recipients to `repositories.LOCAL` or `repositories.S3`."""

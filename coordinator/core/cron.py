@@ -12,6 +12,7 @@ from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
 
+from coordinator.core.errors import WarningText
 from coordinator.core.durations import parse_duration
 from coordinator.core.errors import UsageError
 
@@ -100,7 +101,9 @@ def _parse(text: str, zone: tzinfo | None) -> Schedule:
     warning = None
     if fields[0] == "*" and not every_hour:
         meant = text.removesuffix(body) + " ".join(["0", *body.split()[1:]])
-        warning = f"{text!r} fires every minute of the hours it names; for once in each, write {meant!r}"
+        warning = WarningText(
+            f"{text!r} fires every minute of the hours it names", f"for once in each, write {meant!r}"
+        )
     return _Calendar(text, zone, warning, expression, every_hour)
 
 

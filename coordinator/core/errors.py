@@ -56,6 +56,18 @@ class UnavailableError(CoordinatorError):
     """The service is stopping, or cannot be reached. HTTP 503."""
 
 
+class WarningText(str):
+    """The text of a warning, "cause; remedy", with both parts as fields like those of an error."""
+
+    cause: str
+    remedy: str
+
+    def __new__(cls, cause: str, remedy: str = "") -> "WarningText":
+        text = super().__new__(cls, f"{cause}; {remedy}" if remedy else cause)
+        text.cause, text.remedy = cause, remedy
+        return text
+
+
 def describe(error: BaseException) -> str:
     """Return a one-line description of any exception, also of the many standard ones that have no text."""
     while isinstance(error, BaseExceptionGroup):

@@ -39,9 +39,9 @@ def node_of(copy: Copy, prefix: str | None, cluster: Cluster) -> str | None:
     return None if longer_prefix else node
 
 
-def why_not_ours(copy: Copy, node: str, cluster: Cluster) -> str | None:
+def why_not_ours(copy: Copy, node: str, cluster: Cluster, *, by_ids: bool = False) -> str | None:
     origin = copy.origin
-    if origin and copy.store == "local":
+    if origin and not (copy.shared or by_ids):  # With `by_ids`, a local copy must carry our ids too.
         return None
     if copy.stated_uid and (cluster.uid or cluster.uid_absent) and copy.stated_uid != cluster.uid:
         return "from another cluster: the kube-system UID differs"

@@ -1,9 +1,8 @@
-"""The status, as a pure function of what the stores and the state directory hold."""
+"""Builds the status document from the evidence, with no I/O. The verdict's rules are in `verdict`."""
 
 from datetime import datetime
 
 from coordinator.config.repositories import StoreName
-from coordinator.core.models import Reason
 from coordinator.status import verdict
 from coordinator.status.evidence import Evidence
 from coordinator.status.models import CopyStatus, FailureStatus, RoundStatus, SizePoint, Status, StoreStatus
@@ -11,12 +10,12 @@ from coordinator.status.models import CopyStatus, FailureStatus, RoundStatus, Si
 MAX_ROUNDS = 20
 MAX_FAILURES = 20
 MAX_SIZES = 400
-_TOLERATED_LAG_SECONDS = 60
 
 
 def assess(evidence: Evidence) -> Status:
+    """Compute the whole status. Its reasons have the problems first."""
     failures = _failures(evidence)
-    reasons = [*verdict.reasons(evidence, failures), *_journal_reasons(evidence), *evidence.reported]
+    reasons = [*verdict.reasons(evidence, failures), *verdict.journal_reasons(evidence), *evidence.reported]
     reasons.sort(key=lambda reason: reason.level != "problem")
     schedule, drill_schedule = evidence.schedule, evidence.drill_schedule
     drills = (own.copy.drill for own in evidence.own if own.copy.drill)
@@ -49,42 +48,29 @@ def assess(evidence: Evidence) -> Status:
     )
 
 
-def _journal_reasons(evidence: Evidence) -> list[Reason]:
-    journal, interval = evidence.journal, evidence.journal_interval
-    if journal is None or interval is None:
-        return []
-    if journal.lag_seconds is None:
-        text = "The journal is on, but no point in it can be restored yet."
-    elif journal.lag_seconds > 2 * interval.total_seconds() + _TOLERATED_LAG_SECONDS:
-        text = f"The journal is {journal.lag_seconds:.0f} s behind."
-    elif journal.drill and journal.drill.result != "good":
-        text = f"The journal's last drill failed: {journal.drill.detail}"
-    else:
-        return []
-    return [Reason(level="problem", text=text, remedy="Run 'coordinator check', and read the service's log.")]
-
-
 def _store(evidence: Evidence, store: StoreName) -> StoreStatus:
-    held = [own for own in evidence.own if own.copy.store == store]
+    copies = [own for own in evidence.own if own.copy.store == store]
     return StoreStatus(
         store=store,
         error=evidence.unlisted.get(store),
-        copies=len(held),
-        size=sum(own.copy.size for own in held),
-        newest_good=max((own.copy.created for own in held if own.state == "good"), default=None),
+        copies=len(copies),
+        size=sum(own.copy.size for own in copies),
+        newest_good=max((own.copy.created for own in copies if own.state == "good"), default=None),
     )
 
 
 def _failures(evidence: Evidence) -> list[FailureStatus]:
-    # A late upload mends its own round. Times are whole seconds, so within one the history gives the order.
+    """List the failed saves in the round log, newest first, and say which have been made up for since."""
+    # A late upload resolves the failure of its own round.
     stored = {(own.origin.round, own.origin.node, own.copy.store) for own in evidence.own}
     saved_later: set[tuple[str, StoreName]] = set()
     failures = []
+    # Times are whole seconds, so within one second the round log gives the order.
     for round_ in sorted(evidence.history, key=lambda round_: round_.started)[::-1]:
         for result in round_.snapshots:
-            slot = result.node, result.store
+            key = result.node, result.store
             if result.error:
-                overtaken = evidence.newest_good.get(slot, result.created) > result.created
+                has_newer = evidence.newest_good.get(key, result.created) > result.created
                 failures.append(
                     FailureStatus(
                         round=round_.id,
@@ -92,16 +78,16 @@ def _failures(evidence: Evidence) -> list[FailureStatus]:
                         store=result.store,
                         time=round_.started,
                         cause=result.error,
-                        resolved=overtaken or slot in saved_later or (round_.id, *slot) in stored,
+                        resolved=has_newer or key in saved_later or (round_.id, *key) in stored,
                     )
                 )
             elif result.quorum and round_.started <= evidence.now:
-                saved_later.add(slot)
+                saved_later.add(key)
     return failures
 
 
 def _rounds(evidence: Evidence, failures: list[FailureStatus]) -> list[RoundStatus]:
-    """What is stored now, and what failed. Copies that were pruned are not shown."""
+    """List the latest rounds with their stored copies and failed saves. Pruned copies are not shown."""
     rounds: dict[str, RoundStatus] = {}
     for own in evidence.own:
         copy, origin = own.copy, own.origin
@@ -144,7 +130,7 @@ def _rounds(evidence: Evidence, failures: list[FailureStatus]) -> list[RoundStat
 
 
 def _sizes(evidence: Evidence) -> list[SizePoint]:
-    """The history reaches further back than retention does."""
+    """List each round's largest copy by store. The round log adds rounds that have been pruned."""
     seen = [(own.origin.round, own.copy.store, own.copy.created, own.copy.size) for own in evidence.own]
     seen += [
         (round_.id, result.store, result.created, result.size)

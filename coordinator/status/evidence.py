@@ -1,4 +1,4 @@
-"""What the status is worked out from, and what one copy is worth."""
+"""The facts that the status is computed from, and which of the stored copies count as protection."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from coordinator.backup.models import Round
-from coordinator.config.repositories import StoreName
+from coordinator.config.repositories import StoreName, is_shared
 from coordinator.core.cron import Schedule
 from coordinator.core.models import Reason
 from coordinator.core.times import CLOCK_TOLERANCE
@@ -19,12 +19,14 @@ from coordinator.repository.ownership import Cluster, why_not_ours
 from coordinator.repository.sidecars import Origin
 from coordinator.status.models import CopyState
 
-GRACE = timedelta(minutes=15)  # For a tick's round to end.
-UNSCHEDULED_LIFETIME = timedelta(hours=24)
+GRACE = timedelta(minutes=15)  # How long a scheduled round may take before its copies are overdue.
+UNSCHEDULED_LIFETIME = timedelta(hours=24)  # How long a copy stays current if there is no schedule.
 
 
 @dataclass(frozen=True)
 class OwnCopy:
+    """A copy that the coordinator made of this cluster's current history, and whether it is usable."""
+
     copy: Copy
     origin: Origin
     state: CopyState
@@ -32,40 +34,52 @@ class OwnCopy:
 
 @dataclass(frozen=True)
 class Evidence:
+    """Everything that the verdict depends on, as gathered at one moment. Nothing here does I/O."""
+
     now: datetime
     node: str
     cluster: Cluster
     stores: Sequence[StoreName]
     copies: Sequence[Copy]
-    unlisted: Mapping[StoreName, str] = field(default_factory=dict)  # With the cause.
-    history: Sequence[Round] = ()
+    unlisted: Mapping[StoreName, str] = field(default_factory=dict)  # Why a store could not be listed.
+    history: Sequence[Round] = ()  # The results of the latest rounds, from the round log.
     scope: Literal["cluster", "node"] = "cluster"
-    own_member: str | None = None  # With scope node: the only one whose local copies are on this disk.
+    own_member: str | None = None  # With scope node: the only node whose local copies are on this disk.
     schedule: Schedule | None = None
     drill_schedule: Schedule | None = None
     pending_uploads: int = 0
     running_rounds: int = 0
     journal: JournalReport | None = None
-    journal_interval: timedelta | None = None  # None while it is off.
-    reported: Sequence[Reason] = ()  # What the members, the keys and the background jobs add.
-    starts: Sequence[HistoryStart] = ()
-    serving: bool = True  # False if no service runs, and a command has gathered this.
-    drills_boot: bool = True  # False if the user has chosen a lesser depth.
+    journal_interval: timedelta | None = None  # None while the journal is off.
+    reported: Sequence[Reason] = ()  # The reasons that other parts of the program gave.
+    starts: Sequence[HistoryStart] = ()  # The notes that mark where a history began.
+    serving: bool = True  # False if no service runs, and a command has gathered the evidence.
+    drills_boot: bool = True  # False if drill-depth is pages.
+    schedule_is_unusable: bool = False  # There is no schedule because the cluster's own cannot be used.
+
+    @property
+    def shared_stores(self) -> list[StoreName]:
+        """The stores that are not on a node's own disk."""
+        return list(filter(is_shared, self.stores))
 
     @cached_property
     def lineage(self) -> Lineage | None:
+        """The cluster's current and earlier histories. None while etcd has not said which cluster it is."""
         return lineage(self.copies, self.now, self.cluster, self.starts) if self.cluster.etcd_id else None
 
     @cached_property
     def due(self) -> datetime:
-        """Copies from before this are overdue."""
+        """The time before which a copy is overdue: the last tick whose round should have ended."""
         if self.schedule:
             return self.schedule.latest_until(self.now - GRACE)
         return self.now - UNSCHEDULED_LIFETIME
 
     @cached_property
     def own(self) -> list[OwnCopy]:
-        """The oldest first. Any file in a store is listed as a copy, so only ours are known to be whole."""
+        """The copies of this cluster's current history, oldest first.
+
+        Any file in a store is listed as a copy, so only those with our sidecar are known to be whole.
+        """
         histories = [*self.lineage.earlier, *self.lineage.others] if self.lineage else []
         former = {(copy.store, copy.name) for history in histories for copy in history.copies}
         return [
@@ -76,32 +90,33 @@ class Evidence:
 
     @cached_property
     def newest_good(self) -> dict[tuple[str, StoreName], datetime]:
+        """When the newest good copy was taken, by node and store."""
         return {
             (own.origin.node, own.copy.store): own.copy.created for own in self.own if own.state == "good"
         }
 
     @cached_property
     def not_booted(self) -> list[NotBooted]:
-        """For each instance that drills, its last drill if that was meant to boot a copy and could not."""
+        """The last drill of each instance, if that drill was meant to boot a copy and could not."""
         if not (self.drill_schedule and self.drills_boot):
             return []
         by_instance: dict[str, list[Drill]] = {}
         for own in self.own:
-            if own.copy.drill and self.scope == "cluster":
+            if own.copy.drill and self.scope == "cluster":  # One instance drills the copies of all nodes.
                 by_instance.setdefault("", []).append(own.copy.drill)
             elif own.copy.drill and own.origin.node in self.cluster.nodes:  # Each drills its own copies.
                 by_instance.setdefault(own.origin.node, []).append(own.copy.drill)
         return [found for _, drills in sorted(by_instance.items()) if (found := last_not_booted(drills))]
 
     def sees(self, node: str, store: StoreName) -> bool:
-        """Whether that node's copies in that store would be among `copies`."""
-        on_a_peer = self.scope == "node" and store == "local" and node != self.own_member
+        """Tell whether the node's copies in the store, if there were any, would be among `copies`."""
+        on_a_peer = self.scope == "node" and not is_shared(store) and node != self.own_member
         return store not in self.unlisted and not on_a_peer
 
     def _is_foreign(self, copy: Copy, origin: Origin) -> bool:
         # A local copy is ours to prune whatever its ids, but after a reinstall it protects nothing.
         cluster = replace(self.cluster, etcd_id=self.cluster.etcd_id or origin.etcd_cluster_id or "unknown")
-        return why_not_ours(replace(copy, store="s3"), origin.node, cluster) is not None
+        return why_not_ours(copy, origin.node, cluster, by_ids=True) is not None
 
     def _state(self, copy: Copy, origin: Origin) -> CopyState:
         if copy.damaged:

@@ -1,4 +1,4 @@
-"""Telling an outside monitor of each fully good round, so that it can raise the alarm when they stop."""
+"""The heartbeat: a call to an outside monitor after each good round. The monitor alerts when they stop."""
 
 import asyncio
 import contextlib
@@ -19,9 +19,9 @@ from coordinator.core.timeouts import TIMEOUTS, Timeouts
 
 log = structlog.get_logger()
 
-CALL_SECONDS = 10
-_LAST_CALL_SECONDS = 5
-_ROUTE = ConnectionHints(
+CALL_SECONDS = 10  # The timeout of one attempt.
+_LAST_CALL_SECONDS = 5  # How long a stop waits for a heartbeat that is still due.
+_HINTS = ConnectionHints(
     server="the monitor",
     address="heartbeat-url",
     ca="the system's CAs or the file that SSL_CERT_FILE names",
@@ -57,13 +57,17 @@ class Heartbeat:
         self._due: asyncio.Queue[None] = asyncio.Queue(1)
 
     def after(self, round_: Round, request: SaveRequest) -> None:
-        """A peer's part of a round, or a save of chosen nodes, says nothing of the whole."""
+        """Queue a heartbeat if the round saved every member to every store, and its records are written.
+
+        A peer's part of a round, or a save of chosen nodes, says nothing of the whole cluster.
+        """
         whole = request.fan_out and not request.nodes
         if whole and round_.outcome == "ok" and round_.catalog != "pending" and not self._due.full():
             self._due.put_nowait(None)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Send the queued heartbeats while the block is open. Raises `UsageError` for a malformed URL."""
         await asyncio.to_thread(heartbeat_url, self._settings)
         async with background(self._supervise(self._run)):
             yield
@@ -89,6 +93,7 @@ class Heartbeat:
         self._report_error(f"the heartbeat URL could not be called: {problem}")
 
     async def _call(self) -> str:
+        """Call the URL once. Return what went wrong, or an empty string."""
         try:
             if not (url := await asyncio.to_thread(heartbeat_url, self._settings)):
                 return ""
@@ -102,7 +107,7 @@ class Heartbeat:
         except UsageError as error:
             return str(error)
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            if explanation := explain_connection(error, _ROUTE, show_host=False):
+            if explanation := explain_connection(error, _HINTS, show_host=False):
                 return str(explanation)
             cause = (
                 f"no answer in {CALL_SECONDS} s" if isinstance(error, TimeoutError) else type(error).__name__
@@ -111,9 +116,9 @@ class Heartbeat:
 
 
 def _explain_status(status: int) -> str:
-    """The answer's text is left out, since it can quote the URL."""
+    """Explain an HTTP error status. The answer's text is left out, since it can quote the URL."""
     if status == 407:
-        return str(explain_page(status, b"", _ROUTE))
+        return str(explain_page(status, b"", _HINTS))
     if status == 429:
         return "HTTP 429; raise the monitor's rate limit, or save less often"
     if status >= 500:
@@ -122,7 +127,7 @@ def _explain_status(status: int) -> str:
 
 
 def heartbeat_url(settings: Settings) -> str:
-    """Blocking."""
+    """Read and validate `heartbeat-url`, which is empty if it is not set. Blocking."""
     url = settings.secret("heartbeat-url")
     with contextlib.suppress(ValueError):
         if not url or ((parts := urlsplit(url)).scheme in ("http", "https") and parts.hostname):

@@ -1,70 +1,53 @@
-"""Tells whether a stored copy has ever been opened with the key of one of the present recipients.
+"""Tells whether a copy in an encrypted store has ever been opened with the key of a present recipient.
 
 Encrypting needs only public keys, so nothing else would show that the private ones are lost.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection
 
-import structlog
-
-from coordinator.config.repositories import StoreName
-from coordinator.config.settings import Settings
+from coordinator.config.repositories import where
 from coordinator.core.models import Reason
 from coordinator.repository.note_types import KeyProof, public_key
 from coordinator.repository.repository import Repository
 from coordinator.status.metrics import Metrics
 
-log = structlog.get_logger()
 
-_COMMAND = "'coordinator verify latest --store s3 --depth pages --identity-file KEY'"
-
-
-async def unproven_recipients(recipients: Sequence[str], store: Repository) -> list[str]:
-    """The recipients whose key has opened no copy in this store."""
+async def key_reasons(store: Repository) -> list[Reason]:
+    """Return a problem while none of the store's recipients is proven, and a note while only some are."""
+    if not (recipients := store.config.recipients):
+        return []
     proven = {proof.recipient for proof in (await store.notes.all(KeyProof)).values()}
-    return [recipient for recipient in recipients if public_key(recipient) not in proven]
-
-
-async def key_reasons(settings: Settings, stores: Mapping[StoreName, Repository]) -> list[Reason]:
-    """For the status: a problem while no recipient is proven, and a note while only some are."""
-    if not (settings.encrypt_to and "s3" in stores):
+    if not (unproven := [key for key in map(public_key, recipients) if key not in proven]):
         return []
-    unproven = await unproven_recipients(settings.encrypt_to, stores["s3"])
-    if not unproven:
-        return []
-    listed = ", ".join(map(_shortened, unproven))
-    if len(unproven) < len(settings.encrypt_to):
+    listed = ", ".join(key if len(key) <= 80 else f"{key[:12]}…{key[-24:]}" for key in unproven)
+    command = f"'coordinator verify latest --store {store.name} --depth pages --identity-file KEY'"
+    if len(unproven) < len(recipients):
         text = f"The private keys of some recipients in encrypt-to have not opened a copy yet: {listed}."
-        return [Reason(level="note", text=text, remedy=f"Run {_COMMAND} with each of them.")]
+        return [Reason(level="note", text=text, remedy=f"Run {command} with each of them.")]
     return [
         Reason(
             level="problem",
             text=f"No encrypted copy is known to have been opened with the private key of {listed}. "
-            "If that key is lost, nothing in S3 can be restored.",
-            remedy=f"Once a snapshot has been saved with this encrypt-to, run {_COMMAND} on any machine that "
+            f"If that key is lost, nothing {where(store.name)} can be restored.",
+            remedy=f"Once a snapshot has been saved with this encrypt-to, run {command} on any machine that "
             "has the key and may write to the bucket.",
         )
     ]
 
 
 class KeyProofGauge:
-    """Keeps the metric for the alert up to date, since a proof may come from another machine."""
+    """The metric `encryption_key_unproven`. It is polled, since a proof may come from another machine."""
 
-    def __init__(self, settings: Settings, stores: Mapping[StoreName, Repository], metrics: Metrics) -> None:
-        self._settings = settings
+    def __init__(self, stores: Collection[Repository], metrics: Metrics) -> None:
         self._stores = stores
         self._gauge = metrics.gauge(
-            "encryption_key_unproven", "1 while no recipient's private key has opened a copy, else 0."
+            "encryption_key_unproven",
+            "1 while no private key has opened a copy in an encrypted store, else 0.",
         )
-        self._gauge.set(bool(settings.encrypt_to and "s3" in stores))
+        self._gauge.set(any(store.config.recipients for store in stores))
 
     async def measure(self) -> bool:
-        """One pass of the upkeep."""
-        reasons = await key_reasons(self._settings, self._stores)
+        """Read the proofs and set the gauge. Returns True, which tells `repeat` that no retry is needed."""
+        reasons = [reason for store in self._stores for reason in await key_reasons(store)]
         self._gauge.set(any(reason.level == "problem" for reason in reasons))
         return True
-
-
-def _shortened(recipient: str) -> str:
-    key = public_key(recipient)
-    return key if len(key) <= 80 else f"{key[:12]}…{key[-24:]}"

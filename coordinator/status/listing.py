@@ -1,4 +1,4 @@
-"""What `ls` shows, in k3s's JSON."""
+"""The reply of `coordinator ls` and `GET /v1/snapshots`: every stored copy, in k3s's JSON form."""
 
 import asyncio
 from collections.abc import Iterable
@@ -17,6 +17,8 @@ from coordinator.repository.storage import Storage
 
 @dataclass(frozen=True)
 class Listing:
+    """The stored copies as `ETCDSnapshotFile` documents, and a report on the journal if there is one."""
+
     items: list[Document]
     errors: list[str] = field(default_factory=list)  # One for each store that could not be listed.
     journal: JournalReport | None = None
@@ -29,6 +31,7 @@ class Listing:
         errors: list[str],
         journal: JournalReport | None = None,
     ) -> "Listing":
+        """Build the listing of some copies, oldest first. A held copy gets the `HELD_UNTIL` annotation."""
         items = []
         for copy in sorted(copies, key=lambda copy: (copy.created, copy.name, copy.store)):
             record = record_of(copy, distribution)
@@ -40,6 +43,7 @@ class Listing:
         return cls(items, errors, journal)
 
     def document(self) -> Document:
+        """Return the listing as a Kubernetes `List`, without its errors."""
         more = {"journal": self.journal.model_dump(mode="json")} if self.journal else {}
         return {"apiVersion": "v1", "kind": "List", "metadata": {}, "items": self.items, **more}
 

@@ -1,4 +1,8 @@
-"""Prometheus metrics."""
+"""The Prometheus metrics. This is the only module that imports prometheus_client.
+
+Lower packages declare a small Protocol or take a callable, and `app` hands them these objects.
+`docs/monitoring.md` lists every metric.
+"""
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -18,106 +22,113 @@ from coordinator.repository.drill_results import DEPTHS, Drill, NotBootedCause, 
 from coordinator.retention.models import Verdict
 
 _BY_COPY = ("node", "store")
-_SECONDS = [0.05 * 2**power for power in range(15)]
+_BY_DRILL = (*_BY_COPY, "depth")
+_DURATION_BUCKETS = [0.05 * 2**power for power in range(15)]
 
 
 class Metrics:
+    """All metrics of one coordinator, in a registry of their own. Each name starts with `coordinator_`."""
+
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
-        self.rounds = self.counter("rounds", "Rounds that ended.", "trigger", "status")
-        self.failures = self.counter("snapshot_failures", "Copies that could not be made.", *_BY_COPY)
-        self.skipped_ticks = self.counter(
-            "skipped_ticks", "Ticks that passed while the last one still worked on etcd or the disk."
+        counter, gauge = self.counter, self.gauge
+
+        # The schedule, rounds and saves
+        self.next_run = gauge("next_run_timestamp_seconds", "Unix time of the next scheduled tick, or 0.")
+        self.last_tick = gauge("last_tick_timestamp_seconds", "Unix time of the last scheduled tick, or 0.")
+        self.skipped_ticks = counter("skipped_ticks", "Number of ticks skipped because a round was running.")
+        self.running_rounds = gauge("running_rounds", "Number of snapshot rounds that are running.")
+        self.rounds = counter("rounds", "Number of snapshot rounds that have ended.", "trigger", "status")
+        self.failures = counter("snapshot_failures", "Number of copies that could not be saved.", *_BY_COPY)
+        self.duration = Histogram(
+            "coordinator_snapshot_duration_seconds",
+            "Seconds from the start of a round until a copy was stored.",
+            _BY_COPY,
+            buckets=_DURATION_BUCKETS,
+            registry=self._registry,
         )
-        self.catalog_errors = self.counter("catalog_errors", "Catalog writes that failed.")
-        self.reconcile_errors = self.counter("reconcile_errors", "Reconciles that could not read something.")
-        self.differences = self.counter(
-            "reconcile_differences", "Differences between stores and catalog that reconciles found."
+        self.pending_uploads = gauge("pending_uploads", "Number of local copies that wait to be uploaded.")
+        self.given_up_uploads = counter("given_up_uploads", "Number of uploads that will never be retried.")
+        self.heartbeat_failures = counter("heartbeat_failures", "Number of heartbeats that were not sent.")
+
+        # What the stores hold
+        self.last_success = gauge(
+            "last_success_timestamp_seconds", "Unix time at which the newest good copy was taken.", *_BY_COPY
         )
-        self.removed = self.counter("removed_snapshots", "Copies that were pruned or deleted.", "store")
-        self.delete_failures = self.counter("delete_failures", "Copies that could not be removed.", "store")
-        self.prune_errors = self.counter("prune_errors", "Stores that could not be pruned.")
-        self.retention_warnings = self.gauge(
-            "retention_warnings",
-            "Kinds of trouble, such as a wrong clock or a clone, that retention last saw.",
+        self.size = gauge("snapshot_size_bytes", "Size in bytes of the newest good copy.", *_BY_COPY)
+        self.copies = gauge("copies", "Number of this instance's copies in each store.", "store")
+        self.stored = gauge("stored_bytes", "Total size in bytes of the copies in each store.", "store")
+        self.damaged = gauge("damaged_copies", "Number of damaged copies in each store.", "store")
+        self.suspect = gauge(
+            "suspect_copies", "Number of copies from an etcd member that disagreed or was corrupt.", "store"
         )
-        self.last_reconcile = self.gauge(
-            "last_reconcile_timestamp_seconds", "When a reconcile last succeeded."
+        self.looks_emptied = gauge(
+            "cluster_looks_emptied", "1 while etcd lacks the data of the earlier snapshots, else 0."
         )
-        self.pending_uploads = self.gauge("pending_uploads", "Local copies that wait to be sent to S3.")
-        self.drills = self.counter("drills", "Copies that drills read.", "store", "depth", "result")
-        self.last_good_drill = self.gauge(
-            "last_good_drill_timestamp_seconds",
-            "When a copy last passed a drill of this depth.",
-            *_BY_COPY,
-            "depth",
+
+        # Retention
+        self.removed = counter("removed_snapshots", "Number of copies that were pruned or deleted.", "store")
+        self.delete_failures = counter("delete_failures", "Number of copies whose removal failed.", "store")
+        self.prune_errors = counter("prune_errors", "Number of times that a store could not be pruned.")
+        self.retention_warnings = gauge(
+            "retention_warnings", "Number of warnings, such as of a wrong clock, from retention's last run."
         )
-        self.not_booted = self.gauge(
+
+        # The catalog
+        self.queue_depth = gauge("catalog_queue_depth", "Number of catalog writes that are not done yet.")
+        self.catalog_errors = counter("catalog_errors", "Number of catalog writes that failed.")
+        self.reconcile_errors = counter("reconcile_errors", "Number of catalog reconciles that failed.")
+        self.differences = counter(
+            "reconcile_differences", "Number of differences found between the stores and the catalog."
+        )
+        self.last_reconcile = gauge(
+            "last_reconcile_timestamp_seconds", "Unix time of the last catalog reconcile that succeeded."
+        )
+
+        # Drills
+        self.drills = counter("drills", "Number of copies that drills have read.", "store", "depth", "result")
+        self.last_good_drill = gauge(
+            "last_good_drill_timestamp_seconds", "Unix time of the last drill that passed.", *_BY_DRILL
+        )
+        self.not_booted = gauge(
             "drill_not_booted", "1 if the last drill was meant to boot a copy and could not, else 0.", "cause"
         )
+
+        # The journal
+        self.journal_enabled = gauge("journal_enabled", "1 if the journal is on, else 0.")
+        self.journal_writing = gauge("journal_writing", "1 if this instance writes the journal, else 0.")
+        self.journal_lag = gauge(
+            "journal_lag_seconds", "Age in seconds of the oldest write that may not be in the journal yet."
+        )
+        self.journal_waiting = gauge("journal_waiting_bytes", "Bytes of journal changes that wait in memory.")
+        self.journal_windows = gauge("journal_windows", "Number of the journal's restorable time windows.")
+        self.journal_start = gauge(
+            "journal_window_start_timestamp_seconds", "Unix time at which the journal's newest window starts."
+        )
+        self.journal_drills = counter("journal_drills", "Number of drills of the journal.", "result")
+        for result in get_args(Result):
+            self.journal_drills.labels(result)
+
+        self.tasks = gauge("tasks", "Number of tasks in the event loop. Steady growth is a leak.")
+
+        self.events = 0  # Counts saves and drills, so that a caller can tell that its listing is out of date.
         self._boot_expected = False
         self._drill_results: dict[StoreName, dict[str, Drill]] = {}  # By the copy's name.
+        # These are keyed by a series' labels.
         self._newest: dict[tuple[str, str], datetime] = {}
         self._failed: set[tuple[str, str]] = set()
         self._drilled: set[tuple[str, str, str]] = set()
-        self.events = 0  # Counts saves and drills, so that a listing can tell that it was overtaken.
-        self.last_success = self.gauge(
-            "last_success_timestamp_seconds", "When the newest good copy was taken.", *_BY_COPY
-        )
-        self.size = self.gauge("snapshot_size_bytes", "The size of the newest good copy.", *_BY_COPY)
-        self.copies = self.gauge("copies", "Copies that this instance answers for.", "store")
-        self.stored = self.gauge("stored_bytes", "Their size.", "store")
-        self.damaged = self.gauge("damaged_copies", "Those that a drill found damaged.", "store")
-        self.suspect = self.gauge(
-            "suspect_copies", "Copies of a member that disagreed with the others or was corrupt.", "store"
-        )
-        self.given_up_uploads = self.counter("given_up_uploads", "Late uploads that were given up.")
-        self.looks_emptied = self.gauge(
-            "cluster_looks_emptied", "1 while etcd lacks the data of the earlier snapshots, else 0."
-        )
-        self.heartbeat_failures = self.counter("heartbeat_failures", "Heartbeats that could not be sent.")
-        self.last_tick = self.gauge(
-            "last_tick_timestamp_seconds", "The schedule's last tick; 0 if it is off."
-        )
-        self.journal_writing = self.gauge(
-            "journal_writing", "1 on the instance that writes the journal, else 0."
-        )
-        self.journal_lag = self.gauge(
-            "journal_lag_seconds", "The age of the oldest write that may not be stored yet."
-        )
-        self.journal_waiting = self.gauge("journal_waiting_bytes", "Changes that wait in memory.")
-        self.journal_windows = self.gauge(
-            "journal_windows", "The windows in which any point can be restored."
-        )
-        self.journal_start = self.gauge(
-            "journal_window_start_timestamp_seconds", "The newest window's start."
-        )
-        self.journal_enabled = self.gauge("journal_enabled", "1 if the journal is on.")
-        self.journal_drills = self.counter("journal_drills", "Drills of the journal.", "result")
-        for result in get_args(Result):
-            self.journal_drills.labels(result)
-        self.running_rounds = self.gauge("running_rounds", "Rounds that are running.")
-        self.tasks = self.gauge("tasks", "The event loop's tasks. Steady growth is a leak.")
-        self.queue_depth = self.gauge(
-            "catalog_queue_depth", "Catalog writes that are waiting or being retried."
-        )
-        self.next_run = self.gauge("next_run_timestamp_seconds", "The schedule's next tick; 0 if it is off.")
-        self.duration = Histogram(
-            "coordinator_snapshot_duration_seconds",
-            "From the start of a round until a copy was stored.",
-            _BY_COPY,
-            buckets=_SECONDS,
-            registry=self._registry,
-        )
 
     def render(self) -> bytes:
+        """Return all metrics in Prometheus's text format."""
         return generate_latest(self._registry)
 
     def observe_round(self, round_: Round) -> None:
         self.rounds.labels(round_.trigger, round_.status).inc()
 
     def observe_copy(self, copy: CopyResult) -> None:
+        """Count a copy that was saved or failed, and update the newest good copy of its node and store."""
         labels = copy.node, copy.store
         self.events += not copy.error
         self.failures.labels(*labels).inc(1 if copy.error else 0)
@@ -132,11 +143,12 @@ class Metrics:
             self.size.labels(*labels).set(copy.size)
 
     def expect_boot_drills(self) -> None:
-        """Start to report drills that could not boot. Without boot drills, nothing would clear that."""
+        """Start to report drills that could not boot. Without boot drills, nothing would clear that gauge."""
         self._boot_expected = True
         self._set_not_booted()
 
     def observe_drill(self, copy: Copy, drill: Drill) -> None:
+        """Count a drill of a copy, and record its time if it passed."""
         self.drills.labels(copy.store, drill.depth, drill.result).inc()
         self._drill_results.setdefault(copy.store, {})[copy.name] = drill.after(copy.drill)
         self._set_not_booted()
@@ -145,7 +157,11 @@ class Metrics:
             self._set_drilled((copy.taken_from, copy.store, drill.depth), drill.time)
 
     def observe_unknown_store(self, store: StoreName, nodes: Collection[str]) -> None:
-        """Alerts need a series. Only a failed save makes one, since a key with put rights cannot list."""
+        """Create the series that alerts need, for a store whose copies are not known.
+
+        A node is reported as having no good copy only after a save has failed, since a key that may put
+        objects may be unable to list them.
+        """
         for node in nodes:
             self.failures.labels(node, store)
             if (node, store) in self._failed - self._newest.keys():
@@ -159,9 +175,10 @@ class Metrics:
         time: datetime,
         doubts: Callable[[Copy], bool] = lambda _: False,
     ) -> None:
-        """Set the gauges from what a store holds, oldest first. Nodes that have left lose their series.
+        """Set the gauges from a store's copies, which come oldest first.
 
-        A copy for which `doubts` is true counts as stored, but not as a success.
+        Nodes that have left lose their series. A copy for which `doubts` is true counts as stored, but not
+        as a success.
         """
         self.copies.labels(store).set(len(copies))
         self.stored.labels(store).set(sum(copy.size for copy in copies))
@@ -184,7 +201,7 @@ class Metrics:
             self.failures.labels(node, store)
         passed = {
             (copy.taken_from, store, depth): when
-            for when, depth, copy in sorted(_passes(good), key=lambda item: item[0])
+            for when, depth, copy in sorted(_passed_drills(good), key=lambda item: item[0])
         }
         for series in [series for series in self._drilled - passed.keys() if series[1] == store]:
             self._drilled.remove(series)
@@ -208,7 +225,11 @@ class Metrics:
         self.last_good_drill.labels(*series).set(time.timestamp())
 
     def follow_journal(self, measure: Callable[[], tuple[float, int]] | None) -> None:
-        """`measure` gives the lag and the bytes that wait, while this instance is the writer."""
+        """Report that the journal is on.
+
+        `measure` returns the lag in seconds and the bytes that wait. It is None unless this instance writes
+        the journal.
+        """
         self.journal_enabled.set(1)
         self.journal_writing.set(measure is not None)
         self.journal_lag.set_function(lambda: measure()[0] if measure else 0)
@@ -216,21 +237,26 @@ class Metrics:
         self.observe_windows([])
 
     def observe_windows(self, windows: Sequence[Window]) -> None:
+        """Set the gauges from the journal's restorable windows, which come oldest first."""
         self.journal_windows.set(len(windows))
         self.journal_start.set(windows[-1].start.timestamp() if windows else 0)
 
     def observe_removal(self, verdict: Verdict) -> None:
+        """Count what pruning or a delete did to one copy."""
         self.removed.labels(verdict.store).inc(verdict.action == "removed")
         self.delete_failures.labels(verdict.store).inc(verdict.action == "failed")
 
     def counter(self, name: str, text: str, *labels: str) -> Counter:
+        """Register a counter. `text` is its help: a sentence that stands alone, and names the unit."""
         return Counter(f"coordinator_{name}", text, labels, registry=self._registry)
 
     def gauge(self, name: str, text: str, *labels: str) -> Gauge:
+        """Register a gauge. `text` is its help: a sentence that stands alone, and names the unit."""
         return Gauge(f"coordinator_{name}", text, labels, registry=self._registry)
 
 
-def _passes(copies: Sequence[Copy]) -> Iterator[tuple[datetime, str, Copy]]:
+def _passed_drills(copies: Sequence[Copy]) -> Iterator[tuple[datetime, str, Copy]]:
+    """Yield the time, depth and copy of each pass: a copy's last drill, and its deepest."""
     for copy in copies:
         if (drill := copy.drill) and drill.result == "good":
             yield drill.time, drill.depth, copy
@@ -239,27 +265,30 @@ def _passes(copies: Sequence[Copy]) -> Iterator[tuple[datetime, str, Copy]]:
 
 
 class MemberMetrics:
+    """The metrics on etcd's members: whether they answer and agree, and their alarms, size and quota."""
+
     def __init__(self, metrics: Metrics) -> None:
-        self._up = metrics.gauge("etcd_member_up", "1 if the member answers with quorum, else 0.", "node")
-        self._disagrees = metrics.gauge(
-            "etcd_member_disagrees", "1 from when the member's data differs until it agrees again.", "node"
+        gauge = metrics.gauge
+        self._up = gauge("etcd_member_up", "1 if the etcd member answers with quorum, else 0.", "node")
+        self._disagrees = gauge(
+            "etcd_member_disagrees", "1 while the etcd member's data differs from others', else 0.", "node"
         )
-        self._alarm = metrics.gauge("etcd_alarm", "1 while this alarm of etcd is raised, else 0.", "alarm")
-        self._size = metrics.gauge("etcd_database_bytes", "The size of the member's database file.", "node")
-        self._quota = metrics.gauge(
-            "etcd_quota_bytes", "The size at which the member refuses writes.", "node"
-        )
+        self._alarm = gauge("etcd_alarm", "1 while etcd has raised this alarm, else 0.", "alarm")
+        self._size = gauge("etcd_database_bytes", "Size in bytes of the etcd member's database file.", "node")
+        self._quota = gauge("etcd_quota_bytes", "Database size in bytes at which etcd stops writes.", "node")
         self._comparisons = metrics.counter(
-            "member_comparisons", "Rounds, by the result of comparing the members.", "result"
+            "member_comparisons", "Number of rounds, by the result of comparing etcd's members.", "result"
         )
         for result in get_args(ComparisonResult):
             self._comparisons.labels(result)
         self._nodes: dict[Gauge, set[str]] = {}
 
     def count(self, comparison: Comparison) -> None:
+        """Count the result of one round's comparison."""
         self._comparisons.labels(comparison.result).inc()
 
     def observe(self, survey: Survey, dissenting_ids: Collection[str]) -> None:
+        """Set the gauges from a survey. `dissenting_ids` are the members whose data differs."""
         answering = survey.answering
         self._set(self._up, {node: state.quorum for node, state in survey.states.items()})
         self._set(self._disagrees, {node: key in dissenting_ids for node, key in survey.ids.items()})
@@ -270,7 +299,7 @@ class MemberMetrics:
                 self._alarm.labels(kind).set(bool(survey.alarmed(kind)))
 
     def _set(self, gauge: Gauge, by_node: Mapping[str, int]) -> None:
-        """Nodes that are not named lose their series."""
+        """Set a gauge for each of the nodes, and remove the series of all other nodes."""
         for node in self._nodes.get(gauge, set()) - by_node.keys():
             gauge.remove(node)
         self._nodes[gauge] = set(by_node)

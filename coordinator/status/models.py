@@ -1,4 +1,4 @@
-"""The answer to "am I protected?". These models are the API's JSON; `assessment` fills them."""
+"""The status document, as `/v1/status` and `coordinator status -o json` give it. `assessment` fills it."""
 
 from datetime import datetime
 from typing import Literal
@@ -17,8 +17,10 @@ CopyState = Literal["good", "damaged", "suspect", "no-quorum", "future", "unchec
 
 
 class CopyStatus(BaseModel):
+    """One stored copy of a snapshot, or a save that failed to make one."""
+
     name: str
-    node: str = Field(description="The node whose member it was taken from.")
+    node: str = Field(description="The node whose etcd member the snapshot was taken from.")
     store: StoreName
     state: CopyState = Field(
         description="suspect: its member disagreed with the others, or was under a CORRUPT alarm. "
@@ -29,10 +31,12 @@ class CopyStatus(BaseModel):
     error: str | None = None
     drill: Drill | None = None
     hold: Hold | None = None
-    flaw: str = Field("", description="Why it is damaged or suspect.")
+    flaw: str = Field("", description="Why the copy is damaged or suspect.")
 
 
 class RoundStatus(BaseModel):
+    """One round, with the copies that are still stored and the saves that failed."""
+
     id: str
     trigger: Trigger
     prefix: str = Field(description="Empty if the round has no copy.")
@@ -41,29 +45,37 @@ class RoundStatus(BaseModel):
 
 
 class StoreStatus(BaseModel):
+    """A summary of this cluster's copies in one store."""
+
     store: StoreName
-    error: str | None = Field(description="Why it could not be listed.")
-    copies: int = Field(description="Of this cluster, made by the coordinator.")
+    error: str | None = Field(description="Why the store could not be listed.")
+    copies: int = Field(description="The number of this cluster's copies that the coordinator made.")
     size: int
     newest_good: datetime | None
 
 
 class FailureStatus(BaseModel):
+    """A save that left no copy of one node's snapshot in one store."""
+
     round: str
     node: str
     store: StoreName
     time: datetime
     cause: str
-    resolved: bool = Field(description="That store has since got a good copy from that node.")
+    resolved: bool = Field(description="Whether the store has since got a good copy from the node.")
 
 
 class SizePoint(BaseModel):
+    """The size of one round's snapshots in one store, for plotting growth."""
+
     time: datetime
     store: StoreName
-    size: int = Field(description="Of the round's largest copy in that store.")
+    size: int = Field(description="The size in bytes of the round's largest copy in the store.")
 
 
 class Status(BaseModel):
+    """Whether a restore would work, what stands in its way, and the facts behind that verdict."""
+
     verdict: Protection = Field(
         description="protected: every node has a good, current copy in every store. at-risk: there is such a "
         "copy, but also a problem. unprotected: there is none. unknown: none was seen, but one may exist."
@@ -76,8 +88,8 @@ class Status(BaseModel):
     emptied_after: str | None = Field(
         None, description="While the cluster looks emptied: the last snapshot from before that."
     )
-    nodes: list[str] = Field(description="The voting members.")
-    newest_good: datetime | None = Field(description="The newest good copy, even if it is overdue.")
+    nodes: list[str] = Field(description="The nodes of etcd's voting members.")
+    newest_good: datetime | None = Field(description="When the newest good copy was taken, even if overdue.")
     last_good_drill: datetime | None
     not_booted: list[NotBooted] = Field(
         default_factory=list, description="Each instance's last drill, if it could not boot a copy."
@@ -88,7 +100,7 @@ class Status(BaseModel):
     running_rounds: int
     pending_uploads: int
     stores: list[StoreStatus]
-    journal: JournalReport | None = Field(None, description="Null if it is off and the store has none.")
-    rounds: list[RoundStatus] = Field(description="The newest first.")
-    failures: list[FailureStatus] = Field(description="The newest first.")
-    sizes: list[SizePoint] = Field(description="The oldest first.")
+    journal: JournalReport | None = Field(None, description="Null if the journal is off and none is stored.")
+    rounds: list[RoundStatus] = Field(description="The latest rounds, newest first.")
+    failures: list[FailureStatus] = Field(description="The latest failed saves, newest first.")
+    sizes: list[SizePoint] = Field(description="The sizes of the latest rounds, oldest first.")

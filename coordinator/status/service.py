@@ -95,6 +95,7 @@ class StatusService:
             scope=settings.scope,
             own_member=roster.own,
             schedule=settings.schedule,
+            schedule_is_unusable=settings.schedule_is_unusable,
             drill_schedule=settings.drill_schedule,
             drills_boot=settings.drill_depth == "boot",
             pending_uploads=await self._pending_uploads(serving=serving),

@@ -1,7 +1,12 @@
-"""The verdict on "am I protected?", and its reasons."""
+"""The rules that turn the evidence into the verdict on "am I protected?", and into its reasons.
+
+A reason is a problem, which rules out the verdict "protected", or a note, which does not. Each rule is a
+generator of the text and the remedy of its reasons. To add one, write such a rule and list it in `reasons`.
+"""
 
 from collections.abc import Iterator, Sequence
 
+from coordinator.config.repositories import title, where
 from coordinator.core.models import Reason
 from coordinator.core.times import format_time, format_time_ms
 from coordinator.repository.histories import History
@@ -11,7 +16,7 @@ from coordinator.status.models import FailureStatus, Protection
 NOTHING_RUNS = "Nothing is running the schedule: no service holds state-dir, and api-url is not set."
 START_SERVICE = "Start 'coordinator serve'. If it runs elsewhere, set api-url."
 
-_PLACES = {"local": "on disk", "s3": "in S3"}
+_TOLERATED_LAG_SECONDS = 60  # Beyond two of the journal's intervals.
 _FLAWS = {
     "damaged": ("is damaged", "Save now, and check that store's hardware."),
     "suspect": ("is suspect", "Fix any fault of etcd that 'coordinator check' still finds, then save."),
@@ -24,25 +29,28 @@ _BOOT_REMEDIES = {
     "'coordinator verify latest' there.",
 }
 
+_Reasons = Iterator[tuple[str, str]]  # The text and the remedy of each.
+
 
 def verdict(evidence: Evidence, reasons: Sequence[Reason]) -> Protection:
+    """Return the verdict. A good copy that is not overdue gives "protected" or "at-risk"."""
     if any(time >= evidence.due for time in evidence.newest_good.values()):
         return "at-risk" if any(reason.level == "problem" for reason in reasons) else "protected"
     unchecked = any(own.state == "unchecked" and own.copy.created >= evidence.due for own in evidence.own)
     # With scope node and no member here, a peer's disk may hold what this instance cannot see.
-    blind = evidence.scope == "node" and not evidence.own_member and "s3" not in evidence.stores
-    return "unknown" if evidence.unlisted or unchecked or blind else "unprotected"
+    may_be_on_a_peer = evidence.scope == "node" and not evidence.own_member and not evidence.shared_stores
+    return "unknown" if evidence.unlisted or unchecked or may_be_on_a_peer else "unprotected"
 
 
 def reasons(evidence: Evidence, failures: Sequence[FailureStatus]) -> list[Reason]:
-    """`failures` has the newest first."""
+    """Return the problems, then the notes, that the evidence shows. `failures` has the newest first."""
     problems = [
         *_emptied(evidence),
-        *_unattended(evidence),
-        *_blind_spots(evidence),
-        *_gaps(evidence),
-        *_flaws(evidence),
-        *_setbacks(evidence, failures),
+        *_no_service(evidence),
+        *_unreachable(evidence),
+        *_missing_or_overdue(evidence),
+        *_unusable_newest(evidence),
+        *_failed_saves(evidence, failures),
     ]
     return [
         *(Reason(level="problem", text=text, remedy=remedy) for text, remedy in problems),
@@ -50,7 +58,23 @@ def reasons(evidence: Evidence, failures: Sequence[FailureStatus]) -> list[Reaso
     ]
 
 
-def _emptied(evidence: Evidence) -> Iterator[tuple[str, str]]:
+def journal_reasons(evidence: Evidence) -> list[Reason]:
+    """Return a problem if the journal is on but is empty, lags, or failed its last drill."""
+    journal, interval = evidence.journal, evidence.journal_interval
+    if journal is None or interval is None:
+        return []
+    if journal.lag_seconds is None:
+        text = "The journal is on, but no point in it can be restored yet."
+    elif journal.lag_seconds > 2 * interval.total_seconds() + _TOLERATED_LAG_SECONDS:
+        text = f"The journal is {journal.lag_seconds:.0f} s behind."
+    elif journal.drill and journal.drill.result != "good":
+        text = f"The journal's last drill failed: {journal.drill.detail}"
+    else:
+        return []
+    return [Reason(level="problem", text=text, remedy="Run 'coordinator check', and read the service's log.")]
+
+
+def _emptied(evidence: Evidence) -> _Reasons:
     if evidence.lineage and (lost := evidence.lineage.lost):
         last = lost.last_copy
         assert last.origin
@@ -64,7 +88,11 @@ def _emptied(evidence: Evidence) -> Iterator[tuple[str, str]]:
 
 
 def _restore_command(evidence: Evidence, lost: History) -> str:
-    """By way of the journal, if that has later changes and ends before the emptied cluster begins."""
+    """Return the command that restores a lost history.
+
+    It uses the journal if that has later changes than the last snapshot, and ends before the emptied
+    cluster begins.
+    """
     assert evidence.lineage
     last, names = lost.last_copy, {copy.name for copy in lost.copies}
     plain = f"'coordinator restore {last.name} --to restored.db'"
@@ -80,14 +108,14 @@ def _restore_command(evidence: Evidence, lost: History) -> str:
     return plain
 
 
-def _unattended(evidence: Evidence) -> Iterator[tuple[str, str]]:
+def _no_service(evidence: Evidence) -> _Reasons:
     if evidence.schedule and not evidence.serving:
         yield NOTHING_RUNS, START_SERVICE
 
 
-def _blind_spots(evidence: Evidence) -> Iterator[tuple[str, str]]:
+def _unreachable(evidence: Evidence) -> _Reasons:
     for store, cause in evidence.unlisted.items():
-        yield f"The copies {_PLACES[store]} cannot be listed: {cause}.", "Run 'coordinator check'."
+        yield f"The copies {where(store)} cannot be listed: {cause}.", "Run 'coordinator check'."
     if not evidence.cluster.etcd_id:
         yield (
             "etcd does not answer, so no copy can be matched to this cluster.",
@@ -95,7 +123,7 @@ def _blind_spots(evidence: Evidence) -> Iterator[tuple[str, str]]:
         )
 
 
-def _gaps(evidence: Evidence) -> Iterator[tuple[str, str]]:
+def _missing_or_overdue(evidence: Evidence) -> _Reasons:
     if evidence.lineage and evidence.lineage.lost:  # Saving an emptied cluster is no remedy.
         return
     for store in evidence.stores:
@@ -106,28 +134,28 @@ def _gaps(evidence: Evidence) -> Iterator[tuple[str, str]]:
         }
         if missing := [node for node, time in newest.items() if time is None]:
             yield (
-                f"There is no good copy {_PLACES[store]} from {', '.join(missing)}.",
+                f"There is no good copy {where(store)} from {', '.join(missing)}.",
                 "Run 'coordinator save'.",
             )
         if late := {node: time for node, time in newest.items() if time and time < evidence.due}:
             yield (
-                f"The copies {_PLACES[store]} from {', '.join(late)} are overdue: "
+                f"The copies {where(store)} from {', '.join(late)} are overdue: "
                 f"the newest good one is from {format_time(max(late.values()))}.",
                 "Save now, and find out why the last round gave none.",
             )
 
 
-def _flaws(evidence: Evidence) -> Iterator[tuple[str, str]]:
+def _unusable_newest(evidence: Evidence) -> _Reasons:
     newest = {(own.origin.node, own.copy.store): own for own in evidence.own}
     for (node, store), own in sorted(newest.items()):
         if own.state in _FLAWS and node in evidence.cluster.nodes:
             flaw, remedy = _FLAWS[own.state]
             flaw += f": {own.copy.flaw}" if own.copy.flaw else ""
-            yield f"The newest copy {_PLACES[store]} from {node}, {own.copy.name}, {flaw}.", remedy
+            yield f"The newest copy {where(store)} from {node}, {own.copy.name}, {flaw}.", remedy
 
 
-def _setbacks(evidence: Evidence, failures: Sequence[FailureStatus]) -> Iterator[tuple[str, str]]:
-    # A peer answers for its own disk, and a node that has left will never make up for its failure.
+def _failed_saves(evidence: Evidence, failures: Sequence[FailureStatus]) -> _Reasons:
+    # A peer reports the failures of its own disk, and a node that has left will never make up for its failure.
     causes = {
         (failure.node, failure.store): failure.cause
         for failure in reversed(failures)
@@ -136,37 +164,34 @@ def _setbacks(evidence: Evidence, failures: Sequence[FailureStatus]) -> Iterator
         and evidence.sees(failure.node, failure.store)
     }
     for (node, store), cause in sorted(causes.items()):
-        yield f"The last save of {node} left no copy {_PLACES[store]}: {cause}.", "Fix the cause, then save."
+        yield f"The last save of {node} left no copy {where(store)}: {cause}.", "Fix the cause, then save."
     if evidence.pending_uploads:
+        remote = " or ".join(map(title, evidence.shared_stores)) or "S3"  # It may have been turned off since.
         yield (
-            f"Local copies that wait to be sent to S3: {evidence.pending_uploads}.",
-            "'coordinator serve' sends them as soon as S3 takes them.",
+            f"Local copies that wait to be sent to {remote}: {evidence.pending_uploads}.",
+            f"'coordinator serve' sends them as soon as {remote} takes them.",
         )
 
 
-def _drills_not_booted(evidence: Evidence) -> Iterator[tuple[str, str]]:
-    for drill in evidence.not_booted:
-        yield (
-            f"The drill on {drill.node} at {format_time(drill.time)} could not boot a copy: {drill.detail}.",
-            f"{_BOOT_REMEDIES[drill.cause]} To accept drills that do not boot, set drill-depth to pages.",
-        )
-
-
-def _notes(evidence: Evidence) -> Iterator[tuple[str, str]]:
-    yield from _drills_not_booted(evidence)
-    if "s3" not in evidence.stores:
+def _notes(evidence: Evidence) -> _Reasons:
+    """Yield what is worth knowing but does not stand in the way of a restore."""
+    for last in evidence.not_booted:
+        drilled = f"The drill on {last.node} at {format_time(last.time)}"
+        opt_out = "To accept drills that do not boot, set drill-depth to pages."
+        yield f"{drilled} could not boot a copy: {last.detail}.", f"{_BOOT_REMEDIES[last.cause]} {opt_out}"
+    if not evidence.shared_stores:
         yield "The copies are on local disk only, and would be lost with it.", "Set etcd-s3-bucket."
     if not (evidence.schedule or evidence.serving):
         yield NOTHING_RUNS, START_SERVICE
-    if not evidence.schedule:
+    if not (evidence.schedule or evidence.schedule_is_unusable):  # An unusable one has its own reason.
         yield "The schedule is off. A copy counts for 24 hours.", "Set etcd-snapshot-schedule-cron."
-    copies = sorted((own.copy for own in evidence.own), key=lambda copy: copy.created)
-    # By store, since a local copy that passes says nothing of an S3 copy that cannot be read.
+    copies = [own.copy for own in evidence.own]
+    # By store, since a local copy that passes says nothing of a remote copy that cannot be read.
     newest = {copy.store: copy.drill for copy in copies if copy.drill}
-    unclear = {store: drill for store, drill in newest.items() if drill.result == "inconclusive"}
-    for store, drill in unclear.items():
+    inconclusive = {store: drill for store, drill in newest.items() if drill.result == "inconclusive"}
+    for store, drill in inconclusive.items():
         yield (
-            f"The last drill was inconclusive {_PLACES[store]}: {drill.detail}",
+            f"The last drill was inconclusive {where(store)}: {drill.detail}",
             "Run 'coordinator verify latest'.",
         )
     booted = any(copy.drill and copy.drill.proven == "boot" for copy in copies)
@@ -175,7 +200,7 @@ def _notes(evidence: Evidence) -> Iterator[tuple[str, str]]:
             "Drills check a copy's pages, but do not boot it, because drill-depth is pages.",
             "Run 'coordinator verify latest --depth boot' now and then on a machine that has etcd.",
         )
-    elif copies and not (booted or unclear or evidence.not_booted):
+    elif copies and not (booted or inconclusive or evidence.not_booted):
         yield (
             "No stored copy has been restored in a drill yet.",
             "Run 'coordinator verify latest --depth boot'.",

@@ -212,7 +212,7 @@ async def test_the_gauge_is_up_until_a_drill_has_opened_a_copy(rig, key_file, tm
         kube=False, encrypt_to=PUBLIC, identity_file=key_file, etcd_binary=tmp_path / "no"
     )
     async with coordinator_with(settings) as coordinator:
-        gauge = KeyProofGauge(coordinator.settings, coordinator.storage.stores, coordinator.metrics)
+        gauge = KeyProofGauge(coordinator.storage.stores.values(), coordinator.metrics)
         await save_one(coordinator)
         assert await gauge.measure() and metric(coordinator, "encryption_key_unproven") == 1
         await drill(coordinator)

@@ -17,7 +17,7 @@ from tests.support.restoring import invoke
 MIB = 1 << 20
 
 
-def test_a_sound_setup_passes_and_nothing_is_left_behind(rig, tmp_path):
+def test_a_correct_setup_passes_and_nothing_is_left_behind(rig, tmp_path):
     settings = rig.settings(etcd_snapshot_schedule_cron="* */5 * * *", api_url="http://127.0.0.1:1")
     done = invoke("check", "-o", "json", "-c", write_config(tmp_path / "config.yaml", settings))
     report = json.loads(done.stdout)

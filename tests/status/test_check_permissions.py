@@ -1,4 +1,4 @@
-"""Kubernetes permissions, against the real authorizer."""
+"""The checks of Kubernetes permissions, against the real authorizer."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""The documented policy is enough, and nothing in it is spare."""
+"""The S3 checks, and that the documented bucket policy is enough and has nothing to spare."""
 
 from types import SimpleNamespace
 
@@ -9,7 +9,6 @@ from coordinator.backends.s3 import upload
 from coordinator.core.times import now
 from coordinator.kube.permissions import permissions
 from coordinator.retention.models import HoldRequest, PruneRequest
-from coordinator.status.check import s3 as s3_module
 from coordinator.status.check.s3 import check_s3
 from tests.support import FaultProxy
 from tests.support.catalog import assert_agreement
@@ -33,7 +32,7 @@ def unfinished(store):
 
 @pytest.mark.parametrize("action", s3_actions())
 async def test_a_missing_action_is_named_and_no_other(store, action):
-    """Also a key that may do all but delete, under which snapshots would pile up unnoticed."""
+    """This includes a key that may do all but delete, under which snapshots would pile up unnoticed."""
     findings = await check_s3(
         options(store, keys_under_policy(store.minio, store.bucket, store.folder, action))
     )
@@ -79,21 +78,16 @@ async def test_a_store_without_conditional_writes_gets_a_warning(store):
     }
 
 
-async def test_a_store_that_hangs_midway_is_given_up_and_cleaned(store, monkeypatch):
+async def test_a_store_that_hangs_midway_is_given_up_and_cleaned(store):
     with FaultProxy(store.minio.url) as proxy:
 
         def is_download(request):
             return request.method == "GET" and "coordinator.check." in request.path
 
-        async def impatient_from_now(self):
-            await put_again(self)
-            monkeypatch.setattr(s3_module, "PATIENCE_SECONDS", 1)
-
-        put_again = s3_module.Probe.put_again_exclusively
-        monkeypatch.setattr(s3_module.Probe, "put_again_exclusively", impatient_from_now)
         proxy.hold(is_download)
-        findings = await check_s3(options(store, {"etcd-s3-endpoint": proxy.url}))
+        findings = await check_s3(options(store, {"etcd-s3-endpoint": proxy.url}), timeout=3)
     assert having(findings, "failed").keys() == {"s3: connection"}
+    assert "did not finish get" in findings[0].detail
     assert not store.minio.keys(store.bucket)
 
 
@@ -121,7 +115,7 @@ async def test_the_whole_job_runs_with_the_least_rights(rig, tmp_path, several_p
             old = first.snapshots[0].name
             assert await s3.stat("absent-n1-1700000000") is None  # 404, where a lesser policy gets 403.
 
-            # Neither the upload nor its abort gets through, which leaves both to the late work.
+            # Neither the upload nor its abort gets through, which leaves both to replication.
             proxy.answer(400, "Refused", lambda request: "uploadId" in request.query)
             second = await save(coordinator, nodes=["n1"])
             new = second.snapshots[0].name

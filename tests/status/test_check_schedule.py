@@ -1,4 +1,4 @@
-"""The next runs, and the history that retention gives."""
+"""The checks of the schedule: its next runs, and the history that retention keeps."""
 
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""Warnings about what k3s itself is set to do."""
+"""The warnings about k3s's built-in snapshots, where they get in the way of ours."""
 
 from dataclasses import replace
 

@@ -1,3 +1,5 @@
+"""The metrics that alerts depend on, and the heartbeat."""
+
 import json
 
 import pytest
@@ -27,7 +29,7 @@ def settings(etcd, minio, tmp_path):
 
 
 async def test_last_success_and_last_drill_are_right_after_a_restart(settings, tmp_path):
-    """W2. The newest copy is damaged, and n3 has never been saved."""
+    """The newest copy is damaged, and n3 has never been saved."""
     async with coordinator_with(settings) as coordinator:
         older = (await save(coordinator, nodes=["n1", "n2"])).snapshots
         newer = (await save(coordinator, nodes=["n1"])).snapshots
@@ -107,7 +109,7 @@ async def test_the_heartbeat_follows_only_fully_good_rounds(settings, minio):
         await runner.cleanup()
 
 
-async def test_a_heartbeat_url_that_is_none_stops_the_start_without_being_shown(settings):
+async def test_a_heartbeat_url_that_is_malformed_stops_the_start_without_being_shown(settings):
     with pytest.raises(UsageError, match="heartbeat-url") as refusal:
         async with coordinator_with(settings | {"heartbeat-url": "monitor/secret-path"}):
             pass

@@ -1,3 +1,5 @@
+"""The verdict and its reasons, from made-up evidence and from a coordinator whose etcd is frozen."""
+
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -21,7 +23,7 @@ TICK = datetime(2025, 3, 10, 12, tzinfo=UTC)
 HOUR = timedelta(hours=1)
 NODES, STORES = ("n1", "n2"), ("local", "s3")
 DAMAGED = Drill(result="damaged", detail="bad trailer")
-SHUT = Drill(result="inconclusive", detail="wrong key", time=TICK)
+UNREADABLE = Drill(result="inconclusive", detail="wrong key", time=TICK)
 PASSED_LATER = Drill(result="good", depth="boot", time=TICK + HOUR)
 
 
@@ -67,7 +69,7 @@ CASES = {
     "nothing yet": ({"copies": []}, "unprotected", "no good copy in S3 from n1, n2"),
     "damaged": ({"copies": copies(drill=DAMAGED)}, "unprotected", "is damaged"),
     "only the local copy opens": (
-        {"copies": copies(stores=["s3"], drill=SHUT) + copies(stores=["local"], drill=PASSED_LATER)},
+        {"copies": copies(stores=["s3"], drill=UNREADABLE) + copies(stores=["local"], drill=PASSED_LATER)},
         "protected",
         "inconclusive in S3: wrong key",
     ),
@@ -92,6 +94,12 @@ CASES = {
     "saved since": ({"history": [failed(TICK - HOUR)]}, "protected", ""),
     "uploaded late": ({"history": [failed(TICK)]}, "protected", ""),
     "failed node left": ({"history": [failed(TICK + HOUR, "n9")]}, "protected", ""),
+    "a third store lacks copies": ({"stores": [*STORES, "offsite"]}, "at-risk", "no good copy in offsite"),
+    "only a third store is shared": (
+        {"stores": ["local", "offsite"], "copies": copies(stores=["local", "offsite"]), "pending_uploads": 1},
+        "at-risk",
+        "sent to offsite: 1",
+    ),
     "peer's disk": (
         {"scope": "node", "own_member": "n1", "copies": copies(stores=["s3"]) + LOCAL[:1]},
         "protected",
@@ -107,6 +115,10 @@ def test_the_verdict_comes_with_its_reasons(changes, verdict, reason):
     assert reason in " ".join(reason.text for reason in result.reasons)
     assert any(reason.level == "problem" for reason in result.reasons) == (verdict != "protected")
     assert f'class="verdict {verdict}"'.encode() in page.render(result)
+
+
+def test_an_unusable_schedule_is_not_said_to_be_off():
+    assert "schedule is off" not in str(status(schedule=None, schedule_is_unusable=True).reasons)
 
 
 def test_rounds_show_drills_holds_and_failures_newest_first():

@@ -8,7 +8,7 @@ from coordinator.config.files import MAX_FILE_BYTES
 from coordinator.config.layers import S3_KEYS, Layer, RawValue
 from coordinator.config.values import FALSE_WORDS, TRUE_WORDS
 from coordinator.config.yamlfile import read_server_pairs
-from coordinator.core.errors import UsageError, describe
+from coordinator.core.errors import UsageError, WarningText, describe
 
 REDACTED = "********"
 S3_OPTIONS = tuple(
@@ -71,13 +71,15 @@ def read_config(path: Path) -> dict[str, RawValue]:
 def read_config_with_warnings(path: Path) -> tuple[dict[str, RawValue], list[str]]:
     """Like `read_config`, but also return warnings. A key of `ALIASES` keeps its own spelling."""
     merged: dict[str, RawValue] = {}
-    warnings = []
+    warnings: list[str] = []
     for file in config_files(path):
         pairs, has_more = read_server_pairs(file)
         if has_more:
             warnings.append(
-                f"{file} has a second YAML document, which the server and this program both ignore; "
-                "remove the '---' before it"
+                WarningText(
+                    f"{file} has a second YAML document, which the server and this program both ignore",
+                    "remove the '---' before it",
+                )
             )
         for written, value, _ in pairs:
             key = written.removesuffix("+")

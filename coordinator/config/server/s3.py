@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
 
+from coordinator.core.errors import WarningText
 from coordinator.config.fields import Fields
 from coordinator.config.layers import S3_KEYS, Layer, RawValue
 from coordinator.config.s3 import split_endpoint
@@ -51,7 +52,7 @@ def secret_layer(name: str, values: Mapping[str, str]) -> tuple[dict[str, RawVal
     """
     origin = f"Secret kube-system/{name}"
     layer = {key: RawValue(value, origin) for key, value in values.items()}
-    warnings = []
+    warnings: list[str] = []
     for key, parse in (
         ("etcd-s3-insecure", as_switch),
         ("etcd-s3-skip-ssl-verify", as_switch),
@@ -62,7 +63,9 @@ def secret_layer(name: str, values: Mapping[str, str]) -> tuple[dict[str, RawVal
                 parse(values[key])
         except UsageError:
             del layer[key]
-            warnings.append(f"{origin}: {key} cannot be read, so the default applies; correct it")
+            warnings.append(
+                WarningText(f"{origin}: {key} cannot be read, so the default applies", "correct it")
+            )
     return layer, warnings
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from coordinator.core.errors import WarningText
 from coordinator.config.fields import SETTING_NAMES, Fields
 from coordinator.config.files import read_small_file
 from coordinator.config.layers import S3_KEYS, Layer, RawValue, Unreadable
@@ -104,7 +105,9 @@ def read_cluster(
     snapshots_enabled = not _is_on(server, "etcd-disable-snapshots")
     server_s3 = _is_on(server, "etcd-s3", if_unreadable=True)  # So that the bad switch is reported.
     if _SECRET in server and (beside := [key for key in S3_OPTIONS if _differs_from_default(server, key)]):
-        warnings.append(f"{kind} ignores its {_SECRET}, since {beside[0]} is set too; so does this program")
+        warnings.append(
+            WarningText(f"{kind} ignores its {_SECRET}, since {beside[0]} is set too", "so does this program")
+        )
         del server[_SECRET]
     hidden_keys = [key for key in S3_KEYS if key in server and isinstance(server[key].value, Unreadable)]
     server = {key: item for key, item in server.items() if key not in hidden_keys}
@@ -122,13 +125,18 @@ def read_cluster(
         layer = {key: item for key, item in layer.items() if key not in S3_OPTIONS}
         if _SECRET in layer and variables and (key_id := variables.given.get("AWS_ACCESS_KEY_ID")):
             warnings.append(
-                f"{kind} ignores its {_SECRET}, since {key_id.origin} is set too, but this program uses the "
-                "Secret; remove the AWS keys from that file"
+                WarningText(
+                    f"{kind} ignores its {_SECRET}, since {key_id.origin} is set too, but this program "
+                    "uses the Secret",
+                    "remove the AWS keys from that file",
+                )
             )
     elif server_s3:
         unknown = [key for key in hidden_keys if key not in own and f"{key}-file" not in own]
         if unknown and not environment.get("AWS_ACCESS_KEY_ID"):
-            warnings.append(f"{kind} got {unknown[0]} as a flag, and hides it; give it to this program too")
+            warnings.append(
+                WarningText(f"{kind} got {unknown[0]} as a flag, and hides it", "give it to this program too")
+            )
     if _is_on(server, "with-node-id"):  # The Node's name then has a suffix, as the member's has.
         layer.pop("node-name", None)
     layer = {key: item for key, item in layer.items() if key in SETTING_NAMES and not key.startswith("token")}

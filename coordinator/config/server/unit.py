@@ -15,7 +15,7 @@ from typing import Any
 from coordinator.config.files import read_small_file, require_small_file
 from coordinator.config.layers import Layer, RawValue, Unreadable
 from coordinator.config.server.config_yaml import read_flags, with_flags
-from coordinator.core.errors import describe
+from coordinator.core.errors import WarningText, describe
 from coordinator.core.names import Distribution
 
 # The settings that also have a K3S_ or RKE2_ variable.
@@ -147,8 +147,10 @@ class UnitFiles:
     def ignore(self, path: Path, cause: str) -> None:
         """Add a warning that the file at `path` is not used."""
         self.warnings.append(
-            f"the server's flags or variables in {path} are not used: {cause}; "
-            "correct that file, or give this program the settings that it holds"
+            WarningText(
+                f"the server's flags or variables in {path} are not used: {cause}",
+                "correct that file, or give this program the settings that it holds",
+            )
         )
 
 

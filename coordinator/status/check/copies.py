@@ -1,6 +1,7 @@
-"""The copies that k3s, RKE2 or Rancher could not restore, and those that its manual snapshots would delete.
+"""Checks for copies that k3s, RKE2 or Rancher could not restore, or that their manual snapshots would delete.
 
-`check_copies` gathers the facts, and `judge_copies` turns them into findings.
+`check_copies` gathers the facts, and `judge_copies` turns them into findings. Only the stores whose copies
+get records are looked at, since the server knows of no others.
 """
 
 import asyncio
@@ -25,7 +26,7 @@ from coordinator.kube.documents import Document
 from coordinator.repository.copies import Copy, taken_under_rancher
 from coordinator.repository.notes import list_with_notes
 from coordinator.repository.storage import open_storage
-from coordinator.status.check.findings import PATIENCE_SECONDS, Finding, Subject
+from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, Subject
 
 T = TypeVar("T")
 
@@ -40,6 +41,8 @@ _DELETES_FIRST = "Rancher deletes etcd's data before it finds that out"
 
 @dataclass(frozen=True)
 class CopyFacts:
+    """What `check_copies` has found out about the stored copies and the cluster."""
+
     copies: Sequence[Copy] = ()
     unlisted: Sequence[str] = ()  # What could not be listed.
     version: str = ""  # Of the etcd nodes, like v1.35.5+k3s1. Empty if it is not known.
@@ -48,7 +51,10 @@ class CopyFacts:
 
 
 async def check_copies(configuration: Configuration, api: KubeApi | None) -> list[Finding]:
-    """Gives nothing for a cluster that is neither k3s nor RKE2. Other checks report a server that is down."""
+    """List the copies, and warn of those that the server or Rancher would fail to restore or would delete.
+
+    Returns nothing for a cluster that is neither k3s nor RKE2. Other checks report a server that is down.
+    """
     if configuration.cluster and configuration.cluster.external_datastore:
         return []  # The server neither restores nor prunes snapshots of an external etcd.
     version = await _newest_version(api) if api else ""
@@ -65,9 +71,8 @@ async def check_copies(configuration: Configuration, api: KubeApi | None) -> lis
     if records is None:
         unlisted.append("the records")
     ready = frozenset(record.location for record in map(Record, records or ()) if record.ready)
-    return await in_thread(
-        judge_copies, configuration, CopyFacts(copies, unlisted, version, under_rancher, ready)
-    )
+    facts = CopyFacts(copies, unlisted, version, under_rancher, ready)
+    return await in_thread(judge_copies, configuration, facts)
 
 
 async def _newest_version(api: KubeApi) -> str:
@@ -86,44 +91,42 @@ async def _list_records(api: KubeApi) -> list[Document]:
 async def _list_copies(configuration: Configuration) -> tuple[list[Copy], list[str]]:
     try:
         async with open_storage(configuration.settings, make_state=False) as storage:
-            stores = storage.stores
-            listed = await asyncio.gather(
-                *(_if_answered(list_with_notes(store)) for store in stores.values())
-            )
+            stores = [store for store in storage.stores.values() if store.config.record_kind]
+            listed = await asyncio.gather(*(_if_answered(list_with_notes(store)) for store in stores))
     except CoordinatorError:
         return [], ["the stores"]
-    unlisted = [f"the {kind} store" for kind, found in zip(stores, listed, strict=True) if found is None]
+    unlisted = [f"the {s.name} store" for s, found in zip(stores, listed, strict=True) if found is None]
     return [copy for found in listed for copy in found or ()], unlisted
 
 
 async def _if_answered(request: Awaitable[T]) -> T | None:
+    """Return the request's result, or None if it fails or times out."""
     with contextlib.suppress(CoordinatorError, TimeoutError):
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with asyncio.timeout(CHECK_TIMEOUT_SECONDS):
             return await request
     return None
 
 
 def judge_copies(configuration: Configuration, facts: CopyFacts) -> list[Finding]:
-    """A setting that would make such copies is warned of even before the first of them exists."""
+    """Turn the facts into findings. A setting that would make such copies is warned of before any exists."""
     subject = Subject(configuration.settings.distribution)
     warnings = [
-        subject.warning(check, f"{cause}. {_listed(copies)}", remedy)
-        for find in (_elsewhere, _out_of_reach, _encrypted, _zipped, _pruned)
+        subject.warning(check, f"{cause}. {_name_a_few(copies)}", remedy)
+        for find in (_wrong_directory, _no_s3_access, _encrypted, _zipped, _pruned_by_server)
         for check, cause, copies, remedy in find(configuration, facts)
     ]
     if facts.unlisted:
-        why = f"{' and '.join(facts.unlisted)} could not be listed within {PATIENCE_SECONDS:.0f} s"
+        why = f"{' and '.join(facts.unlisted)} could not be listed within {CHECK_TIMEOUT_SECONDS:.0f} s"
         return [*warnings, subject.skipped("copies", why)]
     restorer = "Rancher" if facts.under_rancher else configuration.settings.distribution
-    return warnings or [
-        subject.ok("copies", f"nothing was found that keeps {restorer} from restoring a copy")
-    ]
+    detail = f"nothing was found that keeps {restorer} from restoring a copy"
+    return warnings or [subject.ok("copies", detail)]
 
 
 _Problems = Iterator[tuple[str, str, list[Copy], str]]  # The check's name, the cause, the copies, the remedy.
 
 
-def _elsewhere(configuration: Configuration, facts: CopyFacts) -> _Problems:
+def _wrong_directory(configuration: Configuration, facts: CopyFacts) -> _Problems:
     settings = configuration.settings
     usual = settings.server_directory / "db" / "snapshots"
     if not (facts.under_rancher and configuration.cluster):
@@ -133,28 +136,28 @@ def _elsewhere(configuration: Configuration, facts: CopyFacts) -> _Problems:
             "local copies",
             f"Rancher looks for a local copy only in {usual}, and ours are in {settings.snapshot_directory}; "
             f"{_DELETES_FIRST}",
-            [copy for copy in facts.copies if copy.store == "local"],
+            [copy for copy in facts.copies if not copy.shared],
             f"leave etcd-snapshot-dir unset, and move the copies to {usual} and their .metadata beside it",
         )
 
 
-def _out_of_reach(configuration: Configuration, facts: CopyFacts) -> _Problems:
+def _no_s3_access(configuration: Configuration, facts: CopyFacts) -> _Problems:
     cluster = configuration.cluster
     if not (facts.under_rancher and cluster and configuration.settings.uses_s3):
         return
-    if unknown := _what_only_we_know(configuration, cluster.values):
+    if unknown := _missing_s3_setting(configuration, cluster.values):
         yield (
             "s3 copies",
             f"Rancher cannot download our S3 copies, since it does not have {unknown}; {_DELETES_FIRST}",
-            [copy for copy in facts.copies if copy.store == "s3"],
+            [copy for copy in facts.copies if copy.shared],
             "set the same endpoint, bucket, folder, keys and CA in the cluster's etcd settings in Rancher, "
             "and remove the coordinator's own; until then, run 'coordinator restore NAME --to FILE' and "
             "follow its steps",
         )
 
 
-def _what_only_we_know(configuration: Configuration, theirs: Mapping[str, Any]) -> str:
-    """The part of our S3 settings that Rancher has not given to the server. Empty if there is none."""
+def _missing_s3_setting(configuration: Configuration, theirs: Mapping[str, Any]) -> str:
+    """Name the part of our S3 settings that Rancher has not given to the server. Empty if there is none."""
     settings, sources = configuration.settings, configuration.settings.sources
     if _SECRET in theirs:
         return f"the settings in Secret {theirs[_SECRET]}, which cannot be read during a restore"
@@ -164,13 +167,10 @@ def _what_only_we_know(configuration: Configuration, theirs: Mapping[str, Any]) 
     has_keys = "etcd-s3-access-key" in theirs or flags.get("etcd-s3-access-key") == REDACTED
     if not has_keys and any(name.startswith(("etcd-s3-access-key", _SECRET)) for name in sources.own):
         return "any keys, unless the nodes have an IAM role for the bucket"
-    # A record carries our CA setting. A certificate serves Rancher as it is, and a path is only ours.
+    # A record carries our CA setting. Rancher can use an inline certificate, but not our file's path.
     ca = settings.etcd_s3_endpoint_ca.strip()
-    if (
-        ca
-        and not ca.startswith(_INLINE_CERTIFICATE)
-        and ca != str(theirs.get("etcd-s3-endpoint-ca", "")).strip()
-    ):
+    their_ca = str(theirs.get("etcd-s3-endpoint-ca", "")).strip()
+    if ca and ca != their_ca and not ca.startswith(_INLINE_CERTIFICATE):
         return f"the CA file {ca[:_LONGEST_NAME]}"
     return ""
 
@@ -223,13 +223,12 @@ def _has_zip_bug(minor: int, patch: int) -> bool:
     return minor >= min(_FIRST_PATCH_WITH_ZIP_BUG) and patch >= _FIRST_PATCH_WITH_ZIP_BUG.get(minor, 0)
 
 
-def _pruned(configuration: Configuration, facts: CopyFacts) -> _Problems:
+def _pruned_by_server(configuration: Configuration, facts: CopyFacts) -> _Problems:
     if not ((cluster := configuration.cluster) and configuration.settings.uses_s3):
         return
     count = str(cluster.values.get("etcd-s3-retention", "")).strip()
-    if not (
-        re.fullmatch("[0-9]{1,9}", count) and int(count) and _share_a_folder(configuration, cluster.values)
-    ):
+    prunes = re.fullmatch("[0-9]{1,9}", count) and int(count)
+    if not (prunes and _share_a_folder(configuration, cluster.values)):
         return
     kind = cluster.distribution
     yield (
@@ -238,14 +237,14 @@ def _pruned(configuration: Configuration, facts: CopyFacts) -> _Problems:
         f"{'Rancher or ' * facts.under_rancher}{kind} deletes all but the newest {count} objects named "
         f"{ON_DEMAND_PREFIX}* in the folder, ours and held ones included, even while its own snapshots are "
         "disabled",
-        [copy for copy in facts.copies if copy.store == "s3" and copy.name.startswith(ON_DEMAND_PREFIX)],
+        [copy for copy in facts.copies if copy.shared and copy.name.startswith(ON_DEMAND_PREFIX)],
         f"move etcd-s3-retention from {kind}'s settings to the coordinator's, or use another prefix, as in "
         "'coordinator save --name manual'; 'coordinator fetch' any listed copy that must stay",
     )
 
 
 def _share_a_folder(configuration: Configuration, theirs: Mapping[str, Any]) -> bool:
-    """Whether the server's own S3 settings name the endpoint, bucket and folder that we use."""
+    """Tell whether the server's own S3 settings name the endpoint, bucket and folder that we use."""
 
     def place(endpoint: str, bucket: str, folder: str) -> tuple[str, str, str]:
         host = split_endpoint(endpoint)[1].lower().removesuffix(":443")
@@ -264,8 +263,8 @@ def _share_a_folder(configuration: Configuration, theirs: Mapping[str, Any]) -> 
         return False
 
 
-def _listed(copies: Sequence[Copy]) -> str:
-    """Names a few copies, held ones first and then the newest, and counts the rest."""
+def _name_a_few(copies: Sequence[Copy]) -> str:
+    """Name a few of the copies, held ones first and then the newest, and count the rest."""
     if not copies:
         return "No such copy was seen yet"
     ordered = sorted(copies, key=lambda copy: (copy.hold is not None, copy.created), reverse=True)
@@ -274,6 +273,5 @@ def _listed(copies: Sequence[Copy]) -> str:
         for copy in ordered[:_NAMES_SHOWN]
     ]
     rest = len(copies) - len(shown)
-    return f"This affects {', '.join(shown)}" + (
-        f" and {rest} more that 'coordinator ls' shows" if rest else ""
-    )
+    more = f" and {rest} more that 'coordinator ls' shows" if rest else ""
+    return f"This affects {', '.join(shown)}{more}"

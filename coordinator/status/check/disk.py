@@ -1,8 +1,9 @@
-"""The directories, and whether the local copies will fit.
+"""Checks that the directories are writable, and that the local copies will fit.
 
 No directory is made: it could get the wrong owner.
 """
 
+import contextlib
 import errno
 import os
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ DISK = Subject("disk")
 
 
 def check_directories(settings: Settings) -> list[Finding]:
-    """Blocking."""
+    """Check that each configured directory is writable or can be made. Blocking."""
     findings = []
     for setting, directory in (
         ("etcd-snapshot-dir", settings.snapshot_directory),
@@ -34,51 +35,45 @@ def check_directories(settings: Settings) -> list[Finding]:
             _try_spooling(existing) if existing == settings.snapshot_directory else _try_writing(existing)
         except (OSError, CoordinatorError) as error:
             detail = f"user {os.geteuid()} cannot write in {existing}: {describe(error)}"
-            findings.append(
-                DISK.failed(setting, detail, f"make it a writable directory, or change {setting}")
-            )
+            remedy = f"make it a writable directory, or change {setting}"
+            findings.append(DISK.failed(setting, detail, remedy))
         else:
-            findings.append(
-                DISK.ok(setting, f"{directory} {'is writable' if existing == directory else 'can be made'}")
-            )
+            state = "is writable" if existing == directory else "can be made"
+            findings.append(DISK.ok(setting, f"{directory} {state}"))
     return findings
 
 
 def check_space(settings: Settings, sizes: Sequence[int], rounds_kept: int | None) -> Finding:
-    """Blocking. `sizes` are the databases that are saved here; `rounds_kept` is None if there is no limit."""
+    """Check that one round fits on the disk, and warn if all that retention keeps does not. Blocking.
+
+    `sizes` are those of the databases that are saved here. `rounds_kept` is None if there is no limit.
+    """
     if not sizes:
         return DISK.skipped("space", "no member told its database's size")
     directory = settings.snapshot_directory
     try:
-        spare, used = (
-            spare_bytes(_nearest_existing(directory), settings.disk_reserve),
-            _scheduled_bytes(settings),
-        )
+        spare = spare_bytes(_nearest_existing(directory), settings.disk_reserve)
+        used = _scheduled_bytes(settings)
     except OSError as error:
         return DISK.failed("space", f"cannot read {directory}: {describe(error)}", "check etcd-snapshot-dir")
     one = max(1, int(sum(sizes) * (ZIP_SHARE if settings.etcd_snapshot_compress else 1)))
-    peak = one * (2 if settings.encrypt_to and settings.uses_s3 else 1)
+    peak = one * (2 if any(store.recipients for store in settings.repositories) else 1)
     facts = f"{size_text(spare)} are free above the reserve, and a round takes about {size_text(one)}"
     if peak > spare:
         twice = ", twice that while it is encrypted" if peak > one else ""
-        return DISK.failed(
-            "space",
-            facts + twice,
-            f"free space in {directory}, move etcd-snapshot-dir, or lower disk-reserve",
-        )
+        remedy = f"free space in {directory}, move etcd-snapshot-dir, or lower disk-reserve"
+        return DISK.failed("space", facts + twice, remedy)
     if rounds_kept is None:
         detail = f"{facts}; retention is off, so the disk is full after {spare // one} more"
-        return DISK.warning(
-            "space", detail, "set etcd-snapshot-retention, or run 'coordinator delete' regularly"
-        )
+        remedy = "set etcd-snapshot-retention, or run 'coordinator delete' regularly"
+        return DISK.warning("space", detail, remedy)
     # Pruning follows the save, so one round more than is kept must fit.
     more = rounds_kept * one + peak - used
     if more > spare:
         detail = f"{facts}; keeping {rounds_kept} rounds needs {size_text(more)} more"
-        remedy = "free space, keep fewer rounds" + (
-            "" if settings.etcd_snapshot_compress else ", set etcd-snapshot-compress"
-        )
-        return DISK.warning("space", detail, f"{remedy}, or move etcd-snapshot-dir")
+        compress = "" if settings.etcd_snapshot_compress else ", set etcd-snapshot-compress"
+        remedy = f"free space, keep fewer rounds{compress}, or move etcd-snapshot-dir"
+        return DISK.warning("space", detail, remedy)
     kept = f"{rounds_kept} rounds that are kept" + (", with the journal's bases," if settings.journal else "")
     return DISK.ok("space", facts + (f"; the {kept} fit" if rounds_kept else ""))
 
@@ -93,6 +88,7 @@ def _try_spooling(directory: Path) -> None:
 
 
 def _try_writing(directory: Path) -> None:
+    """Raise `OSError` unless a file can be made in the directory. No file is left behind."""
     try:
         os.close(os.open(directory, os.O_TMPFILE | os.O_RDWR, 0o600))
     except OSError as error:
@@ -102,12 +98,10 @@ def _try_writing(directory: Path) -> None:
 
 
 def _scheduled_bytes(settings: Settings) -> int:
-    """What the copies that retention will replace take now."""
+    """Return the total size of the scheduled copies, whose space retention will reuse."""
     total = 0
     for path in settings.snapshot_directory.glob("*"):
         if path.name.startswith(f"{settings.etcd_snapshot_name}-") and is_snapshot_name(path.name):
-            try:
+            with contextlib.suppress(FileNotFoundError):  # Pruned just now.
                 total += path.stat().st_size
-            except FileNotFoundError:  # Pruned just now.
-                continue
     return total

@@ -1,56 +1,73 @@
-"""What a check found."""
+"""The result of one check, and the helpers with which the checks report theirs."""
 
 from typing import Literal
 
 from pydantic import BaseModel
 
-from coordinator.core.errors import describe
+from coordinator.core.errors import CoordinatorError, WarningText, describe
 
-PATIENCE_SECONDS = 10.0  # For one answer from one server.
+CHECK_TIMEOUT_SECONDS = 10.0  # For one answer from one server.
 
-Status = Literal["ok", "skipped", "warning", "failed"]
+FindingStatus = Literal["ok", "skipped", "warning", "failed"]
 
 
 class Finding(BaseModel):
+    """The result of one check: a row in the output of `coordinator check`."""
+
     subject: str
     check: str
-    status: Status
+    status: FindingStatus
     detail: str
     remedy: str = ""
 
 
 class Subject:
-    """Makes the findings about one thing. Those that are bad news must have a remedy."""
+    """Makes the findings about one thing, such as etcd or the disk. A warning or failure needs a remedy."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
     def ok(self, check: str, detail: str) -> Finding:
-        return self._finding(check, "ok", detail)
+        return self.finding(check, "ok", detail)
 
     def skipped(self, check: str, why: str) -> Finding:
-        return self._finding(check, "skipped", why)
+        return self.finding(check, "skipped", why)
 
     def warning(self, check: str, detail: str, remedy: str) -> Finding:
-        return self._finding(check, "warning", detail, remedy)
+        return self.finding(check, "warning", detail, remedy)
 
     def failed(self, check: str, detail: str, remedy: str) -> Finding:
-        return self._finding(check, "failed", detail, remedy)
+        return self.finding(check, "failed", detail, remedy)
 
-    def error(self, check: str, error: BaseException, remedy: str, status: Status = "failed") -> Finding:
-        """`remedy` serves if the error names none."""
-        cause, own = cause_and_remedy(describe(error))
-        return self._finding(check, status, cause, own or remedy)
+    def error(
+        self, check: str, error: BaseException, remedy: str, status: FindingStatus = "failed"
+    ) -> Finding:
+        """Report an error's cause with its own remedy, or with `remedy` if it has none."""
+        cause, own_remedy = fields_of(error)
+        return self.finding(check, status, cause, own_remedy or remedy)
 
-    def _finding(self, check: str, status: Status, detail: str, remedy: str = "") -> Finding:
+    def finding(self, check: str, status: FindingStatus, detail: str, remedy: str = "") -> Finding:
         return Finding(subject=self._name, check=check, status=status, detail=detail, remedy=remedy)
 
 
+def fields_of(problem: BaseException | str) -> tuple[str, str]:
+    """Return the cause and the remedy of an error or a warning. The remedy is empty if it carries none."""
+    if isinstance(problem, CoordinatorError):  # An error may quote several lines, and a finding has one.
+        return " ".join(problem.cause.split()), " ".join(problem.remedy.split())
+    if isinstance(problem, WarningText):
+        return problem.cause, problem.remedy
+    return problem if isinstance(problem, str) else describe(problem), ""
+
+
 def cause_and_remedy(message: str) -> tuple[str, str]:
-    """Our errors end with their remedy, after a semicolon."""
+    """Split a message at its last semicolon.
+
+    This stays only because it was released. Nothing here may use it: call `fields_of` instead.
+    """
     cause, _, remedy = message.rpartition("; ")
     return (cause, remedy) if cause else (message, "")
 
 
 def size_text(size: float) -> str:
+    """Format a number of bytes in MiB or GiB."""
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{max(size, 0) / 2**20:.1f} MiB"

@@ -1,4 +1,4 @@
-"""The API server, and each permission that the service needs of it."""
+"""Checks the connection to the Kubernetes API server, and each permission that the service needs there."""
 
 import asyncio
 
@@ -14,6 +14,7 @@ KUBERNETES = Subject("kubernetes")
 
 
 async def check_kubernetes(configuration: Configuration, api: KubeApi) -> list[Finding]:
+    """Check the connection, then each permission that these settings need, then the S3 config Secret."""
     settings = configuration.settings
     secret = settings.etcd_s3_config_secret if settings.uses_s3_secret else ""
     try:
@@ -55,6 +56,7 @@ async def check_kubernetes(configuration: Configuration, api: KubeApi) -> list[F
 
 
 def uses_kubernetes(configuration: Configuration) -> bool:
+    """Tell whether the API server is needed, for the catalog or to read the cluster's settings."""
     settings = configuration.settings
     return settings.has_catalog or (
         settings.has_credentials and bool(configuration.cluster or settings.uses_s3_secret)
@@ -62,6 +64,7 @@ def uses_kubernetes(configuration: Configuration) -> bool:
 
 
 def without_credentials(settings: Settings) -> Finding:
+    """Return the finding for a setup that does not use the API server."""
     if settings.catalog == "off":
         return KUBERNETES.skipped("connection", "catalog is off")
     report = KUBERNETES.failed if settings.catalog == "on" else KUBERNETES.warning

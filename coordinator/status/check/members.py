@@ -1,4 +1,4 @@
-"""etcd's members and, with scope node, the instances beside them."""
+"""Checks etcd's members: that each can be saved, that they agree, and their alarms and quota."""
 
 import asyncio
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
 from coordinator.datastores.etcd.cluster import EtcdCluster, SnapshotSource
 from coordinator.datastores.etcd.members import Membership
-from coordinator.status.check.findings import PATIENCE_SECONDS, Finding, Subject, size_text
+from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, Subject, size_text
 
 ETCD = Subject("etcd")
 
@@ -26,15 +26,14 @@ ETCD = Subject("etcd")
 async def check_members(
     settings: Settings, etcd: EtcdCluster, peers: PeerMembers, roster: Roster
 ) -> tuple[list[Finding], list[SnapshotSource]]:
-    """Also gives the members that answered, of those that this instance saves."""
+    """Check each member that this instance saves. Also return those of them that answered."""
     membership, per_node = roster.membership, settings.scope == "node"
     if per_node and roster.own is None:
         nodes = roster.facts.etcd_nodes
         if roster.learning or isinstance(membership, Membership) or (nodes and settings.node not in nodes):
             detail = f"{settings.node} has no voting member, so this instance saves nothing"
-            return [
-                ETCD.warning("members", detail, "if etcd runs here, set node-name to its node's name")
-            ], []
+            remedy = "if etcd runs here, set node-name to its node's name"
+            return [ETCD.warning("members", detail, remedy)], []
     if not isinstance(membership, Membership):
         return [ETCD.error("members", membership, "check etcd-endpoints")], []
     sources: list[SnapshotSource] = []
@@ -48,9 +47,8 @@ async def check_members(
         sources.append(source)
         if not source.quorum:
             detail = f"{source.url} answers, but has no quorum, so its snapshots may lack recent writes"
-            return ETCD.failed(
-                name, detail, "bring back a majority of the members, and the network between them"
-            )
+            remedy = "bring back a majority of the members, and the network between them"
+            return ETCD.failed(name, detail, remedy)
         return ETCD.ok(name, f"{source.url}, etcd {source.version}, {size_text(source.size)}, has quorum")
 
     # With scope node, each instance reaches only its own member.
@@ -69,7 +67,7 @@ async def _check_data(
 ) -> list[Finding]:
     """Compare the members, and read etcd's alarms and quota."""
     surveyor, record = MemberSurveyor(settings, etcd, peers), DissentRecord(settings.state_directory)
-    survey, _ = await asyncio.gather(surveyor.survey(roster, PATIENCE_SECONDS), record.load())
+    survey, _ = await asyncio.gather(surveyor.survey(roster, CHECK_TIMEOUT_SECONDS), record.load())
     if not survey.answering:
         return [ETCD.skipped(check, "no member answers") for check in ("comparison", "alarms", "quota")]
     comparison = await surveyor.compare(roster, survey)
@@ -91,6 +89,7 @@ async def _check_data(
 
 
 def _findings(problems: Iterable[MemberProblem], otherwise: Finding) -> list[Finding]:
+    """Return a finding for each problem, under the name of `otherwise`; or `otherwise` if there is none."""
     return [
         (ETCD.warning if problem.warning else ETCD.failed)(otherwise.check, problem.text, problem.remedy)
         for problem in problems

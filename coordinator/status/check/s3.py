@@ -1,4 +1,4 @@
-"""The bucket: each verb that the product uses, and what is lost without it."""
+"""Checks the S3 bucket: tries each kind of request that we make, and says what is lost without it."""
 
 import asyncio
 import contextlib
@@ -10,64 +10,77 @@ from coordinator.backends.s3.errors import BYPASS_CACHE, BlockedError, Unsupport
 from coordinator.backends.s3.probe import Probe
 from coordinator.config.s3 import S3Options
 from coordinator.core.errors import CoordinatorError, TransientError
-from coordinator.status.check.findings import PATIENCE_SECONDS, Finding, Status, Subject, cause_and_remedy
+from coordinator.status.check.findings import (
+    CHECK_TIMEOUT_SECONDS,
+    Finding,
+    FindingStatus,
+    Subject,
+    fields_of,
+)
 
 S3 = Subject("s3")
 
-Step = Callable[[], Awaitable[None]]
+ProbeRequest = Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True)
-class Verb:
-    action: str
-    loss: str
-    status: Status = "failed"
-    on_bucket: bool = False
-    workaround: str = ""  # For a store that lacks the request.
+class Requirement:
+    """One kind of request that the product needs from S3, and how `check` reports its refusal."""
+
+    action: str  # The IAM action that allows it.
+    loss: str  # What goes wrong without it.
+    status: FindingStatus = "failed"  # Of the finding if it is refused.
+    on_bucket: bool = False  # Whether the action is granted on the bucket rather than on its objects.
+    workaround: str = ""  # The remedy if the server does not implement it.
 
 
 _LIFECYCLE = "let a lifecycle rule remove unfinished uploads"
-VERBS = {
-    "list": Verb("s3:ListBucket", "copies are neither listed nor pruned", on_bucket=True),
-    "put": Verb("s3:PutObject", "nothing is uploaded"),
-    "multipart": Verb("s3:PutObject", "large snapshots are not uploaded"),
-    "get": Verb("s3:GetObject", "copies are not listed, pruned or restored"),
-    "absent key": Verb("s3:ListBucket", "a missing copy cannot be told from a forbidden one", on_bucket=True),
-    "conditional write": Verb(
+REQUIREMENTS = {
+    "list": Requirement("s3:ListBucket", "copies are neither listed nor pruned", on_bucket=True),
+    "put": Requirement("s3:PutObject", "nothing is uploaded"),
+    "multipart": Requirement("s3:PutObject", "large snapshots are not uploaded"),
+    "get": Requirement("s3:GetObject", "copies are not listed, pruned or restored"),
+    "absent key": Requirement(
+        "s3:ListBucket", "a missing copy cannot be told from a forbidden one", on_bucket=True
+    ),
+    "conditional write": Requirement(
         "s3:PutObject",
         "two writers that pick one name at once could overwrite each other",
         "warning",
         workaround="let only one instance save each member, and give each cluster its own etcd-s3-folder",
     ),
-    "abort": Verb(
+    "abort": Requirement(
         "s3:AbortMultipartUpload", "the parts of failed uploads stay", "warning", workaround=_LIFECYCLE
     ),
-    "list uploads": Verb(
+    "list uploads": Requirement(
         "s3:ListBucketMultipartUploads", "the parts that a crash leaves stay", "warning", True, _LIFECYCLE
     ),
-    "delete": Verb("s3:DeleteObject", "nothing is pruned, and the bucket grows without end"),
+    "delete": Requirement("s3:DeleteObject", "nothing is pruned, and the bucket grows without end"),
 }
 
 
-class _NoUseError(Exception):
-    """Further requests would fail in the same way."""
+class _UnusableError(Exception):
+    """The bucket as a whole cannot be used, so further requests would fail in the same way."""
 
 
-async def check_s3(options: S3Options) -> list[Finding]:
+async def check_s3(options: S3Options, timeout: float = CHECK_TIMEOUT_SECONDS) -> list[Finding]:
+    """Try each of the `REQUIREMENTS` on one small object, and remove it. `timeout` is for each request."""
     probe = Probe(options)
-    probe.bucket.retry_policy.max_wait = PATIENCE_SECONDS / 2  # So that throttling is not taken for silence.
-    trial = _Trial(probe)
+    probe.bucket.retry_policy.max_wait = timeout / 2  # So that throttling is not taken for silence.
+    check = _BucketCheck(probe, timeout)
     try:
-        with contextlib.suppress(_NoUseError):
-            await trial.run()
+        with contextlib.suppress(_UnusableError):
+            await check.run()
     finally:
-        await trial.clean_up()
-    return trial.findings()
+        await check.clean_up()
+    return check.findings()
 
 
-class _Trial:
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
+class _BucketCheck:
+    """One run of `check_s3`, and the findings that it has so far."""
+
+    def __init__(self, probe: Probe, timeout: float) -> None:
+        self._probe, self._timeout = probe, timeout
         self._found: dict[str, Finding] = {}
         self._connection: Finding | None = None
 
@@ -86,10 +99,13 @@ class _Trial:
         await self._try("delete", probe.delete)
 
     async def clean_up(self) -> None:
-        """For a run that broke off. A write whose answer never came may still have happened."""
+        """Close the probe, and remove its object if the run broke off.
+
+        A write whose answer never came may still have happened.
+        """
         try:
             with contextlib.suppress(CoordinatorError, TimeoutError):
-                async with asyncio.timeout(PATIENCE_SECONDS / 2):
+                async with asyncio.timeout(self._timeout / 2):
                     if self._found and "delete" not in self._found:
                         await self._end_upload()
                         await self._probe.delete()
@@ -102,7 +118,7 @@ class _Trial:
         findings = [self._connection or S3.ok("connection", where)]
         if self._found:
             untried = "not tried, since it builds on a request that failed"
-            findings += [self._found.get(name) or S3.skipped(name, untried) for name in VERBS]
+            findings += [self._found.get(name) or S3.skipped(name, untried) for name in REQUIREMENTS]
         if bucket.lookup.avoids_head:
             detail = (
                 "HEAD is refused for a name that ends in .zip and GET is not, as when a CDN turns one into "
@@ -111,53 +127,52 @@ class _Trial:
             findings.append(S3.warning("head", detail, BYPASS_CACHE))
         if probe.written or probe.upload_id:
             left = "an unfinished upload of " if probe.upload_id else ""
-            findings.append(
-                S3.warning("probe", f"{left}{bucket.location(probe.key)} stays", "remove it by hand")
-            )
+            detail = f"{left}{bucket.location(probe.key)} stays"
+            findings.append(S3.warning("probe", detail, "remove it by hand"))
         if offset := abs(bucket.clock_offset):
-            detail = (
-                f"this machine's clock and the store's differ by {offset.total_seconds() / 60:.0f} minutes"
-            )
+            minutes = offset.total_seconds() / 60
+            detail = f"this machine's clock and the store's differ by {minutes:.0f} minutes"
             findings.append(S3.warning("clock", detail, "set the wrong one right"))
         return findings
 
     async def _end_upload(self) -> None:
-        """One that may not be aborted can still be completed, and then deleted."""
+        """End an unfinished upload. One that may not be aborted can still be completed, and then deleted."""
         for end in (self._probe.abort_upload, self._probe.complete_upload):
             if self._probe.upload_id:
                 with contextlib.suppress(CoordinatorError, TimeoutError):
-                    await asyncio.wait_for(end(), PATIENCE_SECONDS)
+                    await asyncio.wait_for(end(), self._timeout)
 
-    async def _try(self, name: str, *steps: Step) -> bool:
-        verb = VERBS[name]
+    async def _try(self, name: str, *steps: ProbeRequest) -> bool:
+        """Make the requests that test one requirement, record the finding, and return whether they worked."""
+        need = REQUIREMENTS[name]
         try:
             for step in steps:
-                await asyncio.wait_for(step(), PATIENCE_SECONDS)
+                await asyncio.wait_for(step(), self._timeout)
         except (DeniedError, UnsupportedError) as error:
-            cause, remedy = cause_and_remedy(str(error))
+            cause, remedy = fields_of(error)
             if isinstance(error, UnsupportedError):
-                remedy = verb.workaround or remedy
+                remedy = need.workaround or remedy
             elif not isinstance(error, BlockedError):
-                remedy = self._grant(verb)
-            report = S3.failed if verb.status == "failed" else S3.warning
-            self._found[name] = report(name, f"{cause}, so {verb.loss}", remedy)
+                remedy = self._grant(need)
+            self._found[name] = S3.finding(name, need.status, f"{cause}, so {need.loss}", remedy)
         except TimeoutError:
-            detail = f"{self._probe.bucket.place.endpoint} did not finish {name} in {PATIENCE_SECONDS:g} s"
+            detail = f"{self._probe.bucket.place.endpoint} did not finish {name} in {self._timeout:g} s"
             self._connection = S3.failed("connection", detail, "check that S3 is up, and etcd-s3-endpoint")
-            raise _NoUseError from None
+            raise _UnusableError from None
         except CoordinatorError as error:
             if isinstance(error, TransientError) or not self._found:
                 self._connection = S3.error("connection", error, "check the etcd-s3 settings")
-                raise _NoUseError from None
-            self._found[name] = S3.error(name, error, "check the etcd-s3 settings", verb.status)
+                raise _UnusableError from None
+            self._found[name] = S3.error(name, error, "check the etcd-s3 settings", need.status)
         else:
             self._found[name] = S3.ok(name, "works")
         return self._found[name].status == "ok"
 
-    def _grant(self, verb: Verb) -> str:
+    def _grant(self, need: Requirement) -> str:
+        """Return the remedy for a denied request: the statement to add to the policy."""
         bucket = self._probe.bucket
-        resource = bucket.place.bucket + ("" if verb.on_bucket else f"/{bucket.key('*')}")
-        remedy = f"allow {verb.action} on arn:aws:s3:::{resource}"
-        if verb.action == "s3:PutObject":
+        resource = bucket.place.bucket + ("" if need.on_bucket else f"/{bucket.key('*')}")
+        remedy = f"allow {need.action} on arn:aws:s3:::{resource}"
+        if need.action == "s3:PutObject":
             return f"{remedy}, and set etcd-s3-sse if the policy demands encryption"
-        return f"{remedy}, with no condition" if verb.on_bucket else remedy
+        return f"{remedy}, with no condition" if need.on_bucket else remedy

@@ -1,24 +1,25 @@
-"""When things run, and how much history retention keeps of it."""
+"""Checks the schedules: when snapshots and drills run next, and how much history retention then keeps."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from coordinator.config.repositories import Policy, StoreName
+from coordinator.config.repositories import Policy
 from coordinator.config.settings import Settings
 from coordinator.core.cron import Schedule
 from coordinator.core.durations import format_duration
 from coordinator.journal.windows import MOST_BASES
-from coordinator.status.check.findings import Finding, Subject, cause_and_remedy
+from coordinator.status.check.findings import Finding, Subject, fields_of
 
 SCHEDULE = Subject("schedule")
 
 _RUNS_SHOWN = 3
 _RUNS_COMPARED = 6  # An uneven schedule keeps more at one tick than at the next.
-_MAX_STEPS = 5000
+_MAX_STEPS = 5000  # Counting stops after this many rounds of one kind, or at `_FURTHEST`.
 _FURTHEST = timedelta(days=36500)
 
+# For each field of `Policy`: the start of the period in which retention keeps one round.
 _PERIOD_STARTS: dict[str, Callable[[datetime], datetime]] = {
     "rounds": lambda time: time,
     "hourly": lambda time: time.replace(minute=0, second=0),
@@ -30,47 +31,52 @@ _PERIOD_STARTS: dict[str, Callable[[datetime], datetime]] = {
 
 @dataclass(frozen=True)
 class KeptHistory:
+    """How many rounds retention keeps, and how far back they reach."""
+
     rounds: int
     span: timedelta  # From the oldest round to the newest, just after pruning.
-    whole: bool = True  # False if there is more than was worth counting.
+    whole: bool = True  # False if the counting stopped early, so that more is kept.
 
 
 def check_schedules(settings: Settings, now: datetime) -> tuple[list[Finding], int | None]:
-    """Also gives the number of rounds that the local store keeps; None if there is no limit."""
+    """Report the next runs, and the history that each store keeps.
+
+    Also return the number of rounds that the local store keeps, which is None if there is no limit.
+    """
     drills = [SCHEDULE.skipped("drills", "drill-schedule-cron is off")]
     if settings.drill_schedule:
-        drills = _runs("drills", settings.drill_schedule, now)
-    if any(problem.stops == "schedule" for problem in settings.problems):
+        drills = _next_runs("drills", settings.drill_schedule, now)
+    if settings.schedule_is_unusable:
         return [SCHEDULE.skipped("snapshots", "the cluster's schedule cannot be used"), *drills], 0
     if not (schedule := settings.schedule):
         detail = "the schedule is off, so snapshots are taken only on request"
         return [SCHEDULE.warning("snapshots", detail, "set etcd-snapshot-schedule-cron"), *drills], 0
-    findings, kept = _runs("snapshots", schedule, now), None
-    stores: tuple[StoreName, ...] = ("local", "s3") if settings.uses_s3 else ("local",)
+    findings, kept = _next_runs("snapshots", schedule, now), None
+    stores = settings.repositories
     for store in stores:
-        name, policy = f"{store} history", settings.retention(store)
+        name, policy = f"{store.name} history", store.retention
         if policy.rounds < 1:
             findings.append(SCHEDULE.ok(name, "retention is off, so every round stays"))
             continue
         history = shortest_history(schedule, policy, now)
-        kept = history.rounds if store == "local" else kept
+        bases = 0
         detail = f"{history.rounds} rounds that span {format_duration(history.span)}"
         if history.rounds == 1:
             detail = "only the newest round"
         if settings.journal:
             # The journal is in the last store. Elsewhere a base stays only until a later round is good.
             bases = MOST_BASES if store == stores[-1] else 1
-            kept = history.rounds + bases if store == "local" else kept
             detail += f"; the journal's bases displace none of them, and add up to {bases} more"
             if store == stores[-1]:
                 span = format_duration(settings.journal_retention)
                 detail += f", from which any second of the last {span} restores"
+        kept = kept if store.shared else history.rounds + bases
         findings.append(SCHEDULE.ok(name, f"retention keeps {'' if history.whole else 'more than '}{detail}"))
     return findings + drills, kept
 
 
 def shortest_history(schedule: Schedule, policy: Policy, now: datetime) -> KeptHistory:
-    """The least that stays after one of the next ticks, had the schedule always run."""
+    """Return the shortest history that is left after any of the next ticks, had the schedule always run."""
     before = functools.cache(lambda time: schedule.latest_until(time - timedelta(seconds=1)))
 
     def after(newest: datetime) -> KeptHistory:
@@ -87,12 +93,12 @@ def shortest_history(schedule: Schedule, policy: Policy, now: datetime) -> KeptH
     return min(map(after, _next_ticks(schedule, now, _RUNS_COMPARED)), key=lambda history: history.span)
 
 
-def _runs(name: str, schedule: Schedule, now: datetime) -> list[Finding]:
+def _next_runs(name: str, schedule: Schedule, now: datetime) -> list[Finding]:
     ticks = (tick.astimezone(schedule.zone) for tick in _next_ticks(schedule, now, _RUNS_SHOWN))
     times = ", ".join(tick.isoformat(" ", "seconds") for tick in ticks)
     findings = [SCHEDULE.ok(name, f"{schedule.text!r} in {schedule.zone_name} runs next at {times}")]
     if schedule.warning:
-        findings.append(SCHEDULE.warning(f"{name} cron", *cause_and_remedy(schedule.warning)))
+        findings.append(SCHEDULE.warning(f"{name} cron", *fields_of(schedule.warning)))
     return findings
 
 

@@ -1,4 +1,7 @@
-"""The snapshots that k3s or RKE2 takes itself, and where they get in the way of ours."""
+"""Checks the k3s or RKE2 server's own settings.
+
+Some of their values may be unusable here, and the server's built-in snapshots may get in the way of ours.
+"""
 
 import os
 
@@ -6,40 +9,51 @@ from coordinator.config.s3 import S3Place
 from coordinator.config.server.settings import ClusterSettings
 from coordinator.config.settings import Configuration, Settings
 from coordinator.core.names import ON_DEMAND_PREFIX
-from coordinator.status.check.findings import Finding, Subject, cause_and_remedy
+from coordinator.status.check.findings import Finding, Subject, fields_of
+
+SETTINGS = Subject("settings")
 
 _DISABLE = "set 'etcd-disable-snapshots: true' on every etcd server, and restart them one by one"
 _SECRET = "etcd-s3-config-secret"
 
 
+def check_settings(settings: Settings) -> list[Finding]:
+    """Report each value in the server's configuration that cannot be used.
+
+    A value fails if it stops a part of the program, and is a warning if a default takes its place.
+    """
+    return [
+        SETTINGS.finding(bad.setting, "failed" if bad.stops else "warning", bad.text, bad.remedy)
+        for bad in settings.problems
+    ]
+
+
 def check_built_in(configuration: Configuration, place: S3Place | None) -> list[Finding]:
-    """`place` is where we upload."""
+    """Warn where the server's built-in snapshots would delete our copies or their records.
+
+    `place` is where we upload, or None if we do not.
+    """
+    settings = configuration.settings
     if (cluster := configuration.cluster) is None:
-        return [
-            Subject(configuration.settings.distribution).skipped(
-                "snapshots", "its settings are not read here"
-            )
-        ]
-    kind, settings = cluster.distribution, configuration.settings
+        return [Subject(settings.distribution).skipped("snapshots", "its settings are not read here")]
+    kind = cluster.distribution
     subject = Subject(kind)
     findings = [
         subject.warning("settings", cause, remedy or "see 'coordinator config'")
-        for cause, remedy in map(cause_and_remedy, configuration.warnings)
+        for cause, remedy in map(fields_of, configuration.warnings)
     ]
     if not cluster.snapshots_enabled:
         findings.append(subject.ok("snapshots", f"{kind} takes none itself"))
         return findings + _check_folder(configuration, cluster, place)
     findings.append(subject.warning("snapshots", f"{kind} still takes snapshots itself", _DISABLE))
-    # Its retention takes every name that starts with its prefix.
+    # The server's retention deletes every name that starts with its prefix.
     theirs = _text(cluster.values.get("etcd-snapshot-name")) or "etcd-snapshot"
     for ours in dict.fromkeys((settings.etcd_snapshot_name, ON_DEMAND_PREFIX)):
         if f"{ours}-".startswith(theirs):
             detail = f"its retention deletes whatever starts with {theirs!r}, as our copies named {ours}-… do"
             remedy = f"change etcd-snapshot-name so that ours do not start with {theirs!r}, or {_DISABLE}"
             findings.append(subject.warning("prefix", detail, remedy))
-    directory = (
-        _text(cluster.values.get("etcd-snapshot-dir")) or settings.server_directory / "db" / "snapshots"
-    )
+    directory = _text(cluster.values.get("etcd-snapshot-dir")) or settings.server_directory / "db/snapshots"
     if settings.has_catalog and os.path.normpath(directory) != os.path.normpath(settings.snapshot_directory):
         detail = (
             f"it looks in {directory}, so it removes the records of our local copies, which are elsewhere"
@@ -53,6 +67,7 @@ def check_built_in(configuration: Configuration, place: S3Place | None) -> list[
 def _check_folder(
     configuration: Configuration, cluster: ClusterSettings, place: S3Place | None
 ) -> list[Finding]:
+    """Check that the server is set to the bucket and folder that we upload to."""
     subject, values = Subject(cluster.distribution), cluster.values
     if secret := _text(values.get(_SECRET)):
         content = configuration.settings.sources.s3_secret
@@ -83,16 +98,3 @@ def _url(bucket: str, folder: str) -> str:
 
 def _text(value: object) -> str:
     return "" if value is None else str(value).strip()
-
-
-SETTINGS = Subject("settings")
-
-
-def check_settings(settings: Settings) -> list[Finding]:
-    """A value fails if it stops a part of the program, and is a warning if a default takes its place."""
-    return [
-        (SETTINGS.failed if problem.stops else SETTINGS.warning)(
-            problem.setting, problem.text, problem.remedy
-        )
-        for problem in settings.problems
-    ]

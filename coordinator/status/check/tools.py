@@ -1,4 +1,4 @@
-"""The programs and keys that drills and restores need. Saving works without them."""
+"""Checks the programs and private keys that drills and restores need. Saving works without them."""
 
 import asyncio
 import os
@@ -24,45 +24,55 @@ from coordinator.restore.temporary_etcd.programs import (
     minor_version,
 )
 from coordinator.restore.temporary_etcd.workspace import workspace
-from coordinator.status.check.findings import PATIENCE_SECONDS, Finding, Status, Subject
+from coordinator.status.check.findings import (
+    CHECK_TIMEOUT_SECONDS,
+    Finding,
+    FindingStatus,
+    Subject,
+    fields_of,
+)
 from coordinator.status.key_proof import key_reasons
 
 TOOLS = Subject("tools")
 
+_PAGES_REMARK = " (drill-depth is pages, so only rescue and --to-data-dir need it)"
+
 
 async def check_tools(settings: Settings, versions: Sequence[str]) -> list[Finding]:
-    """`versions` are those of the members."""
-    toolkit = await asyncio.to_thread(RestoreConfig.of, settings)
+    """Check for a fitting etcd and restore tool, then the keys. `versions` are those of the members."""
+    config = await asyncio.to_thread(RestoreConfig.of, settings)
     needed = ".".join(map(str, max(map(minor_version, versions), default=())))
-    # Whoever names a program counts on it.
-    status: Status = "failed" if settings.etcd_binary else "warning"
+    # A user who sets etcd-binary counts on that program.
+    status: FindingStatus = "failed" if settings.etcd_binary else "warning"
+    remark = _PAGES_REMARK if settings.drill_depth == "pages" else ""
+
+    def missing(check: str, error: CoordinatorError, remedy: str) -> Finding:
+        cause, own_remedy = fields_of(error)
+        return TOOLS.finding(check, status, cause + remark, own_remedy or remedy)
+
     findings = []
     try:
-        async with workspace(await disk_at(toolkit.work_directory).run(_existing_place, toolkit)) as space:
+        async with workspace(await disk_at(config.work_directory).run(_existing_parent, config)) as space:
             try:
                 installed = await installed_etcds(settings.etcd_binary, space)
-                findings.append(_judge_etcds(installed, settings.etcd_binary, needed))
+                findings.append(_judge_etcds(installed, settings.etcd_binary, needed, remark))
             except CoordinatorError as error:
-                findings.append(TOOLS.error("etcd", error, "set etcd-binary", status))
+                findings.append(missing("etcd", error, "set etcd-binary"))
             try:
                 path = await find_restore_tool(settings.etcd_binary, space, needed)
                 findings.append(TOOLS.ok("restore tool", str(path)))
             except CoordinatorError as error:
-                findings.append(TOOLS.error("restore tool", error, "set etcd-binary", status))
+                findings.append(missing("restore tool", error, "set etcd-binary"))
     except CoordinatorError as error:
-        findings.append(TOOLS.error("etcd", error, "set drill-dir to a writable directory", status))
-    if settings.drill_depth == "pages":
-        note = " (drill-depth is pages, so only rescue and --to-data-dir need it)"
-        findings = [
-            finding
-            if finding.status == "ok"
-            else finding.model_copy(update={"detail": finding.detail + note})
-            for finding in findings
-        ]
-    return findings + await check_keys(settings, toolkit)
+        findings.append(missing("etcd", error, "set drill-dir to a writable directory"))
+    if settings.identity_file:
+        findings.append(await _check_identity_file(settings, config))
+    if any(store.recipients for store in settings.repositories):
+        findings += await _check_key_proofs(settings)
+    return findings
 
 
-def _judge_etcds(installed: Sequence[EtcdProgram], setting: str, needed: str) -> Finding:
+def _judge_etcds(installed: Sequence[EtcdProgram], setting: str, needed: str, remark: str) -> Finding:
     """Say which etcd would be used, and which others there are. Raises NoToolError if none fits."""
     chosen = choose_etcd(installed, setting, needed)
     detail = f"{chosen.path}, version {chosen.version}"
@@ -72,63 +82,51 @@ def _judge_etcds(installed: Sequence[EtcdProgram], setting: str, needed: str) ->
         return TOOLS.ok("etcd", detail + others)
     if chosen.minor == minor_version(needed):
         return TOOLS.ok("etcd", f"{detail}, fits the cluster's {needed}{others}")
-    return TOOLS.warning(
-        "etcd",
-        f"{detail}, is newer than the cluster's {needed}, so drills can use it but rescue cannot{others}",
-        how_to_install(f"etcd {needed}", setting),
-    )
+    detail += f", is newer than the cluster's {needed}, so drills can use it but rescue cannot"
+    return TOOLS.warning("etcd", detail + others + remark, how_to_install(f"etcd {needed}", setting))
 
 
-def _existing_place(toolkit: RestoreConfig) -> Path:
-    """Or the workspace would leave its parents behind."""
-    return next(p for p in (toolkit.work_directory, *toolkit.work_directory.parents) if os.path.isdir(p))
+def _existing_parent(config: RestoreConfig) -> Path:
+    """Return the nearest directory that exists, since a workspace would leave new parents behind."""
+    return next(p for p in (config.work_directory, *config.work_directory.parents) if os.path.isdir(p))
 
 
-_TOOLS = Subject("tools")
-
-
-async def check_keys(settings: Settings, toolkit: RestoreConfig) -> list[Finding]:
-    findings = [await _check_identity_file(settings, toolkit)] if settings.identity_file else []
-    if settings.encrypt_to and settings.uses_s3:
-        findings.append(await _check_proof(settings))
-    return findings
-
-
-async def _check_identity_file(settings: Settings, toolkit: RestoreConfig) -> Finding:
+async def _check_identity_file(settings: Settings, config: RestoreConfig) -> Finding:
+    """Check that `identity-file` opens a test message that is encrypted to `encrypt-to`."""
     path, recipients = settings.identity_file, settings.encrypt_to
     try:
-        keys = await toolkit.keys()
+        keys = await config.keys()
     except CoordinatorError as error:
-        return _TOOLS.error("identity-file", error, "name a file of age private keys")
+        return TOOLS.error("identity-file", error, "name a file of age private keys")
     if not recipients:
-        return _TOOLS.ok(
-            "identity-file", f"{path} holds keys; without encrypt-to, nothing says which are needed"
-        )
+        detail = f"{path} holds keys; without encrypt-to, nothing says which are needed"
+        return TOOLS.ok("identity-file", detail)
     opened = await in_thread(lambda: sum(_round_trip(recipient, keys) for recipient in recipients))
     if not opened:
-        return _TOOLS.failed(
+        return TOOLS.failed(
             "identity-file",
             f"{path} opens nothing that is encrypted to encrypt-to",
             "name the right key; if it is lost, set encrypt-to to a key that you have, and save a snapshot",
         )
-    return _TOOLS.ok(
-        "identity-file", f"{path} opens what is encrypted to {opened} of the {len(recipients)} in encrypt-to"
-    )
+    detail = f"{path} opens what is encrypted to {opened} of the {len(recipients)} in encrypt-to"
+    return TOOLS.ok("identity-file", detail)
 
 
 def _round_trip(recipient: str, keys: Sequence[Any]) -> bool:
+    """Tell whether one of the keys decrypts what is encrypted to the recipient."""
     try:
         return bool(pyrage.decrypt(pyrage.encrypt(b"check", [parse_recipient(recipient)]), list(keys)))
     except pyrage.DecryptError:
         return False
 
 
-async def _check_proof(settings: Settings) -> Finding:
+async def _check_key_proofs(settings: Settings) -> list[Finding]:
+    """Warn of each encrypted store in which some recipient's key has not opened a copy yet."""
+    timeout = asyncio.timeout(CHECK_TIMEOUT_SECONDS)
     try:
-        async with asyncio.timeout(PATIENCE_SECONDS), open_storage(settings, make_state=False) as storage:
-            reasons = await key_reasons(settings, storage.stores)
+        async with timeout, open_storage(settings, make_state=False) as storage:
+            reasons = [reason for store in storage.remotes for reason in await key_reasons(store)]
     except (CoordinatorError, TimeoutError) as error:
-        return _TOOLS.skipped("key proof", f"the bucket's notes cannot be read: {describe(error)}")
-    if not reasons:
-        return _TOOLS.ok("key proof", "the key of each recipient has opened a stored copy")
-    return _TOOLS.warning("key proof", reasons[0].text, reasons[0].remedy)
+        return [TOOLS.skipped("key proof", f"the bucket's notes cannot be read: {describe(error)}")]
+    warnings = [TOOLS.warning("key proof", reason.text, reason.remedy) for reason in reasons]
+    return warnings or [TOOLS.ok("key proof", "the key of each recipient has opened a stored copy")]
