@@ -28,6 +28,8 @@ from coordinator.core.errors import UsageError, describe
 
 log = structlog.get_logger()
 
+WRONG_TOKEN = "the token is wrong"
+
 Rights = Literal["all", "save"]  # Of api-token, and of api-save-token.
 SCRIPT_HEADER = "X-Requested-With"
 CERTIFICATE_POLL_SECONDS = 1.0
@@ -92,7 +94,7 @@ def require_token(tokens: Tokens) -> Middleware:
             return await handler(request)
         offered = _offered_token(request.headers.get("Authorization", ""))
         if not (rights := await tokens.rights_of(offered)):
-            cause = "the token is wrong" if offered else "no token was sent"
+            cause = WRONG_TOKEN if offered else "no token was sent"
             detail = f"{cause}; send api-token (by default in <state-dir>/token) as 'Authorization: Bearer …'"
             return problem(401, detail, {"WWW-Authenticate": 'Basic realm="coordinator", charset="UTF-8"'})
         if request.method not in _READING and (refusal := _browser_refusal(request)):

@@ -6,17 +6,17 @@ All other checks, and the code that runs them, are in `coordinator.status.check`
 import asyncio
 from collections.abc import Callable
 
-from coordinator.api.access import certificate_of, save_token
+from coordinator.api.access import WRONG_TOKEN, certificate_of, save_token
 from coordinator.api.client import TokenRefusedError, connect_to_state_directory, connect_to_url
 from coordinator.api.peers import Peers
 from coordinator.app.service_lock import api_token, running_service
 from coordinator.backup.members.roster import Roster
 from coordinator.config.settings import Configuration, Settings
-from coordinator.core.errors import CoordinatorError, UsageError
+from coordinator.core.errors import CoordinatorError, UsageError, fields_of
 from coordinator.core.threads import in_thread
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.datastores.etcd.members import Membership
-from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, Subject, fields_of
+from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, Subject
 from coordinator.status.check.run import run_all_checks
 from coordinator.status.heartbeat import heartbeat_url
 
@@ -57,7 +57,8 @@ async def _check_running(settings: Settings) -> Finding:
                 await asyncio.wait_for(client.check_alive(), CHECK_TIMEOUT_SECONDS)
             return SERVE.ok("running", f"a service holds {settings.state_directory}, and answers")
     except (CoordinatorError, TimeoutError) as error:
-        cause, _ = fields_of(error)
+        # A 401 reply has its cause and its advice for HTTP clients in one text, so that text is not used.
+        cause = WRONG_TOKEN if isinstance(error, TokenRefusedError) else fields_of(error)[0]
         return SERVE.warning("running", f"it may be that nothing is running the schedule: {cause}", _START)
     detail = f"nothing is running the schedule, since no service holds {settings.state_directory}"
     return SERVE.warning("running", detail, _START) if settings.schedule else SERVE.skipped("running", detail)

@@ -171,18 +171,19 @@ class ApiClient:
         try:
             document = dict(await asyncio.to_thread(json.loads, content))
         except (ValueError, TypeError):
-            raise UnavailableError(f"{self.name}: {explain_page(response.status, content, _HINTS)}") from None
+            page = explain_page(response.status, content, _HINTS)
+            raise UnavailableError(f"{self.name}: {page.cause}", page.remedy) from None
         if response.status >= 300 and response.status not in accept:
             detail = document.get("detail") or f"HTTP {response.status}"
             raise _ERRORS.get(response.status, CoordinatorError)(detail)
         return document
 
     def _unavailable(self, error: Exception) -> UnavailableError:
-        if isinstance(error, aiohttp.ClientConnectorCertificateError):
-            return UnavailableError(f"cannot trust {self.name}: {explain_connection(error, _HINTS)}")
         explanation = explain_connection(error, _HINTS)
+        if explanation and isinstance(error, aiohttp.ClientConnectorCertificateError):
+            return UnavailableError(f"cannot trust {self.name}: {explanation.cause}", explanation.remedy)
         if explanation and not explanation.transient:
-            return UnavailableError(f"cannot reach {self.name}: {explanation}")
+            return UnavailableError(f"cannot reach {self.name}: {explanation.cause}", explanation.remedy)
         remedy = "check that it runs"
         if isinstance(error, aiohttp.ServerDisconnectedError) and self._url.startswith("http://"):
             remedy += f", and if it serves TLS, {_HINTS.use_tls}"

@@ -27,7 +27,7 @@ from coordinator.config.server.settings import ClusterSettings, NodeArgs, read_c
 from coordinator.config.values import split_address
 from coordinator.config.yamlfile import read_settings_file
 from coordinator.core.cron import Schedule
-from coordinator.core.errors import UsageError
+from coordinator.core.errors import UsageError, WarningText
 
 # A user who sets one of these expects uploads, so it is an error to have no bucket.
 _IMPLY_S3 = frozenset(
@@ -165,13 +165,14 @@ class Settings(Fields):
             skip_ssl_verify=self.etcd_s3_skip_ssl_verify,
         )
         access_key, secret_key = self.secret("etcd-s3-access-key"), self.secret("etcd-s3-secret-key")
-        unusable = next((str(problem) for problem in self._problems if problem.stops == "s3"), "")
+        unusable = next((WarningText(p.text, p.remedy) for p in self._problems if p.stops == "s3"), "")
         if bool(access_key) != bool(secret_key) and not unusable:
             raise UsageError("give both etcd-s3-access-key and etcd-s3-secret-key, or neither")
         if self._awaits_secret and not unusable:
-            unusable = (
+            unusable = WarningText(
                 f"the S3 settings are in Secret kube-system/{self.etcd_s3_config_secret}, which could not be "
-                "read; give etcd-s3-endpoint, etcd-s3-bucket, etcd-s3-folder and the keys yourself"
+                "read",
+                "give etcd-s3-endpoint, etcd-s3-bucket, etcd-s3-folder and the keys yourself",
             )
         return S3Options(
             place,

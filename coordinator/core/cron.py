@@ -12,9 +12,8 @@ from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
 
-from coordinator.core.errors import WarningText
 from coordinator.core.durations import parse_duration
-from coordinator.core.errors import UsageError
+from coordinator.core.errors import UsageError, WarningText
 
 _DESCRIPTORS = {
     "@yearly": "0 0 1 1 *",

@@ -77,3 +77,12 @@ def describe(error: BaseException) -> str:
     if isinstance(error, TimeoutError) and not str(error):
         return "timed out"
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def fields_of(problem: BaseException | str) -> tuple[str, str]:
+    """Return the cause and the remedy of an error or a warning. The remedy is empty if it carries none."""
+    if isinstance(problem, CoordinatorError):  # On one line each, as `describe` gives them.
+        return " ".join(problem.cause.split()), " ".join(problem.remedy.split())
+    if isinstance(problem, WarningText):
+        return problem.cause, problem.remedy
+    return problem if isinstance(problem, str) else describe(problem), ""

@@ -32,13 +32,13 @@ class KubeApi:
         self._kubeconfig = kubeconfig
         self._connection: ApiConnection | None = None
         self._renewal: asyncio.Task[None] | None = None
-        self._renewal_error = ""  # Why the credentials could not be read again, the last time.
+        self._renewal_error: UsageError | None = None  # From the last attempt to read the credentials again.
         self._next_look = self._next_forced_renewal = 0.0
 
     async def connect(self) -> None:
         """Read the credentials. Nothing is sent yet."""
         new = ApiConnection(await load_credentials(self._kubeconfig))
-        old, self._connection, self._renewal_error = self._connection, new, ""
+        old, self._connection, self._renewal_error = self._connection, new, None
         if old:
             await old.retire()
 
@@ -72,7 +72,8 @@ class KubeApi:
         document = _decode(reply.content)
         if reply.status == 401 and self._renewal_error:
             raise PermanentError(
-                f"{step}: HTTP 401, and renewing the credentials failed: {self._renewal_error}"
+                f"{step}: HTTP 401, and renewing the credentials failed: {self._renewal_error.cause}",
+                self._renewal_error.remedy,
             )
         if reply.status >= 300 or "kind" not in document:
             raise refusal(step, reply, document, in_pod=in_pod)
@@ -127,7 +128,7 @@ class KubeApi:
             if force or await asyncio.to_thread(self._connection.credentials.are_outdated):
                 await self.connect()
         except UsageError as error:  # A file may be half written. The old credentials stay in use.
-            self._renewal_error = str(error)
+            self._renewal_error = error
         finally:
             self._next_look = time.monotonic() + ROTATION_SECONDS
 

@@ -78,7 +78,8 @@ def refusal(step: str, reply: Reply, document: Document, *, in_pod: bool) -> Coo
             return NotFoundError(f"{step}: not found")
         explanation = explain_page(status, reply.content, _POD if in_pod else _KUBECONFIG)
         # Never InvalidError or NotFoundError: a proxy's answer says nothing about the object.
-        return (PermanentError if status in (401, 403) else TransientError)(f"{step}: {explanation}")
+        proxy_error = PermanentError if status in (401, 403) else TransientError
+        return proxy_error(f"{step}: {explanation.cause}", explanation.remedy)
     message = " ".join(str(document.get("message") or document.get("reason") or "").split())
     kind = _KINDS.get(status, TransientError)
     cause = f"{step}: {message[:500]}" + (f" (HTTP {status})" if kind is TransientError else "")
@@ -87,10 +88,11 @@ def refusal(step: str, reply: Reply, document: Document, *, in_pod: bool) -> Coo
         cause += " (HTTP 401: the credentials have expired, were revoked, or are another cluster's)"
         remedy = "restart the pod to renew its token" if in_pod else "renew the credentials in kubeconfig"
     remedy = remedy or _BY_STATUS.get(status) or ("check the API server's log" if status >= 500 else "")
-    return kind(f"{cause}; {remedy}" if remedy else cause)
+    return kind(cause, remedy)
 
 
 def unreachable(step: str, error: BaseException, *, in_pod: bool) -> ApiUnreachableError:
-    explanation = explain_connection(error, _POD if in_pod else _KUBECONFIG)
+    if explanation := explain_connection(error, _POD if in_pod else _KUBECONFIG):
+        return ApiUnreachableError(f"{step}: {explanation.cause}", explanation.remedy)
     cause = re.sub(r"[^/\s]*@", "***@", describe(error))  # A proxy's URL can hold a password.
-    return ApiUnreachableError(f"{step}: {explanation or f'{cause}; check that the API server runs'}")
+    return ApiUnreachableError(f"{step}: {cause}", "check that the API server runs")

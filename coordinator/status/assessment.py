@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from coordinator.config.repositories import StoreName
+from coordinator.repository.sidecars import Trigger
 from coordinator.status import verdict
 from coordinator.status.evidence import Evidence
 from coordinator.status.models import CopyStatus, FailureStatus, RoundStatus, SizePoint, Status, StoreStatus
@@ -19,6 +20,7 @@ def assess(evidence: Evidence) -> Status:
     reasons.sort(key=lambda reason: reason.level != "problem")
     schedule, drill_schedule = evidence.schedule, evidence.drill_schedule
     drills = (own.copy.drill for own in evidence.own if own.copy.drill)
+    boots = [drill.proven_time for drill in drills if drill.proven == "boot" and drill.proven_time]
     lost = evidence.lineage.lost if evidence.lineage else None
     return Status(
         verdict=verdict.verdict(evidence, reasons),
@@ -30,10 +32,7 @@ def assess(evidence: Evidence) -> Status:
         emptied_after=lost.last_copy.name if lost else None,
         nodes=sorted(evidence.cluster.nodes),
         newest_good=max(evidence.newest_good.values(), default=None),
-        last_good_drill=max(
-            (drill.proven_time for drill in drills if drill.proven == "boot" and drill.proven_time),
-            default=None,
-        ),
+        last_good_drill=max(boots, default=None),
         not_booted=evidence.not_booted,
         schedule=schedule.text if schedule else None,
         next_run=schedule.next_after(evidence.now) if schedule and evidence.serving else None,
@@ -71,16 +70,15 @@ def _failures(evidence: Evidence) -> list[FailureStatus]:
             key = result.node, result.store
             if result.error:
                 has_newer = evidence.newest_good.get(key, result.created) > result.created
-                failures.append(
-                    FailureStatus(
-                        round=round_.id,
-                        node=result.node,
-                        store=result.store,
-                        time=round_.started,
-                        cause=result.error,
-                        resolved=has_newer or key in saved_later or (round_.id, *key) in stored,
-                    )
+                failure = FailureStatus(
+                    round=round_.id,
+                    node=result.node,
+                    store=result.store,
+                    time=round_.started,
+                    cause=result.error,
+                    resolved=has_newer or key in saved_later or (round_.id, *key) in stored,
                 )
+                failures.append(failure)
             elif result.quorum and round_.started <= evidence.now:
                 saved_later.add(key)
     return failures
@@ -89,43 +87,33 @@ def _failures(evidence: Evidence) -> list[FailureStatus]:
 def _rounds(evidence: Evidence, failures: list[FailureStatus]) -> list[RoundStatus]:
     """List the latest rounds with their stored copies and failed saves. Pruned copies are not shown."""
     rounds: dict[str, RoundStatus] = {}
+
+    def copies_of(id_: str, trigger: Trigger, prefix: str, started: datetime) -> list[CopyStatus]:
+        if id_ not in rounds:
+            rounds[id_] = RoundStatus(id=id_, trigger=trigger, prefix=prefix, started=started, copies=[])
+        return rounds[id_].copies
+
     for own in evidence.own:
         copy, origin = own.copy, own.origin
-        if origin.round not in rounds:
-            rounds[origin.round] = RoundStatus(
-                id=origin.round, trigger=origin.trigger, prefix=origin.prefix, started=copy.created, copies=[]
-            )
-        rounds[origin.round].copies.append(
-            CopyStatus(
-                name=copy.name,
-                node=origin.node,
-                store=copy.store,
-                state=own.state,
-                created=copy.created,
-                size=copy.size,
-                drill=copy.drill,
-                hold=copy.hold,
-                flaw=copy.flaw,
-            )
+        stored = CopyStatus(
+            name=copy.name,
+            node=origin.node,
+            store=copy.store,
+            state=own.state,
+            created=copy.created,
+            size=copy.size,
+            drill=copy.drill,
+            hold=copy.hold,
+            flaw=copy.flaw,
         )
+        copies_of(origin.round, origin.trigger, origin.prefix, copy.created).append(stored)
     triggers = {round_.id: round_.trigger for round_ in evidence.history}
     for failure in failures:
-        if failure.round not in rounds:
-            rounds[failure.round] = RoundStatus(
-                id=failure.round, trigger=triggers[failure.round], prefix="", started=failure.time, copies=[]
-            )
-        copies = rounds[failure.round].copies
-        if not any((copy.node, copy.store) == (failure.node, failure.store) for copy in copies):
-            copies.append(
-                CopyStatus(
-                    name="",
-                    node=failure.node,
-                    store=failure.store,
-                    state="failed",
-                    created=failure.time,
-                    error=failure.cause,
-                )
-            )
+        node, store, time, cause = failure.node, failure.store, failure.time, failure.cause
+        copies = copies_of(failure.round, triggers[failure.round], "", time)
+        if not any((copy.node, copy.store) == (node, store) for copy in copies):
+            failed = CopyStatus(name="", node=node, store=store, state="failed", created=time, error=cause)
+            copies.append(failed)
     return sorted(rounds.values(), key=lambda round_: round_.started, reverse=True)[:MAX_ROUNDS]
 
 

@@ -91,9 +91,8 @@ class Evidence:
     @cached_property
     def newest_good(self) -> dict[tuple[str, StoreName], datetime]:
         """When the newest good copy was taken, by node and store."""
-        return {
-            (own.origin.node, own.copy.store): own.copy.created for own in self.own if own.state == "good"
-        }
+        good = (own for own in self.own if own.state == "good")
+        return {(own.origin.node, own.copy.store): own.copy.created for own in good}
 
     @cached_property
     def not_booted(self) -> list[NotBooted]:

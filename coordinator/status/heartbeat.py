@@ -109,9 +109,8 @@ class Heartbeat:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             if explanation := explain_connection(error, _HINTS, show_host=False):
                 return str(explanation)
-            cause = (
-                f"no answer in {CALL_SECONDS} s" if isinstance(error, TimeoutError) else type(error).__name__
-            )
+            timed_out = isinstance(error, TimeoutError)
+            cause = f"no answer in {CALL_SECONDS} s" if timed_out else type(error).__name__
             return f"{cause}; check that the monitor is up, and heartbeat-url"
 
 

@@ -24,15 +24,11 @@ async def key_reasons(store: Repository) -> list[Reason]:
     if len(unproven) < len(recipients):
         text = f"The private keys of some recipients in encrypt-to have not opened a copy yet: {listed}."
         return [Reason(level="note", text=text, remedy=f"Run {command} with each of them.")]
-    return [
-        Reason(
-            level="problem",
-            text=f"No encrypted copy is known to have been opened with the private key of {listed}. "
-            f"If that key is lost, nothing {where(store.name)} can be restored.",
-            remedy=f"Once a snapshot has been saved with this encrypt-to, run {command} on any machine that "
-            "has the key and may write to the bucket.",
-        )
-    ]
+    text = f"No encrypted copy is known to have been opened with the private key of {listed}. "
+    text += f"If that key is lost, nothing {where(store.name)} can be restored."
+    remedy = f"Once a snapshot has been saved with this encrypt-to, run {command} "
+    remedy += "on any machine that has the key and may write to the bucket."
+    return [Reason(level="problem", text=text, remedy=remedy)]
 
 
 class KeyProofGauge:
@@ -40,10 +36,8 @@ class KeyProofGauge:
 
     def __init__(self, stores: Collection[Repository], metrics: Metrics) -> None:
         self._stores = stores
-        self._gauge = metrics.gauge(
-            "encryption_key_unproven",
-            "1 while no private key has opened a copy in an encrypted store, else 0.",
-        )
+        text = "1 while no recipient's private key has opened a copy in an encrypted store, else 0."
+        self._gauge = metrics.gauge("encryption_key_unproven", text)
         self._gauge.set(any(store.config.recipients for store in stores))
 
     async def measure(self) -> bool:

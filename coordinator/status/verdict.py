@@ -96,9 +96,8 @@ def _restore_command(evidence: Evidence, lost: History) -> str:
     assert evidence.lineage
     last, names = lost.last_copy, {copy.name for copy in lost.copies}
     plain = f"'coordinator restore {last.name} --to restored.db'"
-    emptied = min(
-        h.began for h in (*evidence.lineage.earlier, evidence.lineage.current) if h.began > lost.began
-    )
+    histories = *evidence.lineage.earlier, evidence.lineage.current
+    emptied = min(history.began for history in histories if history.began > lost.began)
     for window in reversed(evidence.journal.windows if evidence.journal else []):
         if window.base in names and last.created < window.end < emptied:
             return (
@@ -117,32 +116,23 @@ def _unreachable(evidence: Evidence) -> _Reasons:
     for store, cause in evidence.unlisted.items():
         yield f"The copies {where(store)} cannot be listed: {cause}.", "Run 'coordinator check'."
     if not evidence.cluster.etcd_id:
-        yield (
-            "etcd does not answer, so no copy can be matched to this cluster.",
-            "Run 'coordinator check'. 'coordinator ls' and 'restore' work without etcd.",
-        )
+        text = "etcd does not answer, so no copy can be matched to this cluster."
+        yield text, "Run 'coordinator check'. 'coordinator ls' and 'restore' work without etcd."
 
 
 def _missing_or_overdue(evidence: Evidence) -> _Reasons:
     if evidence.lineage and evidence.lineage.lost:  # Saving an emptied cluster is no remedy.
         return
     for store in evidence.stores:
-        newest = {
-            node: evidence.newest_good.get((node, store))
-            for node in sorted(evidence.cluster.nodes)
-            if evidence.sees(node, store)
-        }
+        nodes = [node for node in sorted(evidence.cluster.nodes) if evidence.sees(node, store)]
+        newest = {node: evidence.newest_good.get((node, store)) for node in nodes}
         if missing := [node for node, time in newest.items() if time is None]:
-            yield (
-                f"There is no good copy {where(store)} from {', '.join(missing)}.",
-                "Run 'coordinator save'.",
-            )
+            text = f"There is no good copy {where(store)} from {', '.join(missing)}."
+            yield text, "Run 'coordinator save'."
         if late := {node: time for node, time in newest.items() if time and time < evidence.due}:
-            yield (
-                f"The copies {where(store)} from {', '.join(late)} are overdue: "
-                f"the newest good one is from {format_time(max(late.values()))}.",
-                "Save now, and find out why the last round gave none.",
-            )
+            text = f"The copies {where(store)} from {', '.join(late)} are overdue: "
+            text += f"the newest good one is from {format_time(max(late.values()))}."
+            yield text, "Save now, and find out why the last round gave none."
 
 
 def _unusable_newest(evidence: Evidence) -> _Reasons:
@@ -155,30 +145,24 @@ def _unusable_newest(evidence: Evidence) -> _Reasons:
 
 
 def _failed_saves(evidence: Evidence, failures: Sequence[FailureStatus]) -> _Reasons:
-    # A peer reports the failures of its own disk, and a node that has left will never make up for its failure.
-    causes = {
-        (failure.node, failure.store): failure.cause
-        for failure in reversed(failures)
-        if not failure.resolved
-        and failure.node in evidence.cluster.nodes
-        and evidence.sees(failure.node, failure.store)
-    }
+    # A peer reports its own disk's failures, and a node that has left will never make up for its failure.
+    causes = {(failed.node, failed.store): failed.cause for failed in failures[::-1] if not failed.resolved}
     for (node, store), cause in sorted(causes.items()):
-        yield f"The last save of {node} left no copy {where(store)}: {cause}.", "Fix the cause, then save."
+        if node in evidence.cluster.nodes and evidence.sees(node, store):
+            text = f"The last save of {node} left no copy {where(store)}: {cause}."
+            yield text, "Fix the cause, then save."
     if evidence.pending_uploads:
         remote = " or ".join(map(title, evidence.shared_stores)) or "S3"  # It may have been turned off since.
-        yield (
-            f"Local copies that wait to be sent to {remote}: {evidence.pending_uploads}.",
-            f"'coordinator serve' sends them as soon as {remote} takes them.",
-        )
+        text = f"Local copies that wait to be sent to {remote}: {evidence.pending_uploads}."
+        yield text, f"'coordinator serve' sends them as soon as {remote} takes them."
 
 
 def _notes(evidence: Evidence) -> _Reasons:
     """Yield what is worth knowing but does not stand in the way of a restore."""
     for last in evidence.not_booted:
-        drilled = f"The drill on {last.node} at {format_time(last.time)}"
+        text = f"The drill on {last.node} at {format_time(last.time)} could not boot a copy: {last.detail}."
         opt_out = "To accept drills that do not boot, set drill-depth to pages."
-        yield f"{drilled} could not boot a copy: {last.detail}.", f"{_BOOT_REMEDIES[last.cause]} {opt_out}"
+        yield text, f"{_BOOT_REMEDIES[last.cause]} {opt_out}"
     if not evidence.shared_stores:
         yield "The copies are on local disk only, and would be lost with it.", "Set etcd-s3-bucket."
     if not (evidence.schedule or evidence.serving):
@@ -190,21 +174,15 @@ def _notes(evidence: Evidence) -> _Reasons:
     newest = {copy.store: copy.drill for copy in copies if copy.drill}
     inconclusive = {store: drill for store, drill in newest.items() if drill.result == "inconclusive"}
     for store, drill in inconclusive.items():
-        yield (
-            f"The last drill was inconclusive {where(store)}: {drill.detail}",
-            "Run 'coordinator verify latest'.",
-        )
+        text = f"The last drill was inconclusive {where(store)}: {drill.detail}"
+        yield text, "Run 'coordinator verify latest'."
     booted = any(copy.drill and copy.drill.proven == "boot" for copy in copies)
     if evidence.drill_schedule and not evidence.drills_boot:
-        yield (
-            "Drills check a copy's pages, but do not boot it, because drill-depth is pages.",
-            "Run 'coordinator verify latest --depth boot' now and then on a machine that has etcd.",
-        )
+        text = "Drills check a copy's pages, but do not boot it, because drill-depth is pages."
+        yield text, "Run 'coordinator verify latest --depth boot' now and then on a machine that has etcd."
     elif copies and not (booted or inconclusive or evidence.not_booted):
-        yield (
-            "No stored copy has been restored in a drill yet.",
-            "Run 'coordinator verify latest --depth boot'.",
-        )
+        text = "No stored copy has been restored in a drill yet."
+        yield text, "Run 'coordinator verify latest --depth boot'."
     if others := len(evidence.copies) - len(evidence.own):
         yield (
             f"Copies that do not count, being from another cluster, from before a restore or a wipe, "

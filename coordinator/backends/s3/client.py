@@ -22,7 +22,7 @@ from coordinator.backends.s3.options import (
 )
 from coordinator.backends.s3.transport import Exchange, Transport, current
 from coordinator.config.s3 import S3Options
-from coordinator.core.errors import PermanentError, UsageError
+from coordinator.core.errors import PermanentError, UsageError, fields_of
 from coordinator.core.threads import in_thread
 
 CONNECT_TIMEOUT = 10
@@ -72,7 +72,7 @@ class Client:
     async def use(self) -> AsyncIterator[Any]:
         """Yield the botocore client, and keep its connections open until the block ends."""
         if self.options.unusable:
-            raise PermanentError(self.options.unusable)
+            raise PermanentError(*fields_of(self.options.unusable))
         self._users += 1
         try:
             yield await self._open()

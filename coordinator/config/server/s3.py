@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
 
-from coordinator.core.errors import WarningText
 from coordinator.config.fields import Fields
 from coordinator.config.layers import S3_KEYS, Layer, RawValue
 from coordinator.config.s3 import split_endpoint
@@ -16,7 +15,7 @@ from coordinator.config.server.config_yaml import S3_OPTIONS, texts_of
 from coordinator.config.server.unit import ServerUnit
 from coordinator.config.values import as_switch
 from coordinator.core.durations import parse_duration
-from coordinator.core.errors import UsageError
+from coordinator.core.errors import UsageError, WarningText
 
 _KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 # With one of these, this process was given an AWS identity of its own.

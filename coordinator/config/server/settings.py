@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from coordinator.core.errors import WarningText
 from coordinator.config.fields import SETTING_NAMES, Fields
 from coordinator.config.files import read_small_file
 from coordinator.config.layers import S3_KEYS, Layer, RawValue, Unreadable
@@ -24,7 +23,7 @@ from coordinator.config.server.unit import variable_of
 from coordinator.config.values import as_switch
 from coordinator.core import names
 from coordinator.core.durations import parse_duration
-from coordinator.core.errors import UsageError
+from coordinator.core.errors import UsageError, WarningText
 from coordinator.core.names import Distribution
 
 PREFIX_BESIDE_K3S = "coordinator"

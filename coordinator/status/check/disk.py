@@ -32,7 +32,11 @@ def check_directories(settings: Settings) -> list[Finding]:
             continue
         existing = _nearest_existing(directory)
         try:
-            _try_spooling(existing) if existing == settings.snapshot_directory else _try_writing(existing)
+            if existing == settings.snapshot_directory:
+                with spool_file(existing):
+                    pass
+            else:
+                _try_writing(existing)
         except (OSError, CoordinatorError) as error:
             detail = f"user {os.geteuid()} cannot write in {existing}: {describe(error)}"
             remedy = f"make it a writable directory, or change {setting}"
@@ -80,11 +84,6 @@ def check_space(settings: Settings, sizes: Sequence[int], rounds_kept: int | Non
 
 def _nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.parents) if os.path.lexists(place))
-
-
-def _try_spooling(directory: Path) -> None:
-    with spool_file(directory):
-        pass
 
 
 def _try_writing(directory: Path) -> None:

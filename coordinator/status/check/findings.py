@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from coordinator.core.errors import CoordinatorError, WarningText, describe
+from coordinator.core.errors import fields_of
 
 CHECK_TIMEOUT_SECONDS = 10.0  # For one answer from one server.
 
@@ -50,19 +50,10 @@ class Subject:
         return Finding(subject=self._name, check=check, status=status, detail=detail, remedy=remedy)
 
 
-def fields_of(problem: BaseException | str) -> tuple[str, str]:
-    """Return the cause and the remedy of an error or a warning. The remedy is empty if it carries none."""
-    if isinstance(problem, CoordinatorError):  # An error may quote several lines, and a finding has one.
-        return " ".join(problem.cause.split()), " ".join(problem.remedy.split())
-    if isinstance(problem, WarningText):
-        return problem.cause, problem.remedy
-    return problem if isinstance(problem, str) else describe(problem), ""
-
-
 def cause_and_remedy(message: str) -> tuple[str, str]:
     """Split a message at its last semicolon.
 
-    This stays only because it was released. Nothing here may use it: call `fields_of` instead.
+    This stays only because it was released. Nothing here may use it: call `core.errors.fields_of`.
     """
     cause, _, remedy = message.rpartition("; ")
     return (cause, remedy) if cause else (message, "")

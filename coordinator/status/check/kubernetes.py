@@ -1,16 +1,29 @@
 """Checks the connection to the Kubernetes API server, and each permission that the service needs there."""
 
 import asyncio
+import contextlib
 
 from coordinator.catalog.kube_client import has_definition
 from coordinator.config.settings import Configuration, Settings
 from coordinator.core.errors import CoordinatorError
-from coordinator.kube.api import KubeApi
+from coordinator.kube.api import KubeApi, open_api
 from coordinator.kube.permissions import LIST_NODES, Permission, is_allowed, permissions, secret_permissions
 from coordinator.kube.server_settings import read_s3_secret, s3_ca_configmap
 from coordinator.status.check.findings import Finding, Subject
 
 KUBERNETES = Subject("kubernetes")
+
+
+async def connect_to_kubernetes(
+    configuration: Configuration, stack: contextlib.AsyncExitStack
+) -> tuple[KubeApi | None, list[Finding]]:
+    """Return a client for the API server, or None and the finding that says why there is none."""
+    if not uses_kubernetes(configuration):
+        return None, [without_credentials(configuration.settings)]
+    try:
+        return await stack.enter_async_context(open_api(configuration.settings.kubeconfig)), []
+    except CoordinatorError as error:
+        return None, [KUBERNETES.error("connection", error, "check kubeconfig")]
 
 
 async def check_kubernetes(configuration: Configuration, api: KubeApi) -> list[Finding]:

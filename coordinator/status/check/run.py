@@ -15,18 +15,12 @@ from coordinator.core.threads import in_thread
 from coordinator.core.timeouts import Timeouts
 from coordinator.core.times import now
 from coordinator.datastores.etcd.cluster import EtcdCluster
-from coordinator.kube.api import KubeApi, open_api
 from coordinator.kube.facts import ClusterFacts
 from coordinator.repository.storage import open_storage
 from coordinator.status.check.copies import check_copies
 from coordinator.status.check.disk import DISK, check_directories, check_space
 from coordinator.status.check.findings import Finding, Subject
-from coordinator.status.check.kubernetes import (
-    KUBERNETES,
-    check_kubernetes,
-    uses_kubernetes,
-    without_credentials,
-)
+from coordinator.status.check.kubernetes import check_kubernetes, connect_to_kubernetes
 from coordinator.status.check.members import check_members
 from coordinator.status.check.schedule import check_schedules
 from coordinator.status.check.server_settings import check_built_in
@@ -50,7 +44,7 @@ async def run_all_checks(
     settings = configuration.settings
     schedules, rounds_kept = await in_thread(check_schedules, settings, now())
     async with contextlib.AsyncExitStack() as stack:
-        api, not_connected = await _connect_to_kubernetes(configuration, stack)
+        api, not_connected = await connect_to_kubernetes(configuration, stack)
         facts = ClusterFacts(api, settings.distribution) if api and settings.has_catalog else None
         etcd = EtcdCluster.of(settings, timeouts)
         async with asyncio.TaskGroup() as group:
@@ -71,18 +65,6 @@ async def run_all_checks(
         *check_built_in(configuration, place),
         *copies.result(),
     ]
-
-
-async def _connect_to_kubernetes(
-    configuration: Configuration, stack: contextlib.AsyncExitStack
-) -> tuple[KubeApi | None, list[Finding]]:
-    """Return a client for the API server, or None and the finding that says why there is none."""
-    if not uses_kubernetes(configuration):
-        return None, [without_credentials(configuration.settings)]
-    try:
-        return await stack.enter_async_context(open_api(configuration.settings.kubeconfig)), []
-    except CoordinatorError as error:
-        return None, [KUBERNETES.error("connection", error, "check kubeconfig")]
 
 
 async def _check_cluster(

@@ -9,14 +9,8 @@ from coordinator.backends.backend import DeniedError
 from coordinator.backends.s3.errors import BYPASS_CACHE, BlockedError, UnsupportedError
 from coordinator.backends.s3.probe import Probe
 from coordinator.config.s3 import S3Options
-from coordinator.core.errors import CoordinatorError, TransientError
-from coordinator.status.check.findings import (
-    CHECK_TIMEOUT_SECONDS,
-    Finding,
-    FindingStatus,
-    Subject,
-    fields_of,
-)
+from coordinator.core.errors import CoordinatorError, TransientError, fields_of
+from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, FindingStatus, Subject
 
 S3 = Subject("s3")
 

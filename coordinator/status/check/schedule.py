@@ -9,8 +9,9 @@ from coordinator.config.repositories import Policy
 from coordinator.config.settings import Settings
 from coordinator.core.cron import Schedule
 from coordinator.core.durations import format_duration
+from coordinator.core.errors import fields_of
 from coordinator.journal.windows import MOST_BASES
-from coordinator.status.check.findings import Finding, Subject, fields_of
+from coordinator.status.check.findings import Finding, Subject
 
 SCHEDULE = Subject("schedule")
 

@@ -8,8 +8,9 @@ import os
 from coordinator.config.s3 import S3Place
 from coordinator.config.server.settings import ClusterSettings
 from coordinator.config.settings import Configuration, Settings
+from coordinator.core.errors import fields_of
 from coordinator.core.names import ON_DEMAND_PREFIX
-from coordinator.status.check.findings import Finding, Subject, fields_of
+from coordinator.status.check.findings import Finding, Subject
 
 SETTINGS = Subject("settings")
 
@@ -58,9 +59,8 @@ def check_built_in(configuration: Configuration, place: S3Place | None) -> list[
         detail = (
             f"it looks in {directory}, so it removes the records of our local copies, which are elsewhere"
         )
-        findings.append(
-            subject.warning("directory", detail, f"use the same etcd-snapshot-dir, or {_DISABLE}")
-        )
+        remedy = f"use the same etcd-snapshot-dir, or {_DISABLE}"
+        findings.append(subject.warning("directory", detail, remedy))
     return findings + _check_folder(configuration, cluster, place)
 
 
@@ -82,11 +82,9 @@ def _check_folder(
         return [subject.warning("s3 folder", detail, "turn etcd-s3 on here too")]
     if theirs == (ours := _url(place.bucket, place.folder)):
         return [subject.ok("s3 folder", f"both use {ours}")]
-    harm = (
-        "keeps removing the records of our copies"
-        if cluster.snapshots_enabled
-        else "restores from the wrong place"
-    )
+    harm = "restores from the wrong place"
+    if cluster.snapshots_enabled:
+        harm = "keeps removing the records of our copies"
     detail = f"{cluster.distribution} is set to {theirs}, not {ours}, so it {harm}"
     return [subject.warning("s3 folder", detail, "give both the same etcd-s3-bucket and etcd-s3-folder")]
 

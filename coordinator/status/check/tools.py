@@ -11,7 +11,7 @@ import pyrage
 from coordinator.config.settings import Settings
 from coordinator.config.values import parse_recipient
 from coordinator.core.disks import disk_at
-from coordinator.core.errors import CoordinatorError, describe
+from coordinator.core.errors import CoordinatorError, describe, fields_of
 from coordinator.core.threads import in_thread
 from coordinator.repository.storage import open_storage
 from coordinator.restore.config import RestoreConfig
@@ -24,13 +24,7 @@ from coordinator.restore.temporary_etcd.programs import (
     minor_version,
 )
 from coordinator.restore.temporary_etcd.workspace import workspace
-from coordinator.status.check.findings import (
-    CHECK_TIMEOUT_SECONDS,
-    Finding,
-    FindingStatus,
-    Subject,
-    fields_of,
-)
+from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, FindingStatus, Subject
 from coordinator.status.key_proof import key_reasons
 
 TOOLS = Subject("tools")
