@@ -255,6 +255,7 @@ OLD_NAMES = {
     "service.check.tools": "status.check.tools",
     "service.client": "api.client",
     "service.cluster_settings": "app.cluster_settings",
+    "service.cluster_settings:PATIENCE_SECONDS": "app.cluster_settings:API_TIMEOUT_SECONDS",
     "service.core": "app.coordinator",
     "service.core:open_coordinator": "api.in_process:open_coordinator",
     "service.credentials": "api.access",

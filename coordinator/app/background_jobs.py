@@ -6,7 +6,7 @@ from functools import partial
 
 from coordinator.app.coordinator import Coordinator
 from coordinator.app.maintenance import chores
-from coordinator.app.snapshot_schedule import follow_schedule
+from coordinator.app.snapshot_schedule import SnapshotSchedule
 from coordinator.core.tasks import background
 from coordinator.drills.service import Drills
 
@@ -16,7 +16,17 @@ async def background_jobs(coordinator: Coordinator) -> AsyncIterator[None]:
     settings, supervised = coordinator.settings, coordinator.jobs.supervised
     work = chores(coordinator)
     if schedule := settings.schedule:
-        work.append(supervised("schedule", partial(follow_schedule, coordinator, schedule)))
+        snapshots = SnapshotSchedule(
+            settings.etcd_snapshot_name,
+            coordinator.storage,
+            coordinator.rosters,
+            coordinator.rounds,
+            coordinator.keeper.apply_retention,
+            coordinator.metrics,
+            coordinator.jobs,
+            coordinator.clock,
+        )
+        work.append(supervised("schedule", partial(snapshots.run, schedule)))
     if schedule := settings.drill_schedule:
         work.append(supervised("drills", partial(build_drills(coordinator).run, schedule)))
     if settings.journal:

@@ -1,4 +1,7 @@
-"""The settings that only the API server knows. What it last said is kept, for the day when it is down."""
+"""Reads the settings that only the Kubernetes API server knows: the server's flags and the S3 config Secret.
+
+The last answers are cached in the state directory, so that backups go on while the API server is down.
+"""
 
 import asyncio
 import contextlib
@@ -22,54 +25,58 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
-PATIENCE_SECONDS = 3.0
-FORMAT_VERSION = 1
+API_TIMEOUT_SECONDS = 3.0
+FORMAT_VERSION = 1  # Of the cache files.
 
 
 async def complete(configuration: Configuration, *, make_state: bool) -> Configuration:
-    """Adds the server's flags and the S3 config Secret. An API server that is down only gives a warning."""
+    """Return the configuration with the server's flags and the S3 config Secret added.
+
+    If the API server is down, this warns and uses the cached values. Without `make_state`, the cache is
+    written only if the state directory exists.
+    """
     if configuration.cluster:
         configuration = await _with_node_args(configuration, make_state)
     settings = configuration.settings
     if not settings.uses_s3_secret:
         return configuration
-    path = _secret_memory(settings)
+    path = _secret_cache(settings)
     try:
         values = await ask_for_secret(settings)
         completed = await asyncio.to_thread(replace(settings.sources, s3_secret=values).resolve)
     except CoordinatorError as error:
-        known = await asyncio.to_thread(_recall, path)
-        log.warning(
-            "cannot use the S3 config Secret; "
-            + ("using it as last seen" if known else "S3 is out of reach"),
-            error=str(error),
-        )
+        known = await asyncio.to_thread(_read_cache, path)
+        outcome = "using it as last seen" if known else "S3 is out of reach"
+        log.warning(f"cannot use the S3 config Secret; {outcome}", error=str(error))
         return await asyncio.to_thread(replace(settings.sources, s3_secret=known or None).resolve)
-    await asyncio.to_thread(_remember, path, values, make_state)
+    await asyncio.to_thread(_write_cache, path, values, make_state)
     return completed
 
 
 async def ask_for_secret(settings: Settings) -> dict[str, str]:
+    """Read the S3 config Secret from the API server."""
     from coordinator.kube.server_settings import read_s3_secret
 
-    async with _asking(settings) as api:
+    async with _api_with_timeout(settings) as api:
         return await read_s3_secret(api, settings.etcd_s3_config_secret)
 
 
 async def ask_for_node_args(settings: Settings, member: str = "") -> NodeArgs | None:
+    """Read the flags that the k3s or RKE2 server has recorded on its Node. `member` is its etcd name."""
     from coordinator.kube.server_settings import read_node_args
 
-    async with _asking(settings) as api:
+    async with _api_with_timeout(settings) as api:
         return await read_node_args(api, settings.distribution, settings.node, member)
 
 
 def remember_secret(settings: Settings, values: dict[str, str]) -> None:
-    _remember(_secret_memory(settings), values, True)
+    """Cache the S3 config Secret's values in the state directory. Blocks on file I/O."""
+    _write_cache(_secret_cache(settings), values, True)
 
 
 def remember_node_args(settings: Settings, found: NodeArgs, make_state: bool = True) -> None:
-    """Blocking."""
-    _remember(_node_args_memory(settings), {"node": found.node, "flags": found.flags}, make_state)
+    """Cache the server's flags in the state directory. Blocks on file I/O."""
+    _write_cache(_node_args_cache(settings), {"node": found.node, "flags": found.flags}, make_state)
 
 
 async def _with_node_args(configuration: Configuration, make_state: bool) -> Configuration:
@@ -85,7 +92,7 @@ async def _with_node_args(configuration: Configuration, make_state: bool) -> Con
     if found:
         await asyncio.to_thread(remember_node_args, settings, found, make_state)
     else:
-        known = await asyncio.to_thread(lambda: _recall(_node_args_memory(settings)))
+        known = await asyncio.to_thread(lambda: _read_cache(_node_args_cache(settings)))
         found = NodeArgs(**known) if known.keys() == {"node", "flags"} else None
     if problem:
         outcome = "using them as last seen" if found else "only its files count, so copies may go elsewhere"
@@ -94,41 +101,44 @@ async def _with_node_args(configuration: Configuration, make_state: bool) -> Con
 
 
 @contextlib.asynccontextmanager
-async def _asking(settings: Settings) -> AsyncIterator["KubeApi"]:
+async def _api_with_timeout(settings: Settings) -> AsyncIterator["KubeApi"]:
     from coordinator.kube.api import open_api  # Slow to import, and not always needed.
     from coordinator.kube.errors import ApiUnreachableError
 
     if not settings.has_credentials:
         raise UsageError("there are no Kubernetes credentials", "set kubeconfig")
     try:
-        async with open_api(settings.kubeconfig) as api, asyncio.timeout(PATIENCE_SECONDS):
+        async with open_api(settings.kubeconfig) as api, asyncio.timeout(API_TIMEOUT_SECONDS):
             yield api
-    except TimeoutError:
-        raise ApiUnreachableError("the API server does not answer", "check that it runs") from None
+    except TimeoutError as error:
+        raise ApiUnreachableError("the API server does not answer", "check that it runs") from error
 
 
-def _node_args_memory(settings: Settings) -> Path:
-    """Blocking. The flags can move the state directory, so they are kept where it is without them."""
+def _node_args_cache(settings: Settings) -> Path:
+    """Return the cache file for the server's flags. Blocks on file I/O.
+
+    The flags can move the state directory, so the file lies where that directory would be without them.
+    """
     if settings.sources.node_args:
         settings = replace(settings.sources, node_args=None).resolve().settings
     return settings.state_directory / "node-args.json"
 
 
-def _secret_memory(settings: Settings) -> Path:
+def _secret_cache(settings: Settings) -> Path:
     return settings.state_directory / f"s3-secret-{settings.etcd_s3_config_secret[:200]}.json"
 
 
-def _recall(path: Path) -> dict[str, Any]:
+def _read_cache(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(disk_at(path.parent).run_blocking(path.read_bytes))["values"])
     except (OSError, ValueError, TypeError, KeyError):
         return {}
 
 
-def _remember(path: Path, document: dict[str, Any], make_state: bool) -> None:
+def _write_cache(path: Path, document: dict[str, Any], make_state: bool) -> None:
     run = disk_at(path.parent).run_blocking
     try:
-        if (make_state or run(os.access, path.parent, os.W_OK)) and _recall(path) != document:
+        if (make_state or run(os.access, path.parent, os.W_OK)) and _read_cache(path) != document:
             run(write_file, path, json.dumps({"version": FORMAT_VERSION, "values": document}).encode())
     except OSError as error:
         log.warning("cannot keep the cluster's settings for an outage", path=str(path), error=describe(error))

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import structlog
 
-from coordinator.api.peers import Peers
 from coordinator.app.peer_client import PeerClient
 from coordinator.app.round_wiring import build_rounds
 from coordinator.app.settings_reload import SettingsReloader
-from coordinator.app.supervisor import Supervisor, reported
+from coordinator.app.supervisor import Supervisor
 from coordinator.backup.encryption import Encryption
 from coordinator.backup.members.roster import Rosters
 from coordinator.backup.models import Round, SaveRequest
@@ -28,7 +27,6 @@ from coordinator.catalog.scope import RecordScope
 from coordinator.catalog.writer import Catalog
 from coordinator.config.settings import Settings
 from coordinator.core.errors import UsageError
-from coordinator.core.models import Reason
 from coordinator.core.scheduler import Clock
 from coordinator.core.tasks import background
 from coordinator.core.timeouts import Timeouts
@@ -112,7 +110,7 @@ class Coordinator:
                 self.metrics.prune_errors.inc,
                 self.metrics.retention_warnings.set,
             ),
-            ask_peers=Peers(settings).ask_all,
+            ask_peers=peers.ask_all,
             journal_bases=partial(pinned_bases, retention=settings.journal_retention),
             flush_suspect_notes=lambda store: self.rounds.notes.flush(store),
         )
@@ -132,7 +130,7 @@ class Coordinator:
         reason_sources: list[ReasonSource] = [
             *(partial(key_reasons, store) for store in storage.stores.values()),
             self.late.reasons,
-            self._setting_reasons,
+            self.rotation.reasons,
             self.rounds.members.reasons,
             self.rounds.notes.reasons,
         ]
@@ -161,7 +159,7 @@ class Coordinator:
             pending_uploads=lambda: self.late.pending_uploads,
             peer_can_write=peers.can_write_journal,
             present_lineage=self.status.present_lineage,
-            reported=partial(reported, self.jobs),
+            reported=self.jobs.reported,
             clear_errors=self.jobs.succeeded,
         )
 
@@ -173,18 +171,6 @@ class Coordinator:
 
     async def listing(self) -> Listing:
         return await list_snapshots(self.storage, self.settings.distribution)
-
-    async def _setting_reasons(self) -> list[Reason]:
-        """Report the cluster's values that cannot be used. Only those for S3 are read again while it runs."""
-        at_start = [p for p in self.settings.problems if not p.setting.startswith("etcd-s3")]
-        return [
-            Reason(
-                level="problem" if problem.stops else "note",
-                text=f"The setting {problem.text}.",
-                remedy=f"{problem.remedy[0].upper()}{problem.remedy[1:]}. Then restart the coordinator.",
-            )
-            for problem in dict.fromkeys((*at_start, *self.storage.setting_problems))
-        ]
 
     def abandon(self) -> None:
         """End running saves now. They report their failure and leave nothing behind."""

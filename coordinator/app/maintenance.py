@@ -10,7 +10,6 @@ from typing import Any
 import structlog
 
 from coordinator.app.coordinator import Coordinator
-from coordinator.app.supervisor import reported
 from coordinator.catalog.reconciler import Reconciler
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, TransientError
@@ -29,22 +28,20 @@ _SWEEP_SECONDS = 3600.0
 def chores(coordinator: Coordinator) -> list[Coroutine[Any, Any, None]]:
     interval = coordinator.settings.etcd_snapshot_reconcile_interval.total_seconds()
     jobs = coordinator.jobs
-    late = reported(
-        jobs, "late-work", coordinator.late.catch_up, unfinished=partial(_late_error, coordinator)
-    )
+    late = jobs.reported("late-work", coordinator.late.catch_up, unfinished=partial(_late_error, coordinator))
     work = [repeat(late, interval, coordinator.intents.left_open)]
     for kind, store in coordinator.storage.stores.items():
         work += [
-            repeat(reported(jobs, f"sweep-{kind}", partial(_sweep, coordinator, store)), _SWEEP_SECONDS),
-            repeat(reported(jobs, f"measure-{kind}", partial(_measure, coordinator, store)), interval),
+            repeat(jobs.reported(f"sweep-{kind}", partial(_sweep, coordinator, store)), _SWEEP_SECONDS),
+            repeat(jobs.reported(f"measure-{kind}", partial(_measure, coordinator, store)), interval),
         ]
     keys = KeyProofGauge(coordinator.storage.stores.values(), coordinator.metrics)
     work += [
-        repeat(reported(jobs, "measure-keys", keys.measure), interval),
-        repeat(reported(jobs, "measure-history", partial(_measure_history, coordinator)), interval),
+        repeat(jobs.reported("measure-keys", keys.measure), interval),
+        repeat(jobs.reported("measure-history", partial(_measure_history, coordinator)), interval),
     ]
     if coordinator.catalog and coordinator.reconciler:
-        reconcile = reported(jobs, "reconcile", _Reconciling(coordinator.reconciler, coordinator).once)
+        reconcile = jobs.reported("reconcile", _Reconciling(coordinator.reconciler, coordinator).once)
         work.append(repeat(reconcile, interval, coordinator.catalog.overflowed))
     return work
 

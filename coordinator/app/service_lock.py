@@ -1,4 +1,8 @@
-"""How a command finds the service that holds its state directory: a lock, and a socket beside it."""
+"""The running service's files in the state directory: its lock, its private socket, and the API token.
+
+The lock allows one service for each state directory, and is how a command finds out that one runs. The
+command then reaches it through the socket.
+"""
 
 import contextlib
 import fcntl
@@ -22,13 +26,17 @@ from coordinator.core.files import make_private_directory, write_file
 
 log = structlog.get_logger()
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # Of the JSON in the lock file.
 _LOCK = "service.lock"
 _SOCKET = "api.sock"
 
 
 def fingerprints(settings: Settings) -> dict[str, str]:
-    """Lets a command see whether the service has its settings, without writing any of them down."""
+    """Return a short hash of each setting's value.
+
+    The lock file holds these, so a command can compare its settings with the service's, and no value is
+    written down.
+    """
     values = dict(settings) | {
         "node_name": settings.node,
         "etcd_s3": settings.uses_s3,
@@ -38,7 +46,7 @@ def fingerprints(settings: Settings) -> dict[str, str]:
         name: value.get_secret_value() if isinstance(value, SecretStr) else value
         for name, value in values.items()
     }
-    # Short, so that it tells values apart without being a handle for guessing a secret.
+    # Short, so that it tells values apart but is of little help in guessing a secret.
     return {
         name.replace("_", "-"): hashlib.sha256(repr(value).encode()).hexdigest()[:6]
         for name, value in plain.items()
@@ -47,14 +55,14 @@ def fingerprints(settings: Settings) -> dict[str, str]:
 
 @contextlib.contextmanager
 def hold_state_directory(settings: Settings) -> Iterator[socket.socket]:
-    """Yields the listening socket, which only this user can open."""
+    """Lock the state directory for this service, and give a listening socket that only this user can open."""
     directory = settings.state_directory
     disk, stack = disk_at(directory), contextlib.ExitStack()
     try:
-        listener = disk.run_blocking(lambda: stack.enter_context(_held(settings)))
+        listener = disk.run_blocking(lambda: stack.enter_context(_lock_and_listen(settings)))
     except OSError as error:
-        remedy = "" if isinstance(error, DiskHungError) else "; name a writable one"
-        raise UsageError(f"state-dir: cannot use {directory}: {describe(error)}{remedy}") from None
+        remedy = "" if isinstance(error, DiskHungError) else "name a writable one"
+        raise UsageError(f"state-dir: cannot use {directory}: {describe(error)}", remedy) from error
     try:
         yield listener
     finally:
@@ -63,7 +71,7 @@ def hold_state_directory(settings: Settings) -> Iterator[socket.socket]:
 
 
 @contextlib.contextmanager
-def _held(settings: Settings) -> Iterator[socket.socket]:
+def _lock_and_listen(settings: Settings) -> Iterator[socket.socket]:
     directory = settings.state_directory
     make_private_directory(directory)
     with open(os.open(directory / _LOCK, os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as lock:
@@ -88,16 +96,16 @@ def _held(settings: Settings) -> Iterator[socket.socket]:
 
 
 def running_service(directory: Path) -> dict[str, str] | None:
-    """The fingerprints of the settings of the service that holds this directory, if one does."""
+    """Return the `fingerprints` of the service that has locked the directory, or None if none has."""
 
-    def look() -> dict[str, str] | None:
+    def read_if_locked() -> dict[str, str] | None:
         with (directory / _LOCK).open("rb") as lock:
             if _try_lock(lock.fileno(), fcntl.LOCK_SH):
                 return None
             return dict(json.loads(lock.read())["settings"])
 
     try:
-        return disk_at(directory).run_blocking(look)
+        return disk_at(directory).run_blocking(read_if_locked)
     except DiskHungError as error:
         log.warning("cannot tell whether a service runs, so this command works by itself", error=str(error))
         return None
@@ -107,7 +115,7 @@ def running_service(directory: Path) -> dict[str, str] | None:
 
 @contextlib.contextmanager
 def socket_path(directory: Path) -> Iterator[str]:
-    """By way of an open directory, since a socket's address holds only 107 bytes."""
+    """Give a short path to the private socket in the directory. A socket's address holds only 107 bytes."""
     descriptor = os.open(directory, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{descriptor}/{_SOCKET}"
@@ -116,7 +124,10 @@ def socket_path(directory: Path) -> Iterator[str]:
 
 
 def api_token(settings: Settings, *, create: bool) -> str:
-    """The given token, or the one in the state directory. Blocking."""
+    """Return api-token, or else the token in the state directory. Blocks on file I/O.
+
+    If there is neither, `create` generates one and stores it there.
+    """
     if given := settings.secret("api-token"):
         return given
     path, disk = settings.state_directory / "token", disk_at(settings.state_directory)
@@ -131,12 +142,15 @@ def api_token(settings: Settings, *, create: bool) -> str:
     except OSError as error:
         raise UsageError(
             f"cannot write the API token to {path}: {describe(error)}", "fix that, or set api-token"
-        ) from None
+        ) from error
     return token
 
 
 def _try_lock(descriptor: int, kind: int, pause: float = 0) -> bool:
-    """A command's look at the lock holds it for an instant, so the service tries again after a pause."""
+    """Try to lock the file, after a pause. Return whether that worked.
+
+    A command that tests the lock holds it for an instant, so the service must try more than once.
+    """
     time.sleep(pause)
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)

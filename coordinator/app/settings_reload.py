@@ -1,4 +1,7 @@
-"""Keeping the S3 store's settings current: key files, the cluster's files and the S3 config Secret."""
+"""Reads the S3 settings again while the service runs, so that rotated keys need no restart.
+
+They can come from key files, from the k3s or RKE2 server's files and flags, and from the S3 config Secret.
+"""
 
 import asyncio
 import contextlib
@@ -6,65 +9,79 @@ from dataclasses import replace
 
 import structlog
 
-from coordinator.app.cluster_settings import (
-    ask_for_node_args,
-    ask_for_secret,
-    remember_node_args,
-    remember_secret,
-)
+from coordinator.app import cluster_settings
 from coordinator.app.supervisor import Supervisor
 from coordinator.config.settings import Settings
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.errors import CoordinatorError, UsageError
+from coordinator.core.models import Reason
 from coordinator.repository.storage import Storage
-from coordinator.status.metrics import Metrics
 
 log = structlog.get_logger()
 
 INTERVAL_SECONDS = 30.0
+JOB_NAME = "rotation"
 
 
 class SettingsReloader:
-    def __init__(self, settings: Settings, storage: Storage, jobs: Supervisor | None = None) -> None:
-        self._jobs = jobs or Supervisor(Metrics())
+    """Keeps the S3 store's settings current, and reports the cluster's settings that cannot be used."""
+
+    def __init__(self, settings: Settings, storage: Storage, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
         self._settings = settings
         self._storage = storage
-        self._problem = ""
+        self._last_error = ""
         self._flags = self._remembered_flags = settings.sources.node_args
         self._running: asyncio.Event | None = None
 
     async def run(self) -> None:
+        """Refresh the settings at intervals, until cancelled."""
         while True:
             await asyncio.sleep(INTERVAL_SECONDS)
             await self.refresh()
 
     async def refresh(self) -> None:
-        """Never raises: the last good settings stay. Callers that come together share one reading."""
+        """Read the S3 settings again and apply them. Calls that overlap share one reading.
+
+        It never raises: after an error, the last good settings stay.
+        """
         if self._running:
             await self._running.wait()
-        elif self._storage.s3:
+        elif self._settings.uses_s3:
             self._running = done = asyncio.Event()
             try:
                 await self._read()
-                self._problem = ""
-                self._jobs.succeeded("rotation")
+                self._last_error = ""
+                self._supervisor.succeeded(JOB_NAME)
             except CoordinatorError as error:
-                if str(error) != self._problem:
+                if str(error) != self._last_error:
                     log.warning("going on with the S3 settings as last seen", error=str(error))
-                self._problem = str(error)
-                self._jobs.failed("rotation", str(error))
+                self._last_error = str(error)
+                self._supervisor.failed(JOB_NAME, str(error))
             except Exception as error:  # Each round waits for this, and must go on.
-                self._jobs.crashed("rotation", error)
+                self._supervisor.crashed(JOB_NAME, error)
             finally:
                 self._running = None
                 done.set()
 
+    async def reasons(self) -> list[Reason]:
+        """Return a status reason for each unusable setting. Only those for S3 are checked after the start."""
+        at_start = [p for p in self._settings.problems if not p.setting.startswith("etcd-s3")]
+        return [
+            Reason(
+                level="problem" if problem.stops else "note",
+                text=f"The setting {problem.text}.",
+                remedy=f"{problem.remedy[0].upper()}{problem.remedy[1:]}. Then restart the coordinator.",
+            )
+            for problem in dict.fromkeys((*at_start, *self._storage.setting_problems))
+        ]
+
     async def _read(self) -> None:
         started = self._settings
-        secret = await ask_for_secret(started) if started.uses_s3_secret else None
-        if self._flags:  # They repeat its files, so old ones would hide a changed bucket.
+        secret = await cluster_settings.ask_for_secret(started) if started.uses_s3_secret else None
+        if self._flags:  # The server's flags repeat its files, so stale flags would hide a changed bucket.
             with contextlib.suppress(CoordinatorError):
-                self._flags = await ask_for_node_args(started) or self._flags
+                self._flags = await cluster_settings.ask_for_node_args(started) or self._flags
         sources = replace(started.sources, s3_secret=secret, node_args=self._flags)
         current = (await asyncio.to_thread(sources.resolve)).settings
         if not current.uses_s3 or current.etcd_s3_config_secret != started.etcd_s3_config_secret:
@@ -75,9 +92,9 @@ class SettingsReloader:
         state = disk_at(started.state_directory)
         try:
             if self._flags and self._flags != self._remembered_flags:
-                await state.run_briefly(remember_node_args, started, self._flags)
+                await state.run_briefly(cluster_settings.remember_node_args, started, self._flags)
                 self._remembered_flags = self._flags
             if secret:
-                await state.run_briefly(remember_secret, started, secret)
+                await state.run_briefly(cluster_settings.remember_secret, started, secret)
         except DiskHungError as error:
             log.warning("cannot keep the cluster's settings for an outage", error=str(error))

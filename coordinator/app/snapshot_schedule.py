@@ -1,135 +1,149 @@
-"""Runs a round, and then retention, at each tick of the snapshot schedule."""
+"""Runs a round at each tick of the snapshot schedule, and then applies retention to each store.
+
+A tick lasts until its local copies are compared and the disk is pruned. Uploads and the pruning of remote
+stores go on in the background, so that no tick waits for a remote.
+"""
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 
 import structlog
 
-from coordinator.app.coordinator import Coordinator
-from coordinator.backup.members.roster import Roster
+from coordinator.app.supervisor import Supervisor
+from coordinator.backup.members.roster import Roster, Rosters
 from coordinator.backup.models import Round, SaveRequest
+from coordinator.backup.round_manager import Rounds
 from coordinator.config.repositories import StoreName
 from coordinator.core.cron import Schedule
 from coordinator.core.errors import CoordinatorError, NothingToSaveError, describe
-from coordinator.core.scheduler import Scheduler
+from coordinator.core.scheduler import Clock, Scheduler
 from coordinator.core.tasks import task_group
-from coordinator.core.times import CLOCK_TOLERANCE, format_time, now
+from coordinator.core.times import CLOCK_TOLERANCE, format_time
 from coordinator.repository.ownership import why_not_ours
 from coordinator.repository.repository import Repository
+from coordinator.repository.storage import Storage
+from coordinator.status.metrics import Metrics
 
 log = structlog.get_logger()
 
-_S3_LISTING_SECONDS = 3.0
+_REMOTE_LISTING_SECONDS = 3.0
 
 
-async def follow_schedule(coordinator: Coordinator, schedule: Schedule) -> None:
-    async with task_group() as tasks:
-        await _run_scheduler(coordinator, schedule, TickRetention(coordinator, tasks))
+@dataclass
+class _PendingPrune:
+    """The newest tick whose round reached one remote store, and whether that store awaits its pruning."""
+
+    tick_number: int = 0
+    round: Round | None = None
+    due: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-async def _run_scheduler(coordinator: Coordinator, schedule: Schedule, retention: "TickRetention") -> None:
-    request = SaveRequest(name=coordinator.settings.etcd_snapshot_name)
+@dataclass
+class SnapshotSchedule:
+    """The job that takes the scheduled snapshots. Their names begin with `prefix`."""
 
-    async def save(tick: datetime) -> None:
+    prefix: str
+    storage: Storage
+    rosters: Rosters
+    rounds: Rounds
+    apply_retention: Callable[[Round, StoreName], Awaitable[list[str]]]  # Returns its errors.
+    metrics: Metrics
+    supervisor: Supervisor
+    clock: Clock
+    _pending: dict[StoreName, _PendingPrune] = field(default_factory=dict, init=False)
+    _ticks: int = field(default=0, init=False)
+    _newest_round_id: str = field(default="", init=False)
+
+    async def run(self, schedule: Schedule) -> None:
+        """Follow the schedule until cancelled. If a tick was missed while down, one round catches up."""
+        async with task_group() as tasks:
+            for remote in self.storage.remotes:
+                prune = self._pending[remote.name] = _PendingPrune()
+                tasks.create_task(self._prune_remote(remote.name, prune))
+            tick, on_skip = partial(self._tick, tasks), self.metrics.skipped_ticks.inc
+            scheduler = Scheduler(schedule, tick, last_run=self._last_run, on_skip=on_skip, clock=self.clock)
+            self.metrics.next_run.set_function(lambda: scheduler.next_run.timestamp())
+            self.metrics.last_tick.set_function(lambda: schedule.latest_until(self.clock.now()).timestamp())
+            first = format_time(scheduler.next_run)
+            log.info("schedule set", cron=schedule.text, zone=schedule.zone_name, next=first)
+            if schedule.warning:
+                log.warning("the schedule may not mean what you intend", detail=schedule.warning)
+            await scheduler.run()
+
+    async def _tick(self, tasks: asyncio.TaskGroup, tick: datetime) -> None:
+        """Start a round, and prune the disk once its local copies are compared."""
         try:
-            started = await coordinator.rounds.start(request, tick=tick)
+            round_ = await self.rounds.start(SaveRequest(name=self.prefix), tick=tick)
         except NothingToSaveError as error:
             log.info("the tick is skipped", reason=str(error))
         except CoordinatorError as error:
             log.error("the scheduled round could not start", error=str(error))
-            coordinator.metrics.rounds.labels("scheduled", "failed").inc()
+            self.metrics.rounds.labels("scheduled", "failed").inc()
         else:
-            await retention.follow(started)
+            self._ticks, self._newest_round_id = self._ticks + 1, round_.id
+            await self.rounds.local_part(round_.id)
+            if self._pending:
+                tasks.create_task(self._after_uploads(self._ticks, round_))
+            await self._prune(round_, self.storage.local.name)
 
-    last_run = partial(_last_run, coordinator)
-    scheduler = Scheduler(schedule, save, last_run=last_run, on_skip=coordinator.metrics.skipped_ticks.inc)
-    coordinator.metrics.next_run.set_function(lambda: scheduler.next_run.timestamp())
-    coordinator.metrics.last_tick.set_function(lambda: schedule.latest_until(now()).timestamp())
-    log.info(
-        "schedule set", cron=schedule.text, zone=schedule.zone_name, next=format_time(scheduler.next_run)
-    )
-    if schedule.warning:
-        log.warning("the schedule may not mean what you intend", detail=schedule.warning)
-    await scheduler.run()
-
-
-async def _last_run(coordinator: Coordinator) -> datetime | None:
-    """When the newest scheduled copy was taken. A slow S3 is waited for only if the disk holds none."""
-    roster, storage = await coordinator.rosters.current(), coordinator.storage
-    times = await _scheduled_times(storage.local, roster)
-    if storage.s3:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_S3_LISTING_SECONDS if times else None):
-                times += await _scheduled_times(storage.s3, roster)
-    return max(times, default=None)
-
-
-async def _scheduled_times(store: Repository, roster: Roster) -> list[datetime]:
-    try:
-        copies = await store.list()
-    except CoordinatorError:  # Saves and the status report a store that cannot be listed.
-        return []
-    limit = now() + CLOCK_TOLERANCE  # One copy from a wrong clock must not hide the downtime.
-    # A bucket may hold other clusters' copies, and with scope node the peers' say nothing of this node.
-    return [
-        copy.created
-        for copy in copies
-        if (origin := copy.origin)
-        and origin.trigger == "scheduled"
-        and copy.created <= limit
-        and why_not_ours(copy, origin.node, roster.cluster) is None
-        and (copy.store == "local" or roster.own in (None, origin.node))
-    ]
-
-
-class TickRetention:
-    def __init__(self, coordinator: Coordinator, tasks: asyncio.TaskGroup) -> None:
-        self._coordinator = coordinator
-        self._tasks = tasks
-        self._ticks = 0
-        self._newest_started = ""
-        self._newest_uploaded: tuple[int, Round] | None = None
-        self._s3_is_due = self._s3_is_pruning = False
-
-    async def follow(self, round_: Round) -> None:
-        """Prune the disk once the round's local copies are compared. S3 follows in the background."""
-        self._ticks, self._newest_started = self._ticks + 1, round_.id
-        await self._coordinator.rounds.local_part(round_.id)
-        if self._coordinator.storage.s3:
-            self._tasks.create_task(self._follow_upload(self._ticks, round_))
-        await self._prune(round_, "local")
-
-    async def _follow_upload(self, number: int, round_: Round) -> None:
-        """Rounds that end while S3 is being pruned share one more pruning, for the newest of them."""
+    async def _after_uploads(self, tick_number: int, round_: Round) -> None:
+        """Once the round has ended, ask for the pruning of each remote that no later round has reached."""
         if round_.status == "running":
-            await self._coordinator.rounds.get(round_.id, wait=None)
-        overtaken = self._newest_uploaded is not None and self._newest_uploaded[0] > number
-        if overtaken or "s3" not in round_.protected_stores:
-            return
-        self._newest_uploaded, self._s3_is_due = (number, round_), True
-        if self._s3_is_pruning:
-            return
-        self._s3_is_pruning = True
-        while self._s3_is_due:
-            # A later round's copies may be in S3 already, and must not count before they are compared.
-            await self._coordinator.rounds.local_part(self._newest_started)
-            self._s3_is_due = False
-            await self._prune(self._newest_uploaded[1], "s3")
-        self._s3_is_pruning = False
+            await self.rounds.get(round_.id, wait=None)
+        for store, prune in self._pending.items():
+            if store in round_.protected_stores and tick_number > prune.tick_number:
+                prune.tick_number, prune.round = tick_number, round_
+                prune.due.set()
+
+    async def _prune_remote(self, store: StoreName, prune: _PendingPrune) -> None:
+        """Prune one remote whenever that is due. Rounds that end meanwhile share one more pruning."""
+        while await prune.due.wait():
+            # A later round's copies may be in the store already, and must not count before they are compared.
+            await self.rounds.local_part(self._newest_round_id)
+            prune.due.clear()
+            assert prune.round
+            await self._prune(prune.round, store)
 
     async def _prune(self, round_: Round, store: StoreName) -> None:
+        """Apply retention to the store, if the round gave it a good copy. Errors go to the supervisor."""
         if store not in round_.protected_stores:
             return
-        coordinator, job = self._coordinator, f"retention-{store}"
         try:
-            errors = await coordinator.keeper.apply_retention(round_, only=store)
+            errors = await self.apply_retention(round_, store)
         except Exception as error:
             errors = [describe(error)]
             expected = isinstance(error, CoordinatorError)
             log.error("retention did not run", store=store, error=errors[0], exc_info=not expected)
-        if errors:
-            coordinator.jobs.failed(job, errors[0])
-        else:
-            coordinator.jobs.succeeded(job)
+        self.supervisor.report(f"retention-{store}", errors[0] if errors else "")
+
+    async def _last_run(self) -> datetime | None:
+        """Return when the newest scheduled copy was taken. A slow remote is awaited only if none is known."""
+        roster = await self.rosters.current()
+        times = await self._scheduled_times(self.storage.local, roster)
+        for remote in self.storage.remotes:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_REMOTE_LISTING_SECONDS if times else None):
+                    times += await self._scheduled_times(remote, roster)
+        return max(times, default=None)
+
+    async def _scheduled_times(self, store: Repository, roster: Roster) -> list[datetime]:
+        """Return when each of this instance's scheduled copies in the store was taken."""
+        try:
+            copies = await store.list()
+        except CoordinatorError:  # Saves and the status report a store that cannot be listed.
+            return []
+        limit = self.clock.now() + CLOCK_TOLERANCE  # One copy from a wrong clock must not hide the downtime.
+        # A shared store may hold other clusters' copies. With scope node, a peer's copies do not count.
+        return [
+            copy.created
+            for copy in copies
+            if (origin := copy.origin)
+            and origin.trigger == "scheduled"
+            and copy.created <= limit
+            and why_not_ours(copy, origin.node, roster.cluster) is None
+            and (not store.shared or roster.own in (None, origin.node))
+        ]

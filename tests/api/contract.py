@@ -1,4 +1,4 @@
-"""Holding a service to its own OpenAPI document."""
+"""Checks a service's replies against its own OpenAPI document."""
 
 import re
 

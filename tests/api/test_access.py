@@ -1,3 +1,5 @@
+"""The API's tokens and TLS certificate, and the refusal of plain HTTP off loopback."""
+
 import ssl
 import sys
 

@@ -1,3 +1,5 @@
+"""The routes of a real service: who may call them, what they reply, and the OpenAPI document."""
+
 import base64
 import re
 import socket

@@ -1,3 +1,5 @@
+"""No token or key appears in a reply, a log or a stored file."""
+
 import base64
 import json
 import secrets
@@ -12,7 +14,7 @@ from tests.support.services import is_put
 
 
 @pytest.mark.endurance
-def test_no_secret_shows_anywhere_after_good_and_bad_days(rig, tmp_path):
+def test_no_secret_shows_anywhere_after_successes_and_failures(rig, tmp_path):
     names = ("api", "save", "wrong", "proxy", "cluster", "heartbeat")
     secret = {name: secrets.token_hex(12) for name in names}
     key = pyrage.x25519.Identity.generate()

@@ -40,7 +40,7 @@ def run(tmp_path):
 
 
 def worth_a_kill(step):
-    """A kill before a request leaves what a kill after the one before it does."""
+    """Choose where to kill. A kill before a request leaves the same as one after the previous request."""
     # The number of writes to the spool and to the ConfigMap varies from run to run.
     if step.startswith("posix_fadvise") or ("after" in step and "configmaps" in step):
         return step.endswith(" #1")
@@ -49,7 +49,6 @@ def worth_a_kill(step):
 
 @pytest.mark.parametrize("large", [False, True], ids=["plain", "zipped-multipart"])
 async def test_a_save_killed_at_any_step_leaves_nothing_wrong(rig, run, request, large):
-    """D1"""
     etcd = request.getfixturevalue("large_etcd").settings() if large else {}
     settings = rig.settings("n1", etcd, etcd_snapshot_compress=large)
     async with coordinator_with(settings) as coordinator:  # The first save also makes the CRD and the map.

@@ -1,4 +1,4 @@
-"""The chore that sets the metrics from the stores, when it meets a round or the end of the service."""
+"""The job that sets the metrics from the stores, when it runs during a round or as the service stops."""
 
 import asyncio
 
@@ -21,7 +21,7 @@ async def measured_success(coordinator):
     return metric(coordinator, "last_success_timestamp_seconds")
 
 
-@pytest.mark.parametrize("corrupt", [True, False], ids=["corrupt", "sound"])
+@pytest.mark.parametrize("corrupt", [True, False], ids=["corrupt", "healthy"])
 async def test_a_listed_copy_is_a_success_only_once_its_comparison_has_cleared_it(
     make_etcd, tmp_path, corrupt
 ):
@@ -56,18 +56,18 @@ async def test_a_suspect_copy_whose_note_is_refused_is_no_success(make_etcd, tmp
         assert await measured_success(coordinator) == 0
 
 
-async def test_a_chore_that_is_woken_as_it_is_cancelled_ends():
+async def test_a_periodic_job_that_is_woken_as_it_is_cancelled_ends():
     class Wake(asyncio.Event):
         async def wait(self):
             waiting.set()
             return await super().wait()
 
-    async def chore():
+    async def job():
         return True
 
     for turns in range(4):  # Of the event loop, between the two.
         wake, waiting = Wake(), asyncio.Event()
-        repeating = asyncio.create_task(repeat(chore, 3600, wake, Timeouts(first_retry=0)))
+        repeating = asyncio.create_task(repeat(job, 3600, wake, Timeouts(first_retry=0)))
         await waiting.wait()
         wake.set()
         for _ in range(turns):

@@ -1,4 +1,4 @@
-"""One instance per node."""
+"""With scope node, one instance runs on each etcd node, and they work together."""
 
 import time
 from collections import Counter

@@ -37,7 +37,6 @@ S3_FAULTS = {
 @pytest.mark.parametrize("fault", S3_FAULTS)
 @pytest.mark.endurance
 async def test_an_s3_fault_is_reported_and_the_copy_is_sent_when_it_ends(rig, proxy, fault):
-    """S2"""
     begin, cause = S3_FAULTS[fault]
     timeout = "500ms" if fault == "stalled" else None
     async with serving(rig.settings(etcd_s3_endpoint=proxy.endpoint, etcd_s3_timeout=timeout)) as coordinator:
@@ -116,7 +115,6 @@ async def test_members_that_thaw_are_saved_again(etcd, tmp_path, frozen):
 async def test_ticks_during_a_slow_stream_are_counted_and_a_manual_save_leaves_nothing(
     rig, large_etcd, monkeypatch
 ):
-    """T1, D1"""
     settings = rig.settings("n1", large_etcd.settings(), etcd_snapshot_schedule_cron="@every 1s")
     capture, streaming, release = saving.capture, asyncio.Event(), asyncio.Event()
 
@@ -158,14 +156,14 @@ async def test_a_proxy_that_answers_for_the_api_server_stops_no_save(etcd, tmp_p
     assert (round_.status, round_.catalog) == ("ok", "pending")
 
 
-async def test_a_chore_outlives_its_own_bug():
+async def test_a_periodic_job_outlives_its_own_bug():
     calls = []
 
-    async def chore():
+    async def job():
         calls.append(1)
         raise KeyError
 
-    task = asyncio.create_task(repeat(chore, 3600, timeouts=Timeouts(first_retry=0.01)))
+    task = asyncio.create_task(repeat(job, 3600, timeouts=Timeouts(first_retry=0.01)))
     await async_wait_until(lambda: len(calls) > 1)
     task.cancel()
     await asyncio.wait([task])

@@ -1,3 +1,5 @@
+"""The commands' output and exit codes, both alone and through a running service."""
+
 import contextlib
 import json
 import os

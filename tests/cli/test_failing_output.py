@@ -60,7 +60,7 @@ def test_a_character_that_the_encoding_lacks_is_escaped():
 
 
 @pytest.mark.endurance
-def test_a_save_with_no_streams_at_all_stores_a_sound_copy(make_etcd, tmp_path):
+def test_a_save_with_no_streams_at_all_stores_an_intact_copy(make_etcd, tmp_path):
     service = coordinator_on(make_etcd(size=1), tmp_path)
     assert run("save", "--config", service.config_file, redirection="<&- >&- 2>&-").returncode == 1
     (name,) = local_copies(service)
@@ -110,7 +110,7 @@ def test_ctrl_c_gives_no_traceback(tmp_path, moment):
 
 
 def test_an_unexpected_error_is_one_line_and_a_traceback_only_at_debug_level(tmp_path):
-    """A broken installation stands in for a bug."""
+    """A broken installation provides the unexpected error."""
     (tmp_path / "pyrage.py").write_text("raise RuntimeError('half\\ninstalled')")
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     done = run("config", "--encrypt-to=age1", PYTHONPATH=path)
