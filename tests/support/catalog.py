@@ -6,7 +6,7 @@ from tests.support.waiting import wait_until
 
 
 def stored(rig, nodes=("n1", "n2", "n3")):
-    """The location and size of every copy, read without the product's help."""
+    """Return the size of every copy by its location, read without the product's help."""
     copies = {}
     for directory in map(rig.snapshot_dir, nodes):
         for path in directory.iterdir() if directory.exists() else ():
@@ -31,12 +31,13 @@ def failure_records(rig):
 
 
 def entries(rig):
+    """Return the parsed entries of the snapshot ConfigMap, by key."""
     data = rig.kube.config_map(rig.distribution)
     return {key: json.loads(value) for key, value in data.items() if key.startswith(("local-", "s3-"))}
 
 
 def views(rig):
-    """(location, size) lists of the stores, the ready records and the successful entries."""
+    """Return three (location, size) lists: of the stores, the ready records and the successful entries."""
     return (
         sorted(stored(rig).items()),
         sorted((record["spec"]["location"], int(record["status"]["size"])) for record in ready_records(rig)),
@@ -53,6 +54,8 @@ def assert_agreement(rig, copies=None):
 
 
 def wait_for_agreement(rig, copies=None, timeout=60):
+    """Wait until the stores, the records and the ConfigMap agree, on `copies` copies if given."""
+
     def agree():
         in_stores, in_records, in_configmap = views(rig)
         return in_stores == in_records == in_configmap and copies in (None, len(in_stores))
@@ -65,4 +68,5 @@ def wait_for_agreement(rig, copies=None, timeout=60):
 
 
 def complaints(instance):
+    """Return the warnings and errors in an instance's log."""
     return [line for line in instance.log.splitlines() if "[warning" in line or "[error" in line]

@@ -15,12 +15,14 @@ RBAC = "/apis/rbac.authorization.k8s.io/v1"
 
 
 def configured(settings):
+    """Load a configuration from a mapping of settings, as if they were flags."""
     return load(
         {name: value if isinstance(value, bool) else str(value) for name, value in settings.items()}, {}
     )
 
 
 async def checked(settings, **options):
+    """Run the checks with these settings, and return the findings."""
     return await run_checks(configured(settings), **options)
 
 
@@ -31,6 +33,7 @@ def having(findings, *statuses):
 
 
 def s3_actions():
+    """Return the actions that the documented S3 policy allows."""
     return [
         action for statement in json.loads(POLICY.read_text())["Statement"] for action in statement["Action"]
     ]
@@ -80,7 +83,7 @@ class Account:
             self._rules[namespace] = []
 
     def grant(self, permissions):
-        """Give the account these permissions and no others, and wait for the API server to notice."""
+        """Give the account these permissions and no others. The API server takes a moment to notice."""
         for namespace, before in self._rules.items():
             rules = self._rules[namespace] = [
                 {

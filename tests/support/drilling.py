@@ -51,6 +51,7 @@ def damage(rig, name, how, stores=("local", "s3")):
 
 
 def loaded(settings):
+    """Load settings from a mapping, as if they were flags."""
     return load({key: v if isinstance(v, bool) else str(v) for key, v in settings.items()}, {}).settings
 
 

@@ -20,11 +20,13 @@ async def serving(settings, **options):
 
 
 def metric(coordinator, name):
+    """Return the sum of an in-process coordinator's samples whose names start with `name`."""
     lines = coordinator.metrics.render().decode().splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith(f"coordinator_{name}"))
 
 
 def pending(rig):
+    """Return n1's files for saves and deletes that were begun and not finished."""
     return list((rig.scratch / "n1" / "state" / "pending").glob("*"))
 
 
@@ -33,7 +35,7 @@ def files(directory):
 
 
 def contents(rig):
-    """(copies, sidecars) of the local store and of S3, as bytes by name. Notes are left out."""
+    """Return (copies, sidecars) for the local store and for S3, as bytes by name, without notes."""
     objects = {
         key.removeprefix(f"{rig.folder}/"): rig.minio.read(rig.bucket, key)
         for key in rig.minio.keys(rig.bucket)
@@ -52,6 +54,7 @@ def contents(rig):
 
 
 def assert_whole(rig):
+    """Assert that every stored copy matches its sidecar's hash and its own trailer."""
     for copies, sidecars in contents(rig):
         for name, data in copies.items():
             assert json.loads(sidecars[name])["coordinator.sha256"] == hashlib.sha256(data).hexdigest()
@@ -61,6 +64,7 @@ def assert_whole(rig):
 
 
 def uploads(rig):
+    """Return the keys of the unfinished multipart uploads."""
     return rig.minio.unfinished_uploads(rig.bucket)
 
 

@@ -6,11 +6,12 @@ from coordinator.config.settings import load
 
 
 def coordinator_with(settings, **options):
-    """An async context manager. Nothing runs unattended: no schedule and no reconcile."""
+    """Return an async context manager for a coordinator with no schedule and no background jobs."""
     flags = {name: value if isinstance(value, bool) else str(value) for name, value in settings.items()}
     return open_coordinator(load(flags, {}).settings, **options)
 
 
 async def save(coordinator, *, tick=None, **request):
+    """Run a round to its end, and return its result."""
     started = await coordinator.rounds.start(SaveRequest(**request), tick=tick)
     return await coordinator.rounds.get(started.id, wait=None)

@@ -14,6 +14,7 @@ from tests.support.waiting import wait_until
 
 
 def install_definition(rig):
+    """Install the ETCDSnapshotFile CRD if it is missing."""
     if rig.kube.call("GET", RECORDS) is None:
         rig.kube.request("POST", DEFINITIONS, crd.DEFINITION)
         wait_until(lambda: rig.kube.call("GET", RECORDS), "the CRD to be served")
@@ -93,19 +94,20 @@ async def settle(*coordinators):
 
 
 async def reconcile(coordinator):
+    """Reconcile once, wait for the catalog's writes, and return the differences that were found."""
     differences = await coordinator.reconciler.reconcile()
     await settle(coordinator)
     return differences
 
 
 def versions(rig):
-    """Changes with every write to a record or the ConfigMap."""
+    """Return the resource versions of the records and the ConfigMap, which change with every write."""
     objects = [*rig.kube.records(), *filter(None, [rig.kube.call("GET", CONFIGMAP)])]
     return {item["metadata"]["name"]: item["metadata"]["resourceVersion"] for item in objects}
 
 
 def metric(instance, name):
-    """The one sample whose name holds `name`."""
+    """Return the value of the one sample whose name contains `name`."""
     lines = instance.get("/metrics").text.splitlines()
     (line,) = (line for line in lines if not line.startswith("#") and name in line.split()[0])
     return float(line.split()[-1])

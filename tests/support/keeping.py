@@ -32,9 +32,11 @@ def plant(rig, prefix, node, unix, origin=None, *, stores=("local", "s3"), uid="
 
 
 def left(rig, store):
+    """Return the names of the copies that are in the store."""
     scheme = "s3:" if store == "s3" else "file:"
     return {Path(location).name for location in stored(rig) if location.startswith(scheme)}
 
 
 def metric(text, name, /, **labels):
+    """Return the value of the sample that has this name and exactly these labels, or 0."""
     return sum(sample.value for sample in samples(text, name) if sample.labels == labels)

@@ -17,7 +17,7 @@ os.execvp(sys.argv[2], sys.argv[2:])
 
 
 def limited(command, **limits):
-    """The command under limits such as `NOFILE=1024`."""
+    """Wrap a command so that it runs under resource limits such as `NOFILE=1024`."""
     text = " ".join(f"{name}={value}" for name, value in limits.items())
     return [sys.executable, "-I", "-S", "-c", _LIMITED, text, *command]
 

@@ -11,17 +11,20 @@ KUBE_SYSTEM = "/registry/namespaces/kube-system"
 
 
 def give_uid(etcd, uid):
+    """Write a kube-system namespace with this UID straight into etcd."""
     namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "kube-system", "uid": uid}}
     etcd.etcdctl("put", KUBE_SYSTEM, json.dumps(namespace))
 
 
 def run(machine, *args, code=0):
+    """Run a command on a machine, and assert its exit code."""
     done = machine.run(*args)
     assert done.returncode == code, done.stdout + done.stderr
     return done
 
 
 def result(machine, *args, code=0):
+    """Run a command on a machine, and return the JSON that it prints."""
     return json.loads(run(machine, *args, "-o", "json", code=code).stdout)
 
 
@@ -42,10 +45,11 @@ class Folder:
         self.settings = minio.settings(self.bucket, "f") | {"etcd-binary": binaries.find("etcd")}
 
     def node(self, etcd, name="node", **overrides):
+        """Return a machine that has an etcd and the bucket."""
         return coordinator_on(etcd, self.directory / name, self.settings, **overrides)
 
     def laptop(self, name="laptop", **overrides):
-        """A machine that has only the bucket."""
+        """Return a machine that has only the bucket."""
         more = {key.replace("_", "-"): value for key, value in overrides.items()}
         return Instance(self.directory / name, self.settings | {"data-dir": self.directory / name} | more)
 
@@ -71,6 +75,7 @@ class Folder:
         return {key.removeprefix(prefix): json.loads(self.read(key[2:])) for key in keys}
 
     def verdicts(self):
+        """Return the result in each drill note, by the copy's name."""
         return {name: note["result"] for name, note in self.notes("drill").items()}
 
     def write_note(self, kind, name, **fields):

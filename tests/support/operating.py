@@ -16,7 +16,7 @@ def ask(instance, command, *args, code=0):
 
 
 def sidecars(instance):
-    """The sidecar of each stored copy, without the keys' prefix, by its store and name."""
+    """Return the sidecar of each stored copy, without the keys' prefix, by its store and name."""
     listing = instance.get("/v1/snapshots").json() if instance.running else ask(instance, "ls")
     return {
         ("s3" if "s3" in item["spec"] else "local", item["spec"]["snapshotName"]): {
@@ -27,6 +27,7 @@ def sidecars(instance):
 
 
 def measured(instance, name, **labels):
+    """Return the value of one of a running instance's metrics."""
     return metric(instance.get("/metrics").text, name, **labels)
 
 
@@ -45,4 +46,5 @@ def run_ticks(instance, count):
 
 
 def problems(status):
+    """Return the texts of a status's problems, joined into one string."""
     return " ".join(reason["text"] for reason in status["reasons"] if reason["level"] == "problem")

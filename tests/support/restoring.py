@@ -24,7 +24,10 @@ YESTERDAY = int(time.time()) - 86400
 
 
 def invoke(*args, code=0, input=None):
-    """A command inside this process, which gets its logging back afterwards."""
+    """Run a command inside this process and assert its exit code.
+
+    The logging setup is put back afterwards.
+    """
     ours, root = logging.getLogger("coordinator"), logging.getLogger()
     config, handlers, level = structlog.get_config(), root.handlers[:], ours.level
     try:
@@ -53,15 +56,18 @@ def samples():
 
 
 def flipped(content):
+    """Return a snapshot with one bit flipped."""
     return content[:9000] + bytes([content[9000] ^ 1]) + content[9001:]
 
 
 def with_broken_pages(content):
+    """Return a snapshot whose pages are garbage, but whose trailer matches."""
     body = content[:8192].ljust(len(content) - 32, b"\xff")
     return body + hashlib.sha256(body).digest()
 
 
 def tree(directory):
+    """Return all paths below a directory with the files' contents, to compare before and after."""
     return {path: path.is_file() and path.read_bytes() for path in directory.rglob("*")}
 
 
@@ -87,7 +93,10 @@ class Site:
         return f"s3://{self.bucket}/f/{name}"
 
     def plant(self, second, content=None, *, node="n1", store="s3", **origin):
-        """A copy from that second of yesterday. Its sidecar has the hash of `content`, even if damaged."""
+        """Store a copy dated `second` seconds after this time yesterday, and return its name.
+
+        Its sidecar has the hash of `content`, even if that is damaged.
+        """
         name, content = f"s-{node}-{YESTERDAY + second}", content or samples()[0]
         stamp = Stamp(Origin("s", node, f"r{second}", "scheduled", **origin), {})
         sidecar = json.dumps(stamp.metadata(hashlib.sha256(content).hexdigest())).encode()

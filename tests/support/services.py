@@ -4,7 +4,10 @@ from coordinator.rig.instance import Instance
 
 
 def coordinator_on(etcd, directory, s3=None, **overrides):
-    """Not yet started. `s3` holds settings; `overrides` have underscores for hyphens."""
+    """Return an instance for this etcd, not yet started.
+
+    `s3` holds settings; `overrides` have underscores for hyphens.
+    """
     settings = {
         **etcd.settings(),
         **(s3 or {}),
@@ -19,7 +22,7 @@ def coordinator_on(etcd, directory, s3=None, **overrides):
 
 
 def s3_behind(proxy, minio):
-    """Settings for a new bucket that is reached through the proxy."""
+    """Create a bucket, and return the settings that reach it through the proxy."""
     return minio.settings(minio.create_bucket()) | {"etcd-s3-endpoint": proxy.url}
 
 

@@ -16,6 +16,7 @@ from tests.support.services import coordinator_on, is_put
 
 @pytest.fixture(scope="module")
 def member(tmp_path_factory):
+    """A one-member etcd for the whole module."""
     with EtcdCluster(tmp_path_factory.mktemp("etcd"), size=1, tls=False, extra_args=QUICK) as etcd:
         yield etcd
 
@@ -94,8 +95,10 @@ def save_without_upload(instance):
 
 
 def of_copy(method, name):
+    """Return a filter for `FaultProxy` that matches this method on this copy."""
     return lambda request: request.method == method and request.path.endswith(f"/f/{name}")
 
 
 def actions(report):
+    """Return what a report says was done to each copy, by store and name."""
     return {(copy["store"], copy["name"]): copy["action"] for copy in report["copies"]}

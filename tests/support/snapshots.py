@@ -36,7 +36,7 @@ def entry(revision, key, value, *, sub=0, created=None, version=1, lease=0):
 
 
 def good(keys=KEYS, *, version="3.4", members=("old-1",), token_hash="", page_size=4096):
-    """Each key takes one revision, so the file's is the number of keys plus one."""
+    """Return a valid snapshot with these keys. Each takes one revision, starting at 2."""
     keys = {**keys, **({b"/bootstrap/" + token_hash.encode(): b"sealed"} if token_hash else {})}
     listed = {
         b"%x" % number: json.dumps({"id": number, "name": name, "peerURLs": [f"http://127.0.0.1:{number}"]})
@@ -55,6 +55,7 @@ def good(keys=KEYS, *, version="3.4", members=("old-1",), token_hash="", page_si
 
 
 def sealed(database):
+    """Append the SHA-256 trailer that makes a database a snapshot."""
     return bytes(database) + hashlib.sha256(database).digest()
 
 
@@ -73,7 +74,7 @@ def without_trailer(data):
 
 
 def with_broken_pages(data):
-    """The trailer matches, and the top page of the history is zeros."""
+    """Return the snapshot with the top page of its history zeroed, and a trailer that matches."""
     with opened(data) as database:
         size, page = database.meta.page_size, database.bucket(b"key").root or database.meta.root
     return sealed(data[: page * size] + bytes(size) + data[(page + 1) * size : -32])
@@ -92,7 +93,7 @@ def zipped(data, name="snapshot", **options):
 
 
 def zipped_together(files, *, method=zipfile.ZIP_DEFLATED, streamed=False, zip64=False):
-    """`streamed` puts the sizes after the data, as Go and so k3s do."""
+    """Zip several files. `streamed` puts the sizes after the data, as Go and so k3s do."""
     target = _Pipe() if streamed else io.BytesIO()
     with zipfile.ZipFile(target, "w", method) as archive:
         for name, data in files.items():
@@ -103,7 +104,7 @@ def zipped_together(files, *, method=zipfile.ZIP_DEFLATED, streamed=False, zip64
 
 @contextlib.contextmanager
 def opened(data):
-    """A Database on a scratch copy."""
+    """Open a scratch copy of these bytes as a `Database`."""
     with open(os.memfd_create("snapshot"), "w+b", buffering=0) as file:
         file.write(data)
         yield Database(file.fileno())
