@@ -77,10 +77,10 @@ class Coordinator:
         if kube:
             self.facts = ClusterFacts(kube, settings.distribution)
             api = CatalogApi(kube, settings.distribution, settings.node)
-            self.catalog = Catalog(api, RecordScope(storage.stores, settings.node, self.facts))
+            scope = RecordScope(storage.stores, settings.node, self.facts)
+            self.catalog = Catalog(api, scope, self.metrics.catalog_errors.inc)
             self.reconciler = Reconciler(self.catalog, self.facts)
             queue = self.catalog.queue
-            queue.on_error = self.metrics.catalog_errors.inc
             self.metrics.queue_depth.set_function(lambda: queue.depth)
         self.rosters = Rosters(self.etcd, self.facts, settings.node, per_node=settings.scope == "node")
         self.intents = Intents(settings.state_directory)
@@ -212,7 +212,7 @@ async def assemble(
         if settings.catalog == "on" and not settings.has_catalog:
             raise UsageError("catalog is on, but there are no Kubernetes credentials", "set kubeconfig")
         if settings.has_catalog:
-            kube = await stack.enter_async_context(open_api(settings.kubeconfig))
+            kube = await stack.enter_async_context(open_api(settings.kubeconfig, timeouts))
         history = RoundLog(settings.state_directory / "rounds" if serving else None)
         await history.load()
         coordinator = Coordinator(settings, storage, kube, peers, history, timeouts, clock, serving=serving)

@@ -1,4 +1,4 @@
-"""Keeping the ConfigMap equal to the records."""
+"""Patches the snapshot ConfigMap until its entries match the records."""
 
 import asyncio
 from collections.abc import Callable
@@ -21,14 +21,16 @@ _ATTEMPTS = 8
 _MOST_SINGLE_READS = 48  # Beyond this, one listing is cheaper.
 
 
-class Projector:
-    def __init__(self, api: CatalogApi, jurisdiction: RecordScope, on_patch: Callable[[], None]) -> None:
+class ConfigMapWriter:
+    """Carries out the queue's `Project` items. It calls `on_patch` after each patch."""
+
+    def __init__(self, api: CatalogApi, scope: RecordScope, on_patch: Callable[[], None]) -> None:
         self._api = api
-        self._jurisdiction = jurisdiction
+        self._scope = scope
         self._on_patch = on_patch
 
-    async def project(self, work: Project) -> None:
-        """At most one patch, then another look: a record may have changed before the patch landed."""
+    async def sync(self, work: Project) -> None:
+        """Send at most one patch, and then check again: a record may have changed before the patch landed."""
         if not (work.keys or work.everything):
             return
         patch = await self._patch(work)
@@ -54,19 +56,19 @@ class Projector:
             except ConflictError:
                 continue
             except InvalidError as error:  # Too long after all, if another writer added to it meanwhile.
-                problem = TransientError(str(error))
+                problem = TransientError(error.cause, error.remedy)
                 continue
             self._on_patch()
             return patch
         raise problem
 
     async def _plan(self, work: Project) -> tuple[Document, Patch]:
-        # In the reverse of the order of writing, so that a key never seems to lack its record.
+        # Read in the reverse of the order of writing, so that a key never seems to lack its record.
         configmap = await self._api.read_configmap()
         records = await self._read_records(work)
         keys = None if work.everything else work.keys.keys()
         return configmap, await asyncio.to_thread(
-            plan_patch, configmap, records, keys, self._jurisdiction.tends, now()
+            plan_patch, configmap, records, keys, self._scope.may_expire, now()
         )
 
     async def _read_records(self, work: Project) -> list[Record]:

@@ -1,4 +1,8 @@
-"""The ConfigMap as a projection of the records: its entries, and the patch that brings it in line."""
+"""The entries of k3s's snapshot ConfigMap, and the patch that makes them match the records.
+
+The ConfigMap repeats what the records say. It holds 1 MiB at most, so the oldest entries are left out when
+it is full. Two annotations say how many, and up to what time, so that no writer adds them again.
+"""
 
 import base64
 import contextlib
@@ -24,6 +28,7 @@ _COMPARED = ("name", "location", "metadata", "message", "nodeName", "size", "sta
 
 
 def entry_of(record: Record) -> Document:
+    """Build a record's ConfigMap entry, with k3s's fields in k3s's order."""
     s3 = record.spec.get("s3")
     fields = {
         "name": record.snapshot_name,
@@ -46,7 +51,7 @@ def _s3_config(s3: Document) -> Document:
 
 
 def record_behind(key: str, value: str) -> Record | None:
-    """As much of a record as an entry tells. None for a key that is no snapshot's."""
+    """Rebuild as much of a record as its entry tells. Returns None for a key that is no snapshot's."""
     entry = _parse(value)
     store = key.partition("-")[0]
     if store not in ("local", "s3") or not isinstance(entry.get("name"), str):
@@ -82,9 +87,11 @@ def _same(value: str, entry: Document) -> bool:
 
 @dataclass(frozen=True)
 class Patch:
+    """Changes to single keys of the ConfigMap. A value of None removes its key."""
+
     data: Mapping[str, str | None]
     annotations: Mapping[str, str | None]
-    drops: bool = False  # It makes room, so it is right only for the version of the map that was read.
+    drops: bool = False  # It leaves entries out, so it is right only for the version that was read.
 
     def __bool__(self) -> bool:
         return bool(self.data or self.annotations)
@@ -97,7 +104,10 @@ def plan_patch(
     is_ours: Callable[[Record], bool],
     now: datetime,
 ) -> Patch:
-    """What to change in `keys`, given the records with those keys. None means all keys and records."""
+    """Work out the patch that makes the entries at `keys` match `records`, which must hold all of theirs.
+
+    With `keys` None, it covers the whole ConfigMap. Only entries whose record `is_ours` are corrected.
+    """
     data: dict[str, str] = configmap.get("data") or {}
     annotations: dict[str, str] = configmap.get("metadata", {}).get("annotations") or {}
     dropped_until = parse_time(annotations.get(DROPPED_UNTIL))
@@ -107,7 +117,7 @@ def plan_patch(
     for key in data.keys() | shown.keys() if keys is None else keys:
         record = shown.get(key)
         if record is None:
-            if key in data and (behind := record_behind(key, data[key])) and is_ours(behind):
+            if key in data and (former := record_behind(key, data[key])) and is_ours(former):
                 changes[key] = None
         elif is_ours(record) and (key in data or not _is_before(record, dropped_until)):
             entry = entry_of(record)
@@ -144,7 +154,10 @@ def plan_patch(
 
 
 def _shown_by_key(records: Iterable[Record]) -> dict[str, Record]:
-    """Records can share a key. Every writer must then pick the same one: a success, and the last by name."""
+    """Pick the record that each key shows.
+
+    Records can share a key. Every writer must then pick the same one: a success, and the last by name.
+    """
     showable = (
         record
         for record in records
@@ -160,7 +173,10 @@ def _is_before(record: Record, limit: datetime | None) -> bool:
 def _oldest_to_drop(
     data: Mapping[str, str], binary: Mapping[str, str], horizon: datetime
 ) -> dict[str, datetime]:
-    """Those dated beyond `horizon` go first, or one wrong clock would keep all new entries out."""
+    """Choose the entries to leave out so that the ConfigMap fits, and return their times by key.
+
+    Those dated beyond `horizon` go first, or one wrong clock would keep all new entries out.
+    """
     size = sum(len(value.encode()) for value in data.values())
     excess = size + sum(len(base64.b64decode(value)) for value in binary.values()) - SIZE_LIMIT
     if excess <= 0:

@@ -1,4 +1,4 @@
-"""The objects that make up the catalog: ETCDSnapshotFiles, the ConfigMap and Events."""
+"""The API requests for the objects that make up the catalog: ETCDSnapshotFiles, the ConfigMap and Events."""
 
 import asyncio
 import contextlib
@@ -29,6 +29,8 @@ DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 
 @dataclass(frozen=True)
 class Event:
+    """A Kubernetes Event about a record. `record_uid` is empty if the sender does not know it."""
+
     record_name: str
     record_uid: str
     reason: str
@@ -37,12 +39,14 @@ class Event:
 
     @property
     def name(self) -> str:
-        """Made from the content, so that a retry cannot say the same thing twice."""
+        """The Event's name, made from its content so that a retry cannot create it twice."""
         digest = hashlib.sha256(repr(self).encode(errors="replace")).hexdigest()[:16]
         return f"{self.record_name[:200].rstrip('.-')}.{digest}"
 
 
 class CatalogApi:
+    """Reads and writes records, the snapshot ConfigMap and Events. It installs the CRD if that is missing."""
+
     def __init__(self, api: KubeApi, distribution: Distribution, node: str) -> None:
         self.distribution = distribution
         self.configmap_name = f"{distribution}-etcd-snapshots"
@@ -62,14 +66,14 @@ class CatalogApi:
         )
 
     async def replace_record(self, record: Record) -> Record:
-        """Raises ConflictError if it has changed or gone since it was read."""
+        """Replace a record. Raises `ConflictError` if it has changed or gone since it was read."""
         try:
             return Record(await self._api.request("PUT", f"{RECORDS}/{record.name}", record.document))
         except NotFoundError as error:
-            raise ConflictError(str(error)) from None
+            raise ConflictError(error.cause, error.remedy) from error
 
     async def delete_record(self, record: Record) -> bool:
-        """Only that very version, or ConflictError. False if it was gone already."""
+        """Delete a record, and return whether it still existed. Raises `ConflictError` if it has changed."""
         unchanged = {key: record.meta[key] for key in ("uid", "resourceVersion")}
         try:
             await self._api.request("DELETE", f"{RECORDS}/{record.name}", {"preconditions": unchanged})
@@ -78,11 +82,14 @@ class CatalogApi:
         return True
 
     async def read_configmap(self) -> Document:
-        """Empty if there is none."""
+        """Return the snapshot ConfigMap, or an empty document if there is none."""
         return await self._api.get(f"{CONFIGMAPS}/{self.configmap_name}") or {}
 
     async def patch_configmap(self, configmap: Document, patch: Patch) -> None:
-        """A merge patch of single keys, which cannot undo what others wrote meanwhile."""
+        """Apply a patch to the ConfigMap that was read, or create the ConfigMap if there was none.
+
+        It is a merge patch of single keys, which cannot undo what others wrote meanwhile.
+        """
         meta: Document = {"annotations": dict(patch.annotations)} if patch.annotations else {}
         if not configmap:
             body = {"metadata": meta | {"name": self.configmap_name}, "data": dict(patch.data)}
@@ -96,9 +103,10 @@ class CatalogApi:
                 "PATCH", f"{CONFIGMAPS}/{self.configmap_name}", body, content_type=MERGE_PATCH
             )
         except NotFoundError as error:
-            raise ConflictError(str(error)) from None
+            raise ConflictError(error.cause, error.remedy) from error
 
     async def emit(self, event: Event) -> None:
+        """Create an Event, unless it exists already."""
         time, component = format_time(now()), "etcd-snapshot-coordinator"
         about = {"apiVersion": API_VERSION, "kind": KIND, "name": event.record_name, "uid": event.record_uid}
         body = {
@@ -118,7 +126,7 @@ class CatalogApi:
             await self._api.request("POST", EVENTS, body)
 
     async def _with_definition(self, request: Callable[[], Awaitable[T]]) -> T:
-        """Install the CRD if the request finds none. An existing one is never changed."""
+        """Make a request, and install the CRD if the request finds none. An existing one is never changed."""
         with contextlib.suppress(NotFoundError):
             return await request()
         with contextlib.suppress(ConflictError):
@@ -132,6 +140,9 @@ class CatalogApi:
 
 
 async def has_definition(api: KubeApi) -> bool:
-    """By discovery, which needs no permission. k3s has other resources in the group."""
+    """Whether the ETCDSnapshotFile CRD is installed.
+
+    This asks discovery, which needs no permission. The group alone tells nothing: k3s has more in it.
+    """
     served = await api.get(f"/apis/{API_VERSION}") or {}
     return any(resource.get("name") == crd.PLURAL for resource in served.get("resources", []))

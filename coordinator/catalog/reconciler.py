@@ -1,4 +1,7 @@
-"""Finding where the catalog and the stores differ. Listings only raise suspicions; the writer checks each."""
+"""Finds where the catalog and the stores differ, and queues the repairs.
+
+A listing may be stale, so nothing is changed on its word: the writer reads each copy and record again.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -20,17 +23,19 @@ from coordinator.repository.repository import Repository
 
 log = structlog.get_logger()
 
-_CHUNK = 128  # A fresh save's record waits behind no more than this many.
+_CHUNK = 128  # Items queued at a time, so that a fresh save's record waits behind no more than this many.
 
 
 class Reconciler:
+    """Compares the whole catalog with the stores, to repair what crashes and other writers have left."""
+
     def __init__(self, catalog: Catalog, facts: ClusterFacts) -> None:
         self._catalog = catalog
-        self._jurisdiction = catalog.jurisdiction
+        self._scope = catalog.scope
         self._facts = facts
 
     async def reconcile(self) -> int:
-        """One pass; gives the number of differences that it found.
+        """Compare once, wait for a first attempt at each repair, and return the number of differences.
 
         A store that cannot be listed keeps its records, and raises once the rest is done.
         """
@@ -41,55 +46,57 @@ class Reconciler:
 
         async def check_catalog() -> None:
             nonlocal differences
-            await self._hand_over([Drop(record) for record in self._jurisdiction.expired_failures(records)])
+            await self._enqueue([Drop(record) for record in self._scope.expired_failures(records)])
             patch = await asyncio.to_thread(
-                plan_patch, configmap, records, None, self._jurisdiction.tends, now()
+                plan_patch, configmap, records, None, self._scope.may_expire, now()
             )
             if patch:
                 differences += len(patch.data)
-                await self._hand_over([Project(everything=True)])
+                await self._enqueue([Project(everything=True)])
 
         async def check_store(store: Repository) -> None:
             nonlocal differences
             copies = await list_with_notes(store)
-            adopting = await self._jurisdiction.keeps_records_of(store.name)
-            suspects = await asyncio.to_thread(self._suspects, store.name, copies, records, adopting)
-            differences += len(suspects)
-            await self._hand_over(suspects)
+            gets_records = await self._scope.keeps_records_of(store.name)
+            differing = await asyncio.to_thread(self._differences, store.name, copies, records, gets_records)
+            differences += len(differing)
+            await self._enqueue(differing)
 
-        checks = [check_catalog(), *map(check_store, self._jurisdiction.stores.values())]
+        checks = [check_catalog(), *map(check_store, self._scope.stores.values())]
         for outcome in await asyncio.gather(*checks, return_exceptions=True):
             if outcome is not None:
                 raise outcome
         (log.info if differences else log.debug)("reconciled", records=len(records), differences=differences)
         return differences
 
-    def _suspects(
-        self, store: StoreName, copies: Sequence[Copy], records: Sequence[Record], adopting: bool
+    def _differences(
+        self, store: StoreName, copies: Sequence[Copy], records: Sequence[Record], gets_records: bool
     ) -> list[Sync]:
+        """Return an item for each name whose record seems to be missing, wrong or left over."""
+        kind = self._scope.kinds[store]
         by_name = {record.name: record for record in records}
         copy_by_name = {copy.name: copy for copy in copies}
-        suspects: dict[str, set[str]] = defaultdict(set)
-        for copy in reversed(copies) if adopting else ():  # The newest matter most.
-            wanted = record_of(copy, self._catalog.api.distribution)
+        differing: dict[str, set[str]] = defaultdict(set)
+        for copy in reversed(copies) if gets_records else ():  # The newest matter most.
+            wanted = record_of(copy, self._catalog.api.distribution, kind)
             record = by_name.pop(wanted.name, None)
             if is_subdomain(wanted.name) and (
                 record is None or record.terminating or not agrees(record, wanted)
             ):
-                suspects[copy.name].add(wanted.name)
+                differing[copy.name].add(wanted.name)
         for record in by_name.values():
-            if record.store != store or record.terminating:
+            if record.store != kind or record.terminating:
                 continue
             if (copy_of_it := copy_by_name.get(record.snapshot_name)) is None:
-                suspect = not record.failed and self._jurisdiction.covers(record)
+                differs = not record.failed and self._scope.owns(record)
             else:
-                ours = self._jurisdiction.covers(record) or self._jurisdiction.supersedes(copy_of_it, record)
-                suspect = adopting and ours
-            if suspect:
-                suspects[record.snapshot_name].add(record.name)
-        return [Sync(store, name, frozenset(names)) for name, names in suspects.items()]
+                ours = self._scope.owns(record) or self._scope.supersedes(copy_of_it, record)
+                differs = gets_records and ours
+            if differs:
+                differing[record.snapshot_name].add(record.name)
+        return [Sync(store, name, frozenset(names)) for name, names in differing.items()]
 
-    async def _hand_over(self, work: Sequence[Work]) -> None:
-        """What fails here stays in the queue, which retries it."""
+    async def _enqueue(self, work: Sequence[Work]) -> None:
+        """Queue items and wait for their first attempts. What fails stays in the queue, which retries it."""
         for start in range(0, len(work), _CHUNK):
             await asyncio.gather(*map(self._catalog.queue.put, work[start : start + _CHUNK]))

@@ -1,4 +1,7 @@
-"""Which records this process may judge: those of its own bucket and folder, and of its own directory."""
+"""Decides which records this process may change: those of its own bucket and folder, and its own directory.
+
+k3s, the other nodes' instances and instances with other S3 settings all write to the same catalog.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -13,38 +16,51 @@ from coordinator.repository.sidecars import SHA256_KEY, Origin
 
 
 class RecordScope:
+    """The part of the catalog that this process is responsible for.
+
+    `stores` holds only the stores that get records, and `kinds` the form of each one's records. k3s's
+    formats leave room for one store of each kind.
+    """
+
     def __init__(self, stores: Mapping[StoreName, Repository], node: str, facts: ClusterFacts) -> None:
-        self.stores = stores
+        self.kinds = {name: kind for name, store in stores.items() if (kind := store.config.record_kind)}
+        self.stores = {name: stores[name] for name in self.kinds}
+        self.store_by_kind = {kind: stores[name] for name, kind in self.kinds.items()}
         self._node = node
         self._facts = facts
 
-    def covers(self, record: Record) -> bool:
-        store = self.stores.get(record.store)
+    def owns(self, record: Record) -> bool:
+        """Whether a record is about one of our stores, so that we may correct or remove it."""
+        store = self.store_by_kind.get(record.store)
         if store is None or not is_snapshot_name(record.snapshot_name):
             return False
         here = record.location == store.location(record.snapshot_name)
-        nowhere = record.failed and not record.location
+        no_location = record.failed and not record.location
         if store.place:
-            return (here or nowhere) and is_at(record, store.place, by_location=here)
-        if nowhere:
-            # It names the member that failed, which need not be the node that tried to save it.
+            return (here or no_location) and is_at(record, store.place, by_location=here)
+        if no_location:
+            # The record names the member that failed, which need not be the node that tried to save it.
             return record.node == self._node or Origin.from_metadata(record.metadata) is not None
         return here and record.node == self._node
 
-    def tends(self, record: Record) -> bool:
-        """Also a coordinator's failure for another bucket, or a mistyped one would leave it for ever."""
-        return self.covers(record) or (record.failed and Origin.from_metadata(record.metadata) is not None)
+    def may_expire(self, record: Record) -> bool:
+        """Whether a record is ours, or is a failure that any coordinator recorded.
+
+        Otherwise a failure for a mistyped bucket would stay for ever once the setting is corrected.
+        """
+        return self.owns(record) or (record.failed and Origin.from_metadata(record.metadata) is not None)
 
     def expired_failures(self, records: Iterable[Record]) -> list[Record]:
+        """Return the failure records that we should remove now, because they are too old or too many."""
         return expired_failures(
-            [r for r in records if r.failed and not r.terminating and self.tends(r)], now()
+            [r for r in records if r.failed and not r.terminating and self.may_expire(r)], now()
         )
 
     def supersedes(self, copy: Copy, record: Record) -> bool:
-        """Whether `record` is about this very file, under a name that the node no longer has."""
+        """Whether `record` is about this very local copy, but under a name that the node no longer has."""
         nodes = self._facts.known.etcd_nodes
         return (
-            copy.store == "local"
+            self.kinds[copy.store] == "local"
             and nodes is not None
             and self._node in nodes
             and record.node not in nodes
@@ -53,8 +69,11 @@ class RecordScope:
         )
 
     async def keeps_records_of(self, store: StoreName) -> bool:
-        """k3s deletes a local record that names no etcd node, and Rancher could not use it."""
-        if store == "s3":
+        """Whether a store's copies get records from this node. Local ones do only on an etcd node.
+
+        k3s deletes a local record that names no etcd node, and Rancher could not use it.
+        """
+        if self.kinds[store] == "s3":
             return True
         nodes = self._facts.known.etcd_nodes
         return self._node in (await self._facts.etcd_nodes() if nodes is None else nodes)

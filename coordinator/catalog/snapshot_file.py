@@ -1,4 +1,7 @@
-"""ETCDSnapshotFiles: what one says, and what it should say about a copy or a failure."""
+"""The ETCDSnapshotFile record: how to read one, what it should say, and when a failure's record expires.
+
+The format is k3s's. It knows two kinds of record, "local" and "s3", which appear in names, keys and labels.
+"""
 
 import re
 from collections import defaultdict
@@ -7,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
 
-from coordinator.config.repositories import StoreName
+from coordinator.config.repositories import RecordKind
 from coordinator.config.s3 import S3Place
 from coordinator.core import names
 from coordinator.core.names import Distribution
@@ -18,6 +21,8 @@ from coordinator.repository.copies import Copy, Failure
 API_VERSION = "k3s.cattle.io/v1"
 KIND = "ETCDSnapshotFile"
 MAX_MESSAGE_LENGTH = 900  # An Event's note holds 1 KiB.
+FAILURE_LIFETIME = timedelta(hours=24)  # As in k3s.
+FAILURES_PER_NODE_AND_STORE = 10
 
 ANNOTATION_PREFIX = "coordinator.etcd/"
 NOT_READY = ANNOTATION_PREFIX + "not-ready"
@@ -36,14 +41,17 @@ _QUANTITY = re.compile(r"([+-]?[0-9.]+(?:[eE][+-]?[0-9]{1,2})?)([kMGTPE]|[KMGTPE
 
 
 def storage_label(distribution: Distribution) -> str:
+    """Return the key of the label that says where a copy is: on a node, or in "s3"."""
     return f"etcd.{distribution}.cattle.io/snapshot-storage-node"
 
 
 def token_annotation(distribution: Distribution) -> str:
+    """Return the key of the annotation that holds the fingerprint of the server token."""
     return f"etcd.{distribution}.cattle.io/snapshot-token-hash"
 
 
 def parse_quantity(value: object) -> int:
+    """Read a Kubernetes quantity, such as "2Ki", as a number. An unreadable one is 0."""
     match = _QUANTITY.fullmatch(str(value))
     if not match or match[1].count(".") > 1 or not match[1].strip("+-."):
         return 0
@@ -60,6 +68,7 @@ class Record:
 
     @property
     def meta(self) -> Document:
+        """The Kubernetes object's own metadata."""
         return self.document.get("metadata") or {}
 
     @property
@@ -92,14 +101,17 @@ class Record:
 
     @property
     def metadata(self) -> dict[str, str]:
+        """The content of the copy's sidecar."""
         return self.spec.get("metadata") or {}
 
     @property
-    def store(self) -> StoreName:
+    def store(self) -> RecordKind:
+        """The kind of record. `RecordScope.store_by_kind` gives the store that it stands for."""
         return "s3" if "s3" in self.spec or self.location.startswith("s3://") else "local"
 
     @property
     def key(self) -> str:
+        """The key of its entry in the ConfigMap."""
         return names.configmap_key(self.store, self.snapshot_name)
 
     @property
@@ -112,6 +124,7 @@ class Record:
 
     @property
     def failed(self) -> bool:
+        """Whether it records a failed save, and so has no copy."""
         return self.status.get("error") is not None and not self.ready
 
     @property
@@ -125,17 +138,21 @@ class Record:
 
     @property
     def terminating(self) -> bool:
+        """Whether it has been deleted, and only waits for a finalizer."""
         return "deletionTimestamp" in self.meta
 
 
-def name_of_record(copy: Copy) -> str:
-    return names.record_name(copy.store, copy.name, copy.node, copy.location, int(copy.created.timestamp()))
+def name_of_record(copy: Copy, kind: RecordKind | None = None) -> str:
+    """Return the name of a copy's record. `kind` is its store's `record_kind`, by default its name."""
+    unix = int(copy.created.timestamp())
+    return names.record_name(kind or copy.store, copy.name, copy.node, copy.location, unix)
 
 
-def record_of(copy: Copy, distribution: Distribution) -> Record:
+def record_of(copy: Copy, distribution: Distribution, kind: RecordKind | None = None) -> Record:
+    """Build the record that a copy should have. `kind` is as for `name_of_record`."""
     meta: Document = {
-        "name": name_of_record(copy),
-        "labels": {storage_label(distribution): "s3" if copy.store == "s3" else copy.node},
+        "name": name_of_record(copy, kind),
+        "labels": {storage_label(distribution): (kind or copy.store) if copy.shared else copy.node},
     }
     facts = {token_annotation(distribution): copy.token_hash, NOT_READY: _why_not_ready(copy)}
     if copy.suspicion:
@@ -166,7 +183,10 @@ def record_of(copy: Copy, distribution: Distribution) -> Record:
 
 
 def _why_not_ready(copy: Copy) -> str:
-    """Rancher removes the live database before k3s would find that it cannot use the file."""
+    """Return why k3s could not restore a copy, or empty if it could.
+
+    The record must say so: Rancher removes the live database before k3s finds that it cannot use the file.
+    """
     if copy.damaged:
         drilled = copy.drill and copy.drill.result == "damaged"
         return "a drill found it damaged" if drilled else _WRONG_SIZE_REASON
@@ -175,8 +195,9 @@ def _why_not_ready(copy: Copy) -> str:
     return ""
 
 
-def record_of_failure(failure: Failure, distribution: Distribution) -> Record:
-    record = record_of(failure.copy, distribution)
+def record_of_failure(failure: Failure, distribution: Distribution, kind: RecordKind | None = None) -> Record:
+    """Build the record of a failed save. It has the name that the copy's record would have had."""
+    record = record_of(failure.copy, distribution, kind)
     error = {"message": failure.message[:MAX_MESSAGE_LENGTH], "time": format_time(failure.time)}
     record.meta.pop("annotations", None)
     record.status.update(readyToUse=False, error=error)
@@ -214,7 +235,7 @@ def agrees(record: Record, wanted: Record) -> bool:
 
 
 def corrected(record: Record, wanted: Record) -> Record:
-    """`wanted`, to replace this version of `record`, keeping finalizers and others' labels."""
+    """Build the replacement for this version of `record`: `wanted`, with finalizers and others' labels."""
     meta = record.meta | {
         part: (record.meta.get(part) or {}) | wanted.meta.get(part, {}) for part in ("labels", "annotations")
     }
@@ -228,8 +249,21 @@ def corrected(record: Record, wanted: Record) -> Record:
     return Record(wanted.document | {"metadata": meta, "spec": kept | wanted.spec})
 
 
+def new_drill_result(wanted: Record, record: Record | None) -> str:
+    """Describe the drill that `wanted` shows, for an Event. Empty if `record` shows it already."""
+    keys, known = (DRILL_RESULT, DRILL_DEPTH, DRILL_TIME), record.annotations if record else {}
+    result, depth, time = drill = list(map(wanted.annotations.get, keys))
+    if not result or drill == list(map(known.get, keys)):
+        return ""
+    message = f"Snapshot {wanted.snapshot_name} was {result} at depth {depth} at {time}"
+    return f"{message}: {detail}" if (detail := wanted.annotations.get(DRILL_DETAIL)) else message
+
+
 def is_at(record: Record, place: S3Place, *, by_location: bool) -> bool:
-    """Whether a record is about this place. `by_location`: bucket and folder are known to match."""
+    """Whether a record is about this endpoint, bucket and folder.
+
+    With `by_location`, the bucket and folder are already known to match.
+    """
     endpoint = str((record.spec.get("s3") or {}).get("endpoint", ""))
     if endpoint and _host(endpoint) != _host(place.endpoint):
         return False
@@ -245,12 +279,12 @@ def _host(endpoint: str) -> str:
     return endpoint.rpartition("://")[2].strip("/").lower().removesuffix(":443").removesuffix(":80")
 
 
-FAILURE_LIFETIME = timedelta(hours=24)  # As in k3s.
-
-FAILURES_PER_NODE_AND_STORE = 10
-
-
 def expired_failures(failures: Iterable[Record], now: datetime) -> list[Record]:
+    """Return the failure records that are too old, or too many for their node and store.
+
+    They have no copy whose removal would end them.
+    """
+
     def failed_at(record: Record) -> datetime:
         # The API server's own time too, or the records of a writer whose clock is ahead would not expire.
         times = (record.time, parse_time(record.meta.get("creationTimestamp")))

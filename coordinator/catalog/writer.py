@@ -1,11 +1,15 @@
-"""The catalog as the rest of the program sees it: hand it a copy or a failure, and go on."""
+"""Writes the catalog. `Catalog` queues what the program reports, and `RecordWriter` changes the records.
+
+Other processes write the same records, and no lock is shared. So a record is changed or removed only in the
+version that was read, and after each write the record and its copy are read again.
+"""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from coordinator.catalog.config_map import Projector
+from coordinator.catalog.config_map import ConfigMapWriter
 from coordinator.catalog.kube_client import CatalogApi, Event
 from coordinator.catalog.queue import (
     Announce,
@@ -18,18 +22,16 @@ from coordinator.catalog.queue import (
     Sync,
     Work,
     WorkQueue,
-    lane_of,
+    group_of,
 )
 from coordinator.catalog.scope import RecordScope
 from coordinator.catalog.snapshot_file import (
-    DRILL_DEPTH,
-    DRILL_DETAIL,
     DRILL_RESULT,
-    DRILL_TIME,
     Record,
     agrees,
     corrected,
     name_of_record,
+    new_drill_result,
     record_of,
     record_of_failure,
 )
@@ -41,61 +43,83 @@ from coordinator.kube.errors import ConflictError, InvalidError
 from coordinator.repository.copies import Copy, Failure
 from coordinator.repository.notes import stat_with_drill
 
-PUBLISH_SECONDS = 15.0
+PUBLISH_SECONDS = 15.0  # How long a reply waits for each catalog write.
 PATCH_INTERVAL = 1.0  # Each patch stores the whole ConfigMap in etcd again.
 GATHER_SECONDS = 2.0  # Unless somebody waits for it, a patch or a listing waits for more to do.
+_ATTEMPTS = 8
 
 
 class Catalog:
-    def __init__(self, api: CatalogApi, jurisdiction: RecordScope) -> None:
+    """The catalog as the rest of the program sees it: report a copy or a failure, and go on.
+
+    No report blocks. Each returns a receipt, for `published`. Reports about a store that gets no records
+    are ignored. `overflowed` is set when the queue has dropped an item, and asks for a reconcile.
+    """
+
+    def __init__(self, api: CatalogApi, scope: RecordScope, on_error: Callable[[], object]) -> None:
         self.api = api
-        self.jurisdiction = jurisdiction
+        self.scope = scope
         self.overflowed = asyncio.Event()
-        self.queue = WorkQueue(self._perform, self.overflowed.set)
-        self._records = RecordWriter(api, jurisdiction, self._follow_up)
-        self._projector = Projector(
-            api, jurisdiction, lambda: self.queue.pause(lane_of(Project()), PATCH_INTERVAL)
+        self.queue = WorkQueue(self._perform, self.overflowed.set, on_error)
+        self._records = RecordWriter(api, scope, self._follow_up)
+        self._config_map = ConfigMapWriter(
+            api, scope, lambda: self.queue.pause(group_of(Project()), PATCH_INTERVAL)
         )
 
     def stored(self, copy: Copy) -> Receipt:
-        return self.queue.put(Sync(copy.store, copy.name, frozenset({name_of_record(copy)}), copy))
+        """Create the record of a new copy."""
+        return self._put(copy, lambda record: Sync(copy.store, copy.name, frozenset({record}), copy))
 
     def failed(self, failure: Failure) -> Receipt:
-        return self.queue.put(Fail(failure))
+        """Create the record of a failed save."""
+        return self._put(failure.copy, lambda _: Fail(failure))
 
     def removed(self, copy: Copy) -> Receipt:
-        return self.queue.put(Sync(copy.store, copy.name, frozenset({name_of_record(copy)}), removed=True))
+        """Remove the record of a copy that is gone."""
+        return self._put(copy, lambda record: Sync(copy.store, copy.name, frozenset({record}), removed=True))
 
     def changed(self, copy: Copy) -> Receipt:
-        """It was drilled, or a removal failed and may have taken it all the same."""
-        return self.queue.put(Sync(copy.store, copy.name, frozenset({name_of_record(copy)})))
+        """Update a copy's record, after a drill, or after a failed removal that may have taken effect."""
+        return self._put(copy, lambda record: Sync(copy.store, copy.name, frozenset({record})))
 
     def warn(self, copy: Copy, reason: str, message: str) -> Receipt:
-        return self.queue.put(Announce(Event(name_of_record(copy), "", reason, message, warning=True)))
+        """Create a warning Event on a copy's record."""
+        return self._put(copy, lambda record: Announce(Event(record, "", reason, message, warning=True)))
 
     async def forget(
         self, snapshot: str, stores: Collection[StoreName], receipts: list[Receipt]
-    ) -> list[Record]:
-        """Remove the failure records of a snapshot that is no longer wanted, and give them."""
+    ) -> list[tuple[StoreName, Record]]:
+        """Remove the failure records of a snapshot that is no longer wanted. Returns each with its store."""
         failures = [
-            record
+            (store, record)
             for record in await self.api.list_records()
             if snapshot_of(record.snapshot_name) == snapshot_of(snapshot)
             and record.failed
-            and record.store in stores
             and not record.terminating
-            and self.jurisdiction.covers(record)
+            and self.scope.owns(record)
+            and (store := self.scope.store_by_kind[record.store].name) in stores
         ]
-        receipts += [self.queue.put(Drop(record)) for record in failures]
+        receipts += [self.queue.put(Drop(record)) for _, record in failures]
         return failures
 
     async def published(self, receipts: Iterable[Receipt]) -> bool:
-        """Whether kubectl shows all of that work now. If not, it is still being retried."""
+        """Wait for queued writes and their ConfigMap entries, and return whether kubectl shows them all.
+
+        If not, they are still being retried.
+        """
         with contextlib.suppress(TimeoutError):
             # Timed by progress, since a prune can bring thousands.
             written = all([await asyncio.wait_for(receipt, PUBLISH_SECONDS) for receipt in receipts])
             return await asyncio.wait_for(self.queue.put(Project()), PUBLISH_SECONDS) and written
         return False
+
+    def _put(self, copy: Copy, work_on: Callable[[str], Work]) -> Receipt:
+        """Queue the item that `work_on` makes from the name of a copy's record, if the copy gets one."""
+        if kind := self.scope.kinds.get(copy.store):
+            return self.queue.put(work_on(name_of_record(copy, kind)))
+        nothing_to_do = Receipt()
+        nothing_to_do.set_result(True)
+        return nothing_to_do
 
     async def _perform(self, work: Work) -> None:
         match work:
@@ -104,9 +128,9 @@ class Catalog:
             case Fail():
                 await self._records.fail(work.failure)
             case Project():
-                await self._projector.project(work)
+                await self._config_map.sync(work)
             case Announce():
-                await self._records.announce(work.event)
+                await self._records.emit(work.event)
             case Drop():
                 await self._records.drop(work.record)
             case Expire():
@@ -123,51 +147,50 @@ async def catalog_state(catalog: Catalog | None, receipts: Iterable[Receipt]) ->
     return "published" if await catalog.published(receipts) else "pending"
 
 
-_ATTEMPTS = 8
-
-
 class RecordWriter:
-    def __init__(
-        self, api: CatalogApi, jurisdiction: RecordScope, follow_up: Callable[[Work], object]
-    ) -> None:
+    """Carries out the queue's items for ETCDSnapshotFiles and Events. `follow_up` queues further items."""
+
+    def __init__(self, api: CatalogApi, scope: RecordScope, follow_up: Callable[[Work], object]) -> None:
         self._api = api
-        self._jurisdiction = jurisdiction
+        self._scope = scope
         self._follow_up = follow_up
 
     async def sync(self, work: Sync) -> None:
-        """Read the records, then the copy, and write. Only a look that finds nothing to write ends it.
+        """Make the records of one name agree with its copy, or with the copy's absence.
 
-        Whoever writes last therefore looks last, which is all the coordination that processes need.
+        It reads the records, then the copy, and writes, until a pass finds nothing to write. Whoever writes
+        last therefore also reads last, which is all the coordination that processes need.
         """
-        names = set(work.records)
+        names, kind = set(work.records), self._scope.kinds[work.store]
         for _ in range(_ATTEMPTS):
             found = await asyncio.gather(*map(self._api.get_record, names))
             records = {record.name: record for record in found if record}
-            copy = await self._look(work)
+            copy = await self._read_copy(work)
             wanted = None
-            if copy and await self._jurisdiction.keeps_records_of(copy.store):
-                wanted = record_of(copy, self._api.distribution)
+            if copy and await self._scope.keeps_records_of(copy.store):
+                wanted = record_of(copy, self._api.distribution, kind)
                 names.add(wanted.name)
             wrote = True
             with contextlib.suppress(ConflictError):
                 wrote = bool(wanted and await self._publish(wanted, records.pop(wanted.name, None)))
                 for record in records.values():
                     if self._is_obsolete(record, copy, wanted):
-                        await self.remove(record, announce=copy is None)
+                        await self.remove(record, with_event=copy is None)
                         wrote = True
             if not wrote:
                 # Also when nothing was written: an earlier try may have got as far as the record.
                 if names:
-                    self._follow_up(Project({configmap_key(work.store, work.name): frozenset(names)}))
+                    self._follow_up(Project({configmap_key(kind, work.name): frozenset(names)}))
                 return
         raise NotYetError(f"the record of {work.name} keeps changing")
 
     async def fail(self, failure: Failure) -> None:
         """Record a failure, unless its name has a record: a success must never become a failure."""
-        off_node = failure.copy.store == "local" and not await self._jurisdiction.keeps_records_of("local")
-        if off_node and "s3" in self._jurisdiction.stores:
+        store = failure.copy.store
+        # Off the etcd nodes, a local failure is recorded only if no other record could show the save.
+        if not await self._scope.keeps_records_of(store) and "s3" in self._scope.store_by_kind:
             return
-        wanted = record_of_failure(failure, self._api.distribution)
+        wanted = record_of_failure(failure, self._api.distribution, self._scope.kinds[store])
         try:
             record: Record | None = await self._api.create_record(wanted)
         except ConflictError:
@@ -176,83 +199,76 @@ class RecordWriter:
             raise NotYetError(f"{wanted.name} is being deleted")
         if record.failed:
             message = f"Failed to save snapshot {record.snapshot_name} on {record.node}: {record.error}"
-            self._announce(record, "ETCDSnapshotFailed", message, warning=True)
+            self._queue_event(record, "ETCDSnapshotFailed", message, warning=True)
         self._follow_up(Project.of(record))
         self._follow_up(Expire())
 
     async def drop(self, record: Record) -> None:
+        """Remove a failure record, unless it has changed."""
         with contextlib.suppress(ConflictError):  # It may have become a success; if not, it is found again.
-            await self.remove(record, announce=False)
+            await self.remove(record, with_event=False)
 
     async def expire(self) -> None:
-        for record in self._jurisdiction.expired_failures(await self._api.list_records()):
+        """Queue the removal of the failure records that are too old or too many."""
+        for record in self._scope.expired_failures(await self._api.list_records()):
             self._follow_up(Drop(record))
 
-    async def announce(self, event: Event) -> None:
-        """kubectl describe finds an Event by the record's UID, which not every sender knows."""
+    async def emit(self, event: Event) -> None:
+        """Create an Event. kubectl describe finds it by the record's UID, which is looked up if need be."""
         if not event.record_uid and (record := await self._api.get_record(event.record_name)):
             event = replace(event, record_uid=record.meta["uid"])
         try:
             await self._api.emit(event)
         except PermanentError as error:  # Retried for ever, Events would crowd records out of the queue.
-            raise InvalidError(str(error)) from None
+            raise InvalidError(error.cause, error.remedy) from error
 
-    async def remove(self, record: Record, *, announce: bool) -> None:
+    async def remove(self, record: Record, *, with_event: bool) -> None:
+        """Delete this version of a record, and queue the removal of its ConfigMap entry."""
         deleted = await self._api.delete_record(record)
         self._follow_up(Project.of(record))
-        if deleted and announce and not record.meta.get("finalizers"):  # With its finalizer, k3s announces.
-            self._announce(record, "ETCDSnapshotDeleted", f"Snapshot {record.snapshot_name} deleted")
+        if deleted and with_event and not record.meta.get("finalizers"):  # With its finalizer, k3s does it.
+            self._queue_event(record, "ETCDSnapshotDeleted", f"Snapshot {record.snapshot_name} deleted")
 
-    async def _look(self, work: Sync) -> Copy | None:
+    async def _read_copy(self, work: Sync) -> Copy | None:
         try:
-            return await stat_with_drill(self._jurisdiction.stores[work.store], work.name, work.just_stored)
+            return await stat_with_drill(self._scope.stores[work.store], work.name, work.just_stored)
         except PermanentError:
-            if work.just_stored:  # A key with put rights alone still gets its records.
+            if work.just_stored:  # Credentials that may only upload still get their records.
                 return work.just_stored
             raise
 
     async def _publish(self, wanted: Record, record: Record | None) -> bool:
+        """Create or correct a record, with its Events. Returns whether anything was written."""
         if record is None:
             written = await self._api.create_record(wanted)
         elif record.terminating:
             self._follow_up(Project.of(record))
             raise NotYetError(f"{record.name} is being deleted, and comes back once it is gone")
-        elif agrees(record, wanted) or self._is_anothers(record, wanted):
+        elif agrees(record, wanted) or self._is_of_another_endpoint(record, wanted):
             return False
         else:
             written = await self._api.replace_record(corrected(record, wanted))
         if record is None or record.failed:
             message = f"Snapshot {wanted.snapshot_name} saved on {wanted.node}"
-            self._announce(written, "ETCDSnapshotCreated", message)
-        if _drill_of(wanted) != _drill_of(record) and (result := wanted.annotations.get(DRILL_RESULT)):
-            _, depth, time = _drill_of(wanted)
-            detail = wanted.annotations.get(DRILL_DETAIL)
-            message = f"Snapshot {wanted.snapshot_name} was {result} at depth {depth} at {time}"
-            reason = "ETCDSnapshotVerified" if result == "good" else "ETCDSnapshotVerifyFailed"
-            self._announce(
-                written, reason, f"{message}: {detail}" if detail else message, warning=result != "good"
-            )
+            self._queue_event(written, "ETCDSnapshotCreated", message)
+        if message := new_drill_result(wanted, record):
+            good = wanted.annotations[DRILL_RESULT] == "good"
+            reason = "ETCDSnapshotVerified" if good else "ETCDSnapshotVerifyFailed"
+            self._queue_event(written, reason, message, warning=not good)
         return True
 
-    def _is_anothers(self, record: Record, wanted: Record) -> bool:
-        """The name leaves out the endpoint, so a twin of our bucket elsewhere makes the same one."""
-        twin = (record.location, record.snapshot_name) == (wanted.location, wanted.snapshot_name)
-        return record.store == "s3" and twin and not record.failed and not self._jurisdiction.covers(record)
+    def _is_of_another_endpoint(self, record: Record, wanted: Record) -> bool:
+        """Whether a record is about a bucket of our name at another endpoint, which gives the same name."""
+        same_url = (record.location, record.snapshot_name) == (wanted.location, wanted.snapshot_name)
+        return record.store == "s3" and same_url and not record.failed and not self._scope.owns(record)
 
     def _is_obsolete(self, record: Record, copy: Copy | None, wanted: Record | None) -> bool:
+        """Whether a record other than `wanted` should go: its copy is gone, or has another record."""
         if record.terminating:
             return False
         if copy is None:
-            return self._jurisdiction.covers(record) and not record.failed
-        return wanted is not None and (
-            self._jurisdiction.covers(record) or self._jurisdiction.supersedes(copy, record)
-        )
+            return self._scope.owns(record) and not record.failed
+        return wanted is not None and (self._scope.owns(record) or self._scope.supersedes(copy, record))
 
-    def _announce(self, record: Record, reason: str, message: str, *, warning: bool = False) -> None:
+    def _queue_event(self, record: Record, reason: str, message: str, *, warning: bool = False) -> None:
         self._follow_up(Announce(Event(record.name, record.meta["uid"], reason, message, warning)))
-
-
-def _drill_of(record: Record | None) -> list[str | None]:
-    return [
-        record.annotations.get(key) if record else None for key in (DRILL_RESULT, DRILL_DEPTH, DRILL_TIME)
-    ]

@@ -13,6 +13,12 @@ class Timeouts:
     stream_stall: float = 15.0  # Without data on a snapshot stream, before the save fails.
 
     # Kubernetes and the catalog
+    kube_request: float = 10.0  # For one request to the API server, with its waits and repeats.
+    kube_connect: float = 4.0  # For each address in a pod. Without kube-proxy, packets can vanish unanswered.
+    kube_plugin: float = 60.0  # For a credential plugin, which may wait for a person to log in.
+    kube_rotation: float = 1.0  # Between checks of whether the credentials' files have changed.
+    kube_rotation_wait: float = 2.0  # For that check, before a request goes ahead with valid credentials.
+    kube_renewal: float = 5.0  # Between the times that a 401 makes the credentials be read again.
 
     # Stores
 

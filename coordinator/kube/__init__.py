@@ -1,1 +1,7 @@
-"""Talking to the Kubernetes API server."""
+"""The client for the Kubernetes API server. It knows nothing of snapshots.
+
+Start with `api.KubeApi`, which sends plain JSON over a `connection`, logs in with what `credentials` reads,
+and raises the `errors` that name a cause and a remedy. On top of it, `facts` reads the cluster's UID and
+nodes, `server_settings` reads k3s's flags and S3 Secret, and `objects` creates objects of any kind.
+`permissions` lists the RBAC rules that the service needs.
+"""

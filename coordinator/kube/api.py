@@ -1,4 +1,4 @@
-"""Requests to the API server, as plain JSON, each with a timeout and errors of our own."""
+"""Sends requests to the API server as plain JSON, each with a timeout, and renews the credentials."""
 
 import asyncio
 import contextlib
@@ -12,32 +12,35 @@ import aiohttp
 
 from coordinator.core.errors import NotFoundError, PermanentError, UsageError
 from coordinator.core.http_failures import retry_after
+from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.kube.connection import ApiConnection
 from coordinator.kube.credentials import load_credentials
 from coordinator.kube.documents import Document, Reply
 from coordinator.kube.errors import ApiUnreachableError, refusal, unreachable
 
-TIMEOUT_SECONDS = 10.0  # For a request, with its waits and repeats.
-ROTATION_SECONDS = 1.0  # How often, at most, the credentials' files are looked at.
-RENEWAL_SECONDS = 5.0  # How often, at most, a 401 makes the credentials be read again.
 MERGE_PATCH = "application/merge-patch+json"
 _PAGE_SIZE = 500
 _MIN_PAUSE = 0.25
-_LOOK_SECONDS = 2.0
 
 
 class KubeApi:
-    def __init__(self, kubeconfig: Path | None) -> None:
-        """Without a kubeconfig, the pod's service account is used."""
+    """A client for the API server. Without a kubeconfig, it uses the pod's service account.
+
+    Credentials that expire or change on disk are read again, so the service needs no restart for them.
+    """
+
+    def __init__(self, kubeconfig: Path | None, timeouts: Timeouts = TIMEOUTS) -> None:
+        self.timeouts = timeouts
         self._kubeconfig = kubeconfig
         self._connection: ApiConnection | None = None
         self._renewal: asyncio.Task[None] | None = None
-        self._renewal_error: UsageError | None = None  # From the last attempt to read the credentials again.
-        self._next_look = self._next_forced_renewal = 0.0
+        self._renewal_error: UsageError | None = None  # From the last attempt to read the credentials.
+        self._next_check = self._next_forced_renewal = 0.0
 
     async def connect(self) -> None:
         """Read the credentials. Nothing is sent yet."""
-        new = ApiConnection(await load_credentials(self._kubeconfig))
+        credentials = await load_credentials(self._kubeconfig, self.timeouts.kube_plugin)
+        new = ApiConnection(credentials, self.timeouts.kube_connect)
         old, self._connection, self._renewal_error = self._connection, new, None
         if old:
             await old.retire()
@@ -58,6 +61,7 @@ class KubeApi:
         query: Mapping[str, str] | None = None,
         content_type: str = "application/json",
     ) -> Document:
+        """Send a request and return the object in its answer. Every failure is a `CoordinatorError`."""
         step, in_pod = f"{method} {path}", not self._kubeconfig
         content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
@@ -65,16 +69,14 @@ class KubeApi:
         except (aiohttp.ClientError, OSError) as error:
             if isinstance(error, TimeoutError) and self._renewal and not self._renewal.done():
                 raise ApiUnreachableError(
-                    f"{step}: renewing the credentials takes over {TIMEOUT_SECONDS:g} s",
+                    f"{step}: renewing the credentials takes over {self.timeouts.kube_request:g} s",
                     "check the exec plugin and the files in kubeconfig",
                 ) from None
-            raise unreachable(step, error, in_pod=in_pod) from None
+            raise unreachable(step, error, in_pod=in_pod) from None  # It can quote a proxy's password.
         document = _decode(reply.content)
-        if reply.status == 401 and self._renewal_error:
-            raise PermanentError(
-                f"{step}: HTTP 401, and renewing the credentials failed: {self._renewal_error.cause}",
-                self._renewal_error.remedy,
-            )
+        if reply.status == 401 and (failed := self._renewal_error):
+            cause = f"{step}: HTTP 401, and renewing the credentials failed: {failed.cause}"
+            raise PermanentError(cause, failed.remedy)
         if reply.status >= 300 or "kind" not in document:
             raise refusal(step, reply, document, in_pod=in_pod)
         return document
@@ -84,12 +86,13 @@ class KubeApi:
     ) -> Reply:
         """Send the request, and again after a 401 or 429, which say that it was not carried out."""
         loop = asyncio.get_running_loop()
-        deadline, renewed = loop.time() + TIMEOUT_SECONDS, False
+        deadline, renewed = loop.time() + self.timeouts.kube_request, False
         async with asyncio.timeout_at(deadline):
-            if time.monotonic() >= self._next_look:
+            if time.monotonic() >= self._next_check:
                 # While the credentials are valid, a file on a hung disk must not stop the request.
                 valid = self._connection and time.time() < self._connection.credentials.expires
-                await asyncio.wait([self._renew(force=False)], timeout=_LOOK_SECONDS if valid else None)
+                timeout = self.timeouts.kube_rotation_wait if valid else None
+                await asyncio.wait([self._renew(force=False)], timeout=timeout)
             while True:
                 used = self._connection
                 assert used is not None, "connect() comes first"
@@ -102,7 +105,8 @@ class KubeApi:
                 elif reply.status == 429:
                     asked = retry_after(reply.headers.get("Retry-After"))
                     pause = 1 if asked is None else max(asked, _MIN_PAUSE)
-                    if loop.time() + pause < deadline - TIMEOUT_SECONDS / 10:  # The answer needs time too.
+                    # The answer needs time too.
+                    if loop.time() + pause < deadline - self.timeouts.kube_request / 10:
                         await asyncio.sleep(pause)
                         continue
                 return reply
@@ -114,11 +118,14 @@ class KubeApi:
             await asyncio.shield(self._renew(force=time.monotonic() >= self._next_forced_renewal))
 
     def _renew(self, *, force: bool) -> asyncio.Task[None]:
-        """All requests share one renewal, which goes on when they give up: a plugin may be slow."""
+        """Start reading the credentials again, unless that is under way.
+
+        All requests share one renewal, which goes on when they give up: a plugin may be slow.
+        """
         if self._renewal is None or self._renewal.done():
             if force:
-                self._next_forced_renewal = time.monotonic() + RENEWAL_SECONDS
-            self._next_look = math.inf
+                self._next_forced_renewal = time.monotonic() + self.timeouts.kube_renewal
+            self._next_check = math.inf
             self._renewal = asyncio.create_task(self._read_credentials_again(force))
         return self._renewal
 
@@ -130,16 +137,17 @@ class KubeApi:
         except UsageError as error:  # A file may be half written. The old credentials stay in use.
             self._renewal_error = error
         finally:
-            self._next_look = time.monotonic() + ROTATION_SECONDS
+            self._next_check = time.monotonic() + self.timeouts.kube_rotation
 
     async def get(self, path: str) -> Document | None:
+        """Read an object, or return None if it does not exist."""
         try:
             return await self.request("GET", path)
         except NotFoundError:
             return None
 
     async def list(self, path: str, label_selector: str = "") -> list[Document]:
-        """A consistent read, in pages so that no one answer holds up the loop."""
+        """List a collection with a consistent read, in pages so that no answer blocks the event loop."""
         items: list[Document] = []
         query = {"limit": str(_PAGE_SIZE), "labelSelector": label_selector}
         while True:
@@ -151,8 +159,9 @@ class KubeApi:
 
 
 @contextlib.asynccontextmanager
-async def open_api(kubeconfig: Path | None) -> AsyncIterator[KubeApi]:
-    api = KubeApi(kubeconfig)
+async def open_api(kubeconfig: Path | None, timeouts: Timeouts = TIMEOUTS) -> AsyncIterator[KubeApi]:
+    """Yield a `KubeApi` whose credentials have been read. Raises `UsageError` if they cannot be."""
+    api = KubeApi(kubeconfig, timeouts)
     try:
         await api.connect()
         yield api
@@ -161,7 +170,7 @@ async def open_api(kubeconfig: Path | None) -> AsyncIterator[KubeApi]:
 
 
 def _decode(content: bytes) -> Document:
-    """A proxy may answer in the API server's place, with any text."""
+    """Parse an answer, or return an empty document: a proxy may answer with any text."""
     with contextlib.suppress(ValueError):
         if isinstance(document := json.loads(content), dict):
             return document

@@ -1,4 +1,9 @@
-"""Reads where the API server is and how to log in, from a kubeconfig or the pod's service account."""
+"""Reads where the API server is and how to log in, from a kubeconfig or the pod's service account.
+
+This is the only module that uses the Kubernetes library, and it keeps two jobs from it. The library would
+read a kubeconfig of any size whole, on the event loop. And its runner for credential plugins has no deadline,
+and cannot end a plugin that hangs.
+"""
 
 import asyncio
 import base64
@@ -27,30 +32,35 @@ from coordinator.core.network import client_context
 # The port at which a pod on the host's network reaches the API server on loopback, without kube-proxy.
 LOCAL_PORT_VARIABLE = "KUBERNETES_LOCAL_PORT"
 _AUTH_PROVIDER_SECONDS = 30
+_MAX_BYTES = 4 << 20  # An operator's own file can hold the certificates of hundreds of clusters.
+_SECTIONS = {"clusters": "cluster", "contexts": "context", "users": "user"}
+_FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 
 
 @dataclass(frozen=True)
 class KubeCredentials:
+    """The API server's address, and all that is needed to trust it and to log in."""
+
     server: str
     server_name: str | None  # The name that the server's certificate must hold, if not that in the URL.
     tls: ssl.SSLContext
     proxy: str | None = field(repr=False)
     authorization: str | None = field(repr=False)
     expires: float  # Unix time.
-    files: Sequence[str]
-    stamps: Sequence[object]
-    local_port: int | None = None
+    files: Sequence[str]  # The files that the credentials came from.
+    stamps: Sequence[object]  # Of those files when they were read, to notice a change.
+    local_port: int | None = None  # From LOCAL_PORT_VARIABLE.
 
     def are_outdated(self) -> bool:
-        """Whether they have expired, or a file that they came from has changed. Blocking."""
+        """Whether the credentials have expired, or a file that they came from has changed. Blocking."""
         return time.time() >= self.expires or _stamps(self.files) != self.stamps
 
 
-async def load_credentials(kubeconfig: Path | None) -> KubeCredentials:
-    """Without a kubeconfig, the pod's service account is used. Raises UsageError."""
+async def load_credentials(kubeconfig: Path | None, plugin_timeout: float) -> KubeCredentials:
+    """Read the credentials from a kubeconfig, or else from the pod's service account. Raises `UsageError`."""
     try:
         if kubeconfig:
-            return await _from_kubeconfig(kubeconfig)
+            return await _from_kubeconfig(kubeconfig, plugin_timeout)
         return await asyncio.to_thread(_from_service_account)
     except Exception as error:
         # The parser's text can quote the file, and so its keys.
@@ -62,18 +72,18 @@ async def load_credentials(kubeconfig: Path | None) -> KubeCredentials:
         ) from None
 
 
-async def _from_kubeconfig(path: Path) -> KubeCredentials:
+async def _from_kubeconfig(path: Path, plugin_timeout: float) -> KubeCredentials:
     # Each file is stamped before it is read, so that a change in between is not missed.
     files = str(path).split(os.pathsep)
     stamps = await asyncio.to_thread(_stamps, files)
-    document = await asyncio.to_thread(read_kubeconfig, path)
-    cluster, user = current_entry(document, "cluster"), current_entry(document, "user")
-    named = [entry[key] for entry in (cluster, user) for key in FILE_KEYS if entry.get(key)]
+    document = await asyncio.to_thread(_read_kubeconfig, path)
+    cluster, user = _current_entry(document, "cluster"), _current_entry(document, "user")
+    named = [entry[key] for entry in (cluster, user) for key in _FILE_KEYS if entry.get(key)]
     files += named
     stamps += await asyncio.to_thread(_stamps, named)
     expires = math.inf
     if plugin := user.pop("exec", None):
-        issued, expires = await run_plugin(plugin)
+        issued, expires = await _run_plugin(plugin, plugin_timeout)
         user |= issued
     elif user.get("tokenFile"):
         user["token"] = await asyncio.to_thread(_token_in_file, user)
@@ -89,7 +99,7 @@ async def _from_kubeconfig(path: Path) -> KubeCredentials:
 
 
 def _token_in_file(user: dict[str, Any]) -> str:
-    """As in client-go, the file comes first, and a token in the kubeconfig itself is the fallback."""
+    """Read a user's tokenFile. As in client-go, a token in the kubeconfig itself is only the fallback."""
     try:
         if token := read_small_file(Path(user["tokenFile"])).decode().strip():
             return token
@@ -141,6 +151,7 @@ def _credentials(
 
 
 def _stamps(files: Sequence[str]) -> list[object]:
+    """Return the inode, modification time and size of each file that exists."""
     stamps: list[object] = []
     for file in files:
         with contextlib.suppress(OSError):
@@ -149,15 +160,8 @@ def _stamps(files: Sequence[str]) -> list[object]:
     return stamps
 
 
-_MAX_BYTES = 4 << 20  # An operator's own file can hold the certificates of hundreds of clusters.
-
-_SECTIONS = {"clusters": "cluster", "contexts": "context", "users": "user"}
-
-FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
-
-
-def read_kubeconfig(paths: Path) -> dict[str, Any]:
-    """Return the document, with absolute paths to the files that it names. Blocking.
+def _read_kubeconfig(paths: Path) -> dict[str, Any]:
+    """Read a kubeconfig, and make the paths in it absolute. Blocking.
 
     Several files may be joined by colons, as in $KUBECONFIG. The first entry of each name counts.
     """
@@ -170,26 +174,28 @@ def read_kubeconfig(paths: Path) -> dict[str, Any]:
         for section, kind in _SECTIONS.items():
             for entry in document.get(section) or []:
                 details = entry.get(kind) or {}
-                named = {key: str(file.parent / details[key]) for key in FILE_KEYS if details.get(key)}
+                named = {key: str(file.parent / details[key]) for key in _FILE_KEYS if details.get(key)}
                 if "/" in (plugin := details.get("exec") or {}).get("command", ""):
                     plugin["command"] = str(file.absolute().parent / plugin["command"])
                 entries[section].setdefault(entry["name"], entry | {kind: details | named})
     merged |= {section: list(named.values()) for section, named in entries.items()}
     for kind in ("cluster", "user"):
-        _require_small_files(current_entry(merged, kind))
+        _require_small_files(_current_entry(merged, kind))
     return merged
 
 
-def current_entry(document: dict[str, Any], kind: str) -> dict[str, Any]:
+def _current_entry(document: dict[str, Any], kind: str) -> dict[str, Any]:
     """Return the "context", "cluster" or "user" that is in use, or an empty one."""
     name = (
-        document.get("current-context") if kind == "context" else current_entry(document, "context").get(kind)
+        document.get("current-context")
+        if kind == "context"
+        else _current_entry(document, "context").get(kind)
     )
     return next((entry[kind] for entry in document[f"{kind}s"] if entry["name"] == name), {})
 
 
 def _require_small_files(details: dict[str, Any]) -> None:
-    for key in FILE_KEYS:
+    for key in _FILE_KEYS:
         try:
             if details.get(key):
                 require_small_file(Path(details[key]))
@@ -197,11 +203,8 @@ def _require_small_files(details: dict[str, Any]) -> None:
             raise OSError(errno.EINVAL, f"its {key} is {details[key]}, and {error.strerror}") from None
 
 
-TIMEOUT_SECONDS = 60.0  # A plugin may wait for a person to log in.
-
-
-async def run_plugin(plugin: dict[str, Any]) -> tuple[dict[str, str], float]:
-    """Return the credentials as a kubeconfig's user would hold them, and the Unix time when they expire."""
+async def _run_plugin(plugin: dict[str, Any], seconds: float) -> tuple[dict[str, str], float]:
+    """Run a credential plugin. Returns the fields of a kubeconfig's user, and their expiry (Unix time)."""
     name = f"its exec plugin {plugin['command']}"
     interactive = bool(sys.stdin and sys.stdin.isatty()) and plugin.get("interactiveMode") != "Never"
     request = {
@@ -220,11 +223,11 @@ async def run_plugin(plugin: dict[str, Any]) -> tuple[dict[str, str], float]:
             stderr=None if interactive else asyncio.subprocess.PIPE,
         )
     except OSError as error:
-        raise PermanentError(f"{name} cannot be started: {describe(error)}") from None
+        raise PermanentError(f"{name} cannot be started: {describe(error)}") from error
     try:
-        output, errors = await asyncio.wait_for(process.communicate(), TIMEOUT_SECONDS)
+        output, errors = await asyncio.wait_for(process.communicate(), seconds)
     except TimeoutError:
-        raise PermanentError(f"{name} did not end in {TIMEOUT_SECONDS:g} s") from None
+        raise PermanentError(f"{name} did not end in {seconds:g} s") from None
     finally:
         with contextlib.suppress(ProcessLookupError, TimeoutError):
             process.kill()

@@ -1,4 +1,4 @@
-"""The type of the API server's JSON."""
+"""The types of the API server's answers. Importing them loads no HTTP or Kubernetes library."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ CONFIGMAPS = "/api/v1/namespaces/kube-system/configmaps"
 
 @dataclass(frozen=True)
 class Reply:
+    """An HTTP answer, read in full."""
+
     status: int
     headers: Mapping[str, str]
     content: bytes

@@ -67,19 +67,19 @@ _OVERLOADED = "the API server is overloaded or still starting, so try again late
 
 
 def refusal(step: str, reply: Reply, document: Document, *, in_pod: bool) -> CoordinatorError:
-    """Explain an answer that is not the expected object. `document` is its JSON, or empty."""
+    """Build the error for an answer that is not the expected object. `document` is its JSON, or empty."""
     status = reply.status
     is_page = "html" in reply.headers.get("Content-Type", "")
     if status == 429 and not is_page:  # The API server's own can be plain text.
-        return TransientError(f"{step}: too many requests (HTTP 429)", f"{_OVERLOADED}")
+        return TransientError(f"{step}: too many requests (HTTP 429)", _OVERLOADED)
     if document.get("kind") != "Status":
         # For a group that it does not serve, the API server's own 404 is plain text.
         if status == 404 and not is_page:
             return NotFoundError(f"{step}: not found")
-        explanation = explain_page(status, reply.content, _POD if in_pod else _KUBECONFIG)
+        page = explain_page(status, reply.content, _POD if in_pod else _KUBECONFIG)
         # Never InvalidError or NotFoundError: a proxy's answer says nothing about the object.
-        proxy_error = PermanentError if status in (401, 403) else TransientError
-        return proxy_error(f"{step}: {explanation.cause}", explanation.remedy)
+        page_error = PermanentError if status in (401, 403) else TransientError
+        return page_error(f"{step}: {page.cause}", page.remedy)
     message = " ".join(str(document.get("message") or document.get("reason") or "").split())
     kind = _KINDS.get(status, TransientError)
     cause = f"{step}: {message[:500]}" + (f" (HTTP {status})" if kind is TransientError else "")
@@ -92,7 +92,8 @@ def refusal(step: str, reply: Reply, document: Document, *, in_pod: bool) -> Coo
 
 
 def unreachable(step: str, error: BaseException, *, in_pod: bool) -> ApiUnreachableError:
-    if explanation := explain_connection(error, _POD if in_pod else _KUBECONFIG):
-        return ApiUnreachableError(f"{step}: {explanation.cause}", explanation.remedy)
+    """Build the error for a request that got no answer."""
+    if known := explain_connection(error, _POD if in_pod else _KUBECONFIG):
+        return ApiUnreachableError(f"{step}: {known.cause}", known.remedy)
     cause = re.sub(r"[^/\s]*@", "***@", describe(error))  # A proxy's URL can hold a password.
     return ApiUnreachableError(f"{step}: {cause}", "check that the API server runs")

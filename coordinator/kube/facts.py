@@ -1,4 +1,4 @@
-"""What Kubernetes knows about the cluster. A save goes ahead on the last known facts if it cannot ask."""
+"""Reads the cluster's UID, etcd nodes and extra snapshot metadata from Kubernetes, and remembers them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -13,30 +13,34 @@ from coordinator.kube.documents import CONFIGMAPS
 
 log = structlog.get_logger()
 
-PATIENCE_SECONDS = 3.0
+FACTS_TIMEOUT_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
 class Facts:
-    uid: str = ""
-    extra_metadata: Mapping[str, str] = field(default_factory=dict)
-    node_by_member: Mapping[str, str] = field(default_factory=dict)
+    """What Kubernetes has said about the cluster."""
+
+    uid: str = ""  # Of the kube-system namespace.
+    extra_metadata: Mapping[str, str] = field(default_factory=dict)  # Goes into each copy's sidecar.
+    node_by_member: Mapping[str, str] = field(default_factory=dict)  # By the etcd member's name.
     etcd_nodes: frozenset[str] | None = None  # None until they could be listed.
     uid_is_current: bool = False  # Whether the API server gave the UID when it was last asked.
 
 
 class ClusterFacts:
+    """Reads the `Facts`, and keeps the last ones in `known`, so that saves go on without the API server."""
+
     def __init__(self, api: KubeApi, distribution: Distribution) -> None:
         self.known = Facts()
         self._api = api
         self._distribution = distribution
 
     async def current(self) -> Facts:
-        """Never raises, and waits a few seconds at most."""
+        """Read the facts again, and keep the old value of any that fails. Never raises or waits long."""
 
         async def learn(read: Callable[[], Awaitable[object]]) -> None:
             try:
-                async with asyncio.timeout(PATIENCE_SECONDS):
+                async with asyncio.timeout(FACTS_TIMEOUT_SECONDS):
                     await read()
             except (CoordinatorError, TimeoutError) as error:
                 problems.append(describe(error))
@@ -48,6 +52,7 @@ class ClusterFacts:
         return self.known
 
     async def etcd_nodes(self) -> frozenset[str]:
+        """List the nodes that run etcd, and remember them. Raises if the API server does not answer."""
         nodes = await self._api.list("/api/v1/nodes", "node-role.kubernetes.io/etcd=true")
         # kubeadm has no etcd role; its members run on the control-plane nodes.
         nodes = nodes or await self._api.list("/api/v1/nodes", "node-role.kubernetes.io/control-plane")

@@ -1,4 +1,4 @@
-"""Reading and creating objects of any kind, through the API server's discovery."""
+"""Reads and creates objects of any kind, for `undelete`."""
 
 import asyncio
 import contextlib
@@ -13,16 +13,19 @@ _DEFINITION_SECONDS = 15
 
 
 class ObjectsApi:
+    """Addresses objects by API version and kind, and finds their paths through the API server's discovery."""
+
     def __init__(self, api: KubeApi) -> None:
         self._api = api
+        # By API version and kind: the plural name, and whether its objects are in namespaces.
         self._resources: dict[tuple[str, str], tuple[str, bool]] = {}
 
     async def require(self, api_version: str, kind: str) -> None:
-        """Raises NotFoundError unless the kind is served."""
+        """Raise `NotFoundError` unless the API server serves the kind."""
         await self._collection(api_version, kind, "")
 
     async def metadata(self, api_version: str, kind: str, namespace: str, name: str) -> Document | None:
-        """None if the object or its kind does not exist."""
+        """Return an object's metadata, or None if the object or its kind does not exist."""
         try:
             path = await self._collection(api_version, kind, namespace)
         except NotFoundError:
@@ -33,9 +36,9 @@ class ObjectsApi:
     async def create(
         self, api_version: str, kind: str, namespace: str, body: bytes, content_type: str, *, new_kinds: bool
     ) -> str:
-        """Gives the new UID.
+        """Create an object and return its UID.
 
-        With `new_kinds`, it waits for a definition that was just created to be served.
+        With `new_kinds`, first wait until a CRD that was just created is served.
         """
         for _ in range(_DEFINITION_SECONDS * 5 if new_kinds else 0):
             with contextlib.suppress(NotFoundError):
@@ -44,9 +47,8 @@ class ObjectsApi:
             await asyncio.sleep(0.2)
         path = await self._collection(api_version, kind, namespace)
         content = json.loads(body) if content_type == "application/json" else body
-        return str(
-            (await self._api.request("POST", path, content, content_type=content_type))["metadata"]["uid"]
-        )
+        created = await self._api.request("POST", path, content, content_type=content_type)
+        return str(created["metadata"]["uid"])
 
     async def _collection(self, api_version: str, kind: str, namespace: str) -> str:
         base = f"/api{'s' if '/' in api_version else ''}/{quote(api_version)}"

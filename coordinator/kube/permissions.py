@@ -6,10 +6,13 @@ from coordinator.core.names import Distribution
 from coordinator.kube.api import KubeApi
 
 SYSTEM = "kube-system"
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 @dataclass(frozen=True)
 class Permission:
+    """One RBAC rule, with the `purpose` that `check` shows if it is missing."""
+
     verb: str
     resource: str
     purpose: str
@@ -29,7 +32,10 @@ LIST_NODES = Permission("list", "nodes", "match etcd's members to nodes, and rea
 def permissions(
     distribution: Distribution, *, crd_missing: bool = False, s3_secret: str = "", s3_ca_configmap: str = ""
 ) -> list[Permission]:
-    """`s3_secret` is etcd-s3-config-secret; `s3_ca_configmap` is the etcd-s3-endpoint-ca-name in it."""
+    """List the permissions that the service needs with the catalog on.
+
+    `s3_secret` is etcd-s3-config-secret; `s3_ca_configmap` is the etcd-s3-endpoint-ca-name in it.
+    """
 
     def records(verb: str, purpose: str) -> Permission:
         return Permission(verb, "etcdsnapshotfiles", purpose, group="k3s.cattle.io")
@@ -59,7 +65,7 @@ def permissions(
 
 
 def secret_permissions(s3_secret: str, s3_ca_configmap: str) -> list[Permission]:
-    """These are needed even with the catalog off."""
+    """List the permissions for reading the S3 settings, which are needed even with the catalog off."""
     both = (
         Permission("get", "secrets", "read the S3 settings", namespace=SYSTEM, name=s3_secret),
         Permission("get", "configmaps", "read the S3 endpoint's CA", namespace=SYSTEM, name=s3_ca_configmap),
@@ -67,10 +73,8 @@ def secret_permissions(s3_secret: str, s3_ca_configmap: str) -> list[Permission]
     return [permission for permission in both if permission.name]
 
 
-_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
-
-
 async def is_allowed(api: KubeApi, permission: Permission) -> bool:
+    """Ask the API server whether our credentials have a permission. Any authenticated user may ask."""
     attributes = {key: getattr(permission, key) for key in ("verb", "group", "resource", "namespace", "name")}
     answer = await api.request("POST", _REVIEWS, {"spec": {"resourceAttributes": attributes}})
     return bool(answer.get("status", {}).get("allowed"))

@@ -15,7 +15,10 @@ _NAMESPACE = "/api/v1/namespaces/kube-system"
 
 
 async def read_node_args(api: KubeApi, kind: names.Distribution, node: str, member: str) -> NodeArgs | None:
-    """Of the Node that runs this etcd member, or else of the one with this name."""
+    """Read the server's flags from the Node that runs this etcd member, or else from the one named `node`.
+
+    Returns None if there is no such Node.
+    """
     listed = await api.list("/api/v1/nodes", "node-role.kubernetes.io/etcd=true")
     # With an external datastore, no Node has that label.
     listed = listed or await api.list("/api/v1/nodes", "node-role.kubernetes.io/control-plane=true")
@@ -37,6 +40,7 @@ async def read_node_args(api: KubeApi, kind: names.Distribution, node: str, memb
 
 
 async def read_s3_secret(api: KubeApi, name: str) -> dict[str, str]:
+    """Read the S3 settings from k3s's S3 config Secret, with the CA from the ConfigMap that it names."""
     if (secret := await api.get(f"{_NAMESPACE}/secrets/{name}")) is None:
         raise PermanentError(f"there is no Secret {name} in kube-system", "create it")
     data, bundles = _decoded(secret.get("data") or {}), {}
@@ -49,7 +53,7 @@ async def read_s3_secret(api: KubeApi, name: str) -> dict[str, str]:
 
 
 async def s3_ca_configmap(api: KubeApi, name: str) -> str:
-    """The ConfigMap that the S3 config Secret names. Empty if there is none, or the Secret cannot be read."""
+    """Return the CA ConfigMap that the S3 config Secret names. Empty if it names none or is unreadable."""
     try:
         secret = await api.get(f"{_NAMESPACE}/secrets/{name}") or {}
     except PermanentError:

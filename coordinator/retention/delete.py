@@ -148,13 +148,13 @@ class Deleter:
         report.copies += [
             Verdict(
                 name=record.snapshot_name,
-                store=record.store,
+                store=store,
                 node=record.node,
                 location=record.location,
                 action="removed",
                 reason="the record of its failure",
             )
-            for record in failures
+            for store, record in failures
         ]
 
 

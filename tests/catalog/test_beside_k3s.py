@@ -1,3 +1,5 @@
+"""k3s and the coordinator write to one catalog without undoing each other's work."""
+
 from datetime import timedelta
 
 import pytest

@@ -1,3 +1,5 @@
+"""The ConfigMap's entries match k3s's, and the oldest are left out when it is full."""
+
 import json
 from datetime import UTC, datetime, timedelta
 

@@ -1,3 +1,5 @@
+"""The catalog ends up equal to the stores after long concurrent work, and after a restore."""
+
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 

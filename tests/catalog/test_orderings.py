@@ -30,7 +30,7 @@ def s3_location(rig, name):
 
 
 async def test_a_listing_held_back_while_peers_save_deletes_no_record(rig, start):
-    """C1: as in k3s, the slow instance compares its peers' new records with a listing from before them."""
+    """As in k3s, the slow instance compares its peers' new records with a listing from before them."""
     port = rig.subnet.port()
     slow, *peers = [
         await start(node, scope="node", api_token="t" * 20, api_listen=f"{rig.etcd[node].host}:{port}")

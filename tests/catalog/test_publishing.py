@@ -1,3 +1,5 @@
+"""Saves get their records, ConfigMap entries and Events, also while parts of the cluster are down."""
+
 import base64
 import itertools
 import json
@@ -48,7 +50,6 @@ START_UP_JOBS = {
 
 
 def test_twenty_simultaneous_saves_drop_nothing_while_another_client_edits(rig):
-    """C1"""
     instance = rig.serve()
     rig.kube.call("POST", CONFIG_MAPS, {"metadata": {"name": "k3s-etcd-snapshots"}})
     done, theirs = threading.Event(), {}
@@ -147,7 +148,6 @@ async def test_off_the_etcd_nodes_only_s3_copies_have_records(rig):
 
 
 async def test_a_key_that_may_only_put_still_gets_its_records(rig):
-    """S4"""
     with FaultProxy(rig.minio.url) as proxy:
         proxy.answer(403, "AccessDenied", when=lambda request: request.method in ("GET", "HEAD", "DELETE"))
         async with coordinator_with(rig.settings(etcd_s3_endpoint=proxy.endpoint)) as coordinator:
@@ -221,7 +221,7 @@ def has_settled(instance):
 
 @pytest.mark.endurance
 def test_a_cluster_without_snapshots_is_quiet(private_rig):
-    """C3: the rig has an etcd-only node, a control-plane-only node and an agent."""
+    """The rig has an etcd-only node, a control-plane-only node and an agent."""
     rig = private_rig
 
     def requests():

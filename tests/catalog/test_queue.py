@@ -1,9 +1,11 @@
+"""The catalog's queue merges, retries and flushes its items, and never blocks."""
+
 import asyncio
 
 import pytest
 
-from coordinator.catalog import queue as queue_module
-from coordinator.catalog.queue import Sync, WorkQueue, merged
+from coordinator.catalog.queue import CAPACITY, Sync, WorkQueue, merged
+from coordinator.core.backoff import Backoff
 from coordinator.core.errors import TransientError
 from coordinator.core.tasks import background
 from tests.support.waiting import async_wait_until
@@ -13,9 +15,8 @@ def sync(name, *records, store="s3"):
     return Sync(store, name, frozenset(records))
 
 
-@pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    monkeypatch.setattr(queue_module, "FIRST_BACKOFF", 0.001)
+def quick_queue(perform):
+    return WorkQueue(perform, pytest.fail, backoff=Backoff(0.001, 1))
 
 
 async def test_items_with_one_key_merge_and_never_overlap():
@@ -25,7 +26,7 @@ async def test_items_with_one_key_merge_and_never_overlap():
         done.append(work)
         await go.wait()
 
-    queue = WorkQueue(perform, pytest.fail)
+    queue = quick_queue(perform)
     async with background(queue.run()):
         receipts = [queue.put(sync("a", "1"))]
         await async_wait_until(lambda: done)
@@ -45,7 +46,7 @@ async def test_a_failed_item_says_so_at_once_and_is_retried_until_it_works():
         if len(attempts) < 4:
             raise TransientError("down")
 
-    queue = WorkQueue(perform, pytest.fail)
+    queue = quick_queue(perform)
     async with background(queue.run()):
         assert await queue.put(sync("a")) is False
         await async_wait_until(lambda: queue.depth == 0)
@@ -57,7 +58,7 @@ async def test_a_stuck_store_holds_up_no_other():
         if work.store == "s3":
             await asyncio.Event().wait()
 
-    queue = WorkQueue(perform, pytest.fail)
+    queue = quick_queue(perform)
     async with background(queue.run()):
         for number in range(50):
             queue.put(sync(str(number)))
@@ -67,7 +68,7 @@ async def test_a_stuck_store_holds_up_no_other():
 async def test_overflow_never_blocks_and_asks_for_a_reconcile():
     overflowed = asyncio.Event()
     queue = WorkQueue(None, overflowed.set)
-    receipts = [queue.put(sync(str(number))) for number in range(queue_module.CAPACITY + 1)]
+    receipts = [queue.put(sync(str(number))) for number in range(CAPACITY + 1)]
     assert overflowed.is_set()
     assert [receipt.result() for receipt in receipts if receipt.done()] == [False]
 
@@ -80,7 +81,7 @@ async def test_flush_hurries_what_is_delayed_and_ends_despite_failures():
             raise TransientError("down")
         done.append(work.name)
 
-    queue = WorkQueue(perform, pytest.fail)
+    queue = quick_queue(perform)
     async with background(queue.run()):
         queue.put(sync("late"), delay=3600)
         queue.put(sync("bad"))

@@ -1,3 +1,5 @@
+"""The reconciler repairs this instance's records, and leaves those of others alone."""
+
 import json
 from datetime import UTC, datetime, timedelta
 
@@ -125,7 +127,6 @@ async def test_a_failed_listing_removes_nothing_and_spares_the_other_store(rig, 
 
 
 async def test_a_renamed_nodes_records_follow_the_disk(rig, k3s, start):
-    """R1"""
     name = f"etcd-snapshot-old-{T}"
     wanted = k3s.write_file("n1", name, EXTRA)
     k3s.create(record_for(name, "old", wanted["spec"]["location"], 2048, EXTRA))
@@ -139,7 +140,7 @@ async def test_a_renamed_nodes_records_follow_the_disk(rig, k3s, start):
 
 
 async def test_records_of_other_places_are_left_alone(rig, k3s, start):
-    """C7: none of these has a copy where this instance looks."""
+    """None of these records has a copy where this instance looks."""
     bucket, folder = rig.bucket, rig.folder
     places = [
         {"prefix": f"{folder}2"},
@@ -180,7 +181,6 @@ async def test_a_pass_with_no_change_only_lists(rig, k3s, start, monkeypatch):
 
 
 async def test_failures_are_bounded_by_count_and_age_while_s3_is_down(rig, k3s, start):
-    """C5"""
     with FaultProxy(rig.minio.url) as proxy:
         proxy.refuse()
         kept = [failure(k3s, f"a-n1-{T + number}", timedelta(minutes=number)) for number in range(13)][:10]
@@ -197,7 +197,6 @@ async def test_failures_are_bounded_by_count_and_age_while_s3_is_down(rig, k3s, 
 
 
 async def test_failed_saves_bound_their_own_records_and_deleted_ones_stay_away(rig, k3s, start):
-    """C5"""
     for number in range(10):
         failure(k3s, f"a-n1-{T + number}", timedelta(minutes=1 + number))
     coordinator = await start(etcd_s3_secret_key="wrong-secret")
@@ -215,7 +214,6 @@ async def test_failed_saves_bound_their_own_records_and_deleted_ones_stay_away(r
 
 
 async def test_a_full_configmap_loses_its_oldest_entries_for_good(rig, k3s, start):
-    """C2"""
     theirs = {"theirs": "x" * 100_000, "s3-notes": "no entry"}
     rig.kube.call("POST", CONFIG_MAPS, {"metadata": {"name": "k3s-etcd-snapshots"}, "data": theirs})
     big = {"spec": "x" * 75_000}  # An entry of just over 100 kB, so that nine fit.

@@ -1,3 +1,5 @@
+"""Records and ConfigMap entries have k3s's format, and are compared by meaning and not by spelling."""
+
 import base64
 import json
 from datetime import UTC, datetime

@@ -15,6 +15,7 @@ from coordinator.config.server import discovery as finding
 from coordinator.config.settings import load
 from coordinator.core.errors import PermanentError
 from coordinator.core.names import token_hash
+from coordinator.core.timeouts import Timeouts
 from coordinator.kube import api as kube_api
 from coordinator.kube.errors import ApiUnreachableError
 from tests.support.catalog import ready_records
@@ -182,12 +183,11 @@ async def test_a_key_file_is_read_again_for_the_next_round(rig, tmp_path):
         assert (await save(coordinator, nodes=["n1"])).status == "ok"
 
 
-async def test_a_renewed_certificate_that_the_kubeconfig_names_is_used(rig, tmp_path, monkeypatch):
-    monkeypatch.setattr(kube_api, "ROTATION_SECONDS", 0)
+async def test_a_renewed_certificate_that_the_kubeconfig_names_is_used(rig, tmp_path):
     ca = write(tmp_path / "ca.crt", rig.etcd.client.ca.read_text())
     document = yaml.safe_load(rig.kube.kubeconfig.read_text())
     document["clusters"][0]["cluster"] = {"server": rig.kube.url, "certificate-authority": str(ca)}
-    api = kube_api.KubeApi(write(tmp_path / "kubeconfig", document))
+    api = kube_api.KubeApi(write(tmp_path / "kubeconfig", document), Timeouts(kube_rotation=0))
     await api.connect()
     with pytest.raises(ApiUnreachableError, match="certificate"):
         await api.get(SYSTEM)
@@ -196,10 +196,9 @@ async def test_a_renewed_certificate_that_the_kubeconfig_names_is_used(rig, tmp_
     await api.close()
 
 
-async def test_a_renewed_kubeconfig_is_used(rig, tmp_path, monkeypatch):
-    monkeypatch.setattr(kube_api, "ROTATION_SECONDS", 0)
+async def test_a_renewed_kubeconfig_is_used(rig, tmp_path):
     path = rig.kube.write_kubeconfig(tmp_path / "kubeconfig", token="expired")
-    api = kube_api.KubeApi(path)
+    api = kube_api.KubeApi(path, Timeouts(kube_rotation=0))
     await api.connect()
     with pytest.raises(PermanentError, match="renew"):
         await api.get(SYSTEM)

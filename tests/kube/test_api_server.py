@@ -11,9 +11,9 @@ import pytest
 from kubernetes_asyncio.config import incluster_config
 
 from coordinator.core.errors import PermanentError, TransientError, UsageError
-from coordinator.kube import api as kube_api
-from coordinator.kube import connection, credentials
-from coordinator.kube.api import open_api
+from coordinator.core.timeouts import Timeouts
+from coordinator.kube import connection
+from coordinator.kube.api import KubeApi, open_api
 from coordinator.kube.credentials import KubeCredentials
 from coordinator.kube.errors import ApiUnreachableError
 from tests.support.certificates import issue
@@ -88,12 +88,10 @@ async def test_a_refused_token_makes_the_plugin_run_once_for_all_requests(server
         assert len(runs(tmp_path)) == 2
 
 
-async def test_a_token_that_stays_refused_does_not_run_the_plugin_for_each_request(
-    server, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(kube_api, "RENEWAL_SECONDS", 600)
+async def test_a_token_that_stays_refused_does_not_run_the_plugin_for_each_request(server, tmp_path):
     write_plugin(tmp_path, printing("revoked"))
-    async with open_api(write_kubeconfig(tmp_path, server.url, {"exec": PLUGIN})) as api:
+    kubeconfig = write_kubeconfig(tmp_path, server.url, {"exec": PLUGIN})
+    async with open_api(kubeconfig, Timeouts(kube_renewal=600)) as api:
         for _ in range(3):
             with pytest.raises(PermanentError, match="renew the credentials"):
                 await api.get(NAMESPACE)
@@ -116,27 +114,25 @@ async def test_a_plugin_that_fails_later_is_named_as_the_cause(server, tmp_path)
             await api.get(NAMESPACE)
 
 
-async def test_a_plugin_that_hangs_is_named_and_ended(server, tmp_path, monkeypatch):
+async def test_a_plugin_that_hangs_is_named_and_ended(server, tmp_path):
     write_plugin(tmp_path, printing("revoked"))
     kubeconfig = write_kubeconfig(tmp_path, server.url, {"exec": PLUGIN})
-    async with open_api(kubeconfig) as api:
+    async with open_api(kubeconfig, Timeouts(kube_request=1)) as api:
         write_plugin(tmp_path, "exec sleep 60")
-        monkeypatch.setattr(kube_api, "TIMEOUT_SECONDS", 1)
         with pytest.raises(ApiUnreachableError, match="check the exec plugin"):
             await api.get(NAMESPACE)
     with pytest.raises(ProcessLookupError):
         os.kill(int(runs(tmp_path)[1]), 0)
-    monkeypatch.setattr(credentials, "TIMEOUT_SECONDS", 0.1)
     with pytest.raises(UsageError, match=r"did not end in 0\.1 s"):
-        await kube_api.KubeApi(kubeconfig).connect()
+        await KubeApi(kubeconfig, Timeouts(kube_plugin=0.1)).connect()
 
 
 async def test_a_kubeconfig_on_a_hung_disk_stops_no_request(server, tmp_path, monkeypatch):
     disk_answers = threading.Event()
     monkeypatch.setattr(KubeCredentials, "are_outdated", lambda _: not disk_answers.wait(60))
-    monkeypatch.setattr(kube_api, "_LOOK_SECONDS", 0.05)
+    kubeconfig = write_kubeconfig(tmp_path, server.url, {"token": "old"})
     try:
-        async with open_api(write_kubeconfig(tmp_path, server.url, {"token": "old"})) as api:
+        async with open_api(kubeconfig, Timeouts(kube_rotation_wait=0.05)) as api:
             assert await api.get(NAMESPACE) and await api.get(NAMESPACE)
     finally:
         disk_answers.set()

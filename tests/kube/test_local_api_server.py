@@ -6,8 +6,7 @@ import pytest
 from kubernetes_asyncio.config import incluster_config
 
 from coordinator.core.errors import TransientError, UsageError
-from coordinator.kube import api as kube_api
-from coordinator.kube import connection
+from coordinator.core.timeouts import Timeouts
 from coordinator.kube.api import open_api
 from coordinator.kube.errors import ApiUnreachableError
 from tests.support.certificates import issue
@@ -25,11 +24,11 @@ class Pod:
     def server(self, name, ca=None, answer=None):
         return stub_server(answer, issue(ca or self.ca, name).server_context(self.directory))
 
-    def api(self, *, local, service):
+    def api(self, *, local, service, **timeouts):
         self.monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
         self.monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(service))
         self.monkeypatch.setenv("KUBERNETES_LOCAL_PORT", str(local))
-        return open_api(None)
+        return open_api(None, Timeouts(**timeouts))
 
 
 @pytest.fixture
@@ -61,16 +60,16 @@ async def test_the_service_address_serves_while_the_nodes_api_server_is_down(pod
         assert await api.get(NAMESPACE)
 
 
-async def test_a_hung_api_server_fails_one_request_only(pod, unanswered, monkeypatch):
+async def test_a_hung_api_server_fails_one_request_only(pod, unanswered):
     unanswered.listen()
-    monkeypatch.setattr(connection, "CONNECT_SECONDS", 600)
     async with (
         pod.server("127.0.0.1") as service,
-        pod.api(local=unanswered.getsockname()[1], service=service.port) as api,
+        pod.api(local=unanswered.getsockname()[1], service=service.port, kube_connect=600) as api,
     ):
-        with monkeypatch.context() as short, pytest.raises(ApiUnreachableError):
-            short.setattr(kube_api, "TIMEOUT_SECONDS", 0.2)
+        api.timeouts = Timeouts(kube_request=0.2)
+        with pytest.raises(ApiUnreachableError):
             await api.get(NAMESPACE)
+        api.timeouts = Timeouts()
         assert await api.get(NAMESPACE)
 
 

@@ -21,7 +21,7 @@ def verdicts(result):
 
 @pytest.mark.endurance
 def test_prune_says_what_it_matched_and_does_what_its_dry_run_said(rig, ids, monkeypatch):
-    """R6, with a nested folder, a custom name, k3s's copies and no service."""
+    """With a nested folder, a custom name, k3s's copies and no service."""
     monkeypatch.setattr(rig, "folder", "a b/c")
     old, new = (plant(rig, "my-name", "n1", OLD + age, uid=ids["cluster_uid"]) for age in (0, 100))
     instance = rig.instance(etcd_snapshot_retention=1)
@@ -92,7 +92,7 @@ def test_delete_hold_and_release_through_commands_and_routes(rig):
 
 @pytest.mark.endurance
 def test_a_denied_delete_shows_in_reply_exit_code_event_and_metric(rig, ids, s3):
-    """R7. The old scheduled copy makes the service catch up on its schedule, which runs retention."""
+    """The old scheduled copy makes the service catch up on its schedule, which runs retention."""
     name = plant(rig, "auto", "n1", time.time() - 2 * 86400, ids, stores=["s3"])
     s3.answer(403, "AccessDenied", when=lambda request: request.method == "DELETE")
     service = rig.serve(

@@ -169,12 +169,11 @@ def test_k3s_copies_form_rounds_by_time():
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_retention_counts_points_in_time_whatever_the_number_of_nodes(size):
-    """R3"""
     assert removed(rounds(range(8), NODES[:size]), 5) == names(rounds(range(5, 8), NODES[:size]))
 
 
 def test_copies_of_a_renamed_node_age_out_at_once_on_disk_and_after_a_week_in_s3():
-    """R1. In S3 the old name could as well be the original that we are a clone of."""
+    """In S3 the old name could as well be the original that we are a clone of."""
     renamed = replace(US, nodes=frozenset({"n2"}))
     for store, waits in (("local", False), ("s3", True)):
         old = rounds((3, 4), ["n1"], store=store, members=("n1",))
@@ -201,7 +200,6 @@ def test_a_member_that_left_is_no_clone_even_if_the_tiers_kept_its_old_copies():
     ],
 )
 def test_prune_keeps_what_it_cannot_show_to_be_this_clusters(copy, cluster, reason):
-    """R5"""
     decision = planned([copy, k3s(HOUR, uid="")], 1, cluster, prefix="on-demand").decisions[0]
     assert decision.keep
     assert reason in decision.reason

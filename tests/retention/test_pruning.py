@@ -59,7 +59,7 @@ def clock_a_year_ahead(monkeypatch):
 
 
 async def test_retention_removes_only_this_clusters_scheduled_copies_with_their_records(rig, ids):
-    """R1, R5: a node's old name is no shelter on its disk, and other clusters' copies are not touched."""
+    """Copies under a node's old name are pruned from its disk, and other clusters' copies are not touched."""
     older, newer = (plant(rig, "auto", "n1", ago(hours), ids) for hours in (3, 2))
     plant(rig, "auto", "old-name", ago(4), ids, stores=["local"])
     spared = {
@@ -94,7 +94,6 @@ async def test_a_store_that_got_no_good_copy_is_not_pruned(rig, ids, s3):
 
 
 async def test_without_the_right_to_list_uploads_go_on_and_pruning_warns(rig, ids, s3):
-    """S4"""
     old = plant(rig, "auto", "n1", ago(1), ids)
     s3.answer(403, "AccessDenied", when=lambda request: "list-type" in request.query)
     async with keeping(rig, 1, etcd_s3_endpoint=s3.endpoint, kube=False) as coordinator:

@@ -1,3 +1,5 @@
+"""Outdated notes and the files of dead processes are swept away."""
+
 import os
 from datetime import timedelta
 
@@ -26,7 +28,6 @@ async def test_markers_go_after_seven_days_and_ended_holds_with_their_copy(tmp_p
 
 
 async def test_the_files_of_dead_processes_are_swept_at_start(tmp_path):
-    """D1"""
     state = tmp_path / "state"
     dead = [
         tmp_path / ".coordinator-spool" / "spool-dead",

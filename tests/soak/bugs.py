@@ -10,16 +10,16 @@ def _stale_listing():
     from coordinator.catalog import reconciler
     from coordinator.catalog.queue import Drop
 
-    suspects, listings = reconciler.Reconciler._suspects, {}
+    differences, listings = reconciler.Reconciler._differences, {}
 
-    def trusting(self, store, copies, records, adopting):
+    def trusting(self, store, copies, records, gets_records):
         listed = listings.get(store, {copy.name for copy in copies})
         listings[store] = {copy.name for copy in copies}
-        ours = [r for r in records if r.store == store and self._jurisdiction.covers(r) and not r.failed]
+        ours = [r for r in records if r.store == store and self._scope.owns(r) and not r.failed]
         lacking = [Drop(record) for record in ours if record.snapshot_name not in listed]
-        return suspects(self, store, copies, records, adopting) + lacking
+        return differences(self, store, copies, records, gets_records) + lacking
 
-    reconciler.Reconciler._suspects = trusting
+    reconciler.Reconciler._differences = trusting
 
 
 def _reused_stream():
