@@ -12,18 +12,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from coordinator.backends.backend import Children, ExistsError, OnProgress
+from coordinator.backends.backend import Children, OnProgress
 from coordinator.backends.deadlines import run_blocking
 from coordinator.backends.directory import DirectoryBackend
+from coordinator.backends.errors import ExistsError
 from coordinator.backends.s3.backend import S3Backend
 from coordinator.backends.spool import Seal, Spool, explained_spool_file
 from coordinator.core.names import Distribution, is_snapshot_name
 from coordinator.repository.claim import Claim, StoredCopy, upload_copy
 from coordinator.repository.copies import Copy
-from coordinator.repository.local_store import LocalStore
 from coordinator.repository.note_types import N, Note
 from coordinator.repository.objects import JSON, Blobs, CopyObjects, Notes
 from coordinator.repository.sidecars import MAX_SIDECAR_BYTES, Stamp, encode_sidecar
+from coordinator.repository.storage import LocalStore
 
 
 class NotesProtocol(Protocol):

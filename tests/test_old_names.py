@@ -8,7 +8,7 @@ from operator import attrgetter
 import pytest
 
 from coordinator.old_names import OLD_NAMES
-from coordinator.repository.local_store import LocalStore
+from coordinator.repository.storage import LocalStore
 from coordinator.rig.process import run
 
 

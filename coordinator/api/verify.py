@@ -7,7 +7,7 @@ from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
 from coordinator.drills.on_demand import verify_copies
 from coordinator.drills.verify import VerifyResult
-from coordinator.repository.drill_results import Depth
+from coordinator.repository.note_types import Depth
 from coordinator.restore.loading import OnProgress
 
 log = structlog.get_logger()

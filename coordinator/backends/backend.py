@@ -14,12 +14,9 @@ from typing import Any, Protocol, TypeVar
 
 from coordinator.backends.spool import Seal, Spool
 from coordinator.config.s3 import S3Options, S3Place
-from coordinator.core.errors import PermanentError, TransientError
+from coordinator.core.names import METADATA_DIRECTORY
 from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.core.threads import in_thread
-
-METADATA_DIRECTORY = ".metadata"  # The name that k3s gives to the metadata area.
-MARKER = "coordinator-format"  # The label that tells objects written by this program from those of k3s.
 
 T = TypeVar("T")
 Children = dict[str, tuple[str, int]]  # The result of a listing: ETag and size, by the key after the prefix.
@@ -27,25 +24,6 @@ Work = Callable[[], Coroutine[Any, Any, T]]
 Commit = Callable[[], Awaitable[str]]  # Makes an uploaded object appear, and returns its ETag.
 Publish = Callable[[Seal, Commit], Coroutine[Any, Any, T]]  # Decides whether to commit. See `Backend.upload`.
 OnProgress = Callable[[int], None] | None  # Gets the number of bytes that are stored so far.
-
-
-class DeniedError(PermanentError):
-    """The request is not allowed (HTTP 403).
-
-    Without the right to list, S3 also says this of an absent object. So it proves nothing about the object.
-    """
-
-
-class ExistsError(PermanentError):
-    """A conditional request failed: an exclusive write found an object, or one was replaced during a read."""
-
-
-class UploadGoneError(PermanentError):
-    """The unfinished upload no longer exists, because it was completed or aborted."""
-
-
-class UploadConflictError(TransientError):
-    """Another write collided with the commit of an upload (HTTP 409). The upload has to begin again."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,10 +17,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from coordinator.backends.backend import (
-    METADATA_DIRECTORY,
     Backend,
     Children,
-    ExistsError,
     ObjectInfo,
     OnProgress,
     Publish,
@@ -29,6 +27,7 @@ from coordinator.backends.backend import (
     Work,
 )
 from coordinator.backends.deadlines import run_blocking, run_on_disk, with_deadline
+from coordinator.backends.errors import ExistsError
 from coordinator.backends.spool import CHUNK, Seal, Spool, sweep_spool_files
 from coordinator.core.disks import disk_at, explain_disk_errors
 from coordinator.core.errors import NotFoundError
@@ -40,6 +39,7 @@ from coordinator.core.files import (
     sync_directory,
     write_file,
 )
+from coordinator.core.names import METADATA_DIRECTORY
 from coordinator.core.threads import checkpoint
 
 _SLOWEST_FLUSH = 1 << 18  # Bytes a second. An fsync shows no progress, so its deadline grows with the file.

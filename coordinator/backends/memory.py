@@ -3,16 +3,8 @@
 import hashlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 
-from coordinator.backends.backend import (
-    Backend,
-    Children,
-    ExistsError,
-    ObjectInfo,
-    OnProgress,
-    Publish,
-    SmallObject,
-    T,
-)
+from coordinator.backends.backend import Backend, Children, ObjectInfo, OnProgress, Publish, SmallObject, T
+from coordinator.backends.errors import ExistsError
 from coordinator.backends.spool import Spool
 from coordinator.core.errors import NotFoundError
 from coordinator.core.scheduler import SYSTEM_CLOCK, Clock

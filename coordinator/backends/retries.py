@@ -10,19 +10,14 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from coordinator.backends.backend import T, UploadConflictError
+from coordinator.backends.backend import T
+from coordinator.backends.errors import ThrottledError, UploadConflictError
 from coordinator.core.backoff import Backoff
 from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import TransientError
 
 ATTEMPTS = 3
 _OUTAGE_SECONDS = 30
-
-
-class ThrottledError(TransientError):
-    """The server asks for fewer requests."""
-
-    retry_after: float | None = None  # The seconds that it asks the client to wait.
 
 
 @dataclass

@@ -13,7 +13,7 @@ from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
 from coordinator.core.tasks import background
 from coordinator.core.threads import ChunkReader
-from coordinator.repository.local_store import LocalStore
+from coordinator.repository.storage import LocalStore
 
 _CHUNK = 1 << 20
 

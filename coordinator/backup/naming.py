@@ -15,8 +15,7 @@ from coordinator.core.errors import NameTakenError, describe
 from coordinator.core.files import locked
 from coordinator.core.names import with_time
 from coordinator.core.threads import checkpoint
-from coordinator.repository.copies import Copy
-from coordinator.repository.layout import checked_time
+from coordinator.repository.copies import Copy, checked_time
 from coordinator.repository.pending import Intent
 from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import Stamp

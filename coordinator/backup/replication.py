@@ -19,14 +19,13 @@ from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError
 from coordinator.core.models import Reason
 from coordinator.core.times import now
-from coordinator.repository.copies import Copy, Failure, same_snapshot
-from coordinator.repository.layout import checked_time
-from coordinator.repository.local_store import LocalStore
+from coordinator.repository.copies import Copy, Failure, checked_time, same_snapshot
 from coordinator.repository.note_types import Deletion, Hold, SnapshotId, Suspicion, label_of
 from coordinator.repository.notes import with_known_suspicion, with_suspicion
 from coordinator.repository.pending import Intent, Intents
 from coordinator.repository.repository import Repository, copies_of
 from coordinator.repository.sidecars import Origin, Stamp
+from coordinator.repository.storage import LocalStore
 from coordinator.retention.holds import hold_on_copy
 from coordinator.retention.removal import id_of, remove_notes
 from coordinator.retention.removal_announcements import Announcer

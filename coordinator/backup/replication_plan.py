@@ -6,10 +6,10 @@ from typing import Literal
 
 from coordinator.core.times import now
 from coordinator.repository.copies import Copy
-from coordinator.repository.local_store import LocalStore
 from coordinator.repository.note_types import MARKER_LIFETIME
 from coordinator.repository.pending import Intent, directory_inode
 from coordinator.repository.sidecars import Origin
+from coordinator.repository.storage import LocalStore
 
 MISSING_TIMEOUT: timedelta = MARKER_LIFETIME  # Any later, the upload could bring a deleted snapshot back.
 

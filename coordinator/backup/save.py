@@ -26,10 +26,10 @@ from coordinator.core.times import now
 from coordinator.datastores.etcd.cluster import EtcdCluster, SnapshotSource, UnreachableError
 from coordinator.datastores.etcd.members import Member, Membership
 from coordinator.repository.copies import Copy, Failure
-from coordinator.repository.local_store import LocalStore
 from coordinator.repository.pending import Intent, Intents, Task
 from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import Stamp
+from coordinator.repository.storage import LocalStore
 
 log = structlog.get_logger()
 

@@ -10,7 +10,7 @@ from coordinator.cli.running import run_until_signal
 from coordinator.cli.settings import command
 from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Configuration
-from coordinator.repository.drill_results import DEPTHS, Depth
+from coordinator.repository.note_types import DEPTHS, Depth
 
 if TYPE_CHECKING:
     from coordinator.drills.verify import VerifyResult

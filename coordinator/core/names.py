@@ -16,6 +16,8 @@ ZIP_SUFFIX = ".zip"
 AGE_SUFFIX = ".age"
 ON_DEMAND_PREFIX = "on-demand"
 NOTE_PREFIX = "coordinator."  # In the sidecars' directory, a name with this prefix is a note.
+METADATA_DIRECTORY = ".metadata"  # Where k3s keeps the sidecars.
+MARKER = "coordinator-format"  # The label that tells the objects of this program from those of k3s.
 
 MAX_KEY_LENGTH = 253
 MAX_FILE_NAME_BYTES = 255

@@ -21,7 +21,7 @@ from coordinator.core.logs import configure_logs
 from coordinator.core.names import Distribution
 from coordinator.drills.verify import VerifyResult, verify_copy
 from coordinator.drills.verify_journal import JournalTarget, verify_journal
-from coordinator.repository.drill_results import Depth
+from coordinator.repository.note_types import Depth
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import open_repository
 from coordinator.restore.config import RestoreConfig

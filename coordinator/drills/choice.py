@@ -6,7 +6,7 @@ from datetime import datetime
 from coordinator.core import names
 from coordinator.core.times import CLOCK_TOLERANCE
 from coordinator.repository.copies import Copy
-from coordinator.repository.drill_results import Depth
+from coordinator.repository.note_types import Depth
 
 _MIB = 1 << 20
 _ZIP_RATIO = 10  # A cautious guess, for copies whose sidecar does not give the database's size.

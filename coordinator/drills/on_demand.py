@@ -10,7 +10,7 @@ from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.drills.verify import VerifyResult, verify_copy
 from coordinator.repository.copies import Copy, of_different_clusters, same_snapshot
-from coordinator.repository.drill_results import Depth
+from coordinator.repository.note_types import Depth
 from coordinator.repository.notes import record_drill
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import open_storage

@@ -35,7 +35,7 @@ from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill, Writin
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.windows import window_for, windows
 from coordinator.repository.copies import Copy, same_snapshot
-from coordinator.repository.drill_results import DEPTHS, Depth, Drill, NotBooted
+from coordinator.repository.note_types import DEPTHS, Depth, Drill, NotBooted
 from coordinator.repository.notes import list_with_notes, record_drill
 from coordinator.repository.ownership import why_not_ours
 from coordinator.repository.repository import Repository

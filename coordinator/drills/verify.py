@@ -21,7 +21,7 @@ from coordinator.core.errors import CoordinatorError, DamagedError, PermanentErr
 from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.datastores.bbolt.summary import Summary
 from coordinator.repository.copies import Copy
-from coordinator.repository.drill_results import Depth, Drill, NotBootedCause, Result
+from coordinator.repository.note_types import Depth, Drill, NotBootedCause, Result
 from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import MAX_SIDECAR_BYTES, decode_sidecar
 from coordinator.restore import consistency, loading, revision_bump

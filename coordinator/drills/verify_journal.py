@@ -22,7 +22,7 @@ from coordinator.journal.frames import Frame, frames_of
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import SEGMENT_PREFIX, Segment
 from coordinator.journal.windows import window_for, windows
-from coordinator.repository.drill_results import Depth
+from coordinator.repository.note_types import Depth
 from coordinator.repository.notes import list_with_notes
 from coordinator.repository.repository import Repository
 from coordinator.restore.config import RestoreConfig

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from coordinator.journal.windows import WindowReport
-from coordinator.repository.drill_results import Drill
+from coordinator.repository.note_types import Drill
 
 JOURNAL_DRILL_LABEL = "last"
 

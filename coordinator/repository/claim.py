@@ -6,20 +6,12 @@ in between leaves a sidecar without a copy, which a later try with the same byte
 
 import contextlib
 
-from coordinator.backends.backend import (
-    MARKER,
-    Commit,
-    DeniedError,
-    ExistsError,
-    ObjectInfo,
-    OnProgress,
-    UploadConflictError,
-    UploadGoneError,
-)
+from coordinator.backends.backend import Commit, ObjectInfo, OnProgress
+from coordinator.backends.errors import DeniedError, ExistsError, UploadConflictError, UploadGoneError
 from coordinator.backends.spool import Seal, Spool
 from coordinator.core.errors import CoordinatorError, NotFoundError, TransientError
-from coordinator.core.names import ZIP_SUFFIX
-from coordinator.repository.layout import name_taken
+from coordinator.core.names import MARKER, ZIP_SUFFIX
+from coordinator.repository.copies import name_taken
 from coordinator.repository.objects import BINARY, JSON, CopyObjects, Sidecar
 from coordinator.repository.sidecars import SHA256_KEY, Stamp, decode_sidecar, encode_sidecar
 

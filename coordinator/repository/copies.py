@@ -1,15 +1,15 @@
 """A snapshot as one store holds it, and a copy that should have been made but was not."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
 from coordinator.config.repositories import StoreName, is_shared
 from coordinator.config.s3 import S3Place
-from coordinator.core.names import AGE_SUFFIX, ZIP_SUFFIX
-from coordinator.repository.drill_results import Drill
-from coordinator.repository.note_types import Hold, Suspicion
+from coordinator.core.errors import NameTakenError
+from coordinator.core.names import AGE_SUFFIX, NOTE_PREFIX, ZIP_SUFFIX, check_snapshot_name, time_in_name
+from coordinator.repository.note_types import Drill, Hold, Suspicion
 from coordinator.repository.sidecars import SHA256_KEY, SIZE_KEY, Origin
 
 
@@ -147,3 +147,30 @@ def _same_origin(a: Origin, b: Origin) -> bool:
 def _alike(a: Copy, b: Copy) -> bool:
     tokens = {a.token_hash, b.token_hash} - {""}
     return a.name == b.name and a.size == b.size and len(tokens) <= 1
+
+
+def checked_time(name: str) -> datetime:
+    created = time_in_name(check_snapshot_name(name))
+    assert created
+    return created
+
+
+def may_be_stale(sidecar_name: str, before: datetime) -> bool:
+    created = time_in_name(sidecar_name)
+    return created is not None and created < before and not sidecar_name.startswith(NOTE_PREFIX)
+
+
+def was_left_by(sidecar: Mapping[str, str], round_id: str) -> bool:
+    """Whether a sidecar is ours and, if a round is given, that round's."""
+    origin = Origin.from_metadata(sidecar)
+    return origin is not None and round_id in ("", origin.round)
+
+
+def name_taken(location: str) -> NameTakenError:
+    return NameTakenError(
+        f"cannot write {location}: another snapshot holds that name", "save under a new one"
+    )
+
+
+def oldest_first(copies: Iterable[Copy]) -> list[Copy]:
+    return sorted(copies, key=lambda copy: (copy.created, copy.name))

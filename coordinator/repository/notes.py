@@ -9,9 +9,8 @@ from datetime import datetime
 from coordinator.config.repositories import StoreName
 from coordinator.core.errors import CoordinatorError
 from coordinator.repository.copies import Copy
-from coordinator.repository.drill_results import Drill
 from coordinator.repository.histories import HistoryStart
-from coordinator.repository.note_types import Hold, Suspicion, label_of
+from coordinator.repository.note_types import Drill, Hold, Suspicion, label_of
 from coordinator.repository.repository import Repository
 
 

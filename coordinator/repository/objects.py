@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
-from coordinator.backends.backend import MARKER, Backend, ObjectInfo
+from coordinator.backends.backend import Backend, ObjectInfo
 from coordinator.config.repositories import NO_NODE, S3, StoreName
-from coordinator.core.names import Distribution
-from coordinator.repository.copies import Copy
-from coordinator.repository.layout import checked_time
+from coordinator.core.names import MARKER, Distribution
+from coordinator.repository.copies import Copy, checked_time
 from coordinator.repository.note_types import N, Note, note_name
 from coordinator.repository.sidecars import FORMAT_VERSION, MAX_SIDECAR_BYTES, Origin, decode_sidecar
 

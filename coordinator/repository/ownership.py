@@ -10,7 +10,7 @@ from coordinator.core import names
 from coordinator.repository.copies import Copy
 
 # How long a cluster that shares our ids, and none of our nodes, may be down before its copies count as ours.
-STRANGER_PATIENCE = timedelta(days=7)
+FOREIGN_WRITER_TIMEOUT = timedelta(days=7)
 _RECENT_COPIES = 3  # Further back, the tiers have thinned them, and the gaps no longer show the schedule.
 
 
@@ -59,7 +59,7 @@ def same_uid_other_etcd(
     copies: Iterable[Copy], ours: Sequence[Copy], cluster: Cluster, now: datetime
 ) -> set[str]:
     """Nodes of another etcd with our UID that saved lately, and not just before a restore of this cluster."""
-    since = max(now - STRANGER_PATIENCE, min((copy.created for copy in ours), default=now))
+    since = max(now - FOREIGN_WRITER_TIMEOUT, min((copy.created for copy in ours), default=now))
     return {
         origin.node
         for copy in copies
@@ -92,7 +92,7 @@ def _patience(
     two_turns = two_intervals([copy.created for copy in theirs])
     origin = theirs[-1].origin
     if origin is None or cluster.nodes.isdisjoint(origin.members):
-        return max(two_turns, STRANGER_PATIENCE)
+        return max(two_turns, FOREIGN_WRITER_TIMEOUT)
     # It was saved beside our members, so it has most likely left; unless it kept up with their last round.
     latest = max(
         (copy.created for node in cluster.nodes for copy in by_node.get(node, ()) if copy.created <= now),

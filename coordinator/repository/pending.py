@@ -24,9 +24,9 @@ from coordinator.core.files import make_private_directory, sync_directory
 from coordinator.core.names import snapshot_of
 from coordinator.core.threads import checkpoint
 from coordinator.repository.copies import Copy
-from coordinator.repository.local_store import LocalStore
 from coordinator.repository.note_types import SnapshotId
 from coordinator.repository.sidecars import NAMESPACE
+from coordinator.repository.storage import LocalStore
 
 log = structlog.get_logger()
 

@@ -6,7 +6,8 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
-from coordinator.backends.backend import Backend, Children, DeniedError, ObjectInfo, OnProgress
+from coordinator.backends.backend import Backend, Children, ObjectInfo, OnProgress
+from coordinator.backends.errors import DeniedError
 from coordinator.backends.spool import Spool
 from coordinator.config.repositories import NO_NODE, RepositoryConfig, StoreName
 from coordinator.config.s3 import S3Place
@@ -22,8 +23,7 @@ from coordinator.core.tasks import task_group
 from coordinator.core.threads import checkpoint
 from coordinator.repository.cache import Cache
 from coordinator.repository.claim import upload_copy
-from coordinator.repository.copies import Copy
-from coordinator.repository.layout import may_be_stale, oldest_first, was_left_by
+from coordinator.repository.copies import Copy, may_be_stale, oldest_first, was_left_by
 from coordinator.repository.objects import Blobs, CopyObjects, Notes
 from coordinator.repository.sidecars import Stamp
 

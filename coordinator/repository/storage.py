@@ -1,30 +1,95 @@
-"""Opens the repositories that the settings describe. It needs neither etcd nor Kubernetes."""
+"""The two repositories that the settings describe, and the set of all that a process has open.
+
+Opening them needs neither etcd nor Kubernetes.
+"""
 
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import structlog
 
+from coordinator.backends.directory import DirectoryBackend
+from coordinator.backends.spool import Spool, open_spool, reopen_as_spool
 from coordinator.config.problems import log_problems
-from coordinator.config.repositories import StoreName
+from coordinator.config.repositories import LOCAL, S3, StoreName
 from coordinator.config.s3 import S3Options
 from coordinator.config.settings import Settings
-from coordinator.core.disks import DiskHungError, disk_at
+from coordinator.core.disks import DiskHungError, disk_at, explain_disk_errors
 from coordinator.core.errors import CoordinatorError
-from coordinator.core.names import Distribution
+from coordinator.core.files import write_file
+from coordinator.core.names import NOTE_PREFIX, Distribution
 from coordinator.repository.copies import Copy
-from coordinator.repository.local_store import LocalStore
+from coordinator.repository.note_types import Note
 from coordinator.repository.notes import list_with_notes
 from coordinator.repository.repository import Repository
 
 if TYPE_CHECKING:
-    from coordinator.repository.s3_store import S3Store
+    from coordinator.backends.s3.backend import S3Backend
 
 log = structlog.get_logger()
+
+
+class LocalStore(Repository):
+    """The repository named "local". `disk_reserve` is the percentage of its disk to leave free."""
+
+    backend: DirectoryBackend
+
+    def __init__(self, directory: Path, node: str, *, disk_reserve: int | None = None) -> None:
+        super().__init__(DirectoryBackend(directory, disk_reserve), LOCAL, node=node)
+        self.directory, self.disk, self.disk_reserve = self.backend.directory, self.backend.disk, disk_reserve
+
+    def open_spool(self) -> contextlib.AbstractAsyncContextManager[Spool]:
+        """Open an empty spool on this disk, which `put` can turn into a copy without moving a byte."""
+        return open_spool(self.directory, self.disk_reserve)
+
+    def reopen(self, copy: Copy) -> contextlib.AbstractAsyncContextManager[Spool]:
+        """Open a copy as a spool for a late upload. It is sealed once it has matched its sidecar's hash."""
+        return reopen_as_spool(Path(self._key(copy.name)), copy.size, copy.sha256)
+
+    async def volume_is_missing(self) -> bool:
+        """Whether the directory used to be a file system of its own, and is not now.
+
+        The metadata area lies beside the directory, so a note in it stays when the volume is not mounted.
+        """
+        marker = self.backend.metadata / f"{NOTE_PREFIX}volume.{self.directory.name[:50]}"
+
+        def check() -> bool:
+            with contextlib.suppress(FileNotFoundError):
+                if self.directory.stat().st_dev != marker.parent.stat().st_dev:
+                    if not marker.exists():
+                        write_file(marker, Note().encode())
+                    return False
+            return marker.exists()
+
+        with explain_disk_errors("look at", self.directory):
+            return await self.disk.change(check)
+
+
+class S3Store(Repository):
+    """The repository named "s3", in one folder of a bucket. Any `tuning` is passed to `S3Backend`."""
+
+    backend: "S3Backend"
+
+    def __init__(
+        self, options: S3Options, distribution: Distribution, cache_dir: Path | None = None, **tuning: Any
+    ) -> None:
+        from coordinator.backends.s3.backend import S3Backend  # Slow to import, and not always needed.
+
+        self._backend_for: Callable[[S3Options], S3Backend] = lambda o: S3Backend(o, **tuning)
+        super().__init__(self._backend_for(options), S3, distribution, cache_dir=cache_dir)
+
+    async def configure(self, options: S3Options) -> None:
+        """Use these options for later calls. Calls in flight end in the place where they began."""
+        backend = self.backend
+        if options.place != backend.place:
+            self._use(self._backend_for(options))
+            await backend.close()
+        elif options != backend.address:
+            await backend.renew(options)
 
 
 class Storage:
@@ -35,7 +100,7 @@ class Storage:
     """
 
     def __init__(
-        self, settings: Settings, local: LocalStore, s3: "S3Store | None", extra: Sequence[Repository] = ()
+        self, settings: Settings, local: LocalStore, s3: S3Store | None, extra: Sequence[Repository] = ()
     ) -> None:
         self.local, self.s3 = local, s3
         self.remotes = [s3, *extra] if s3 else list(extra)
@@ -93,7 +158,7 @@ async def open_storage(
     if settings.uses_s3:
         options = await asyncio.to_thread(settings.s3_options)
         cached = make_state or await _exists(settings.state_directory)
-        s3 = _open_s3(options, settings.distribution, settings.state_directory / "cache" if cached else None)
+        s3 = S3Store(options, settings.distribution, settings.state_directory / "cache" if cached else None)
     local = LocalStore(settings.snapshot_directory, settings.node, disk_reserve=settings.disk_reserve)
     storage = Storage(settings, local, s3, extra)
     try:
@@ -105,13 +170,7 @@ async def open_storage(
 
 def open_repository(address: S3Options | Path, distribution: Distribution) -> Repository:
     """Open a repository for reading by its `Backend.address`, as a child process does. Close it after use."""
-    return LocalStore(address, "") if isinstance(address, Path) else _open_s3(address, distribution)
-
-
-def _open_s3(options: S3Options, distribution: Distribution, cache_dir: Path | None = None) -> "S3Store":
-    from coordinator.repository.s3_store import S3Store  # Slow to import, and not always needed.
-
-    return S3Store(options, distribution, cache_dir)
+    return LocalStore(address, "") if isinstance(address, Path) else S3Store(address, distribution)
 
 
 async def _exists(directory: Path) -> bool:

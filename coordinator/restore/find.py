@@ -17,10 +17,10 @@ from coordinator.core.files import absolute
 from coordinator.core.threads import in_thread
 from coordinator.core.times import now
 from coordinator.repository.copies import Copy, of_different_clusters, same_snapshot
-from coordinator.repository.local_store import LocalStore
 from coordinator.repository.notes import history_starts, list_with_notes, with_known_suspicion
 from coordinator.repository.repository import Repository, copies_of
 from coordinator.repository.sidecars import decode_sidecar
+from coordinator.repository.storage import LocalStore
 from coordinator.restore.latest import best_first
 from coordinator.restore.sources import RestoreSource
 

@@ -14,7 +14,7 @@ from coordinator.datastores.bbolt.check import Visit, check_database
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.summary import Summary
 from coordinator.repository.copies import same_snapshot
-from coordinator.repository.drill_results import Depth
+from coordinator.repository.note_types import Depth
 from coordinator.restore import consistency
 from coordinator.restore.decryption import record_proof
 from coordinator.restore.find import NAMESAKE_REMEDY

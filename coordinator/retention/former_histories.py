@@ -7,7 +7,7 @@ from coordinator.core.times import format_time
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import History, Lineage, lineage
 from coordinator.repository.ownership import (
-    STRANGER_PATIENCE,
+    FOREIGN_WRITER_TIMEOUT,
     non_member_writers,
     two_intervals,
     why_not_ours,
@@ -59,5 +59,5 @@ def _may_be_saving(history: History, histories: Lineage, now: datetime) -> bool:
     rounds = {
         c.origin.round: c.created for c in history.copies if c.origin and c.origin.trigger == "scheduled"
     }
-    longest_silence = max(STRANGER_PATIENCE, two_intervals(sorted(rounds.values())))
+    longest_silence = max(FOREIGN_WRITER_TIMEOUT, two_intervals(sorted(rounds.values())))
     return now - history.copies[-1].created <= longest_silence

@@ -14,8 +14,8 @@ from datetime import UTC, datetime, timedelta
 from coordinator.config.repositories import Policy
 from coordinator.core.times import CLOCK_TOLERANCE, format_time
 from coordinator.repository.copies import Copy
-from coordinator.repository.drill_results import DEPTHS
 from coordinator.repository.histories import History, HistoryStart, Lineage, lineage
+from coordinator.repository.note_types import DEPTHS
 from coordinator.repository.ownership import (
     Cluster,
     node_of,

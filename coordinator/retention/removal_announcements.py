@@ -27,9 +27,9 @@ from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError
 from coordinator.core.names import snapshot_of
 from coordinator.core.times import format_time
-from coordinator.repository.local_store import LocalStore
 from coordinator.repository.note_types import Removal
 from coordinator.repository.repository import Repository
+from coordinator.repository.storage import LocalStore
 
 log = structlog.get_logger()
 

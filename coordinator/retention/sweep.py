@@ -4,9 +4,8 @@ from datetime import timedelta
 
 from coordinator.core.names import is_snapshot_name, time_in_name
 from coordinator.core.times import to_milliseconds
-from coordinator.repository.drill_results import Drill
 from coordinator.repository.histories import HistoryStart
-from coordinator.repository.note_types import MARKER_LIFETIME, Deletion, Hold, Suspicion, label_of
+from coordinator.repository.note_types import MARKER_LIFETIME, Deletion, Drill, Hold, Suspicion, label_of
 from coordinator.repository.repository import Repository, copies_of
 from coordinator.retention.removal_announcements import sweep_announcements
 

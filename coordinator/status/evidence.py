@@ -13,8 +13,8 @@ from coordinator.core.models import Reason
 from coordinator.core.times import CLOCK_TOLERANCE
 from coordinator.journal.models import JournalReport
 from coordinator.repository.copies import Copy
-from coordinator.repository.drill_results import Drill, NotBooted, last_not_booted
 from coordinator.repository.histories import HistoryStart, Lineage, lineage
+from coordinator.repository.note_types import Drill, NotBooted, last_not_booted
 from coordinator.repository.ownership import Cluster, why_not_ours
 from coordinator.repository.sidecars import Origin
 from coordinator.status.models import CopyState

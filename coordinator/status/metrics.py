@@ -18,7 +18,7 @@ from coordinator.core.times import CLOCK_TOLERANCE, now
 from coordinator.datastores.etcd.members import Survey
 from coordinator.journal.windows import Window
 from coordinator.repository.copies import Copy
-from coordinator.repository.drill_results import DEPTHS, Drill, NotBootedCause, Result, last_not_booted
+from coordinator.repository.note_types import DEPTHS, Drill, NotBootedCause, Result, last_not_booted
 from coordinator.retention.models import Verdict
 
 _BY_COPY = ("node", "store")

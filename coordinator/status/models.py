@@ -8,8 +8,7 @@ from pydantic import BaseModel, Field
 from coordinator.config.repositories import StoreName
 from coordinator.core.models import Reason
 from coordinator.journal.models import JournalReport
-from coordinator.repository.drill_results import Drill, NotBooted
-from coordinator.repository.note_types import Hold
+from coordinator.repository.note_types import Drill, Hold, NotBooted
 from coordinator.repository.sidecars import Trigger
 
 Protection = Literal["protected", "at-risk", "unprotected", "unknown"]

@@ -10,7 +10,7 @@ import pytest
 from coordinator.backup import space
 from coordinator.core.errors import PermanentError
 from coordinator.core.times import now
-from coordinator.repository.local_store import LocalStore
+from coordinator.repository.storage import LocalStore
 from coordinator.rig.instance import Instance
 from tests.support.catalog import assert_agreement, failure_records
 from tests.support.faults import contents, metric, pending, serving, uploads

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from coordinator.backends.backend import DeniedError
+from coordinator.backends.errors import DeniedError
 from coordinator.backends.s3.errors import BadKeysError, BlockedError
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, TransientError
 from coordinator.kube.api import open_api

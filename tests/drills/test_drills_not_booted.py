@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from coordinator.repository.drill_results import Drill, NotBooted, last_not_booted
+from coordinator.repository.note_types import Drill, NotBooted, last_not_booted
 from coordinator.rig import binaries
 from tests.support.drilling import drill, verify
 from tests.support.faults import metric, serving

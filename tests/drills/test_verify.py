@@ -8,7 +8,7 @@ import pytest
 from coordinator.core.errors import UsageError
 from coordinator.core.names import token_hash
 from coordinator.datastores.etcd.temporary import TemporaryEtcdClient
-from coordinator.repository.drill_results import Drill
+from coordinator.repository.note_types import Drill
 from coordinator.restore import revision_bump
 from coordinator.rig import binaries
 from coordinator.rig.etcd import EtcdCluster

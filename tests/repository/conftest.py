@@ -3,8 +3,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from coordinator.backends.s3 import upload
-from coordinator.repository.local_store import LocalStore
-from coordinator.repository.s3_store import S3Store
+from coordinator.repository.storage import LocalStore, S3Store
 from tests.support.fault_proxy import FaultProxy
 from tests.support.stores import NAME, PART, SMALL, STAMP, options_for, sha256
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from coordinator.core.errors import DamagedError, NameTakenError, NotFoundError, UsageError
-from coordinator.repository.local_store import LocalStore
 from coordinator.repository.note_types import Deletion, Hold
 from coordinator.repository.sidecars import encode_sidecar
+from coordinator.repository.storage import LocalStore
 from tests.support.stores import LARGE, NAME, PART, SMALL, STAMP, other_bytes, read, sha256
 
 both_sizes = pytest.mark.parametrize("content", [SMALL, LARGE], ids=["small", "large"])

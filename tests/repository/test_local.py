@@ -6,7 +6,7 @@ import pytest
 
 from coordinator.backends import directory
 from coordinator.core.errors import PermanentError
-from coordinator.repository.local_store import LocalStore
+from coordinator.repository.storage import LocalStore
 from tests.support.stores import NAME, SMALL, STAMP, read, sha256
 
 

@@ -14,8 +14,7 @@ import pytest
 
 from coordinator.config.repositories import Policy
 from coordinator.repository.copies import Copy
-from coordinator.repository.drill_results import DEPTHS, Drill
-from coordinator.repository.note_types import Suspicion
+from coordinator.repository.note_types import DEPTHS, Drill, Suspicion
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.sidecars import Origin
 from coordinator.retention.policy import Situation, plan

@@ -8,7 +8,7 @@ from aiohttp import web
 from coordinator.core.errors import UsageError
 from coordinator.core.timeouts import Timeouts
 from coordinator.core.times import now
-from coordinator.repository.drill_results import Drill
+from coordinator.repository.note_types import Drill
 from coordinator.repository.notes import record_drill
 from coordinator.rig.instance import Instance
 from tests.support.fault_proxy import FaultProxy

@@ -10,8 +10,7 @@ from coordinator.backup.models import CopyResult, Round
 from coordinator.core.cron import parse_schedule
 from coordinator.core.timeouts import Timeouts
 from coordinator.repository.copies import Copy
-from coordinator.repository.drill_results import Drill, NotBooted
-from coordinator.repository.note_types import Hold
+from coordinator.repository.note_types import Drill, Hold, NotBooted
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.sidecars import Origin
 from coordinator.status.assessment import assess

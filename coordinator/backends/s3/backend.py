@@ -6,22 +6,12 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from xml.parsers import expat
 
-from coordinator.backends.backend import (
-    Backend,
-    Children,
-    DeniedError,
-    ObjectInfo,
-    OnProgress,
-    Publish,
-    SmallObject,
-    T,
-    UploadGoneError,
-)
+from coordinator.backends.backend import Backend, Children, ObjectInfo, OnProgress, Publish, SmallObject, T
+from coordinator.backends.errors import DeniedError, UploadGoneError
 from coordinator.backends.retries import RetryPolicy
 from coordinator.backends.s3 import upload
-from coordinator.backends.s3.bucket import Bucket, etag_of, read_at_most
+from coordinator.backends.s3.bucket import Answer, Bucket, etag_of, parse_page, read_at_most
 from coordinator.backends.s3.errors import ArchivedError, UnsupportedError
-from coordinator.backends.s3.lookup import Answer, parse_page
 from coordinator.backends.s3.second_read import read_in_ranges
 from coordinator.backends.s3.transport import Body
 from coordinator.backends.spool import Spool

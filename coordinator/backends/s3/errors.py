@@ -6,8 +6,13 @@ import aiohttp
 from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 
-from coordinator.backends.backend import DeniedError, ExistsError, UploadConflictError, UploadGoneError
-from coordinator.backends.retries import ThrottledError
+from coordinator.backends.errors import (
+    DeniedError,
+    ExistsError,
+    ThrottledError,
+    UploadConflictError,
+    UploadGoneError,
+)
 from coordinator.backends.s3.transport import HangUpError, StalledError
 from coordinator.config.s3 import S3Options
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, TransientError, describe

@@ -2,11 +2,10 @@
 
 import secrets
 
-from coordinator.backends.backend import ExistsError, UploadGoneError
+from coordinator.backends.errors import ExistsError, UploadGoneError
 from coordinator.backends.s3.backend import S3Backend
-from coordinator.backends.s3.bucket import etag_of
+from coordinator.backends.s3.bucket import Answer, etag_of
 from coordinator.backends.s3.errors import BadRequestError, UnsupportedError
-from coordinator.backends.s3.lookup import Answer
 from coordinator.backends.s3.transport import Body
 from coordinator.config.s3 import S3Options
 from coordinator.core.errors import PermanentError

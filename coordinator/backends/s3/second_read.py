@@ -9,10 +9,9 @@ import hashlib
 import re
 from collections.abc import Callable
 
-from coordinator.backends.backend import MARKER
-from coordinator.backends.s3.bucket import Bucket, etag_of, read_at_most
-from coordinator.backends.s3.lookup import Answer
+from coordinator.backends.s3.bucket import Answer, Bucket, etag_of, read_at_most
 from coordinator.core.errors import PermanentError
+from coordinator.core.names import MARKER
 from coordinator.core.threads import in_thread
 
 _FIRST_RANGE_BYTES = 4099  # A prime, so that no later range starts on a page or block boundary.

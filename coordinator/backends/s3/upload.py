@@ -6,9 +6,9 @@ import itertools
 
 import structlog
 
-from coordinator.backends.backend import OnProgress, Publish, T, UploadConflictError, UploadGoneError
-from coordinator.backends.s3.bucket import Bucket, etag_of
-from coordinator.backends.s3.lookup import Answer
+from coordinator.backends.backend import OnProgress, Publish, T
+from coordinator.backends.errors import UploadConflictError, UploadGoneError
+from coordinator.backends.s3.bucket import Answer, Bucket, etag_of
 from coordinator.backends.s3.transport import Body
 from coordinator.backends.spool import Spool
 from coordinator.core.errors import CoordinatorError, describe

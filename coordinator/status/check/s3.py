@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from coordinator.backends.backend import DeniedError
+from coordinator.backends.errors import DeniedError
 from coordinator.backends.s3.errors import BYPASS_CACHE, BlockedError, UnsupportedError
 from coordinator.backends.s3.probe import Probe
 from coordinator.config.s3 import S3Options
