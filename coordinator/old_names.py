@@ -329,6 +329,7 @@ OLD_NAMES = {
     "stores.naming": "repository.copies",
     "stores.naming:SIDECAR_DIRECTORY": "core.names:METADATA_DIRECTORY",
     "stores.noted": "repository.notes",
+    "stores.noted:hold_on": "retention.holds:hold_on",
     "stores.s3": "backends.s3",
     "stores.s3:S3Store": "repository.storage:S3Store",
     "stores.s3.blobs": "old_stores",

@@ -15,7 +15,7 @@ from coordinator.catalog.snapshot_file import API_VERSION, KIND, Record
 from coordinator.core.errors import NotFoundError, TransientError
 from coordinator.core.names import Distribution
 from coordinator.core.times import format_time, now
-from coordinator.kube.api import MERGE_PATCH, KubeApi
+from coordinator.kube.api import JSON, MERGE_PATCH, KubeApi
 from coordinator.kube.documents import CONFIGMAPS, Document
 from coordinator.kube.errors import ConflictError
 
@@ -67,10 +67,7 @@ class CatalogApi:
 
     async def replace_record(self, record: Record) -> Record:
         """Replace a record. Raises `ConflictError` if it has changed or gone since it was read."""
-        try:
-            return Record(await self._api.request("PUT", f"{RECORDS}/{record.name}", record.document))
-        except NotFoundError as error:
-            raise ConflictError(error.cause, error.remedy) from error
+        return Record(await self._update("PUT", f"{RECORDS}/{record.name}", record.document, JSON))
 
     async def delete_record(self, record: Record) -> bool:
         """Delete a record, and return whether it still existed. Raises `ConflictError` if it has changed."""
@@ -98,12 +95,7 @@ class CatalogApi:
         if patch.drops or patch.annotations:
             meta["resourceVersion"] = configmap["metadata"]["resourceVersion"]
         body = {"metadata": meta, "data": dict(patch.data)}
-        try:
-            await self._api.request(
-                "PATCH", f"{CONFIGMAPS}/{self.configmap_name}", body, content_type=MERGE_PATCH
-            )
-        except NotFoundError as error:
-            raise ConflictError(error.cause, error.remedy) from error
+        await self._update("PATCH", f"{CONFIGMAPS}/{self.configmap_name}", body, MERGE_PATCH)
 
     async def emit(self, event: Event) -> None:
         """Create an Event, unless it exists already."""
@@ -124,6 +116,13 @@ class CatalogApi:
         }
         with contextlib.suppress(ConflictError):
             await self._api.request("POST", EVENTS, body)
+
+    async def _update(self, method: str, path: str, body: Document, content_type: str) -> Document:
+        """Change an object that was read before. If it has gone since, that is a conflict too."""
+        try:
+            return await self._api.request(method, path, body, content_type=content_type)
+        except NotFoundError as error:
+            raise ConflictError(error.cause, error.remedy) from error
 
     async def _with_definition(self, request: Callable[[], Awaitable[T]]) -> T:
         """Make a request, and install the CRD if the request finds none. An existing one is never changed."""

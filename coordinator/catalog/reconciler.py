@@ -85,14 +85,8 @@ class Reconciler:
             ):
                 differing[copy.name].add(wanted.name)
         for record in by_name.values():
-            if record.store != kind or record.terminating:
-                continue
-            if (copy_of_it := copy_by_name.get(record.snapshot_name)) is None:
-                differs = not record.failed and self._scope.owns(record)
-            else:
-                ours = self._scope.owns(record) or self._scope.supersedes(copy_of_it, record)
-                differs = gets_records and ours
-            if differs:
+            its_copy = copy_by_name.get(record.snapshot_name)
+            if record.store == kind and self._scope.is_obsolete(record, its_copy, gets_records):
                 differing[record.snapshot_name].add(record.name)
         return [Sync(store, name, frozenset(names)) for name, names in differing.items()]
 

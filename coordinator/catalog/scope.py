@@ -52,9 +52,19 @@ class RecordScope:
 
     def expired_failures(self, records: Iterable[Record]) -> list[Record]:
         """Return the failure records that we should remove now, because they are too old or too many."""
-        return expired_failures(
-            [r for r in records if r.failed and not r.terminating and self.may_expire(r)], now()
-        )
+        ours = [r for r in records if r.failed and not r.terminating and self.may_expire(r)]
+        return expired_failures(ours, now())
+
+    def is_obsolete(self, record: Record, copy: Copy | None, gets_record: bool) -> bool:
+        """Whether we should remove a record that is not the one that `copy` should have.
+
+        That is so if its copy is gone, or if the copy `gets_record` under another name.
+        """
+        if record.terminating:
+            return False
+        if copy is None:
+            return self.owns(record) and not record.failed
+        return gets_record and (self.owns(record) or self.supersedes(copy, record))
 
     def supersedes(self, copy: Copy, record: Record) -> bool:
         """Whether `record` is about this very local copy, but under a name that the node no longer has."""

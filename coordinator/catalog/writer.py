@@ -174,7 +174,7 @@ class RecordWriter:
             with contextlib.suppress(ConflictError):
                 wrote = bool(wanted and await self._publish(wanted, records.pop(wanted.name, None)))
                 for record in records.values():
-                    if self._is_obsolete(record, copy, wanted):
+                    if self._scope.is_obsolete(record, copy, wanted is not None):
                         await self.remove(record, with_event=copy is None)
                         wrote = True
             if not wrote:
@@ -261,14 +261,6 @@ class RecordWriter:
         """Whether a record is about a bucket of our name at another endpoint, which gives the same name."""
         same_url = (record.location, record.snapshot_name) == (wanted.location, wanted.snapshot_name)
         return record.store == "s3" and same_url and not record.failed and not self._scope.owns(record)
-
-    def _is_obsolete(self, record: Record, copy: Copy | None, wanted: Record | None) -> bool:
-        """Whether a record other than `wanted` should go: its copy is gone, or has another record."""
-        if record.terminating:
-            return False
-        if copy is None:
-            return self._scope.owns(record) and not record.failed
-        return wanted is not None and (self._scope.owns(record) or self._scope.supersedes(copy, record))
 
     def _queue_event(self, record: Record, reason: str, message: str, *, warning: bool = False) -> None:
         self._follow_up(Announce(Event(record.name, record.meta["uid"], reason, message, warning)))

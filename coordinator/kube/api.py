@@ -18,6 +18,7 @@ from coordinator.kube.credentials import load_credentials
 from coordinator.kube.documents import Document, Reply
 from coordinator.kube.errors import ApiUnreachableError, refusal, unreachable
 
+JSON = "application/json"
 MERGE_PATCH = "application/merge-patch+json"
 _PAGE_SIZE = 500
 _MIN_PAUSE = 0.25
@@ -59,7 +60,7 @@ class KubeApi:
         body: Document | bytes | None = None,
         *,
         query: Mapping[str, str] | None = None,
-        content_type: str = "application/json",
+        content_type: str = JSON,
     ) -> Document:
         """Send a request and return the object in its answer. Every failure is a `CoordinatorError`."""
         step, in_pod = f"{method} {path}", not self._kubeconfig

@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
 
-from coordinator.config.repositories import StoreName
 from coordinator.core.errors import CoordinatorError
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import HistoryStart
@@ -17,15 +16,6 @@ from coordinator.repository.repository import Repository
 def hold_clock(stores: Iterable[Repository]) -> datetime:
     """The time by which holds end: the earliest, so that one clock that runs ahead ends none."""
     return min(store.now() for store in stores)
-
-
-async def hold_on(name: str, store: Repository, stores: Mapping[StoreName, Repository]) -> Hold | None:
-    """A local hold covers the S3 copy too, since S3 may have been down when it was set."""
-    for holder in {"local": stores["local"], store.name: store}.values():
-        hold = await holder.notes.get(Hold, label_of(name))
-        if hold and hold.applies(hold_clock(stores.values())):
-            return hold
-    return None
 
 
 async def list_with_notes(store: Repository, others: Iterable[Repository] = ()) -> list[Copy]:

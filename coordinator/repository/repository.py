@@ -40,6 +40,8 @@ class Repository:
     With `cache_dir`, what is known of a remote backend's copies outlasts the process.
     """
 
+    directory: Path | None = None  # The node's own snapshot directory, if the repository is in it.
+
     def __init__(
         self,
         backend: Backend,

@@ -37,6 +37,7 @@ class LocalStore(Repository):
     """The repository named "local". `disk_reserve` is the percentage of its disk to leave free."""
 
     backend: DirectoryBackend
+    directory: Path
 
     def __init__(self, directory: Path, node: str, *, disk_reserve: int | None = None) -> None:
         super().__init__(DirectoryBackend(directory, disk_reserve), LOCAL, node=node)

@@ -16,10 +16,9 @@ from coordinator.config.repositories import StoreName
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError
 from coordinator.repository.copies import Copy
-from coordinator.repository.notes import hold_on
 from coordinator.repository.pending import Intents
 from coordinator.repository.repository import Repository, copies_of
-from coordinator.retention.holds import verdict_without_copy
+from coordinator.retention.holds import hold_on, verdict_without_copy
 from coordinator.retention.models import Report, Verdict, verdict_on
 from coordinator.retention.name_lookup import FoundCopies, NamedSnapshot, NameLookup
 from coordinator.retention.removal import Remover, id_of

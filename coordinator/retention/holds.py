@@ -16,7 +16,7 @@ from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
 from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.repository.note_types import Hold, label_of
-from coordinator.repository.notes import hold_clock, hold_on
+from coordinator.repository.notes import hold_clock
 from coordinator.repository.repository import Repository, copies_of
 from coordinator.retention.models import Action, Report, Verdict, verdict_on
 from coordinator.retention.name_lookup import FoundCopies, NamedSnapshot
@@ -179,6 +179,15 @@ def is_same_copy(seen: Copy, found: Copy) -> bool:
     return not rewritten and (found.origin is None or seen.origin == found.origin)
 
 
+async def hold_on(name: str, store: Repository, stores: Mapping[StoreName, Repository]) -> Hold | None:
+    """Return the hold on a name in one store that applies right now, if any. A local hold counts in all."""
+    for holder in [local_store(stores), store] if store.shared else [store]:
+        hold = await holder.notes.get(Hold, label_of(name))
+        if hold and hold.applies(hold_clock(stores.values())):
+            return hold
+    return None
+
+
 async def hold_on_copy(copy: Copy, store: Repository, stores: Mapping[StoreName, Repository]) -> Hold | None:
     """Return the hold that protects a copy right now, if any.
 
@@ -186,7 +195,7 @@ async def hold_on_copy(copy: Copy, store: Repository, stores: Mapping[StoreName,
     """
     if (hold := await hold_on(copy.name, store, stores)) or not store.shared:
         return hold
-    local = next(one for one in stores.values() if not one.shared)
+    local = local_store(stores)
     for label, hold in (await local.notes.all(Hold)).items():
         related = names.is_snapshot_name(label) and names.without_time(label) == names.without_time(copy.name)
         if related and hold.applies(hold_clock(stores.values())):
@@ -206,3 +215,8 @@ def held_through_local_copies(
     held = [(mine, hold) for mine in local if (hold := holds.get(label_of(mine.name)))]
     renamed = {copy.name: hold.reason for mine, hold in held for copy in copies if same_snapshot(mine, copy)}
     return renamed | {copy.name: hold.reason for copy in copies if (hold := holds.get(label_of(copy.name)))}
+
+
+def local_store(stores: Mapping[StoreName, Repository]) -> Repository:
+    """Return the node's own store, whose holds cover the copies in all others."""
+    return next(store for store in stores.values() if not store.shared)

@@ -17,7 +17,7 @@ from coordinator.repository.notes import hold_clock, list_with_notes, starts_in
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.repository import Repository
 from coordinator.retention.former_histories import plan_former
-from coordinator.retention.holds import held_through_local_copies
+from coordinator.retention.holds import held_through_local_copies, local_store
 from coordinator.retention.models import PruneRequest, Report, verdict_on
 from coordinator.retention.policy import Plan, Situation, plan
 from coordinator.retention.removal import Remover
@@ -100,7 +100,7 @@ class Pruner:
         pinned |= {copy.name: copy.hold.reason for copy in copies if copy.hold}
         elsewhere: list[Copy] = []
         if store.shared:
-            local = next(one for one in stores.values() if not one.shared)
+            local = local_store(stores)
             try:
                 local_holds, time = await local.notes.all(Hold), hold_clock(stores.values())
             except CoordinatorError as error:

@@ -18,7 +18,6 @@ import time
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import cast
 
 import structlog
 
@@ -29,7 +28,6 @@ from coordinator.core.names import snapshot_of
 from coordinator.core.times import format_time
 from coordinator.repository.note_types import Removal
 from coordinator.repository.repository import Repository
-from coordinator.repository.storage import LocalStore
 
 log = structlog.get_logger()
 
@@ -95,8 +93,8 @@ class Announcer:
                 await store.notes.put(label, note)
             except PermanentError as error:  # A full store must not stop the removal that would free it.
                 stack.pop_all()
-                if not store.shared:
-                    await stack.enter_async_context(_lock(cast(LocalStore, store).directory))
+                if directory := store.directory:
+                    await stack.enter_async_context(disk_at(directory).open(lambda: _locked(directory)))
                 else:
                     log.warning(
                         "a removal cannot be announced, so a hold that is set during it may come too late",
@@ -134,7 +132,7 @@ async def wait_for_removals(store: Repository, names: Collection[str]) -> None:
         }
         # A removal that was announced after the first look has seen the holds.
         running = announced if running is None else running & announced
-        locked = not store.shared and await _is_locked(cast(LocalStore, store).directory)
+        locked = store.directory is not None and await _is_locked(store.directory)
         if not (running or locked):
             return
         if time.monotonic() >= deadline:
@@ -155,18 +153,12 @@ async def sweep_announcements(store: Repository) -> None:
             await store.notes.delete(Removal, label)
 
 
-@contextlib.asynccontextmanager
-async def _lock(directory: Path) -> AsyncIterator[None]:
+@contextlib.contextmanager
+def _locked(directory: Path) -> Iterator[None]:
     """Lock a directory together with other removers. One that cannot be locked stops no removal."""
-
-    @contextlib.contextmanager
-    def locked() -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):
-                fcntl.flock(stack.enter_context(_opened(directory)), fcntl.LOCK_SH)
-            yield
-
-    async with disk_at(directory).open(locked):
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            fcntl.flock(stack.enter_context(_opened(directory)), fcntl.LOCK_SH)
         yield
 
 
