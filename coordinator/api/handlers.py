@@ -14,7 +14,6 @@ from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel, ValidationError
 
 from coordinator.api import openapi, page, routes
@@ -27,7 +26,7 @@ from coordinator.kube.documents import Document
 from coordinator.retention.models import DeleteOptions, HoldRequest, PruneRequest, ReleaseOptions, Report
 from coordinator.retention.service import RetentionService
 from coordinator.status.listing import Listing
-from coordinator.status.metrics import Metrics
+from coordinator.status.metrics import METRICS_CONTENT_TYPE, Metrics
 from coordinator.status.service import StatusService
 
 M = TypeVar("M", bound=BaseModel)
@@ -167,7 +166,7 @@ async def readiness(parts: Parts) -> web.Response:
 async def metrics(parts: Parts) -> web.Response:
     parts.rounds.members.refresh_metrics()
     body = await asyncio.to_thread(parts.metrics.render)
-    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+    return web.Response(body=body, headers={"Content-Type": METRICS_CONTENT_TYPE})
 
 
 def _report(report: Report) -> web.Response:

@@ -21,6 +21,8 @@ from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import DEPTHS, Drill, NotBootedCause, Result, last_not_booted
 from coordinator.retention.models import Verdict
 
+METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # Of what `Metrics.render` returns.
+
 _BY_COPY = ("node", "store")
 _BY_DRILL = (*_BY_COPY, "depth")
 _DURATION_BUCKETS = [0.05 * 2**power for power in range(15)]

@@ -3,15 +3,19 @@
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
+import pyrage
 import pytest
 
 from coordinator.api import page
+from coordinator.backends.memory import MemoryBackend
 from coordinator.backup.models import CopyResult, Round
+from coordinator.config.repositories import RepositoryConfig
 from coordinator.core.cron import parse_schedule
 from coordinator.core.timeouts import Timeouts
 from coordinator.repository.copies import Copy
-from coordinator.repository.note_types import Drill, Hold, NotBooted
+from coordinator.repository.note_types import Drill, Hold, KeyProof, NotBooted, fingerprint
 from coordinator.repository.ownership import Cluster
+from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import Origin
 from coordinator.status.assessment import assess
 from coordinator.status.evidence import Evidence
@@ -166,6 +170,18 @@ async def test_with_etcd_frozen_a_misnamed_node_still_knows_its_member(etcd, tmp
         frozen = await replace(coordinator.status, timeouts=Timeouts(status=2)).current()
     assert (frozen.verdict, frozen.reasons[0]) == ("unprotected", before.reasons[0])
     assert frozen.reasons[1].text.startswith("The etcd member on n1 does not answer now")
+
+
+async def test_a_third_store_has_its_own_row_and_its_own_key_proof(etcd, tmp_path):
+    recipient = str(pyrage.x25519.Identity.generate().to_public())
+    offsite = Repository(MemoryBackend(), RepositoryConfig("offsite", recipients=(recipient,)))
+    async with coordinator_with(coordinator_on(etcd, tmp_path).settings, extra=[offsite]) as coordinator:
+        unproven = await coordinator.status.current()
+        await offsite.notes.put(fingerprint(recipient), KeyProof(recipient=recipient))
+        proven = await coordinator.status.current()
+    assert [store.store for store in unproven.stores] == ["local", "offsite"]
+    [reason] = (reason for reason in unproven.reasons if reason not in proven.reasons)
+    assert "nothing in offsite can be restored" in reason.text and "--store offsite" in reason.remedy
 
 
 def test_the_status_is_the_same_whichever_store_answers_first():
