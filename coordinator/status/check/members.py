@@ -24,9 +24,13 @@ ETCD = Subject("etcd")
 
 
 async def check_members(
-    settings: Settings, etcd: EtcdCluster, peers: PeerMembers, roster: Roster
+    settings: Settings, etcd: EtcdCluster, roster: Roster, peers: PeerMembers | None = None
 ) -> tuple[list[Finding], list[SnapshotSource]]:
-    """Check each member that this instance saves. Also return those of them that answered."""
+    """Check each member that this instance saves. Also return those of them that answered.
+
+    With `peers`, which reaches the members on other nodes, also compare the members and read their alarms
+    and quota.
+    """
     membership, per_node = roster.membership, settings.scope == "node"
     if per_node and roster.own is None:
         nodes = roster.facts.etcd_nodes
@@ -63,9 +67,11 @@ async def check_members(
 
 
 async def _check_data(
-    settings: Settings, etcd: EtcdCluster, peers: PeerMembers, roster: Roster
+    settings: Settings, etcd: EtcdCluster, peers: PeerMembers | None, roster: Roster
 ) -> list[Finding]:
     """Compare the members, and read etcd's alarms and quota."""
+    if peers is None:
+        return []
     surveyor, record = MemberSurveyor(settings, etcd, peers), DissentRecord(settings.state_directory)
     survey, _ = await asyncio.gather(surveyor.survey(roster, CHECK_TIMEOUT_SECONDS), record.load())
     if not survey.answering:

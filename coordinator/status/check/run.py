@@ -81,7 +81,7 @@ async def _check_cluster(
     """
     roster = await Rosters(etcd, facts, settings.node, per_node=settings.scope == "node").current()
     (members, sources), peers, directories = await asyncio.gather(
-        check_members(settings, etcd, peer_members, roster),
+        check_members(settings, etcd, roster, peer_members),
         check_peers(settings, roster),
         _on_disk(settings, "directories", lambda: check_directories(settings)),
     )
