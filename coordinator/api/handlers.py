@@ -17,8 +17,8 @@ from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ValidationError
 
 from coordinator.api import openapi, page, routes
-from coordinator.backup.compared_rounds import ComparedRounds
 from coordinator.backup.models import SaveRequest
+from coordinator.backup.round_manager import RoundManager
 from coordinator.core.errors import UnavailableError, UsageError
 from coordinator.datastores.etcd.members import HashQuery
 from coordinator.journal.service import JournalService
@@ -38,7 +38,7 @@ BODY_SECONDS = 10  # For the whole body to arrive.
 class Parts:
     """The parts of the coordinator that handlers use, under the names that they have there."""
 
-    rounds: ComparedRounds
+    rounds: RoundManager
     retention: RetentionService
     status: StatusService
     metrics: Metrics

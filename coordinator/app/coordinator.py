@@ -2,25 +2,18 @@
 
 import asyncio
 import contextlib
-import os
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
-from pathlib import Path
 
 import structlog
 
 from coordinator.app.peer_client import PeerClient
-from coordinator.app.round_wiring import build_rounds
+from coordinator.app.round_wiring import build_backup
 from coordinator.app.settings_reload import SettingsReloader
 from coordinator.app.supervisor import Supervisor
-from coordinator.backup.encryption import Encryption
 from coordinator.backup.members.roster import Rosters
 from coordinator.backup.models import Round, SaveRequest
-from coordinator.backup.naming import NameClaims
-from coordinator.backup.outcomes import Outcomes
-from coordinator.backup.replication import Replicator
 from coordinator.backup.round_log import RoundLog
-from coordinator.backup.save import Saver
 from coordinator.catalog.kube_client import CatalogApi
 from coordinator.catalog.reconciler import Reconciler
 from coordinator.catalog.scope import RecordScope
@@ -83,23 +76,7 @@ class Coordinator:
             queue = self.catalog.queue
             self.metrics.queue_depth.set_function(lambda: queue.depth)
         self.rosters = Rosters(self.etcd, self.facts, settings.node, per_node=settings.scope == "node")
-        self.intents = Intents(settings.state_directory)
-        claims = NameClaims(settings.state_directory)
-        outcomes = Outcomes(self.catalog, self.metrics.observe_copy)
-        encryption = Encryption(settings.encrypt_to if storage.s3 else (), storage.local)
-        self._saver = Saver(
-            self.etcd,
-            storage.local,
-            storage.s3,
-            claims,
-            self.intents,
-            encryption,
-            compress=settings.etcd_snapshot_compress,
-            spare_directories=[settings.state_directory, Path(os.environ.get("TMPDIR") or "/tmp")],
-        )
-        self.late = Replicator(self.intents, storage.local, storage.s3, claims, outcomes, encryption)
-        self.late.on_given_up = self.metrics.given_up_uploads.inc
-        self.metrics.pending_uploads.set_function(lambda: self.late.pending_uploads)
+        self.intents = Intents(settings.state_directory, storage.local)
         self.keeper = RetentionService(
             storage,
             self.rosters,
@@ -114,7 +91,6 @@ class Coordinator:
             journal_bases=partial(pinned_bases, retention=settings.journal_retention),
             flush_suspect_notes=lambda store: self.rounds.notes.flush(store),
         )
-        self._saver.space.make_room = self.keeper.make_room
         self.heartbeat = Heartbeat(
             settings,
             self.metrics.heartbeat_failures.inc,
@@ -124,7 +100,23 @@ class Coordinator:
             timeouts=timeouts,
         )
         self.rotation = SettingsReloader(settings, storage, self.jobs)
-        self.rounds = build_rounds(self, self._saver, outcomes, history, serving=serving)
+        self.rounds, self.late = build_backup(
+            settings,
+            storage,
+            self.etcd,
+            self.rosters,
+            self.intents,
+            self.catalog,
+            self.metrics,
+            peers,
+            self.keeper,
+            history,
+            timeouts,
+            reload_settings=self.rotation.refresh,
+            heartbeat=self.heartbeat.after,
+            serving=serving,
+        )
+        self.metrics.pending_uploads.set_function(lambda: self.late.pending_uploads)
         self.metrics.running_rounds.set_function(lambda: self.rounds.running)
         # A part that can know of something in the way of a restore adds its source of status reasons here.
         reason_sources: list[ReasonSource] = [
@@ -174,7 +166,7 @@ class Coordinator:
 
     def abandon(self) -> None:
         """End running saves now. They report their failure and leave nothing behind."""
-        self._saver.interrupter.fire()
+        self.rounds.abandon()
 
     async def end_rounds(self) -> None:
         self.abandon()

@@ -28,8 +28,12 @@ _SWEEP_SECONDS = 3600.0
 def chores(coordinator: Coordinator) -> list[Coroutine[Any, Any, None]]:
     interval = coordinator.settings.etcd_snapshot_reconcile_interval.total_seconds()
     jobs = coordinator.jobs
-    late = jobs.reported("late-work", coordinator.late.catch_up, unfinished=partial(_late_error, coordinator))
-    work = [repeat(late, interval, coordinator.intents.left_open)]
+    work = []
+    for remote in coordinator.late.destinations:
+        late = jobs.reported(
+            remote.job, partial(coordinator.late.reconcile, remote), unfinished=remote.why_unfinished
+        )
+        work.append(repeat(late, interval, remote.wake))
     for kind, store in coordinator.storage.stores.items():
         work += [
             repeat(jobs.reported(f"sweep-{kind}", partial(_sweep, coordinator, store)), _SWEEP_SECONDS),
@@ -44,12 +48,6 @@ def chores(coordinator: Coordinator) -> list[Coroutine[Any, Any, None]]:
         reconcile = jobs.reported("reconcile", _Reconciling(coordinator.reconciler, coordinator).once)
         work.append(repeat(reconcile, interval, coordinator.catalog.overflowed))
     return work
-
-
-def _late_error(coordinator: Coordinator) -> str:
-    if coordinator.late.pending_uploads:
-        return "an upload that failed earlier still cannot be made"
-    return "the remains of a failed save or delete cannot be removed yet"
 
 
 class _Reconciling:

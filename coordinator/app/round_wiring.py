@@ -1,74 +1,113 @@
-"""Puts together the parts that run a round."""
+"""Puts together the parts of `backup`: those that run a round, and those that replicate its copies."""
 
 import asyncio
 import contextlib
+import os
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 import structlog
 
-from coordinator.backup.compared_rounds import ComparedRounds
+from coordinator.app.peer_client import PeerClient
+from coordinator.backup.encryption import Encryption
+from coordinator.backup.given_up import UploadList
 from coordinator.backup.members.monitor import MemberMonitor
+from coordinator.backup.members.roster import Rosters
 from coordinator.backup.members.survey import MemberSurveyor
 from coordinator.backup.members.suspect_notes import SuspectNotes
-from coordinator.backup.models import Round
+from coordinator.backup.models import Round, SaveRequest
+from coordinator.backup.naming import NameClaims
 from coordinator.backup.outcomes import Outcomes
+from coordinator.backup.replication import Replicator
+from coordinator.backup.replication_plan import Inventory
 from coordinator.backup.round_log import RoundLog
+from coordinator.backup.round_manager import RoundManager
 from coordinator.backup.rounds import RoundRunner
 from coordinator.backup.save import Saver
+from coordinator.backup.uploader import Uploader
+from coordinator.catalog.writer import Catalog
 from coordinator.config.settings import Settings
 from coordinator.core import names
 from coordinator.core.errors import UsageError
-from coordinator.status.metrics import MemberMetrics
-
-if TYPE_CHECKING:
-    from coordinator.app.coordinator import Coordinator
+from coordinator.core.timeouts import Timeouts
+from coordinator.datastores.etcd.cluster import EtcdCluster
+from coordinator.repository.copies import Copy
+from coordinator.repository.pending import Intents
+from coordinator.repository.storage import Storage
+from coordinator.retention.policy import Situation, plan
+from coordinator.retention.service import RetentionService
+from coordinator.status.metrics import MemberMetrics, Metrics
 
 log = structlog.get_logger()
 
 _TICK_REFRESH_SECONDS = 3.0  # As long as a round waits for Kubernetes anyway.
 
 
-def build_rounds(
-    coordinator: "Coordinator", saver: Saver, outcomes: Outcomes, history: RoundLog, *, serving: bool
-) -> ComparedRounds:
-    settings = coordinator.settings
+def build_backup(
+    settings: Settings,
+    storage: Storage,
+    etcd: EtcdCluster,
+    rosters: Rosters,
+    intents: Intents,
+    catalog: Catalog | None,
+    metrics: Metrics,
+    peers: PeerClient,
+    retention: RetentionService,
+    history: RoundLog,
+    timeouts: Timeouts,
+    *,
+    reload_settings: Callable[[], Awaitable[object]],
+    heartbeat: Callable[[Round, SaveRequest], None],
+    serving: bool,
+) -> tuple[RoundManager, Replicator]:
+    """Build the round manager and the replicator, which share their names, encryption and reporting."""
 
     async def refresh_settings(round_: Round) -> None:
         with contextlib.suppress(TimeoutError):  # A tick goes on with the S3 settings as last seen.
             async with asyncio.timeout(_TICK_REFRESH_SECONDS if round_.trigger == "scheduled" else None):
-                await coordinator.rotation.refresh()
+                await reload_settings()
 
+    state = settings.state_directory
+    claims, encryption = NameClaims(state), Encryption(storage.stores.values())
+    outcomes, notes = Outcomes(catalog, metrics.observe_copy), SuspectNotes(storage.stores, state)
+    compress, spares = settings.etcd_snapshot_compress, [state, Path(os.environ.get("TMPDIR") or "/tmp")]
+    saver = Saver(
+        etcd,
+        storage,
+        claims,
+        intents,
+        encryption,
+        retention.make_room,
+        compress=compress,
+        spare_directories=spares,
+    )
+    surveyor, observer = MemberSurveyor(settings, etcd, peers), MemberMetrics(metrics)
     members = MemberMonitor(
-        coordinator.etcd,
-        coordinator.rosters,
-        MemberSurveyor(settings, coordinator.etcd, coordinator.peers),
-        settings.state_directory,
-        MemberMetrics(coordinator.metrics),
-        lambda: runner.streams > 0,
-        serving=serving,
-        timeouts=coordinator.timeouts,
+        etcd, rosters, surveyor, state, observer, saver.is_streaming, serving=serving, timeouts=timeouts
     )
-    runner: RoundRunner = RoundRunner(
-        coordinator.rosters,
-        saver,
-        outcomes,
-        ask_peer=coordinator.peers.save,
-        token_hash=partial(_token_hash, settings),
-        refresh_settings=refresh_settings,
-        known_suspects=members.known_suspects,
+    token_hash = partial(_token_hash, settings)
+    runner = RoundRunner(rosters, saver, members, notes, outcomes, peers.save, token_hash, refresh_settings)
+    rounds = RoundManager(runner, history, observe=metrics.observe_round, heartbeat=heartbeat)
+    given_up = UploadList(state / "given-up.json")
+    replicator = Replicator(
+        storage,
+        intents,
+        Uploader(storage.local, claims, encryption, outcomes, given_up, metrics.given_up_uploads.inc),
+        rosters,
+        rounds,
+        kept_by_policy=kept_by_retention,
+        remove_unless_held=retention.remover.remove_unless_held,
+        backfill_interval=settings.etcd_snapshot_reconcile_interval,
     )
-    notes = SuspectNotes(coordinator.storage.stores, settings.state_directory)
-    return ComparedRounds(
-        runner,
-        members,
-        notes,
-        outcomes,
-        saver.interrupter,
-        history,
-        on_end=coordinator.metrics.observe_round,
-        on_compared=coordinator.heartbeat.after,
-    )
+    return rounds, replicator
+
+
+def kept_by_retention(copies: Sequence[Copy], state: Inventory) -> dict[str, str]:
+    """Return, by name, why the remote's retention would keep each of these copies that it would keep."""
+    situation = Situation(state.now, state.cluster, starts=state.starts, elsewhere=state.local)
+    decisions = plan(copies, state.config.retention, situation).decisions
+    return {decision.copy.name: decision.reason for decision in decisions if decision.keep}
 
 
 async def _token_hash(settings: Settings) -> str:

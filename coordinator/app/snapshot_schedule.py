@@ -16,7 +16,7 @@ import structlog
 from coordinator.app.supervisor import Supervisor
 from coordinator.backup.members.roster import Roster, Rosters
 from coordinator.backup.models import Round, SaveRequest
-from coordinator.backup.round_manager import Rounds
+from coordinator.backup.round_manager import RoundManager
 from coordinator.config.repositories import StoreName
 from coordinator.core.cron import Schedule
 from coordinator.core.errors import CoordinatorError, NothingToSaveError, describe
@@ -49,7 +49,7 @@ class SnapshotSchedule:
     prefix: str
     storage: Storage
     rosters: Rosters
-    rounds: Rounds
+    rounds: RoundManager
     apply_retention: Callable[[Round, StoreName], Awaitable[list[str]]]  # Returns its errors.
     metrics: Metrics
     supervisor: Supervisor

@@ -1,4 +1,4 @@
-"""The one pass over a snapshot: read, check, zip if asked, and write to the spool."""
+"""Reads a snapshot from etcd in one pass: check it, zip it if asked, and write it to the spool."""
 
 import hashlib
 
@@ -17,13 +17,22 @@ from coordinator.datastores.etcd.stream import CheckedStream, read_snapshot
 class SpoolError(PermanentError):
     """The snapshot could not be written to its spool. etcd is not at fault."""
 
-    def __init__(self, message: str, *, hung: bool = False) -> None:
-        super().__init__(message)
-        self.hung = hung
+    def __init__(self, cause: str, remedy: str = "", *, hung: bool = False) -> None:
+        super().__init__(cause, remedy)
+        self.hung = hung  # Whether the disk stopped answering, rather than being full or broken.
+
+    @classmethod
+    def caused_by(cls, error: Exception) -> "SpoolError":
+        if isinstance(error, CoordinatorError):
+            return cls(error.cause, error.remedy, hung=isinstance(error, DiskHungError))
+        return cls(describe(error))
 
 
 async def capture(source: SnapshotSource, name: str, spool: Spool, progress: Progress) -> None:
-    """Seal the spool if the stream was whole, or else raise. `SpoolError` blames the spool's disk."""
+    """Stream a snapshot into the spool, and seal the spool once the snapshot's checksum has matched.
+
+    It is zipped if `name` ends in `.zip`. Raises `SpoolError` if the spool's disk is at fault, and not etcd.
+    """
     writer = SpoolWriter(spool)
 
     def write(stream: CheckedStream) -> str:
@@ -45,11 +54,11 @@ async def capture(source: SnapshotSource, name: str, spool: Spool, progress: Pro
     try:
         spool.seal(await read_snapshot(source, write, report))
     except CoordinatorError as error:
-        raise (
-            SpoolError(str(error), hung=isinstance(error, DiskHungError)) if error is writer.error else error
-        ) from None
+        if error is writer.error:
+            raise SpoolError.caused_by(error) from error
+        raise
     except OSError as error:
         raise SpoolError(
-            f"write {name} to {spool.file.disk.directory}: {describe(error)}; "
-            "free space there, or check the disk"
-        ) from None
+            f"write {name} to {spool.file.disk.directory}: {describe(error)}",
+            "free space there, or check the disk",
+        ) from error

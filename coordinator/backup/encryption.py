@@ -1,8 +1,8 @@
-"""Encrypting a spool to age recipients while it grows. No private key is involved."""
+"""Encrypts a spool to a store's age recipients while it grows. No private key is involved."""
 
 import contextlib
 import hashlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable
 
 import pyrage
 
@@ -13,44 +13,50 @@ from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
 from coordinator.core.tasks import background
 from coordinator.core.threads import ChunkReader
+from coordinator.repository.repository import Repository
 from coordinator.repository.storage import LocalStore
 
 _CHUNK = 1 << 20
 
 
 class Encryption:
-    def __init__(self, recipients: Sequence[str], local: LocalStore) -> None:
-        """With no recipients, it changes nothing."""
-        self.on = bool(recipients)
-        self._recipients = [parse_recipient(text) for text in recipients]
-        self._local = local
+    """Gives each store the name and the bytes that its recipients call for: encrypted, or plain with none."""
 
-    def name_in_s3(self, name: str) -> str:
-        return names.snapshot_of(name) + (names.AGE_SUFFIX if self.on else "")
+    def __init__(self, stores: Iterable[Repository]) -> None:
+        self._recipients = {
+            store.name: list(map(parse_recipient, store.config.recipients)) for store in stores
+        }
+
+    def count(self, stores: Iterable[Repository]) -> int:
+        """Return how many of these stores get an encrypted copy."""
+        return sum(bool(self._recipients[store.name]) for store in stores)
+
+    def name_in(self, store: Repository, name: str) -> str:
+        """Return the name of a snapshot's copy in a store. It ends in `.age` if that copy is encrypted."""
+        return names.snapshot_of(name) + (names.AGE_SUFFIX if self._recipients[store.name] else "")
 
     @contextlib.asynccontextmanager
-    async def for_s3(self, plain: Spool, place: SpareDirectory | None = None) -> AsyncIterator[Spool]:
-        """A spool that is sealed only after `plain` is, and fails if that does.
+    async def spool_for(
+        self, store: Repository, plain: Spool, place: LocalStore | SpareDirectory
+    ) -> AsyncIterator[Spool]:
+        """Yield the spool to put into a store: `plain` itself, or an encrypted one that lies in `place`.
 
-        It lies in the snapshot directory, unless another `place` is given.
+        The encrypted spool grows with `plain`, is sealed only after it, and fails if it does.
         """
-        if not self.on:
+        if not self._recipients[store.name]:
             yield plain
             return
-        async with (
-            (place or self._local).open_spool() as encrypted,
-            background(self._encrypt(plain, encrypted)),
-        ):
+        async with place.open_spool() as encrypted, background(self._encrypt(store, plain, encrypted)):
             yield encrypted
 
-    async def _encrypt(self, plain: Spool, encrypted: Spool) -> None:
+    async def _encrypt(self, store: Repository, plain: Spool, encrypted: Spool) -> None:
         def work(feed: ChunkReader) -> str:
             output = _Output(encrypted)
             try:
-                pyrage.encrypt_io(feed, output, self._recipients)
+                pyrage.encrypt_io(feed, output, self._recipients[store.name])
                 output.drain()
                 output.writer.flush()
-            except Exception as error:  # It turns our own errors into text, so those are kept aside.
+            except Exception as error:  # pyrage turns our errors into text, so raise the original.
                 raise feed.error or output.writer.error or error from None
             return output.digest.hexdigest()
 
@@ -66,6 +72,8 @@ class Encryption:
 
 
 class _Output:
+    """The file object that pyrage writes to. It hashes the bytes, and passes them on in large chunks."""
+
     def __init__(self, spool: Spool) -> None:
         self.digest = hashlib.sha256()
         self.writer = SpoolWriter(spool)

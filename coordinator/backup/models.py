@@ -1,4 +1,4 @@
-"""A round: what was asked for, and what came of it. These models are the API's JSON."""
+"""The request for a round and its result. These models are the API's JSON."""
 
 import secrets
 from datetime import datetime
@@ -18,16 +18,19 @@ ROUND_ID_PATTERN = r"^[a-z0-9][-a-z0-9]{0,62}$"
 
 
 def scheduled_round_id(tick: datetime, *, for_journal: bool = False) -> str:
-    """The same on every node, so that their copies count as one round."""
-    own = f"-journal-{secrets.token_hex(2)}" if for_journal else ""  # One node decides on that, at any time.
+    """Return the id of a tick's round. It is the same on every node, so their copies form one round."""
+    own = f"-journal-{secrets.token_hex(2)}" if for_journal else ""  # One node starts a journal base.
     return f"{SCHEDULED_ROUND_PREFIX}{int(tick.timestamp())}{own}"
 
 
 def new_round_id(now: datetime) -> str:
+    """Return a unique id for an on-demand round."""
     return f"{int(now.timestamp())}-{secrets.token_hex(4)}"
 
 
 class SaveRequest(BaseModel):
+    """A request to save a snapshot of each member."""
+
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
     name: Prefix = Field(ON_DEMAND_PREFIX, description="The prefix of the snapshots' names.")
@@ -44,6 +47,8 @@ class SaveRequest(BaseModel):
 
 
 class CopyResult(BaseModel):
+    """The result of saving one member to one store: a copy, or an error."""
+
     name: str
     node: str
     store: StoreName
@@ -57,10 +62,13 @@ class CopyResult(BaseModel):
 
     @property
     def good(self) -> bool:
+        """Whether the copy was made, with quorum, and is not suspect."""
         return not self.error and self.quorum and not self.suspect
 
 
 class Progress(BaseModel):
+    """How far one member's save has come, in bytes."""
+
     node: str
     total: int = Field(0, description="The size of the member's database, once known.")
     received: int = 0
@@ -69,6 +77,8 @@ class Progress(BaseModel):
 
 
 class Round(BaseModel):
+    """One snapshot of each member, taken concurrently, with a result for each member and store."""
+
     id: str
     status: Outcome | Literal["running"] = "running"
     catalog: CatalogState = "pending"
@@ -84,16 +94,18 @@ class Round(BaseModel):
 
     @property
     def outcome(self) -> Outcome:
+        """The status that the copies so far amount to."""
         if all(copy.error for copy in self.snapshots):
             return "failed"
         return "ok" if all(copy.good for copy in self.snapshots) else "partial"
 
     @property
     def protected_stores(self) -> set[StoreName]:
-        """Those that got at least one good, fresh copy."""
+        """The stores that got at least one good copy."""
         return {copy.store for copy in self.snapshots if copy.good}
 
     @property
     def protects(self) -> bool:
+        """Whether every store got at least one good copy."""
         good = self.protected_stores
         return bool(good) and good == {copy.store for copy in self.snapshots}

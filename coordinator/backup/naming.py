@@ -1,4 +1,8 @@
-"""Choosing the second in a snapshot's name, so that no two saves of a node share one."""
+"""Chooses the second in a snapshot's name, so that no two saves of a node share one.
+
+`NameClaims` keeps apart the processes that share a state directory. Other writers show only when a store
+refuses a name, and `deliver` then tries the next free second.
+"""
 
 import contextlib
 import json
@@ -24,9 +28,12 @@ log = structlog.get_logger()
 
 FORMAT_VERSION = 1
 _MEMORY_SECONDS = 600  # Covers a clock that steps back; beyond that, the stores refuse a taken name.
+_RENAMES = 70  # More seconds than another instance can have claimed ahead of the clock.
 
 
 class NameClaims:
+    """The seconds that each node's recent saves have taken, kept in the state directory under a lock."""
+
     def __init__(self, state_directory: Path) -> None:
         self._path = state_directory / "names.json"
         self._disk = disk_at(state_directory)
@@ -34,7 +41,7 @@ class NameClaims:
         self._claimed: set[tuple[str, int]] = set()
 
     async def after(self, name: str, node: str) -> str:
-        """The same name at the next free second."""
+        """Claim the next free second after the one in `name`, and return the name with that second."""
         taken = int(checked_time(name).timestamp())
         return with_time(name, await self.next_free(node, taken + 1))
 
@@ -47,7 +54,7 @@ class NameClaims:
             return self._choose(node, now, set(), lambda _: False)[0]
 
     def claim(self, node: str, now: int, is_taken: Callable[[int], bool] = lambda _: False) -> int:
-        """The first free second from `now` on. Blocking."""
+        """Claim and return the first free second from `now` on. Blocking."""
         with contextlib.ExitStack() as stack:
             descriptor, stored = None, set()
             try:
@@ -83,9 +90,6 @@ def _decode(content: bytes) -> set[tuple[str, int]]:
         return set()
 
 
-_RENAMES = 70  # More seconds than another instance can have claimed ahead of the clock.
-
-
 async def deliver(
     store: Repository,
     spool: Spool,
@@ -94,7 +98,10 @@ async def deliver(
     next_name: Callable[[str], Awaitable[str]],
     on_progress: Callable[[int], None] | None = None,
 ) -> Copy:
-    """The name is the intent's, which follows each change of it."""
+    """Put a spool into a store, under the name in the pending record `intent`.
+
+    If another writer holds that name, `next_name` gives the next one to try, and the record is updated.
+    """
     for _ in range(_RENAMES):
         name = intent.name_in(store.name)
         try:

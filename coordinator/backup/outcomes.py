@@ -1,6 +1,6 @@
-"""Telling the log, the metrics and the catalog that a copy was made, or was not."""
+"""Reports to the log, the metrics and the catalog that a copy was made, or that it failed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import structlog
 
@@ -8,8 +8,11 @@ from coordinator.backup.models import CopyResult
 from coordinator.catalog.queue import Receipt
 from coordinator.catalog.writer import Catalog
 from coordinator.core.models import CatalogState
+from coordinator.core.names import time_in_name
+from coordinator.core.times import now
 from coordinator.repository.copies import Copy, Failure
 from coordinator.repository.note_types import label_of
+from coordinator.repository.repository import Repository
 
 log = structlog.get_logger()
 
@@ -17,6 +20,8 @@ _REMEMBERED_SUSPECTS = 1000
 
 
 class Outcomes:
+    """Reports each copy and each failure, for rounds and for replication. `observe` updates the metrics."""
+
     def __init__(self, catalog: Catalog | None, observe: Callable[[CopyResult], None]) -> None:
         self.catalog = catalog
         self._observe = observe
@@ -66,9 +71,23 @@ class Outcomes:
             self._observe(copy)
 
     def why_suspect(self, copy: Copy) -> str | None:
+        """Return why a copy is suspect, by its note or by a recent comparison. None if it is not."""
         return copy.suspicion.reason if copy.suspicion else self._suspects.get(label_of(copy.name))
 
     async def catalog_state(self, receipts: list[Receipt]) -> CatalogState:
+        """Wait for the records of the reported copies, and return whether kubectl shows them."""
         if self.catalog is None:
             return "off"
         return "published" if await self.catalog.published(receipts) else "pending"
+
+
+def failed_copy(
+    store: Repository, name: str, node: str, metadata: Mapping[str, str], message: str
+) -> Failure:
+    """Describe a copy that should have been made in a store, for its failure record."""
+    # As in k3s: a failed upload has the location that its success would have, and a failed local save none.
+    location = store.location(name) if store.shared else ""
+    created = time_in_name(name) or now()
+    return Failure(
+        Copy(store.name, name, location, 0, created, node, metadata, place=store.place), message, now()
+    )

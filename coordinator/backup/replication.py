@@ -1,79 +1,307 @@
-"""Finishing what a failure or a crash left open: late uploads, and the remains of saves and deletes."""
+"""Replication: uploads what each remote store wants and lacks, unless that was deleted on purpose.
 
+A save uploads while it streams, and that is the fast path. This is the reconciler behind it. Each pass reads
+the state afresh, lets `replication_plan` decide, and carries the plan out with `uploader` and `cleanup`.
+Each remote has passes of its own, so one that is down holds up no other. Start at `Replicator.reconcile`.
+"""
+
+import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
 import structlog
 
-from coordinator.backup.encryption import Encryption
-from coordinator.backup.given_up import GivenUpUploads
-from coordinator.backup.naming import NameClaims, deliver
-from coordinator.backup.outcomes import Outcomes
-from coordinator.backup.replication_plan import MISSING_TIMEOUT, UploadState, is_same_volume, upload_state
-from coordinator.catalog.queue import Receipt
-from coordinator.core.disks import DiskHungError
-from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError
+from coordinator.backup import cleanup
+from coordinator.backup.given_up import UploadList
+from coordinator.backup.members.roster import Rosters
+from coordinator.backup.replication_plan import (
+    MISSING_TIMEOUT,
+    Inventory,
+    PendingUpload,
+    RetentionPolicy,
+    Step,
+    is_backfill_candidate,
+    plan_backfill,
+    plan_pending,
+)
+from coordinator.backup.round_manager import RoundManager
+from coordinator.backup.uploader import Uploader
+from coordinator.core.errors import CoordinatorError
 from coordinator.core.models import Reason
 from coordinator.core.times import now
-from coordinator.repository.copies import Copy, Failure, checked_time, same_snapshot
-from coordinator.repository.note_types import Deletion, Hold, SnapshotId, Suspicion, label_of
-from coordinator.repository.notes import with_known_suspicion, with_suspicion
-from coordinator.repository.pending import Intent, Intents
-from coordinator.repository.repository import Repository, copies_of
-from coordinator.repository.sidecars import Origin, Stamp
-from coordinator.repository.storage import LocalStore
-from coordinator.retention.holds import hold_on_copy
-from coordinator.retention.removal import id_of, remove_notes
-from coordinator.retention.removal_announcements import Announcer
+from coordinator.repository.note_types import Deletion, Removal
+from coordinator.repository.notes import list_with_notes, starts_in
+from coordinator.repository.pending import Intent, Intents, Task
+from coordinator.repository.repository import Repository
+from coordinator.repository.storage import Storage
 
 log = structlog.get_logger()
 
-_CLEANUP_PATIENCE = timedelta(hours=24)  # After this the sweep finds the same remains by itself.
+
+@dataclass
+class Destination:
+    """One remote, and what its passes remember. Losing that changes only the order and timing of work."""
+
+    job: str  # The name of its background job.
+    store: Repository | None  # None if no remote is configured. Local cleanup still needs passes.
+    wake: asyncio.Event  # Set when a save or delete leaves work behind.
+    waiting: set[Path] = field(default_factory=set)  # The records of the uploads that are still expected.
+    failed_at: dict[Path, float] = field(default_factory=dict)
+    last_error: str = ""
+    next_backfill: float = 0
+
+    def why_unfinished(self) -> str:
+        """Return the job's error for a pass that left records behind."""
+        if self.waiting:
+            return "an upload that failed earlier still cannot be made"
+        return "the remains of a failed save or delete cannot be removed yet"
 
 
 class Replicator:
+    """Brings each remote up to date with the local store, and finishes the pending records."""
+
     def __init__(
         self,
+        storage: Storage,
         intents: Intents,
-        local: LocalStore,
-        s3: Repository | None,
-        claims: NameClaims,
-        outcomes: Outcomes,
-        encryption: Encryption,
+        uploader: Uploader,
+        rosters: Rosters,
+        rounds: RoundManager,
+        *,
+        kept_by_policy: RetentionPolicy,
+        remove_unless_held: cleanup.RemoveUnlessHeld,
+        backfill_interval: timedelta,
     ) -> None:
-        self.on_given_up: Callable[[], object] = lambda: None
+        # The first also takes the records that name no configured remote.
+        self.destinations = [Destination("late-work", next(iter(storage.remotes), None), intents.watch())]
+        self.destinations += [
+            Destination(f"late-work-{one.name}", one, intents.watch()) for one in storage.remotes[1:]
+        ]
+        self.uploader = uploader
+        self._local, self._stores = storage.local, storage.stores
         self._intents = intents
-        intents.local = local
-        self._given_up = GivenUpUploads(intents.state_directory)
-        self._announcer = Announcer()
-        self._local = local
-        self._s3 = s3
-        self._claims = claims
-        self._outcomes = outcomes
-        self._encryption = encryption
-        self._failed_at: dict[Path, float] = {}
-        self._owed: set[Path] = set()
-        self._last_error = ""
+        self._rosters = rosters
+        self._rounds = rounds
+        self._kept_by_policy = kept_by_policy
+        self._remove_unless_held = remove_unless_held
+        self._backfill_interval = backfill_interval
+        self._no_backfill = UploadList(intents.state_directory / "no-backfill.json")
+
+    async def catch_up(self) -> bool:
+        """Make one pass for every remote at once, and return whether no pending record is left."""
+        return all(await asyncio.gather(*map(self.reconcile, self.destinations)))
+
+    async def reconcile(self, destination: Destination) -> bool:
+        """Make one pass for one remote, and return whether none of its pending records is left."""
+        try:
+            left, error = await self._finish_records(destination)
+            if destination.store and not error and time.monotonic() >= destination.next_backfill:
+                destination.next_backfill = time.monotonic() + self._backfill_interval.total_seconds()
+                await self._backfill(destination, destination.store)
+        except CoordinatorError as problem:
+            left, error = 1, str(problem)
+        if error and not destination.last_error:
+            log.warning(
+                "unfinished work waits for its store, and will be retried",
+                uploads=len(destination.waiting),
+                error=error,
+            )
+        destination.last_error = error
+        return not left
+
+    async def _finish_records(self, destination: Destination) -> tuple[int, str]:
+        """Work on each record of a remote. Return how many are left, and the first error.
+
+        After that error, only the local part of the other records is done.
+        """
+        by_remote = {other.store.name: other for other in self.destinations if other.store}
+        records = [
+            (intent, is_running)
+            for intent, is_running in await self._intents.records()
+            if by_remote.get(intent.task.remote, self.destinations[0]) is destination
+        ]
+        destination.failed_at = {
+            intent.path: destination.failed_at.get(intent.path, 0) for intent, _ in records
+        }
+        # Counted first: a pass can take long, and meanwhile the status must say what waits.
+        with contextlib.suppress(CoordinatorError):  # The work on the record reports it.
+            destination.waiting = {
+                intent.path for intent, step in await self._plan(records) if step.is_pending
+            }
+        error, left = "", 0
+        # The latest to fail goes last, so that one hopeless upload holds up no other.
+        for path in sorted(destination.failed_at, key=destination.failed_at.__getitem__):
+            async with self._intents.adopt(path) as intent:
+                if intent is None:
+                    destination.waiting.discard(path)
+                    continue
+                try:
+                    await self._finish(destination, intent, remote_answers=not error)
+                except CoordinatorError as problem:
+                    error = error or str(problem)
+                    destination.failed_at[path] = time.monotonic()
+                left += not intent.done
+        return left, error
+
+    async def _plan(self, records: list[tuple[Intent, bool]]) -> list[tuple[Intent, Step]]:
+        """Plan the records whose saves are no longer running."""
+        return [(intent, await self._plan_one(intent)) for intent, is_running in records if not is_running]
+
+    async def _plan_one(self, intent: Intent) -> Step:
+        task, local = intent.task, self._local
+        if not task.is_upload or task.given_up or await intent.withdrawn():
+            return Step("skip", "only cleanup is left")
+        copy = await local.stat(task.local_names[0])
+        pending = PendingUpload(
+            task,
+            local.directory,
+            remote_is_configured=task.remote in self._stores,
+            copy=copy,
+            removal=await intent.removal(),
+            same_volume=await cleanup.is_same_volume(intent, local),
+            # A listing is slow, and matters only if the copy is absent.
+            has_older_copies=not (copy and task.was_saved_as(copy))
+            and await cleanup.has_older_copies(intent, local),
+        )
+        return plan_pending(pending, now())
+
+    async def _finish(self, destination: Destination, intent: Intent, *, remote_answers: bool) -> None:
+        """Carry out the plan for one locked record, and set `intent.done` if nothing is left of it."""
+        task, remote = intent.task, self._stores.get(intent.task.remote)
+        step = await self._plan_one(intent)  # Again, since it may have changed before the lock was taken.
+        (destination.waiting.add if step.is_pending else destination.waiting.discard)(intent.path)
+        await self._update_record(intent, step)
+        if step.action == "wait":
+            return
+        if step.action == "give-up" and not (
+            remote
+            and remote_answers
+            and step.origin
+            and await self.uploader.report_if_arrived(remote, intent, step.origin)
+        ):
+            await self.uploader.give_up(remote, intent, step)
+        # The sidecars may be on another volume than the copies, and then only seem to be left over.
+        if task.local_names and await cleanup.is_same_volume(intent, self._local):
+            await cleanup.clear_leftovers(self._local, intent)
+        is_old = now() - (await intent.withdrawn() or intent.began) > cleanup.CLEANUP_TIMEOUT
+        if remote and (step.is_pending or not is_old):
+            if not remote_answers:
+                return
+            await self._finish_in_remote(remote, intent, step)
+        if task.is_upload and await intent.withdrawn():  # The delete may have been unable to leave a marker.
+            await self._no_backfill.add(f"{task.remote}/{task.local_names[0]}", "its upload was called off")
+        intent.done = True
+        destination.waiting.discard(intent.path)
+
+    async def _update_record(self, intent: Intent, step: Step) -> None:
+        """Note in the record which copy it stands for, or since when that copy is missing."""
+        task, before = intent.task, intent.task.model_copy()
+        if step.source:
+            task.remember(step.source)
+        elif step.action == "wait" and not task.missing_since:
+            task.missing_since = now()
+            log.warning(
+                "an upload waits for its local copy; is the snapshot volume mounted?",
+                name=task.local_names[0],
+                directory=str(self._local.directory),
+            )
+        if task != before:
+            await intent.write()
+
+    async def _finish_in_remote(self, remote: Repository, intent: Intent, step: Step) -> None:
+        """Clear the record's leftovers in the remote, and upload its copy unless that was deleted."""
+        first_name = intent.name_in(remote.name)
+        await cleanup.clear_leftovers(remote, intent)
+        if not intent.task.round:  # The record of a delete.
+            return
+        if step.source and step.origin and not await cleanup.is_deleted(remote, intent):
+            await self.uploader.upload(remote, intent, step.source, step.origin)
+        # Asked again afterwards: a delete that ran meanwhile found nothing to remove.
+        if deleted := await cleanup.is_deleted(remote, intent):
+            log.info("an upload is called off, because its snapshot was deleted", name=first_name)
+            await cleanup.undo_upload(remote, intent, self._remove_unless_held)
+        if deleted or (intent.name_in(remote.name) != first_name and not intent.task.given_up):
+            await self.uploader.forget_failure(remote, first_name)
+
+    async def _backfill(self, destination: Destination, remote: Repository) -> None:
+        """Upload the scheduled copies that the remote's policy wants and that no record covers.
+
+        Each upload gets a pending record, so it meets deletes, holds and failures as any other does.
+        """
+        try:
+            inventory = await self._inventory(remote)
+        except CoordinatorError as error:  # The status reports stores that cannot be listed.
+            log.debug("nothing is backfilled", store=remote.name, error=str(error))
+            return
+        steps = await asyncio.to_thread(plan_backfill, inventory, self._kept_by_policy) if inventory else []
+        for step in steps:
+            if step.action == "upload" and step.source and step.origin:
+                name = step.source.name
+                log.info("a missing copy is backfilled", name=name, store=remote.name, reason=step.reason)
+                names = {
+                    self._local.name: [name],
+                    remote.name: [self.uploader.encryption.name_in(remote, name)],
+                }
+                async with self._intents.begin(Task(round=step.origin.round, names=names)) as intent:
+                    await self._finish(destination, intent, remote_answers=True)
+                # Only once, so that a node with a shorter retention cannot start an endless loop.
+                await self._no_backfill.add(f"{remote.name}/{name}", "it was backfilled")
+
+    async def _inventory(self, remote: Repository) -> Inventory | None:
+        """Read what the backfill depends on, or return None if the disk holds nothing to backfill.
+
+        The order matters. A save writes its record before its local copy, and removes it after the upload,
+        so each listed local copy shows up in the records or in the remote. A delete writes its marker before
+        it removes the copy, so the markers are read after the remote's copies.
+        """
+        local, rounds = self._local, self._rounds
+        await rounds.notes.flush(local.name)  # An unmarked suspect copy would pass for a good one.
+        copies = await list_with_notes(local)
+        if not any(map(is_backfill_candidate, copies)):
+            return None
+        busy = {copy.name for copy in copies if rounds.is_saving(copy) or rounds.doubts(copy)}
+        tasks = [intent.task for intent, _ in await self._intents.records()]
+        excluded = {entry.name.removeprefix(f"{remote.name}/") for entry in await self._no_backfill.recent()}
+        theirs, roster = await remote.list(), await self._rosters.current()
+        return Inventory(
+            remote.config,
+            remote.now(),
+            await self._rosters.confirmed(roster.cluster),
+            own_nodes=[node for node in roster.members if not self._rosters.per_node or node == roster.own],
+            local=copies,
+            remote=theirs,
+            min_age=self._backfill_interval,
+            records=[task for task in tasks if task.remote in ("", remote.name)],
+            markers=list((await remote.notes.all(Deletion)).values()),
+            removals=[
+                note for store in (local, remote) for note in (await store.notes.all(Removal)).values()
+            ],
+            starts=await starts_in(remote) + await starts_in(local),
+            busy=busy,
+            excluded=excluded | {entry.name for entry in await self.uploader.given_up.recent()},
+        )
 
     @property
     def pending_uploads(self) -> int:
-        return len(self._owed)
+        """The number of waiting uploads, as of the latest passes."""
+        return sum(len(destination.waiting) for destination in self.destinations)
 
     async def count_pending_uploads(self) -> int:
         """Count the waiting uploads from the state directory. It needs no pass, and changes nothing."""
-        return sum(state.waits for _, state in await self._states())
+        return sum(step.is_pending for _, step in await self._plan(await self._intents.uploads()))
 
     async def reasons(self) -> list[Reason]:
-        """For the status: uploads that were given up, or that wait for something other than S3."""
-        states = {intent.name_in("local"): state for intent, state in await self._states()}
-        lost = {entry.name: entry.why for entry in await self._given_up.recent()}
-        lost |= {name: state.why for name, state in states.items() if state.kind == "lost"}
+        """Return status reasons for the uploads that were given up, or that wait for their local copy."""
+        plan = await self._plan(await self._intents.uploads())
+        steps = {intent.task.local_names[0]: step for intent, step in plan}
+        lost = {entry.name: entry.why for entry in await self.uploader.given_up.recent()}
+        lost |= {name: step.reason for name, step in steps.items() if step.action == "give-up"}
         reasons = []
-        if missing := [name for name, state in states.items() if state.kind == "missing"]:
+        if missing := [name for name, step in steps.items() if step.action == "wait"]:
             reasons.append(
                 Reason(
                     level="note" if await self._local.list() else "problem",
@@ -88,237 +316,6 @@ class Replicator:
             text = f"The upload of {name}{_and_more(lost)} was given up, because {lost[name]}."
             reasons.append(Reason(level="note", text=text, remedy="'coordinator save' takes a new snapshot."))
         return reasons
-
-    async def _states(self) -> list[tuple[Intent, UploadState]]:
-        return [
-            (intent, await upload_state(intent, self._local, has_s3=self._s3 is not None))
-            for intent, is_running in await self._intents.uploads()
-            if not is_running
-        ]
-
-    async def catch_up(self) -> bool:
-        """Make one pass, and say whether nothing is left. S3 is left alone after its first error."""
-        try:
-            left, error = await self._pass()
-        except DiskHungError as hang:
-            left, error = 1, str(hang)
-        if error and not self._last_error:
-            log.warning(
-                "unfinished work waits for its store, and will be retried",
-                uploads=self.pending_uploads,
-                error=error,
-            )
-        self._last_error = error
-        return not left
-
-    async def _pass(self) -> tuple[int, str]:
-        """Gives the number of intents that are left, and the first error."""
-        paths = await self._intents.paths()
-        self._failed_at = {path: self._failed_at.get(path, 0) for path in paths}
-        # Counted first: a pass can take long, and meanwhile the status must say what waits.
-        with contextlib.suppress(CoordinatorError):  # The pass reports it.
-            self._owed = {intent.path for intent, state in await self._states() if state.waits}
-        error, left = "", 0
-        # The latest to fail goes last, so that one hopeless upload holds up no other.
-        for path in sorted(paths, key=self._failed_at.__getitem__):
-            async with self._intents.adopt(path) as intent:
-                if intent is None:
-                    self._owed.discard(path)
-                    continue
-                try:
-                    state = await self._finish_locally(intent, ask_s3=not error)
-                    if not (intent.done or error or state.kind == "missing"):
-                        await self._finish_in_s3(intent, state)
-                except CoordinatorError as problem:
-                    error = error or str(problem)
-                    self._failed_at[path] = time.monotonic()
-                left += not intent.done
-                if intent.done:
-                    self._owed.discard(path)
-        return left, error
-
-    async def _finish_locally(self, intent: Intent, *, ask_s3: bool) -> UploadState:
-        task = intent.task
-        state = await upload_state(intent, self._local, has_s3=self._s3 is not None)
-        # Its save may have been under way at the count.
-        (self._owed.add if state.waits else self._owed.discard)(intent.path)
-        await self._record(intent, state)
-        if state.kind == "missing":
-            return state
-        if state.kind == "lost" and not (ask_s3 and await self._has_arrived(intent, state.origin)):
-            await self._give_up(intent, state)
-        # The sidecars may be on another volume than the copies, and then only seem to be left over.
-        if "local" in task.names and await is_same_volume(intent, self._local):
-            for name in task.names["local"]:
-                await self._local.clear_remains(name, task.round)
-        is_old = now() - (await intent.withdrawn() or intent.began) > _CLEANUP_PATIENCE
-        intent.done = self._s3 is None or "s3" not in task.names or (is_old and not state.waits)
-        return state
-
-    async def _record(self, intent: Intent, state: UploadState) -> None:
-        task, before = intent.task, intent.task.model_copy()
-        if state.source:
-            task.remember(state.source)
-        elif state.kind == "missing" and not task.missing_since:
-            task.missing_since = now()
-            log.warning(
-                "an upload waits for its local copy; is the snapshot volume mounted?",
-                name=intent.name_in("local"),
-                directory=str(self._local.directory),
-            )
-        if task != before:
-            await intent.write()
-
-    async def _has_arrived(self, intent: Intent, origin: Origin | None) -> bool:
-        """Whether an earlier try got through although its answer did not."""
-        if not ((s3 := self._s3) and origin):
-            return False
-        with contextlib.suppress(CoordinatorError):
-            sent = await s3.stat(intent.name_in("s3"))
-            if sent and sent.origin and SnapshotId.of(origin).agrees_with(id_of(sent)):
-                self._outcomes.report(await with_known_suspicion(s3, sent), 0, [])
-                return True
-        return False
-
-    async def _give_up(self, intent: Intent, state: UploadState) -> None:
-        """Say so in the log, the status, the failure record and the metrics.
-
-        The intent is marked only after the steps that can be repeated, so that a stop loses none of them.
-        """
-        log.error("an upload is given up", name=intent.name_in("s3"), reason=state.why)
-        await self._given_up.add(intent.name_in("local"), state.why)
-        await self._replace_failure(intent.name_in("s3"), state)
-        intent.task.given_up = True
-        await intent.write()
-        self.on_given_up()
-
-    async def _replace_failure(self, name: str, state: UploadState) -> None:
-        if not (self._s3 and state.origin):
-            return
-        if catalog := self._outcomes.catalog:  # Or the record would go on blaming S3.
-            receipts: list[Receipt] = []
-            with contextlib.suppress(CoordinatorError):
-                await catalog.forget(name, ["s3"], receipts)
-                await catalog.published(receipts)
-        missing = Copy(
-            store="s3",
-            name=name,
-            location=self._s3.location(name),
-            size=0,
-            created=checked_time(name),
-            node=state.origin.node,
-            metadata=state.source.metadata if state.source else state.origin.to_metadata(),
-            place=self._s3.place,
-        )
-        self._outcomes.report(Failure(missing, f"the upload is given up: {state.why}", now()), 0, [])
-
-    async def _finish_in_s3(self, intent: Intent, state: UploadState) -> None:
-        assert self._s3
-        s3, task, catalog = self._s3, intent.task, self._outcomes.catalog
-        first_name = intent.name_in("s3")
-        for name in task.names["s3"]:
-            await s3.clear_remains(name, task.round)
-        if task.round:
-            ours = await self._id_of(intent)
-            if state.source and state.origin and not await self._is_deleted(s3, intent, ours):
-                await self._upload(s3, intent, state.source, state.origin)
-            # Asked again afterwards: a delete that ran meanwhile found nothing to remove.
-            if deleted := await self._is_deleted(s3, intent, ours):
-                log.info("an upload is called off, because its snapshot was deleted", name=first_name)
-                await self._take_back(s3, intent, ours)
-            if catalog and (deleted or (intent.name_in("s3") != first_name and not task.given_up)):
-                with contextlib.suppress(CoordinatorError):  # The failure record would expire anyway.
-                    await catalog.forget(first_name, ["s3"], [])
-        intent.done = True
-
-    async def _id_of(self, intent: Intent) -> SnapshotId:
-        """Which snapshot a save made. If it left no trace, only its round is known."""
-        if origin := Origin.from_metadata(intent.task.origin):
-            return SnapshotId.of(origin)
-        if (mark := await intent.withdrawal()) and mark.snapshot:
-            return mark.snapshot
-        return SnapshotId(round=intent.task.round)
-
-    async def _take_back(self, s3: Repository, intent: Intent, ours: SnapshotId) -> None:
-        """Remove the copy that an upload made of a deleted snapshot, unless it is held."""
-        copy = await s3.stat(intent.name_in("s3"))
-        if not (copy and copy.origin and ours.agrees_with(id_of(copy))):
-            return
-        # Clusters with one schedule have the same round ids, so a marker must name this very copy.
-        in_doubt = copy.origin.trigger == "scheduled" and not ours.etcd_cluster_id
-        if in_doubt and not await self._is_marked(s3, intent, id_of(copy)):
-            return
-        async with self._announcer.announce(s3, [copy.name]) as announcement:
-            if await hold_on_copy(copy, s3, {"local": self._local, "s3": s3}):
-                return
-            try:
-                await announcement.delete(s3, copy.name)
-            finally:  # A delete that fails may have taken the copy all the same.
-                if catalog := self._outcomes.catalog:
-                    catalog.removed(copy)
-        await remove_notes(s3, [copy])
-
-    async def _upload(self, s3: Repository, intent: Intent, source: Copy, origin: Origin) -> None:
-        async def is_free(name: str) -> bool:
-            with contextlib.suppress(PermanentError):  # A key with put rights alone cannot tell.
-                return all(same_snapshot(copy, source) for copy in await copies_of(s3, name))
-            return True
-
-        async def next_name(name: str) -> str:
-            """Notes go by name, so they are kept off the names of other snapshots."""
-            while not await is_free(name := await self._claims.after(name, origin.node)):
-                pass
-            await self._pass_notes_on(source, s3, name)
-            return name
-
-        started, sent = now(), None
-        # An earlier try may have got through, and encrypting again would not give the same bytes.
-        with contextlib.suppress(PermanentError):
-            sent = await s3.stat(intent.name_in("s3"))
-        if sent and same_snapshot(sent, source):
-            await self._pass_notes_on(source, s3, sent.name)
-            await self._report(sent, source, 0)
-            return
-        name = self._encryption.name_in_s3(intent.name_in("s3"))  # encrypt-to may have changed since.
-        if await is_free(name):
-            await self._pass_notes_on(source, s3, name)
-        else:
-            name = await next_name(name)
-        if name != intent.name_in("s3"):
-            await intent.rename("s3", name)
-        try:
-            async with self._local.reopen(source) as plain, self._encryption.for_s3(plain) as spool:
-                copy = await deliver(s3, spool, Stamp(origin, source.metadata), intent, next_name)
-        except DamagedError as error:
-            await self._give_up(intent, UploadState("lost", source, origin, str(error)))
-            return
-        await self._report(copy, source, (now() - started).total_seconds())
-
-    async def _report(self, copy: Copy, source: Copy, seconds: float) -> None:
-        """The upload of a suspect copy must not count as a success."""
-        suspicion = (await with_suspicion(self._local, source)).suspicion
-        self._outcomes.report(replace(copy, suspicion=suspicion), seconds, [])
-
-    async def _pass_notes_on(self, source: Copy, s3: Repository, name: str) -> None:
-        """Copy the local suspicion and hold to S3. A longer hold that is already there stays."""
-        if suspicion := await self._local.notes.get(Suspicion, label_of(source.name)):
-            await s3.notes.put(label_of(name), suspicion)
-        if hold := await self._local.notes.get(Hold, label_of(source.name)):
-            with contextlib.suppress(PermanentError):  # A key with put rights alone.
-                if (theirs := await s3.notes.get(Hold, label_of(name))) and not hold.outlasts(theirs):
-                    return
-            await s3.notes.put(label_of(name), hold)
-
-    async def _is_deleted(self, s3: Repository, intent: Intent, ours: SnapshotId) -> bool:
-        return bool(await intent.withdrawn()) or await self._is_marked(s3, intent, ours)
-
-    async def _is_marked(self, s3: Repository, intent: Intent, snapshot: SnapshotId) -> bool:
-        try:
-            markers = await s3.notes.all(Deletion)
-        except PermanentError:  # A key with put rights alone cannot see them, and must still upload.
-            return False
-        names = [name for group in intent.task.names.values() for name in group]
-        return any(marker.covers(name, snapshot) for marker in markers.values() for name in names)
 
 
 def _and_more(names: Collection[str]) -> str:

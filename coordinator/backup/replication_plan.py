@@ -1,70 +1,183 @@
-"""Decides whether an unfinished save still owes S3 a copy. It changes nothing."""
+"""Decides which local copies to upload to a remote store, and why. Pure: `replication` reads and acts.
 
+A remote wants two kinds of copy:
+
+1. One whose save was addressed to it, and that has not arrived. A pending record says so. See `plan_pending`.
+2. A scheduled one that it lacks and that its retention policy would keep. This is the *backfill*, which needs
+   no record, so it also works after the state directory was lost. See `plan_backfill`.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Literal
 
-from coordinator.core.times import now
-from coordinator.repository.copies import Copy
-from coordinator.repository.note_types import MARKER_LIFETIME
-from coordinator.repository.pending import Intent, directory_inode
+from coordinator.config.repositories import RepositoryConfig, title
+from coordinator.core.names import snapshot_of, without_time
+from coordinator.core.times import CLOCK_TOLERANCE
+from coordinator.repository.copies import Copy, same_snapshot
+from coordinator.repository.histories import HistoryStart, lineage
+from coordinator.repository.note_types import MARKER_LIFETIME, Deletion, Removal, SnapshotId
+from coordinator.repository.ownership import Cluster, why_not_ours
+from coordinator.repository.pending import Mark, Task
 from coordinator.repository.sidecars import Origin
-from coordinator.repository.storage import LocalStore
 
 MISSING_TIMEOUT: timedelta = MARKER_LIFETIME  # Any later, the upload could bring a deleted snapshot back.
 
 
 @dataclass(frozen=True)
-class UploadState:
-    # "missing": the local copy may be on a volume that is not mounted. "lost": the upload must be given up.
-    kind: Literal["none", "ready", "missing", "lost"]
-    source: Copy | None = None
+class Step:
+    """What to do about one snapshot's upload to one remote."""
+
+    action: Literal["upload", "wait", "give-up", "skip"]
+    reason: str  # A clause that can follow "because".
+    source: Copy | None = None  # The local copy, if it is there.
     origin: Origin | None = None
-    why: str = ""  # For a lost upload: a clause that can follow "because".
 
     @property
-    def waits(self) -> bool:
-        return self.kind in ("ready", "missing")
+    def is_pending(self) -> bool:
+        """Whether the upload is still expected to happen."""
+        return self.action in ("upload", "wait")
 
 
-async def upload_state(intent: Intent, local: LocalStore, *, has_s3: bool) -> UploadState:
-    task = intent.task
-    if not task.is_upload or task.given_up or await intent.withdrawn():
-        return UploadState("none")
-    state = await _by_local_copy(intent, local)
-    if state.waits and not has_s3:
-        return UploadState("lost", state.source, state.origin, "S3 was turned off")
-    return state
+@dataclass(frozen=True)
+class PendingUpload:
+    """A pending record of an upload, and what the local disk shows about its copy."""
+
+    task: Task
+    directory: Path  # The snapshot directory.
+    remote_is_configured: bool
+    copy: Copy | None  # The local copy that has the record's name.
+    removal: Mark | None  # Left by a prune or delete that removed the local copy.
+    same_volume: bool  # Whether the directory is the one in which the save began.
+    has_older_copies: bool  # Whether the directory holds copies from before the save.
 
 
-async def _by_local_copy(intent: Intent, local: LocalStore) -> UploadState:
-    task, name = intent.task, intent.name_in("local")
-    copy = await local.stat(name)
+def plan_pending(pending: PendingUpload, now: datetime) -> Step:
+    """Decide on an upload that a save left unfinished."""
+    step = _by_local_copy(pending, now)
+    if step.is_pending and not pending.remote_is_configured:
+        return replace(step, action="give-up", reason=f"{title(pending.task.remote)} was turned off")
+    return step
+
+
+def _by_local_copy(pending: PendingUpload, now: datetime) -> Step:
+    task, copy, directory = pending.task, pending.copy, pending.directory
     if copy and not copy.origin:
         # The sidecar may have been swept while the copy's volume was away. The upload checks the hash.
         copy = replace(copy, metadata=task.origin)
     if copy and task.was_saved_as(copy):
-        return UploadState("ready", copy, copy.origin)
+        return Step("upload", "its save was addressed to this store", copy, copy.origin)
     origin = Origin.from_metadata(task.origin)
-    if mark := await intent.removal():
-        why = "its local copy was removed" + (f" ({mark.reason})" if mark.reason else "")
-        return UploadState("lost", None, Origin.from_metadata(mark.origin) or origin, why)
-    if await is_same_volume(intent, local):
-        if not origin:  # The save failed before it had a local copy.
-            return UploadState("none")
-        if any(other.created < intent.began for other in await local.list()):
-            return UploadState("lost", None, origin, f"its local copy is gone from {local.directory}")
-    if task.missing_since and now() - task.missing_since > MISSING_TIMEOUT:
-        why = f"its local copy has been missing from {local.directory} for {MISSING_TIMEOUT.days} days"
-        return UploadState("lost", None, origin, why)
-    return UploadState("missing", None, origin)
+    if mark := pending.removal:
+        reason = "its local copy was removed" + (f" ({mark.reason})" if mark.reason else "")
+        return Step("give-up", reason, origin=Origin.from_metadata(mark.origin) or origin)
+    if pending.same_volume and not origin:
+        return Step("skip", "its save failed before it had a local copy")
+    if pending.same_volume and pending.has_older_copies:
+        return Step("give-up", f"its local copy is gone from {directory}", origin=origin)
+    if task.missing_since and now - task.missing_since > MISSING_TIMEOUT:
+        reason = f"its local copy has been missing from {directory} for {MISSING_TIMEOUT.days} days"
+        return Step("give-up", reason, origin=origin)
+    return Step("wait", "its local copy may be on a volume that is not mounted", origin=origin)
 
 
-async def is_same_volume(intent: Intent, local: LocalStore) -> bool:
-    """Whether the snapshot directory is the one in which the work began, and not an empty mount point.
+@dataclass(frozen=True)
+class Inventory:
+    """What the local store and one remote hold, and all else that the backfill depends on."""
 
-    New copies prove nothing, since saves go on in the mount point.
-    """
-    if intent.task.directory_inode:
-        return intent.task.directory_inode == await directory_inode(local)
-    return any(copy.created < intent.began for copy in await local.list())
+    config: RepositoryConfig  # The remote's.
+    now: datetime
+    cluster: Cluster
+    own_nodes: Collection[str]  # Those whose members this instance saves.
+    local: Sequence[Copy]  # With their notes.
+    remote: Sequence[Copy]
+    # A younger copy may be one that a process is still uploading without a pending record.
+    min_age: timedelta = timedelta(0)
+    records: Sequence[Task] = ()  # The pending records, but for those of other remotes.
+    markers: Sequence[Deletion] = ()  # The remote's.
+    removals: Sequence[Removal] = ()  # Of both stores.
+    starts: Sequence[HistoryStart] = ()  # Of both stores.
+    busy: Collection[str] = ()  # Names of copies whose round still runs, or whose suspicion is not yet noted.
+    excluded: Collection[str] = ()  # Names of uploads that were given up, called off or already backfilled.
+
+
+# Applies the remote's retention policy to some copies, and returns by name why each kept one stays.
+RetentionPolicy = Callable[[Sequence[Copy], Inventory], Mapping[str, str]]
+
+
+def plan_backfill(state: Inventory, kept_by_policy: RetentionPolicy) -> list[Step]:
+    """Return a step for each local copy that the remote lacks, newest first. When in doubt, it is skipped."""
+    by_round = defaultdict(list)
+    for copy in state.remote:
+        by_round[copy.origin.round if copy.origin else ""].append(copy)
+    lacking = [
+        copy
+        for copy in sorted(state.local, key=lambda copy: (copy.created, copy.name), reverse=True)
+        if not (copy.origin and any(same_snapshot(copy, other) for other in by_round[copy.origin.round]))
+    ]
+    # All good copies compete, even those that are not uploaded now: any of them may yet arrive, and retention
+    # would then remove what it displaces. Their names are made unique, since the policy answers by name.
+    uploaded = {
+        copy.name: replace(copy, store=state.config.name, name=f"new/{copy.name}", drill=None)
+        for copy in lacking
+        if is_backfill_candidate(copy)
+    }
+    kept = kept_by_policy([*state.remote, *uploaded.values()], state)
+    line = lineage([*state.remote, *state.local], state.now, state.cluster, state.starts)
+    present = {copy.name for copy in line.current.copies if not copy.shared} if line else set()
+    unidentified = {snapshot_of(copy.name) for copy in by_round[""]}
+
+    def why_not(copy: Copy) -> str | None:
+        if not (copy.origin and copy.name in uploaded):
+            return "it is not a good scheduled copy of ours"
+        if not state.cluster.revision:
+            return "no member with quorum has confirmed the present history"
+        if copy.taken_from not in state.own_nodes:
+            return "this instance does not save its node"
+        if why_not_ours(uploaded[copy.name], copy.taken_from, state.cluster) or copy.name not in present:
+            return "it is not of this cluster's present history"
+        if copy.name in unidentified:
+            return "a copy without a sidecar has its name, and may be the same snapshot"
+        if uploaded[copy.name].name not in kept:
+            return "retention would remove it again"
+        return _why_left_alone(copy, SnapshotId.of(copy.origin), state)
+
+    return [
+        Step("skip", reason, copy, copy.origin)
+        if (reason := why_not(copy))
+        else Step("upload", f"retention keeps it as {kept[uploaded[copy.name].name]}", copy, copy.origin)
+        for copy in lacking
+    ]
+
+
+def is_backfill_candidate(copy: Copy) -> bool:
+    """Whether a local copy is from one of our scheduled rounds, and nothing is known against it."""
+    origin = copy.origin
+    return bool(origin and origin.trigger == "scheduled" and not origin.is_journal_base and copy.trusted)
+
+
+def _why_left_alone(copy: Copy, snapshot: SnapshotId, state: Inventory) -> str | None:
+    """Return why a copy must not be uploaded although the remote's policy wants it."""
+    if copy.name in state.busy or state.now - copy.created < state.min_age:
+        return "its save may still be running"
+    if any(task.mentions(copy.name) for task in state.records):
+        return "a pending record covers it"
+    if any(note.applies(state.now) and copy.name in note.names for note in state.removals):
+        return "it is being removed"
+    if copy.name in state.excluded:
+        return "its upload was given up, called off, or made once already"
+    if state.now - copy.created > MARKER_LIFETIME - CLOCK_TOLERANCE:
+        return "it is so old that the marker of its deletion may have expired"
+    for marker in state.markers:
+        # The deleted copy may have had a later second in its name.
+        renamed = [
+            n
+            for n, id_ in marker.snapshots.items()
+            if id_.round and without_time(n) == without_time(copy.name)
+        ]
+        if any(marker.covers(name, snapshot) for name in (copy.name, *renamed)):
+            return "it was deleted on purpose"
+    return None

@@ -19,6 +19,8 @@ REMEMBERED_ROUNDS = 500
 
 
 class RoundLogEntry(BaseModel):
+    """A round, with the request and the idempotency key that started it."""
+
     version: int = 1
     round: Round
     key_hash: str = ""  # Of the Idempotency-Key.
@@ -27,17 +29,21 @@ class RoundLogEntry(BaseModel):
 
 
 class RoundLog:
+    """The most recent rounds that have ended, oldest first, with one file for each."""
+
     def __init__(self, directory: Path | None) -> None:
         """Without a directory, nothing is kept beyond this process."""
         self.entries: OrderedDict[str, RoundLogEntry] = OrderedDict()
         self._directory = directory
 
     async def load(self) -> None:
+        """Read the rounds that earlier processes have kept."""
         known = await disk_at(self._directory.parent).run(self._read) if self._directory else []
         for entry in sorted(known, key=lambda entry: entry.number):
             self.entries[entry.round.id] = entry
 
     async def add(self, entry: RoundLogEntry) -> None:
+        """Add or update a round, and drop the oldest beyond the limit. A failed write is only logged."""
         entry.number = max((known.number for known in self.entries.values()), default=0) + 1
         self.entries[entry.round.id] = entry
         self.entries.move_to_end(entry.round.id)

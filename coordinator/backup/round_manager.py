@@ -1,10 +1,12 @@
-"""The owner of running rounds. A round belongs to the service, not to the request that started it."""
+"""Starts rounds and keeps track of them.
+
+A round belongs to the service, not to the request that started it, so it goes on if the client hangs up.
+"""
 
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from datetime import datetime
 
 import structlog
@@ -18,40 +20,38 @@ from coordinator.backup.models import (
     scheduled_round_id,
 )
 from coordinator.backup.round_log import REMEMBERED_ROUNDS, RoundLog, RoundLogEntry
-from coordinator.config.repositories import StoreName
+from coordinator.backup.rounds import LiveRound, RoundRunner
 from coordinator.core.errors import BusyError, NotFoundError, UnavailableError, UsageError
 from coordinator.core.tasks import AbandonedError
 from coordinator.core.times import now
+from coordinator.repository.copies import Copy
 
 log = structlog.get_logger()
 
 MAX_RUNNING = 256  # Bounds requests that have not yet reached a member's own limit.
-_STOPPING = "the coordinator is stopping; try again once it is back"
-
-Run = Callable[[Round, SaveRequest, Callable[[], None]], Awaitable[None]]
+_STOPPING = "the coordinator is stopping", "try again once it is back"
 
 
-@dataclass
-class _Running:
-    entry: RoundLogEntry
-    decided: asyncio.Event = field(default_factory=asyncio.Event)
-    local_part_ended: asyncio.Event = field(default_factory=asyncio.Event)
-    answered: asyncio.Event = field(default_factory=asyncio.Event)  # Only its comparison may still run.
-    refusal: Exception | None = None
-    suspect_nodes: set[str] | None = None  # None until the members are compared.
-    task: asyncio.Task[None] = field(init=False)
+class RoundManager:
+    """Starts rounds, owns their tasks, and answers questions about running and past ones."""
 
-
-class Rounds:
     def __init__(
-        self, run: Run, history: RoundLog, on_end: Callable[[Round], None], *, catalog: bool
+        self,
+        runner: RoundRunner,
+        history: RoundLog,
+        *,
+        observe: Callable[[Round], None],
+        heartbeat: Callable[[Round, SaveRequest], None],
     ) -> None:
+        """`observe` gets each admitted round at its end, and `heartbeat` those that were not cut short."""
         self.history = history
+        self.members, self.notes = runner.members, runner.notes
         self.accepting = True
-        self._run = run
-        self._on_end = on_end
-        self._catalog = catalog
-        self._running: dict[str, _Running] = {}
+        self._runner = runner
+        self._observe = observe
+        self._heartbeat = heartbeat
+        self._running: dict[str, LiveRound] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
         for entry in history.entries.values():
             _end_comparison(entry.round)
 
@@ -62,7 +62,10 @@ class Rounds:
     async def start(
         self, request: SaveRequest, *, key: str = "", tick: datetime | None = None, for_journal: bool = False
     ) -> Round:
-        """Admit a round or raise. With a known `key`, the earlier round is the answer."""
+        """Start a round and return it as soon as it is admitted, or raise why it is refused.
+
+        A known idempotency `key` or round id returns the earlier round. `tick` makes it a scheduled round.
+        """
         if request.round and request.round.startswith(SCHEDULED_ROUND_PREFIX):
             raise UsageError(
                 f"round ids that start with {SCHEDULED_ROUND_PREFIX} are the schedule's", "use another"
@@ -83,122 +86,129 @@ class Rounds:
                 if tick
                 else request.round or new_round_id(now()),
                 trigger="journal" if for_journal else "scheduled" if tick else "on-demand",
-                catalog="pending" if self._catalog else "off",
+                catalog="pending" if self._runner.outcomes.catalog else "off",
+                comparison="running",
                 started=now().replace(microsecond=0),
             )
             entry = RoundLogEntry(round=round_, key_hash=key_hash, request=asked)
-            self._launch(entry, request)
-        if running := self._running.get(entry.round.id):
-            await running.decided.wait()
-            if running.refusal:
-                raise running.refusal
+            self._launch(LiveRound(entry, request, self.history))
+        if live := self._running.get(entry.round.id):
+            await live.admitted.wait()
+            if live.refusal:
+                raise live.refusal
         return entry.round
 
     async def get(self, round_id: str, wait: float | None = 0) -> Round:
-        """The round, after waiting up to `wait` seconds for its end; None waits as long as it takes."""
-        if running := self._running.get(round_id):
-            await asyncio.wait([running.task], timeout=wait)
-            return running.entry.round
+        """Return a round after waiting up to `wait` seconds for its end. None waits as long as it takes."""
+        if live := self._running.get(round_id):
+            await asyncio.wait([self._tasks[round_id]], timeout=wait)
+            return live.round
         if entry := self.history.entries.get(round_id):
             return entry.round
         raise NotFoundError("no such round", f"the last {REMEMBERED_ROUNDS} that ended are remembered")
 
     async def reply(self, round_id: str, wait: float | None = 0) -> Round:
-        """Like `get`, but a round that is still saving is given as soon as only its comparison is left."""
-        if (running := self._running.get(round_id)) and not running.answered.is_set():
+        """Like `get`, but return a round that is still saving as soon as only its comparison is left."""
+        if (live := self._running.get(round_id)) and not live.answered.is_set():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(running.answered.wait(), wait)
-            return running.entry.round
+                await asyncio.wait_for(live.answered.wait(), wait)
+            return live.round
         return await self.get(round_id, 0 if wait is None else wait)
 
     async def local_part(self, round_id: str) -> None:
         """Wait until a round's local copies are made, compared and marked. Its uploads may still run."""
-        if running := self._running.get(round_id):
-            await running.local_part_ended.wait()
+        if live := self._running.get(round_id):
+            await live.local_part_ended.wait()
+
+    def is_saving(self, copy: Copy) -> bool:
+        """Whether the round that made a copy is still running."""
+        return bool(copy.origin and copy.origin.round in self._running)
+
+    def doubts(self, copy: Copy) -> bool:
+        """Whether a listed copy awaits its comparison, or is suspect although its note may be unwritten."""
+        live = self._running.get(copy.origin.round) if copy.origin else None
+        if live and (live.suspect_nodes is None or copy.taken_from in live.suspect_nodes):
+            return True
+        return self._runner.outcomes.why_suspect(copy) is not None
+
+    def abandon(self) -> None:
+        """End the running saves and any later ones. They report their failure and leave nothing behind."""
+        self._runner.saver.interrupter.fire()
 
     async def drain(self) -> None:
         """Refuse new rounds, and wait for the running ones. Cancelling this cancels none of them."""
         self.accepting = False
-        if self._running:
-            await asyncio.wait([running.task for running in self._running.values()])
+        if self._tasks:
+            await asyncio.wait(list(self._tasks.values()))
 
     async def cancel(self) -> None:
-        for running in self._running.values():
-            running.task.cancel()
+        """Cancel the running rounds, and stop the background work on members and notes."""
+        for task in self._tasks.values():
+            task.cancel()
         await self.drain()
-
-    def _end_local_part(self, round_: Round) -> None:
-        self._running[round_.id].local_part_ended.set()
-
-    async def _answer_early(self, round_: Round) -> None:
-        """Give a round its status while its comparison goes on."""
-        running = self._running[round_.id]
-        round_.status, round_.progress = round_.outcome, []
-        await self.history.add(running.entry)
-        running.answered.set()
+        await self.members.close()
+        await self.notes.close()
 
     def _by_key(self, key_hash: str) -> RoundLogEntry | None:
-        entries = [*(running.entry for running in self._running.values()), *self.history.entries.values()]
+        entries = [*(live.entry for live in self._running.values()), *self.history.entries.values()]
         return next((entry for entry in entries if entry.key_hash == key_hash), None)
 
-    def _launch(self, entry: RoundLogEntry, request: SaveRequest) -> None:
+    def _launch(self, live: LiveRound) -> None:
         if not self.accepting:
-            raise UnavailableError(_STOPPING)
-        if len(self._running) >= MAX_RUNNING and entry.round.trigger == "on-demand":
+            raise UnavailableError(*_STOPPING)
+        if len(self._running) >= MAX_RUNNING and live.round.trigger == "on-demand":
             raise BusyError(f"{MAX_RUNNING} rounds are running already", "try again when they are done")
-        running = self._running[entry.round.id] = _Running(entry)
-        running.task = asyncio.create_task(self._conduct(running, request))
+        self._running[live.round.id] = live
+        self._tasks[live.round.id] = asyncio.create_task(self._run(live))
 
-    async def _conduct(self, running: _Running, request: SaveRequest) -> None:
-        round_ = running.entry.round
+    async def _run(self, live: LiveRound) -> None:
+        """Run a round. However it ends, give it a status and release all who wait for it."""
+        round_ = live.round
         try:
-            await self._run(round_, request, running.decided.set)
+            self._heartbeat(await self._runner.run(live), live.request)
         except asyncio.CancelledError:
-            if not running.decided.is_set():
-                running.refusal = UnavailableError(_STOPPING)
-            _fail_unreported(round_, str(AbandonedError()))
+            if not live.admitted.is_set():
+                live.refusal = UnavailableError(*_STOPPING)
+            self._fail_unreported(round_, str(AbandonedError()))
             raise
         except Exception as error:
-            if running.decided.is_set():
+            if live.admitted.is_set():
                 log.exception("unexpected error in a round", round=round_.id)
-                _fail_unreported(round_, "unexpected error; the log has the details")
+                self._fail_unreported(round_, "unexpected error; the log has the details")
             else:
-                running.refusal = error
+                live.refusal = error
         finally:
             _end_comparison(round_)
             round_.status, round_.progress = round_.outcome, []
             try:
-                if running.decided.is_set():
+                if live.admitted.is_set():
                     log.info("round ended", round=round_.id, status=round_.status, catalog=round_.catalog)
-                    self._on_end(round_)
-                    await self.history.add(running.entry)
+                    self._observe(round_)
+                    await self.history.add(live.entry)
             finally:
-                for event in (running.decided, running.local_part_ended, running.answered):
+                for event in (live.admitted, live.local_part_ended, live.answered):
                     event.set()
-                del self._running[round_.id]
+                del self._running[round_.id], self._tasks[round_.id]
 
-
-def _end_comparison(round_: Round) -> None:
-    if round_.comparison == "running":
-        round_.comparison, round_.comparison_detail = "not-compared", "the round was cut short"
-
-
-def _fail_unreported(round_: Round, error: str) -> None:
-    """Or a round that was cut short would be judged by its finished copies alone, and pass."""
-    reported = {(copy.node, copy.store) for copy in round_.snapshots}
-    for member in round_.progress:
-        stores: tuple[StoreName, ...] = ("local",) if member.uploaded is None else ("local", "s3")
-        for store in stores:
-            if (member.node, store) not in reported:
-                log.error("snapshot failed", node=member.node, store=store, error=error)
-                round_.snapshots.append(
-                    CopyResult(
+    def _fail_unreported(self, round_: Round, error: str) -> None:
+        """Add a failure for each copy without a result, or a round that was cut short would pass."""
+        reported = {(copy.node, copy.store) for copy in round_.snapshots}
+        for node in (member.node for member in round_.progress):
+            for store in self._runner.saver.stores:
+                if (node, store) not in reported:
+                    log.error("snapshot failed", node=node, store=store, error=error)
+                    failed = CopyResult(
                         name="",
-                        node=member.node,
+                        node=node,
                         store=store,
                         location="",
                         size=0,
                         created=round_.started,
                         error=error,
                     )
-                )
+                    round_.snapshots.append(failed)
+
+
+def _end_comparison(round_: Round) -> None:
+    if round_.comparison == "running":
+        round_.comparison, round_.comparison_detail = "not-compared", "the round was cut short"

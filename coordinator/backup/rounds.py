@@ -1,175 +1,146 @@
-"""A round: every member saved at once, by this instance or by its peers, each failing alone."""
+"""Runs one round. `RoundRunner.run` shows the steps in order.
+
+All members are saved at once, by this instance or by its peers, and each fails alone. The members' data is
+compared while the uploads run, and the copies of a member that disagrees are marked as suspect.
+"""
 
 import asyncio
+import contextlib
 import time
-from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
+import structlog
+
+from coordinator.backup.members.comparison import Comparison
+from coordinator.backup.members.monitor import MemberMonitor
 from coordinator.backup.members.roster import Roster, Rosters
+from coordinator.backup.members.survey import STREAM_WAIT_SECONDS
+from coordinator.backup.members.suspect_notes import SuspectNotes
 from coordinator.backup.models import CopyResult, Progress, Round, SaveRequest
 from coordinator.backup.outcomes import Outcomes
-from coordinator.backup.save import MAX_WAITING, Lane, Save, Saver
+from coordinator.backup.round_log import RoundLog, RoundLogEntry
+from coordinator.backup.save import MAX_WAITING, Save, Saver
 from coordinator.catalog.queue import Receipt
+from coordinator.config.repositories import StoreName, is_shared
 from coordinator.core import names
-from coordinator.core.errors import (
-    BusyError,
-    CoordinatorError,
-    NothingToSaveError,
-    TransientError,
-    UsageError,
-)
-from coordinator.core.tasks import AbandonedError
-from coordinator.datastores.etcd.members import Member, Membership
+from coordinator.core.errors import BusyError, CoordinatorError, NothingToSaveError, UsageError, describe
+from coordinator.core.tasks import AbandonedError, task_group
+from coordinator.datastores.etcd.members import SMALL_DATABASE, Member
 from coordinator.repository.copies import Copy, Failure
+from coordinator.repository.note_types import Suspicion
 from coordinator.repository.sidecars import Origin, Stamp
 
-# Has the instance on a member's node do its part of a round, and gives that part when it has ended.
+log = structlog.get_logger()
+
+# Has the instance on a member's node do its part of a round, and returns that part when it has ended.
 AskPeer = Callable[[Member, SaveRequest, Progress], Awaitable[Round]]
 
-MAX_SCHEDULED_UPLOADS = 3  # For each member. Each holds memory, descriptors and a spool file.
+REPLY_WAIT_SECONDS = 4.0  # For the comparison of a small database. No reply waits for that of a large one.
 
 
-@dataclass
-class RoundState:
-    """How far a round has come, for the comparison that runs beside it."""
+class LiveRound:
+    """The live progress of a running round, shared by its steps and by those who wait for it."""
 
-    roster: Roster | None = None
-    own_copies: list[CopyResult] = field(default_factory=list)  # Without those of the peers.
-    doubts: dict[str, str] = field(default_factory=dict)  # By node, as the sidecars of those copies say.
-    copies_in_doubt: dict[tuple[str, str], Copy] = field(default_factory=dict)  # By node and store.
-    changed: asyncio.Event = field(default_factory=asyncio.Event)  # Set at each outcome, and at the end.
-    stored_locally: asyncio.Event = field(default_factory=asyncio.Event)  # Each local copy is made or failed.
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    def __init__(self, entry: RoundLogEntry, request: SaveRequest, history: RoundLog) -> None:
+        self.entry, self.round, self.request = entry, entry.round, request
+        self._history = history
+        self.began = time.monotonic()
+        self.admitted = asyncio.Event()  # The round was admitted, unless `refusal` says why not.
+        self.refusal: Exception | None = None
+        self.stored_locally = asyncio.Event()  # Each local copy is made or has failed.
+        self.local_part_ended = asyncio.Event()  # The local copies are also compared and marked.
+        self.saves_ended = asyncio.Event()  # Every store of every member has its result.
+        self.reported = asyncio.Event()  # The catalog was waited for, and any early reply was given.
+        self.answered = asyncio.Event()  # The round has its status. Only its comparison may still run.
+        self.changed = asyncio.Event()  # Set at each new result, and when the saves end.
+        self.streaming: set[str] = set()  # The nodes whose local copy this instance has yet to make.
+        self.own: dict[tuple[str, StoreName], Copy] = {}  # This instance's copies, made or failed.
+        self.receipts: list[Receipt] = []
+        self.suspect_nodes: set[str] | None = None  # None until the members are compared.
+
+    @property
+    def doubts(self) -> dict[str, str]:
+        """Why each node was already in doubt when it was saved, as its sidecars say."""
+        return {node: c.origin.doubt for (node, _), c in self.own.items() if c.origin and c.origin.doubt}
+
+    async def answer_early(self) -> None:
+        """Give the round its status while its comparison goes on."""
+        self.round.status, self.round.progress = self.round.outcome, []
+        await self._history.add(self.entry)
+        self.answered.set()
 
 
+@dataclass(frozen=True)
 class RoundRunner:
-    def __init__(
-        self,
-        rosters: Rosters,
-        saver: Saver,
-        outcomes: Outcomes,
-        *,
-        ask_peer: AskPeer,
-        token_hash: Callable[[], Awaitable[str]],
-        refresh_settings: Callable[[Round], Awaitable[None]] = lambda _: asyncio.sleep(0),
-        known_suspects: Callable[[Roster], Awaitable[Mapping[str, str]]] = lambda _: asyncio.sleep(0, {}),
-    ) -> None:
-        self.streams = 0  # Saves that have not yet made their local copy.
-        self._refresh_settings = refresh_settings
-        self._known_suspects = known_suspects
-        self._scheduled_uploads: Counter[int] = Counter()
-        self._rosters = rosters
-        self._saver = saver
-        self._outcomes = outcomes
-        self._ask_peer = ask_peer
-        self._token_hash = token_hash
-        self._lanes: dict[int, Lane] = defaultdict(Lane)
+    """Saves and compares the members for a round. `RoundManager` decides when, and owns the task."""
 
-    async def run(
-        self,
-        round_: Round,
-        request: SaveRequest,
-        on_admitted: Callable[[], None],
-        state: RoundState | None = None,
-    ) -> None:
-        """Fill in `round_` as copies are made. Only a refusal raises, and only before `on_admitted`.
+    rosters: Rosters
+    saver: Saver
+    members: MemberMonitor
+    notes: SuspectNotes
+    outcomes: Outcomes
+    ask_peer: AskPeer
+    token_hash: Callable[[], Awaitable[str]]
+    refresh_settings: Callable[[Round], Awaitable[None]]
 
-        A caller that gives a `state` compares the members, and confirms each copy to `Outcomes` afterwards.
-        """
-        started, compared, state = time.monotonic(), state is None, state or RoundState()
+    async def run(self, live: LiveRound) -> Round:
+        """Run a round, and return it. Raises only to refuse the round, before `live.admitted` is set."""
+        round_, request = live.round, live.request
+
+        # Discover the members, and choose those to save.
         roster, token_hash, _ = await asyncio.gather(
-            self._rosters.current(), self._token_hash(), self._refresh_settings(round_)
+            self.rosters.current(), self.token_hash(), self.refresh_settings(round_)
         )
-        state.roster = roster
-        suspects = await self._known_suspects(roster)
-        members = self._admit(roster, request, scheduled=round_.trigger != "on-demand")
-        on_admitted()
-        origin = Origin(
-            prefix=request.name,
-            node=self._rosters.node,
-            round=round_.id,
-            trigger=round_.trigger,
-            cluster_uid=roster.uid_given(None) or "",
-            token_hash=token_hash,
-            members=tuple(roster.members),
-        )
-        receipts: list[Receipt] = []
-        parts: list[Round] = []
-        streaming = {node for node in members if self._is_ours(node, roster)}
+        suspects = await self.members.known_suspects(roster)
+        nodes = self._admit(roster, request, scheduled=round_.trigger != "on-demand")
+        saves = [self._new_save(live, roster, node, token_hash, suspects.get(node, "")) for node in nodes]
+        live.admitted.set()
 
-        def on_outcome(outcome: Copy | Failure) -> None:
-            result = self._outcomes.report(outcome, time.monotonic() - started, receipts, compared=compared)
-            round_.snapshots.append(result)
-            state.own_copies.append(result)
-            stamped = (outcome if isinstance(outcome, Copy) else outcome.copy).origin
-            if stamped and stamped.doubt:
-                state.doubts[result.node] = stamped.doubt
-                if isinstance(outcome, Copy):
-                    state.copies_in_doubt[result.node, result.store] = outcome
-            if result.store == "local":
-                streaming.discard(result.node)
-            if not streaming:
-                state.stored_locally.set()
-            state.changed.set()
+        async with task_group() as group:
+            # Save each member. The comparison starts once the local copies are made.
+            saving = [group.create_task(self._save_member(live, roster, save)) for save in saves]
+            comparing = group.create_task(self._compare_and_mark(live, roster))
+            if saving:
+                await asyncio.wait(saving)
+            parts = [task.result() for task in saving]
 
-        def save_of(node: str) -> Save:
-            progress = Progress(node=node, uploaded=0 if "s3" in self._saver.stores else None)
-            round_.progress.append(progress)
-            own = replace(origin, node=node, doubt=suspects.get(node, ""))
-            return Save(Stamp(own, roster.facts.extra_metadata), progress, on_outcome)
+            # Report the results.
+            copies = [copy for results, _ in parts for copy in results]
+            round_.snapshots = sorted(copies, key=lambda copy: (copy.node, copy.store))
+            for event in (live.stored_locally, live.saves_ended, live.changed):
+                event.set()
+            catalog = await self.outcomes.catalog_state(live.receipts)
+            round_.catalog = "pending" if any(unpublished for _, unpublished in parts) else catalog
+            if round_.trigger == "on-demand":  # Other rounds are followed by retention, which must wait.
+                await self._answer_without_slow_comparison(live, roster, comparing)
+            live.reported.set()
+        return round_
 
-        async def delegate(save: Save, member: Member) -> None:
-            part = SaveRequest(name=request.name, nodes=[save.progress.node], round=round_.id, fan_out=False)
-            try:
-                async with self._saver.interrupter.scope():
-                    theirs = await self._ask_peer(member, part, save.progress)
-                parts.append(theirs)
-                round_.snapshots += theirs.snapshots
-                round_.progress.remove(save.progress)
-                state.changed.set()
-            except (CoordinatorError, AbandonedError) as error:
-                await self._saver.fail(save, error)
-
-        if isinstance(roster.membership, CoordinatorError):
-            await self._saver.fail(save_of(self._rosters.node), roster.membership)
-        else:
-            async with asyncio.TaskGroup() as group:
-                for node, member in members.items():
-                    if self._is_ours(node, roster):
-                        self._lanes[member.id].saves += 1
-                        group.create_task(self._save(save_of(node), member, roster.membership))
-                    else:
-                        group.create_task(delegate(save_of(node), member))
-
-        round_.snapshots.sort(key=lambda copy: (copy.node, copy.store))
-        for event in (state.stored_locally, state.ended, state.changed):
-            event.set()
-        catalog = await self._outcomes.catalog_state(receipts)
-        round_.catalog = "pending" if any(part.catalog == "pending" for part in parts) else catalog
-
-    def _is_ours(self, node: str, roster: Roster) -> bool:
-        return not self._rosters.per_node or node == roster.own
-
-    def _admit(self, roster: Roster, request: SaveRequest, *, scheduled: bool) -> Mapping[str, Member]:
-        here = self._rosters.node
+    def _admit(self, roster: Roster, request: SaveRequest, *, scheduled: bool) -> list[str]:
+        """Return the nodes to save, or raise why the round is refused."""
+        here = self.rosters.node
         if not roster.members:
             if roster.learning:
                 raise NothingToSaveError(
                     f"the member on {here} is still a learner", "ask the coordinator on another node"
                 )
             etcd_nodes = roster.facts.etcd_nodes
-            if self._rosters.per_node and etcd_nodes and here not in etcd_nodes:
+            if self.rosters.per_node and etcd_nodes and here not in etcd_nodes:
                 raise NothingToSaveError(
                     f"etcd does not answer, and {here} is no etcd node", "ask the coordinator on one that is"
                 )
             names.check_prefix(request.name, here)
-            return {}
+            # Without a member list, this node's save is reported as failed.
+            return [here] if isinstance(roster.membership, CoordinatorError) else []
         wanted = {node.lower() for node in request.nodes}
-        if self._rosters.per_node and (scheduled or not request.fan_out):
+        if self.rosters.per_node and (scheduled or not request.fan_out):
             if roster.own is None:
-                cause = "its member is still a learner" if roster.learning else "if it has one, set node-name"
-                raise NothingToSaveError(f"no voting etcd member runs on {here}", f"{cause}")
+                remedy = (
+                    "its member is still a learner" if roster.learning else "if it has one, set node-name"
+                )
+                raise NothingToSaveError(f"no voting etcd member runs on {here}", remedy)
             wanted = {roster.own}
         if unknown := sorted(wanted - roster.members.keys()):
             raise UsageError(
@@ -178,43 +149,166 @@ class RoundRunner:
         members = {node: member for node, member in roster.members.items() if not wanted or node in wanted}
         for node, member in members.items():
             names.check_prefix(request.name, node)
-            if self._lanes[member.id].full and not scheduled:  # Requests must not crowd out the schedule.
+            if (
+                self.saver.queues[member.id].full and not scheduled
+            ):  # Requests must not crowd out the schedule.
                 raise BusyError(
                     f"{MAX_WAITING} saves are waiting for {node} already", "try again when they are done"
                 )
-        return members
+        return list(members)
 
-    async def _save(self, save: Save, member: Member, membership: Membership) -> None:
-        """Save one member. If too many scheduled uploads still run, leave this one to the late upload."""
-        lane, report, cut_off = self._lanes[member.id], save.on_outcome, asyncio.timeout(None)
-        streaming, uploading = True, False
+    def _is_saved_here(self, node: str, roster: Roster) -> bool:
+        return node in roster.members and (not self.rosters.per_node or node == roster.own)
 
-        def on_outcome(outcome: Copy | Failure) -> None:
-            nonlocal streaming, uploading
-            report(outcome)
-            if streaming and "local" in save.settled:
-                streaming = False
-                self.streams -= 1
-                if save.stamp.origin.trigger != "scheduled" or save.settled == self._saver.stores.keys():
-                    return
-                if self._scheduled_uploads[member.id] >= MAX_SCHEDULED_UPLOADS:
-                    cut_off.reschedule(0)
-                else:
-                    uploading = True
-                    self._scheduled_uploads[member.id] += 1
+    def _new_save(self, live: LiveRound, roster: Roster, node: str, token_hash: str, doubt: str) -> Save:
+        """Add a member's save to the progress and to the member's queue.
 
-        save.on_outcome = on_outcome
-        self.streams += 1
+        This must not wait, or other rounds could be admitted beyond the queue's limit meanwhile.
+        """
+        origin = Origin(
+            prefix=live.request.name,
+            node=node,
+            round=live.round.id,
+            trigger=live.round.trigger,
+            cluster_uid=roster.uid_given(None) or "",
+            token_hash=token_hash,
+            members=tuple(roster.members),
+            doubt=doubt,
+        )
+        progress = Progress(node=node, uploaded=0 if self.saver.remotes else None)
+        live.round.progress.append(progress)
+        if self._is_saved_here(node, roster):
+            live.streaming.add(node)
+            self.saver.queues[roster.members[node].id].saves += 1
+        return Save(Stamp(origin, roster.facts.extra_metadata), progress, partial(self._publish, live))
+
+    async def _save_member(
+        self, live: LiveRound, roster: Roster, save: Save
+    ) -> tuple[list[CopyResult], bool]:
+        """Save one member, here or on its peer. Return its results, and whether a peer's records lag."""
+        if isinstance(roster.membership, CoordinatorError):
+            return await self.saver.fail(save, roster.membership), False
+        node = save.progress.node
+        member = roster.members[node]
+        if self._is_saved_here(node, roster):
+            try:
+                return await self.saver.save(save, member, roster.membership), False
+            finally:
+                self.saver.queues[member.id].saves -= 1
+        request = SaveRequest(name=live.request.name, nodes=[node], round=live.round.id, fan_out=False)
         try:
-            async with cut_off:
-                await self._saver.save(save, member, membership, lane)
-        except TimeoutError:
-            text = (
-                f"the uploads of {MAX_SCHEDULED_UPLOADS} earlier rounds are still running, so the local copy "
-                "is uploaded later; check the connection to S3"
-            )
-            await self._saver.fail(save, TransientError(text))
-        finally:
-            lane.saves -= 1
-            self.streams -= streaming
-            self._scheduled_uploads[member.id] -= uploading
+            async with self.saver.interrupter.scope():
+                theirs = await self.ask_peer(member, request, save.progress)
+        except (CoordinatorError, AbandonedError) as error:
+            return await self.saver.fail(save, error), False
+        live.round.snapshots += theirs.snapshots
+        live.round.progress.remove(save.progress)
+        live.changed.set()
+        return theirs.snapshots, theirs.catalog == "pending"
+
+    def _publish(self, live: LiveRound, outcome: Copy | Failure) -> CopyResult:
+        """Report one store's outcome as soon as it is known, and show it in the live progress."""
+        result = self.outcomes.report(outcome, time.monotonic() - live.began, live.receipts, compared=False)
+        live.round.snapshots.append(result)
+        live.own[result.node, result.store] = outcome if isinstance(outcome, Copy) else outcome.copy
+        if not is_shared(result.store):
+            live.streaming.discard(result.node)
+        if not live.streaming:
+            live.stored_locally.set()
+        live.changed.set()
+        return result
+
+    async def _answer_without_slow_comparison(
+        self, live: LiveRound, roster: Roster, comparing: asyncio.Task[None]
+    ) -> None:
+        """Reply early if the comparison takes long. A member that was suspect before is shown as suspect."""
+        round_ = live.round
+        await asyncio.wait([comparing], timeout=REPLY_WAIT_SECONDS if _is_small(round_) else 0)
+        if round_.comparison == "running" and not round_.comparison_detail:
+            known = await self.members.known_suspects(roster)
+            for copy in round_.snapshots:
+                if not copy.error:
+                    copy.suspect = copy.suspect or known.get(copy.node)
+        if not comparing.done():
+            await live.answer_early()
+
+    async def _compare_and_mark(self, live: LiveRound, roster: Roster) -> None:
+        """Compare the members once the local copies are made, then mark each copy as it arrives."""
+        round_ = live.round
+        await live.stored_locally.wait()
+        if not _has_copy(round_):
+            live.local_part_ended.set()
+            await live.saves_ended.wait()
+        elif round_.trigger == "on-demand" and not _is_small(round_):  # Hashing would slow the reply.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(live.reported.wait(), STREAM_WAIT_SECONDS)
+        comparison, suspects = await self._compare(live, roster)
+        round_.comparison_detail, live.suspect_nodes = comparison.summary, set(suspects)
+        marked: set[tuple[str, StoreName]] = set()
+        while True:  # Uploads and peers may end long after the comparison.
+            is_last = live.saves_ended.is_set()
+            live.changed.clear()
+            copies = [copy for copy in round_.snapshots if (copy.node, copy.store) not in marked]
+            marked |= {(copy.node, copy.store) for copy in copies}
+            await self._mark(live, copies, suspects)
+            if is_last:
+                break
+            await live.changed.wait()
+        round_.comparison = comparison.result
+
+    async def _compare(self, live: LiveRound, roster: Roster) -> tuple[Comparison, dict[str, str]]:
+        """Return the comparison and, by node, why its copies are suspect. Never raises."""
+        if not _has_copy(live.round):
+            return Comparison(), live.doubts  # An upload that seemed to fail may have made a copy.
+        try:
+            async with self.saver.interrupter.scope():
+                return await self.members.judge(roster, live.doubts)
+        except Exception as error:  # The saves must outlive a bug in the comparison.
+            expected = isinstance(error, AbandonedError)
+            log.warning("the members were not compared", error=describe(error), exc_info=not expected)
+            left_out = dict.fromkeys(roster.members, describe(error))
+            return Comparison(left_out=left_out), live.doubts | await self.members.known_suspects(roster)
+
+    async def _mark(self, live: LiveRound, copies: Sequence[CopyResult], suspects: Mapping[str, str]) -> None:
+        """Write the notes that mark these copies as suspect or clear them, and count the good ones."""
+        remotes: set[StoreName] = set()
+        cleared: list[Copy] = []
+        for copy in copies:
+            own, doubt = live.own.get((copy.node, copy.store)), live.doubts.get(copy.node)
+            reason = suspects.get(copy.node) or (copy.suspect if own else None)  # The reply has said so.
+            if reason and not copy.error:
+                copy.suspect = copy.suspect or reason
+            # A failed upload gets its note too, since replication may have made the copy by now.
+            noted = copy.name and (is_shared(copy.store) or (own and not copy.error)) and (reason or doubt)
+            if noted:
+                self.notes.add(
+                    copy.store, copy.name, Suspicion(reason=noted, round=live.round.id, cleared=not reason)
+                )
+            if is_shared(copy.store) and (noted or not copy.error):
+                remotes.add(copy.store)
+            if own and not copy.error:
+                self.outcomes.confirm(copy)
+                if doubt and not copy.suspect:
+                    cleared.append(own)
+        await self._write_notes(self.saver.local.name)
+        live.local_part_ended.set()
+        await asyncio.gather(*map(self._write_notes, remotes))
+        if catalog := self.outcomes.catalog:
+            for stored in cleared:  # Its record may have been written before its note.
+                catalog.stored(stored)
+
+    async def _write_notes(self, store: StoreName) -> None:
+        try:
+            async with self.saver.interrupter.scope() if is_shared(store) else contextlib.nullcontext():
+                await self.notes.flush(store)
+        except (CoordinatorError, AbandonedError) as error:
+            log.error("the result of a comparison is not noted yet; that will be retried", error=str(error))
+
+
+def _has_copy(round_: Round) -> bool:
+    return any(not copy.error for copy in round_.snapshots)
+
+
+def _is_small(round_: Round) -> bool:
+    sizes = [*(member.total for member in round_.progress), *(copy.size for copy in round_.snapshots)]
+    return max(sizes, default=0) <= SMALL_DATABASE

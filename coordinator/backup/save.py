@@ -1,11 +1,14 @@
-"""Saving one member to every store. Whatever goes wrong comes back as a value, one for each store."""
+"""Saves one member to every store. `Saver.save` shows the steps in order.
+
+etcd's stream is read once, into a spool file. The uploads follow that file at their own speed, so no remote
+ever slows etcd. Whatever goes wrong comes back as a result, one for each store.
+"""
 
 import asyncio
 import contextlib
 import os
-import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,33 +17,59 @@ import structlog
 from coordinator.backends.spool import Spool
 from coordinator.backup.capture import SpoolError, capture
 from coordinator.backup.encryption import Encryption
-from coordinator.backup.models import Progress
+from coordinator.backup.models import CopyResult, Progress
 from coordinator.backup.naming import NameClaims, deliver
-from coordinator.backup.space import NoSpareSpoolError, SpaceBudget, SpareDirectory, SpareSpools
-from coordinator.config.repositories import StoreName
+from coordinator.backup.outcomes import failed_copy
+from coordinator.backup.space import MakeRoom, SpaceBudget, SpareDirectory
+from coordinator.config.repositories import StoreName, title
 from coordinator.core import names
 from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import CoordinatorError, TransientError, describe
 from coordinator.core.tasks import AbandonedError, Interrupter, task_group
-from coordinator.core.times import now
 from coordinator.datastores.etcd.cluster import EtcdCluster, SnapshotSource, UnreachableError
 from coordinator.datastores.etcd.members import Member, Membership
 from coordinator.repository.copies import Copy, Failure
 from coordinator.repository.pending import Intent, Intents, Task
 from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import Stamp
-from coordinator.repository.storage import LocalStore
+from coordinator.repository.storage import Storage
 
 log = structlog.get_logger()
 
 _RESCUE_HINT = "without quorum, 'coordinator rescue' makes a snapshot from a stopped member's data"
 _ALARM_DOUBT = "etcd's CORRUPT alarm was raised, and no comparison has cleared its member"
 
-
 MAX_WAITING = 64
+MAX_SCHEDULED_UPLOADS = 3  # For each member and remote. Each holds memory, descriptors and a spool file.
 
 
-class Lane:
+@dataclass(eq=False)
+class Save:
+    """One member's save while it runs: what to write into its sidecars, and how far it has come."""
+
+    stamp: Stamp
+    progress: Progress
+    # Publishes one store's outcome at once, so that the local copy is recorded while the uploads go on.
+    on_outcome: Callable[[Copy | Failure], CopyResult]
+    name: str = ""
+    settled: set[StoreName] = field(default_factory=set)  # The stores that have an outcome.
+    results: list[CopyResult] = field(default_factory=list)
+    uploaded: dict[StoreName, int] = field(default_factory=dict)  # Bytes so far, by remote.
+    streamed: bool = False  # Whether bytes may exist under its name.
+    device: int | None = None  # Of the snapshot directory, once a spool was opened there.
+
+    def settle(self, outcome: Copy | Failure) -> None:
+        """Record one store's outcome."""
+        self.settled.add(outcome.store if isinstance(outcome, Copy) else outcome.copy.store)
+        self.results.append(self.on_outcome(outcome))
+
+    def succeeded_in(self, store: StoreName) -> bool:
+        return any(result.store == store and not result.error for result in self.results)
+
+
+class MemberQueue:
+    """Lets one save at a time stream from a member, and counts the saves that are in line."""
+
     def __init__(self) -> None:
         self.saves = 0  # Waiting, streaming or still uploading.
         self._lock = asyncio.Lock()
@@ -52,11 +81,15 @@ class Lane:
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        """If the member freezes, those in line fail with the one ahead, rather than each waiting it out."""
+        """Wait until no other save streams from the member.
+
+        If the member freezes, the waiting saves fail with the one ahead, rather than each waiting for a
+        timeout.
+        """
         freeze_before = self._last_freeze
         async with self._lock:
-            if self._last_freeze is not freeze_before:
-                raise UnreachableError(str(self._last_freeze))
+            if self._last_freeze and self._last_freeze is not freeze_before:
+                raise UnreachableError(self._last_freeze.cause, self._last_freeze.remedy)
             try:
                 yield
             except UnreachableError as error:
@@ -64,201 +97,266 @@ class Lane:
                 raise
 
 
-@dataclass
-class Save:
-    """One member's part in a round."""
-
-    stamp: Stamp
-    progress: Progress
-    on_outcome: Callable[[Copy | Failure], None]
-    name: str = ""
-    settled: set[StoreName] = field(default_factory=set)
-    streamed: bool = False  # Whether bytes may exist under its name.
-    device: int | None = None  # Of the snapshot directory, once a spool was opened there.
-
-    def settle(self, outcome: Copy | Failure) -> None:
-        self.settled.add(outcome.store if isinstance(outcome, Copy) else outcome.copy.store)
-        self.on_outcome(outcome)
+# A save's upload tasks, by remote. One that ends with an error has no outcome yet: the spool's disk hung.
+_Uploads = dict[StoreName, asyncio.Task[DiskHungError | None]]
 
 
 class Saver:
+    """Streams a member's snapshot from etcd into the local store and every remote."""
+
     def __init__(
         self,
         etcd: EtcdCluster,
-        local: LocalStore,
-        s3: Repository | None,
+        storage: Storage,
         claims: NameClaims,
         intents: Intents,
         encryption: Encryption,
+        make_room: MakeRoom,
         *,
         compress: bool,
         spare_directories: Sequence[Path] = (),
     ) -> None:
         """`spare_directories` may hold the spool of an upload when the snapshot directory cannot."""
-        self.stores: Mapping[StoreName, Repository] = {store.name: store for store in (local, s3) if store}
+        self.stores, self.local, self.remotes = storage.stores, storage.local, storage.remotes
         self.interrupter = Interrupter()
+        self.queues: dict[int, MemberQueue] = defaultdict(MemberQueue)  # By member id.
         self._etcd = etcd
-        self._local = local
-        self._s3 = s3
         self._claims = claims
         self._intents = intents
         self._encryption = encryption
-        self.space = SpaceBudget(local.directory)
-        self._spares = SpareSpools(spare_directories, local.disk_reserve)
+        self._space = SpaceBudget(storage.local.directory, make_room)
+        self._spares = [
+            SpareDirectory(path, self.local.disk_reserve) for path in dict.fromkeys(spare_directories)
+        ]
         self._compress = compress
+        self._running: set[Save] = set()
 
-    async def save(self, save: Save, member: Member, membership: Membership, lane: Lane) -> None:
-        try:
-            async with self.interrupter.scope():
-                try:
-                    source = await self._etcd.prepare(member, membership)
-                except UnreachableError as error:
-                    raise UnreachableError(f"{error}", f"{_RESCUE_HINT}") from None
-                save.stamp = _stamped(save.stamp, source)
-                save.progress.total = source.size
-                try:
-                    await self._stream_and_store(save, source, lane)
-                except SpoolError as error:
-                    await self._upload_from_elsewhere(save, source, lane, error)
-        except Exception as error:
-            await self.fail(save, error)
+    async def save(self, save: Save, member: Member, membership: Membership) -> list[CopyResult]:
+        """Save one member, and return one result for each store. A failure is a result, and is not raised."""
+        queue = self.queues[member.id]
+        async with self._failures_as_results(save):
+            source = await self._prepare(save, member, membership)
+            try:
+                async with contextlib.AsyncExitStack() as stack:
+                    async with queue.turn():
+                        save.name = await self._claim_name(save)
+                        spool = await self._open_spool(stack, save, source)
+                        # One pending record for each remote, so that each upload is retried by itself.
+                        targets = [[self.local, remote] for remote in self.remotes] or [[self.local]]
+                        intents = [await self._begin(stack, save, stores) for stores in targets]
+                        uploads = await self._start_uploads(stack, save, spool, intents)
+                        await self._stream(save, source, spool)
+                    # The uploads outlive the turn, so that a slow remote delays no further local copy.
+                    await self._store(save, self.local, spool, intents)
+                    self._fail_excess_uploads(save)
+                    await self._finish_uploads(save, uploads, intents)
+            except SpoolError as error:
+                await self._upload_from_spare_directory(save, source, queue, error)
+        return save.results
 
-    async def fail(self, save: Save, error: Exception) -> None:
-        """Report the error for every store that has no outcome yet."""
-        save.name = save.name or await self._claim(save)
+    async def fail(self, save: Save, error: Exception) -> list[CopyResult]:
+        """Report the error for every store that has no outcome yet, and return all results of the save."""
+        save.name = save.name or await self._claim_name(save)
         for store in self.stores.values():
             if store.name not in save.settled:
-                save.settle(_failure(save.stamp, self._name_in(store.name, save.name), store, error))
+                save.settle(_failure(save, store, self._encryption.name_in(store, save.name), error))
+        return save.results
 
-    async def _stream_and_store(self, save: Save, source: SnapshotSource, lane: Lane) -> None:
-        """Raises `SpoolError` if the snapshot directory keeps the copy from every store."""
-        async with contextlib.AsyncExitStack() as stack:
-            async with lane.turn():
-                save.name = await self._claim(save)
-                spool = await self._reserve_spool(stack, save, source)
-                intent = await stack.enter_async_context(self._begin(save, self.stores))
-                # The upload outlives the turn, so that a slow S3 delays no further local copy.
-                group = await stack.enter_async_context(task_group())
-                upload = group.create_task(self._upload(save, spool, intent)) if self._s3 else None
-                await self._capture(save, source, spool)
-            stored = await self._deliver(save, self._local, spool, intent)
-            save.settle(stored)
-            outcomes = [stored, await upload] if upload else [stored]
-            if isinstance(hang := outcomes[-1], DiskHungError):
-                # With a local copy the upload is made late. Without one it needs another spool.
-                raise hang if isinstance(stored, Copy) else SpoolError(str(hang), hung=True)
-            intent.done = all(isinstance(o, Copy) for o in outcomes) and not await intent.withdrawn()
+    def is_streaming(self) -> bool:
+        """Whether any running save has yet to make its local copy."""
+        return any(self.local.name not in save.settled for save in self._running)
 
-    async def _reserve_spool(
-        self, stack: contextlib.AsyncExitStack, save: Save, source: SnapshotSource
-    ) -> Spool:
+    @contextlib.asynccontextmanager
+    async def _failures_as_results(self, save: Save) -> AsyncIterator[None]:
+        """Count the save as running, let it be abandoned, and turn its error into failed results."""
+        self._running.add(save)
         try:
-            spool = await stack.enter_async_context(self._local.open_spool())
-            save.device = (await spool.file.run(os.fstat, spool.descriptor)).st_dev
-            await stack.enter_async_context(
-                self.space.reserve(
-                    spool,
-                    source.size,
-                    compressed=self._compress,
-                    encrypted=self._encryption.on,
-                    origin=save.stamp.origin,
-                )
-            )
-        except (CoordinatorError, OSError) as error:
-            raise SpoolError(describe(error), hung=isinstance(error, DiskHungError)) from None
-        return spool
-
-    async def _upload(self, save: Save, spool: Spool, intent: Intent) -> Copy | Failure | DiskHungError:
-        """Report the upload's outcome, unless the spool's disk hung: that may yet be made good."""
-        assert self._s3
-        outcome: Copy | Failure
-        try:
-            outcome = await self._put(save, self._s3, spool, intent)
-        except DiskHungError as error:
-            return error
+            async with self.interrupter.scope():
+                yield
         except Exception as error:
-            outcome = _failure(save.stamp, intent.name_in("s3"), self._s3, error)
-        save.settle(outcome)
-        return outcome
+            await self.fail(save, error)
+        finally:
+            self._running.remove(save)
 
-    async def _upload_from_elsewhere(
-        self, save: Save, source: SnapshotSource, lane: Lane, cause: SpoolError
-    ) -> None:
-        """Report the local copy as failed, and read the member again for S3 alone."""
-        if not self._s3 or "s3" in save.settled:
-            raise cause
-        if "local" not in save.settled:
-            save.settle(_failure(save.stamp, save.name, self._local, cause))
-        async with contextlib.AsyncExitStack() as stack:
-            async with lane.turn():
-                try:
-                    spool, place = await stack.enter_async_context(
-                        self._spares.reserve(
-                            source.size,
-                            compressed=self._compress,
-                            encrypted=self._encryption.on,
-                            not_on=None if cause.hung else save.device,
-                        )
-                    )
-                except NoSpareSpoolError as error:
-                    raise SpoolError(f"{cause}; {error}") from None
-                if save.streamed:  # The first try may still appear locally, with other bytes.
-                    save.name = await self._claim(save)
-                intent = await stack.enter_async_context(self._begin(save, ["s3"]))
-                group = await stack.enter_async_context(task_group())
-                upload = group.create_task(self._deliver(save, self._s3, spool, intent, place))
-                await self._capture(save, source, spool)
-            save.settle(outcome := await upload)
-            intent.done = isinstance(outcome, Copy) and not await intent.withdrawn()
-
-    def _begin(self, save: Save, stores: Iterable[StoreName]) -> AbstractAsyncContextManager[Intent]:
-        names_in = {kind: [self._name_in(kind, save.name)] for kind in stores}
-        return self._intents.begin(Task(round=save.stamp.origin.round, names=names_in))
-
-    async def _capture(self, save: Save, source: SnapshotSource, spool: Spool) -> None:
-        save.streamed = True
+    async def _prepare(self, save: Save, member: Member, membership: Membership) -> SnapshotSource:
+        """Check the member, and add what it says about itself to the save's sidecar."""
         try:
-            await capture(source, save.name, spool, save.progress)
-        except TransientError as error:
-            raise error if source.quorum else type(error)(f"{error}; {_RESCUE_HINT}") from None
+            source = await self._etcd.prepare(member, membership)
+        except UnreachableError as error:
+            raise _with_rescue_hint(error) from error
+        save.stamp, save.progress.total = _stamped(save.stamp, source), source.size
+        return source
 
-    async def _deliver(
-        self, save: Save, store: Repository, spool: Spool, intent: Intent, place: SpareDirectory | None = None
-    ) -> Copy | Failure:
-        try:
-            return await self._put(save, store, spool, intent, place)
-        except Exception as error:
-            return _failure(save.stamp, intent.name_in(store.name), store, error)
-
-    async def _put(
-        self, save: Save, store: Repository, spool: Spool, intent: Intent, place: SpareDirectory | None = None
-    ) -> Copy:
-        def on_progress(size: int) -> None:
-            if store.name == "s3":
-                save.progress.uploaded = size
-
-        async def next_name(_: str) -> str:
-            return self._name_in(store.name, await self._claim(save))
-
-        async with (
-            self._encryption.for_s3(spool, place) if store.place else contextlib.nullcontext(spool) as content
-        ):
-            return await deliver(store, content, save.stamp, intent, next_name, on_progress)
-
-    def _name_in(self, store: StoreName, name: str) -> str:
-        return self._encryption.name_in_s3(name) if store == "s3" else name
-
-    async def _claim(self, save: Save) -> str:
-        origin = save.stamp.origin
-
-        second = int(time.time())
+    async def _claim_name(self, save: Save) -> str:
+        """Return a name with the current second, or the next one that is free for this node."""
+        origin, second = save.stamp.origin, int(self.local.now().timestamp())
         while True:
             second = await self._claims.next_free(origin.node, second)
             name = names.snapshot_name(origin.prefix, origin.node, second, compressed=self._compress)
             with contextlib.suppress(DiskHungError):  # The stores refuse a name that is taken.
-                if await self._local.disk.run_briefly(os.path.lexists, self._local.directory / name):
+                if await self.local.disk.run_briefly(os.path.lexists, self.local.directory / name):
                     continue
             return name
+
+    async def _open_spool(
+        self, stack: contextlib.AsyncExitStack, save: Save, source: SnapshotSource
+    ) -> Spool:
+        """Open a spool in the snapshot directory, and reserve space for it. Raises `SpoolError`."""
+        encrypted, origin = self._encryption.count(self.remotes), save.stamp.origin
+        try:
+            spool = await stack.enter_async_context(self.local.open_spool())
+            save.device = (await spool.file.run(os.fstat, spool.descriptor)).st_dev
+            await stack.enter_async_context(
+                self._space.reserve(
+                    spool, source.size, compressed=self._compress, encrypted=encrypted, origin=origin
+                )
+            )
+        except (CoordinatorError, OSError) as error:
+            raise SpoolError.caused_by(error) from error
+        return spool
+
+    async def _begin(
+        self, stack: contextlib.AsyncExitStack, save: Save, stores: Sequence[Repository]
+    ) -> Intent:
+        """Write a pending record for the copies in these stores, and hold it until `stack` is closed."""
+        names_in = {store.name: [self._encryption.name_in(store, save.name)] for store in stores}
+        task = Task(round=save.stamp.origin.round, names=names_in)
+        return await stack.enter_async_context(self._intents.begin(task))
+
+    async def _start_uploads(
+        self,
+        stack: contextlib.AsyncExitStack,
+        save: Save,
+        spool: Spool,
+        intents: Sequence[Intent],
+        spare: SpareDirectory | None = None,
+    ) -> _Uploads:
+        """Start one upload for each record's remote. They follow the spool at their own speed."""
+        group = await stack.enter_async_context(task_group())
+        return {
+            remote: group.create_task(self._store(save, self.stores[remote], spool, [intent], spare))
+            for intent in intents
+            if (remote := intent.task.remote)
+        }
+
+    async def _stream(self, save: Save, source: SnapshotSource, spool: Spool) -> None:
+        save.streamed = True
+        try:
+            await capture(source, save.name, spool, save.progress)
+        except TransientError as error:
+            if source.quorum:
+                raise
+            raise _with_rescue_hint(error) from error
+
+    async def _store(
+        self,
+        save: Save,
+        store: Repository,
+        spool: Spool,
+        intents: Sequence[Intent],
+        spare: SpareDirectory | None = None,
+    ) -> DiskHungError | None:
+        """Put the spool into one store, and settle the outcome. `intents` are the records of that copy.
+
+        If the snapshot directory hangs under an upload, return that error instead: another spool may work.
+        """
+
+        def on_progress(size: int) -> None:
+            if store.shared:
+                save.uploaded[store.name] = size
+                save.progress.uploaded = min(save.uploaded.get(remote.name, 0) for remote in self.remotes)
+
+        async def next_name(_: str) -> str:
+            name = self._encryption.name_in(store, await self._claim_name(save))
+            for other in intents[1:]:  # `deliver` updates the first.
+                await other.rename(store.name, name)
+            return name
+
+        outcome: Copy | Failure
+        try:
+            async with self._encryption.spool_for(store, spool, spare or self.local) as content:
+                outcome = await deliver(store, content, save.stamp, intents[0], next_name, on_progress)
+        except Exception as error:
+            if isinstance(error, DiskHungError) and store.shared and not spare:
+                return error
+            outcome = _failure(save, store, intents[0].name_in(store.name), error)
+        save.settle(outcome)
+        return None
+
+    def _fail_excess_uploads(self, save: Save) -> None:
+        """Leave a scheduled upload to replication if too many earlier ones of its member still run."""
+        uploading = [
+            other
+            for other in self._running
+            if other.stamp.origin.trigger == "scheduled"
+            and other.progress.node == save.progress.node
+            and self.local.name in other.settled
+        ]
+        for remote in self.remotes:
+            unfinished = [other for other in uploading if remote.name not in other.settled]
+            if save in unfinished and len(unfinished) > MAX_SCHEDULED_UPLOADS:
+                error = TransientError(
+                    f"the uploads of {MAX_SCHEDULED_UPLOADS} earlier rounds are still running, "
+                    "so the local copy is uploaded later",
+                    f"check the connection to {title(remote.name)}",
+                )
+                save.settle(_failure(save, remote, self._encryption.name_in(remote, save.name), error))
+
+    async def _finish_uploads(self, save: Save, uploads: _Uploads, intents: Sequence[Intent]) -> None:
+        """Wait for the uploads, and mark as done each record whose copies were all made."""
+        for remote in uploads.keys() & save.settled:  # It has ended, or was failed as one too many.
+            uploads[remote].cancel()
+        ends = await asyncio.gather(*uploads.values(), return_exceptions=True)
+        for intent in intents:
+            intent.done = all(map(save.succeeded_in, intent.task.names)) and not await intent.withdrawn()
+        if hang := next((end for end in ends if isinstance(end, DiskHungError)), None):
+            # Replication can upload a local copy later. Without one, the upload needs another spool.
+            raise hang if save.succeeded_in(self.local.name) else SpoolError.caused_by(hang)
+
+    async def _upload_from_spare_directory(
+        self, save: Save, source: SnapshotSource, queue: MemberQueue, cause: SpoolError
+    ) -> None:
+        """Fail the local copy, and stream the member again for the remotes alone.
+
+        The snapshot directory is full or hung, so this spool lies in a spare directory.
+        """
+        if self.local.name not in save.settled:
+            save.settle(_failure(save, self.local, save.name, cause))
+            self._fail_excess_uploads(save)
+        remotes = [remote for remote in self.remotes if remote.name not in save.settled]
+        if not remotes:
+            return
+        async with contextlib.AsyncExitStack() as stack:
+            async with queue.turn():
+                spool, spare = await self._open_spare_spool(stack, save, source, cause, remotes)
+                if save.streamed:  # The first try may still appear locally, with other bytes.
+                    save.name = await self._claim_name(save)
+                intents = [await self._begin(stack, save, [remote]) for remote in remotes]
+                uploads = await self._start_uploads(stack, save, spool, intents, spare)
+                await self._stream(save, source, spool)
+            await self._finish_uploads(save, uploads, intents)
+
+    async def _open_spare_spool(
+        self,
+        stack: contextlib.AsyncExitStack,
+        save: Save,
+        source: SnapshotSource,
+        cause: SpoolError,
+        remotes: Sequence[Repository],
+    ) -> tuple[Spool, SpareDirectory]:
+        """Open a spool in the first spare directory that has room. Raises `SpoolError` if none has."""
+        encrypted, not_on = self._encryption.count(remotes), None if cause.hung else save.device
+        refusals = []
+        for spare in self._spares:
+            reservation = spare.reserve(
+                source.size, compressed=self._compress, encrypted=encrypted, not_on=not_on
+            )
+            try:
+                return await stack.enter_async_context(reservation), spare
+            except (CoordinatorError, OSError) as error:
+                refusals.append(f"{spare.directory} ({SpoolError.caused_by(error).cause})")
+        tried = " or ".join(refusals) or "another directory"
+        raise SpoolError(f"{cause}; the upload could not use {tried} instead") from cause
 
 
 def _stamped(stamp: Stamp, source: SnapshotSource) -> Stamp:
@@ -278,20 +376,13 @@ def _stamped(stamp: Stamp, source: SnapshotSource) -> Stamp:
     return replace(stamp, origin=origin)
 
 
-def _failure(stamp: Stamp, name: str, store: Repository, error: BaseException) -> Failure:
+def _with_rescue_hint(error: TransientError) -> TransientError:
+    return type(error)(error.cause, "; ".join(filter(None, [error.remedy, _RESCUE_HINT])))
+
+
+def _failure(save: Save, store: Repository, name: str, error: BaseException) -> Failure:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if not isinstance(error, CoordinatorError | AbandonedError):
         log.error("unexpected error in a save", exc_info=error)
-    copy = Copy(
-        store=store.name,
-        name=name,
-        # As in k3s: a failed upload has the name that its success would have, a failed local save no place.
-        location=store.location(name) if store.place else "",
-        size=0,
-        created=names.time_in_name(name) or now(),
-        node=stamp.origin.node,
-        metadata=stamp.metadata(),
-        place=store.place,
-    )
-    return Failure(copy, describe(error), now())
+    return failed_copy(store, name, save.stamp.origin.node, save.stamp.metadata(), describe(error))

@@ -1,48 +1,41 @@
-"""Keeping a save from filling the disk, which etcd itself may live on."""
+"""Disk space for spools: a save must not fill the disk, which etcd itself may live on.
+
+`SpaceBudget` checks before a save that it will fit, and `SpoolWriter` checks again before each write. If the
+snapshot directory is full or hung, a `SpareDirectory` holds the spool, so that the remotes still get their
+copies.
+"""
 
 import contextlib
 import os
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 from coordinator.backends.spool import Spool
 from coordinator.core.disks import DiskCall, disk_at
-from coordinator.core.errors import CoordinatorError, PermanentError, describe
+from coordinator.core.errors import PermanentError
 from coordinator.core.files import is_in_memory, spare_bytes
 from coordinator.core.memory import spare_memory
 from coordinator.core.threads import in_thread
 from coordinator.repository.sidecars import Origin
 
 ZIP_SHARE = 0.25  # A guess. If the zip turns out larger, the check after each write still holds.
+_MEMORY_SHARE = 0.5  # Of the free memory, the most that spools in a tmpfs may take.
+_PIECE = 1 << 20  # Each piece costs a switch of threads, and a zip comes in small ones.
 
 
-def append_if_room(spool: Spool, data: bytes) -> None:
-    """Blocking."""
-    if (spare := spare_bytes(spool.descriptor, spool.disk_reserve)) < len(data):
-        raise _no_room("the directory of the spool file", len(data), spare)
-    spool.write(data)
-
-
-def _no_room(directory: Path | str, needed: int, spare: int) -> PermanentError:
-    return PermanentError(
-        f"not enough space in {directory}: {needed / 2**20:.0f} MiB more are needed, "
-        f"and {max(spare, 0) / 2**20:.0f} MiB are free above the reserve",
-        "free some, as with 'coordinator prune', 'prune --former' or 'delete', move etcd-snapshot-dir, "
-        "or lower disk-reserve",
-    )
-
-
-# Gets the copy that does not fit, and a way to ask how many bytes are missing now.
+# Frees disk space. Gets the copy that does not fit, and a way to ask how many bytes are missing now.
 MakeRoom = Callable[[Origin, Callable[[], Awaitable[int]]], Awaitable[None]]
 
 
 class SpaceBudget:
-    def __init__(self, directory: Path) -> None:
-        self.make_room: MakeRoom | None = None
+    """Shares the free space of one directory among the saves that run together."""
+
+    def __init__(self, directory: Path, make_room: MakeRoom | None = None) -> None:
+        self._make_room = make_room
         self._directory = directory
-        self._promised: dict[Spool, int] = {}
+        self._reserved: dict[Spool, int] = {}
 
     @contextlib.asynccontextmanager
     async def reserve(
@@ -51,39 +44,41 @@ class SpaceBudget:
         database_size: int,
         *,
         compressed: bool,
-        encrypted: bool,
+        encrypted: int,
         origin: Origin | None = None,
     ) -> AsyncIterator[None]:
-        """Refuse a save that will not fit beside those that are running, after trying to make room."""
-        most = database_size * (2 if encrypted else 1)
+        """Reserve space for a save, or raise if it does not fit even after making room.
+
+        `encrypted` is the number of encrypted spools that will lie beside the plain one.
+        """
+        most = database_size * (1 + encrypted)
         needed = int(most * ZIP_SHARE) if compressed else most
 
         async def shortage() -> int:
             return needed - await self._spare(spool)
 
         spare = await self._spare(spool)
-        if most > spare and self.make_room and origin:  # A zip may turn out as large as the database.
-            await self.make_room(origin, shortage)
+        if most > spare and self._make_room and origin:  # A zip may turn out as large as the database.
+            await self._make_room(origin, shortage)
             spare = await self._spare(spool)
         if needed > spare:
             raise _no_room(self._directory, needed, spare)
-        self._promised[spool] = needed
+        self._reserved[spool] = needed
         try:
             yield
         finally:
-            del self._promised[spool]
+            del self._reserved[spool]
 
     async def _spare(self, spool: Spool) -> int:
         spare = await spool.file.run(spare_bytes, spool.descriptor, spool.disk_reserve)
         return spare - sum(
-            max(0, size - other.size) for other, size in self._promised.items() if not other.ended
+            max(0, size - other.size) for other, size in self._reserved.items() if not other.ended
         )
 
 
-_MEMORY_SHARE = 0.5
-
-
 class SpareDirectory:
+    """A directory other than the snapshot directory that can hold the spools of uploads."""
+
     def __init__(self, directory: Path, disk_reserve: int | None = None) -> None:
         self._disk_reserve = disk_reserve
         self.directory = directory
@@ -93,12 +88,13 @@ class SpareDirectory:
 
     @contextlib.asynccontextmanager
     async def open_spool(self) -> AsyncIterator[Spool]:
+        """Open a spool in an unnamed file, without reserving space for it."""
         async with self._disk.open(partial(_unnamed_file, self.directory)) as (descriptor, file):
             yield Spool(descriptor, file=file, disk_reserve=self._disk_reserve)
 
     @contextlib.asynccontextmanager
     async def reserve(
-        self, database_size: int, *, compressed: bool, encrypted: bool, not_on: int | None
+        self, database_size: int, *, compressed: bool, encrypted: int, not_on: int | None
     ) -> AsyncIterator[Spool]:
         """Open a spool if the snapshot fits above the reserve. `not_on` is a device that is known to fail."""
         async with self.open_spool() as spool:
@@ -106,7 +102,7 @@ class SpareDirectory:
             if device == not_on:
                 raise PermanentError("it is on the same file system")
             # A file in a tmpfs counts toward the memory limit, and passing that would kill the process.
-            memory = database_size * (2 if encrypted else 1) if await in_thread(is_in_memory, device) else 0
+            memory = database_size * (1 + encrypted) if await in_thread(is_in_memory, device) else 0
             if memory and await in_thread(spare_memory) * _MEMORY_SHARE < memory + self._in_memory:
                 raise PermanentError("it is held in memory, and too little of that is free")
             self._in_memory += memory
@@ -119,49 +115,17 @@ class SpareDirectory:
                 self._in_memory -= memory
 
 
-class SpareSpools:
-    def __init__(self, directories: Sequence[Path], disk_reserve: int | None = None) -> None:
-        """The first of the directories that works is used."""
-        self._places = [SpareDirectory(directory, disk_reserve) for directory in dict.fromkeys(directories)]
-
-    @contextlib.asynccontextmanager
-    async def reserve(
-        self, database_size: int, *, compressed: bool, encrypted: bool, not_on: int | None
-    ) -> AsyncIterator[tuple[Spool, SpareDirectory]]:
-        refusals = []
-        async with contextlib.AsyncExitStack() as stack:
-            for place in self._places:
-                try:
-                    spool = await stack.enter_async_context(
-                        place.reserve(
-                            database_size, compressed=compressed, encrypted=encrypted, not_on=not_on
-                        )
-                    )
-                except (CoordinatorError, OSError) as error:
-                    refusals.append(f"{place.directory} ({describe(error).partition(';')[0]})")
-                else:
-                    yield spool, place
-                    return
-        raise NoSpareSpoolError(
-            f"the upload could not use {' or '.join(refusals) or 'another directory'} instead"
-        )
-
-
-class NoSpareSpoolError(PermanentError):
-    """No other directory can hold the snapshot."""
-
-
 @contextlib.contextmanager
 def _unnamed_file(directory: Path) -> Iterator[int]:
     with tempfile.TemporaryFile(dir=directory, buffering=0) as file:
         yield file.fileno()
 
 
-_PIECE = 1 << 20  # Each piece costs a switch of threads, and a zip comes in small ones.
-
-
 class SpoolWriter:
-    """Blocking. The disk's own threads write each piece, while the caller prepares the next one."""
+    """Appends to a spool from a thread that must not get stuck if the spool's disk hangs. Blocking.
+
+    The disk's own threads write each piece, while the caller prepares the next one.
+    """
 
     def __init__(self, spool: Spool) -> None:
         self.error: Exception | None = None  # What a write raised, for callers that lose or wrap it.
@@ -193,3 +157,19 @@ class SpoolWriter:
         except Exception as error:
             self.error = error
             raise
+
+
+def append_if_room(spool: Spool, data: bytes) -> None:
+    """Append to a spool, or raise if that would use the disk's reserve. Blocking."""
+    if (spare := spare_bytes(spool.descriptor, spool.disk_reserve)) < len(data):
+        raise _no_room("the directory of the spool file", len(data), spare)
+    spool.write(data)
+
+
+def _no_room(directory: Path | str, needed: int, spare: int) -> PermanentError:
+    return PermanentError(
+        f"not enough space in {directory}: {needed / 2**20:.0f} MiB more are needed, "
+        f"and {max(spare, 0) / 2**20:.0f} MiB are free above the reserve",
+        "free some, as with 'coordinator prune', 'prune --former' or 'delete', move etcd-snapshot-dir, "
+        "or lower disk-reserve",
+    )

@@ -1,6 +1,6 @@
-"""Writing a Zip64 file of one entry as a stream.
+"""Writes a Zip64 file of one entry as a stream.
 
-By hand, since the libraries take zlib's CRC, which is three times slower than ISA-L's.
+The format is written here because the libraries use zlib's CRC, which is three times slower than ISA-L's.
 """
 
 import stat
@@ -18,7 +18,10 @@ _SEE_ZIP64 = 0xFFFFFFFF
 
 
 def zipped(content: Iterable[bytes], name: str, time: datetime) -> Iterator[bytes]:
-    """Blocking. The sections are those of PKWARE's APPNOTE."""
+    """Yield a zip file whose one entry holds `content`. Blocking.
+
+    The numbers in the comments are sections of PKWARE's APPNOTE.
+    """
     path = name.encode()
     clock = time.hour << 11 | time.minute << 5 | time.second // 2
     date = max(0, time.year - 1980) << 9 | time.month << 5 | time.day  # An unset clock says 1970.
@@ -52,7 +55,7 @@ def zipped(content: Iterable[bytes], name: str, time: datetime) -> Iterator[byte
 
 
 def _end(start: int, size: int) -> bytes:
-    """What tells a reader where the directory is: 4.3.14 to 4.3.16."""
+    """Return the records that tell a reader where the central directory is: 4.3.14 to 4.3.16."""
     return (
         struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, _ZIP64_VERSION, _ZIP64_VERSION, 0, 0, 1, 1, size, start)
         + struct.pack("<4sIQI", b"PK\x06\x07", 0, start + size, 1)

@@ -16,7 +16,7 @@ import structlog
 
 from coordinator.backup.members.roster import Roster, Rosters
 from coordinator.backup.models import Round, SaveRequest
-from coordinator.backup.round_manager import Rounds
+from coordinator.backup.round_manager import RoundManager
 from coordinator.config.settings import Settings
 from coordinator.config.values import parse_recipient
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError, describe
@@ -59,7 +59,7 @@ class JournalService:
     storage: Storage
     etcd: EtcdCluster
     rosters: Rosters
-    rounds: Rounds
+    rounds: RoundManager
     metrics: JournalMetrics
     timeouts: Timeouts
     clock: Clock

@@ -1,7 +1,11 @@
-"""Work that was begun, written down so that it is finished or cleaned up after a failure or a crash.
+"""The pending records: saves and deletes that were begun, so that a failure or a crash does not lose them.
 
-Each intent is a file in the state directory. Whoever works on it holds its lock, and the kernel drops the
-lock of a process that dies. Others leave marks beside it. A full or hung state directory stops no work.
+Each record is a file in `pending/` in the state directory. `Task` is its content, `Intent` an open record,
+and `Intents` the directory. A save writes one record for each remote store. `backup.replication` finishes the
+records that are left open.
+
+Whoever works on a record holds its file lock, which the kernel releases if the process dies. Other processes
+do not change the file; they leave a `Mark` beside it. A full or hung state directory stops no work.
 """
 
 import asyncio
@@ -17,7 +21,7 @@ from pathlib import Path
 import structlog
 from pydantic import AwareDatetime, BaseModel
 
-from coordinator.config.repositories import StoreName
+from coordinator.config.repositories import StoreName, is_shared
 from coordinator.core.disks import Disk, OpenFile, disk_at
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
 from coordinator.core.files import make_private_directory, sync_directory
@@ -32,22 +36,37 @@ log = structlog.get_logger()
 
 _BEING_WRITTEN_SECONDS = 60
 _WITHDRAWN, _REMOVED = ".withdrawn", ".removed"
-_LOCK_TRIES, _LOCK_PAUSE = 3, 0.01  # `Intents.uploads` takes each lock for an instant.
+_LOCK_TRIES, _LOCK_PAUSE = 3, 0.01  # `Intents.records` takes each lock for an instant.
 
 
 class Task(BaseModel):
+    """The content of a pending record: the names that a save writes, or a delete removes, in each store."""
+
     version: int = 1
     round: str = ""  # For a save, its round. A removal has none.
     names: dict[StoreName, list[str]] = {}
     directory_inode: int = 0  # Of the snapshot directory. Another volume at the same path has another.
     origin: dict[str, str] = {}  # Our keys of the local copy's sidecar, once that copy has been seen.
-    missing_since: AwareDatetime | None = None
+    missing_since: AwareDatetime | None = None  # When the local copy was first found missing.
     given_up: bool = False
 
     @property
+    def local_names(self) -> list[str]:
+        return [name for store, names in self.names.items() if not is_shared(store) for name in names]
+
+    @property
+    def remote(self) -> StoreName:
+        """The remote store that the work concerns, or empty. A record names at most one."""
+        return next(filter(is_shared, self.names), "")
+
+    @property
     def is_upload(self) -> bool:
-        """Whether this is a save to both stores, whose local copy can be uploaded late."""
-        return bool(self.round and self.names.get("local") and self.names.get("s3"))
+        """Whether this is a save to the disk and a remote, so that the upload can be retried."""
+        return bool(self.round and self.local_names and self.names.get(self.remote))
+
+    def mentions(self, snapshot: str) -> bool:
+        """Whether the record names this snapshot in any store, encrypted or not."""
+        return any(snapshot_of(name) == snapshot for names in self.names.values() for name in names)
 
     def remember(self, copy: Copy) -> None:
         """Record the local copy, so that its absence is noticed and its upload needs no sidecar."""
@@ -56,13 +75,11 @@ class Task(BaseModel):
 
     def was_saved_as(self, copy: Copy) -> bool:
         """Whether a local copy is this save's. One that died early may have lost its name to another."""
-        return copy.name in self.names.get("local", ()) and bool(
-            copy.origin and copy.origin.round == self.round
-        )
+        return copy.name in self.local_names and bool(copy.origin and copy.origin.round == self.round)
 
 
 class Mark(BaseModel):
-    """Says that an upload was called off, or that its local copy was removed."""
+    """A file beside a record, which says that its upload was called off or its local copy removed."""
 
     version: int = 1
     snapshot: SnapshotId | None = None
@@ -71,10 +88,12 @@ class Mark(BaseModel):
 
 
 class Intent:
+    """An open pending record. Get one from `Intents.begin` or `Intents.adopt`, which hold its lock."""
+
     def __init__(self, path: Path, task: Task, disk: Disk | None = None) -> None:
         self.task = task
         self.path = path
-        self.done = False  # Set it, and the file goes when the intent is let go.
+        self.done = False  # If set, the file is removed when the record is closed.
         self._disk = disk or disk_at(path.parent.parent)
         self._file = OpenFile(self._disk)
         self._descriptor: int | None = None
@@ -82,6 +101,7 @@ class Intent:
 
     @property
     def began(self) -> datetime:
+        """When the work began, from the file's name."""
         nanoseconds = self.path.name.partition("-")[0]
         return datetime.fromtimestamp(int(nanoseconds[:10]) if nanoseconds.isdecimal() else 0, UTC)
 
@@ -89,6 +109,7 @@ class Intent:
         return self.task.names[store][0]
 
     async def rename(self, store: StoreName, name: str) -> None:
+        """Record that the copy in a store gets another name."""
         self.task.names[store] = [name]
         await self.write()
 
@@ -99,7 +120,7 @@ class Intent:
                 await self._file.run(self._append)
 
     async def withdrawn(self) -> datetime | None:
-        """When the snapshot was deleted on purpose, if it was."""
+        """Return when the upload was called off by a delete, or None if it was not."""
         if self._on_disk:
             with contextlib.suppress(OSError):
                 status = await self._disk.run_briefly(self.path.with_suffix(_WITHDRAWN).stat)
@@ -107,10 +128,11 @@ class Intent:
         return None
 
     async def withdrawal(self) -> Mark | None:
+        """Return the mark of the delete that called the upload off, if one did."""
         return await self._disk.run(_read_mark, self.path.with_suffix(_WITHDRAWN))
 
     async def removal(self) -> Mark | None:
-        """Why the local copy was removed before its upload, if it was."""
+        """Return the mark that says why the local copy was removed before its upload, if it was."""
         return await self._disk.run(_read_mark, self.path.with_suffix(_REMOVED))
 
     def _create(self) -> None:
@@ -120,6 +142,7 @@ class Intent:
         sync_directory(self.path.parent)
 
     def _adopt(self) -> bool:
+        """Lock and read the file. An unreadable one is marked as done once nobody can still be writing it."""
         try:
             self._descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND)
             if not _lock(self._descriptor, fcntl.LOCK_EX, _LOCK_TRIES):
@@ -134,12 +157,12 @@ class Intent:
         return False
 
     def _append(self) -> None:
-        """The last whole line counts, so a write that is cut short harms nothing."""
+        """Append the task as a line. The last whole line counts, so a partial write harms nothing."""
         if self._descriptor is not None:
             os.write(self._descriptor, b"\n" + self.task.model_dump_json().encode())
             os.fdatasync(self._descriptor)
 
-    def _let_go(self) -> None:
+    def _close(self) -> None:
         if self._descriptor is not None:
             with contextlib.suppress(OSError):
                 if self.done:
@@ -149,19 +172,32 @@ class Intent:
 
 
 class Intents:
-    def __init__(self, state_directory: Path) -> None:
-        self.left_open = asyncio.Event()
+    """The directory of pending records, which all processes with this state directory share."""
+
+    def __init__(self, state_directory: Path, local: LocalStore | None = None) -> None:
+        """With `local`, records also note their local copy and its volume, so that a loss is noticed."""
         self.state_directory = state_directory
-        self.local: LocalStore | None = None  # If set, intents record what they can of their local copies.
+        self._local = local
+        self._watchers: list[asyncio.Event] = []
         self._directory = state_directory / "pending"
         self._disk = disk_at(state_directory)
 
+    def watch(self) -> asyncio.Event:
+        """Return a new event, which is set whenever this process leaves a record with work to do."""
+        self._watchers.append(asyncio.Event())
+        return self._watchers[-1]
+
+    def _notify_watchers(self) -> None:
+        for event in self._watchers:
+            event.set()
+
     @contextlib.asynccontextmanager
     async def begin(self, task: Task) -> AsyncIterator[Intent]:
+        """Write a record, and hold its lock for the block. It stays afterwards unless `done` was set."""
         intent = Intent(self._directory / f"{time.time_ns()}-{secrets.token_hex(4)}.json", task, self._disk)
         try:
-            if self.local and "local" in task.names:
-                task.directory_inode = await directory_inode(self.local)
+            if self._local and task.local_names:
+                task.directory_inode = await directory_inode(self._local)
             try:
                 await self._disk.run_briefly(make_private_directory, self._directory)
                 await intent._file.run(intent._create)
@@ -177,41 +213,49 @@ class Intents:
                 if task.is_upload and not intent.done:
                     await self._record_origin(intent)
             finally:
-                await intent._file.close(intent._let_go)
+                await intent._file.close(intent._close)
                 if not intent.done:
-                    self.left_open.set()
+                    self._notify_watchers()
 
     async def _record_origin(self, intent: Intent) -> None:
         with contextlib.suppress(CoordinatorError):
-            copy = await self.local.stat(intent.name_in("local")) if self.local else None
+            copy = await self._local.stat(intent.task.local_names[0]) if self._local else None
             if copy and intent.task.was_saved_as(copy):
                 intent.task.remember(copy)
                 await intent.write()
 
     async def paths(self) -> list[Path]:
-        """Newest first."""
+        """Return the files of all records, newest first."""
         return await self._disk.run(self._paths)
 
     def _paths(self) -> list[Path]:
         return sorted(self._directory.glob("*.json"), reverse=True)
 
     async def uploads(self) -> list[tuple[Intent, bool]]:
-        """The unfinished saves to both stores, only to be read, each with whether its save still runs."""
+        """Return those of the `records` that are uploads of a local copy."""
+        return [(intent, is_running) for intent, is_running in await self.records() if intent.task.is_upload]
+
+    async def records(self) -> list[tuple[Intent, bool]]:
+        """Return all records, newest first, each with whether it is an upload whose save still runs.
+
+        They are not locked, so they are only to be read. An unreadable one has an empty task.
+        """
 
         def read_all() -> list[tuple[Intent, bool]]:
             found = []
             for path in self._paths():
                 checkpoint()
-                if (task := _read(path)) and task.is_upload:
-                    intent = Intent(path, task, self._disk)
-                    intent._on_disk = True
-                    found.append((intent, not (task.origin or task.missing_since) and _is_locked(path)))
+                intent = Intent(path, task := _read(path) or Task(), self._disk)
+                intent._on_disk = True
+                # A retry holds the lock too, but by then the record has one of these two fields.
+                is_first_try = task.is_upload and not (task.origin or task.missing_since)
+                found.append((intent, is_first_try and _is_locked(path)))
             return found
 
         return await self._disk.run_briefly(read_all)
 
     async def sweep(self) -> None:
-        """Remove the marks of intents that are gone."""
+        """Remove the marks whose records are gone."""
 
         def remove() -> None:
             for suffix in (_WITHDRAWN, _REMOVED):
@@ -224,22 +268,26 @@ class Intents:
 
     @contextlib.asynccontextmanager
     async def adopt(self, path: Path) -> AsyncIterator[Intent | None]:
-        """None if somebody is at work on it, or has finished it."""
+        """Lock a record for the block, to finish it. Yields None if it is in use or already finished."""
         intent = Intent(path, Task(), self._disk)
         try:
             yield intent if await intent._file.run(intent._adopt) else None
         finally:
-            await intent._file.close(intent._let_go)
+            await intent._file.close(intent._close)
 
-    async def withdraw(self, snapshot: str, known_as: SnapshotId | None = None) -> bool:
-        """Call off a snapshot's upload, running or waiting. False if it has none."""
+    async def withdraw(
+        self, snapshot: str, known_as: SnapshotId | None = None, only: StoreName | None = None
+    ) -> bool:
+        """Call off a snapshot's running or waiting uploads, and return whether it had any.
+
+        `known_as` tells the snapshot from others of the same name. `only` limits this to one remote.
+        """
 
         def mark(path: Path) -> bool:
             task, target = _read(path) or Task(), path.with_suffix(_WITHDRAWN)
-            concerned = (snapshot_of(name) == snapshot for group in task.names.values() for name in group)
-            if not (task.round and "s3" in task.names and any(concerned)) or target.exists():
+            if not (task.round and task.remote and task.mentions(snapshot)) or target.exists():
                 return False
-            if known_as and known_as.round not in ("", task.round):
+            if (known_as and known_as.round not in ("", task.round)) or only not in (None, task.remote):
                 return False
             _write_mark(target, Mark(snapshot=known_as))
             return True
@@ -250,18 +298,18 @@ class Intents:
             raise PermanentError(
                 f"cannot call off the upload of {snapshot} in {self._directory}: {describe(error)}",
                 "make it writable",
-            ) from None
+            ) from error
 
     async def mark_removed(self, intent: Intent, copy: Copy, reason: str) -> None:
-        """Tell whoever takes the upload up that its local copy was removed, and why."""
+        """Leave a mark that the local copy of an upload was removed, and why."""
         mark = Mark(reason=reason, origin=copy.origin.to_metadata() if copy.origin else {})
-        with contextlib.suppress(OSError):  # They also notice that the copy is gone.
+        with contextlib.suppress(OSError):  # Replication notices the missing copy without the mark too.
             await self._disk.run_briefly(_write_mark, intent.path.with_suffix(_REMOVED), mark)
-        self.left_open.set()
+        self._notify_watchers()
 
 
 async def directory_inode(local: LocalStore) -> int:
-    """The inode of the snapshot directory, or 0 if it is absent or does not answer."""
+    """Return the inode of the snapshot directory, or 0 if it is absent or does not answer."""
     with contextlib.suppress(OSError):
         return (await local.disk.run_briefly(os.stat, local.directory)).st_ino
     return 0
@@ -283,7 +331,7 @@ def _is_locked(path: Path) -> bool:
 
 
 def _write_mark(path: Path, mark: Mark) -> None:
-    """An empty file counts too, and fits on a full disk."""
+    """Write a mark. The empty file comes first: it counts too, and fits on a full disk."""
     path.touch(0o600)
     with contextlib.suppress(OSError):
         path.write_text(mark.model_dump_json())

@@ -77,7 +77,7 @@ class Deleter:
         shared = [store for store in stores if store.shared]
         # Deleting another cluster's object on purpose leaves this snapshot's upload as it is.
         is_foreign = bool(only and shared and await _has_another_snapshot(shared[0], named))
-        if shared and not is_foreign and await self.intents.withdraw(snapshot, named.id):
+        if shared and not is_foreign and await self.intents.withdraw(snapshot, named.id, only):
             report.copies += [
                 verdict_without_copy(store, snapshot, self.node, "removed", "its upload is called off")
                 for store in shared

@@ -118,6 +118,18 @@ class Remover:
                 receipts.append(self._catalog.warn(copy, "ETCDSnapshotDeleteFailed", message))
         return run.verdicts
 
+    async def remove_unless_held(self, store: Repository, copy: Copy) -> None:
+        """Remove the copy that an upload made of a snapshot which was deleted meanwhile."""
+        async with self._announcer.announce(store, [copy.name]) as announcement:
+            if await hold_on_copy(copy, store, self.stores):
+                return
+            try:
+                await announcement.delete(store, copy.name)
+            finally:  # A delete that fails may have taken the copy all the same.
+                if self._catalog:
+                    self._catalog.removed(copy)
+        await remove_notes(store, [copy])
+
     async def _remove_batch(self, run: _Progress, waiting: deque[tuple[Copy, str]]) -> None:
         """Remove the first copies under one announcement. Those that it has no time for stay in `waiting`."""
         batch = deque(waiting.popleft() for _ in range(min(len(waiting), _NAMES_PER_ANNOUNCEMENT)))

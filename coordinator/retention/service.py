@@ -104,7 +104,7 @@ class RetentionService:
         self._call_peers = ask_peers
         self._warnings: dict[StoreName, list[str]] = {}
         self._making_room = asyncio.Lock()
-        remover = Remover(storage.stores, intents, catalog, metrics.observe_removal)
+        self.remover = remover = Remover(storage.stores, intents, catalog, metrics.observe_removal)
         self._pruner = Pruner(remover, catalog, journal_bases, members.confirmed, flush_suspect_notes)
         self._lookup = NameLookup(storage.local, self._cluster)
         self._deleter = Deleter(remover, intents, catalog, members.node, self._lookup)

@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from coordinator.backup.compared_rounds import ComparedRounds
 from coordinator.backup.members.roster import Roster, Rosters
 from coordinator.backup.replication import Replicator
+from coordinator.backup.round_manager import RoundManager
 from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, describe
@@ -38,7 +38,7 @@ class StatusService:
     settings: Settings
     storage: Storage
     rosters: Rosters
-    rounds: ComparedRounds
+    rounds: RoundManager
     replicator: Replicator
     reason_sources: Sequence[ReasonSource]  # All are asked at once. Their reasons are shown in this order.
     job_reasons: Callable[[], list[Reason]]  # The background jobs that keep failing. Needs no I/O.

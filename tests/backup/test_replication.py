@@ -250,7 +250,7 @@ async def test_a_local_hold_keeps_the_s3_copy_from_a_late_upload_that_finds_it_d
 async def test_giving_up_is_finished_after_a_stop_and_counted_once(rig, here, owed, step):
     local = here.storage.local.directory / owed
     local.write_bytes(flipped(local.read_bytes()))
-    gate = Gate(here.late._given_up, "add") if step == "status" else Gate(here.catalog, "forget")
+    gate = Gate(here.late.uploader.given_up, "add") if step == "status" else Gate(here.catalog, "forget")
     stopped = asyncio.create_task(here.late.catch_up())
     await gate.reached()
     stopped.cancel()

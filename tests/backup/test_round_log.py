@@ -1,24 +1,29 @@
 """A round that is cut short, or read back after a restart, must not look better than it was."""
 
 import asyncio
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
 from coordinator.backup.models import CopyResult, Progress, Round, SaveRequest
 from coordinator.backup.round_log import RoundLog, RoundLogEntry
-from coordinator.backup.round_manager import Rounds
+from coordinator.backup.round_manager import RoundManager
 from coordinator.core.errors import UnavailableError
 from coordinator.core.times import now
 
 
 def rounds_of(run):
-    return Rounds(run, RoundLog(None), lambda _: None, catalog=False)
+    saver = SimpleNamespace(stores=["local", "s3"])
+    runner = AsyncMock(run=run, saver=saver, outcomes=SimpleNamespace(catalog=None))
+    return RoundManager(runner, RoundLog(None), observe=lambda _: None, heartbeat=lambda *_: None)
 
 
 @pytest.mark.parametrize("error", [asyncio.CancelledError, RuntimeError])
 async def test_copies_without_an_outcome_count_as_failed(error):
-    async def run(round_, request, on_admitted):
-        on_admitted()
+    async def run(live):
+        round_ = live.round
+        live.admitted.set()
         round_.progress.append(Progress(node="n1", uploaded=0))
         round_.snapshots.append(
             CopyResult(name="a", node="n1", store="local", location="", size=1, created=round_.started)

@@ -187,7 +187,7 @@ async def test_two_writers_on_one_name_keep_both_snapshots(rig, start):
         saving = asyncio.create_task(save(first, nodes=["n3"]))
         await gate.reached()
         (path,) = await async_wait_until(lambda: list(rig.snapshot_dir("n1").iterdir()))
-        claims = second._saver._claims
+        claims = second.late.uploader.claims
         claims.claim = lambda *_: int(path.name.rpartition("-")[2])
         rig.etcdctl("put", "/so-that-the-bytes-differ", path.name)
         winner = await save(second, nodes=["n3"])

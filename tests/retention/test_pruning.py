@@ -3,7 +3,6 @@
 import asyncio
 import time
 from datetime import datetime, timedelta
-from types import SimpleNamespace
 
 import pytest
 from structlog.testing import capture_logs
@@ -52,8 +51,6 @@ def clock_a_year_ahead(monkeypatch):
 
     def jump():
         monkeypatch.setattr("coordinator.core.times.datetime", Ahead)
-        clock = SimpleNamespace(time=lambda: time.time() + YEAR.total_seconds())
-        monkeypatch.setattr("coordinator.backup.save.time", clock)
 
     return jump
 

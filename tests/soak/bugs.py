@@ -102,12 +102,12 @@ def _hasty_verdict():
 
 def _forgotten_upload():
     """A copy that missed S3 is struck off the list without being sent."""
-    from coordinator.backup.replication import Replicator
+    from coordinator.backup.uploader import Uploader
 
     async def skip(*_):
         pass
 
-    Replicator._upload = skip
+    Uploader.upload = skip
 
 
 @dataclass(frozen=True)

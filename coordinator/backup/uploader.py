@@ -1,0 +1,130 @@
+"""Uploads a stored local copy to a remote, or reports that this is given up. `replication` decides which."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import structlog
+
+from coordinator.backup.encryption import Encryption
+from coordinator.backup.given_up import UploadList
+from coordinator.backup.naming import NameClaims, deliver
+from coordinator.backup.outcomes import Outcomes, failed_copy
+from coordinator.backup.replication_plan import Step
+from coordinator.catalog.queue import Receipt
+from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError
+from coordinator.core.times import now
+from coordinator.repository.copies import Copy, same_snapshot
+from coordinator.repository.note_types import Hold, SnapshotId, Suspicion, label_of
+from coordinator.repository.notes import with_known_suspicion, with_suspicion
+from coordinator.repository.pending import Intent
+from coordinator.repository.repository import Repository, copies_of
+from coordinator.repository.sidecars import Origin, Stamp
+from coordinator.repository.storage import LocalStore
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Uploader:
+    """Makes late uploads, which read the local copy and not etcd's stream. Each has a pending record."""
+
+    local: LocalStore
+    claims: NameClaims
+    encryption: Encryption
+    outcomes: Outcomes
+    given_up: UploadList
+    count_given_up: Callable[[], object]
+
+    async def upload(self, remote: Repository, intent: Intent, source: Copy, origin: Origin) -> None:
+        """Upload a local copy with its notes, and report it. It is given up if the copy proves damaged."""
+
+        async def is_free(name: str) -> bool:
+            with contextlib.suppress(PermanentError):  # A key with put rights alone cannot tell.
+                return all(same_snapshot(copy, source) for copy in await copies_of(remote, name))
+            return True
+
+        async def next_name(name: str) -> str:
+            """Find a later name that no other snapshot has, since notes go by name, and copy the notes."""
+            while not await is_free(name := await self.claims.after(name, origin.node)):
+                pass
+            await self._copy_notes(source, remote, name)
+            return name
+
+        started, sent = now(), None
+        # An earlier try may have got through, and encrypting again would not give the same bytes.
+        with contextlib.suppress(PermanentError):
+            sent = await remote.stat(intent.name_in(remote.name))
+        if sent and same_snapshot(sent, source):
+            await self._copy_notes(source, remote, sent.name)
+            await self._report(sent, source, 0)
+            return
+        name = self.encryption.name_in(
+            remote, intent.name_in(remote.name)
+        )  # The recipients may have changed.
+        if await is_free(name):
+            await self._copy_notes(source, remote, name)
+        else:
+            name = await next_name(name)
+        if name != intent.name_in(remote.name):
+            await intent.rename(remote.name, name)
+        try:
+            async with (
+                self.local.reopen(source) as plain,
+                self.encryption.spool_for(remote, plain, self.local) as spool,
+            ):
+                copy = await deliver(remote, spool, Stamp(origin, source.metadata), intent, next_name)
+        except DamagedError as error:
+            await self.give_up(remote, intent, Step("give-up", str(error), source, origin))
+            return
+        await self._report(copy, source, (now() - started).total_seconds())
+
+    async def report_if_arrived(self, remote: Repository, intent: Intent, origin: Origin) -> bool:
+        """Report the copy of an earlier try whose answer was lost, and return whether there is one."""
+        with contextlib.suppress(CoordinatorError):
+            sent = await remote.stat(intent.name_in(remote.name))
+            if sent and sent.origin and SnapshotId.of(origin).agrees_with(SnapshotId.of(sent.origin)):
+                self.outcomes.report(await with_known_suspicion(remote, sent), 0, [])
+                return True
+        return False
+
+    async def give_up(self, remote: Repository | None, intent: Intent, step: Step) -> None:
+        """Say in the log, the status, the failure record and the metrics that an upload will not be made.
+
+        The pending record is marked only after the steps that can be repeated, so a stop loses none of them.
+        """
+        name = intent.name_in(intent.task.remote)
+        log.error("an upload is given up", name=name, reason=step.reason)
+        await self.given_up.add(intent.task.local_names[0], step.reason)
+        if remote and step.origin:
+            await self.forget_failure(remote, name, wait=True)  # Or it would go on blaming the remote.
+            metadata = step.source.metadata if step.source else step.origin.to_metadata()
+            message = f"the upload is given up: {step.reason}"
+            self.outcomes.report(failed_copy(remote, name, step.origin.node, metadata, message), 0, [])
+        intent.task.given_up = True
+        await intent.write()
+        self.count_given_up()
+
+    async def forget_failure(self, remote: Repository, name: str, *, wait: bool = False) -> None:
+        """Remove the failure record of an upload. If that fails, the record expires by itself."""
+        if catalog := self.outcomes.catalog:
+            receipts: list[Receipt] = []
+            with contextlib.suppress(CoordinatorError):
+                await catalog.forget(name, [remote.name], receipts)
+                if wait:
+                    await catalog.published(receipts)
+
+    async def _report(self, copy: Copy, source: Copy, seconds: float) -> None:
+        """Report an uploaded copy. That of a suspect source must not count as a success."""
+        suspicion = (await with_suspicion(self.local, source)).suspicion
+        self.outcomes.report(replace(copy, suspicion=suspicion), seconds, [])
+
+    async def _copy_notes(self, source: Copy, remote: Repository, name: str) -> None:
+        """Copy the local suspicion and hold to the remote. A longer hold that is already there stays."""
+        if suspicion := await self.local.notes.get(Suspicion, label_of(source.name)):
+            await remote.notes.put(label_of(name), suspicion)
+        if hold := await self.local.notes.get(Hold, label_of(source.name)):
+            with contextlib.suppress(PermanentError):  # A key with put rights alone.
+                if (theirs := await remote.notes.get(Hold, label_of(name))) and not hold.outlasts(theirs):
+                    return
+            await remote.notes.put(label_of(name), hold)
