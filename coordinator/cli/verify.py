@@ -50,6 +50,8 @@ def verify(
 
 def _lines(result: "VerifyResult") -> list[str]:
     facts: dict[str, object] = {"Copy": result.location, "Result": result.result, "Depth": result.depth}
+    if result.result == "good" and result.undecrypted:
+        facts["Result"] = "Checksum matches. Not decrypted: give --identity-file to prove the key."
     if summary := result.summary:
         facts |= {
             "Revision": summary.revision,

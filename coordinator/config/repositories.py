@@ -36,6 +36,7 @@ class RepositoryConfig:
     retention: Policy = Policy(0)
     recipients: tuple[str, ...] = ()  # The age public keys to which everything in it is encrypted.
     record_kind: RecordKind | None = None  # How its copies appear in the catalog. None gives them no records.
+    journal: bool = False  # Whether it may hold the journal.
 
     @property
     def shared(self) -> bool:
@@ -43,8 +44,8 @@ class RepositoryConfig:
         return is_shared(self.name)
 
 
-LOCAL = RepositoryConfig("local", record_kind="local")
-S3 = RepositoryConfig("s3", record_kind="s3")
+LOCAL = RepositoryConfig("local", record_kind="local", journal=True)
+S3 = RepositoryConfig("s3", record_kind="s3", journal=True)
 NO_NODE = "s3"  # What k3s records as the node of an object whose labels name none.
 
 

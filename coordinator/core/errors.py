@@ -8,6 +8,8 @@ class CoordinatorError(Exception):
     empty. Code decides by an error's class and fields, never by its text.
     """
 
+    may_quote_request = False  # Whether the text has a server's words, which may repeat what was sent to it.
+
     def __init__(self, cause: object = "", remedy: str = "") -> None:
         self.cause, self.remedy = str(cause), remedy
         super().__init__(f"{cause}; {remedy}" if remedy else cause)

@@ -29,6 +29,7 @@ class Timeouts:
     journal_maintenance: float = 60.0  # Between checks for a base snapshot, and between merges of segments.
     journal_base_retry: float = 30.0  # Between attempts to save a base snapshot.
     journal_write_retry: float = 1.0  # Between attempts to write a segment.
+    journal_stopped: float = 60.0  # A snapshot this long after the journal's end shows that it has stopped.
 
     # The status and notifications
     status: float = 4.0  # For each store and each source of reasons, while the status is gathered.

@@ -15,7 +15,7 @@ from coordinator.repository.notes import record_drill
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import open_storage
 from coordinator.restore.config import RestoreConfig
-from coordinator.restore.find import describe_namesake, find, is_name, look_up, no_copy_of, sources_of
+from coordinator.restore.find import find, is_name, look_up, no_copy_of, sources_of
 from coordinator.restore.loading import OnProgress, suspect_reason, warn_if_suspect, wrong_name_reason
 from coordinator.restore.sources import RestoreSource
 
@@ -96,9 +96,9 @@ async def _named(
     """Return the named snapshot's copies, and any other copy of that name, unless it is another cluster's."""
     named = await look_up(name, stores)
     copies = list(named.copies)
-    for other in named.namesakes:
-        log.warning(describe_namesake(named.meant, other))
-        if not of_different_clusters(named.meant, other) or await wrong_name_reason(
+    for other in named.clashes:
+        log.warning(named.describe_clash(other))
+        if not of_different_clusters(named.intended, other) or await wrong_name_reason(
             RestoreSource.of(other, stores[other.store])
         ):
             copies.append(other)

@@ -56,6 +56,7 @@ class VerifyResult(BaseModel):
     copy_version: str = Field("", description="The size, and the ETag or time, of the bytes that were read.")
     suspicion: str = Field("", description="Why its member's data is in doubt, even if the copy is good.")
     stopped_by: NotBootedCause | None = Field(None, description="What this machine lacked to go deeper.")
+    undecrypted: bool = Field(False, exclude=True)  # It is encrypted, and only its checksum was checked.
 
     def as_drill(self, clock: Clock = SYSTEM_CLOCK) -> Drill:
         """Return the note that records this result beside the copy."""
@@ -116,7 +117,7 @@ async def verify_once(
                     raise
                 if isinstance(error, NoKeyError):
                     await unpack(source, [], None)
-                    outcome.depth = "checksum"
+                    outcome.depth, outcome.undecrypted = "checksum", True
                 else:
                     outcome.depth, outcome.stopped_by = "pages", "program"
                 outcome.detail = f"stopped at {outcome.depth}: {error}"
@@ -155,6 +156,7 @@ async def _checksum(source: RestoreSource, config: RestoreConfig, outcome: Verif
             raise
         decrypted = False
     if not decrypted:
+        outcome.undecrypted = True
         outcome.detail = "it is encrypted, so its bytes were checked against the SHA-256 in its sidecar"
 
 

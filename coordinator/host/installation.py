@@ -1,4 +1,4 @@
-"""The facts about an installation that change a restore: its systemd unit, Rancher and kubeadm."""
+"""Reads the facts about this host that change a restore: its systemd unit, Rancher and kubeadm."""
 
 import os
 import re
@@ -40,7 +40,7 @@ class KubeadmMember:
 
 
 def server_config(settings: Settings) -> Path:
-    """The config.yaml of k3s or RKE2. On a new host it need not exist."""
+    """Return the path of the config.yaml of k3s or RKE2. On a new host it need not exist."""
     named = Path(settings.cluster_config)
     if named.is_absolute():
         return named / "config.yaml" if os.path.isdir(named) else named

@@ -79,7 +79,7 @@ def refusal(step: str, reply: Reply, document: Document, *, in_pod: bool) -> Coo
         page = explain_page(status, reply.content, _POD if in_pod else _KUBECONFIG)
         # Never InvalidError or NotFoundError: a proxy's answer says nothing about the object.
         page_error = PermanentError if status in (401, 403) else TransientError
-        return page_error(f"{step}: {page.cause}", page.remedy)
+        return _marked(page_error(f"{step}: {page.cause}", page.remedy), page.cause)
     message = " ".join(str(document.get("message") or document.get("reason") or "").split())
     kind = _KINDS.get(status, TransientError)
     cause = f"{step}: {message[:500]}" + (f" (HTTP {status})" if kind is TransientError else "")
@@ -88,7 +88,13 @@ def refusal(step: str, reply: Reply, document: Document, *, in_pod: bool) -> Coo
         cause += " (HTTP 401: the credentials have expired, were revoked, or are another cluster's)"
         remedy = "restart the pod to renew its token" if in_pod else "renew the credentials in kubeconfig"
     remedy = remedy or _BY_STATUS.get(status) or ("check the API server's log" if status >= 500 else "")
-    return kind(cause, remedy)
+    return _marked(kind(cause, remedy), message)
+
+
+def _marked(error: CoordinatorError, answer: str) -> CoordinatorError:
+    """Mark a refusal by validation or by admission control. The latter can have any HTTP status."""
+    error.may_quote_request = isinstance(error, InvalidError) or "denied" in answer
+    return error
 
 
 def unreachable(step: str, error: BaseException, *, in_pod: bool) -> ApiUnreachableError:

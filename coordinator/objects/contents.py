@@ -1,23 +1,24 @@
-"""The objects of a snapshot, a moment or the live cluster. Values are kept only where they are asked for."""
+"""Reads the Kubernetes objects in a snapshot, and builds the output of `objects` and `diff` from them.
+
+The caller says what to keep of each object, so that a large database need not fit in memory.
+"""
 
 import hashlib
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
-from coordinator.config.repositories import StoreName
 from coordinator.core.threads import in_thread
 from coordinator.core.times import Moment
 from coordinator.datastores.bbolt import mvcc
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.objects.selection import Ref
-from coordinator.repository.repository import Repository
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.output_files import DraftFile, open_draft_file
 from coordinator.restore.point_in_time import load_point
+from coordinator.restore.sources import Stores
 from coordinator.restore.temporary_etcd.workspace import workspace
 
 T = TypeVar("T")
@@ -25,28 +26,37 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class ObjectSummary:
+    """The size, last revision and digest of an object's stored value: enough to list and compare it."""
+
     size: int
     revision: int
     digest: bytes
 
     @classmethod
     def at(cls, entry: Any) -> "ObjectSummary":
+        """Summarize one of etcd's KeyValue entries."""
         value = entry.value
         return cls(len(value), entry.mod_revision, hashlib.sha256(value).digest()[:16])
 
 
 class Row(BaseModel):
+    """The fields that name an object in a command's output. `kind` is the resource, in the plural."""
+
     kind: str
     namespace: str
     name: str
 
 
 class ObjectRow(Row):
+    """One object in the output of `objects`, with its size in bytes and the revision that last changed it."""
+
     size: int
     revision: int
 
 
 class InventoryGroup(BaseModel):
+    """The number and total size in bytes of the objects of one kind in one namespace."""
+
     kind: str
     namespace: str
     count: int
@@ -54,20 +64,28 @@ class InventoryGroup(BaseModel):
 
 
 class Inventory(BaseModel):
+    """The output of `objects`: the groups, largest first, and every object."""
+
     groups: list[InventoryGroup]
     objects: list[ObjectRow]
 
 
 class Difference(Row):
+    """One object in the output of `diff`, and how it differs."""
+
     change: Literal["added", "changed", "removed"]
 
 
 def row_of(ref: Ref) -> dict[str, Any]:
+    """Return the fields of a `Row` for this object."""
     return {"kind": ref.resource, "namespace": ref.namespace, "name": ref.name}
 
 
 def read_objects(draft: DraftFile, wanted: Callable[[Ref], bool], take: Callable[[Any], T]) -> dict[Ref, T]:
-    """`take` gets each version's KeyValue, and the last one's result stays. Blocking."""
+    """Return the `wanted` objects that exist at the newest revision of the database in `draft`. Blocking.
+
+    `take` gets the KeyValue entry of each version, and its result for the newest version is kept.
+    """
     found: dict[Ref, T] = {}
     database = Database(draft.descriptor)
     bucket = database.bucket(b"key")
@@ -84,38 +102,33 @@ def read_objects(draft: DraftFile, wanted: Callable[[Ref], bool], take: Callable
 async def objects_at(
     snapshot: str,
     moment: Moment | None,
-    stores: Mapping[StoreName, Repository],
+    stores: Stores,
     toolkit: RestoreConfig,
     wanted: Callable[[Ref], bool],
     take: Callable[[Any], T],
     *,
     skip_hash_check: bool = False,
 ) -> dict[Ref, T]:
+    """Load a snapshot, or the journal's state at `moment`, and return its objects as `read_objects` does."""
     async with workspace(toolkit.work_directory) as space, open_draft_file(space.directory) as draft:
-        await load_point(
-            snapshot, moment, stores, await toolkit.keys(), draft, skip_hash_check=skip_hash_check
-        )
+        keys = await toolkit.keys()
+        await load_point(snapshot, moment, stores, keys, draft, skip_hash_check=skip_hash_check)
         return await in_thread(read_objects, draft, wanted, take)
 
 
 def inventory(objects: Mapping[Ref, ObjectSummary]) -> Inventory:
-    counts, sizes = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-    for ref, glance in objects.items():
-        counts[ref.resource, ref.namespace] += 1
-        sizes[ref.resource, ref.namespace] += glance.size
-    return Inventory(
-        groups=[
-            InventoryGroup(kind=kind, namespace=space, count=counts[kind, space], size=size)
-            for (kind, space), size in sizes.most_common()
-        ],
-        objects=[
-            ObjectRow(**row_of(ref), size=objects[ref].size, revision=objects[ref].revision)
-            for ref in sorted(objects)
-        ],
-    )
+    """List the objects, and add them up by kind and namespace."""
+    groups: dict[tuple[str, str], InventoryGroup] = {}
+    for ref, summary in objects.items():
+        empty = InventoryGroup(kind=ref.resource, namespace=ref.namespace, count=0, size=0)
+        group = groups.setdefault((ref.resource, ref.namespace), empty)
+        group.count, group.size = group.count + 1, group.size + summary.size
+    rows = [ObjectRow(**row_of(ref), size=s.size, revision=s.revision) for ref, s in sorted(objects.items())]
+    return Inventory(groups=sorted(groups.values(), key=lambda group: -group.size), objects=rows)
 
 
 def differences(old: Mapping[Ref, ObjectSummary], new: Mapping[Ref, ObjectSummary]) -> list[Difference]:
+    """List the objects that were added, changed or removed from `old` to `new`."""
     return [
         Difference(
             **row_of(ref), change="added" if ref not in old else "removed" if ref not in new else "changed"

@@ -1,4 +1,4 @@
-"""Opening values that the API server encrypted at rest."""
+"""Decrypts values that the API server encrypted at rest, with the keys in its EncryptionConfiguration."""
 
 import base64
 import contextlib
@@ -19,8 +19,10 @@ _PROVIDERS = ("aescbc", "secretbox", "aesgcm")
 
 
 class AtRestDecryptor:
+    """Holds the aescbc, aesgcm and secretbox keys of an EncryptionConfiguration. KMS is not supported."""
+
     def __init__(self, path: Path | None) -> None:
-        """Blocking. No error repeats anything of the file."""
+        """Read the keys from the file at `path`, if one is given. Blocking. No error quotes the file."""
         self._keys: dict[tuple[str, str], list[bytes]] = {}
         if path is None:
             return
@@ -29,13 +31,12 @@ class AtRestDecryptor:
                 for provider in resource["providers"]:
                     for kind in provider.keys() & set(_PROVIDERS):
                         for key in (provider[kind] or {}).get("keys") or []:
-                            self._keys.setdefault((kind, str(key["name"])), []).append(
-                                base64.b64decode(key["secret"])
-                            )
+                            secret = base64.b64decode(key["secret"])
+                            self._keys.setdefault((kind, str(key["name"])), []).append(secret)
         except OSError as error:
             raise UsageError(
                 f"encryption-config: cannot read {path}: {describe(error)}", "fix the path"
-            ) from None
+            ) from error
         except (yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError, OverflowError):
             raise UsageError(
                 f"encryption-config: {path} is not the API server's EncryptionConfiguration",
@@ -43,6 +44,10 @@ class AtRestDecryptor:
             ) from None
 
     def open(self, key: bytes, value: bytes) -> bytes:
+        """Return the plain form of the value that etcd stores under `key`. A plain value passes unchanged.
+
+        Raises PermanentError if no known key decrypts it.
+        """
         if not value.startswith(ENCRYPTED):
             return value
         kind, _, name, data = (*value.removeprefix(ENCRYPTED).split(b":", 3), b"", b"", b"")[:4]

@@ -1,7 +1,7 @@
-"""What the journal saw happen to objects."""
+"""Follows objects through the journal: their changes for `history`, and their deletions for `undelete`."""
 
 import hashlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -20,6 +20,7 @@ from coordinator.objects.contents import Row, read_objects, row_of
 from coordinator.objects.encryption_at_rest import AtRestDecryptor
 from coordinator.objects.selection import Ref
 from coordinator.objects.undelete_plan import When
+from coordinator.restore.decryption import AgeKeys
 from coordinator.restore.output_files import DraftFile
 from coordinator.restore.point_in_time import JournalReader
 
@@ -29,6 +30,11 @@ T = TypeVar("T")
 
 
 class ObjectChange(Row):
+    """One write to an object, as `history` shows it.
+
+    "deleting" is a write after the deletion began, while finalizers still held the object.
+    """
+
     time: datetime
     revision: int
     change: Literal["created", "changed", "deleting", "deleted"]
@@ -37,6 +43,8 @@ class ObjectChange(Row):
 
 @dataclass(frozen=True)
 class ObjectVersion:
+    """An object's etcd key, and its stored value at one revision. The value may be encrypted at rest."""
+
     key: bytes
     value: bytes
 
@@ -47,9 +55,9 @@ class ObjectVersion:
 
 @dataclass
 class ObjectDeletion:
-    """An object's last deletion."""
+    """An object's last deletion, and the version to bring back."""
 
-    version: ObjectVersion | None  # From before its deletion began: finalizers and more go after that.
+    version: ObjectVersion | None  # From before the deletion began, which strips finalizers and more.
     began: When
     back: When | None = None  # When it was created again. Then `version` is the newest.
 
@@ -57,7 +65,10 @@ class ObjectDeletion:
 async def skipping_damaged_segments(
     journal: JournalReader, read: Callable[[JournalReader], Awaitable[T]]
 ) -> T:
-    """A damaged segment from yesterday must not hide today's deletion."""
+    """Run `read`, and run it again without each damaged segment that a later snapshot makes up for.
+
+    A damaged segment from yesterday must not hide today's deletion.
+    """
     while True:
         try:
             return await read(journal)
@@ -69,28 +80,25 @@ async def skipping_damaged_segments(
 
 
 async def changes(
-    journal: JournalReader, wanted: Callable[[Ref], bool], until: Moment | None, keys: Sequence[Any]
+    journal: JournalReader, wanted: Callable[[Ref], bool], until: Moment | None, keys: AgeKeys
 ) -> list[ObjectChange]:
+    """Return the recorded changes to the `wanted` objects up to the moment `until`, oldest first."""
     found: dict[tuple[Ref, int, str, bytes], ObjectChange] = {}
 
     def collect(revisions: Replay) -> None:
-        for number, seen, events in revisions:
-            for deleted, data in events:
-                entry = mvcc.decode(data)
-                if wanted(ref := Ref.of_key(entry.key)):
-                    value = entry.value
-                    live: Literal["created", "changed"] = "created" if entry.version == 1 else "changed"
-                    change = ObjectChange(
-                        **row_of(ref),
-                        time=from_milliseconds(seen),
-                        revision=number,
-                        change="deleted" if deleted else "deleting" if is_terminating(value) else live,
-                        size=len(value),
-                    )
-                    # Windows overlap where two instances each started one.
-                    found.setdefault((ref, number, change.change, hashlib.sha256(data).digest()), change)
+        for ref, entry, data, deleted, when in _events(revisions, wanted):
+            live: Literal["created", "changed"] = "created" if entry.version == 1 else "changed"
+            change = ObjectChange(
+                **row_of(ref),
+                time=from_milliseconds(when.time),
+                revision=when.revision,
+                change="deleted" if deleted else "deleting" if is_terminating(entry.value) else live,
+                size=len(entry.value),
+            )
+            # Windows overlap where two instances each started one.
+            found.setdefault((ref, when.revision, change.change, hashlib.sha256(data).digest()), change)
 
-    for window, last in await _spans(journal, until, keys):
+    for window, last in await _windows_to_read(journal, until, keys):
         await replay(journal.shelf, window.segments, window.span.after, last, keys, collect)
     return list(found.values())
 
@@ -99,69 +107,78 @@ async def deletions(
     journal: JournalReader,
     wanted: Callable[[Ref], bool],
     at_rest: AtRestDecryptor,
-    keys: Sequence[Any],
+    keys: AgeKeys,
     draft: DraftFile,
 ) -> dict[Ref, ObjectDeletion]:
-    """The objects whose deletion the journal saw, or saw begin."""
+    """Return the last deletion of each `wanted` object whose deletion the journal saw, or saw begin.
+
+    Each window's base is loaded into `draft`, since an object may not have changed between it and its
+    deletion.
+    """
     gone: dict[Ref, ObjectDeletion] = {}
 
-    def is_leaving(version: ObjectVersion) -> bool:
+    def is_being_deleted(version: ObjectVersion) -> bool:
         try:
             return is_terminating(at_rest.open(version.key, version.value))
         except PermanentError:
             return False
 
-    def stands(ref: Ref, version: ObjectVersion, when: When) -> None:
+    def note_if_recreated(ref: Ref, version: ObjectVersion, when: When) -> None:
         if known := gone.get(ref):
             known.version, known.back = version, known.back or when
 
-    def follow(revisions: Replay, present: dict[Ref, ObjectVersion], leaving: set[Ref]) -> None:
-        for number, seen, events in revisions:
-            for deleted, data in events:
-                entry = mvcc.decode(data)
-                if not wanted(ref := Ref.of_key(entry.key)):
-                    continue
-                version = None if deleted else ObjectVersion.of(entry)
-                if version and not is_leaving(version):
-                    present[ref] = version
-                    stands(ref, version, When(seen, number))
-                    continue
-                if ref not in leaving:
-                    gone[ref] = ObjectDeletion(present.pop(ref, version), When(seen, number))
-                (leaving.discard if deleted else leaving.add)(ref)
+    def follow(revisions: Replay, present: dict[Ref, ObjectVersion], terminating: set[Ref]) -> None:
+        for ref, entry, _, deleted, when in _events(revisions, wanted):
+            version = None if deleted else ObjectVersion.of(entry)
+            if version and not is_being_deleted(version):
+                present[ref] = version
+                note_if_recreated(ref, version, when)
+                continue
+            if ref not in terminating:
+                gone[ref] = ObjectDeletion(present.pop(ref, version), when)
+            (terminating.discard if deleted else terminating.add)(ref)
 
     def start_from(window: Window) -> tuple[dict[Ref, ObjectVersion], set[Ref]]:
-        present, leaving = read_objects(draft, wanted, ObjectVersion.of), set()
+        present, terminating = read_objects(draft, wanted, ObjectVersion.of), set()
         when = When(to_milliseconds(window.bases[0].created), window.first_revision)
         for ref, version in list(present.items()):
-            if not is_leaving(version):
-                stands(ref, version, when)
+            if not is_being_deleted(version):
+                note_if_recreated(ref, version, when)
                 continue
-            leaving.add(ref)
+            terminating.add(ref)
             del present[ref]
             if ref not in gone or gone[ref].back:
                 gone[ref] = ObjectDeletion(version, when)
-        return present, leaving
+        return present, terminating
 
-    for window, last in await _spans(journal, None, keys):
+    for window, last in await _windows_to_read(journal, None, keys):
         await journal.load(window, window.first_revision, keys, draft, None)
-        present, leaving = await in_thread(start_from, window)
-        following = partial(follow, present=present, leaving=leaving)
+        present, terminating = await in_thread(start_from, window)
+        following = partial(follow, present=present, terminating=terminating)
         await replay(journal.shelf, window.segments, window.first_revision, last, keys, following)
-    log.info("the journal ends here", time=format_time_ms(window.end), revision=last)
+    log.info("read up to the newest recorded change", revision=last, time=format_time_ms(window.end))
     # The journal may end in the middle of a namespace's deletion, which takes all that is left in it.
     for ref, version in present.items():
-        if Ref.of_namespace(ref.namespace) in leaving:
+        if Ref.of_namespace(ref.namespace) in terminating:
             gone[ref] = ObjectDeletion(version, When(to_milliseconds(window.end), last + 1))
     return gone
 
 
-async def _spans(
-    journal: JournalReader, until: Moment | None, keys: Sequence[Any]
+async def _windows_to_read(
+    journal: JournalReader, until: Moment | None, keys: AgeKeys
 ) -> list[tuple[Window, int]]:
-    """Each window, oldest first, with the last revision to read in it."""
+    """Return each window up to the moment `until`, oldest first, with the last revision to read in it."""
     final, last = (
         await journal.locate(until, keys) if until else (window_for(Moment(), journal.windows, now()), 0)
     )
     earlier = windows_before(final, journal.windows, now())
     return [*((window, window.span.last) for window in earlier), (final, last or final.span.last)]
+
+
+def _events(revisions: Replay, wanted: Callable[[Ref], bool]) -> Iterator[tuple[Ref, Any, bytes, bool, When]]:
+    """Yield each write to a wanted object: its KeyValue, decoded and raw, whether it deletes, and when."""
+    for number, seen, events in revisions:
+        for deleted, data in events:
+            entry = mvcc.decode(data)
+            if wanted(ref := Ref.of_key(entry.key)):
+                yield ref, entry, data, deleted, When(seen, number)

@@ -1,4 +1,4 @@
-"""The work of `objects`, `diff`, `history` and `undelete`."""
+"""Finds the objects that `objects`, `diff`, `history` and `undelete` ask for, at the point that they name."""
 
 import asyncio
 import os
@@ -8,21 +8,22 @@ from typing import Any, TypeVar
 
 import structlog
 
-from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
 from coordinator.core.errors import NotFoundError, UsageError
+from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.core.times import Moment, format_time_ms, now
 from coordinator.journal.windows import window_for
-from coordinator.objects import contents, history
+from coordinator.objects import history
+from coordinator.objects.contents import ObjectSummary, objects_at
 from coordinator.objects.encryption_at_rest import AtRestDecryptor
 from coordinator.objects.history import ObjectVersion
 from coordinator.objects.selection import Ref, Selection
 from coordinator.objects.undelete_plan import deleted_with_namespace, is_lasting
-from coordinator.repository.repository import Repository
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.find import LATEST
 from coordinator.restore.output_files import open_draft_file
 from coordinator.restore.point_in_time import JournalReader
+from coordinator.restore.sources import Stores
 from coordinator.restore.temporary_etcd.workspace import workspace
 
 log = structlog.get_logger()
@@ -33,46 +34,50 @@ LIVE = "live"
 
 @dataclass(frozen=True)
 class RecoveryPoint:
+    """A state of the cluster: a snapshot, a moment in the journal, or the present as the snapshot `LIVE`."""
+
     snapshot: str = LATEST
     moment: Moment | None = None
     skip_hash_check: bool = False
 
 
 class Inspector:
+    """Reads Kubernetes objects from snapshots, the journal or the live etcd. It changes nothing."""
+
     def __init__(
-        self, settings: Settings, stores: Mapping[StoreName, Repository], toolkit: RestoreConfig
+        self, settings: Settings, stores: Stores, config: RestoreConfig, timeouts: Timeouts = TIMEOUTS
     ) -> None:
         self._settings = settings
         self._stores = stores
-        self._toolkit = toolkit
+        self._config = config
+        self._timeouts = timeouts
 
-    async def summaries(
-        self, point: RecoveryPoint, selection: Selection
-    ) -> dict[Ref, contents.ObjectSummary]:
+    async def summaries(self, point: RecoveryPoint, selection: Selection) -> dict[Ref, ObjectSummary]:
+        """Return the size, revision and digest of each selected object at `point`."""
         if point.snapshot != LIVE:
-            return await self._view(point, selection.includes, contents.ObjectSummary.at)
+            return await self._objects_at(point, selection.includes, ObjectSummary.at)
         if point.moment:
             raise UsageError("'live' is now", "name a snapshot or a time instead")
         from coordinator.datastores.etcd.cluster import EtcdCluster  # Slow to import, and only needed here.
         from coordinator.datastores.etcd.watch import connect_to_member
 
-        found: dict[Ref, contents.ObjectSummary] = {}
-        async with connect_to_member(EtcdCluster.of(self._settings)) as line:
-            async for page in line.entries():
-                found |= {
-                    ref: contents.ObjectSummary.at(entry)
-                    for entry in page
-                    if selection.includes(ref := Ref.of_key(entry.key))
-                }
+        found: dict[Ref, ObjectSummary] = {}
+        async with connect_to_member(EtcdCluster.of(self._settings)) as member:
+            async for page in member.entries():
+                for entry in page:
+                    if selection.includes(ref := Ref.of_key(entry.key)):
+                        found[ref] = ObjectSummary.at(entry)
         return found
 
     async def history(self, selection: Selection, until: Moment | None) -> list[history.ObjectChange]:
-        journal, keys = await JournalReader.open(self._stores, despite_notes=True), await self._toolkit.keys()
+        """Return the journal's changes to the selected objects, up to `until` or to its end."""
+        journal, keys = await JournalReader.open(self._stores, despite_notes=True), await self._config.keys()
         return await history.skipping_damaged_segments(
-            journal, lambda sound: history.changes(sound, selection.includes, until, keys)
+            journal, lambda readable: history.changes(readable, selection.includes, until, keys)
         )
 
     async def at_rest(self) -> AtRestDecryptor:
+        """Load the keys for encryption at rest, from encryption-config or else the server's own file."""
         path = self._settings.encryption_config
         found = self._settings.server_directory / "cred" / "encryption-config.json"
         return await asyncio.to_thread(
@@ -82,7 +87,11 @@ class Inspector:
     async def to_undelete(
         self, selection: Selection, point: RecoveryPoint | None, at_rest: AtRestDecryptor
     ) -> dict[Ref, ObjectVersion | None]:
-        """The chosen objects and their namespaces: at `point`, or each from just before its deletion."""
+        """Return the versions to create again, of the selected objects and their namespaces.
+
+        They are as of `point` or, without one, each from just before its deletion. A version is None if the
+        journal saw only the deletion.
+        """
 
         def wanted(ref: Ref) -> bool:
             return selection.includes(ref) or ref.resource == "namespaces"
@@ -90,47 +99,45 @@ class Inspector:
         journal = None if point else await self._current_journal()
         versions: dict[Ref, ObjectVersion | None]
         if journal:
-            keys = await self._toolkit.keys()
+            keys = await self._config.keys()
             async with (
-                workspace(self._toolkit.work_directory) as space,
+                workspace(self._config.work_directory) as space,
                 open_draft_file(space.directory) as draft,
             ):
                 gone = await history.skipping_damaged_segments(
-                    journal, lambda sound: history.deletions(sound, wanted, at_rest, keys, draft)
+                    journal, lambda readable: history.deletions(readable, wanted, at_rest, keys, draft)
                 )
             chosen = {ref for ref in gone if selection.includes(ref)}
             if not selection.items:
-                chosen = _last_accident(selection.namespace, {ref: gone[ref] for ref in chosen})
-            versions = {ref: departure.version for ref, departure in gone.items()}
+                chosen = _last_mass_deletion(selection.namespace, {ref: gone[ref] for ref in chosen})
+            versions = {ref: deletion.version for ref, deletion in gone.items()}
             where = "deleted in the journal"
         else:
-            versions = dict(await self._view(point or RecoveryPoint(), wanted, ObjectVersion.of))
+            versions = dict(await self._objects_at(point or RecoveryPoint(), wanted, ObjectVersion.of))
             chosen, where = {ref for ref in versions if selection.includes(ref)}, "at that point"
         chosen = _one_of_each(selection, chosen, where)
         chosen |= {Ref.of_namespace(ref.namespace) for ref in chosen} & versions.keys()
         return {ref: versions[ref] for ref in chosen}
 
-    async def _view(
+    async def _objects_at(
         self, point: RecoveryPoint, wanted: Callable[[Ref], bool], take: Callable[[Any], T]
     ) -> dict[Ref, T]:
-        return await contents.objects_at(
-            point.snapshot,
-            point.moment,
-            self._stores,
-            self._toolkit,
-            wanted,
-            take,
-            skip_hash_check=point.skip_hash_check,
+        snapshot, moment, skip = point.snapshot, point.moment, point.skip_hash_check
+        return await objects_at(
+            snapshot, moment, self._stores, self._config, wanted, take, skip_hash_check=skip
         )
 
     async def _current_journal(self) -> JournalReader | None:
-        """One that stopped long ago would bring back what was deleted then, with the contents of then."""
+        """Open the journal, or return None if there is none or it has stopped.
+
+        One that stopped long ago would bring back what was deleted then, with the contents of then.
+        """
         journal = await JournalReader.open(self._stores, despite_notes=True)
         if not journal.windows:
             log.warning("there is no journal, so the objects come from the latest snapshot")
             return None
         end = window_for(Moment(), journal.windows, now()).end
-        if journal.taken_after(end + self._settings.journal_interval):
+        if journal.taken_after(end + self._settings.journal_interval, self._timeouts.journal_stopped):
             log.warning(
                 "the journal has stopped, so the objects come from the latest snapshot",
                 at=format_time_ms(end),
@@ -139,9 +146,10 @@ class Inspector:
         return journal
 
 
-def _last_accident(namespace: str, gone: Mapping[Ref, history.ObjectDeletion]) -> set[Ref]:
+def _last_mass_deletion(namespace: str, gone: Mapping[Ref, history.ObjectDeletion]) -> set[Ref]:
+    """Return the objects that went in the namespace's last mass deletion, and log how many went earlier."""
     itself = gone.get(Ref.of_namespace(namespace))
-    began = {ref: departure.began for ref, departure in gone.items()}
+    began = {ref: deletion.began for ref, deletion in gone.items()}
     chosen = deleted_with_namespace(namespace, began, itself.back if itself else None)
     if earlier := [ref for ref in gone.keys() - chosen if is_lasting(ref) and not gone[ref].back]:
         log.info(
@@ -153,20 +161,19 @@ def _last_accident(namespace: str, gone: Mapping[Ref, history.ObjectDeletion]) -
 
 
 def _one_of_each(selection: Selection, found: set[Ref], where: str) -> set[Ref]:
+    """Return the one object in `found` that each KIND/NAME means, or all of them for a whole namespace."""
     remedy = (
         "'coordinator history' shows deletions, and --from or --at-time take objects from an earlier point"
     )
     if not (found or selection.items):
-        raise NotFoundError(f"nothing of the namespace {selection.namespace} is {where}", f"{remedy}")
+        raise NotFoundError(f"nothing of the namespace {selection.namespace} is {where}", remedy)
     meant = set()
     for item in selection.items:
         matches = selection.meant_by(item, found)
         if not matches:
-            raise NotFoundError(f"{'/'.join(item)} is not {where}", f"{remedy}")
+            raise NotFoundError(f"{'/'.join(item)} is not {where}", remedy)
         if len(matches) > 1:
-            raise UsageError(
-                f"{'/'.join(item)} could be {' or '.join(map(str, matches[:5]))}",
-                "pick one with -n or the kind's group",
-            )
+            choices = " or ".join(map(str, matches[:5]))
+            raise UsageError(f"{'/'.join(item)} could be {choices}", "pick one with -n or the kind's group")
         meant.add(matches[0])
     return meant or found

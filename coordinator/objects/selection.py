@@ -1,4 +1,4 @@
-"""Kubernetes objects by their keys in etcd, and choosing them as kubectl does."""
+"""Names Kubernetes objects by their keys in etcd, and selects them as kubectl does. No I/O."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -43,12 +43,15 @@ OTHER = "(other)"  # The resource of keys that are no Kubernetes objects.
 
 @dataclass(frozen=True, order=True, slots=True)
 class Ref:
+    """Identifies a Kubernetes object. The namespace is empty for one that is cluster-wide."""
+
     namespace: str
     resource: str  # Plural. A custom resource's is followed by its group.
     name: str
 
     @classmethod
     def of_key(cls, key: bytes) -> "Ref":
+        """Parse an etcd key. One that is not a Kubernetes object's gets the resource `OTHER`."""
         text = key.decode(errors="backslashreplace")
         parts = text.removeprefix(_REGISTRY).split("/") if text.startswith(_REGISTRY) else []
         if "/".join(parts[:2]) in _DIRECTORIES:
@@ -61,6 +64,7 @@ class Ref:
 
     @classmethod
     def of_namespace(cls, name: str) -> "Ref":
+        """Return the reference to the Namespace object itself."""
         return cls("", "namespaces", name)
 
     def __str__(self) -> str:
@@ -69,13 +73,17 @@ class Ref:
 
 @dataclass(frozen=True)
 class Selection:
-    """Empty parts choose everything. A namespace includes the Namespace object itself."""
+    """The objects that a command's `-n` and KIND/NAME arguments select.
+
+    An empty part selects everything. A namespace includes the Namespace object itself.
+    """
 
     namespace: str = ""
     items: Sequence[tuple[str, str]] = ()  # Kind and name.
 
     @classmethod
     def of(cls, namespace: str, items: Sequence[str], *, need_names: bool) -> "Selection":
+        """Parse arguments of the form KIND or KIND/NAME. With `need_names`, only the latter is accepted."""
         pairs = [(kind.lower(), name) for kind, _, name in (item.partition("/") for item in items)]
         for item, (kind, name) in zip(items, pairs, strict=True):
             if not kind or "/" in name or (need_names and not name):
@@ -91,14 +99,20 @@ class Selection:
         )
 
     def meant_by(self, item: tuple[str, str], among: Collection[Ref]) -> list[Ref]:
-        """As in kubectl, a built-in kind wins over a custom one of the same name."""
+        """Return the objects `among` these that one (kind, name) pair can mean.
+
+        As in kubectl, a built-in kind wins over a custom one of the same name.
+        """
         matches = sorted(filter(Selection(self.namespace, [item]).includes, among))
         custom = "." in item[0]
         return [ref for ref in matches if ("." in ref.resource) == custom] or matches
 
 
 def is_kind(kind: str, resource: str) -> bool:
-    """`kind` is in lower case: singular, plural or short, and with or without its group."""
+    """Whether the user's word `kind` names the resource.
+
+    `kind` is in lower case: singular, plural or short, and with or without its group.
+    """
     word, _, group = kind.partition(".")
     plural, _, its_group = resource.partition(".")
     group = re.sub(r"^v\d+((alpha|beta)\d+)?(\.|$)", "", group) if group != its_group else group

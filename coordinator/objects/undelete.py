@@ -1,7 +1,7 @@
-"""Creating deleted objects again through the live API server. Nothing that existed before is changed."""
+"""Creates deleted objects again through the live API server. Nothing that existed before is changed."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Literal
 from urllib.parse import quote
@@ -12,8 +12,7 @@ from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentEr
 from coordinator.core.models import Outcome
 from coordinator.datastores.stored_objects import Owner, Stored, decode
 from coordinator.kube.api import KubeApi
-from coordinator.kube.documents import Document
-from coordinator.kube.errors import ConflictError, InvalidError
+from coordinator.kube.errors import ConflictError
 from coordinator.kube.objects import ObjectsApi
 from coordinator.objects import undelete_plan
 from coordinator.objects.contents import Row, row_of
@@ -26,15 +25,20 @@ _VOLUMES = (
     "to let it bind again: kubectl patch pv VOLUME --type=json "
     '-p \'[{"op":"remove","path":"/spec/claimRef/uid"}]\''
 )
+_SET_BY_KUBERNETES = {"name", "namespace", "uid", "resourceVersion", "creationTimestamp", "managedFields"}
 _SECRET_REFUSED = "the API server refuses it; the reason is not shown, since it can quote the Secret"
 
 
 class UndeleteStep(Row):
+    """What `undelete` does with one object. The action "create" means that it is only planned so far."""
+
     action: Literal["create", "created", "exists", "left-out", "failed"]
     reason: str = ""
 
 
 class UndeleteResult(BaseModel):
+    """The plan or the outcome of `undelete`, with advice for the user in `notes`. It is the JSON output."""
+
     objects: list[UndeleteStep]
     notes: list[str]
 
@@ -46,12 +50,16 @@ class UndeleteResult(BaseModel):
 
 
 class Undeleter:
+    """Plans an undelete, and then carries it out. Between the two, `report` can be shown for confirmation."""
+
     def __init__(self) -> None:
         self._objects: dict[Ref, Stored] = {}
         self._steps: dict[Ref, UndeleteStep] = {}
+        self._notes: set[tuple[Ref, str]] = set()  # What has been added to the steps' reasons.
 
     @property
     def report(self) -> UndeleteResult:
+        """The plan, or after `carry_out` the outcome."""
         claims = any(ref.resource.startswith("persistentvolume") for ref in self._steps)
         return UndeleteResult(
             objects=list(self._steps.values()),
@@ -65,7 +73,11 @@ class Undeleter:
         named: Collection[Ref],
         at_rest: AtRestDecryptor,
     ) -> None:
-        """It only reads."""
+        """Decide what to do with each object in `versions`. This only reads from the API server.
+
+        `named` are the objects that the user asked for by name, which are created even if a controller would
+        make them.
+        """
         others = {}
         for ref, version in sorted(versions.items()):
             try:
@@ -88,7 +100,7 @@ class Undeleter:
             if step.action == "create":
                 for owner in stored.owners:
                     if owner.uid not in created and await _live_uid(api, owner, ref) != owner.uid:
-                        _add_note(step, _orphaned(owner))
+                        self._add_note(ref, _orphaned(owner))
                 created.add(stored.uid)
             if step.action != "failed":
                 coming_back.add(stored.uid)
@@ -97,9 +109,10 @@ class Undeleter:
     async def _step(
         self, api: ObjectsApi, ref: Ref, named: bool, coming_back: Collection[str]
     ) -> UndeleteStep:
+        """Decide what to do with one object. `coming_back` has the UIDs of the owners that will exist."""
         stored, step = self._objects[ref], partial(UndeleteStep, **row_of(ref))
-        home = self._steps.get(Ref.of_namespace(ref.namespace))
-        if home and home.action == "failed":
+        namespace = self._steps.get(Ref.of_namespace(ref.namespace))
+        if namespace and namespace.action == "failed":
             return step(action="failed", reason="its namespace is still being deleted")
         if live := await api.metadata(stored.api_version, stored.kind, ref.namespace, ref.name):
             if live.get("deletionTimestamp"):
@@ -131,52 +144,50 @@ class Undeleter:
                     ):
                         owners[owner.uid] = uid
                     else:
-                        _add_note(step, _orphaned(owner))
+                        self._add_note(ref, _orphaned(owner))
                 try:
-                    new_uids[stored.uid] = await self._create(api, ref, step, owners, new_kinds)
+                    new_uids[stored.uid] = await self._create(api, ref, owners, new_kinds)
                 except ConflictError:
                     if not (kube and self._came_with_namespace(ref)):
                         raise
-                    body_for = partial(stored.for_creation, owners)
-                    new_uids[stored.uid] = await fill_in(kube, ref.namespace, body_for, stored.content_type)
+                    new_uids[stored.uid] = await _fill_default_account(kube, ref.namespace, stored, owners)
                 new_kinds |= stored.kind == "CustomResourceDefinition"
                 step.action = "created"
             except ConflictError:
                 step.action, step.reason = "exists", "it was made again meanwhile, and is left as it is"
             except CoordinatorError as error:
-                # A refusal of a Secret, by validation or by an admission policy, can quote it.
-                quotes = stored.kind == "Secret" and (
-                    isinstance(error, InvalidError) or "denied" in str(error)
-                )
+                quotes = stored.kind == "Secret" and error.may_quote_request
                 step.action, step.reason = "failed", _SECRET_REFUSED if quotes else str(error)
 
     def _came_with_namespace(self, ref: Ref) -> bool:
         """Whether Kubernetes made this object because this run created its namespace."""
-        home = self._steps.get(Ref.of_namespace(ref.namespace))
-        return is_default_account(ref) and home is not None and home.action == "created"
+        namespace = self._steps.get(Ref.of_namespace(ref.namespace))
+        is_default_account = (ref.resource, ref.name) == ("serviceaccounts", "default")
+        return is_default_account and namespace is not None and namespace.action == "created"
 
-    async def _create(
-        self, api: ObjectsApi, ref: Ref, step: UndeleteStep, owners: dict[str, str], new_kinds: bool
-    ) -> str:
+    async def _create(self, api: ObjectsApi, ref: Ref, owners: dict[str, str], new_kinds: bool) -> str:
+        """Create an object and return its UID. A Service is retried without each port or address in use."""
         stored = self._objects[ref]
+        create = partial(api.create, stored.api_version, stored.kind, ref.namespace, new_kinds=new_kinds)
         while True:
             body = stored.for_creation(owners)
             try:
-                return await api.create(
-                    stored.api_version,
-                    stored.kind,
-                    ref.namespace,
-                    body,
-                    stored.content_type,
-                    new_kinds=new_kinds,
-                )
+                return await create(body, stored.content_type)
             except CoordinatorError as error:
-                if not (released := undelete_plan.release_taken(stored, str(error))):
+                if not (released := undelete_plan.release_taken(stored, error.cause)):
                     raise
-                _add_note(step, released)
+                self._add_note(ref, released)
+
+    def _add_note(self, ref: Ref, note: str) -> None:
+        """Append a note to the reason of an object's step, unless it is there already."""
+        if (ref, note) not in self._notes:
+            self._notes.add((ref, note))
+            step = self._steps[ref]
+            step.reason = f"{step.reason}; {note}" if step.reason else note
 
 
 async def _live_uid(api: ObjectsApi, owner: Owner, owned: Ref) -> str | None:
+    """Return the UID of the live object with the owner's name, or None if it is absent or being deleted."""
     live = await api.metadata(owner.api_version, owner.kind, owned.namespace, owner.name)
     return str(live["uid"]) if live and not live.get("deletionTimestamp") else None
 
@@ -185,34 +196,18 @@ def _orphaned(owner: Owner) -> str:
     return f"no longer owned by {owner.kind} {owner.name}"
 
 
-def _add_note(step: UndeleteStep, note: str) -> None:
-    if note not in step.reason.split("; "):
-        step.reason = f"{step.reason}; {note}" if step.reason else note
+async def _fill_default_account(api: KubeApi, namespace: str, stored: Stored, owners: dict[str, str]) -> str:
+    """Give the empty ServiceAccount `default` of a new namespace its old contents, and return its UID.
 
-
-_SET_BY_KUBERNETES = {"name", "namespace", "uid", "resourceVersion", "creationTimestamp", "managedFields"}
-
-
-def is_default_account(ref: Ref) -> bool:
-    return (ref.resource, ref.name) == ("serviceaccounts", "default")
-
-
-async def fill_in(api: KubeApi, namespace: str, body_for: Callable[[str], bytes], content_type: str) -> str:
-    """Give the empty account its old contents, and return its UID.
-
-    `body_for` gives those contents for a resource version. Raises ConflictError if the account is not empty.
+    Kubernetes makes that account within milliseconds, so the old one cannot be created. With the empty one,
+    the restored Pods would lose their image pull secrets, and get an API token that had been turned off.
+    Raises ConflictError if the account is not empty.
     """
     path = f"/api/v1/namespaces/{quote(namespace, safe='')}/serviceaccounts/default"
     live = await api.request("GET", path)
-    if not _is_empty(live):
+    if live.keys() - {"apiVersion", "kind", "metadata"} or live["metadata"].keys() - _SET_BY_KUBERNETES:
         raise ConflictError(f"{path} has been changed since Kubernetes made it")
-    body = body_for(live["metadata"]["resourceVersion"])
-    content = json.loads(body) if content_type == "application/json" else body
-    await api.request("PUT", path, content, content_type=content_type)
+    body = stored.for_creation(owners, live["metadata"]["resourceVersion"])
+    content = json.loads(body) if stored.content_type == "application/json" else body
+    await api.request("PUT", path, content, content_type=stored.content_type)
     return str(live["metadata"]["uid"])
-
-
-def _is_empty(account: Document) -> bool:
-    return account.keys() <= {"apiVersion", "kind", "metadata"} and (
-        account["metadata"].keys() <= _SET_BY_KUBERNETES
-    )

@@ -1,4 +1,4 @@
-"""Which deleted objects to create again, in what order, and with what changes."""
+"""Decides which deleted objects to create again, in what order, and with what changes. No I/O."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -8,7 +8,7 @@ from coordinator.datastores.protobuf import Message
 from coordinator.datastores.stored_objects import SPEC, ProtobufObject, Stored
 from coordinator.objects.selection import OTHER, Ref
 
-BURST_MILLISECONDS = 60_000
+BURST_MILLISECONDS = 60_000  # Deletions with no longer pause between them count as one mass deletion.
 DEFINITIONS = "customresourcedefinitions.apiextensions.k8s.io"
 
 # What others need comes first. Custom resources and the rest stand at the "*".
@@ -48,10 +48,11 @@ _NEVER = {
     "ranges": "it is the API server's own",
     OTHER: "it is no Kubernetes object",
 }
-_PASSING = ("pods", "replicasets", "controllerrevisions", "endpointslices")
+_SHORT_LIVED = ("pods", "replicasets", "controllerrevisions", "endpointslices")
 # Their controller would make new ones, but with other contents.
 _HOLDS_DATA = ("secrets", "configmaps", "persistentvolumeclaims")
 
+# Field numbers in the protobuf messages of Kubernetes.
 _CRONJOB_SUSPEND = 4
 _POD_NODE = 10
 _SECRET_TYPE = 3
@@ -63,29 +64,33 @@ _PORT_NODE_PORT = 5
 
 
 class When(NamedTuple):
-    """The time comes first, since revisions start over when a cluster is restored."""
+    """The place of a change in the journal: Unix milliseconds, and the revision.
+
+    It sorts by time first, since revisions start over when a cluster is restored.
+    """
 
     time: int
     revision: int
 
 
 def never_restored(ref: Ref) -> str | None:
+    """Return why objects of this kind are never created again, or None if they can be."""
     return _NEVER.get(ref.resource)
 
 
 def is_lasting(ref: Ref) -> bool:
-    """Whether its deletion is a sign of somebody's doing. The others come and go by themselves."""
+    """Whether the object normally stays until somebody deletes it. Pods, for example, come and go."""
     in_every_namespace = (("configmaps", "kube-root-ca.crt"), ("serviceaccounts", "default"))
     return not (
-        never_restored(ref) or ref.resource in _PASSING or (ref.resource, ref.name) in in_every_namespace
+        never_restored(ref) or ref.resource in _SHORT_LIVED or (ref.resource, ref.name) in in_every_namespace
     )
 
 
 def deleted_with_namespace(namespace: str, began: Mapping[Ref, When], back: When | None = None) -> set[Ref]:
-    """Those of the last accident, not all that ever went.
+    """Return the objects that went in the namespace's last mass deletion, and not those that went earlier.
 
-    `began` has the start of each object's last deletion, even if it is back: else a second run would reach
-    for an earlier deletion. `back` is when the namespace itself was created again.
+    `began` has the start of each object's last deletion, even if it exists again: otherwise a second run
+    would reach for an earlier deletion. `back` is when the namespace itself was created again.
     """
     itself = Ref.of_namespace(namespace)
     if back and any(when > back and ref != itself and is_lasting(ref) for ref, when in began.items()):
@@ -93,7 +98,7 @@ def deleted_with_namespace(namespace: str, began: Mapping[Ref, When], back: When
     lasting = sorted((when for ref, when in began.items() if ref != itself and is_lasting(ref)), reverse=True)
     start = began.get(itself)
     if not (start and lasting and lasting[0] > start):
-        # The namespace stands, or was emptied first. Then the last burst of deletions is meant.
+        # The namespace still exists, or was emptied first. Then the last burst of deletions is meant.
         for when in lasting:
             if start and start.time - when.time > BURST_MILLISECONDS:
                 break
@@ -102,7 +107,7 @@ def deleted_with_namespace(namespace: str, began: Mapping[Ref, When], back: When
 
 
 def in_order(objects: Mapping[Ref, Stored]) -> list[Ref]:
-    """By kind, but with each owner before what it owns, whose reference needs the new UID."""
+    """Sort objects for creation: by kind, but each owner before what it owns, which needs its new UID."""
     by_uid = {stored.uid: ref for ref, stored in objects.items()}
     ordered: dict[Ref, None] = {}
     for first in sorted(
@@ -121,7 +126,10 @@ def in_order(objects: Mapping[Ref, Stored]) -> list[Ref]:
 
 
 def why_left_out(ref: Ref, objects: Mapping[Ref, Stored], coming_back: Collection[str]) -> str | None:
-    """For an object that was not asked for by name. `coming_back` has the UIDs of owners that will exist."""
+    """Return why an object that was not asked for by name should not be created, or None if it should.
+
+    `coming_back` has the UIDs of the owners that will exist.
+    """
     stored = objects[ref]
     controller = next((owner for owner in stored.owners if owner.controller), None)
     if controller and controller.kind == "Job":
@@ -147,7 +155,7 @@ def why_left_out(ref: Ref, objects: Mapping[Ref, Stored], coming_back: Collectio
 
 
 def adapt(stored: Stored) -> str:
-    """Change what must not come back as it was, and say so."""
+    """Change the fields of `stored` that must not come back as they were. Return a note on any change."""
     if not isinstance(stored, ProtobufObject):
         return ""
     adapted = ("CronJob", "Pod", "PersistentVolume", "PersistentVolumeClaim")
@@ -174,7 +182,10 @@ def adapt(stored: Stored) -> str:
 
 
 def release_taken(stored: Stored, refusal: str) -> str | None:
-    """Let a Service do without what the API server says that another has, and say so. The rest stays."""
+    """Remove from a Service the port or address that the API server's `refusal` says is already allocated.
+
+    Returns a note on what was removed, or None if the refusal is about something else.
+    """
     if not (isinstance(stored, ProtobufObject) and stored.kind == "Service" and "allocat" in refusal):
         return None
     spec = stored.body.child(SPEC)

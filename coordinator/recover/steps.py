@@ -1,4 +1,4 @@
-"""The steps that follow a restore or a rescue, as lines for a shell. No line ever holds a secret.
+"""Builds the steps that follow a restore or a rescue, as lines for a shell. No line ever holds a secret.
 
 docs/runbook.md shows the same lines and gives the reasons, and a test keeps the two equal. Commands that
 must not go on after a failure are printed in a subshell with `set -e`, which also holds when they are pasted.
@@ -23,7 +23,10 @@ _UNIT_DIRECTORIES = {
 }
 _DROP_IN = "zz-restore.yaml"  # Drop-ins count in the order of their names, and the last one wins.
 _OUR_UNIT = "etcd-snapshot-coordinator"
-_RESTART_PODS = "With the Helm chart, run: kubectl -n kube-system rollout restart daemonset/coordinator"
+_RESTART_COORDINATOR = (
+    f"systemctl restart {_OUR_UNIT} || true",
+    "# With the Helm chart, run: kubectl -n kube-system rollout restart daemonset/coordinator",
+)
 
 
 def require_outside_etcd_data(path: Path, server_directory: Path) -> None:
@@ -45,7 +48,7 @@ def steps_for_file(
     own_directories: Sequence[Path] = (),
     service: ServerService | None = None,
 ) -> list[str]:
-    """The steps that restore a k3s or RKE2 cluster from a file.
+    """Return the steps that restore a k3s or RKE2 cluster from a file.
 
     `config` is the server's config.yaml. `own_directories` hold our snapshots and state, which must stay.
     `service` is the server's unit, if this host has one.
@@ -71,27 +74,20 @@ def steps_for_file(
             "configuration, unit or environment file gives a token, it must be the one from the time of "
             "the snapshot."
         ),
-        "",
-        *_comment(f"1. On every server, stop the coordinator and {distribution}."),
+        *_step(f"1. On every server, stop the coordinator and {distribution}."),
         f"systemctl stop {_OUR_UNIT} || true",
         f"systemctl stop {unit}",
         *stop_pods,
-        "",
         *_command_step(distribution, service),
-        "",
         *_reset_steps(path, distribution, service, server_directory, token_file, drop_in),
-        "",
         *_join_steps(distribution, unit, server_directory, own_directories, drop_in),
-        "",
-        *_comment(
+        *_step(
             "6. On every server, once all are Ready, remove the temporary settings and restart the "
             "coordinator, whose mounts still lead to the directories that were moved."
         ),
         f"rm {_quote(drop_in)}",
-        f"systemctl restart {_OUR_UNIT} || true",
-        f"# {_RESTART_PODS}",
-        "",
-        *_comment(
+        *_RESTART_COORDINATOR,
+        *_step(
             f"7. Restart {distribution}-agent on each agent, and delete the Nodes that no longer exist. "
             f"Remove {_quote(path)}, which holds every Secret."
         ),
@@ -99,17 +95,17 @@ def steps_for_file(
 
 
 def _command_step(distribution: Distribution, service: ServerService) -> list[str]:
-    """The step that sets SERVER to the command with which the unit starts the server."""
+    """Return the step that sets SERVER to the command with which the unit starts the server."""
     why = "The reset needs the unit's flags: without --node-ip, for example, it records a wrong peer URL."
     show = f"systemctl cat {_quote(service.name)}"
     if service.command:
         text = f"2. On this server, which must run etcd, set SERVER to the unit's command. {why}"
         return [
-            *_comment(f"{text} If '{show}' shows Environment= variables, export them."),
+            *_step(f"{text} If '{show}' shows Environment= variables, export them."),
             f"SERVER=({shlex.join(service.command)})",
         ]
     return [
-        *_comment(
+        *_step(
             f"2. Choose one etcd server, which has the restored file. {why} Show the unit, export its "
             "Environment= variables and those of any EnvironmentFile= that step 3 does not name, and set "
             "SERVER to its whole ExecStart, like this:"
@@ -127,6 +123,7 @@ def _reset_steps(
     token_file: Path | None,
     drop_in: Path,
 ) -> list[str]:
+    """Return steps 3 and 4, which reset one server to the restored file and start it."""
     variable, token = f"{distribution.upper()}_TOKEN", server / "token"
     # The reset ignores token-file, and the service that starts after it reads the file in the data directory.
     give_token = [f'export {variable}="$(cat {_quote(token)})"'] if token_file else []
@@ -146,7 +143,7 @@ def _reset_steps(
             " It starts etcd's pod, so RKE2's images must be at hand. A hardened profile needs the user etcd."
         )
     return [
-        *_comment(reset),
+        *_step(reset),
         *_stopping_at_failure(
             ': "${SERVER[@]:?set it as step 2 says}"',
             f"mkdir -p {_quote(drop_in.parent)}",
@@ -158,8 +155,7 @@ def _reset_steps(
             '"${SERVER[@]}" --server= --cluster-reset --etcd-s3=false \\',
             f"  --cluster-reset-restore-path={_quote(path.absolute())}",
         ),
-        "",
-        *_comment(
+        *_step(
             "4. Go on only if it logged that the cluster membership has been reset; its exit code does not "
             "tell. Start that server, and wait until 'kubectl get nodes' answers."
         ),
@@ -168,7 +164,7 @@ def _reset_steps(
 
 
 def _environment_files(distribution: Distribution, service: ServerService) -> list[str]:
-    """Those that the unit names, or else the usual places. They are quoted for the shell."""
+    """Return the unit's environment files, or else the usual places, quoted for the shell."""
     if service.environment_files:
         return [_quote(file) for file in service.environment_files]
     unit = _quote(service.name)
@@ -185,6 +181,7 @@ def _environment_files(distribution: Distribution, service: ServerService) -> li
 def _join_steps(
     distribution: Distribution, unit: str, server: Path, own_directories: Sequence[Path], drop_in: Path
 ) -> list[str]:
+    """Return step 5, in which each other server moves its old data away and joins the restored one."""
     database = server / "db"
     inside = [path.relative_to(database).parts[0] for path in own_directories if database in path.parents]
     kept = [
@@ -196,7 +193,7 @@ def _join_steps(
         '"token-file: $PWD/token"',
     ]
     return [
-        *_comment(
+        *_step(
             "5. On each other server in turn, those with etcd first: set RESTORED to the restored server's "
             f"address, and copy its {_quote(server / 'token')} to the same place here. Remove any --server "
             "or --cluster-init from the unit's ExecStart. This moves the old data and certificates aside, "
@@ -222,7 +219,7 @@ def _join_steps(
 
 
 def steps_under_rancher(path: Path, server_directory: Path, name: str) -> list[str]:
-    """The steps for a cluster that Rancher manages. `name` is the snapshot name to give to the file."""
+    """Return the steps for a cluster that Rancher manages. `name` is the snapshot name for the file."""
     database = server_directory / "db"
     return [
         *_comment(
@@ -230,25 +227,20 @@ def steps_under_rancher(path: Path, server_directory: Path, name: str) -> list[s
             "hand. It deletes db/etcd before it opens the snapshot, and looks for a local one only in "
             "db/snapshots."
         ),
-        "",
-        *_comment("1. As root on one etcd node, which has the restored file, put it where Rancher looks."),
+        *_step("1. As root on one etcd node, which has the restored file, put it where Rancher looks."),
         f"mkdir -p -m 700 {_quote(database / 'snapshots')}",
         f"install -m 600 {_quote(path)} {_quote(database / 'snapshots' / name)}",
-        "",
-        *_comment(
+        *_step(
             f"2. In Rancher, open Cluster Management, the cluster and Snapshots, and restore {name}, etcd "
             "only. A cluster that is down cannot list a new file. Then edit the cluster's YAML instead: "
             "under spec.rkeConfig.etcdSnapshotRestore, set name to that name, and raise generation by one. "
             "Rancher accepts a name without a record only if this node is the cluster's only etcd node."
         ),
-        "",
-        *_comment(
+        *_step(
             f"3. Restart the coordinator on every server. Remove {_quote(path)}, which holds every Secret."
         ),
-        f"systemctl restart {_OUR_UNIT} || true",
-        f"# {_RESTART_PODS}",
-        "",
-        *_comment(
+        *_RESTART_COORDINATOR,
+        *_step(
             "If Rancher itself is lost, or refuses the name because there are several etcd nodes, stop "
             "rancher-system-agent on every node, and run this command "
             "again with --without-rancher and another --to. It then prints the steps for a restore by hand."
@@ -257,20 +249,16 @@ def steps_under_rancher(path: Path, server_directory: Path, name: str) -> list[s
 
 
 def steps_for_directories(layout: DataDirectoryLayout, kubeadm: KubeadmMember | None = None) -> list[str]:
-    """The steps that start a cluster on restored directories. `kubeadm` is this host's member, if known."""
+    """Return the steps that start a cluster on restored directories. `kubeadm` is this host's member."""
     steps = _kubeadm_steps(layout, kubeadm or KubeadmMember())
     if kubeadm:
         return steps
-    steps += [
-        "",
-        *_comment(
-            "Without kubeadm, do this instead. Stop every API server and every old member. Start each new "
-            "member with its usual flags and these, and then the API servers. Restart the controllers and "
-            "kubelets."
-        ),
-    ]
-    for below, member in layout.members.items():
-        flags = [f"--name={member.name}", f"--data-dir={layout.directory / below}"]
+    steps += _step(
+        "Without kubeadm, do this instead. Stop every API server and every old member. Start each new member "
+        "with its usual flags and these, and then the API servers. Restart the controllers and kubelets."
+    )
+    for subdirectory, member in layout.members.items():
+        flags = [f"--name={member.name}", f"--data-dir={layout.directory / subdirectory}"]
         steps.append(shlex.join(["etcd", *flags, f"--initial-advertise-peer-urls={member.peer_urls}"]))
     return steps
 
@@ -286,32 +274,28 @@ def _kubeadm_steps(layout: DataDirectoryLayout, own: KubeadmMember) -> list[str]
             "/etc/kubernetes and the kubelet's configuration from the old one."
         ),
         *_mismatch_warning(layout, own),
-        "",
-        *_comment(
+        *_step(
             "1. Stop the control plane. An API server that is left running can crash on the restored data."
         ),
         f"mkdir -p {stopped}",
         f"mv {manifests}/{others} \\",
         f"  {manifests}/etcd.yaml {stopped}",
         "until left=$(crictl ps -q --name '^(etcd|kube-apiserver)$') && [ -z \"$left\" ]; do sleep 1; done",
-        "",
         *_swap_steps(layout, own.data_directory),
-        "",
-        *_comment("3. Start etcd."),
+        *_step("3. Start etcd."),
         f"mv {stopped}/etcd.yaml {manifests}",
         "systemctl start kubelet",
-        "",
-        *_comment("4. Wait for quorum, and start the rest. Restart the kubelet on the workers too."),
+        *_step("4. Wait for quorum, and start the rest. Restart the kubelet on the workers too."),
         f"until curl -fsS -m 5 --noproxy '*' {_quote(own.metrics_url + '/health')}; do sleep 1; done",
         f"mv {stopped}/{others} \\",
         f"  {manifests}",
         "systemctl restart kubelet",
-        f"systemctl restart {_OUR_UNIT} || true",
-        f"# {_RESTART_PODS}",
+        *_RESTART_COORDINATOR,
     ]
 
 
 def _mismatch_warning(layout: DataDirectoryLayout, own: KubeadmMember) -> list[str]:
+    """Return a warning if none of the restored directories is for this host's member."""
     made = {(member.name, member.peer_urls) for member in layout.members.values()}
     if not (own.name and own.peer_urls) or (own.name, own.peer_urls) in made:
         return []
@@ -325,8 +309,9 @@ def _mismatch_warning(layout: DataDirectoryLayout, own: KubeadmMember) -> list[s
 
 
 def _swap_steps(layout: DataDirectoryLayout, data: Path) -> list[str]:
+    """Return step 2 for kubeadm, which puts the restored data into etcd's data directory `data`."""
     if "" in layout.members and layout.directory == data:
-        return _comment("2. The restored data is already in etcd's data directory.")
+        return _step("2. The restored data is already in etcd's data directory.")
     text = "2. Move the old data aside, and the restored data into its place."
     restored = _quote(layout.directory / "member")
     if "" not in layout.members:
@@ -336,7 +321,7 @@ def _swap_steps(layout: DataDirectoryLayout, data: Path) -> list[str]:
         )
         restored = f'{_quote(layout.directory)}/"${{NAME:?set it as step 2 says}}"/member'
     # Only `member` moves, since the directory may be a mount point, or hold snapshots or the restored data.
-    return _comment(text) + _stopping_at_failure(
+    return _step(text) + _stopping_at_failure(
         f"ls -d {restored}",
         f"mkdir -p -m 700 {_quote(data)}",
         f"if [ -e {_quote(data / 'member')} ]; then",
@@ -347,7 +332,7 @@ def _swap_steps(layout: DataDirectoryLayout, data: Path) -> list[str]:
 
 
 def steps_after_rescue(path: Path, source: Path, revision: int, kubeadm: KubeadmMember | None) -> list[str]:
-    """The `restore` command for a file that was rescued from the data directory `source`.
+    """Return the `restore` command for a file that was rescued from the data directory `source`.
 
     `revision` is the one for every host to start at, and `kubeadm` is this host's member, if known.
     """
@@ -370,11 +355,14 @@ def steps_after_rescue(path: Path, source: Path, revision: int, kubeadm: Kubeadm
         f'  --initial-cluster "${{CLUSTER:?}}" --bump-to {revision} '
         f"--initial-cluster-token restore-{revision}",
     ]
-    return (
-        to_directory
-        if kubeadm
-        else [*to_directory, "# With k3s or RKE2, run this instead:", shlex.join(to_file)]
-    )
+    if kubeadm:
+        return to_directory
+    return [*to_directory, "# With k3s or RKE2, run this instead:", shlex.join(to_file)]
+
+
+def _step(text: str) -> list[str]:
+    """Begin a step: an empty line, and its explanation as a comment."""
+    return ["", *_comment(text)]
 
 
 def _comment(text: str) -> list[str]:
@@ -383,6 +371,7 @@ def _comment(text: str) -> list[str]:
 
 
 def _stopping_at_failure(*commands: str) -> list[str]:
+    """Wrap commands in a subshell that ends at the first one that fails."""
     return ["(", "  set -e", *(f"  {command}" for command in commands), ")"]
 
 

@@ -6,7 +6,7 @@ Opening them needs neither etcd nor Kubernetes.
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -106,7 +106,7 @@ class Storage:
         self.local, self.s3 = local, s3
         self.remotes = [s3, *extra] if s3 else list(extra)
         self.stores: Mapping[StoreName, Repository] = {store.name: store for store in (local, *self.remotes)}
-        self.journal_store: Repository = s3 or local
+        self.journal_store = journal_store(self.stores.values())
         for store in filter(None, (local, s3)):
             store.config = settings.repository(store.config)
         self.setting_problems = settings.problems  # As of the last reading of the S3 settings.
@@ -172,6 +172,11 @@ async def open_storage(
 def open_repository(address: S3Options | Path, distribution: Distribution) -> Repository:
     """Open a repository for reading by its `Backend.address`, as a child process does. Close it after use."""
     return LocalStore(address, "") if isinstance(address, Path) else S3Store(address, distribution)
+
+
+def journal_store(stores: Iterable[Repository]) -> Repository:
+    """Return the store that holds the journal: of those that may, a shared one if there is any."""
+    return max(stores, key=lambda store: (store.config.journal, store.shared))
 
 
 async def _exists(directory: Path) -> bool:

@@ -1,19 +1,20 @@
-"""The settings that recovery needs. None of them involves a cluster, a service or a state directory."""
+"""The settings that a restore, a rescue or a drill needs. None requires a cluster or a running service."""
 
 import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from coordinator.config.settings import Settings
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.threads import in_thread
-from coordinator.restore.decryption import Keyring
+from coordinator.restore.decryption import AgeKeys, load_identities
 
 
 @dataclass(frozen=True)
 class RestoreConfig:
+    """Where to put temporary files, which etcd to run with which arguments, and where the age keys are."""
+
     work_directory: Path
     etcd_binary: str = ""
     etcd_args: tuple[str, ...] = ()
@@ -21,7 +22,11 @@ class RestoreConfig:
 
     @classmethod
     def of(cls, settings: Settings) -> "RestoreConfig":
-        """Blocking. A machine that has only the bucket gets no state directory made for it."""
+        """Build the config from the settings. Blocking.
+
+        The work directory is drill-dir, or else inside the state directory, or else the system's temporary
+        directory. No state directory is created, since the machine may have nothing but access to the bucket.
+        """
         state = settings.state_directory
         try:
             usable = disk_at(state).run_blocking(lambda: os.path.isdir(state) and os.access(state, os.W_OK))
@@ -30,5 +35,6 @@ class RestoreConfig:
         work = settings.drill_dir or (state / "drills" if usable else Path(tempfile.gettempdir()))
         return cls(work, settings.etcd_binary, settings.etcd_arg, settings.identity_file)
 
-    async def keys(self) -> list[Any]:
-        return await in_thread(Keyring.load, self.identity_file) if self.identity_file else []
+    async def keys(self) -> AgeKeys:
+        """Read the private keys from the identity file. Empty if there is no such setting."""
+        return await in_thread(load_identities, self.identity_file) if self.identity_file else []

@@ -1,7 +1,7 @@
-"""Checks that a copy's name, sidecar and content belong together.
+"""Checks that a copy's name, sidecar and content belong together. No I/O.
 
-A checksum cannot show this: a copy and its sidecar that were both copied over another name still match.
-Each function returns what is wrong as a clause, or an empty string.
+A checksum cannot show this: a copy and its sidecar that were both copied over another name still match. Each
+`*_mismatch` function returns what is wrong as a clause, or an empty string.
 """
 
 import re
@@ -48,7 +48,11 @@ def size_mismatch(copy: Copy) -> str:
 
 
 def likelier_names(copy: Copy) -> list[str]:
-    """The names that fit the sidecar's time better. If one holds the same copy, that is the original."""
+    """Return the names that fit the sidecar's time better than the copy's own name.
+
+    If one of them holds the same bytes, that is the original, and this copy is a duplicate under a wrong
+    name.
+    """
     began = _began(copy.origin) if copy.origin else 0
     own = int(copy.created.timestamp())
     if not 0 < began < _LAST_SECOND - _USUAL_DELAY_SECONDS:
@@ -78,6 +82,6 @@ def uid_mismatch(copy: Copy, summary: Summary) -> str:
 
 
 def _began(origin: Origin) -> int:
-    """The second in which the save began. Older sidecars have it only in the round's id."""
+    """Return the Unix second in which the save began. Older sidecars have it only in the round's id."""
     in_round = _TIME_IN_ROUND.match(origin.round)
     return origin.read_began // 1000 or (int(in_round[1]) if in_round else 0)

@@ -1,4 +1,4 @@
-"""Making members' data directories from a snapshot, through etcd's own tool."""
+"""Makes etcd data directories from a snapshot file, with etcd's own restore tool, for `--to-data-dir`."""
 
 import errno
 import os
@@ -19,6 +19,8 @@ _MEMBER = re.compile(r"([A-Za-z0-9][-\w.]*)=(https?://[^/,\s]+:[0-9]+)/?", re.AS
 
 @dataclass(frozen=True)
 class MemberConfig:
+    """The flags of etcd that define one member of the new cluster. `cluster` is `--initial-cluster`."""
+
     name: str
     peer_urls: str
     cluster: str
@@ -27,21 +29,23 @@ class MemberConfig:
 
 @dataclass(frozen=True)
 class DataDirectoryLayout:
-    """The directories to make, below `directory`; "" is that directory itself."""
+    """The data directories that a restore makes, and the member that each is for."""
 
     directory: Path
-    members: Mapping[str, MemberConfig]
-    cluster_size: int
+    members: Mapping[str, MemberConfig]  # By subdirectory. "" is `directory` itself.
+    cluster_size: int  # More than the `members` if other hosts make their own directories.
 
     @classmethod
     def of(
         cls, directory: Path, name: str, peer_urls: str, cluster: str, cluster_token: str
     ) -> "DataDirectoryLayout":
-        """With etcd's defaults. A cluster of several, without a name, gets a directory for each member."""
+        """Check the member flags of `restore`, and fill in etcd's defaults for those that are empty.
+
+        Without a `name`, a cluster of several members gets a subdirectory for each.
+        """
         if not cluster:
-            cluster = ",".join(
-                f"{name or 'default'}={url}" for url in (peer_urls or _DEFAULT_PEER_URL).split(",")
-            )
+            own_urls = (peer_urls or _DEFAULT_PEER_URL).split(",")
+            cluster = ",".join(f"{name or 'default'}={url}" for url in own_urls)
         urls: dict[str, list[str]] = {}
         for part in cluster.split(","):
             if not (match := _MEMBER.fullmatch(part.strip())):
@@ -50,9 +54,9 @@ class DataDirectoryLayout:
                 raise UsageError(f"{match[2]} is in --initial-cluster twice", "give each member its own URL")
             urls.setdefault(match[1], []).append(match[2])
         cluster = ",".join(f"{member}={url}" for member, own in urls.items() for url in own)
+        token = cluster_token or MemberConfig.cluster_token
         members = {
-            member: MemberConfig(member, ",".join(own), cluster, cluster_token or MemberConfig.cluster_token)
-            for member, own in urls.items()
+            member: MemberConfig(member, ",".join(own), cluster, token) for member, own in urls.items()
         }
         if name and name not in members:
             raise UsageError(f"--name {name} is not in --initial-cluster, which has {', '.join(members)}")
@@ -68,17 +72,20 @@ class DataDirectoryLayout:
         return cls(directory, {"": member}, len(members))
 
     def require_free(self) -> None:
-        """Blocking."""
+        """Raise UsageError unless the directory is absent or empty, and its parent exists. Blocking."""
         require_parent(self.directory)
         with writing_in(self.directory.parent):
-            # A new volume's only content.
+            # A new volume holds lost+found, and counts as empty.
             if os.path.lexists(self.directory) and not (
                 self.directory.is_dir() and set(os.listdir(self.directory)) <= {"lost+found"}
             ):
                 raise _in_use(self.directory)
 
     def publish(self, built: Path) -> None:
-        """Move the content of `built` in. An existing, empty directory stays, as it may be a mount point."""
+        """Move the content of `built` into the directory. Blocking.
+
+        An existing, empty directory is kept, since it may be a mount point.
+        """
         with writing_in(self.directory):
             self.directory.mkdir(mode=0o700, exist_ok=True)
             for entry in built.iterdir():
@@ -86,7 +93,7 @@ class DataDirectoryLayout:
                     entry.rename(self.directory / entry.name)  # A directory replaces only an empty one.
                 except OSError as error:
                     if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
-                        raise _in_use(self.directory) from None
+                        raise _in_use(self.directory) from error
                     raise
             sync_directory(self.directory)
             sync_directory(self.directory.parent)
@@ -95,6 +102,7 @@ class DataDirectoryLayout:
 async def unpack_with_tool(
     tool: Path, snapshot: Path, directory: Path, member: MemberConfig, space: Workspace
 ) -> None:
+    """Make one member's data directory with `snapshot restore` of etcdutl or etcdctl."""
     flags = {
         "data-dir": directory,
         "name": member.name,

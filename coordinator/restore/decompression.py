@@ -1,4 +1,4 @@
-"""Taking one file out of a zip as the zip arrives. Blocking.
+"""Streaming decoders for zip and gzip files, which work in pieces of bounded size. Blocking.
 
 `zipfile` needs the end of a zip first, which would mean storing the whole download before unpacking it. So
 the entries are read here in order, and `zipfile` checks the directory afterwards. Entry names are only shown
@@ -18,13 +18,17 @@ from isal import igzip_lib, isal_zlib
 from coordinator.core.errors import DamagedError, UnsupportedFormatError
 
 ZIP_MAGIC = b"PK\x03\x04"
+GZIP_MAGIC = b"\x1f\x8b\x08"
+
 _ENTRY_HEAD_BYTES = 4096  # How much of each entry is looked at to decide whether it is the wanted one.
 
 _DIRECTORY_MAGIC, _DESCRIPTOR_MAGIC = b"PK\x01\x02", b"PK\x07\x08"
+_AFTER_ENTRY = ZIP_MAGIC, _DIRECTORY_MAGIC  # An entry is followed by another, or by the directory.
 _LOCAL_HEADER = struct.Struct("<4sHHHIIIIHH")
 _PASSWORD, _SIZES_FOLLOW = 0x01, 0x08
 _SEE_ZIP64 = 0xFFFFFFFF
 _DESCRIPTOR_SIZES = (0, 12, 16, 20, 24)  # It is optional, as are its signature and its 64-bit sizes.
+_GZIP_FORMAT = 16 + zlib.MAX_WBITS  # zlib then reads the header, and checks the CRC and the size.
 _CHUNK = 1 << 20
 _MAX_ENTRIES = 10_000
 _MAX_DIRECTORY_BYTES = 4 << 20
@@ -34,7 +38,9 @@ _Parser = Generator[None, None, None]  # Yields whenever it needs more input.
 
 
 @dataclass
-class _Entry:
+class _ZipEntry:
+    """One file in a zip: its local header, and the sizes and CRC of what has been read of it."""
+
     offset: int
     header: bytes
     name: str
@@ -51,9 +57,10 @@ class _Entry:
 
 
 class Unzipper:
-    """Passes to `write` the one entry whose first bytes `wanted` accepts.
+    """Takes a zip as it arrives, and passes the content of one entry to `write`.
 
-    `limit` bounds the unpacked size of all entries together.
+    That is the only entry whose first bytes `wanted` accepts. `limit` bounds the unpacked size of all entries
+    together.
     """
 
     def __init__(
@@ -65,8 +72,8 @@ class Unzipper:
         self._write, self._wanted, self._limit = write, wanted, limit
         self._buffer = b""
         self._received = self._unpacked = 0
-        self._chosen: _Entry | None = None
-        self._unreadable: _Entry | None = None
+        self._chosen: _ZipEntry | None = None
+        self._unreadable: _ZipEntry | None = None
         self._at_directory = False
         self._parser = self._read_entries()
 
@@ -83,21 +90,19 @@ class Unzipper:
             raise DamagedError("the zip is cut short")
         if (entry := self._chosen or self._unreadable) is None:
             raise DamagedError("none of the files in the zip begins like an etcd snapshot")
-        outline = _Outline(self._received, (entry.offset, entry.header), (self._position, self._buffer))
+        sparse = _SparseZip(self._received, (entry.offset, entry.header), (self._position, self._buffer))
         try:
-            with zipfile.ZipFile(outline) as archive:
+            with zipfile.ZipFile(sparse) as archive:
                 (listed,) = (info for info in archive.infolist() if info.header_offset == entry.offset)
                 # Only the directory tells an unusual zip from one whose header is damaged.
-                if not entry.readable and (listed.flag_bits, listed.compress_type) == (
-                    entry.flags,
-                    entry.method,
-                ):
+                header_agrees = (listed.flag_bits, listed.compress_type) == (entry.flags, entry.method)
+                if header_agrees and not entry.readable:
                     raise UnsupportedFormatError(
                         "the zip has a password or is not Deflate", "unzip it, and name the file inside"
                     )
                 archive.open(listed).close()  # Compares it with the local header.
-        except (zipfile.BadZipFile, ValueError, OSError, RuntimeError, OverflowError, struct.error):
-            raise DamagedError(_BAD_DIRECTORY) from None
+        except (zipfile.BadZipFile, ValueError, OSError, RuntimeError, OverflowError, struct.error) as error:
+            raise DamagedError(_BAD_DIRECTORY) from error
         stated = listed.compress_type, listed.compress_size, listed.file_size, listed.CRC
         if not entry.readable or stated != (entry.method, entry.stored_size, entry.size, entry.crc):
             raise DamagedError("the zip's entry does not match its size or CRC")
@@ -118,9 +123,7 @@ class Unzipper:
         for _ in range(_MAX_ENTRIES):
             yield from self._read_entry()
             yield from self._wait_for(max(_DESCRIPTOR_SIZES) + len(ZIP_MAGIC))
-            starts = [
-                at for at in _DESCRIPTOR_SIZES if self._buffer.startswith((ZIP_MAGIC, _DIRECTORY_MAGIC), at)
-            ]
+            starts = [at for at in _DESCRIPTOR_SIZES if self._buffer.startswith(_AFTER_ENTRY, at)]
             if not starts:
                 raise DamagedError("the zip's data is damaged")
             self._take(starts[0])
@@ -138,7 +141,7 @@ class Unzipper:
         yield from self._wait_for(name_end + extra_size)
         offset, header = self._position, self._take(name_end + extra_size)
         name = header[_LOCAL_HEADER.size : name_end].decode(errors="replace")[:100]
-        entry = _Entry(offset, header, name, flags, method)
+        entry = _ZipEntry(offset, header, name, flags, method)
         if entry.readable and method == zipfile.ZIP_DEFLATED:
             yield from self._inflate(entry)
         elif flags & _SIZES_FOLLOW:
@@ -151,7 +154,7 @@ class Unzipper:
         else:
             self._unreadable = self._unreadable or entry
 
-    def _inflate(self, entry: _Entry) -> _Parser:
+    def _inflate(self, entry: _ZipEntry) -> _Parser:
         """Inflate in bounded pieces, so that a small input cannot fill the memory."""
         inflater = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_DEFLATE)
         while not inflater.eof:
@@ -161,19 +164,19 @@ class Unzipper:
                 data = self._take(len(self._buffer))
             try:
                 content = inflater.decompress(data, _CHUNK)
-            except isal_zlib.error:  # type: ignore[misc]  # Its stub calls the class an instance.
-                raise DamagedError("the zip's data is damaged") from None
+            except isal_zlib.error as error:  # type: ignore[misc]  # Its stub calls the class an instance.
+                raise DamagedError("the zip's data is damaged") from error
             self._pass_on(entry, content)
         self._buffer = inflater.unused_data + self._buffer
 
-    def _copy(self, entry: _Entry, size: int) -> _Parser:
+    def _copy(self, entry: _ZipEntry, size: int) -> _Parser:
         while size:
             yield from self._wait_for(1)
             content = self._take(size)
             size -= len(content)
             self._pass_on(entry, content)
 
-    def _copy_until_descriptor(self, entry: _Entry) -> _Parser:
+    def _copy_until_descriptor(self, entry: _ZipEntry) -> _Parser:
         """Copy an entry whose size comes after it. It ends at the first descriptor that states that size."""
         start, needed = self._position, 12  # The descriptor's signature, CRC and stored size.
         while True:
@@ -184,7 +187,7 @@ class Unzipper:
             candidate = self._buffer.find(_DESCRIPTOR_MAGIC, 1)
             self._pass_on(entry, self._take(candidate if candidate > 0 else len(self._buffer) - 3))
 
-    def _pass_on(self, entry: _Entry, content: bytes) -> None:
+    def _pass_on(self, entry: _ZipEntry, content: bytes) -> None:
         self._unpacked += len(content)
         if self._unpacked > self._limit:
             raise UnsupportedFormatError(f"the zip unpacks to more than the limit of {self._limit >> 30} GiB")
@@ -199,7 +202,7 @@ class Unzipper:
         elif entry is self._chosen:
             self._write(content)
 
-    def _choose(self, entry: _Entry) -> None:
+    def _choose(self, entry: _ZipEntry) -> None:
         head, entry.head = entry.head, None
         if head is None or not self._wanted(head):
             return
@@ -213,7 +216,7 @@ class Unzipper:
 
 
 def _zip64_size(extra: bytes) -> int:
-    """The stored size in a local header's Zip64 field, which follows the unpacked size."""
+    """Return the stored size in a local header's Zip64 field, which follows the unpacked size."""
     while len(extra) >= 4:
         kind, size = struct.unpack_from("<HH", extra)
         if kind == 1:
@@ -222,7 +225,7 @@ def _zip64_size(extra: bytes) -> int:
     raise DamagedError("the zip's entry has no size")
 
 
-class _Outline(io.RawIOBase):
+class _SparseZip(io.RawIOBase):
     """The zip with zeros for the data that has already passed, so that zipfile can read all around it."""
 
     def __init__(self, size: int, *parts: tuple[int, bytes]) -> None:
@@ -252,13 +255,11 @@ class _Outline(io.RawIOBase):
         return bytes(data)
 
 
-GZIP_MAGIC = b"\x1f\x8b\x08"
-
-_GZIP_FORMAT = 16 + zlib.MAX_WBITS  # zlib then reads the header, and checks the CRC and the size.
-
-
 class Gunzipper:
-    """Like `gzip -d`, it reads several members in a row, and ignores zeros after one."""
+    """Takes a gzip file as it arrives, and passes its content to `write`.
+
+    Like `gzip -d`, it reads several members in a row, and ignores zeros after one.
+    """
 
     def __init__(self, write: Callable[[bytes], None]) -> None:
         self._write = write
@@ -272,18 +273,19 @@ class Gunzipper:
                 self._inflater = zlib.decompressobj(_GZIP_FORMAT)
             try:
                 content = self._inflater.decompress(data, _CHUNK)
-            except zlib.error:
-                raise DamagedError("its gzip data is damaged") from None
+            except zlib.error as error:
+                raise DamagedError("its gzip data is damaged") from error
             self._write(content)
             data = self._inflater.unused_data if self._inflater.eof else self._inflater.unconsumed_tail
 
     def finish(self) -> None:
+        """Raise DamagedError if the file has ended in the middle of a member."""
         if not self._inflater.eof:
             raise DamagedError("its gzip data is cut short")
 
 
 def gunzip_head(head: bytes, size: int) -> bytes:
-    """Up to `size` bytes of content from the start of a gzip file. Empty if it is none."""
+    """Return up to `size` bytes of content from the start of a gzip file. Empty if `head` is not gzip."""
     try:
         return zlib.decompressobj(_GZIP_FORMAT).decompress(head, size)
     except zlib.error:

@@ -1,7 +1,11 @@
-"""Holds the snapshots that a restore needs: the one that it reads, and those that a second try would need."""
+"""Keeps retention from removing the snapshots that a restore needs.
+
+Those are the snapshot that it reads, and the newest rounds, which a second attempt would need if the first
+choice proves wrong.
+"""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Self
 
@@ -12,8 +16,7 @@ from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.times import CLOCK_TOLERANCE
 from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.repository.notes import list_with_notes
-from coordinator.repository.repository import Repository
-from coordinator.restore.sources import RestoreSource
+from coordinator.restore.sources import RestoreSource, Stores
 from coordinator.retention.holds import HoldWriter
 from coordinator.retention.policy import FOREIGN_ROUND_SPAN
 
@@ -25,24 +28,24 @@ _TIMEOUT_SECONDS = 60
 
 
 class RestoreHolds:
-    """The holds of one restore. If its block ends with an error, they are taken back.
+    """The holds of one restore, as a context manager. If its block ends with an error, they are taken back.
 
     A store that refuses a hold gets a warning, and stops no restore.
     """
 
-    def __init__(self, stores: Mapping[StoreName, Repository]) -> None:
+    def __init__(self, stores: Stores) -> None:
         self._writers = [HoldWriter(store) for store in stores.values()]
         self._errors: dict[StoreName, Exception] = {}
-        self._kept: dict[StoreName, list[str]] = {}
+        self._kept: dict[StoreName, list[str]] = {}  # The names whose holds outlast a successful restore.
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, error_type: object, *_: object) -> None:
         async def undo(writer: HoldWriter) -> None:
-            kind = writer.store.name
-            if problem := await writer.undo(but=[] if error_type else self._kept.get(kind, [])):
-                log.warning("a hold of this restore stays until it ends", store=kind, error=problem)
+            name = writer.store.name
+            if problem := await writer.undo(but=[] if error_type else self._kept.get(name, [])):
+                log.warning("a hold of this restore stays until it expires", store=name, error=problem)
 
         await asyncio.gather(*map(undo, self._writers))
 
@@ -52,12 +55,13 @@ class RestoreHolds:
         await asyncio.gather(*(self._hold(writer, source, _READING_TIME) for writer in usable))
 
     async def extend(self, source: RestoreSource) -> list[str]:
-        """Hold the same for a week, now that the source has been used. Gives the locations."""
+        """Hold the source and the newest rounds for a week, once it has been used. Return their locations."""
         usable = [w for w in self._writers if not isinstance(self._errors.get(w.store.name), TimeoutError)]
         held = await asyncio.gather(*(self._hold(writer, source, HOLD_TIME) for writer in usable))
         return sorted(copy.location for copies in held for copy in copies)
 
     async def _hold(self, writer: HoldWriter, source: RestoreSource, duration: timedelta) -> list[Copy]:
+        """Write the holds in one store, and return the copies that are confirmed as held."""
         store = writer.store
         try:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
@@ -84,26 +88,27 @@ class RestoreHolds:
             return []
 
 
-async def hold_after_restore(source: RestoreSource, stores: Mapping[StoreName, Repository]) -> list[str]:
-    """Hold the copy that was used and the newest round, where we may. Gives their locations."""
+async def hold_after_restore(source: RestoreSource, stores: Stores) -> list[str]:
+    """Hold the copy that a restore used and the newest rounds for a week. Return their locations."""
     async with RestoreHolds(stores) as holds:
         return await holds.extend(source)
 
 
 def _worth_holding(copies: Sequence[Copy], used: Copy | None, now: datetime) -> list[Copy]:
-    """The copies of the snapshot in use, and the newest rounds that may be of its cluster.
+    """Return the copies of the snapshot in use, and the newest rounds that may be of its cluster.
 
-    A restore changes etcd's id, and a wipe the UID. So the newest round of all may be of another history.
+    A restore changes etcd's id, and a wipe the UID, so the newest round of all may be of another history.
+    That is why the newest round with the same UID, and with the same etcd id, are held too.
     """
-    sound = [copy for copy in copies if copy.created <= now + CLOCK_TOLERANCE and not copy.damaged]
+    usable = [copy for copy in copies if copy.created <= now + CLOCK_TOLERANCE and not copy.damaged]
     uid, etcd_id = (used.stated_uid, _etcd_id(used)) if used else ("", "")
-    related = [copy for copy in sound if not (uid and copy.stated_uid) or copy.stated_uid == uid]
+    related = [copy for copy in usable if not (uid and copy.stated_uid) or copy.stated_uid == uid]
     same_uid = [copy for copy in related if copy.stated_uid == uid]
     same_etcd = [copy for copy in same_uid if _etcd_id(copy) == etcd_id]
     chosen = [copy for copy in copies if used and same_snapshot(copy, used)]
     chosen += _newest_round(related)
     for group in (related, same_uid, same_etcd):
-        # A journal base is one member's copy, and stands for no round.
+        # A journal base is one member's copy, not a whole round.
         good = [c for c in group if c.trusted and not (c.origin and c.origin.trigger == "journal")]
         chosen += _newest_round(good)
     return list({copy.name: copy for copy in chosen}.values())
@@ -115,11 +120,8 @@ def _newest_round(copies: Sequence[Copy]) -> list[Copy]:
         return []
     if origin := newest.origin:
         # Clusters with one schedule have the same round ids.
-        return [
-            c
-            for c in copies
-            if c.origin and (c.origin.round, _etcd_id(c)) == (origin.round, origin.etcd_cluster_id)
-        ]
+        same_round = (copy for copy in copies if copy.origin and copy.origin.round == origin.round)
+        return [copy for copy in same_round if _etcd_id(copy) == origin.etcd_cluster_id]
     return [copy for copy in copies if newest.created - copy.created <= FOREIGN_ROUND_SPAN]
 
 

@@ -1,4 +1,8 @@
-"""What `latest` means."""
+"""Decides what `latest` means: the order in which to try the copies, and when to refuse to guess. No I/O.
+
+The newest copy is not always the right one. It may lack quorum, be suspect, be dated in the future, or come
+from a wiped or another cluster.
+"""
 
 import itertools
 from collections import defaultdict
@@ -16,77 +20,83 @@ from coordinator.repository.ownership import Cluster
 def best_first(
     copies: Sequence[Copy], now: datetime, starts: Iterable[HistoryStart] = ()
 ) -> tuple[list[Copy], list[str]]:
-    """The copies in the order in which to try them, and what the user should know about that choice."""
+    """Return the copies in the order in which to try them, and warnings about that choice.
+
+    Copies that are not dated in the future come first, then those that are not suspect, then those with
+    quorum. Among equals the newest wins, and then the local one. `starts` are the stores' notes on where
+    histories began.
+    """
     if not copies:
         raise NotFoundError(
             "there are no snapshots", "check etcd-snapshot-dir, etcd-s3-bucket and etcd-s3-folder"
         )
-    line = lineage(copies, now, Cluster(), starts)
-    refuse_emptied(line)
-    copies = without_emptied(copies, line)
+    histories = lineage(copies, now, Cluster(), starts)
+    refuse_emptied(histories)
+    copies = without_emptied(copies, histories)
     warnings = require_one_cluster(copies)
-    if line and line.earlier and not warnings:
-        before = line.earlier[-1].last_copy.name
+    if histories and histories.earlier and not warnings:
+        before = histories.earlier[-1].last_copy.name
         warnings.append(f"the cluster was restored after {before!r}; 'latest' takes what came since")
 
-    # One store may not have taken its note yet.
     suspect = [copy for copy in copies if copy.suspicion]
-    copies = [
-        next(
-            (replace(copy, suspicion=other.suspicion) for other in suspect if same_snapshot(copy, other)),
-            copy,
-        )
-        for copy in copies
-    ]
+    copies = [with_shared_suspicion(copy, suspect) for copy in copies]
 
-    def standing(copy: Copy) -> tuple[bool, bool, bool]:
+    def rank(copy: Copy) -> tuple[bool, bool, bool]:
         return copy.created <= now + CLOCK_TOLERANCE, copy.suspicion is None, copy.quorum
 
-    ordered = sorted(
-        copies, key=lambda copy: (standing(copy), copy.created, copy.store == "local"), reverse=True
-    )
+    ordered = sorted(copies, key=lambda copy: (rank(copy), copy.created, not copy.shared), reverse=True)
     newest = max(copies, key=lambda copy: (copy.created, copy.suspicion is not None))
-    if standing(newest) < standing(ordered[0]) and (newest.created > ordered[0].created or newest.suspicion):
-        why = "was saved without quorum" if standing(newest)[0] else "is dated in the future"
+    if rank(newest) < rank(ordered[0]) and (newest.created > ordered[0].created or newest.suspicion):
+        why = "was saved without quorum" if rank(newest)[0] else "is dated in the future"
         why = f"is suspect because {newest.suspicion.reason}" if newest.suspicion else why
         warnings.append(f"passing over {newest.name!r}, which {why}; name it to use it")
-    attributed = {copy.name for copy in copies if _names_its_cluster(copy)}
+    attributed = {c.name for c in copies if c.stated_uid or (c.origin and c.origin.etcd_cluster_id)}
     if attributed and ordered[0].name not in attributed:
         # As the first snapshot of a freshly installed k3s, beside the bucket of the cluster that was lost.
         warnings.append(f"{ordered[0].name!r} does not say which cluster it is from; check that it is yours")
     return ordered, warnings
 
 
-def refuse_emptied(line: Lineage | None) -> None:
-    """Raise if the newest copies are of a cluster that looks emptied."""
-    if line and (lost := line.lost):
+def with_shared_suspicion(copy: Copy, others: Iterable[Copy]) -> Copy:
+    """Mark a copy suspect if another copy of its snapshot is, since its store may not have the note yet."""
+    suspicions = (other.suspicion for other in others if other.suspicion and same_snapshot(copy, other))
+    return replace(copy, suspicion=found) if (found := next(suspicions, None)) else copy
+
+
+def refuse_emptied(histories: Lineage | None) -> None:
+    """Raise UsageError if the newest copies are of a cluster that looks emptied, as after a wipe of etcd."""
+    if histories and (lost := histories.lost):
         raise UsageError(
             "the cluster looks emptied, so the snapshots are like those of 2 clusters, and 'latest' would be "
             "a guess",
             f"name one. The last from before: {lost.last_copy.name}. "
-            f"The newest of the emptied cluster: {line.current.last_copy.name}. If the journal was on, "
+            f"The newest of the emptied cluster: {histories.current.last_copy.name}. If the journal was on, "
             "--at-time with a time before the wipe also brings back the changes after that snapshot",
         )
 
 
-def without_emptied(copies: Sequence[Copy], line: Lineage | None) -> list[Copy]:
+def without_emptied(copies: Sequence[Copy], histories: Lineage | None) -> list[Copy]:
     """Leave out the copies from the time between a wipe and the restore that ended it."""
-    if not (line and line.current.uid):
+    if not (histories and histories.current.uid):
         return list(copies)
-    back = next((i for i, history in enumerate(line.earlier) if history.uid == line.current.uid), None)
+    back = next(
+        (i for i, history in enumerate(histories.earlier) if history.uid == histories.current.uid), None
+    )
     between = (
-        [] if back is None else [h for h in line.earlier[back:] if h.uid not in (line.current.uid, None)]
+        []
+        if back is None
+        else [h for h in histories.earlier[back:] if h.uid not in (histories.current.uid, None)]
     )
     emptied = {copy.location for history in between for copy in history.copies}
     return [copy for copy in copies if copy.location not in emptied]
 
 
-def _names_its_cluster(copy: Copy) -> bool:
-    return bool(copy.stated_uid or (copy.origin and copy.origin.etcd_cluster_id))
-
-
 def require_one_cluster(copies: Sequence[Copy]) -> list[str]:
-    """A restore changes etcd's id and keeps the UID. So does a clone, but it saves beside the original."""
+    """Raise UsageError if the copies come from several clusters. Otherwise return warnings, if any.
+
+    A restore changes etcd's id and keeps the UID, so ids that follow each other in time are one cluster. A
+    clone looks the same, except that it saves at the same time as the original.
+    """
     by_etcd: dict[str, list[Copy]] = defaultdict(list)
     by_uid: dict[str, list[Copy]] = defaultdict(list)
     for copy in sorted(copies, key=lambda copy: copy.created):
@@ -94,18 +104,19 @@ def require_one_cluster(copies: Sequence[Copy]) -> list[str]:
             by_etcd[copy.origin.etcd_cluster_id].append(copy)
         if copy.stated_uid:
             by_uid[copy.stated_uid].append(copy)
-    eras = list(by_etcd.values())
-    one_lineage = all(any(copy.stated_uid for copy in era) for era in eras)
-    in_turn = all(old[-1].created < new[0].created for old, new in itertools.pairwise(eras))
-    if len(by_uid) > 1 or (len(eras) > 1 and not (one_lineage and in_turn)):
-        rivals = by_uid if len(by_uid) > 1 else by_etcd
-        choices = ", ".join(f"{group[-1].name} (cluster {key})" for key, group in list(rivals.items())[-10:])
+    groups = list(by_etcd.values())
+    all_have_uid = all(any(copy.stated_uid for copy in group) for group in groups)
+    consecutive = all(old[-1].created < new[0].created for old, new in itertools.pairwise(groups))
+    if len(by_uid) > 1 or (len(groups) > 1 and not (all_have_uid and consecutive)):
+        clusters = by_uid if len(by_uid) > 1 else by_etcd
+        choices = ", ".join(
+            f"{group[-1].name} (cluster {key})" for key, group in list(clusters.items())[-10:]
+        )
         raise UsageError(
-            f"the snapshots come from {len(rivals)} clusters, so 'latest' would be a guess",
+            f"the snapshots come from {len(clusters)} clusters, so 'latest' would be a guess",
             f"name one. The newest of each: {choices}",
         )
-    if len(eras) > 1:
-        return [
-            f"the cluster was restored or cloned after {eras[-2][-1].name!r}; 'latest' takes what came since"
-        ]
+    if len(groups) > 1:
+        before = groups[-2][-1].name
+        return [f"the cluster was restored or cloned after {before!r}; 'latest' takes what came since"]
     return []

@@ -1,10 +1,14 @@
-"""Getting a checked, plain snapshot into a file, from the first source that is sound."""
+"""Step 2 of a restore: read the first intact source into a file, as a plain and checked snapshot.
+
+`unpack.py` checks the hashes. This module adds the checks of the database's pages and of the copy's name,
+falls back to the next source, and warns about a copy that is usable but doubtful.
+"""
 
 import contextlib
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import structlog
 
@@ -16,79 +20,46 @@ from coordinator.datastores.bbolt.summary import Summary
 from coordinator.repository.copies import same_snapshot
 from coordinator.repository.note_types import Depth
 from coordinator.restore import consistency
-from coordinator.restore.decryption import record_proof
-from coordinator.restore.find import NAMESAKE_REMEDY
+from coordinator.restore.decryption import AgeKeys, record_proof
+from coordinator.restore.find import NAME_CLASH_REMEDY
+from coordinator.restore.latest import with_shared_suspicion
 from coordinator.restore.output_files import DraftFile, writing_in
 from coordinator.restore.sources import RestoreSource
 from coordinator.restore.unpack import Write, unpack
 
 log = structlog.get_logger()
 
-_OTHER_COPIES = "'coordinator ls -o wide' shows the other copies"
-
-OnProgress = Callable[[RestoreSource, int], None]
+OnProgress = Callable[[RestoreSource, int], None]  # Gets the number of stored bytes read so far.
+BeforeReading = Callable[[RestoreSource], Awaitable[None]]  # A restore sets its holds here.
 
 
 class PagesDamagedError(DamagedError):
-    """The hashes match, so the database was already broken when it was saved."""
+    """The database's pages are broken. If its hashes match, it was already broken when it was saved."""
 
 
 @dataclass(frozen=True)
 class LoadedSnapshot:
+    """Says which source a loaded snapshot came from, and what it holds."""
+
     source: RestoreSource
-    summary: Summary | None
+    summary: Summary | None  # None if the pages were not checked.
     passed_over: list[str]  # Why each better source was not used.
     rolled_from: Summary | None = None  # The base, if the journal was applied to it.
 
 
-async def load(
-    source: RestoreSource, keys: Sequence[Any], draft: DraftFile, on_progress: OnProgress | None = None
-) -> None:
-    await in_thread(draft.clear)
-    await read_checked(
-        source, keys, draft.write, (lambda size: on_progress(source, size)) if on_progress else None
-    )
-
-
-async def read_checked(
-    source: RestoreSource,
-    keys: Sequence[Any],
-    write: Write | None,
-    on_progress: Callable[[int], None] | None = None,
-) -> bool:
-    """Unpack a source as `unpack` does, and note in the bucket which keys have proved to open it."""
-    recipients: list[str] = []
-    opened = await unpack(source, keys, write, on_progress, recipients.extend)
-    await record_proof(source, recipients)
-    return opened
-
-
-async def check_pages(
-    draft: DraftFile, location: str, visit: Visit | None = None, *, hash_checked: bool = True
-) -> Summary:
-    stop = threading.Event()
-    try:
-        with writing_in(draft.directory):
-            return await in_own_thread(
-                lambda: check_database(Database(draft.descriptor), stop, visit), interrupt=stop.set
-            )
-    except DamagedError as error:
-        verdict = "matches its checksum, but" if hash_checked else "fails the page check:"
-        raise PagesDamagedError(f"{location} {verdict} {error}") from None
-
-
 async def load_first_intact(
     sources: Sequence[RestoreSource],
-    keys: Sequence[Any],
+    keys: AgeKeys,
     draft: DraftFile,
     on_progress: OnProgress | None,
     *,
     pages: bool,
-    before_reading: Callable[[RestoreSource], Awaitable[None]] | None = None,
+    before_reading: BeforeReading | None = None,
 ) -> LoadedSnapshot:
-    """Load the first source that is sound as it is read now. No verdict is consulted, and none is written.
+    """Load the first source that passes its checks, which with `pages` include the database's pages.
 
-    Only damage and absence lead on to the next source: any other error could hide the newest data.
+    Each source is judged by what is read now: no drill result is consulted, and none is written. Only damage
+    and absence lead on to the next source, since any other error could hide the newest data.
     """
     problems: list[CoordinatorError] = []
     for source in sources:
@@ -110,17 +81,57 @@ async def load_first_intact(
             _warn_about(source, sources)
             return LoadedSnapshot(source, summary, list(map(str, problems)))
     more = f", and {len(problems) - 1} more cannot be used either" if len(problems) > 1 else ""
-    namesakes = sources[0].namesakes
-    remedy = "; ".join([*namesakes, NAMESAKE_REMEDY]) if namesakes else _OTHER_COPIES
-    raise type(problems[0])(f"{problems[0]}{more}; {remedy}")
+    clashes = sources[0].name_clashes
+    remedy = NAME_CLASH_REMEDY if clashes else "'coordinator ls -o wide' shows the other copies"
+    raise type(problems[0])("; ".join([f"{problems[0]}{more}", *clashes]), remedy)
+
+
+async def load(
+    source: RestoreSource, keys: AgeKeys, draft: DraftFile, on_progress: OnProgress | None = None
+) -> None:
+    """Replace the content of `draft` with the source's plain snapshot, and check its hashes."""
+    await in_thread(draft.clear)
+    await read_checked(source, keys, draft.write, partial(on_progress, source) if on_progress else None)
+
+
+async def read_checked(
+    source: RestoreSource,
+    keys: AgeKeys,
+    write: Write | None,
+    on_progress: Callable[[int], None] | None = None,
+) -> bool:
+    """Unpack a source as `unpack` does, and write a key proof for each key that decrypted it."""
+    recipients: list[str] = []
+    opened = await unpack(source, keys, write, on_progress, recipients.extend)
+    await record_proof(source, recipients)
+    return opened
+
+
+async def check_pages(
+    draft: DraftFile, location: str, visit: Visit | None = None, *, hash_checked: bool = True
+) -> Summary:
+    """Walk the whole database in `draft`, and return its summary. Raises PagesDamagedError.
+
+    `location` names the snapshot in that error, and `visit` is called for each stored change.
+    """
+    stop = threading.Event()
+    try:
+        with writing_in(draft.directory):
+            return await in_own_thread(
+                lambda: check_database(Database(draft.descriptor), stop, visit), interrupt=stop.set
+            )
+    except DamagedError as error:
+        verdict = "matches its checksum, but" if hash_checked else "fails the page check:"
+        raise PagesDamagedError(f"{location} {verdict} {error.cause}", error.remedy) from error
 
 
 def depth_of(error: DamagedError) -> Depth:
+    """Return the depth of verification at which this damage shows."""
     return "pages" if isinstance(error, PagesDamagedError) else "checksum"
 
 
 async def wrong_name_reason(source: RestoreSource) -> str:
-    """Why a copy and its sidecar cannot belong under their name. Empty if they can."""
+    """Return why a copy and its sidecar cannot belong under their name, or an empty string if they can."""
     if (copy := source.copy) is None:
         return ""
     if mismatch := consistency.name_mismatch(copy):
@@ -135,14 +146,14 @@ async def wrong_name_reason(source: RestoreSource) -> str:
 
 
 def suspect_reason(source: RestoreSource, sources: Sequence[RestoreSource]) -> str:
-    """Why a snapshot is suspect, by the note on any of its copies. Empty if it is not."""
-    if (copy := source.copy) is None:
-        return ""
-    copies = [copy, *(s.copy for s in sources if s.copy and s.copy.suspicion and same_snapshot(copy, s.copy))]
-    return next((other.suspicion.reason for other in copies if other.suspicion), "")
+    """Return why a source's snapshot is suspect, by the note on any of its copies, or an empty string."""
+    if (copy := source.copy) and not copy.suspicion:
+        copy = with_shared_suspicion(copy, (other.copy for other in sources if other.copy))
+    return copy.suspicion.reason if copy and copy.suspicion else ""
 
 
 def warn_if_suspect(source: RestoreSource, reason: str) -> None:
+    """Log a prominent warning if `reason`, from `suspect_reason`, is not empty."""
     if reason:
         log.warning(
             f"THIS SNAPSHOT IS SUSPECT, because {reason}; "
@@ -152,7 +163,7 @@ def warn_if_suspect(source: RestoreSource, reason: str) -> None:
 
 
 def _refuse_unless_exact(source: RestoreSource, mismatch: str) -> None:
-    """Whoever gives a path or a URL means those very bytes, whatever they are called."""
+    """Raise DamagedError for a mismatch. Only warn for a path or a URL, which means those very bytes."""
     if not mismatch:
         return
     problem = f"{source.location} is not the snapshot that its name says: {mismatch}"

@@ -1,4 +1,4 @@
-"""Files that are built aside, and appear whole under a name that was free."""
+"""Writes output files safely: built as a temporary file, then given a name that must still be free."""
 
 import contextlib
 import errno
@@ -15,7 +15,10 @@ _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # As on a USB stick o
 
 
 class DraftFile:
-    """A private file that goes when it is closed, unless it was published. Its methods block."""
+    """A temporary file, readable only by this user, that is removed on close unless it was published.
+
+    With `named` it has a `path`, so that another program can open it. All methods block.
+    """
 
     def __init__(self, directory: Path, *, named: bool) -> None:
         self.directory = directory
@@ -30,6 +33,7 @@ class DraftFile:
             self.path = Path(name)
 
     def write(self, data: bytes) -> None:
+        """Append data. Raises PermanentError rather than fill the disk."""
         with writing_in(self.directory):
             if spare_bytes(self.descriptor) < len(data):
                 raise PermanentError(
@@ -45,12 +49,13 @@ class DraftFile:
         self._size = 0
 
     def publish(self, target: Path) -> None:
+        """Flush the file and give it the name `target`. Raises UsageError if that name exists."""
         with writing_in(self.directory):
             os.fsync(self.descriptor)
             try:
                 self._link(target)
-            except FileExistsError:
-                raise _exists(target) from None
+            except FileExistsError as error:
+                raise _exists(target) from error
             sync_directory(target.parent)
 
     def close(self) -> None:
@@ -72,11 +77,12 @@ class DraftFile:
 def open_draft_file(
     directory: Path, *, named: bool = False
 ) -> contextlib.AbstractAsyncContextManager[DraftFile]:
+    """Create a `DraftFile` in a thread, and close it when the block ends."""
     return entered_in_thread(lambda: contextlib.closing(DraftFile(directory, named=named)))
 
 
 def require_free_name(target: Path) -> None:
-    """Before any work is done. Blocking."""
+    """Raise UsageError unless a plain snapshot can be created at `target`. Call it first. Blocking."""
     if os.path.lexists(target):
         raise _exists(target)
     if target.suffix in (".zip", ".age"):
@@ -87,7 +93,10 @@ def require_free_name(target: Path) -> None:
 
 
 def require_parent(target: Path) -> None:
-    """None is made, so that a mistyped path or a refused snapshot leaves nothing. Blocking."""
+    """Raise UsageError unless the directory of `target` exists. Blocking.
+
+    It is never created, so that a mistyped path or a refused snapshot leaves nothing behind.
+    """
     if not os.path.isdir(target.parent):
         raise UsageError(
             f"{target.parent} is not a directory that this user can reach", "create it, or name another place"
@@ -96,12 +105,13 @@ def require_parent(target: Path) -> None:
 
 @contextlib.contextmanager
 def writing_in(directory: Path) -> Iterator[None]:
+    """Turn an OSError in the block into a PermanentError that names the directory."""
     try:
         yield
     except OSError as error:
         raise PermanentError(
             f"cannot write in {directory}: {describe(error)}", "check its space and permissions"
-        ) from None
+        ) from error
 
 
 def _exists(target: Path) -> UsageError:

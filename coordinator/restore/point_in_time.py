@@ -1,22 +1,19 @@
-"""Getting the cluster's state at a moment into a file: a snapshot, rolled on through the journal."""
+"""Point-in-time recovery: find a moment in the journal, load a snapshot from before it, replay the rest.
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+The snapshot that the journal is applied to is the *base*. A *window* is an unbroken run of journal segments
+that has a base. `load_point` is the entry point, for moments and for plain snapshots alike.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from typing import Any
 
 import structlog
 
-from coordinator.config.repositories import StoreName
+from coordinator.core import times
 from coordinator.core.errors import CoordinatorError, DamagedError, NotFoundError, UsageError
-from coordinator.core.times import (
-    CLOCK_TOLERANCE,
-    Moment,
-    format_time_ms,
-    from_milliseconds,
-    now,
-    to_milliseconds,
-)
+from coordinator.core.timeouts import TIMEOUTS
+from coordinator.core.times import Moment, format_time_ms, from_milliseconds, now
 from coordinator.datastores.bbolt.edits import RollForward, UnfitBaseError
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.journal.frames import UNKNOWN_DIGEST, digest_of
@@ -26,46 +23,78 @@ from coordinator.repository.copies import Copy
 from coordinator.repository.histories import Lineage, lineage
 from coordinator.repository.notes import history_starts, list_with_notes
 from coordinator.repository.ownership import Cluster
-from coordinator.repository.repository import Repository
+from coordinator.repository.storage import journal_store
 from coordinator.restore import loading
+from coordinator.restore.decryption import AgeKeys
 from coordinator.restore.find import LATEST, find
 from coordinator.restore.latest import refuse_emptied, require_one_cluster, without_emptied
 from coordinator.restore.output_files import DraftFile, writing_in
-from coordinator.restore.sources import RestoreSource
+from coordinator.restore.sources import RestoreSource, Stores
 
 log = structlog.get_logger()
 
-_USUAL_LAG = timedelta(seconds=60)
 
-BeforeReading = Callable[[RestoreSource], Awaitable[None]]
+async def load_point(
+    snapshot: str,
+    moment: Moment | None,
+    stores: Stores,
+    keys: AgeKeys,
+    draft: DraftFile,
+    on_progress: loading.OnProgress | None = None,
+    before_reading: loading.BeforeReading | None = None,
+    *,
+    skip_hash_check: bool = False,
+) -> loading.LoadedSnapshot:
+    """Write a snapshot into `draft`, with the journal applied up to `moment` if one is given.
+
+    Either way the pages of the result are checked. `skip_hash_check` never applies to the journal's base,
+    which is always a stored copy.
+    """
+    if moment is None:
+        sources = await find(snapshot, stores, skip_hash_check=skip_hash_check)
+        return await loading.load_first_intact(
+            sources, keys, draft, on_progress, pages=True, before_reading=before_reading
+        )
+    journal, window, revision = await locate_point(snapshot, moment, stores, keys)
+    return await journal.load(window, revision, keys, draft, on_progress, before_reading)
+
+
+async def locate_point(
+    snapshot: str, moment: Moment, stores: Stores, keys: AgeKeys
+) -> tuple["JournalReader", Window, int]:
+    """Open the journal, and return it with the window and the revision of `moment`. No snapshot is read."""
+    journal = await JournalReader.open(stores, snapshot, despite_notes=True, by_time=moment.time is not None)
+    return journal, *await journal.locate(moment, keys)
 
 
 @dataclass(frozen=True)
 class JournalReader:
-    """The journal in the stores, as it is now."""
+    """The journal's windows and the stored copies as of one listing, from which any moment can be loaded."""
 
-    stores: Mapping[StoreName, Repository]
-    shelf: SegmentStore
+    stores: Stores
+    shelf: SegmentStore  # Reads the journal's segments, and remembers which ones were damaged.
     copies: Sequence[Copy]
     windows: Sequence[Window]
-    recorded_until: int = 0  # Also where no snapshot leads.
+    recorded_until: int = 0  # The journal's end in Unix milliseconds, even if no window reaches it.
     lineage: Lineage | None = None
 
     @classmethod
     async def open(
         cls,
-        stores: Mapping[StoreName, Repository],
+        stores: Stores,
         snapshot: str = LATEST,
         *,
         despite_notes: bool = False,
         by_time: bool = False,
     ) -> "JournalReader":
-        """With a `snapshot`, only what can be reached from it. Else it must all be of one cluster.
+        """List the journal and the copies that can be its bases.
 
-        With `despite_notes`, a copy that a note calls damaged is a base too, and is judged when it is read.
-        With `by_time`, a cluster and those that it has replaced count as one, since a time tells them apart.
+        With a `snapshot`, only the windows that start from it count. Otherwise all bases must be of one
+        cluster. With `despite_notes`, a copy that a note calls damaged is a base too, and is judged when it
+        is read. With `by_time`, a cluster and those that it has replaced count as one, since a time tells
+        them apart.
         """
-        shelf = SegmentStore(stores.get("s3") or stores["local"])
+        segment_store = SegmentStore(journal_store(stores.values()))
         if snapshot == LATEST:
             copies = [copy for store in stores.values() for copy in await list_with_notes(store)]
         else:
@@ -75,33 +104,34 @@ class JournalReader:
                     f"{snapshot} is a file outside the stores, and the journal needs a stored copy",
                     "name the copy from another directory, or by its s3:// URL",
                 )
-        segments = await shelf.segments()
+        segments = await segment_store.segments()
         found = windows(segments, copies, despite_notes=despite_notes)
-        line = lineage(copies, now(), Cluster(), await history_starts(stores.values()))
+        histories = lineage(copies, now(), Cluster(), await history_starts(stores.values()))
         if found:
-            bases = without_emptied([base for window in found for base in window.bases], line)
-            if not (by_time and line and line.earlier and not line.others):
+            bases = without_emptied([base for window in found for base in window.bases], histories)
+            if not (by_time and histories and histories.earlier and not histories.others):
                 require_one_cluster(bases)
         elif snapshot != LATEST:
             raise UsageError(
                 f"the journal does not continue {snapshot}", "leave it out, and one that fits is picked"
             )
-        return cls(
-            stores, shelf, copies, found, max((segment.until for segment in segments), default=0), line
-        )
+        recorded_until = max((segment.until for segment in segments), default=0)
+        return cls(stores, segment_store, copies, found, recorded_until, histories)
 
-    async def locate(self, moment: Moment, keys: Sequence[Any]) -> tuple[Window, int]:
-        """The window and the revision that a moment stands for."""
+    async def locate(self, moment: Moment, keys: AgeKeys) -> tuple[Window, int]:
+        """Return the window that holds a moment, and the revision at that moment."""
         window = window_for(moment, self.windows, now())
         if moment.revision is not None:
             return window, moment.revision
         if moment.time is not None:
             return window, max(window.first_revision, await self._revision_at(window, moment.time, keys))
         refuse_emptied(self.lineage)
-        log.info("the journal ends here", time=format_time_ms(window.end), revision=window.span.last)
+        log.info(
+            "using the newest recorded change", revision=window.span.last, time=format_time_ms(window.end)
+        )
         if self.recorded_until > window.span.until:
             log.warning(
-                "later changes are left out, since a gap or a restore parts them from this snapshot",
+                "later changes are left out, since a gap or a restore separates them from this snapshot",
                 until=format_time_ms(from_milliseconds(self.recorded_until)),
             )
         if newer := self.taken_after(window.end):
@@ -111,33 +141,45 @@ class JournalReader:
             )
         return window, window.span.last
 
-    def taken_after(self, time: datetime) -> Copy | None:
-        """The newest sound snapshot, if it is clearly from after that time."""
-        sound = (c for c in self.copies if c.trusted and c.created <= now() + CLOCK_TOLERANCE)
-        newest = max(sound, key=lambda copy: copy.created, default=None)
-        return newest if newest and newest.created > time + _USUAL_LAG else None
+    def taken_after(self, time: datetime, lag: float = TIMEOUTS.journal_stopped) -> Copy | None:
+        """Return the newest trusted copy, if it was taken more than `lag` seconds after `time`."""
+        trusted = (c for c in self.copies if c.trusted and c.created <= now() + times.CLOCK_TOLERANCE)
+        newest = max(trusted, key=lambda copy: copy.created, default=None)
+        return newest if newest and newest.created > time + timedelta(seconds=lag) else None
 
     async def around_damage(self) -> "JournalReader | None":
-        """Without the segments that proved damaged, if a snapshot beyond them leads to the same end."""
+        """Return this journal without the segments that proved damaged.
+
+        None if no window has such a segment, or if no base beyond the damage leads to the same end.
+        """
         segments = [segment for segment in await self.shelf.segments() if segment not in self.shelf.damaged]
         rest = windows(segments, self.copies)
-        met = any(not self.shelf.damaged.isdisjoint(window.segments) for window in self.windows)
-        return replace(self, windows=rest) if met and rest and rest[-1].end >= self.windows[-1].end else None
+        affected = any(not self.shelf.damaged.isdisjoint(window.segments) for window in self.windows)
+        return (
+            replace(self, windows=rest)
+            if affected and rest and rest[-1].end >= self.windows[-1].end
+            else None
+        )
 
     async def load(
         self,
         window: Window,
         revision: int,
-        keys: Sequence[Any],
+        keys: AgeKeys,
         draft: DraftFile,
         on_progress: loading.OnProgress | None,
-        before_reading: BeforeReading | None = None,
+        before_reading: loading.BeforeReading | None = None,
     ) -> loading.LoadedSnapshot:
-        """From the nearest base that proves sound and of the same history."""
+        """Write the cluster's state at `revision` into `draft`, and check its pages.
+
+        The bases are tried nearest first, until one is intact and of the same history as the journal.
+        """
         bases = [base for base in window.bases if revision_of(base) <= revision]
         problems: list[CoordinatorError] = []
         # One from after the journal's end comes last: the cluster may have been restored in between.
-        bases.sort(key=lambda base: (base.created <= window.end, revision_of(base), base.store == "local"))
+        # Among equals, the local copy comes first, and then the shared stores in their order.
+        order = sorted(self.stores, key=lambda name: self.stores[name].shared)
+        bases.sort(key=lambda base: (base.created <= window.end, revision_of(base), -order.index(base.store)))
         damage: DamagedError | None = None
         for base in reversed(bases):
             if damage and revision_of(base) <= self._damage_ends(window, revision):
@@ -167,37 +209,32 @@ class JournalReader:
         raise damage or problems[0]
 
     def _damage_ends(self, window: Window, revision: int) -> int:
-        """The last revision in the segments that proved damaged on the way to `revision`, or 0."""
-        met = (s for s in self.shelf.damaged if s.stretch == window.span.stretch and s.after < revision)
-        return max((segment.last for segment in met), default=0)
+        """Return the last revision in the segments that proved damaged on the way to `revision`, or 0."""
+        affected = (s for s in self.shelf.damaged if s.stretch == window.span.stretch and s.after < revision)
+        return max((segment.last for segment in affected), default=0)
 
     async def _roll(
-        self,
-        roll: RollForward,
-        window: Window,
-        revision: int,
-        saved: int,
-        keys: Sequence[Any],
-        draft: DraftFile,
+        self, roll: RollForward, window: Window, revision: int, saved: int, keys: AgeKeys, draft: DraftFile
     ) -> None:
+        """Apply the journal to the base in `draft`, from its revision `saved` up to `revision`."""
+        after = window.span.after
+
         def apply(revisions: Replay) -> None:
             with writing_in(draft.directory):
                 database = Database(draft.descriptor)
-                events = roll.events_at(database, window.span.after)
+                events = roll.events_at(database, after)
                 roll.apply(database, saved, revisions, revisions.leases)
-            # Of the revision that it starts after, the journal has only a digest.
+            # The journal has only a digest of the last revision before its start.
             if events and revisions.digest_before not in (UNKNOWN_DIGEST, digest_of(events)):
                 raise UnfitBaseError(
-                    f"it differs from the journal at revision {window.span.after}, "
-                    "so it is of another history"
+                    f"it differs from the journal at revision {after}, so it is of another history"
                 )
 
-        await replay(
-            self.shelf, window.segments, roll.compare_after(saved, window.span.after), revision, keys, apply
-        )
+        await replay(self.shelf, window.segments, roll.compare_after(saved, after), revision, keys, apply)
 
-    async def _revision_at(self, window: Window, time: datetime, keys: Sequence[Any]) -> int:
-        wanted = to_milliseconds(time)
+    async def _revision_at(self, window: Window, time: datetime, keys: AgeKeys) -> int:
+        """Return the last revision that the journal had seen by `time`."""
+        wanted = times.to_milliseconds(time)
         passed = max((s.last for s in window.segments if s.until <= wanted), default=window.span.after)
 
         def search(revisions: Replay) -> int:
@@ -209,27 +246,3 @@ class JournalReader:
             return window.span.last
 
         return await replay(self.shelf, window.segments, passed, window.span.last, keys, search)
-
-
-async def load_point(
-    snapshot: str,
-    moment: Moment | None,
-    stores: Mapping[StoreName, Repository],
-    keys: Sequence[Any],
-    draft: DraftFile,
-    on_progress: loading.OnProgress | None = None,
-    before_reading: BeforeReading | None = None,
-    *,
-    skip_hash_check: bool = False,
-) -> loading.LoadedSnapshot:
-    """A snapshot as it is or, with a moment, the state then. Either way its pages are checked.
-
-    `skip_hash_check` never applies to the journal's base, which is always a stored copy.
-    """
-    if moment is None:
-        sources = await find(snapshot, stores, skip_hash_check=skip_hash_check)
-        return await loading.load_first_intact(
-            sources, keys, draft, on_progress, pages=True, before_reading=before_reading
-        )
-    journal = await JournalReader.open(stores, snapshot, despite_notes=True, by_time=moment.time is not None)
-    return await journal.load(*await journal.locate(moment, keys), keys, draft, on_progress, before_reading)

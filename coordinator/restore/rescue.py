@@ -1,4 +1,8 @@
-"""A snapshot out of a stopped member's data, for when quorum is lost and no recent backup exists."""
+"""Makes a snapshot from a stopped member's data directory, when quorum is lost and no backup is recent.
+
+The data is copied, and a temporary etcd starts on the copy as a cluster of one, which applies the write-ahead
+log. That etcd is defragmented, freed of its alarms, and asked for an ordinary snapshot.
+"""
 
 import fcntl
 import os
@@ -17,13 +21,7 @@ from coordinator.datastores.etcd.stream import CheckedStream, read_snapshot
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.loading import check_pages
 from coordinator.restore.output_files import DraftFile, open_draft_file, require_free_name
-from coordinator.restore.temporary_etcd.programs import (
-    NoToolError,
-    choose_etcd,
-    how_to_install,
-    installed_etcds,
-    minor_version,
-)
+from coordinator.restore.temporary_etcd import programs
 from coordinator.restore.temporary_etcd.server import data_directory, temporary_etcd
 from coordinator.restore.temporary_etcd.workspace import Workspace, workspace
 
@@ -34,6 +32,8 @@ _WAL_SEGMENTS = 128 << 20  # etcd allocates two ahead.
 
 
 class RescueResult(BaseModel):
+    """What `rescue` wrote, and what it repaired on the way. It is the command's JSON output."""
+
     source: str
     path: str
     snapshot: Summary
@@ -45,7 +45,11 @@ class RescueResult(BaseModel):
 async def rescue(
     source: Path, target: Path, toolkit: RestoreConfig, *, allow_newer_etcd: bool = False
 ) -> RescueResult:
-    """Make a snapshot at `target`. The source is only read, and etcd only ever sees a copy of it."""
+    """Write a snapshot of the data directory `source` to `target`.
+
+    The data directory is only read, and etcd only ever sees a copy of it. `toolkit` says which etcd to run,
+    and where.
+    """
     await in_thread(require_free_name, target)
     member = await in_thread(_member_directory, source)
     if any(path.resolve().is_relative_to(member.resolve()) for path in (target, toolkit.work_directory)):
@@ -61,7 +65,7 @@ async def rescue(
             raise PermanentError(
                 f"cannot copy {member} to {space.directory.parent}: {describe(error)}",
                 "check permissions and space",
-            ) from None
+            ) from error
         async with temporary_etcd(space, binary, toolkit.etcd_args, size, force_new_cluster=True) as etcd:
             log.info("defragmenting the copy", path=str(database))
             await etcd.defragment()
@@ -83,15 +87,15 @@ async def rescue(
 
 async def _etcd_for(version: str, setting: str, space: Workspace, allow_newer: bool) -> Path:
     """Choose the etcd for data of `version`. A newer one would write its own version into the snapshot."""
-    etcd = choose_etcd(await installed_etcds(setting, space), setting, version)
-    if not version or etcd.minor == minor_version(version):
+    etcd = programs.choose_etcd(await programs.installed_etcds(setting, space), setting, version)
+    if not version or etcd.minor == programs.minor_version(version):
         return etcd.path
     if not allow_newer:
-        raise NoToolError(
+        raise programs.NoToolError(
             f"the data is of etcd {version}, and {etcd.path} is version {etcd.version}, which would raise "
             f"the snapshot's version so that etcd {version} refuses it",
-            f"{how_to_install(f'etcd {version}', setting)}, or pass --allow-newer-etcd if the restored "
-            "cluster will run the newer version",
+            f"{programs.how_to_install(f'etcd {version}', setting)}, or pass --allow-newer-etcd if the "
+            "restored cluster will run the newer version",
         )
     log.warning(
         "this etcd is newer than the data's, and an older one may refuse the result",
@@ -102,6 +106,7 @@ async def _etcd_for(version: str, setting: str, space: Workspace, allow_newer: b
 
 
 def _member_directory(source: Path) -> Path:
+    """Find etcd's `member` directory in or at `source`, and require its write-ahead log. Blocking."""
     for member in (source / "member", source / "etcd" / "member", source):
         if os.path.isfile(member / "snap" / "db"):
             if not any((member / "wal").glob("*.wal")):
@@ -120,27 +125,28 @@ def _member_directory(source: Path) -> Path:
 
 
 def _lock_and_describe(descriptor: int, member: Path) -> tuple[int, str]:
-    """The shared lock fails while etcd runs, and keeps it from starting while we copy."""
+    """Lock the open database, and return its size and etcd version. Blocking.
+
+    The shared lock fails while etcd runs, and keeps etcd from starting during the copy.
+    """
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
+    except BlockingIOError as error:
         raise UsageError(
             f"an etcd is running on {member.parent}", "stop it, or use 'coordinator save'"
-        ) from None
+        ) from error
     try:
         return os.fstat(descriptor).st_size, etcd_version(Database(descriptor))
     except DamagedError as error:
-        raise DamagedError(f"cannot rescue {member.parent}: {error}", "try another member") from None
+        raise DamagedError(f"cannot rescue {member.parent}: {error}", "try another member") from error
 
 
 async def _copy_member(member: Path, copy: Path, size: int) -> None:
-    """Contents, never links, so that nothing in the copy leads back to the original."""
+    """Copy the member's database and logs by content, so that no link in the copy leads to the original."""
 
     def plan() -> list[Path]:
-        files = [path for part in ("snap", "wal") for path in (member / part).iterdir() if path.is_file()]
-        files = [
-            path for path in files if path.name == "db" or path.name.endswith((".wal", ".snap", ".snap.db"))
-        ]
+        found = [path for part in ("snap", "wal") for path in (member / part).iterdir() if path.is_file()]
+        files = [p for p in found if p.name == "db" or p.name.endswith((".wal", ".snap", ".snap.db"))]
         for part in ("snap", "wal"):
             (copy / part).mkdir(mode=0o700, parents=True)
         # The size counts twice, since defragmenting copies the database again.

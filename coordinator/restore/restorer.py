@@ -1,27 +1,29 @@
-"""Fetching and restoring: check first, build aside, and never delete or overwrite."""
+"""Runs `fetch` and `restore` from start to end: find the snapshot, load it, write the result.
 
-from collections.abc import Mapping
+The target is checked before any work, and the result is built in a temporary place and appears last. Nothing
+is ever deleted or overwritten.
+"""
+
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
 from pydantic import BaseModel, Field
 
-from coordinator.config.repositories import StoreName
-from coordinator.core.errors import PermanentError, UsageError
+from coordinator.core.errors import CoordinatorError, PermanentError, UsageError
 from coordinator.core.threads import in_thread
 from coordinator.core.times import Moment
 from coordinator.datastores.bbolt.summary import TESTED_ETCD_VERSIONS, Summary
 from coordinator.repository.copies import taken_under_rancher
-from coordinator.repository.repository import Repository
 from coordinator.restore import loading, revision_bump
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.data_directory import DataDirectoryLayout, unpack_with_tool
 from coordinator.restore.find import LATEST, find
 from coordinator.restore.holds import RestoreHolds
 from coordinator.restore.output_files import DraftFile, open_draft_file, require_free_name
-from coordinator.restore.point_in_time import load_point
-from coordinator.restore.sources import RestoreSource
+from coordinator.restore.point_in_time import load_point, locate_point
+from coordinator.restore.sources import RestoreSource, Stores
 from coordinator.restore.temporary_etcd.programs import find_restore_tool
 from coordinator.restore.temporary_etcd.workspace import workspace
 
@@ -30,15 +32,19 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class RestoreOptions:
-    bump: bool = True
-    bump_to: int | None = None
+    """The flags of `restore` that choose the point in time and change the result."""
+
+    bump: bool = True  # Whether to raise the revision; see `revision_bump.py`.
+    bump_to: int | None = None  # By default the revision comes from the clock.
     token_hash: str = ""  # Of the cluster's token, if it is known and should be checked.
-    moment: Moment | None = None
-    hold: bool = True
-    skip_hash_check: bool = False
+    moment: Moment | None = None  # Apply the journal up to here. None takes the snapshot as it is.
+    hold: bool = True  # Whether to protect the snapshots in use from retention.
+    skip_hash_check: bool = False  # Accept a database without a SHA-256 trailer, given by path or URL.
 
 
 class RestoreResult(BaseModel):
+    """What `fetch` or `restore` wrote, and from which copy. It is the command's JSON output."""
+
     source: str
     path: str
     revision: int | None = Field(None, description="The revision that the restored cluster starts at.")
@@ -52,43 +58,48 @@ class RestoreResult(BaseModel):
 
 
 class Restorer:
+    """Writes snapshot files and data directories from the copies in `stores`. `toolkit` is its config."""
+
     def __init__(
         self,
-        stores: Mapping[StoreName, Repository],
+        stores: Stores,
         toolkit: RestoreConfig,
         on_progress: loading.OnProgress | None = None,
     ) -> None:
         self._stores = stores
-        self._toolkit = toolkit
+        self._config = toolkit
         self._on_progress = on_progress
 
     async def fetch(self, snapshot: str, target: Path, *, skip_hash_check: bool = False) -> RestoreResult:
-        """Checked by its hashes alone, so that it works for any version of etcd.
+        """Write a snapshot to `target`, decrypted and decompressed but otherwise unchanged.
 
-        With `skip_hash_check`, the pages are checked, and a database without a trailer gets one.
+        Only its hashes are checked, so that it works for any version of etcd. With `skip_hash_check`, the
+        pages are checked, and a database without a trailer gets one.
         """
         await in_thread(require_free_name, target)
         async with open_draft_file(target.parent) as draft:
             sources = await find(snapshot, self._stores, skip_hash_check=skip_hash_check)
-            keys = await self._toolkit.keys()
+            keys = await self._config.keys()
             loaded = await loading.load_first_intact(sources, keys, draft, self._on_progress, pages=False)
             await in_thread(draft.publish, target)
         return RestoreResult(source=loaded.source.location, path=str(target), passed_over=loaded.passed_over)
 
     async def to_file(self, snapshot: str, target: Path, choices: RestoreOptions) -> RestoreResult:
+        """Write a snapshot file that is ready to start a new cluster, as k3s and RKE2 need it."""
         await in_thread(require_free_name, target)
         async with self._holds(choices) as holds, open_draft_file(target.parent) as draft:
-            source, written = await self._prepare(snapshot, draft, target, choices, holds)
+            source, result = await self._prepare(snapshot, draft, target, choices, holds)
             # The result appears last, so that a run that was stopped can simply be repeated.
-            written.held = await holds.extend(source)
+            result.held = await holds.extend(source)
             await in_thread(draft.publish, target)
-        return written
+        return result
 
     async def to_data_directories(
         self, snapshot: str, layout: DataDirectoryLayout, choices: RestoreOptions
     ) -> RestoreResult:
+        """Make the etcd data directories that `layout` describes, as kubeadm and plain etcd need them."""
         if len(layout.members) < layout.cluster_size:
-            _require_same_result_everywhere(snapshot, choices)
+            await self._require_same_result_everywhere(snapshot, choices)
         await in_thread(layout.require_free)
         # Inside a directory that exists, since it may be a file system of its own.
         parent = layout.directory if await in_thread(layout.directory.is_dir) else layout.directory.parent
@@ -97,47 +108,48 @@ class Restorer:
             workspace(parent) as space,
             open_draft_file(space.directory, named=True) as draft,
         ):
-            await find_restore_tool(self._toolkit.etcd_binary, space, "")  # Before a long download.
-            source, written = await self._prepare(snapshot, draft, layout.directory, choices, holds)
-            assert written.snapshot and draft.path
-            tool = await find_restore_tool(self._toolkit.etcd_binary, space, written.snapshot.etcd_version)
+            await find_restore_tool(self._config.etcd_binary, space, "")  # Before a long download.
+            source, result = await self._prepare(snapshot, draft, layout.directory, choices, holds)
+            assert result.snapshot and draft.path
+            tool = await find_restore_tool(self._config.etcd_binary, space, result.snapshot.etcd_version)
             built = space.directory / "built"
-            for below, member in layout.members.items():
-                await unpack_with_tool(tool, draft.path, built / below, member, space)
-            written.held = await holds.extend(source)
+            for subdirectory, member in layout.members.items():
+                await unpack_with_tool(tool, draft.path, built / subdirectory, member, space)
+            result.held = await holds.extend(source)
             await in_thread(layout.publish, built)
-        return written
+        return result
 
-    def _holds(self, choices: RestoreOptions) -> RestoreHolds:
-        return RestoreHolds(self._stores if choices.hold else {})
+    def _holds(self, options: RestoreOptions) -> RestoreHolds:
+        return RestoreHolds(self._stores if options.hold else {})
 
     async def _prepare(
-        self, snapshot: str, draft: DraftFile, target: Path, choices: RestoreOptions, holds: RestoreHolds
+        self, snapshot: str, draft: DraftFile, target: Path, options: RestoreOptions, holds: RestoreHolds
     ) -> tuple[RestoreSource, RestoreResult]:
-        keys = await self._toolkit.keys()
+        """Load the chosen point into `draft`, check it against the token, and bump its revision."""
+        keys = await self._config.keys()
         loaded = await load_point(
             snapshot,
-            choices.moment,
+            options.moment,
             self._stores,
             keys,
             draft,
             self._on_progress,
             holds.before_reading,
-            skip_hash_check=choices.skip_hash_check,
+            skip_hash_check=options.skip_hash_check,
         )
         source, summary = loaded.source, loaded.summary
         assert summary
-        _check_token(source, summary, choices.token_hash)
+        _check_token(source, summary, options.token_hash)
         if summary.etcd_version and summary.etcd_version not in TESTED_ETCD_VERSIONS:
             log.warning(
                 "this version of etcd is untested; 'coordinator verify' boots the result, and "
                 "'coordinator fetch' gives the snapshot unchanged",
                 version=summary.etcd_version,
             )
-        revision = (choices.bump_to or revision_bump.bumped_revision(summary)) if choices.bump else None
-        if revision is not None and revision <= summary.revision:
-            raise UsageError(f"--bump-to must be above the snapshot's revision, {summary.revision}")
+        revision = (options.bump_to or revision_bump.bumped_revision(summary)) if options.bump else None
         if revision is not None:
+            if revision <= summary.revision:
+                raise UsageError(f"--bump-to must be above the snapshot's revision, {summary.revision}")
             await revision_bump.shed_history(draft, loaded)
         await revision_bump.make_restorable(draft, revision)
         return source, RestoreResult(
@@ -149,34 +161,47 @@ class Restorer:
             under_rancher=taken_under_rancher(source.copy),
         )
 
+    async def _require_same_result_everywhere(self, snapshot: str, options: RestoreOptions) -> None:
+        """Refuse options that could give each host another result when each makes its own directory.
+
+        Members that start from different revisions or snapshots silently form a corrupt cluster.
+        """
+        if options.moment and options.moment.revision is None:
+            revision: int | str = "N, with the same N on each host"
+            with contextlib.suppress(
+                CoordinatorError
+            ):  # The refusal stands even if the journal is unreadable.
+                _, _, revision = await locate_point(
+                    snapshot, options.moment, self._stores, await self._config.keys()
+                )
+            raise UsageError(
+                "all hosts need the same point, and a time can differ between them",
+                f"use --at-revision {revision}",
+            )
+        if snapshot == LATEST:
+            raise UsageError(
+                "every member needs the same snapshot, and 'latest' can differ between hosts", "name one"
+            )
+        if options.bump and not options.bump_to:
+            raise UsageError(
+                "every member needs the same revision",
+                f"pass --bump-to {revision_bump.revision_by_clock()} on each host, "
+                "or leave out --name to make all the directories here",
+            )
+
 
 def _check_token(source: RestoreSource, summary: Summary, ours: str) -> None:
-    """The file's own bootstrap key is the truth. What a sidecar says only stands in for it."""
+    """Raise PermanentError if the snapshot was made with another token than the one with the hash `ours`.
+
+    The bootstrap key inside the file decides. The sidecar's hash counts only if the file has no such key.
+    """
     copy = source.copy
     stated = copy and ((copy.origin and copy.origin.token_hash) or copy.token_hash)
     theirs = summary.token_hashes or ([stated] if stated else [])
     if ours and theirs and ours not in theirs:
         raise PermanentError(
             f"the token does not match {source.location}: its fingerprint is {ours}, and the snapshot's is "
-            f"{' or '.join(theirs)}. The server could not decrypt its certificates. Give the token from the "
-            "time of the snapshot with --token-file, here and to the server, or pass --ignore-token. "
-            "Nothing was changed"
-        )
-
-
-def _require_same_result_everywhere(snapshot: str, choices: RestoreOptions) -> None:
-    """Members that start from different revisions or snapshots silently form a corrupt cluster."""
-    if choices.moment and choices.moment.revision is None:
-        raise UsageError(
-            "every member needs the same point, and a time can differ between hosts", "use --at-revision"
-        )
-    if snapshot == LATEST:
-        raise UsageError(
-            "every member needs the same snapshot, and 'latest' can differ between hosts", "name one"
-        )
-    if choices.bump and not choices.bump_to:
-        raise UsageError(
-            "every member needs the same revision",
-            f"pass --bump-to {revision_bump.revision_by_clock()} on each "
-            "host, or leave out --name to make all the directories here",
+            f"{' or '.join(theirs)}. The server could not decrypt its certificates. Nothing was changed",
+            "give the token from the time of the snapshot with --token-file, here and to the server, "
+            "or pass --ignore-token",
         )

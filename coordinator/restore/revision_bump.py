@@ -1,4 +1,8 @@
-"""The last changes to a loaded snapshot: the revision bump, and compaction before it."""
+"""Prepares a loaded snapshot to start a new cluster: compacts it if needed, and raises its revision.
+
+Watchers and caches remember the old cluster's revision. If the restored cluster started below that, they
+would silently miss its changes.
+"""
 
 import os
 import time
@@ -22,11 +26,15 @@ _COPY_BYTES = 4 << 20
 
 
 def revision_by_clock() -> int:
-    """From the clock, since a fixed step would go backwards when the same snapshot is restored again."""
+    """Return the revision for a restore that happens now: Unix time times `REVISIONS_PER_SECOND`.
+
+    A fixed step above the snapshot's revision would go backwards when the same snapshot is restored again.
+    """
     return time.time_ns() * REVISIONS_PER_SECOND // 10**9
 
 
 def bumped_revision(summary: Summary) -> int:
+    """Return the revision at which the restored cluster starts, which is always above the snapshot's."""
     if (by_clock := revision_by_clock()) > summary.revision:
         return by_clock
     log.warning(
@@ -36,23 +44,31 @@ def bumped_revision(summary: Summary) -> int:
 
 
 async def make_restorable(draft: DraftFile, revision: int | None) -> None:
+    """Clear the old members and alarms in `draft`.
+
+    With a `revision`, also raise the database's revision to it, and mark the history compacted.
+    """
     with writing_in(draft.directory):
         await in_thread(lambda: prepare_for_restore(Database(draft.descriptor), revision))
 
 
 async def shed_history(draft: DraftFile, loaded: LoadedSnapshot) -> None:
-    """Before a bump, which marks it compacted anyway. Hours of changes could outgrow etcd's quota."""
+    """Drop old revisions from `draft` if applying the journal has made it much larger than its base.
+
+    Hours of changes could outgrow etcd's quota. Call it only before a bump, which marks the history compacted
+    anyway.
+    """
     if not (loaded.rolled_from and loaded.summary):
         return
     if loaded.summary.size <= min(loaded.rolled_from.size * _TOLERATED_GROWTH, _TOLERATED_SIZE):
         return
 
-    def compact(spare: DraftFile) -> None:
+    def compact(compacted: DraftFile) -> None:
         with writing_in(draft.directory):
-            if write_compacted(Database(draft.descriptor), spare.descriptor):
+            if write_compacted(Database(draft.descriptor), compacted.descriptor):
                 draft.clear()
-                for offset in range(0, os.fstat(spare.descriptor).st_size, _COPY_BYTES):
-                    draft.write(os.pread(spare.descriptor, _COPY_BYTES, offset))
+                for offset in range(0, os.fstat(compacted.descriptor).st_size, _COPY_BYTES):
+                    draft.write(os.pread(compacted.descriptor, _COPY_BYTES, offset))
 
-    async with open_draft_file(draft.directory) as spare:
-        await in_thread(compact, spare)
+    async with open_draft_file(draft.directory) as compacted:
+        await in_thread(compact, compacted)

@@ -1,37 +1,39 @@
-"""From a name, a path or `latest` to the bytes that it stands for."""
+"""The place from which a snapshot's bytes are read: a copy in a store, or a file anywhere.
+
+A read can also record a checksum of what it delivered. Drills compare that with a second read, to tell damage
+in the store from damage on the way.
+"""
 
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import structlog
 from isal import isal_zlib
 
+from coordinator.config.repositories import StoreName
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import PermanentError, describe
 from coordinator.repository.copies import Copy
 from coordinator.repository.repository import Repository
 
-log = structlog.get_logger()
+Stores = Mapping[StoreName, Repository]  # The repositories to read from, by name.
 
 _CHUNK = 1 << 20
 
 
+@dataclass(eq=False)
 class ReadChecksum:
     """The size and CRC of the bytes that one read delivered. A read may stop early, at the first damage."""
 
-    def __init__(self) -> None:
-        self.size = 0
-        self.crc = 0
-        self.complete = False
+    size: int = 0
+    crc: int = 0
+    complete: bool = False  # Whether the read reached the end.
 
     @classmethod
     def of(cls, content: bytes) -> "ReadChecksum":
-        reading = cls()
-        reading.add(content)
-        reading.complete = True
-        return reading
+        """Return the checksum of a complete read that delivered `content`."""
+        return cls(len(content), isal_zlib.crc32(content), complete=True)
 
     def add(self, data: bytes) -> None:
         self.size, self.crc = self.size + len(data), isal_zlib.crc32(data, self.crc)
@@ -60,6 +62,7 @@ class ReadComparison:
 
     @property
     def same(self) -> bool:
+        """Whether both reads agree, as far as the first one got."""
         first = self._first
         cut_short = first.complete and first.size != self._size
         return not cut_short and (first.size, first.crc) == (self._overlap.size, self._overlap.crc)
@@ -67,21 +70,23 @@ class ReadComparison:
 
 @dataclass(frozen=True)
 class RestoreSource:
-    """A copy in one of our stores, or any file."""
+    """One place from which a snapshot can be read, and how strictly to check what it delivers."""
 
     location: str
-    copy: Copy | None = None  # For a file elsewhere, what a sidecar beside it says.
-    store: Repository | None = None
-    exact: bool = False  # It was given by its path or URL.
-    namesakes: tuple[str, ...] = ()  # Says which other copies have its name, and cannot stand in for it.
+    copy: Copy | None = None  # For a file outside the stores, what a sidecar beside it says.
+    store: Repository | None = None  # None for a file outside the stores.
+    exact: bool = False  # It was given by its path or URL, so a wrong name is only a warning.
+    name_clashes: tuple[str, ...] = ()  # A sentence on each copy of another snapshot with this name.
     reading: ReadChecksum | None = None  # Records what each read delivers.
     skip_hash_check: bool = False  # It may lack a trailer. A checksum that it does have must still match.
 
     @classmethod
     def of(cls, copy: Copy, store: Repository) -> "RestoreSource":
+        """Return the source for a copy in a store."""
         return cls(copy.location, copy, store)
 
     def read(self) -> AsyncGenerator[bytes, None]:
+        """Stream the bytes as they are stored, without decrypting or decompressing them."""
         if self.store and self.copy:
             chunks = self.store.read(self.copy.name)
         else:
@@ -97,4 +102,4 @@ async def _read_file(path: Path) -> AsyncGenerator[bytes, None]:
     except OSError as error:
         raise PermanentError(
             f"cannot read {path}: {describe(error)}", "check its permissions and its disk"
-        ) from None
+        ) from error

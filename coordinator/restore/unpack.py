@@ -1,18 +1,28 @@
-"""From stored bytes to a checked snapshot, in one pass: decrypt, decompress, check both hashes."""
+"""Turns stored bytes into a plain, checked snapshot in one streaming pass.
+
+The bytes pass through the SHA-256 that the sidecar states, then age, then up to two layers of zip or gzip,
+and last the SHA-256 trailer that etcd appends to a snapshot. Each format is recognised by its first bytes,
+never by the file's name.
+"""
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
-import pyrage
 import structlog
 
-from coordinator.core.errors import DamagedError, UnsupportedFormatError, describe
+from coordinator.core.errors import DamagedError, UnsupportedFormatError
 from coordinator.core.threads import BackgroundWriter, ChunkReader
 from coordinator.datastores.bbolt.pages import META_BYTES, starts_like_a_database
 from coordinator.restore.decompression import GZIP_MAGIC, ZIP_MAGIC, Gunzipper, Unzipper, gunzip_head
-from coordinator.restore.decryption import AGE_MAGICS, HEAD_BYTES, NoKeyError, recipients_that_open
+from coordinator.restore.decryption import (
+    AGE_HEAD_BYTES,
+    AGE_MAGICS,
+    AgeKeys,
+    NoKeyError,
+    decrypt,
+    recipients_that_open,
+)
 from coordinator.restore.sources import RestoreSource
 
 log = structlog.get_logger()
@@ -30,8 +40,8 @@ _OTHER_FORMATS: dict[str, tuple[int, bytes | tuple[bytes, ...]]] = {
     "an age file that was compressed afterwards": (0, AGE_MAGICS),
     "more than two layers of zip or gzip": (0, (ZIP_MAGIC, GZIP_MAGIC)),
 }
-_BARE_REMEDY = (
-    "; if it is a copy of etcd's member/snap/db, give its path to 'coordinator restore' or 'fetch' with "
+_NO_TRAILER_REMEDY = (
+    "if it is a copy of etcd's member/snap/db, give its path to 'coordinator restore' or 'fetch' with "
     "--skip-hash-check, or use 'coordinator rescue' if the member's wal directory is left too"
 )
 
@@ -40,22 +50,23 @@ Write = Callable[[bytes], None]
 
 async def unpack(
     source: RestoreSource,
-    keys: Sequence[Any],
+    keys: AgeKeys,
     write: Write | None,
     on_progress: Callable[[int], None] | None = None,
     on_opened: Callable[[list[str]], None] | None = None,
 ) -> bool:
-    """Give the plain snapshot to `write`, in a thread.
+    """Pass the source's plain snapshot to `write`, which runs in a thread. Raises DamagedError or NoKeyError.
 
-    Without `write` it only checks, and then needs no key. False if, for want of one, only the stored
-    bytes were checked. `on_opened` gets the public halves of the keys that opened it.
+    Without `write` the source is only checked, and needs no key if its sidecar has a SHA-256. Returns False
+    if only that hash was checked, for lack of a key. `on_opened` gets the public halves of the keys that
+    decrypted it.
     """
     expected = source.copy.sha256 if source.copy else ""
 
-    def work(feed: ChunkReader) -> bool:
-        snapshot = _Snapshot(write, accept_bare=source.skip_hash_check)
-        with contextlib.closing(_Content(snapshot)) as content:
-            opened = check(feed, content)
+    def work(reader: ChunkReader) -> bool:
+        snapshot = _TrailerCheck(write, add_trailer=source.skip_hash_check)
+        with contextlib.closing(_Decompressor(snapshot)) as content:
+            opened = check(reader, content)
         if snapshot.trailer_added:
             log.warning(
                 "this file has no checksum, so only its pages are checked; damage inside a value would go "
@@ -64,14 +75,14 @@ async def unpack(
             )
         return opened
 
-    def check(feed: ChunkReader, content: _Content) -> bool:
-        stored = _Hashed(feed)
-        encrypted = feed.peek(64).startswith(AGE_MAGICS)
+    def check(reader: ChunkReader, content: _Decompressor) -> bool:
+        stored = _HashingReader(reader)
+        encrypted = reader.peek(64).startswith(AGE_MAGICS)
         if encrypted and not keys and (write or not expected):
-            raise NoKeyError(f"{source.location} is encrypted; give its age key with --identity-file")
-        head = feed.peek(HEAD_BYTES) if encrypted and keys and on_opened else b""
+            raise NoKeyError(f"{source.location} is encrypted", "give its age key with --identity-file")
+        head = reader.peek(AGE_HEAD_BYTES) if encrypted and keys and on_opened else b""
         try:
-            problem = _decrypt(stored, content, keys) if encrypted and keys else None
+            problem = decrypt(stored.read, content.write, keys) if encrypted and keys else None
             while not encrypted and (chunk := stored.read()):
                 content.write(chunk)
         except UnsupportedFormatError:
@@ -79,9 +90,10 @@ async def unpack(
                 stored.finish(expected)
             raise
         stored.finish(expected)
+        # If the sidecar's hash matched, the bytes are intact, so only the key can be wrong.
         if problem and (expected or "matching key" in problem.lower()):
             raise NoKeyError(
-                f"identity-file does not open {source.location}: {problem}; give the key it was made for"
+                f"identity-file does not open {source.location}: {problem}", "give the key it was made for"
             )
         if problem:
             raise DamagedError(f"it cannot be decrypted: {problem}")
@@ -95,64 +107,40 @@ async def unpack(
         async with contextlib.aclosing(source.read()) as chunks:
             return await ChunkReader.run(chunks, work, on_progress)
     except DamagedError as error:
-        raise DamagedError(f"{source.location} is damaged: {error}") from None
+        raise DamagedError(f"{source.location} is damaged: {error.cause}", error.remedy) from error
 
 
-class _Hashed:
-    def __init__(self, feed: ChunkReader) -> None:
-        self.digest = hashlib.sha256()
-        self.feed = feed
+class _HashingReader:
+    """Reads the stored bytes, and computes their SHA-256 on the way."""
+
+    def __init__(self, reader: ChunkReader) -> None:
+        self._digest = hashlib.sha256()
+        self._reader = reader
 
     def read(self, size: int = -1) -> bytes:
-        data = self.feed.read(size)
-        self.digest.update(data)
+        data = self._reader.read(size)
+        self._digest.update(data)
         return data
 
     def finish(self, expected: str) -> None:
         """Read the rest, and compare all of it with the sidecar's SHA-256, if there is one."""
         while self.read():
             pass
-        if expected and self.digest.hexdigest() != expected:
+        if expected and self._digest.hexdigest() != expected:
             raise DamagedError("its bytes do not match the SHA-256 in its sidecar")
 
 
-def _decrypt(stored: _Hashed, content: "_Content", keys: Sequence[Any]) -> str | None:
-    """Gives age's complaint, if it has one. It turns our own errors into text, so those are kept aside."""
+class _Decompressor:
+    """Takes a snapshot that is plain, zipped or gzipped, and passes it on plain. Each layer has its own."""
 
-    ours: list[Exception | None] = []
-
-    class Sink:
-        def write(self, data: bytes) -> int:
-            try:
-                content.write(data)
-            except Exception as error:
-                ours.append(error)
-                raise
-            return len(data)
-
-        def flush(self) -> None:
-            pass
-
-    try:
-        pyrage.decrypt_io(stored, Sink(), list(keys))
-    except Exception as error:
-        for own in filter(None, [stored.feed.error, *ours]):
-            raise own from None
-        return describe(error)
-    return None
-
-
-class _Content:
-    """Takes a snapshot that is plain, zipped or gzipped. Its first bytes tell which, whatever its name."""
-
-    def __init__(self, snapshot: "_Snapshot", layers: int = 0) -> None:
+    def __init__(self, snapshot: "_TrailerCheck", layers: int = 0) -> None:
         self._snapshot = snapshot
         self._layers = layers  # How many zip or gzip layers lie around this content.
         self._head = b""
         self._write: Write | None = None
-        self._relay = BackgroundWriter(snapshot.write)  # Hashing and writing take as long as inflating.
+        self._background = BackgroundWriter(snapshot.write)  # Hashing and writing take as long as inflating.
         self._decoder: Unzipper | Gunzipper | None = None
-        self._inner: _Content | None = None
+        self._inner: _Decompressor | None = None
 
     def write(self, data: bytes) -> None:
         if self._write:
@@ -165,7 +153,7 @@ class _Content:
     def close(self) -> None:
         if self._inner:
             self._inner.close()
-        self._relay.close()
+        self._background.close()
 
     def finish(self) -> None:
         if not self._write:
@@ -174,13 +162,14 @@ class _Content:
             self._decoder.finish()
             self._inner.finish()
         else:
-            self._relay.drain()
+            self._background.drain()
             self._snapshot.finish()
 
     def _begin(self) -> None:
+        """Choose the decoder by the bytes collected so far, and pass those to it."""
         head, self._head = self._head, b""
         if head.startswith((ZIP_MAGIC, GZIP_MAGIC)) and self._layers < _MAX_LAYERS:
-            self._inner = _Content(self._snapshot, self._layers + 1)
+            self._inner = _Decompressor(self._snapshot, self._layers + 1)
             if head.startswith(ZIP_MAGIC):
                 self._decoder = Unzipper(self._inner.write, _is_snapshot, MAX_SNAPSHOT_BYTES)
             else:
@@ -188,7 +177,7 @@ class _Content:
             self._write = self._decoder.write
         else:
             _refuse_other_formats(head)
-            self._write = self._relay.write if self._layers else self._snapshot.write
+            self._write = self._background.write if self._layers else self._snapshot.write
         self._write(head)
 
 
@@ -198,7 +187,7 @@ def _is_snapshot(head: bytes) -> bool:
 
 
 def _refuse_other_formats(head: bytes) -> None:
-    """Name a format that is not unpacked here, since the snapshot inside may well be sound."""
+    """Raise UnsupportedFormatError for a known other format, since the snapshot inside may be intact."""
     for name, (offset, magic) in _OTHER_FORMATS.items():
         if head.startswith(magic, offset) and not starts_like_a_database(head):
             raise UnsupportedFormatError(
@@ -207,13 +196,16 @@ def _refuse_other_formats(head: bytes) -> None:
             )
 
 
-class _Snapshot:
-    """Checks a plain snapshot's trailer. With `accept_bare`, a database without one gets one."""
+class _TrailerCheck:
+    """Passes a plain snapshot on, and checks its trailer.
 
-    def __init__(self, write: Write | None, *, accept_bare: bool) -> None:
+    With `add_trailer`, a database without one gets one.
+    """
+
+    def __init__(self, write: Write | None, *, add_trailer: bool) -> None:
         self.trailer_added = False
         self._write = write
-        self._accept_bare = accept_bare
+        self._add_trailer = add_trailer
         self._digest = hashlib.sha256()
         self._head = self._last = b""
         self._size = 0
@@ -239,15 +231,15 @@ class _Snapshot:
 
     def finish(self) -> None:
         # A database is a whole number of pages, so its size tells whether a trailer follows.
-        bare = self._size > 0 and self._size % 512 == 0
-        if bare and self._accept_bare:
+        no_trailer = self._size > 0 and self._size % 512 == 0
+        if no_trailer and self._add_trailer:
             self._digest.update(self._last)
             self.trailer_added = True
             if self._write:
                 self._write(self._digest.digest())
         elif self._size < 512 or self._size % 512 != _TRAILER_BYTES:
-            hint = _BARE_REMEDY if bare else ""
-            raise DamagedError(f"it ends after {self._size} bytes without a SHA-256 trailer{hint}")
+            remedy = _NO_TRAILER_REMEDY if no_trailer else ""
+            raise DamagedError(f"it ends after {self._size} bytes without a SHA-256 trailer", remedy)
         elif self._digest.digest() != self._last:
-            note = " (--skip-hash-check is only for a file that has none)" if self._accept_bare else ""
+            note = " (--skip-hash-check is only for a file that has none)" if self._add_trailer else ""
             raise DamagedError(f"it does not match its SHA-256 trailer{note}")

@@ -5,10 +5,10 @@ from datetime import timedelta
 import pytest
 
 from coordinator.core.errors import DamagedError
+from coordinator.core.timeouts import Timeouts
 from coordinator.core.times import now
 from coordinator.objects.inspector import Inspector
 from coordinator.objects.selection import Selection
-from coordinator.restore import point_in_time
 from coordinator.restore.config import RestoreConfig
 from tests.support.drilling import save_one
 from tests.support.inprocess import coordinator_with
@@ -19,7 +19,8 @@ SECRET = Selection.of("shop", ["secret/x"], need_names=True)
 
 
 def inspector(coordinator):
-    return Inspector(coordinator.settings, coordinator.storage.stores, RestoreConfig.of(coordinator.settings))
+    settings = coordinator.settings
+    return Inspector(settings, coordinator.storage.stores, RestoreConfig.of(settings), coordinator.timeouts)
 
 
 async def undeleted(coordinator):
@@ -28,15 +29,16 @@ async def undeleted(coordinator):
     return version.value
 
 
-async def test_a_journal_that_stopped_before_the_latest_snapshot_is_not_trusted(site, monkeypatch):
-    monkeypatch.setattr(point_in_time, "_USUAL_LAG", timedelta(0))
+async def test_a_journal_that_stopped_before_the_latest_snapshot_is_not_trusted(site):
     async with site.journaling() as coordinator:
         site.live.put(KEY, b"old")
         site.live.delete(KEY)
         await site.caught_up(coordinator)
     stopped = now()
     await async_wait_until(lambda: now() - stopped > timedelta(seconds=1.2), "a later second")
-    async with coordinator_with(site.settings(journal=False)) as coordinator:
+    async with coordinator_with(
+        site.settings(journal=False), timeouts=Timeouts(journal_stopped=0)
+    ) as coordinator:
         site.live.put(KEY, b"rotated")
         await save_one(coordinator)
         site.live.delete(KEY)

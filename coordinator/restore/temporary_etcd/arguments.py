@@ -1,4 +1,4 @@
-"""The user's etcd-arg values, as settings of a temporary etcd."""
+"""Turns the user's etcd-arg values into settings that are safe for a temporary etcd. No I/O."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from coordinator.core.errors import UsageError
 QUOTA = "quota-backend-bytes"
 _DEFAULT_QUOTA = 2 << 30
 
-# What would lead it to live data, files, ports, certificates or peers.
+# Settings that would lead the temporary etcd to live data, files, ports, certificates or peers.
 _WITHHELD = re.compile(
     r"^(name|config-file|force-new-cluster|auth-token|cipher-suites|enable-log-rotation)$"
     r"|^(listen-|advertise-|initial-advertise-|initial-cluster|discovery|proxy|peer-|client-|log-output|log-rotation)"
@@ -27,6 +27,8 @@ _TIMED = ("time", "duration", "interval")
 
 @dataclass(frozen=True)
 class Arguments:
+    """The settings for a temporary etcd's configuration file, and the etcd-arg values that were left out."""
+
     settings: dict[str, Any]
     withheld: list[str]  # Names alone, since values can be secrets.
 
@@ -37,7 +39,9 @@ class Arguments:
 
 
 def translate(items: Sequence[str], database_size: int) -> Arguments:
-    """For a configuration file, as k3s does it: etcd passes over an unknown key there, but dies of such a
+    """Convert etcd-arg values to typed settings, with a quota that fits the database unless one is given.
+
+    They go into a configuration file, as in k3s: etcd ignores an unknown key there, but exits on an unknown
     flag.
     """
     settings: dict[str, Any] = {QUOTA: 0}
@@ -50,12 +54,13 @@ def translate(items: Sequence[str], database_size: int) -> Arguments:
             withheld.append(key.partition(" ")[0])
         else:
             settings[key] = _typed(key, value.strip())
-    if settings[QUOTA] == 0:  # etcd's word for its default.
+    if settings[QUOTA] == 0:  # To etcd, 0 means its default.
         settings[QUOTA] = max(_DEFAULT_QUOTA, 2 * database_size)
     return Arguments(settings, withheld)
 
 
 def _typed(key: str, value: str) -> Any:
+    """Convert a flag's text to the type that etcd expects in its configuration file."""
     if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
         value = value[1:-1]
     if "retention" in key:  # Text to etcd, be it a number or a duration.

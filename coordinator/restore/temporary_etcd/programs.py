@@ -1,7 +1,9 @@
-"""Choosing the etcd and the restore tool that fit the data's version, and running them.
+"""Chooses the etcd and the restore tool that fit the data's version, and runs the tool.
 
 A program fits if it is of the data's minor version or a newer one, and the nearest is chosen. A newer etcd
 raises the version of the data that it runs on. A newer restore tool leaves that version as it is.
+
+Throughout, `setting` is the value of etcd-binary, and `needed` is the data's version, like 3.5, or empty.
 """
 
 import asyncio
@@ -20,6 +22,7 @@ _VERSION_SECONDS = 60
 _OLDEST = "3.4"
 _FIRST_ETCDUTL = "3.5"
 _ETCDCTL_RESTORES_BEFORE = (3, 6)
+_FATAL_LINE = re.compile(r'^(panic|error)|"(fatal|panic)"|error verifying flags', re.IGNORECASE)
 
 
 class NoToolError(UsageError):
@@ -28,6 +31,8 @@ class NoToolError(UsageError):
 
 @dataclass(frozen=True)
 class EtcdProgram:
+    """An installed etcd, etcdutl or etcdctl, and the version that it reports."""
+
     path: Path
     version: str  # Like 3.6.4. Empty if the program does not tell one.
 
@@ -37,30 +42,30 @@ class EtcdProgram:
 
 
 def which(program: str, directory: Path | None = None) -> Path | None:
-    """Blocking."""
+    """Return the absolute path of a program in `directory`, or by default on PATH. Blocking."""
     found = shutil.which(os.path.expanduser(program), path=directory)
     return Path(os.path.abspath(found)) if found else None
 
 
 async def installed_etcds(setting: str, space: Workspace) -> list[EtcdProgram]:
-    """Every etcd that etcd-binary names, or without that `setting`, every etcd on PATH."""
+    """Return every etcd that the etcd-binary `setting` names or, if that is empty, every etcd on PATH."""
     return [await _identify(path, space) for path in await in_thread(_etcd_paths, setting)]
 
 
 async def find_etcd(setting: str, space: Workspace, needed: str) -> tuple[Path, str]:
-    """Choose an etcd, and give it with its version. `needed` is the data's version, like 3.5, or empty."""
+    """Choose an etcd for data of the version `needed`, like 3.5, and return its path and version."""
     chosen = choose_etcd(await installed_etcds(setting, space), setting, needed)
     return chosen.path, chosen.version
 
 
 def choose_etcd(installed: Sequence[EtcdProgram], setting: str, needed: str) -> EtcdProgram:
-    """The nearest fit among `installed`. Raises NoToolError, which says what to install, if none fits."""
+    """Return the etcd whose version is nearest above or at `needed`. Raises NoToolError if there is none."""
     if chosen := _nearest(installed, needed):
         return chosen
     absent = f"etcd-binary {setting} is not a program"
     cause = _why_unfit(installed, needed) or (absent if setting else "there is no etcd on PATH")
     wanted = f"etcd {needed or f'{_OLDEST} or newer'}"  # A newer one would serve drills, but not rescue.
-    raise NoToolError(f"{cause}", f"{how_to_install(wanted, setting)}")
+    raise NoToolError(cause, how_to_install(wanted, setting))
 
 
 async def find_restore_tool(setting: str, space: Workspace, needed: str) -> Path:
@@ -76,17 +81,17 @@ async def find_restore_tool(setting: str, space: Workspace, needed: str) -> Path
             return chosen.path
     cause = _why_unfit(seen, needed) or "there is no etcdutl or etcdctl beside etcd or on PATH"
     wanted = f"etcdutl {max(needed or _OLDEST, _FIRST_ETCDUTL, key=minor_version)} or newer"
-    raise NoToolError(f"{cause}", f"{how_to_install(wanted, setting='')}")
+    raise NoToolError(cause, how_to_install(wanted, setting=""))
 
 
 def how_to_install(wanted: str, setting: str) -> str:
-    """The remedy for a missing program. With etcd-binary set, an etcd on PATH would not be looked at."""
+    """Return the remedy for a missing program. With etcd-binary set, an etcd on PATH would be ignored."""
     then = "set etcd-binary to it" if setting else "put it on PATH"
     return f"install {wanted} from etcd's release archive, and {then}"
 
 
 async def run_tool(command: Sequence[str | Path], space: Workspace) -> str:
-    """Its output. There is no deadline, since the time grows with the database."""
+    """Run a command and return its output. There is no timeout, since the time grows with the database."""
     output = space.directory / "tool.log"
     # etcdctl 3.4 looks up the peers' host names, though it dials none of them.
     async with space.running(command, space.directory, output, isolated=False) as process:
@@ -98,29 +103,27 @@ async def run_tool(command: Sequence[str | Path], space: Workspace) -> str:
 
 
 def tail_of(log: Path) -> str:
+    """Return the last 256 KiB of a log file. Blocking."""
     with log.open("rb") as file:
         file.seek(max(0, os.fstat(file.fileno()).st_size - (256 << 10)))
         return file.read().decode(errors="replace")
 
 
 def last_error_line(log: str) -> str:
+    """Return the line of a program's output that best explains its failure: a fatal one, or else the last."""
     lines = [line for line in log.splitlines() if line.strip() and line != NOT_ISOLATED]
     if not lines:
         return "it printed nothing"
-    grave = [
-        line
-        for line in lines
-        if re.search(r'^(panic|error)|"(fatal|panic)"|error verifying flags', line, re.I)
-    ]
-    return (grave[0] if grave else lines[-1]).partition(',"stacktrace"')[0][:500]
+    return next(filter(_FATAL_LINE.search, lines), lines[-1]).partition(',"stacktrace"')[0][:500]
 
 
 def minor_version(version: str) -> tuple[int, ...]:
+    """Return the first two numbers of a version: (3, 5) for "3.5.21"."""
     return tuple(map(int, version.split(".")[:2]))
 
 
 def _etcd_paths(setting: str) -> list[Path]:
-    """Blocking. A directory as `setting` holds etcd itself, or a subdirectory for each version."""
+    """List the candidates for etcd. A directory as `setting` holds etcd, or a subdirectory per version."""
     if not setting:
         return _programs_in(_path_directories(), ["etcd"])
     if found := which(setting):
@@ -133,7 +136,7 @@ def _etcd_paths(setting: str) -> list[Path]:
 
 
 def _restore_tool_paths(setting: str) -> list[list[Path]]:
-    """Blocking. Groups of tools, of which a later one counts only if no earlier one has a tool that fits."""
+    """List the restore tools in groups. A later group counts only if no earlier one has a tool that fits."""
     names = ["etcdutl", "etcdctl"]
     beside = [place for etcd in _etcd_paths(setting) for place in (etcd.parent, etcd.resolve().parent)]
     if not setting:
@@ -147,7 +150,7 @@ def _path_directories() -> list[Path]:
 
 
 def _programs_in(directories: Sequence[Path], names: Sequence[str]) -> list[Path]:
-    """Blocking. A program that several links lead to is listed once."""
+    """List the named programs in the directories. One that several links lead to is listed once."""
     found: dict[tuple[Path, str], Path] = {}
     for directory in directories:
         for path in filter(None, (which(name, directory) for name in names)):
@@ -171,7 +174,7 @@ def _can_restore(tool: EtcdProgram) -> bool:
 
 
 def _nearest(programs: Iterable[EtcdProgram], needed: str) -> EtcdProgram | None:
-    """Of several with the same minor version, the first."""
+    """Return the program of the lowest minor version that fits, and the first of several."""
     fitting = (program for program in programs if program.minor >= minor_version(needed or _OLDEST))
     return min(fitting, key=lambda program: program.minor, default=None)
 

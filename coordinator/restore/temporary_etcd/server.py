@@ -1,4 +1,4 @@
-"""Running etcd on a private copy of some data, reachable only through sockets in its own directory."""
+"""Runs etcd on a private copy of some data, reachable only through Unix sockets in its own directory."""
 
 import asyncio
 import contextlib
@@ -31,13 +31,16 @@ _SLOWEST_START = 2 << 20  # Bytes of database a second, for a drill that yields 
 
 
 class _ExitedError(PermanentError):
+    """The temporary etcd exited by itself. `last_line` is the line of its log that says why."""
+
     def __init__(self, last_line: str) -> None:
         remedy = _LEARNER if "removed all voters" in last_line else "check etcd-binary and etcd-arg"
-        super().__init__(f"the temporary etcd exited: {last_line}; {remedy}")
+        super().__init__(f"the temporary etcd exited: {last_line}", remedy)
         self.last_line = last_line
 
 
 def data_directory(space: Workspace) -> Path:
+    """Return the directory in which the caller must put the data for `temporary_etcd`."""
     return space.directory / "etcd-tmp"
 
 
@@ -45,7 +48,9 @@ def data_directory(space: Workspace) -> Path:
 async def temporary_etcd(
     space: Workspace, binary: Path, etcd_args: Sequence[str], size: int, *, force_new_cluster: bool = False
 ) -> AsyncIterator[TemporaryEtcdClient]:
-    """Run etcd on the data in `data_directory(space)`. It is killed on the way out.
+    """Run etcd on the data in `data_directory(space)`, and kill it when the block ends.
+
+    `size` is the database's size in bytes, which sets the quota and the timeout for the start.
 
     The cluster's etcd may take arguments that this one refuses, being of another version or having fewer
     privileges. So if it exits while starting, it is started once more with only the limits among them.
@@ -76,6 +81,7 @@ async def temporary_etcd(
 async def _running(
     space: Workspace, binary: Path, given: Mapping[str, Any], size: int, force_new_cluster: bool
 ) -> AsyncIterator[TemporaryEtcdClient]:
+    """Start etcd once with the `given` settings, and wait until it answers."""
     directory, output = data_directory(space), space.directory / "etcd.log"
     settings = {
         "logger": "zap",
@@ -112,7 +118,7 @@ async def _running(
                 raise _ExitedError(last_error_line(await in_thread(tail_of, output))) from error
             finally:
                 for line in (await in_thread(tail_of, output)).splitlines():
-                    log.debug("temporary etcd said", line=line)
+                    log.debug("temporary etcd log", line=line)
     finally:
         os.close(descriptor)
 

@@ -1,4 +1,4 @@
-"""A private directory, and programs that run in it. Neither outlives this process, however it ends."""
+"""A private temporary directory and the programs that run in it. Both go when this process ends, or dies."""
 
 import asyncio
 import contextlib
@@ -18,8 +18,9 @@ PREFIX = ".coordinator-work-"
 
 _PYTHON = (sys.executable, "-I", "-S", "-c")
 
-# It leads the programs' process group, and acts when the pipe from us closes, even if we were killed.
-_JANITOR = """
+# This script leads the programs' process group. When its stdin closes, as it does even if we are killed,
+# it kills the group and removes the directory.
+_CLEANUP_SCRIPT = """
 import os, shutil, signal, sys, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 sys.stdin.buffer.read()
@@ -35,9 +36,10 @@ for _ in range(50):
     time.sleep(0.1)
 """
 
+# This script runs a program in an empty network namespace.
 # A member's data names its old peers, and etcd would dial them. Without a network it cannot.
 # The first argument is what to print if the network cannot be taken away; if it is empty, the network stays.
-_LAUNCHER = """
+_LAUNCH_SCRIPT = """
 import ctypes, os, sys
 NET, USER = 0x40000000, 0x10000000
 unshare = ctypes.CDLL(None).unshare
@@ -58,6 +60,8 @@ NOT_ISOLATED = "no network namespace"
 
 
 class Workspace:
+    """A private temporary directory, and the process group of the programs that run in it."""
+
     def __init__(self, directory: Path, group: int) -> None:
         self.directory = directory
         self._group = group
@@ -66,14 +70,18 @@ class Workspace:
     async def running(
         self, command: Sequence[str | Path], cwd: Path, output: Path, *, isolated: bool = True
     ) -> AsyncIterator[asyncio.subprocess.Process]:
-        """With none of our variables, which could hold secrets or lead etcd to live data."""
+        """Run a command while the block lasts, with its output in the file `output`. It is killed at the end.
+
+        It gets none of our environment variables, which could hold secrets or lead etcd to live data. With
+        `isolated` it has no network either, where the system allows that.
+        """
         environment = {"PATH": os.environ.get("PATH", os.defpath), "ETCDCTL_API": "3"}
         if os.uname().machine == "aarch64":
             environment["ETCD_UNSUPPORTED_ARCH"] = "arm64"  # etcd 3.4 insists.
         with await in_thread(output.open, "wb") as file:
             process = await asyncio.create_subprocess_exec(
                 *_PYTHON,
-                _LAUNCHER,
+                _LAUNCH_SCRIPT,
                 NOT_ISOLATED if isolated else "",
                 *command,
                 cwd=cwd,
@@ -86,25 +94,26 @@ class Workspace:
         try:
             yield process
         finally:
-            await _end(process)
+            await _kill(process)
 
 
 @contextlib.asynccontextmanager
 async def workspace(parent: Path) -> AsyncIterator[Workspace]:
+    """Create a `Workspace` inside `parent`, and remove it with all its content when the block ends."""
     made: list[Path] = []
 
     def make() -> None:
         make_private_directory(parent)
         made.append(Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent)))
 
-    janitor = None
+    cleaner = None
     try:
         with writing_in(parent):
             await disk_at(parent).run(make)
         quiet = asyncio.subprocess.DEVNULL
-        janitor = await asyncio.create_subprocess_exec(
+        cleaner = await asyncio.create_subprocess_exec(
             *_PYTHON,
-            _JANITOR,
+            _CLEANUP_SCRIPT,
             made[0],
             stdin=asyncio.subprocess.PIPE,
             stdout=quiet,
@@ -112,17 +121,17 @@ async def workspace(parent: Path) -> AsyncIterator[Workspace]:
             env={},
             process_group=0,
         )
-        yield Workspace(made[0], janitor.pid)
+        yield Workspace(made[0], cleaner.pid)
     finally:
         try:
             for directory in made:
                 await in_thread(shutil.rmtree, directory, ignore_errors=True)
         finally:
-            if janitor:
-                await _end(janitor)
+            if cleaner:
+                await _kill(cleaner)
 
 
-async def _end(process: asyncio.subprocess.Process) -> None:
+async def _kill(process: asyncio.subprocess.Process) -> None:
     with contextlib.suppress(ProcessLookupError):
         process.kill()
     await process.wait()
