@@ -77,11 +77,11 @@ class Deleter:
         shared = [store for store in stores if store.shared]
         # Deleting another cluster's object on purpose leaves this snapshot's upload as it is.
         is_foreign = bool(only and shared and await _has_another_snapshot(shared[0], named))
-        if shared and not is_foreign and await self.intents.withdraw(snapshot, named.id, only):
-            report.copies += [
-                verdict_without_copy(store, snapshot, self.node, "removed", "its upload is called off")
-                for store in shared
-            ]
+        report.copies += [
+            verdict_without_copy(store, snapshot, self.node, "removed", "its upload is called off")
+            for store in shared
+            if not is_foreign and await self.intents.withdraw(snapshot, named.id, store.name)
+        ]
         stores = [store for store in stores if not (store.shared and for_peer)]
         if not is_foreign:
             await self._remove_failure_records(snapshot, [store.name for store in stores], report, receipts)

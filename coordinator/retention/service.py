@@ -104,10 +104,10 @@ class RetentionService:
         self._call_peers = ask_peers
         self._warnings: dict[StoreName, list[str]] = {}
         self._making_room = asyncio.Lock()
-        self.remover = remover = Remover(storage.stores, intents, catalog, metrics.observe_removal)
-        self._pruner = Pruner(remover, catalog, journal_bases, members.confirmed, flush_suspect_notes)
+        self.remover = Remover(storage.stores, intents, catalog, metrics.observe_removal)
+        self._pruner = Pruner(self.remover, catalog, journal_bases, members.confirmed, flush_suspect_notes)
         self._lookup = NameLookup(storage.local, self._cluster)
-        self._deleter = Deleter(remover, intents, catalog, members.node, self._lookup)
+        self._deleter = Deleter(self.remover, intents, catalog, members.node, self._lookup)
 
     async def apply_retention(self, round_: SavedRound, only: StoreName | None = None) -> list[str]:
         """Prune after a scheduled round, in each store that got a good copy, or `only` in that one.

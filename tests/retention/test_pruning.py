@@ -129,26 +129,26 @@ async def test_our_own_wrong_clock_costs_no_copy_in_s3_and_ends_no_hold(rig, ids
 async def test_a_hold_stops_retention_prune_and_delete_until_it_is_released_or_ends(rig, ids):
     forever, brief = (plant(rig, "auto", "n1", ago(hours), ids) for hours in (2, 1))
     async with keeping(rig, 1, kube=False) as coordinator:
-        keeper = coordinator.keeper
-        await keeper.hold(forever, HoldRequest())
-        await keeper.hold(brief, HoldRequest(duration="1h"))
+        retention = coordinator.keeper
+        await retention.hold(forever, HoldRequest())
+        await retention.hold(brief, HoldRequest(duration="1h"))
         saved, _ = await tick(coordinator)
         for request in (SCHEDULED, PruneRequest(scheduled=True, dry_run=True)):
-            assert {copy.action for copy in (await keeper.prune(request)).copies} == {"kept"}
+            assert {copy.action for copy in (await retention.prune(request)).copies} == {"kept"}
         for store in (None, "local", "s3"):
-            assert (await keeper.delete(forever, store)).refused
+            assert (await retention.delete(forever, store)).refused
         assert left(rig, "local") == left(rig, "s3") == saved | {forever, brief}
 
-        await keeper.hold(brief, HoldRequest(duration="1ms"))
-        await async_wait_until(lambda: _nothing_holds(keeper, brief))
+        await retention.hold(brief, HoldRequest(duration="1ms"))
+        await async_wait_until(lambda: _nothing_holds(retention, brief))
         assert left(rig, "local") == left(rig, "s3") == saved | {forever}
-        await keeper.release(forever)
-        await keeper.prune(SCHEDULED)
+        await retention.release(forever)
+        await retention.prune(SCHEDULED)
     assert left(rig, "local") == left(rig, "s3") == saved
 
 
-async def _nothing_holds(keeper, name):
-    report = await keeper.prune(SCHEDULED)
+async def _nothing_holds(retention, name):
+    report = await retention.prune(SCHEDULED)
     return all(copy.action == "removed" for copy in report.copies if copy.name == name)
 
 
