@@ -5,14 +5,15 @@ Each only passes its calls on to the new code. Nothing imports this module: it i
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
+import types
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from coordinator.backends.backend import Children, OnProgress
+from coordinator.backends.backend import Children, OnProgress, PutOptions
 from coordinator.backends.deadlines import run_blocking
 from coordinator.backends.directory import DirectoryBackend
 from coordinator.backends.errors import ExistsError
@@ -21,48 +22,21 @@ from coordinator.backends.spool import Seal, Spool, explained_spool_file
 from coordinator.core.names import Distribution, is_snapshot_name
 from coordinator.repository.claim import Claim, StoredCopy, upload_copy
 from coordinator.repository.copies import Copy
-from coordinator.repository.note_types import N, Note
-from coordinator.repository.objects import JSON, Blobs, CopyObjects, Notes
+from coordinator.repository.objects import Blobs, CopyObjects, Notes
+from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import MAX_SIDECAR_BYTES, Stamp, encode_sidecar
 from coordinator.repository.storage import LocalStore
 
 
-class NotesProtocol(Protocol):
-    """The interface of `Notes`."""
-
-    async def all(self, kind: type[N]) -> dict[str, N]: ...
-    async def get(self, kind: type[N], label: str) -> N | None: ...
-    async def put(self, label: str, note: Note) -> None: ...
-    async def delete(self, kind: type[Note], label: str) -> None: ...
+def _protocol_of(source: type, *attributes: str) -> type:
+    """Return a `Protocol` with a class's public methods. The classes were released as such protocols."""
+    methods = {name: member for name, member in vars(source).items() if name[0] != "_" and callable(member)}
+    members = methods | dict.fromkeys(attributes)
+    return types.new_class(source.__name__, (Protocol,), exec_body=lambda body: body.update(members))
 
 
-class BlobsProtocol(Protocol):
-    """The interface of `Blobs`."""
-
-    async def sizes(self, prefix: str) -> dict[str, int]: ...
-    async def read(self, name: str) -> bytes: ...
-    async def write(self, name: str, content: bytes) -> None: ...
-    async def delete(self, name: str) -> None: ...
-
-
-class StoreProtocol(Protocol):
-    """The interface of `Repository`."""
-
-    kind: str
-    place: Any
-    notes: NotesProtocol
-    blobs: BlobsProtocol
-
-    def now(self) -> datetime: ...
-    def location(self, name: str) -> str: ...
-    async def list(self) -> list[Copy]: ...
-    async def stat(self, name: str) -> Copy | None: ...
-    async def put(self, name: str, spool: Spool, stamp: Stamp, on_progress: OnProgress = None) -> Copy: ...
-    def read(self, name: str) -> AsyncGenerator[bytes, None]: ...
-    async def delete(self, name: str) -> None: ...
-    async def clear_remains(self, name: str, round_id: str = "") -> None: ...
-    async def sweep(self, before: datetime) -> None: ...
-    async def close(self) -> None: ...
+NotesProtocol, BlobsProtocol = _protocol_of(Notes), _protocol_of(Blobs)
+StoreProtocol = _protocol_of(Repository, "place", "notes", "blobs")
 
 
 class LocalNotes(Notes):
@@ -92,7 +66,9 @@ class SidecarFiles:
     def create(self, name: str, metadata: Mapping[str, str]) -> bool:
         key = self._backend.metadata_key(name)
         try:
-            run_blocking(partial(self._backend.put, key, encode_sidecar(metadata), JSON, exclusive=True))
+            run_blocking(
+                partial(self._backend.put, key, encode_sidecar(metadata), PutOptions(exclusive=True))
+            )
         except ExistsError:
             return False
         return True

@@ -7,7 +7,7 @@ It gives no meaning to any of them.
 import contextlib
 import hashlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -42,6 +42,17 @@ class SmallObject:
     etag: str
     content: bytes
     modified: datetime | None = None  # By the backend's clock, if it is known.
+
+
+@dataclass(frozen=True)
+class PutOptions:
+    """How to write an object. A backend ignores a content type or labels that it cannot keep."""
+
+    content_type: str = "application/octet-stream"
+    labels: Mapping[str, str] = field(default_factory=dict)
+    exclusive: bool = False  # Raise `ExistsError` rather than replace an object. An upload always does.
+    keep_reserve: bool = False  # Fail rather than use disk space that the backend was told to leave free.
+    on_progress: OnProgress = None  # For an upload. A backend that moves all bytes at once need not call it.
 
 
 class Backend(Protocol):
@@ -105,32 +116,14 @@ class Backend(Protocol):
         Raises `NotFoundError` if it is absent. In the main area an empty object may count as absent.
         """
 
-    async def put(
-        self,
-        key: str,
-        content: bytes,
-        content_type: str,
-        *,
-        labels: Mapping[str, str] | None = None,
-        exclusive: bool = False,
-        keep_reserve: bool = False,
-    ) -> str:
+    async def put(self, key: str, content: bytes, options: PutOptions) -> str:
         """Write an object of the metadata area durably, and return its ETag.
 
-        It replaces any object with that key, unless it is `exclusive`: that raises `ExistsError` and changes
-        nothing. After a lost answer, the object that exists may be this call's own. With `keep_reserve`, the
-        write fails rather than use space that the backend was told to leave free.
+        It replaces any object with that key. An exclusive write raises `ExistsError` instead, and changes
+        nothing. After a lost answer, the object that exists may then be this call's own.
         """
 
-    async def upload(
-        self,
-        key: str,
-        spool: Spool,
-        content_type: str,
-        labels: Mapping[str, str],
-        publish: Publish[T],
-        on_progress: OnProgress = None,
-    ) -> T:
+    async def upload(self, key: str, spool: Spool, options: PutOptions, publish: Publish[T]) -> T:
         """Stream a spool into a new object of the main area, and return what `publish` returns.
 
         The upload may follow the spool while that grows, but shows nothing under the key. Once the spool is

@@ -20,6 +20,20 @@ _Method = TypeVar("_Method", bound=Callable[..., Coroutine[Any, Any, Any]])
 _in_batch = ContextVar("in_batch", default=False)
 
 
+class BlockingBackend(Backend):
+    """The base of a backend whose methods block. It marks them `with_deadline`, and sets `disk`."""
+
+    remote = False
+    disk: Disk
+
+    async def batch(self, action: str, key: str, work: Work[T], *, changes: bool = False) -> T:
+        """Run `work` in one of the disk's threads, and explain its errors. Inside a batch, just run it."""
+        if _in_batch.get():
+            return await work()
+        with explain_disk_errors(action, Path(key)):
+            return await (self.disk.change if changes else self.disk.run)(run_blocking, work)
+
+
 def run_blocking(work: Work[T]) -> T:
     """Run a batch to its end in this thread, with no deadline. Errors of the disk stay `OSError`s."""
     coroutine, token = work(), _in_batch.set(True)
@@ -31,14 +45,6 @@ def run_blocking(work: Work[T]) -> T:
         _in_batch.reset(token)
         coroutine.close()
     raise RuntimeError("a batch awaited something other than its backend")
-
-
-async def run_on_disk(disk: Disk, action: str, key: str, work: Work[T], *, changes: bool) -> T:
-    """Run a batch in one of the disk's threads, and explain its errors. Inside another batch, just run it."""
-    if _in_batch.get():
-        return await work()
-    with explain_disk_errors(action, Path(key)):
-        return await (disk.change if changes else disk.run)(run_blocking, work)
 
 
 def with_deadline(action: str, *, changes: bool = False) -> Callable[[_Method], _Method]:

@@ -10,49 +10,32 @@ import errno
 import hashlib
 import os
 import stat
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from coordinator.backends.backend import (
-    Backend,
-    Children,
-    ObjectInfo,
-    OnProgress,
-    Publish,
-    SmallObject,
-    T,
-    Work,
-)
-from coordinator.backends.deadlines import run_blocking, run_on_disk, with_deadline
+from coordinator.backends.backend import Children, ObjectInfo, Publish, PutOptions, SmallObject, T
+from coordinator.backends.deadlines import BlockingBackend, run_blocking, with_deadline
 from coordinator.backends.errors import ExistsError
 from coordinator.backends.spool import CHUNK, Seal, Spool, sweep_spool_files
+from coordinator.core import files
 from coordinator.core.disks import disk_at, explain_disk_errors
 from coordinator.core.errors import NotFoundError
-from coordinator.core.files import (
-    link_open_file,
-    make_private_directory,
-    spare_bytes,
-    sweep_temporary_files,
-    sync_directory,
-    write_file,
-)
 from coordinator.core.names import METADATA_DIRECTORY
 from coordinator.core.threads import checkpoint
 
 _SLOWEST_FLUSH = 1 << 18  # Bytes a second. An fsync shows no progress, so its deadline grows with the file.
 
 
-class DirectoryBackend(Backend):
+class DirectoryBackend(BlockingBackend):
     """Keeps each object as a private file.
 
     By default the metadata area is the sibling directory `.metadata`, which directories that stand side by
     side share. `disk_reserve` is the percentage of the disk to leave free.
     """
 
-    remote = False
     keeps_labels = False
 
     def __init__(
@@ -73,9 +56,6 @@ class DirectoryBackend(Backend):
 
     def location(self, key: str) -> str:
         return f"file://{key}"
-
-    async def batch(self, action: str, key: str, work: Work[T], *, changes: bool = False) -> T:
-        return await run_on_disk(self.disk, action, key, work, changes=changes)
 
     @with_deadline("list")
     async def list(self, prefix: str, accept: Callable[[str], bool] = bool) -> Children:
@@ -131,45 +111,27 @@ class DirectoryBackend(Backend):
         return await super().read_again(key, take)
 
     @with_deadline("write", changes=True)
-    async def put(
-        self,
-        key: str,
-        content: bytes,
-        content_type: str,
-        *,
-        labels: Mapping[str, str] | None = None,
-        exclusive: bool = False,
-        keep_reserve: bool = False,
-    ) -> str:
-        make_private_directory(self.metadata)
-        if keep_reserve and spare_bytes(self.metadata, self.disk_reserve) < len(content):
+    async def put(self, key: str, content: bytes, options: PutOptions) -> str:
+        files.make_private_directory(self.metadata)
+        if options.keep_reserve and files.spare_bytes(self.metadata, self.disk_reserve) < len(content):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         try:
-            write_file(Path(key), content, exclusive=exclusive)
-        except FileExistsError:
-            raise ExistsError(f"{key} exists already", "save again") from None
+            files.write_file(Path(key), content, exclusive=options.exclusive)
+        except FileExistsError as error:
+            raise ExistsError(f"{key} exists already", "save again") from error
         with contextlib.suppress(OSError):  # The write has succeeded, whatever happens to the file next.
             return self._etag(key, os.stat(key))
         return ""
 
-    async def upload(
-        self,
-        key: str,
-        spool: Spool,
-        content_type: str,
-        labels: Mapping[str, str],
-        publish: Publish[T],
-        on_progress: OnProgress = None,
-    ) -> T:
+    async def upload(self, key: str, spool: Spool, options: PutOptions, publish: Publish[T]) -> T:
         """Copy no byte: the spool's file must be on this file system, and gets the key as a hard link."""
         seal = await spool.sealed()
         with explain_disk_errors("write", Path(key)):
             # The slow step stands alone, so that a cancellation during it still leaves no object.
             flush = partial(os.fsync, spool.descriptor)
             await spool.file.start(flush, extra_seconds=seal.size / _SLOWEST_FLUSH).result()
-            return await spool.file.start(
-                partial(self.link, key, spool, seal, publish), changes=True
-            ).result()
+            link = partial(self.link, key, spool, seal, publish)
+            return await spool.file.start(link, changes=True).result()
 
     def link(self, key: str, spool: Spool, seal: Seal, publish: Publish[T]) -> T:
         """Run the last step of `upload` for a spool that is already flushed. Blocking."""
@@ -177,14 +139,14 @@ class DirectoryBackend(Backend):
         async def commit() -> str:
             etag = self._etag(key, os.fstat(spool.descriptor))  # First, so that no failure follows the link.
             try:
-                link_open_file(spool.descriptor, spool.path, Path(key))
-            except FileExistsError:
-                raise ExistsError(f"{key} exists already", "save again") from None
+                files.link_open_file(spool.descriptor, spool.path, Path(key))
+            except FileExistsError as error:
+                raise ExistsError(f"{key} exists already", "save again") from error
             return etag
 
-        make_private_directory(self.directory)
+        files.make_private_directory(self.directory)
         result = run_blocking(partial(publish, seal, commit))
-        sync_directory(self.directory)
+        files.sync_directory(self.directory)
         return result
 
     @with_deadline("delete", changes=True)
@@ -192,7 +154,7 @@ class DirectoryBackend(Backend):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(key)
             if not self._is_metadata(key):
-                sync_directory(self.directory)
+                files.sync_directory(self.directory)
 
     @with_deadline("clean up", changes=True)
     async def clear_unfinished(self, prefix: str, is_abandoned: Callable[[str, datetime], bool]) -> None:
@@ -202,7 +164,7 @@ class DirectoryBackend(Backend):
         """
         if prefix == self.prefix:
             sweep_spool_files(self.directory)
-            sweep_temporary_files(self.metadata)
+            files.sweep_temporary_files(self.metadata)
 
     @with_deadline("look for")
     async def neighbour_has(self, name: str) -> bool:

@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from dataclasses import replace
 
-from coordinator.backends.backend import Backend, Children, ObjectInfo, OnProgress, Publish, SmallObject, T
+from coordinator.backends.backend import Backend, Children, ObjectInfo, Publish, PutOptions, SmallObject, T
 from coordinator.backends.errors import ExistsError
 from coordinator.backends.spool import Spool
 from coordinator.core.errors import NotFoundError
@@ -28,10 +29,8 @@ class MemoryBackend(Backend):
 
     async def list(self, prefix: str, accept: Callable[[str], bool] = bool) -> Children:
         await self._find("list", prefix)
-        below = {key[len(prefix) :]: found for key, found in self.objects.items() if key.startswith(prefix)}
-        return {
-            rest: (o.etag, len(o.content)) for rest, o in below.items() if "/" not in rest and accept(rest)
-        }
+        below = ((key[len(prefix) :], o) for key, o in self.objects.items() if key.startswith(prefix))
+        return {rest: (o.etag, len(o.content)) for rest, o in below if "/" not in rest and accept(rest)}
 
     async def stat(self, key: str) -> ObjectInfo | None:
         found = await self._find("stat", key)
@@ -39,46 +38,25 @@ class MemoryBackend(Backend):
 
     async def get(self, key: str, max_size: int) -> SmallObject | None:
         found = await self._find("get", key)
-        return (
-            SmallObject(found.etag, b"", found.modified) if found and len(found.content) > max_size else found
-        )
+        return replace(found, content=b"") if found and len(found.content) > max_size else found
 
     async def download(self, key: str) -> AsyncGenerator[bytes, None]:
         if not (found := await self._find("download", key)):
             raise NotFoundError(f"{self.location(key)} does not exist", "'coordinator ls' shows what does")
         yield found.content
 
-    async def put(
-        self,
-        key: str,
-        content: bytes,
-        content_type: str,
-        *,
-        labels: Mapping[str, str] | None = None,
-        exclusive: bool = False,
-        keep_reserve: bool = False,
-    ) -> str:
-        if await self._find("put", key) and exclusive:
+    async def put(self, key: str, content: bytes, options: PutOptions) -> str:
+        if await self._find("put", key) and options.exclusive:
             raise ExistsError(f"{self.location(key)} exists already", "save again")
         self.objects[key] = SmallObject(hashlib.sha256(content).hexdigest(), content, self.now())
-        self._labels[key] = labels or {}
+        self._labels[key] = options.labels
         return self.objects[key].etag
 
-    async def upload(
-        self,
-        key: str,
-        spool: Spool,
-        content_type: str,
-        labels: Mapping[str, str],
-        publish: Publish[T],
-        on_progress: OnProgress = None,
-    ) -> T:
+    async def upload(self, key: str, spool: Spool, options: PutOptions, publish: Publish[T]) -> T:
         await self._find("upload", key)
         seal = await spool.sealed()
         content = await spool.file.run(spool.read, 0, seal.size)
-        return await publish(
-            seal, lambda: self.put(key, content, content_type, labels=labels, exclusive=True)
-        )
+        return await publish(seal, lambda: self.put(key, content, replace(options, exclusive=True)))
 
     async def delete(self, key: str) -> None:
         if await self._find("delete", key):

@@ -99,7 +99,7 @@ class Cache:
             self.error = f"the last write of {self._path} has not ended"
             return
         self._changed = False
-        write = partial(self._try_write, self._path, list(self.entries.values()))
+        write = partial(self._write, self._path, list(self.entries.values()))
         try:
             self._writing = DiskCall(_disk_of(self._path), write, hung_seconds=BRIEF_SECONDS).start()
         except DiskHungError as error:
@@ -115,24 +115,13 @@ class Cache:
                 with contextlib.suppress(DiskHungError):
                     await self._writing.result()
 
-    def _try_write(self, path: Path, entries: list[CacheEntry]) -> None:
-        try:
-            self._write(path, entries)
-        except OSError as error:
-            self._changed, self.error = True, f"cannot write {path}: {describe(error)}"
-            log.debug("cannot write the S3 cache", path=str(path), error=describe(error))
-        else:
-            self.error = ""
-
     def _entry(self, name: str, head: ObjectInfo, sidecar: Sidecar | None) -> CacheEntry:
         return CacheEntry(head, sidecar.etag if sidecar else None, self._objects.copy(name, head, sidecar))
 
     def _header(self, content: bytes) -> bytes:
-        backend = self._objects.backend
-        place = (
-            [p.endpoint, p.bucket, p.folder] if (p := backend.place) else [backend.location(backend.key(""))]
-        )
-        return json.dumps([_VERSION, *place, hashlib.sha256(content).hexdigest()]).encode()
+        backend, place = self._objects.backend, self._objects.backend.place
+        where = [place.endpoint, place.bucket, place.folder] if place else [backend.location(backend.key(""))]
+        return json.dumps([_VERSION, *where, hashlib.sha256(content).hexdigest()]).encode()
 
     def _read(self, path: Path) -> dict[str, CacheEntry]:
         entries = {}
@@ -154,7 +143,12 @@ class Cache:
             for e in entries
         )
         content = b"\n".join(json.dumps(row).encode() for row in rows)
-        write_file(path, self._header(content) + b"\n" + content, durable=False)
+        try:
+            write_file(path, self._header(content) + b"\n" + content, durable=False)
+            self.error = ""
+        except OSError as error:
+            self._changed, self.error = True, f"cannot write {path}: {describe(error)}"
+            log.debug("cannot write the S3 cache", path=str(path), error=describe(error))
 
 
 def _disk_of(path: Path) -> Disk:

@@ -5,14 +5,15 @@ in between leaves a sidecar without a copy, which a later try with the same byte
 """
 
 import contextlib
+from dataclasses import replace
 
-from coordinator.backends.backend import Commit, ObjectInfo, OnProgress
+from coordinator.backends.backend import Commit, ObjectInfo, OnProgress, PutOptions
 from coordinator.backends.errors import DeniedError, ExistsError, UploadConflictError, UploadGoneError
 from coordinator.backends.spool import Seal, Spool
 from coordinator.core.errors import CoordinatorError, NotFoundError, TransientError
 from coordinator.core.names import MARKER, ZIP_SUFFIX
 from coordinator.repository.copies import name_taken
-from coordinator.repository.objects import BINARY, JSON, CopyObjects, Sidecar
+from coordinator.repository.objects import JSON, CopyObjects, Sidecar
 from coordinator.repository.sidecars import SHA256_KEY, Stamp, decode_sidecar, encode_sidecar
 
 StoredCopy = tuple[ObjectInfo, Sidecar | None]
@@ -29,9 +30,10 @@ async def upload_copy(
         claim = claim or Claim(objects, name, seal, stamp)  # An upload that begins again keeps its claim.
         return await claim.publish(commit)
 
-    backend, content_type = objects.backend, "application/zip" if name.endswith(ZIP_SUFFIX) else BINARY
-    labels = objects.labels(stamp.origin)
-    return await backend.upload(backend.key(name), spool, content_type, labels, publish, on_progress)
+    options = PutOptions(labels=objects.labels(stamp.origin), on_progress=on_progress)
+    if name.endswith(ZIP_SUFFIX):
+        options = replace(options, content_type="application/zip")
+    return await objects.backend.upload(objects.backend.key(name), spool, options, publish)
 
 
 class Claim:
@@ -70,9 +72,8 @@ class Claim:
         sidecar = await self._readable_sidecar()
         if sidecar is None:
             try:
-                etag = await self._backend.put(
-                    self._sidecar_key, self._content, JSON, labels=self._labels, exclusive=True
-                )
+                options = PutOptions(JSON, self._labels, exclusive=True)
+                etag = await self._backend.put(self._sidecar_key, self._content, options)
                 self._written = Sidecar(etag, decode_sidecar(self._content))
                 return self._written
             except ExistsError:

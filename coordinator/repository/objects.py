@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
-from coordinator.backends.backend import Backend, ObjectInfo
+from coordinator.backends.backend import Backend, ObjectInfo, PutOptions
 from coordinator.config.repositories import NO_NODE, S3, StoreName
 from coordinator.core.names import MARKER, Distribution
 from coordinator.repository.copies import Copy, checked_time
@@ -19,7 +19,6 @@ from coordinator.repository.note_types import N, Note, note_name
 from coordinator.repository.sidecars import FORMAT_VERSION, MAX_SIDECAR_BYTES, Origin, decode_sidecar
 
 JSON = "application/json"
-BINARY = "application/octet-stream"
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +51,7 @@ class CopyObjects:
     def copy(self, name: str, head: ObjectInfo, sidecar: Sidecar | None) -> Copy:
         """Describe a copy by its two objects."""
         metadata = sidecar.metadata if sidecar else {}
+        labels, prefix = head.labels, self._distribution
         # Without labels, only a sidecar of ours can say whose the copy is.
         origin = None if self.backend.keeps_labels else Origin.from_metadata(metadata)
         return Copy(
@@ -61,15 +61,11 @@ class CopyObjects:
             size=head.size,
             version=f"{head.size}-{head.etag}",
             created=checked_time(name),
-            node=head.labels.get(f"{self._distribution}-node-name") or self._node,
+            node=labels.get(f"{prefix}-node-name") or self._node,
             # Interned, because thousands of copies repeat the cluster's extra metadata, which can be large.
             metadata={sys.intern(key): sys.intern(value) for key, value in metadata.items()},
-            token_hash=origin.token_hash
-            if origin
-            else head.labels.get(f"{self._distribution}-token-hash", ""),
-            cluster_uid=origin.cluster_uid
-            if origin
-            else head.labels.get(f"{self._distribution}-cluster-id", ""),
+            token_hash=origin.token_hash if origin else labels.get(f"{prefix}-token-hash", ""),
+            cluster_uid=origin.cluster_uid if origin else labels.get(f"{prefix}-cluster-id", ""),
             place=self.backend.place,
         )
 
@@ -104,7 +100,7 @@ class Notes:
 
     async def put(self, label: str, note: Note) -> None:
         """Write a note durably, in place of any of that kind and label. It may use a disk's reserve."""
-        await self._backend.put(self._key(type(note), label), note.encode(), JSON)
+        await self._backend.put(self._key(type(note), label), note.encode(), PutOptions(JSON))
 
     async def delete(self, kind: type[Note], label: str) -> None:
         """Remove a note. An absent one is no error."""
@@ -139,9 +135,8 @@ class Blobs:
 
     async def sizes(self, prefix: str) -> dict[str, int]:
         """Return the size of each blob whose name starts with `prefix`, by the rest of its name."""
-        listed = await self._backend.batch(
-            "list", self._key(""), partial(self._backend.list, self._key(prefix))
-        )
+        work = partial(self._backend.list, self._key(prefix))
+        listed = await self._backend.batch("list", self._key(""), work)
         return {rest: size for rest, (_, size) in listed.items()}
 
     async def read(self, name: str) -> bytes:
@@ -154,7 +149,7 @@ class Blobs:
 
     async def write(self, name: str, content: bytes) -> None:
         """Write a blob durably, in place of any of that name. It fails rather than use a disk's reserve."""
-        await self._backend.put(self._key(name), content, BINARY, keep_reserve=True)
+        await self._backend.put(self._key(name), content, PutOptions(keep_reserve=True))
 
     async def delete(self, name: str) -> None:
         """Remove a blob. An absent one is no error."""

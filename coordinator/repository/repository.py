@@ -11,14 +11,7 @@ from coordinator.backends.errors import DeniedError
 from coordinator.backends.spool import Spool
 from coordinator.config.repositories import NO_NODE, RepositoryConfig, StoreName
 from coordinator.config.s3 import S3Place
-from coordinator.core.names import (
-    AGE_SUFFIX,
-    Distribution,
-    check_snapshot_name,
-    is_snapshot_name,
-    snapshot_of,
-    time_in_name,
-)
+from coordinator.core import names
 from coordinator.core.tasks import task_group
 from coordinator.core.threads import checkpoint
 from coordinator.repository.cache import Cache
@@ -46,7 +39,7 @@ class Repository:
         self,
         backend: Backend,
         config: RepositoryConfig,
-        distribution: Distribution = "k3s",
+        distribution: names.Distribution = "k3s",
         *,
         node: str = NO_NODE,
         cache_dir: Path | None = None,
@@ -106,7 +99,9 @@ class Repository:
         `on_progress` gets the number of bytes stored so far.
         """
         cache = self._cache
-        head, sidecar = await upload_copy(self.objects, check_snapshot_name(name), spool, stamp, on_progress)
+        head, sidecar = await upload_copy(
+            self.objects, names.check_snapshot_name(name), spool, stamp, on_progress
+        )
         if on_progress:
             on_progress(head.size)
         return cache.remember(name, head, sidecar)
@@ -152,13 +147,13 @@ class Repository:
         await self._cache.close()
 
     def _key(self, name: str) -> str:
-        return self.backend.key(check_snapshot_name(name))
+        return self.backend.key(names.check_snapshot_name(name))
 
 
 async def copies_of(store: Repository, name: str) -> list[Copy]:
     """Find a snapshot's copies in one store, under its plain and its encrypted name."""
-    snapshot = snapshot_of(name)
-    forms = [snapshot, snapshot + AGE_SUFFIX] if store.shared else [snapshot]
+    snapshot = names.snapshot_of(name)
+    forms = [snapshot, snapshot + names.AGE_SUFFIX] if store.shared else [snapshot]
     return [copy for form in forms if (copy := await store.stat(form))]
 
 
@@ -172,7 +167,7 @@ async def list_copies(objects: CopyObjects, cache: Cache) -> list[Copy]:
     known_before = set(cache.entries)
     # In this order, because our sidecars come before their copies: no new copy is seen without its own.
     try:
-        listed = await backend.list(backend.key(""), is_snapshot_name)
+        listed = await backend.list(backend.key(""), names.is_snapshot_name)
     except DeniedError:
         cache.listing_denied()
         raise
@@ -241,10 +236,10 @@ async def clear_old_leftovers(objects: CopyObjects, before: datetime) -> None:
     backend, folder = objects.backend, objects.backend.key("")
 
     def is_abandoned(key: str, began: datetime) -> bool:
-        return began < before and (time_in_name(key.removeprefix(folder)) or before) < before
+        return began < before and (names.time_in_name(key.removeprefix(folder)) or before) < before
 
-    copies = await backend.list(folder, is_snapshot_name)
-    for name in (await backend.list(backend.metadata_key(""), is_snapshot_name)).keys() - copies.keys():
+    copies = await backend.list(folder, names.is_snapshot_name)
+    for name in (await backend.list(backend.metadata_key(""), names.is_snapshot_name)).keys() - copies.keys():
         if may_be_stale(name, before):
             await _remove_lone_sidecar(objects, name, "", before)
     await backend.clear_unfinished(folder, is_abandoned)
@@ -258,8 +253,8 @@ async def _remove_lone_sidecar(
     # A late upload writes a new sidecar under an old name, so the name's time is not enough.
     if not sidecar or (before and (sidecar.modified or before) >= before):
         return
-    if was_left_by(sidecar.metadata, round_id) and not (
-        await objects.head(name) or await backend.neighbour_has(name)
-    ):
+    if not was_left_by(sidecar.metadata, round_id):
+        return
+    if not (await objects.head(name) or await backend.neighbour_has(name)):
         checkpoint()
         await backend.delete(backend.metadata_key(name))

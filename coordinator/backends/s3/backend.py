@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import datetime
+from typing import Any
 from xml.parsers import expat
 
-from coordinator.backends.backend import Backend, Children, ObjectInfo, OnProgress, Publish, SmallObject, T
+from coordinator.backends.backend import Backend, Children, ObjectInfo, Publish, PutOptions, SmallObject, T
 from coordinator.backends.errors import DeniedError, UploadGoneError
-from coordinator.backends.retries import RetryPolicy
 from coordinator.backends.s3 import upload
 from coordinator.backends.s3.bucket import Answer, Bucket, etag_of, parse_page, read_at_most
 from coordinator.backends.s3.errors import ArchivedError, UnsupportedError
@@ -17,7 +17,6 @@ from coordinator.backends.s3.transport import Body
 from coordinator.backends.spool import Spool
 from coordinator.config.s3 import S3Options, S3Place
 from coordinator.core.errors import NotFoundError, PermanentError
-from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.core.threads import in_thread
 
 
@@ -26,14 +25,9 @@ class S3Backend(Bucket, Backend):
 
     place: S3Place
 
-    def __init__(
-        self,
-        options: S3Options,
-        retry_policy: RetryPolicy | None = None,
-        clock: Clock = SYSTEM_CLOCK,
-        part_size: int | None = None,
-    ) -> None:
-        super().__init__(options, retry_policy, clock)
+    def __init__(self, options: S3Options, *, part_size: int | None = None, **tuning: Any) -> None:
+        """`tuning` may hold the `retry_policy` and the `clock` that `Bucket` takes."""
+        super().__init__(options, **tuning)
         self.prefix = f"{self.place.folder}/" if self.place.folder else ""
         self.part_size = part_size or upload.PART_SIZE
         self.slots = asyncio.Semaphore(upload.PARTS_IN_FLIGHT)  # All uploads share them.
@@ -94,38 +88,17 @@ class S3Backend(Bucket, Backend):
         finally:
             await bucket.client.retire()
 
-    async def put(
-        self,
-        key: str,
-        content: bytes,
-        content_type: str,
-        *,
-        labels: Mapping[str, str] | None = None,
-        exclusive: bool = False,
-        keep_reserve: bool = False,
-    ) -> str:
-        described: Answer = {"Key": key, "ContentType": content_type} | (
-            {"Metadata": labels} if labels else {}
-        )
-        send = self.create if exclusive else self.call
-        return etag_of(await send("PutObject", body=Body.of_bytes(content), **described))
+    async def put(self, key: str, content: bytes, options: PutOptions) -> str:
+        send = self.create if options.exclusive else self.call
+        return etag_of(await send("PutObject", body=Body.of_bytes(content), **_described(key, options)))
 
-    async def upload(
-        self,
-        key: str,
-        spool: Spool,
-        content_type: str,
-        labels: Mapping[str, str],
-        publish: Publish[T],
-        on_progress: OnProgress = None,
-    ) -> T:
-        described: Answer = {"Key": key, "ContentType": content_type, "Metadata": labels}
+    async def upload(self, key: str, spool: Spool, options: PutOptions, publish: Publish[T]) -> T:
+        described = _described(key, options)
         # Not for the metadata area, whose objects are small and often read.
         if storage_class := self.client.options.storage_class:
             described["StorageClass"] = storage_class
-        return await upload.SpoolUpload(self, self.slots, self.part_size, spool, described, on_progress).run(
-            publish
-        )
+        sending = upload.SpoolUpload(self, self.slots, self.part_size, spool, described, options.on_progress)
+        return await sending.run(publish)
 
     async def delete(self, key: str) -> None:
         with contextlib.suppress(NotFoundError):
@@ -147,3 +120,7 @@ class S3Backend(Bucket, Backend):
 
     async def close(self) -> None:
         await self.client.retire()
+
+
+def _described(key: str, options: PutOptions) -> Answer:
+    return {"Key": key, "ContentType": options.content_type, "Metadata": options.labels}
