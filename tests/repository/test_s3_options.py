@@ -5,7 +5,7 @@ import traceback
 import pytest
 import trustme
 
-from coordinator.backends.s3.options import endpoint_url
+from coordinator.backends.s3.endpoint import endpoint_url
 from coordinator.backends.s3.transport import Transport
 from coordinator.config.s3 import S3Place
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError, UsageError

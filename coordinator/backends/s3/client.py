@@ -12,7 +12,7 @@ from aiobotocore.session import AioSession
 from botocore.auth import AUTH_TYPE_MAPS, S3SigV4Auth
 from botocore.exceptions import NoCredentialsError
 
-from coordinator.backends.s3.options import (
+from coordinator.backends.s3.endpoint import (
     addressing_style,
     endpoint_url,
     proxy_url,
