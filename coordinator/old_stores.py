@@ -8,6 +8,7 @@ import asyncio
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -64,11 +65,9 @@ class SidecarFiles:
         return dict(sidecar.metadata) if sidecar else {}
 
     def create(self, name: str, metadata: Mapping[str, str]) -> bool:
-        key = self._backend.metadata_key(name)
+        key, content = self._backend.metadata_key(name), encode_sidecar(metadata)
         try:
-            run_blocking(
-                partial(self._backend.put, key, encode_sidecar(metadata), PutOptions(exclusive=True))
-            )
+            run_blocking(partial(self._backend.put, key, content, PutOptions(exclusive=True)))
         except ExistsError:
             return False
         return True
@@ -126,12 +125,9 @@ class S3Objects(CopyObjects):
         self.bucket = bucket
 
     async def small(self, name: str) -> dict[str, Any] | None:
-        found = await self.bucket.get(self.bucket.metadata_key(name), MAX_SIDECAR_BYTES)
-        return (
-            {"Content": found.content, "ETag": f'"{found.etag}"', "LastModified": found.modified}
-            if found
-            else None
-        )
+        if found := await self.bucket.get(self.bucket.metadata_key(name), MAX_SIDECAR_BYTES):
+            return {"Content": found.content, "ETag": f'"{found.etag}"', "LastModified": found.modified}
+        return None
 
 
 class S3Notes(Notes):
@@ -148,23 +144,20 @@ class S3Blobs(Blobs):
         super().__init__(bucket)
 
 
+@dataclass
 class Upload:
-    """One upload of a copy to S3. The bucket's uploads share `slots` from here on."""
+    """One upload of a copy to S3. Running it makes `slots` the limit for all uploads to the bucket."""
 
-    def __init__(
-        self,
-        objects: S3Objects,
-        slots: asyncio.Semaphore,
-        name: str,
-        spool: Spool,
-        stamp: Stamp,
-        on_progress: OnProgress,
-    ) -> None:
-        objects.bucket.slots = slots
-        self._upload = partial(upload_copy, objects, name, spool, stamp, on_progress)
+    objects: S3Objects
+    slots: asyncio.Semaphore
+    name: str
+    spool: Spool
+    stamp: Stamp
+    on_progress: OnProgress
 
     async def run(self) -> StoredCopy:
-        return await self._upload()
+        self.objects.bucket.slots = self.slots
+        return await upload_copy(self.objects, self.name, self.spool, self.stamp, self.on_progress)
 
 
 async def children(

@@ -27,9 +27,8 @@ class RetryPolicy:
     attempts: int = ATTEMPTS
     throttled_retries: int = 4  # These come on top of `attempts`, with pauses that double.
     first_pause: float = 0.2
-    max_wait: float = (
-        math.inf
-    )  # Bounds Retry-After, for a caller whose deadline is shorter than the client's.
+    # Bounds Retry-After, for a caller whose own deadline is shorter than the client's.
+    max_wait: float = math.inf
     # Throttling that outlasted its retries is an outage. Until this time, it counts as an ordinary failure.
     outage_until: float = 0.0
 

@@ -1,4 +1,4 @@
-"""A snapshot as one store holds it, and a copy that should have been made but was not."""
+"""Copies of snapshots: what is known of one, whether two are the same, and the rules for their names."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,20 +12,24 @@ from coordinator.core.names import AGE_SUFFIX, NOTE_PREFIX, ZIP_SUFFIX, check_sn
 from coordinator.repository.note_types import Drill, Hold, Suspicion
 from coordinator.repository.sidecars import SHA256_KEY, SIZE_KEY, Origin
 
+_RANCHER_METADATA = "provisioning-cluster-spec"
+
 
 @dataclass(frozen=True)
 class Copy:
+    """One snapshot as one store holds it."""
+
     store: StoreName
     name: str
     location: str
     size: int
     created: datetime  # The time in the name.
-    node: str  # A record's nodeName: the node that holds a local file; an object's node-name, else "s3".
+    node: str  # A record's nodeName: the node whose disk holds it, or the one in its label, or `NO_NODE`.
     metadata: Mapping[str, str] = field(default_factory=dict)  # The sidecar; empty without one.
     token_hash: str = ""
     cluster_uid: str = ""
     place: S3Place | None = None
-    # From the store's notes, which only the functions in stores.noted read.
+    # From the store's notes, which only the functions in notes.py read.
     drill: Drill | None = None
     hold: Hold | None = None
     suspicion: Suspicion | None = None
@@ -71,12 +75,12 @@ class Copy:
 
     @property
     def taken_from(self) -> str:
-        """The member's node, which for a local copy need not be the node that holds it."""
+        """The node of the member that was read, which for a local copy need not be the node that holds it."""
         return self.origin.node if self.origin else self.node
 
     @property
     def quorum(self) -> bool:
-        """Only our own copies can say that they lacked it."""
+        """Whether its member had quorum. Only our own sidecars can say no, so other copies count as yes."""
         return self.origin is None or self.origin.quorum
 
     @property
@@ -89,18 +93,17 @@ class Copy:
 
     @property
     def sha256(self) -> str:
-        """Of the stored bytes. Empty for a copy that is not ours."""
+        """The SHA-256 of the stored bytes, by the sidecar. Empty for a copy that is not ours."""
         return self.metadata.get(SHA256_KEY, "")
 
 
 @dataclass(frozen=True)
 class Failure:
+    """A copy that should have been made, but was not."""
+
     copy: Copy  # As it would have been, with size 0.
     message: str
     time: datetime
-
-
-_RANCHER_METADATA = "provisioning-cluster-spec"
 
 
 def taken_under_rancher(copy: Copy | None) -> bool:
@@ -109,7 +112,12 @@ def taken_under_rancher(copy: Copy | None) -> bool:
 
 
 def same_snapshot(a: Copy, b: Copy) -> bool:
-    """Whether one copy may stand in for the other, or be deleted with it. When in doubt, it may not."""
+    """Whether two copies hold the same snapshot, so that one may replace the other or be deleted with it.
+
+    When in doubt, they do not. Their names cannot tell. Two clusters with one node name and one schedule make
+    the same names and the same round ids. And the copies of one snapshot may have different names: a remote
+    one may be encrypted, or may have taken the next free second.
+    """
     if of_different_clusters(a, b):
         return False
     if a.origin and b.origin:
@@ -150,12 +158,14 @@ def _alike(a: Copy, b: Copy) -> bool:
 
 
 def checked_time(name: str) -> datetime:
+    """Return the time in a snapshot's name. Any other name raises `UsageError`."""
     created = time_in_name(check_snapshot_name(name))
     assert created
     return created
 
 
 def may_be_stale(sidecar_name: str, before: datetime) -> bool:
+    """Whether a name in the metadata area is a sidecar's and not a note's, and is dated before then."""
     created = time_in_name(sidecar_name)
     return created is not None and created < before and not sidecar_name.startswith(NOTE_PREFIX)
 
@@ -167,6 +177,7 @@ def was_left_by(sidecar: Mapping[str, str], round_id: str) -> bool:
 
 
 def name_taken(location: str) -> NameTakenError:
+    """Return the error for a name that other bytes already hold."""
     return NameTakenError(
         f"cannot write {location}: another snapshot holds that name", "save under a new one"
     )

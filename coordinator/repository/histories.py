@@ -1,4 +1,4 @@
-"""Parts copies into histories: unbroken runs of one cluster's data, which a wipe or a restore ends.
+"""Splits copies into histories: unbroken runs of one cluster's data, which a wipe or a restore ends.
 
 Retention counts each history by itself, so that copies of an emptied or rolled-back cluster never displace
 the copies from before. Verdicts play no part here, or a verdict could join two histories.
@@ -44,6 +44,8 @@ class HistoryStart(Note):
 
 @dataclass(eq=False)
 class History:
+    """An unbroken run of one cluster's data, and the copies that were taken during it."""
+
     start: HistoryStart
     uid: str | None = None  # Of kube-system. Empty if etcd held none, and None if that is not known.
     ended: int = 0  # When its newest round with quorum was taken. A member that is cut off may save later.
@@ -57,7 +59,8 @@ class History:
 
     @property
     def was_saved_here(self) -> bool:
-        return any(copy.store == "local" for copy in self.copies)
+        """Whether any of its copies is on this node's own disk."""
+        return any(not copy.shared for copy in self.copies)
 
     @property
     def last_copy(self) -> Copy:
@@ -97,7 +100,10 @@ class Lineage:
 def lineage(
     copies: Iterable[Copy], now: datetime, cluster: Cluster, starts: Iterable[HistoryStart] = ()
 ) -> Lineage | None:
-    """The running cluster's histories or, if etcd has not said which that is, those of the newest round."""
+    """Find the present history and those that led to it. Returns None if there is no history at all.
+
+    The present one is the running cluster's or, if etcd has not said which that is, the newest round's.
+    """
     found = split(copies, now, cluster, starts)
     if not found:
         return None
@@ -112,7 +118,7 @@ def lineage(
 def split(
     copies: Iterable[Copy], now: datetime, cluster: Cluster, starts: Iterable[HistoryStart] = ()
 ) -> list[History]:
-    """The histories of these copies, oldest first. Those from the future or with no etcd id are in none."""
+    """Group copies into histories, oldest first. Copies from the future or with no etcd id are in none."""
     rounds = _rounds(copies, now, cluster)
     by_ids: dict[tuple[str, str | None], list[_Round]] = defaultdict(list)
     for round_ in rounds:
@@ -165,7 +171,7 @@ class _Read:
 
 
 def _rounds(copies: Iterable[Copy], now: datetime, cluster: Cluster) -> list[_Round]:
-    """Oldest first, and last the running cluster."""
+    """Group copies into rounds, oldest first. The running cluster is added as the last."""
     found: dict[tuple[str, str, str | None], _Round] = {}
     for copy in sorted(copies, key=lambda copy: (copy.created, copy.name, copy.store)):
         if (origin := copy.origin) and origin.etcd_cluster_id and copy.created <= now + CLOCK_TOLERANCE:
@@ -210,9 +216,11 @@ def _split_run(
         ]
         if (
             previous is None
-            or not all(_is_late_sighting(start, found[-1].start) for start in here)
-            or any(_ends(other, previous, round_) for other in rounds[previous.index + 1 : round_.index])
-            or _breaks_off(round_, highest)
+            or not all(_is_repeated_start(start, found[-1].start) for start in here)
+            or any(
+                _interrupts(other, previous, round_) for other in rounds[previous.index + 1 : round_.index]
+            )
+            or _revision_jumps(round_, highest)
         ):
             seen = HistoryStart(
                 etcd_cluster_id=etcd_id, uid=uid, round=round_.id, began=round_.time, revision=round_.revision
@@ -235,21 +243,21 @@ def _split_run(
     return found
 
 
-def _is_late_sighting(noted: HistoryStart, known: HistoryStart) -> bool:
+def _is_repeated_start(noted: HistoryStart, known: HistoryStart) -> bool:
     """Whether a note is about a start that is known already, from a node that missed the first rounds."""
     return noted.after < known.began and known.revision <= noted.revision
 
 
-def _ends(other: _Round, previous: _Round, round_: _Round) -> bool:
+def _interrupts(other: _Round, previous: _Round, round_: _Round) -> bool:
     """Whether a round between two of ours shows that this very cluster had its ids, not a neighbour."""
     if not any(copy.quorum for copy in other.copies) or other.id == round_.id:
         return False
     emptied = other.etcd_id == round_.etcd_id and other.uid == ""
     only_then = previous.index < other.span[0] and other.span[1] < round_.index
-    return emptied or (only_then and any(copy.store == "local" for copy in other.copies))
+    return emptied or (only_then and any(not copy.shared for copy in other.copies))
 
 
-def _breaks_off(round_: _Round, highest: dict[str, _Read]) -> bool:
+def _revision_jumps(round_: _Round, highest: dict[str, _Read]) -> bool:
     """Whether the revision has fallen since the earlier rounds, or risen faster than etcd can raise it."""
     for read in round_.reads:
         # A node is compared with itself where it can be: clocks differ, and a clone has other nodes.
@@ -268,16 +276,14 @@ def _has_quorum(history: History) -> bool:
 
 
 def _leads_to(old: History, new: History) -> bool:
+    """Whether `old` came before `new` on the same cluster or the same hosts."""
     if not _has_quorum(old) or old.ended >= new.start.began:
         return False
-    same_etcd, same_uid = (
-        old.start.etcd_cluster_id == new.start.etcd_cluster_id,
-        old.uid and old.uid == new.uid,
-    )
+    same_etcd = old.start.etcd_cluster_id == new.start.etcd_cluster_id
+    same_uid = bool(old.uid) and old.uid == new.uid
     same_hosts = not old.nodes.isdisjoint(new.nodes) and old.ended + _SAME_ROUND < new.start.began
-    return bool(
-        same_etcd or same_uid or same_hosts or (old.was_saved_here and (new.is_live or new.was_saved_here))
-    )
+    same_disk = old.was_saved_here and (new.is_live or new.was_saved_here)
+    return same_etcd or same_uid or same_hosts or same_disk
 
 
 def _was_restored_from(new: History, old: History) -> bool:

@@ -1,4 +1,4 @@
-"""Notes: the small objects that we keep among the sidecars, where k3s ignores them."""
+"""The kinds of note: small JSON objects that we keep among the sidecars, where k3s ignores them."""
 
 import hashlib
 from collections.abc import Sequence
@@ -11,18 +11,18 @@ from coordinator.core.names import NOTE_PREFIX, snapshot_of
 from coordinator.core.times import format_time
 from coordinator.repository.sidecars import Origin
 
-MARKER_LIFETIME = timedelta(days=7)
+MARKER_LIFETIME = timedelta(days=7)  # How long a `Deletion` is kept.
 
 
 def label_of(name: str) -> str:
-    """The part of a note's name that stands for a snapshot, short enough for any file system."""
+    """Return the label of the notes about a snapshot: its name, or a hash if that is too long for a file."""
     name = snapshot_of(name)
     encoded = name.encode(errors="surrogateescape")
     return name if len(encoded) <= 200 else hashlib.sha256(encoded).hexdigest()
 
 
 class SnapshotId(BaseModel):
-    """What tells a snapshot from others of the same name. An empty value is not known."""
+    """The facts that tell a snapshot from others of the same name. An empty value is not known."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -49,6 +49,8 @@ class SnapshotId(BaseModel):
 
 
 class Note(BaseModel):
+    """The base of all notes. A store holds at most one of each kind under each label."""
+
     kind: ClassVar[str]
     version: int = 1
 
@@ -57,7 +59,7 @@ class Note(BaseModel):
 
     @classmethod
     def decode(cls, content: bytes) -> Self:
-        """A damaged note reads as one with every default, and the defaults lose nothing."""
+        """Parse a note. A damaged one gets every default, and the defaults are chosen to endanger no copy."""
         try:
             return cls.model_validate_json(content)
         except ValueError:
@@ -68,6 +70,7 @@ N = TypeVar("N", bound=Note)
 
 
 def note_name(kind: type[Note], label: str) -> str:
+    """Return a note's name in the metadata area."""
     return f"{NOTE_PREFIX}{kind.kind}.{label}"
 
 
@@ -79,9 +82,11 @@ class Hold(Note):
     id: str = ""  # Random. A writer that takes its hold back knows by this that nobody has replaced it.
 
     def applies(self, now: datetime) -> bool:
+        """Whether the hold has not ended yet."""
         return self.until is None or now < self.until
 
     def outlasts(self, other: "Hold") -> bool:
+        """Whether this hold ends later than the other."""
         return other.until is not None and self.applies(other.until)
 
     @property
@@ -104,9 +109,10 @@ class Deletion(Note):
     kind = "deleted"
     names: tuple[str, ...] = ()
     time: AwareDatetime | None = None
-    snapshots: dict[str, SnapshotId] = {}  # By name. A name without an entry stands for any snapshot.
+    snapshots: dict[str, SnapshotId] = {}  # By name. A name with no entry matches any snapshot.
 
     def covers(self, name: str, snapshot: SnapshotId) -> bool:
+        """Whether this very snapshot was deleted, and not just another of the same name."""
         name = snapshot_of(name)
         return name in self.names and self.snapshots.get(name, SnapshotId()).agrees_with(snapshot)
 
@@ -123,7 +129,10 @@ class Removal(Note):
 
 
 class KeyProof(Note):
-    """Its label is the recipient's fingerprint. It names no copy's label, so it stays when the copy goes."""
+    """Records that a recipient's private key exists: somebody has opened a stored copy with it.
+
+    Its label is the recipient's fingerprint and not a copy's name, so it stays when the copy goes.
+    """
 
     kind = "key-proof"
     recipient: str = ""  # The public key. A damaged note has none, and proves nothing.
@@ -132,11 +141,12 @@ class KeyProof(Note):
 
 
 def public_key(recipient: str) -> str:
-    """A recipient in one spelling: an SSH key without its comment, an age key in lower case."""
+    """Normalize a recipient: an SSH key without its comment, an age key in lower case."""
     return " ".join(recipient.split()[:2]) if recipient.startswith("ssh-") else recipient.strip().lower()
 
 
 def fingerprint(recipient: str) -> str:
+    """Return the label of a recipient's `KeyProof`."""
     return hashlib.sha256(public_key(recipient).encode()).hexdigest()[:32]
 
 
@@ -162,6 +172,8 @@ class NotBooted(BaseModel):
 
 
 class Drill(Note):
+    """The result of the last check of a copy, and the deepest check that the copy has passed."""
+
     kind = "drill"
     result: Result = "inconclusive"
     depth: Depth = "checksum"
@@ -178,7 +190,10 @@ class Drill(Note):
         return not (self.copy_version and copy_version) or self.copy_version == copy_version
 
     def after(self, earlier: "Drill | None") -> "Drill":
-        """A check cannot undo what a deeper one found, and one that failed to run undoes nothing."""
+        """Combine this result with the earlier note, and return the note to store.
+
+        A check cannot undo what a deeper one found, and one that failed to run undoes nothing.
+        """
         if earlier and not earlier.is_about(self.copy_version):
             earlier = None
         if earlier and earlier.result == "damaged":
@@ -205,7 +220,7 @@ class Drill(Note):
 
 
 def last_not_booted(drills: Sequence[Drill]) -> NotBooted | None:
-    """The newest of these drills that could not boot, unless a check has reached depth boot since."""
+    """Find the newest drill that could not boot, unless a check has reached depth boot since."""
     stopped = [drill.not_booted for drill in drills if drill.not_booted]
     boots = [drill.time for drill in drills if drill.depth == "boot"]
     boots += [drill.proven_time for drill in drills if drill.proven == "boot" and drill.proven_time]

@@ -1,25 +1,27 @@
-"""Copies together with the notes on them."""
+"""Reads the notes in a store, and attaches holds, drill results and suspicions to their copies."""
 
-import asyncio
-import contextlib
 from collections.abc import Iterable
-from dataclasses import replace
-from datetime import datetime
-
 from coordinator.core.errors import CoordinatorError
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import HistoryStart
-from coordinator.repository.note_types import Drill, Hold, Suspicion, label_of
+from coordinator.repository.note_types import Drill
+from coordinator.repository.note_types import Hold
+from coordinator.repository.note_types import Suspicion
+from coordinator.repository.note_types import label_of
 from coordinator.repository.repository import Repository
+from dataclasses import replace
+from datetime import datetime
+import asyncio
+import contextlib
 
 
 def hold_clock(stores: Iterable[Repository]) -> datetime:
-    """The time by which holds end: the earliest, so that one clock that runs ahead ends none."""
+    """Return the time by which to judge holds: the earliest clock, so that one that is ahead ends none."""
     return min(store.now() for store in stores)
 
 
 async def list_with_notes(store: Repository, others: Iterable[Repository] = ()) -> list[Copy]:
-    """The clocks of the `others` have a say in whether a hold has ended."""
+    """List a store's copies with their notes. A hold has ended only if the `others`' clocks agree."""
     copies = await store.list()
     if not copies:
         return copies
@@ -36,7 +38,7 @@ async def list_with_notes(store: Repository, others: Iterable[Repository] = ()) 
 
 
 async def stat_with_drill(store: Repository, name: str, just_stored: Copy | None = None) -> Copy | None:
-    """One copy with the notes that its record shows: its drill and any suspicion.
+    """Look up one copy, with the notes that its record shows: its drill and any suspicion.
 
     A save's reply waits for its records, so the suspicion of a copy that was `just_stored` is read only
     if its sidecar has a doubt. Otherwise one that is noted later reaches the record with the next reconcile.
@@ -52,11 +54,12 @@ async def stat_with_drill(store: Repository, name: str, just_stored: Copy | None
 
 
 async def with_suspicion(store: Repository, copy: Copy) -> Copy:
+    """Return the copy with any suspicion that is noted on it now."""
     return _with_notes(copy, copy.drill, await store.notes.get(Suspicion, label_of(copy.name)), copy.hold)
 
 
 async def with_known_suspicion(store: Repository, copy: Copy) -> Copy:
-    """For work that an unreadable note must not stop. The sidecar's doubt then stands."""
+    """Like `with_suspicion`, but if the note cannot be read, go by the doubt in the sidecar."""
     try:
         return await with_suspicion(store, copy)
     except CoordinatorError:
@@ -66,9 +69,9 @@ async def with_known_suspicion(store: Repository, copy: Copy) -> Copy:
 def _with_notes(
     copy: Copy, drill: Drill | None, suspicion: Suspicion | None, hold: Hold | None = None
 ) -> Copy:
-    """Attach the notes, but for those that are about other bytes or another round of that name.
+    """Attach the notes, except those that are about other bytes or another round of that name.
 
-    A doubt in the sidecar stands for a suspicion until the round's own note is there.
+    A doubt in the sidecar counts as a suspicion until the round's own note is there.
     """
     if drill and not drill.is_about(copy.version):
         drill = None
@@ -82,6 +85,7 @@ def _with_notes(
 
 
 async def record_drill(store: Repository, name: str, drill: Drill) -> Drill:
+    """Combine a check's result with the copy's earlier note, store that, and return it."""
     label = label_of(name)
     drill = drill.after(await store.notes.get(Drill, label))
     await store.notes.put(label, drill)
@@ -89,11 +93,12 @@ async def record_drill(store: Repository, name: str, drill: Drill) -> Drill:
 
 
 async def starts_in(store: Repository) -> list[HistoryStart]:
+    """Read a store's notes on where histories began."""
     return list((await store.notes.all(HistoryStart)).values())
 
 
 async def history_starts(stores: Iterable[Repository]) -> list[HistoryStart]:
-    """Those of the stores that answer."""
+    """Read the notes on where histories began, from every store that answers."""
     starts = []
     for store in stores:
         with contextlib.suppress(CoordinatorError):

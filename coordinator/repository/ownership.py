@@ -1,4 +1,4 @@
-"""Which of a store's copies are this cluster's to prune."""
+"""Decides which of a store's copies belong to this cluster, and finds other writers that use its ids."""
 
 import itertools
 from collections import defaultdict
@@ -6,17 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from coordinator.config.repositories import NO_NODE
 from coordinator.core import names
 from coordinator.repository.copies import Copy
 
 # How long a cluster that shares our ids, and none of our nodes, may be down before its copies count as ours.
 FOREIGN_WRITER_TIMEOUT = timedelta(days=7)
-_RECENT_COPIES = 3  # Further back, the tiers have thinned them, and the gaps no longer show the schedule.
+_RECENT_COPIES = 3  # Further back, retention has thinned them, and the gaps no longer show the schedule.
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """Who we are. An empty value is not known."""
+    """The identity of the running cluster. An empty value is not known."""
 
     etcd_id: str = ""
     uid: str = ""
@@ -26,7 +27,10 @@ class Cluster:
 
 
 def node_of(copy: Copy, prefix: str | None, cluster: Cluster) -> str | None:
-    """The node that a copy was taken from, if it has this prefix; None asks for those taken unasked."""
+    """Return the node that a copy was taken from, or None if the copy does not have this prefix.
+
+    The prefix None matches our own copies that were not saved on demand: scheduled ones and journal bases.
+    """
     if origin := copy.origin:
         matches = origin.trigger != "on-demand" if prefix is None else origin.prefix == prefix
         return origin.node if matches else None
@@ -58,12 +62,15 @@ def why_not_ours(copy: Copy, node: str, cluster: Cluster, *, by_ids: bool = Fals
 def same_uid_other_etcd(
     copies: Iterable[Copy], ours: Sequence[Copy], cluster: Cluster, now: datetime
 ) -> set[str]:
-    """Nodes of another etcd with our UID that saved lately, and not just before a restore of this cluster."""
+    """Find the nodes that recently saved to a shared store with our UID, but from another etcd cluster.
+
+    Copies that are older than all of `ours` do not count: they are from before this cluster was restored.
+    """
     since = max(now - FOREIGN_WRITER_TIMEOUT, min((copy.created for copy in ours), default=now))
     return {
         origin.node
         for copy in copies
-        if copy.store == "s3"
+        if copy.shared
         and since < copy.created <= now
         and (origin := copy.origin)
         and cluster.uid
@@ -73,35 +80,36 @@ def same_uid_other_etcd(
 
 
 def non_member_writers(copies: Iterable[Copy], cluster: Cluster, now: datetime) -> set[str]:
-    """Nodes that are no members but still save to S3 under our ids, as a clone of this cluster does."""
+    """Find the nodes that are not members but still save to a shared store under our ids, as clones do."""
     by_node: dict[str, list[Copy]] = defaultdict(list)
     for copy in sorted(copies, key=lambda copy: copy.created):
-        if copy.store == "s3" and copy.taken_from != "s3":
+        if copy.shared and copy.taken_from != NO_NODE:
             by_node[copy.taken_from].append(copy)
     return {
         node
         for node, theirs in by_node.items()
-        if node not in cluster.nodes and now - theirs[-1].created <= _patience(theirs, cluster, by_node, now)
+        if node not in cluster.nodes
+        and now - theirs[-1].created <= _max_silence(theirs, cluster, by_node, now)
     }
 
 
-def _patience(
+def _max_silence(
     theirs: Sequence[Copy], cluster: Cluster, by_node: Mapping[str, Sequence[Copy]], now: datetime
 ) -> timedelta:
-    """How long a node may be silent and still count as saving."""
-    two_turns = two_intervals([copy.created for copy in theirs])
+    """Return how long a node may save nothing and still count as an active writer."""
+    two_gaps = two_intervals([copy.created for copy in theirs])
     origin = theirs[-1].origin
     if origin is None or cluster.nodes.isdisjoint(origin.members):
-        return max(two_turns, FOREIGN_WRITER_TIMEOUT)
+        return max(two_gaps, FOREIGN_WRITER_TIMEOUT)
     # It was saved beside our members, so it has most likely left; unless it kept up with their last round.
     latest = max(
         (copy.created for node in cluster.nodes for copy in by_node.get(node, ()) if copy.created <= now),
         default=now,
     )
-    return max(two_turns, now - latest)
+    return max(two_gaps, now - latest)
 
 
 def two_intervals(times: Sequence[datetime]) -> timedelta:
-    """Twice the longest of the last gaps between these times, which are in order."""
+    """Return twice the longest of the last gaps between these times, which are in order."""
     gaps = (later - earlier for earlier, later in itertools.pairwise(times[-_RECENT_COPIES:]))
     return 2 * max(gaps, default=timedelta(0))

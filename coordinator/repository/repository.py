@@ -98,19 +98,16 @@ class Repository:
         is an earlier try, and success. Other bytes raise `NameTakenError` and stay as they are.
         `on_progress` gets the number of bytes stored so far.
         """
+        names.check_snapshot_name(name)
         cache = self._cache
-        head, sidecar = await upload_copy(
-            self.objects, names.check_snapshot_name(name), spool, stamp, on_progress
-        )
+        head, sidecar = await upload_copy(self.objects, name, spool, stamp, on_progress)
         if on_progress:
             on_progress(head.size)
         return cache.remember(name, head, sidecar)
 
-    async def read(self, name: str) -> AsyncGenerator[bytes, None]:
+    def read(self, name: str) -> AsyncGenerator[bytes, None]:
         """Yield a copy's stored bytes in chunks. Raises `NotFoundError` if it is absent."""
-        async with contextlib.aclosing(self.backend.download(self._key(name))) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        return self.backend.download(self._key(name))
 
     async def read_again(self, name: str, take: Callable[[bytes], None]) -> bool:
         """Read a copy independently of any earlier read. See `Backend.read_again`."""
@@ -228,7 +225,7 @@ async def clear_leftovers_of(objects: CopyObjects, name: str, round_id: str) -> 
     if round_id:  # A delete begins no upload.
         await objects.backend.clear_unfinished(key, lambda found, _: found == key)
     with contextlib.suppress(DeniedError):
-        await _remove_lone_sidecar(objects, name, round_id, None)
+        await _clear_sidecar(objects, name, round_id, None)
 
 
 async def clear_old_leftovers(objects: CopyObjects, before: datetime) -> None:
@@ -241,13 +238,11 @@ async def clear_old_leftovers(objects: CopyObjects, before: datetime) -> None:
     copies = await backend.list(folder, names.is_snapshot_name)
     for name in (await backend.list(backend.metadata_key(""), names.is_snapshot_name)).keys() - copies.keys():
         if may_be_stale(name, before):
-            await _remove_lone_sidecar(objects, name, "", before)
+            await _clear_sidecar(objects, name, "", before)
     await backend.clear_unfinished(folder, is_abandoned)
 
 
-async def _remove_lone_sidecar(
-    objects: CopyObjects, name: str, round_id: str, before: datetime | None
-) -> None:
+async def _clear_sidecar(objects: CopyObjects, name: str, round_id: str, before: datetime | None) -> None:
     """Remove a sidecar of ours that has no copy, here or in a neighbouring directory."""
     backend, sidecar = objects.backend, await objects.sidecar(name)
     # A late upload writes a new sidecar under an old name, so the name's time is not enough.

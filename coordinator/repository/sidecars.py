@@ -16,7 +16,7 @@ Trigger = Literal["scheduled", "on-demand", "journal"]
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """Who made a snapshot, of what and why. Empty values were not known at the time."""
+    """Where a snapshot came from: its cluster, member, round and trigger. Empty values were not known."""
 
     prefix: str
     node: str
@@ -43,6 +43,7 @@ class Origin:
         return self.trigger == "journal" or (self.trigger == "scheduled" and "-journal-" in self.round)
 
     def to_metadata(self) -> dict[str, str]:
+        """Return the origin as keys of a sidecar. Values that are not known are left out."""
         values = {
             "format": FORMAT_VERSION,
             "prefix": self.prefix,
@@ -66,7 +67,10 @@ class Origin:
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> "Origin | None":
-        """None for a copy that is not ours. Later formats only add keys, so any version is read."""
+        """Read the origin from a sidecar, or return None for a copy that is not ours.
+
+        Later formats only add keys, so any version is read.
+        """
 
         def value(key: str) -> str:
             return metadata.get(NAMESPACE + key, "")
@@ -99,19 +103,20 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class Stamp:
-    """All that a store writes about a new copy, but for its hash and size, which are known last."""
+    """The content of a new copy's sidecar, except for its hash and size, which are known last."""
 
     origin: Origin
-    extra: Mapping[str, str]
+    extra: Mapping[str, str]  # The data of the cluster's extra-metadata ConfigMap.
 
     def metadata(self, sha256: str = "", size: int = 0) -> dict[str, str]:
+        """Return the whole sidecar. Extra keys in our own namespace are dropped."""
         extra = {key: value for key, value in self.extra.items() if not key.startswith(NAMESPACE)}
         content = {SHA256_KEY: sha256, SIZE_KEY: str(size or "")}
         return extra | self.origin.to_metadata() | {key: value for key, value in content.items() if value}
 
 
 def encode_sidecar(metadata: Mapping[str, str]) -> bytes:
-    """Compact JSON with sorted keys, escaped as Go does, so that k3s would write the same bytes."""
+    """Encode a sidecar to the same bytes as k3s would: compact JSON with sorted keys, escaped as in Go."""
     text = json.dumps(dict(metadata), sort_keys=True, separators=(",", ":"), ensure_ascii=False)
     for character in "<>&\u2028\u2029":
         text = text.replace(character, f"\\u{ord(character):04x}")
@@ -119,7 +124,7 @@ def encode_sidecar(metadata: Mapping[str, str]) -> bytes:
 
 
 def decode_sidecar(content: bytes) -> dict[str, str]:
-    """A damaged sidecar reads as empty: the copy is then listed, and never taken for ours."""
+    """Parse a sidecar. A damaged one reads as empty: its copy is then listed, and never taken for ours."""
     try:
         document = json.loads(content)
     except (ValueError, RecursionError):

@@ -15,17 +15,8 @@ from botocore.exceptions import ClientError
 from coordinator.backends.backend import Children
 from coordinator.backends.errors import DeniedError, ExistsError
 from coordinator.backends.retries import Retries, RetryPolicy
+from coordinator.backends.s3 import errors
 from coordinator.backends.s3.client import Client
-from coordinator.backends.s3.errors import (
-    BYPASS_CACHE,
-    BadKeysError,
-    BadRequestError,
-    BlockedError,
-    NeedsMd5Error,
-    RangeError,
-    UnsupportedError,
-    translate,
-)
 from coordinator.backends.s3.transport import Body, Exchange
 from coordinator.backends.spool import CHUNK
 from coordinator.config.s3 import S3Options
@@ -37,6 +28,7 @@ _CLOCK_TOLERANCE = timedelta(minutes=15)  # Beyond this AWS refuses requests, bu
 _WITHOUT_HEAD_SECONDS = 300
 
 Answer = dict[str, Any]  # An answer from S3, as botocore parses it.
+Finish = Callable[[Answer], Awaitable[None]]  # Reads the body of a streamed answer.
 
 
 class Bucket:
@@ -63,12 +55,7 @@ class Bucket:
         await old.retire()
 
     async def call(
-        self,
-        operation: str,
-        *,
-        body: Body | None = None,
-        finish: Callable[[Answer], Awaitable[None]] | None = None,
-        **parameters: Any,
+        self, operation: str, *, body: Body | None = None, finish: Finish | None = None, **parameters: Any
     ) -> Answer:
         """Send one request by botocore's names. `finish` reads a streamed answer, as part of each attempt."""
         if body:
@@ -85,7 +72,7 @@ class Bucket:
                 parameters["ContentMD5"] = await body.run(body.compute_md5)
             try:
                 return await self._send(operation, parameters, body, finish)
-            except NeedsMd5Error:
+            except errors.NeedsMd5Error:
                 if not body or "ContentMD5" in parameters:
                     raise
                 self._needs_md5 = True
@@ -103,15 +90,15 @@ class Bucket:
         for _ in range(0 if unsupported else 2):
             try:
                 return await self.call(operation, IfNoneMatch="*", **parameters)
-            except UnsupportedError:
+            except errors.UnsupportedError:
                 unsupported = True
                 break
-            except BadRequestError:
+            except errors.BadRequestError:
                 pass  # The header may not be the cause, so the next write has it again.
         key = parameters["Key"]
         try:
             await self.lookup.describe(key)
-        except BlockedError:
+        except errors.BlockedError:
             raise
         except (NotFoundError, DeniedError):
             pass  # A key may have put rights alone.
@@ -161,11 +148,7 @@ class Bucket:
         return Retries(self.retry_policy, self.client.stall_timeout)
 
     async def _send(
-        self,
-        operation: str,
-        parameters: dict[str, Any],
-        body: Body | None,
-        finish: Callable[[Answer], Awaitable[None]] | None,
+        self, operation: str, parameters: dict[str, Any], body: Body | None, finish: Finish | None
     ) -> Answer:
         client = self.client
         # A store may be silent for minutes while it joins the parts.
@@ -181,9 +164,8 @@ class Bucket:
 
     def _read_clock(self, answer: Answer) -> None:
         with contextlib.suppress(KeyError, ValueError, TypeError):
-            offset = (
-                parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"]) - self.clock.now()
-            )
+            stated = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
+            offset = stated - self.clock.now()
             self.clock_offset = offset if abs(offset) > _CLOCK_TOLERANCE else timedelta(0)
 
     @contextlib.contextmanager
@@ -193,9 +175,9 @@ class Bucket:
         except Exception as error:
             if isinstance(error, ClientError):  # A wrong clock gets nothing but refusals.
                 self._read_clock(dict(error.response))
-            translated = translate(error, operation, self.location(key), client.options)
+            translated = errors.translate(error, operation, self.location(key), client.options)
             # The answer to a HEAD has no body to tell bad keys from missing rights.
-            if isinstance(translated, BadKeysError | DeniedError):
+            if isinstance(translated, errors.BadKeysError | DeniedError):
                 client.forget_credentials()
             raise translated from None  # The original can hold a proxy's password.
 
@@ -204,7 +186,7 @@ def etag_of(answer: Answer) -> str:
     return str(answer.get("ETag", "")).strip('"')
 
 
-def read_at_most(size: int) -> Callable[[Answer], Awaitable[None]]:
+def read_at_most(size: int) -> Finish:
     """Return a `finish` that reads the body into the answer's "Content", up to just over `size` bytes."""
 
     async def read(answer: Answer) -> None:
@@ -253,9 +235,9 @@ class Lookup:
         try:
             listed, _ = await in_thread(parse_page, answer.get("Document", b""), key, lambda rest: not rest)
         except (expat.ExpatError, ValueError):
-            raise TransientError(f"S3 gave no usable listing of {key}", BYPASS_CACHE) from None
+            raise TransientError(f"S3 gave no usable listing of {key}", errors.BYPASS_CACHE) from None
         if listed:
-            raise TransientError(f"S3 lists {key}, but a request for it got HTTP 404", BYPASS_CACHE)
+            raise TransientError(f"S3 lists {key}, but a request for it got HTTP 404", errors.BYPASS_CACHE)
 
     async def _describe_by_get(self, key: str, *, head_refused: bool) -> Answer:
         def note_that_get_works() -> None:
@@ -265,7 +247,7 @@ class Lookup:
         try:
             try:
                 answer = await self._call("GetObject", Key=key, Range="bytes=0-0", finish=_drop_body)
-            except RangeError:  # The object is empty.
+            except errors.RangeError:  # The object is empty.
                 answer = await self._call("GetObject", Key=key, finish=_drop_body)
         except NotFoundError:
             note_that_get_works()
@@ -275,7 +257,7 @@ class Lookup:
         # A proxy that ignores Range sends the whole object.
         size = str(answer.get("ContentRange") or answer.get("ContentLength")).rpartition("/")[2]
         if not (size.isdecimal() and answer.get("ETag")):
-            raise PermanentError(f"the answer to a GET of {key} lacks its size or ETag", BYPASS_CACHE)
+            raise PermanentError(f"the answer to a GET of {key} lacks its size or ETag", errors.BYPASS_CACHE)
         return answer | {"ContentLength": int(size)}
 
 

@@ -12,14 +12,7 @@ from aiobotocore.session import AioSession
 from botocore.auth import AUTH_TYPE_MAPS, S3SigV4Auth
 from botocore.exceptions import NoCredentialsError
 
-from coordinator.backends.s3.endpoint import (
-    addressing_style,
-    endpoint_url,
-    proxy_url,
-    region,
-    tls_context,
-    uses_dual_stack,
-)
+from coordinator.backends.s3 import endpoint
 from coordinator.backends.s3.transport import Exchange, Transport, current
 from coordinator.config.s3 import S3Options
 from coordinator.core.errors import PermanentError, UsageError, fields_of
@@ -112,10 +105,10 @@ class Client:
             return self._api
 
     def _route(self) -> tuple[ssl.SSLContext, str | None]:
-        proxy = proxy_url(self.options)
+        proxy = endpoint.proxy_url(self.options)
         if self.options.place.insecure and not (proxy or "").startswith("https"):
             return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), proxy  # Unused, so spare loading authorities.
-        return tls_context(self.options.place), proxy
+        return endpoint.tls_context(self.options.place), proxy
 
     def _session(self) -> Any:
         options = self.options
@@ -125,7 +118,7 @@ class Client:
                 "set both, or neither to use the AWS credential chain",
             )
         session = AioSession()
-        session.set_config_variable("region", region(options.place))
+        session.set_config_variable("region", endpoint.region(options.place))
         if options.access_key:
             session.set_credentials(options.access_key, options.secret_key, options.session_token or None)
         else:
@@ -135,8 +128,8 @@ class Client:
     async def _create(self, session: Any) -> Any:
         place = self.options.place
         config = AioConfig(
-            s3={"addressing_style": addressing_style(place)},
-            use_dualstack_endpoint=uses_dual_stack(place),
+            s3={"addressing_style": endpoint.addressing_style(place)},
+            use_dualstack_endpoint=endpoint.uses_dual_stack(place),
             retries={"mode": "standard", "total_max_attempts": 1},
             # The default checksums use extensions that many other stores refuse.
             request_checksum_calculation="when_required",
@@ -146,7 +139,7 @@ class Client:
         )
         # Never exited: its own HTTP session, which is all that it would close, stays unused.
         api = await session.create_client(
-            "s3", endpoint_url=endpoint_url(place), use_ssl=not place.insecure, config=config
+            "s3", endpoint_url=endpoint.endpoint_url(place), use_ssl=not place.insecure, config=config
         ).__aenter__()
         api.meta.events.register("before-send.s3", self._send)
         api.meta.events.register("after-call.s3", _hand_over_document)

@@ -1,4 +1,4 @@
-"""k3s's S3 options, in the terms of our HTTP client."""
+"""Works out from k3s's S3 options how to reach the server: its URL, region, proxy and TLS settings."""
 
 import base64
 import contextlib
@@ -27,7 +27,7 @@ _PEM_START = "-----BEGIN "
 
 
 def endpoint_url(place: S3Place) -> str | None:
-    """None for AWS's public names, for which botocore picks the region's own endpoint."""
+    """Return the server's URL, or None for AWS's public names, where botocore picks the region's own."""
     if place.endpoint in ("", _AWS_ENDPOINT) or uses_dual_stack(place):
         return None
     return f"{'http' if place.insecure else 'https'}://{place.endpoint}"
@@ -51,20 +51,19 @@ def region(place: S3Place) -> str:
 
 
 def addressing_style(place: S3Place) -> str:
+    """Return "virtual" if the bucket is named in the host, and "path" if it is named in the path."""
     lookup = place.bucket_lookup.lower() or "auto"
     if lookup not in ("auto", "dns", "path"):
         raise UsageError(f"etcd-s3-bucket-lookup-type is {lookup[:40]!r}", "use auto, dns or path")
     if lookup == "auto":
         host = _host(place)
-        return (
-            "virtual"
-            if host.endswith((".amazonaws.com", ".amazonaws.com.cn")) or "aliyun" in host
-            else "path"
-        )
+        if host.endswith((".amazonaws.com", ".amazonaws.com.cn")) or "aliyun" in host:
+            return "virtual"
     return "virtual" if lookup == "dns" else "path"
 
 
 def proxy_url(options: S3Options) -> str | None:
+    """Return the proxy from etcd-s3-proxy, or else from the environment. None means a direct connection."""
     if options.proxy.lower() == "none":
         return None
     proxy = options.proxy or _proxy_from_variables(options.place)
@@ -84,7 +83,7 @@ def proxy_url(options: S3Options) -> str | None:
 
 
 def tls_context(place: S3Place) -> ssl.SSLContext:
-    """Blocking. Given authorities replace the system's."""
+    """Build the TLS settings. Any authorities in etcd-s3-endpoint-ca replace the system's. Blocking."""
     context = verify_like_go(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
     if place.skip_ssl_verify:
         context.check_hostname = False

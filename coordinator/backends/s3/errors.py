@@ -15,14 +15,8 @@ from coordinator.backends.errors import (
 )
 from coordinator.backends.s3.transport import HangUpError, StalledError
 from coordinator.config.s3 import S3Options
+from coordinator.core import http_failures
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, TransientError, describe
-from coordinator.core.http_failures import (
-    ConnectionHints,
-    HttpFailure,
-    explain_connection,
-    explain_page,
-    retry_after,
-)
 
 
 class BlockedError(DeniedError):
@@ -62,7 +56,7 @@ _RIGHTS = {
     "ListMultipartUploads": "s3:ListBucketMultipartUploads",
 }
 BYPASS_CACHE = "turn off caching for this bucket in the CDN or proxy, or set etcd-s3-endpoint to S3 itself"
-_ROUTE = ConnectionHints(
+_ROUTE = http_failures.ConnectionHints(
     server="S3",
     address="etcd-s3-endpoint",
     ca="etcd-s3-endpoint-ca",
@@ -86,6 +80,7 @@ _KMS = (
 )
 _LOCKED = "Object Lock or a retention rule protects the object, so wait until that ends or lift it"
 _ACCOUNT = "the provider has disabled the account or the bucket, so check its console and billing"
+_BAD_PARTS = "check the S3 server, and save again"
 _TOO_LARGE = "let the store, and any proxy in front of it, accept request bodies of 16 MiB"
 
 _Diagnosis = tuple[type[CoordinatorError], str]  # The class of the error, and its remedy.
@@ -106,17 +101,9 @@ _CODES: dict[str, _Diagnosis] = {
         ("XMinioStorageFull XMinioAdminBucketQuotaExceeded QuotaExceeded", PermanentError, _QUOTA),
         ("AllAccessDisabled AccountProblem UserSuspended NotSignedUp", BlockedError, _ACCOUNT),
         ("EntityTooLarge MaxMessageLengthExceeded", PermanentError, _TOO_LARGE),
-        (
-            "InvalidPart InvalidPartOrder EntityTooSmall",
-            PermanentError,
-            "check the S3 server, and save again",
-        ),
-        (
-            "SlowDown Throttling ThrottlingException RequestLimitExceeded RequestThrottled",
-            ThrottledError,
-            _BUSY,
-        ),
-        ("KMS.ThrottlingException", ThrottledError, _BUSY),
+        ("InvalidPart InvalidPartOrder EntityTooSmall", PermanentError, _BAD_PARTS),
+        ("SlowDown RequestLimitExceeded RequestThrottled", ThrottledError, _BUSY),
+        ("Throttling ThrottlingException KMS.ThrottlingException", ThrottledError, _BUSY),
         ("SlowDownRead SlowDownWrite", ThrottledError, "check MinIO's load, and that its drives are online"),
         ("RequestTimeout ConditionalRequestConflict OperationAborted", TransientError, _LATER),
         ("InternalError IncompleteBody BadDigest XAmzContentSHA256Mismatch", TransientError, _LATER),
@@ -147,7 +134,7 @@ def translate(error: Exception, operation: str, location: str, options: S3Option
     wait = None
     if isinstance(error, boto.ClientError):
         cause, (kind, remedy) = _answered(error, operation)
-        wait = retry_after(_headers(error).get("retry-after"))
+        wait = http_failures.retry_after(_headers(error).get("retry-after"))
     else:
         cause, (kind, remedy) = _unanswered(error)
     cause = _without_secrets(cause, options)[:400].rstrip(".")
@@ -178,7 +165,7 @@ def _answered(error: boto.ClientError, operation: str) -> tuple[str, _Diagnosis]
     page = error.response.get("Document", b"").strip()
     gateway_failed = status >= 500 and "html" in headers.get("content-type", "")  # Also shows for a HEAD.
     if status == 407 or ((page or gateway_failed) and status not in (412, 416, 501)):
-        return _answered_by_proxy(status, explain_page(status, page, _ROUTE))
+        return _answered_by_proxy(status, http_failures.explain_page(status, page, _ROUTE))
     if status == 409 and operation == "CompleteMultipartUpload":
         return cause, (UploadConflictError, "another client writes or deletes this name, so save again")
     diagnosis = _CODES.get(code) or _by_message(status, f"{code} {message}")
@@ -188,7 +175,7 @@ def _answered(error: boto.ClientError, operation: str) -> tuple[str, _Diagnosis]
     return cause, diagnosis
 
 
-def _answered_by_proxy(status: int, explanation: HttpFailure) -> tuple[str, _Diagnosis]:
+def _answered_by_proxy(status: int, explanation: http_failures.HttpFailure) -> tuple[str, _Diagnosis]:
     """Classify an answer that came from a proxy. It never shows that an object is absent."""
     kinds = {400: BadRequestError, 401: BlockedError, 403: BlockedError, 429: ThrottledError}
     kind = kinds.get(status, TransientError if explanation.transient else PermanentError)
@@ -238,7 +225,7 @@ def _by_status(status: int, code: str, message: str, operation: str) -> _Diagnos
 
 
 def _unanswered(error: Exception) -> tuple[str, _Diagnosis]:
-    if explanation := explain_connection(error, _ROUTE):
+    if explanation := http_failures.explain_connection(error, _ROUTE):
         kind = TransientError if explanation.transient else PermanentError
         return explanation.cause, (kind, explanation.remedy)
     match error:
