@@ -358,7 +358,7 @@ OLD_NAMES = {
     "stores.s3.objects:MARKER": "core.names:MARKER",
     "stores.s3.objects:Objects": "old_stores:S3Objects",
     "stores.s3.objects:etag_of": "backends.s3.bucket:etag_of",
-    "stores.s3.options": "backends.s3.options",
+    "stores.s3.options": "backends.s3.endpoint",
     "stores.s3.probe": "backends.s3.probe",
     "stores.s3.remains": "repository.repository",
     "stores.s3.remains:clear_remains": "repository.repository:clear_leftovers_of",

@@ -1,18 +1,16 @@
 """Reads the notes in a store, and attaches holds, drill results and suspicions to their copies."""
 
+import asyncio
+import contextlib
 from collections.abc import Iterable
+from dataclasses import replace
+from datetime import datetime
+
 from coordinator.core.errors import CoordinatorError
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import HistoryStart
-from coordinator.repository.note_types import Drill
-from coordinator.repository.note_types import Hold
-from coordinator.repository.note_types import Suspicion
-from coordinator.repository.note_types import label_of
+from coordinator.repository.note_types import Drill, Hold, Suspicion, label_of
 from coordinator.repository.repository import Repository
-from dataclasses import replace
-from datetime import datetime
-import asyncio
-import contextlib
 
 
 def hold_clock(stores: Iterable[Repository]) -> datetime:

@@ -44,8 +44,12 @@ def node_of(copy: Copy, prefix: str | None, cluster: Cluster) -> str | None:
 
 
 def why_not_ours(copy: Copy, node: str, cluster: Cluster, *, by_ids: bool = False) -> str | None:
+    """Say why a copy from that node cannot be counted as this cluster's, or return None if it can.
+
+    A copy of ours on this node's own disk always counts, unless `by_ids` asks that it carry our ids too.
+    """
     origin = copy.origin
-    if origin and not (copy.shared or by_ids):  # With `by_ids`, a local copy must carry our ids too.
+    if origin and not (copy.shared or by_ids):
         return None
     if copy.stated_uid and (cluster.uid or cluster.uid_absent) and copy.stated_uid != cluster.uid:
         return "from another cluster: the kube-system UID differs"

@@ -1,10 +1,12 @@
+"""What only the directory backend does: spool files, links, modes and the shared sidecar directory."""
+
 import errno
 import os
 import stat
 
 import pytest
 
-from coordinator.backends import directory
+from coordinator.core import files
 from coordinator.core.errors import PermanentError
 from coordinator.repository.storage import LocalStore
 from tests.support.stores import NAME, SMALL, STAMP, read, sha256
@@ -33,7 +35,6 @@ def mode(path):
 
 @pytest.mark.parametrize("unnamed", [True, False])
 async def test_a_spool_never_shows_among_the_snapshots(store, request, unnamed):
-    """D1"""
     if not unnamed:
         request.getfixturevalue("no_unnamed_files")
     async with store.open_spool() as spool:
@@ -42,15 +43,14 @@ async def test_a_spool_never_shows_among_the_snapshots(store, request, unnamed):
         spool.seal(sha256(SMALL))
         copy = await store.put(NAME, spool, STAMP)
 
-    files = {path for path in store.directory.parent.rglob("*") if path.is_file()}
-    assert files == {store.directory / NAME, store.directory.parent / ".metadata" / NAME}
-    assert {(mode(path), mode(path.parent)) for path in files} == {(0o600, 0o700)}
+    stored = {path for path in store.directory.parent.rglob("*") if path.is_file()}
+    assert stored == {store.directory / NAME, store.directory.parent / ".metadata" / NAME}
+    assert {(mode(path), mode(path.parent)) for path in stored} == {(0o600, 0o700)}
     assert (copy.node, copy.location) == ("disk-node", f"file://{store.directory}/{NAME}")
     assert await read(store) == SMALL
 
 
 async def test_only_the_spools_of_dead_processes_are_swept(store, no_unnamed_files):
-    """D1"""
     async with store.open_spool() as live:
         (live.path.parent / "spool-dead").write_bytes(SMALL)
         await store.sweep(store.now())
@@ -84,7 +84,14 @@ async def test_a_full_disk_is_named_and_leaves_no_sidecar(store, put, monkeypatc
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(directory, "link_open_file", full)
+    monkeypatch.setattr(files, "link_open_file", full)
     with pytest.raises(PermanentError, match="No space left on device; free some space"):
         await put(store)
     assert not list(store.directory.parent.rglob(NAME))
+
+
+async def test_a_sidecar_stays_while_a_neighbouring_directory_has_its_copy(store, put):
+    neighbour = LocalStore(store.directory.with_name("other"), "n1")
+    copy = await put(neighbour)
+    await store.clear_remains(NAME)
+    assert await neighbour.stat(NAME) == copy

@@ -1,3 +1,5 @@
+"""The S3 settings: TLS, proxies, addressing and credentials."""
+
 import base64
 import contextlib
 import traceback
@@ -28,7 +30,6 @@ async def failure(call, kind, match):
 
 @pytest.mark.parametrize("trust", ["path", "base64", "pem", "several", "skip"])
 async def test_a_private_authority_and_skip_verify_work_separately(make_s3, minio_tls, put, trust):
-    """S5"""
     pem = minio_tls.ca.read_bytes()
     changes = {
         "path": {"endpoint_ca": str(minio_tls.ca)},
@@ -45,7 +46,6 @@ async def test_a_private_authority_and_skip_verify_work_separately(make_s3, mini
 
 @pytest.mark.parametrize("authority", ["", b64(OTHER_CA)], ids=["system", "other"])
 async def test_an_unknown_certificate_is_refused(make_s3, minio_tls, authority):
-    """S5"""
     store = make_s3(minio_tls, "bucket", endpoint_ca=authority)
     await failure(store.list(), PermanentError, "not trusted.*etcd-s3-endpoint-ca")
 
@@ -68,7 +68,6 @@ async def test_an_unknown_certificate_is_refused(make_s3, minio_tls, authority):
     ],
 )
 async def test_a_wrong_setting_is_named_and_secrets_are_not(make_s3, minio, changes, kind, match):
-    """K3"""
     text = await failure(make_s3(minio, "absent", **changes).list(), kind, match)
     assert "hidden" not in text and minio.secret_key not in text
 
@@ -80,7 +79,6 @@ async def test_a_refused_connection_is_transient(proxied, proxy, put):
 
 @pytest.mark.parametrize("server", ["minio", "minio_tls"])
 async def test_s3_alone_uses_its_proxy(request, make_s3, put, server):
-    """S6"""
     server = request.getfixturevalue(server)
     bucket = server.create_bucket()
     with ForwardProxy(server.url, login="me:p@ss") as proxy:
@@ -103,7 +101,6 @@ async def test_s3_alone_uses_its_proxy(request, make_s3, put, server):
 async def test_proxy_variables_apply_unless_turned_off(
     make_s3, minio, bucket, monkeypatch, setting, no_proxy, used
 ):
-    """S6"""
     with ForwardProxy(minio.url) as proxy:
         monkeypatch.setenv("HTTP_PROXY", proxy.url)
         monkeypatch.setenv("NO_PROXY", no_proxy)
@@ -121,7 +118,7 @@ async def test_proxy_variables_apply_unless_turned_off(
     ],
 )
 async def test_custom_endpoints_use_path_style_by_default(make_s3, minio, endpoint, lookup, address):
-    """F3: these names are never resolved; the proxy notes them, and relays to our own MinIO."""
+    """These names are never resolved; the proxy notes them, and relays to our own MinIO."""
     with ForwardProxy(minio.url) as proxy:
         changes = {"endpoint": endpoint, "bucket_lookup": lookup, "region": "eu-west-1", "proxy": proxy.url}
         with contextlib.suppress(CoordinatorError):
@@ -189,7 +186,6 @@ async def test_keys_can_come_from_variables(make_s3, minio, bucket, put, monkeyp
 async def test_a_credentials_file_is_read_again_after_a_refusal(
     make_s3, minio, bucket, monkeypatch, tmp_path
 ):
-    """K3"""
     file = tmp_path / "credentials"
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
     profile = f"[default]\naws_access_key_id={minio.access_key}\naws_secret_access_key="

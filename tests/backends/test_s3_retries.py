@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from coordinator.backends.retries import RetryPolicy
 from coordinator.core.errors import NameTakenError, PermanentError, TransientError
 from tests.support.stores import LARGE, NAME, SMALL, is_complete, makes_copy_appear, other_bytes, read
 from tests.support.waiting import async_wait_until
@@ -80,8 +81,8 @@ async def test_two_seconds_of_slow_down_fail_no_upload(proxied, proxy, put):
 
 
 async def test_throttling_that_goes_on_is_treated_as_an_outage(proxied, proxy):
-    store, fault = proxied(), proxy.answer(503, "SlowDown")
-    store.backend.retry_policy.first_pause = 0
+    store = proxied(tuning={"retry_policy": RetryPolicy(first_pause=0)})
+    fault = proxy.answer(503, "SlowDown")
     for attempts in (5, 5 + 3):
         with pytest.raises(TransientError, match="SlowDown"):
             await store.list()

@@ -1,4 +1,4 @@
-"""Unfinished multipart uploads."""
+"""Which unfinished multipart uploads are aborted, and by whose clock."""
 
 import asyncio
 from datetime import timedelta
@@ -48,8 +48,8 @@ async def test_the_sweep_aborts_old_uploads_of_snapshots_in_its_folder(moto, mak
 
 async def test_a_clock_that_is_far_ahead_is_corrected_even_by_a_refusal(proxied):
     """Or the sweep would take live uploads for old ones."""
-    store = proxied(secret_key="not the right one")
-    store.backend.clock = Clock(lambda: now() + timedelta(days=365), asyncio.sleep)
+    ahead = Clock(lambda: now() + timedelta(days=365), asyncio.sleep)
+    store = proxied(secret_key="not the right one", tuning={"clock": ahead})
     with pytest.raises(CoordinatorError):
         await store.list()
     assert abs(store.now() - now()) < timedelta(minutes=1)

@@ -1,3 +1,5 @@
+"""Uploads to S3: their parts, headers, retries, races and aborts."""
+
 import asyncio
 import base64
 import hashlib
@@ -5,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from coordinator.backends.s3 import transport, upload
+from coordinator.backends.s3 import transport
 from coordinator.core.errors import DamagedError, NameTakenError, PermanentError, TransientError
 from coordinator.repository.sidecars import Origin, Stamp
 from tests.support.stores import (
@@ -50,7 +52,6 @@ async def test_objects_carry_the_types_and_labels_of_k3s(make_s3, minio, bucket,
 
 
 async def test_equal_parts_follow_the_spool_and_wait_for_its_seal(proxied, proxy, open_spool):
-    """S9"""
     store = proxied()
     async with open_spool() as spool:
         task = asyncio.create_task(store.put(NAME, spool, STAMP))
@@ -77,7 +78,6 @@ async def test_four_parts_are_in_flight_across_all_uploads(proxied, proxy, put):
 
 @both_sizes
 async def test_bodies_are_plain_and_signed(proxied, proxy, put, content):
-    """S7"""
     await put(proxied(), content)
     writes = [r.headers for r in proxy.requests if r.method == "PUT"]
     assert sha256(content[:PART]) in [headers["x-amz-content-sha256"] for headers in writes]
@@ -101,18 +101,16 @@ async def test_a_store_that_demands_md5_gets_it(proxied, proxy, put):
 
 
 @pytest.mark.endurance
-async def test_a_slow_link_outlasts_the_timeout(proxied, proxy, put, monkeypatch):
-    """S1: a part of the real size needs four times the timeout, and megabytes wait in socket buffers."""
+async def test_a_slow_link_outlasts_the_timeout(proxied, proxy, put):
+    """A part of the real size needs four times the timeout, and megabytes wait in socket buffers."""
     size = 16 << 20
-    monkeypatch.setattr(upload, "PART_SIZE", size)
     proxy.slow(when=is_part, bytes_per_second=size / 8)
-    copy = await put(proxied(timeout=2), bytes(size))
+    copy = await put(proxied(timeout=2, tuning={"part_size": size}), bytes(size))
     assert copy.size == size and sum(map(is_part, proxy.requests)) == 1
 
 
 @pytest.mark.parametrize("fault", ["stall", "reset", "slow-down"])
 async def test_only_the_failed_part_is_sent_again(proxied, proxy, put, fault):
-    """S1"""
     second = {"when": lambda r: r.query.get("partNumber") == "2", "times": 1 if fault == "stall" else 2}
     proxy.answer(503, "SlowDown", **second) if fault == "slow-down" else getattr(proxy, fault)(**second)
     store = proxied(timeout=4)
@@ -125,7 +123,6 @@ async def test_only_the_failed_part_is_sent_again(proxied, proxy, put, fault):
 async def test_a_failing_part_gets_three_attempts_and_the_upload_is_aborted(
     proxied, proxy, put, minio, bucket
 ):
-    """S1"""
     fault = proxy.reset(lambda r: r.query.get("partNumber") == "3")
     with pytest.raises(TransientError, match=f"UploadPart of s3://{bucket}/{KEY}.*reset"):
         await put(proxied(), LARGE)
@@ -192,7 +189,6 @@ async def test_a_store_without_conditional_writes_still_overwrites_nothing(proxi
 
 @both_sizes
 async def test_put_rights_are_enough_to_upload(proxied, proxy, put, minio, bucket, content):
-    """S4"""
     proxy.answer(403, "AccessDenied", lambda r: r.method not in ("PUT", "POST"))
     store = proxied()
     await put(store, content)
@@ -207,7 +203,6 @@ async def test_put_rights_are_enough_to_upload(proxied, proxy, put, minio, bucke
 
 
 async def test_new_options_do_not_break_an_upload_in_flight(proxied, proxy, put, minio, bucket):
-    """K3"""
     store = proxied(secret_key="the-old-secret")
     with pytest.raises(PermanentError, match="SignatureDoesNotMatch"):
         await store.list()

@@ -1,43 +1,16 @@
-"""What every store promises, on disk, moto and MinIO."""
+"""What a repository promises on every backend: a directory, memory, moto and MinIO."""
 
 import asyncio
 from datetime import UTC, datetime, timedelta
-from types import SimpleNamespace
 
 import pytest
 
 from coordinator.core.errors import DamagedError, NameTakenError, NotFoundError, UsageError
 from coordinator.repository.note_types import Deletion, Hold
 from coordinator.repository.sidecars import encode_sidecar
-from coordinator.repository.storage import LocalStore
 from tests.support.stores import LARGE, NAME, PART, SMALL, STAMP, other_bytes, read, sha256
 
 both_sizes = pytest.mark.parametrize("content", [SMALL, LARGE], ids=["small", "large"])
-
-
-@pytest.fixture(params=["disk", "moto", "minio"])
-def site(request, tmp_path, make_s3):
-    """A place with `open()` for a new store, and `plant` and `files` to go behind its back."""
-    if request.param == "disk":
-        root = tmp_path / "db"
-
-        def plant(name, content):
-            path = root / name if name.startswith(".metadata/") else root / "snapshots" / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
-
-        def files():
-            paths = [path for path in root.rglob("*") if path.is_file()]
-            return {str(p.relative_to(root)).removeprefix("snapshots/"): p.read_bytes() for p in paths}
-
-        return SimpleNamespace(open=lambda: LocalStore(root / "snapshots", "n1"), plant=plant, files=files)
-    server = request.getfixturevalue(request.param)
-    bucket = server.create_bucket()
-    return SimpleNamespace(
-        open=lambda: make_s3(server, bucket),
-        plant=lambda name, content: server.client.put_object(Bucket=bucket, Key=f"prod/{name}", Body=content),
-        files=lambda: {key.removeprefix("prod/"): server.read(bucket, key) for key in server.keys(bucket)},
-    )
 
 
 @pytest.mark.parametrize("content", [SMALL, LARGE[:PART], LARGE], ids=["small", "one-part", "large"])

@@ -1,3 +1,5 @@
+"""When two copies count as the same snapshot."""
+
 from dataclasses import replace
 from datetime import UTC, datetime
 

@@ -1,3 +1,5 @@
+"""What listing and reading a repository in S3 costs in requests, with and without the cache."""
+
 import asyncio
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -35,7 +37,6 @@ async def test_copies_of_k3s_are_described_by_their_labels(make_s3, minio, bucke
 
 
 async def test_listing_is_plain_and_reads_every_page(proxied, proxy, put, minio, bucket):
-    """S9"""
     copy = await put(proxied())
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: minio.client.put_object(Bucket=bucket, Key=f"prod/{n}"), range(1000)))
@@ -142,7 +143,6 @@ async def test_an_unreadable_sidecar_is_not_a_missing_one(proxied, proxy, put):
 
 
 async def test_each_delete_is_one_request_and_the_sidecar_goes_last(proxied, proxy, put, bucket):
-    """S8"""
     store = proxied()
     await put(store)
     await cost(proxy, store.delete(NAME))

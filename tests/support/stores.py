@@ -1,3 +1,5 @@
+"""Sample snapshots for the tests of stores, and predicates on the S3 requests that they make."""
+
 import hashlib
 import random
 from dataclasses import fields, replace

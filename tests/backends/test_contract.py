@@ -1,0 +1,104 @@
+"""What `Backend` promises, on a directory, memory, moto and MinIO."""
+
+import asyncio
+from datetime import timedelta
+
+import pytest
+
+from coordinator.backends.backend import PutOptions
+from coordinator.backends.errors import ExistsError
+from coordinator.core.errors import DamagedError, NotFoundError
+from tests.support.stores import LARGE, SMALL, other_bytes, sha256
+
+
+@pytest.fixture
+def backend(site):
+    return site.open().backend
+
+
+async def commit_at_once(_seal, commit):
+    return await commit()
+
+
+@pytest.fixture
+def upload(backend, open_spool):
+    async def upload(content, publish=commit_at_once):
+        async with open_spool() as spool:
+            spool.write(content)
+            spool.seal(sha256(content))
+            return await backend.upload(backend.key("a"), spool, PutOptions(labels={"by": "us"}), publish)
+
+    return upload
+
+
+async def test_an_absent_object_is_absent_in_every_way(backend):
+    for key in (backend.key("a"), backend.metadata_key("a")):
+        assert (await backend.list(key), await backend.stat(key), await backend.get(key, 9)) == (
+            {},
+            None,
+            None,
+        )
+        await backend.delete(key)
+        for call in (backend.read, backend.sha256, lambda key: anext(backend.download(key))):
+            with pytest.raises(NotFoundError):
+                await call(key)
+
+
+async def test_a_put_replaces_an_object_unless_it_is_exclusive(backend, site):
+    key = backend.metadata_key("a")
+    first = await backend.put(key, other_bytes(SMALL), PutOptions(exclusive=True))
+    etag = await backend.put(key, SMALL, PutOptions())
+    with pytest.raises(ExistsError):
+        await backend.put(key, b"other", PutOptions(exclusive=True))
+    found = await backend.get(key, len(SMALL))
+    assert (found.content, found.etag, site.files()) == (
+        SMALL,
+        etag,
+        {".metadata/a": SMALL},
+    ) and etag != first
+    assert abs(found.modified - backend.now()) < timedelta(minutes=1)
+    assert (await backend.get(key, len(SMALL) - 1)).content == b""
+    await backend.delete(key)
+    assert site.files() == {}
+
+
+async def test_a_listing_has_the_accepted_keys_directly_below_its_prefix(backend, site):
+    for name in ("ab", "ac", "b", "a/deeper", ".metadata/ad"):
+        site.plant(name, SMALL)
+    assert (await backend.list(backend.key("a"), lambda rest: rest not in ("", "c"))).keys() == {"b"}
+    etag = (await backend.stat(backend.metadata_key("ad"))).etag
+    assert await backend.list(backend.metadata_key("")) == {"ad": (etag, len(SMALL))}
+
+
+@pytest.mark.parametrize("content", [SMALL, LARGE], ids=["small", "large"])
+async def test_an_upload_appears_at_its_commit_and_replaces_nothing(backend, site, upload, content):
+    key, chunks = backend.key("a"), []
+
+    async def publish(seal, commit):
+        assert (seal.size, await backend.stat(key)) == (len(content), None)
+        return await commit()
+
+    etag, info = await upload(content, publish), await backend.stat(key)
+    assert (info.etag, info.size, info.labels) == (
+        etag,
+        len(content),
+        {"by": "us"} if backend.keeps_labels else {},
+    )
+    with pytest.raises(ExistsError):
+        await upload(other_bytes(content))
+    await backend.clear_unfinished(backend.key(""), lambda *_: True)
+    assert site.files() == {"a": content} and await backend.sha256(key) == sha256(content)
+    assert (
+        await backend.read_again(key, chunks.append)
+        and b"".join(chunks) == await backend.read(key) == content
+    )
+
+
+@pytest.mark.parametrize("ending", [DamagedError, asyncio.CancelledError])
+async def test_an_upload_that_is_not_committed_leaves_nothing(site, upload, ending):
+    async def refuse(*_):
+        raise ending
+
+    with pytest.raises(ending):
+        await upload(LARGE, refuse)
+    assert site.files() == {}
