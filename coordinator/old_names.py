@@ -18,6 +18,11 @@ from operator import attrgetter
 from types import CodeType, ModuleType
 
 OLD_NAMES = {
+    "api.client:ApiClient.keeper": "retention",
+    "api.dispatch:Operations.keeper": "retention",
+    "app.coordinator:Coordinator.keeper": "retention",
+    "app.coordinator:Coordinator.late": "replicator",
+    "app.coordinator:Coordinator.rotation": "reloader",
     "backends.s3.backend:S3Backend.sidecar_key": "metadata_key",
     "backends.s3.client:Client.patience": "stall_timeout",
     "backup.delete": "retention.delete",
@@ -301,6 +306,7 @@ OLD_NAMES = {
     "service.unattended": "app.background_jobs",
     "service.unattended:unattended": "app.background_jobs:background_jobs",
     "service.upkeep": "app.maintenance",
+    "service.upkeep:chores": "app.background_jobs:periodic_jobs",
     "service.upkeep:repeat": "core.tasks:repeat",
     "service.verifying": "drills.on_demand",
     "service.verifying:verify_snapshot": "api.verify:verify_snapshot",

@@ -87,7 +87,8 @@ class ApiClient:
         self._url = url
 
     @property
-    def keeper(self) -> "ApiClient":
+    def retention(self) -> "ApiClient":
+        """This client itself, which has the methods to prune, delete, hold and release."""
         return self
 
     async def check_alive(self) -> None:

@@ -59,7 +59,7 @@ async def _listening(
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
     app[PARTS] = Parts(
         coordinator.rounds,
-        coordinator.keeper,
+        coordinator.retention,
         coordinator.status,
         metrics,
         coordinator.listing,
@@ -98,7 +98,7 @@ async def _listening(
             catalog="on" if coordinator.catalog else "off",
         )
         if tls:
-            jobs, name = coordinator.jobs, "certificate"
-            renewal = jobs.supervised(name, lambda: tls.follow(on_success=lambda: jobs.succeeded(name)))
+            supervisor, name = coordinator.supervisor, "certificate"
+            renewal = supervisor.supervised(name, partial(tls.follow, partial(supervisor.succeeded, name)))
             await stack.enter_async_context(background(renewal))
         yield

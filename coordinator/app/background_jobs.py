@@ -1,29 +1,38 @@
-"""What `serve` does by itself: scheduled rounds with their retention, drills, the journal and the upkeep."""
+"""The list of what `serve` runs unattended: scheduled rounds, drills, the journal and the periodic jobs.
 
+Each job has its own task, so none waits for another, and the supervisor reports its errors under its name.
+"""
+
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from functools import partial
+from typing import Any
 
 from coordinator.app.coordinator import Coordinator
-from coordinator.app.maintenance import chores
+from coordinator.app.maintenance import ReconcileJob, StoreMeter, Sweeper, measure_history
 from coordinator.app.snapshot_schedule import SnapshotSchedule
-from coordinator.core.tasks import background
+from coordinator.core.tasks import PeriodicJob, background, repeat
 from coordinator.drills.service import Drills
+from coordinator.status.key_proof import KeyProofGauge
+
+_SWEEP_SECONDS = 3600.0
 
 
 @contextlib.asynccontextmanager
 async def background_jobs(coordinator: Coordinator) -> AsyncIterator[None]:
-    settings, supervised = coordinator.settings, coordinator.jobs.supervised
-    work = chores(coordinator)
+    """Run every job that the settings turn on, for the length of the block."""
+    settings, supervised = coordinator.settings, coordinator.supervisor.supervised
+    work = periodic_jobs(coordinator)
     if schedule := settings.schedule:
         snapshots = SnapshotSchedule(
             settings.etcd_snapshot_name,
             coordinator.storage,
             coordinator.rosters,
             coordinator.rounds,
-            coordinator.keeper.apply_retention,
+            coordinator.retention.apply_retention,
             coordinator.metrics,
-            coordinator.jobs,
+            coordinator.supervisor,
             coordinator.clock,
         )
         work.append(supervised("schedule", partial(snapshots.run, schedule)))
@@ -33,6 +42,32 @@ async def background_jobs(coordinator: Coordinator) -> AsyncIterator[None]:
         work.append(supervised("journal", coordinator.journal.run))
     async with background(*work):
         yield
+
+
+def periodic_jobs(coordinator: Coordinator) -> list[Coroutine[Any, Any, None]]:
+    """Return a loop for each job that runs at intervals: replication, sweeping, measuring and reconciling."""
+    settings, storage, metrics = coordinator.settings, coordinator.storage, coordinator.metrics
+    supervisor, replicator = coordinator.supervisor, coordinator.replicator
+    interval = settings.etcd_snapshot_reconcile_interval.total_seconds()
+    loops = []
+
+    def every(seconds: float, name: str, job: PeriodicJob, wake: asyncio.Event | None = None) -> None:
+        loops.append(repeat(supervisor.reported(name, job), seconds, wake, coordinator.timeouts))
+
+    for remote in replicator.destinations:
+        replicate = partial(replicator.reconcile, remote)
+        job = supervisor.reported(remote.job, replicate, unfinished=remote.why_unfinished)
+        loops.append(repeat(job, interval, remote.wake, coordinator.timeouts))
+    sweeper = Sweeper(storage.local, settings.state_directory, coordinator.intents)
+    meter = StoreMeter(coordinator.rosters, coordinator.rounds.doubts, metrics, supervisor)
+    for name, store in storage.stores.items():
+        every(_SWEEP_SECONDS, f"sweep-{name}", partial(sweeper.sweep, store))
+        every(interval, f"measure-{name}", partial(meter.measure, store))
+    every(interval, "measure-keys", KeyProofGauge(storage.stores.values(), metrics).measure)
+    every(interval, "measure-history", partial(measure_history, coordinator.status, metrics))
+    if (catalog := coordinator.catalog) and coordinator.reconciler:
+        every(interval, "reconcile", ReconcileJob(coordinator.reconciler, metrics).run, catalog.overflowed)
+    return loops
 
 
 def build_drills(coordinator: Coordinator) -> Drills:
@@ -48,6 +83,6 @@ def build_drills(coordinator: Coordinator) -> Drills:
         journal_state=coordinator.journal.state,
         count_journal_drill=lambda result: coordinator.metrics.journal_drills.labels(result).inc(),
         publish=coordinator.catalog.changed if coordinator.catalog else None,
-        report_error=partial(coordinator.jobs.failed, "drills"),
-        report_success=partial(coordinator.jobs.succeeded, "drills"),
+        report_error=partial(coordinator.supervisor.failed, "drills"),
+        report_success=partial(coordinator.supervisor.succeeded, "drills"),
     )

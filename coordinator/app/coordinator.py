@@ -1,4 +1,8 @@
-"""The parts, put together from the settings. `serve` runs one of these; other commands, one for a moment."""
+"""Builds the parts of a coordinator from the settings, and hands each part what it needs.
+
+`serve` runs one coordinator for its whole life. Other commands open one for a moment, unless a service does
+their work. The parts of a round are built in `round_wiring.py`.
+"""
 
 import asyncio
 import contextlib
@@ -9,7 +13,7 @@ import structlog
 
 from coordinator.app.peer_client import PeerClient
 from coordinator.app.round_wiring import build_backup
-from coordinator.app.settings_reload import SettingsReloader
+from coordinator.app.settings_reload import RELOAD_JOB, SettingsReloader
 from coordinator.app.supervisor import Supervisor
 from coordinator.backup.members.roster import Rosters
 from coordinator.backup.models import Round, SaveRequest
@@ -41,88 +45,94 @@ from coordinator.status.service import ReasonSource, StatusService
 log = structlog.get_logger()
 
 ABANDON_SECONDS = 8.0  # Longer than an upload may take to abort, so that its failure gets a record.
-FLUSH_SECONDS = 5.0
+FLUSH_SECONDS = 5.0  # For the last writes to the catalog.
 
 
 class Coordinator:
+    """All the parts of one process, wired together. Get one from `api.in_process.open_coordinator`.
+
+    The constructor builds them from the lowest layer up. No part gets the whole coordinator.
+    """
+
     def __init__(
         self,
         settings: Settings,
         storage: Storage,
         kube: KubeApi | None,
         peers: PeerClient,
-        history: RoundLog,
+        round_log: RoundLog,
         timeouts: Timeouts,
         clock: Clock,
         *,
         serving: bool,
     ) -> None:
-        self.settings, self.timeouts, self.clock = settings, timeouts, clock
-        self.storage, self.peers = storage, peers
-        self.metrics = Metrics()
-        self.jobs = Supervisor(self.metrics)
-        loop = asyncio.get_running_loop()
-        self.metrics.tasks.set_function(lambda: len(asyncio.all_tasks(loop)))
-        self.etcd = EtcdCluster.of(settings, timeouts)
+        self.settings, self.storage, self.timeouts, self.clock = settings, storage, timeouts, clock
+        self.metrics = metrics = Metrics()
+        self.supervisor = supervisor = Supervisor(metrics)
+        self.reloader = SettingsReloader(settings, storage, supervisor)
+
+        # The catalog in Kubernetes, if there is one.
         self.facts: ClusterFacts | None = None
         self.catalog: Catalog | None = None
         self.reconciler: Reconciler | None = None
         if kube:
-            self.facts = ClusterFacts(kube, settings.distribution)
+            self.facts = facts = ClusterFacts(kube, settings.distribution)
             api = CatalogApi(kube, settings.distribution, settings.node)
-            scope = RecordScope(storage.stores, settings.node, self.facts)
-            self.catalog = Catalog(api, scope, self.metrics.catalog_errors.inc)
-            self.reconciler = Reconciler(self.catalog, self.facts)
-            queue = self.catalog.queue
-            self.metrics.queue_depth.set_function(lambda: queue.depth)
+            scope = RecordScope(storage.stores, settings.node, facts)
+            self.catalog = catalog = Catalog(api, scope, metrics.catalog_errors.inc)
+            self.reconciler = Reconciler(catalog, facts)
+            metrics.queue_depth.set_function(lambda: catalog.queue.depth)
+
+        # etcd, and which node runs each of its members.
+        self.etcd = EtcdCluster.of(settings, timeouts)
         self.rosters = Rosters(self.etcd, self.facts, settings.node, per_node=settings.scope == "node")
+
+        # Removing copies. It comes before saving, since a save on a full disk asks it for room.
         self.intents = Intents(settings.state_directory, storage.local)
-        self.keeper = RetentionService(
+        self.retention = RetentionService(
             storage,
             self.rosters,
             self.intents,
             self.catalog,
             RetentionMetrics(
-                self.metrics.observe_removal,
-                self.metrics.prune_errors.inc,
-                self.metrics.retention_warnings.set,
+                metrics.observe_removal, metrics.prune_errors.inc, metrics.retention_warnings.set
             ),
             ask_peers=peers.ask_all,
             journal_bases=partial(pinned_bases, retention=settings.journal_retention),
-            flush_suspect_notes=lambda store: self.rounds.notes.flush(store),
+            flush_suspect_notes=lambda store: self.rounds.notes.flush(store),  # Built below.
         )
+
+        # Saving and replicating, and the ping after each round.
         self.heartbeat = Heartbeat(
             settings,
-            self.metrics.heartbeat_failures.inc,
-            supervise=partial(self.jobs.supervised, "heartbeat"),
-            report_success=partial(self.jobs.succeeded, "heartbeat"),
-            report_error=partial(self.jobs.failed, "heartbeat"),
+            metrics.heartbeat_failures.inc,
+            supervise=partial(supervisor.supervised, "heartbeat"),
+            report_success=partial(supervisor.succeeded, "heartbeat"),
+            report_error=partial(supervisor.failed, "heartbeat"),
             timeouts=timeouts,
         )
-        self.rotation = SettingsReloader(settings, storage, self.jobs)
-        self.rounds, self.late = build_backup(
+        self.rounds, self.replicator = build_backup(
             settings,
             storage,
             self.etcd,
             self.rosters,
             self.intents,
             self.catalog,
-            self.metrics,
+            metrics,
             peers,
-            self.keeper,
-            history,
+            self.retention,
+            round_log,
             timeouts,
-            reload_settings=self.rotation.refresh,
+            reload_settings=self.reloader.refresh,
             heartbeat=self.heartbeat.after,
             serving=serving,
         )
-        self.metrics.pending_uploads.set_function(lambda: self.late.pending_uploads)
-        self.metrics.running_rounds.set_function(lambda: self.rounds.running)
-        # A part that can know of something in the way of a restore adds its source of status reasons here.
+
+        # The status. A part that can know of something in the way of a restore adds its reasons here.
         reason_sources: list[ReasonSource] = [
             *(partial(key_reasons, store) for store in storage.stores.values()),
-            self.late.reasons,
-            self.rotation.reasons,
+            self.replicator.reasons,
+            self.reloader.reasons,
             self.rounds.members.reasons,
             self.rounds.notes.reasons,
         ]
@@ -131,51 +141,63 @@ class Coordinator:
             storage,
             self.rosters,
             self.rounds,
-            self.late,
+            self.replicator,
             reason_sources,
-            self.jobs.reasons,
+            supervisor.reasons,
             timeouts,
             clock,
         )
+
+        # The journal. It records only once `background_jobs` runs it.
         self.journal = JournalService(
             settings=settings,
             storage=storage,
             etcd=self.etcd,
             rosters=self.rosters,
             rounds=self.rounds,
-            metrics=self.metrics,
+            metrics=metrics,
             timeouts=timeouts,
             clock=clock,
             known_suspects=self.rounds.members.known_suspects,
-            apply_retention=self.keeper.apply_retention,
-            pending_uploads=lambda: self.late.pending_uploads,
+            apply_retention=self.retention.apply_retention,
+            pending_uploads=lambda: self.replicator.pending_uploads,
             peer_can_write=peers.can_write_journal,
             present_lineage=self.status.present_lineage,
-            reported=self.jobs.reported,
-            clear_errors=self.jobs.succeeded,
+            reported=supervisor.reported,
+            clear_errors=supervisor.succeeded,
         )
 
+        # Gauges that are read at each scrape.
+        loop = asyncio.get_running_loop()
+        metrics.tasks.set_function(lambda: len(asyncio.all_tasks(loop)))
+        metrics.pending_uploads.set_function(lambda: self.replicator.pending_uploads)
+        metrics.running_rounds.set_function(lambda: self.rounds.running)
+
     async def start_round(self, request: SaveRequest, key: str = "") -> Round:
+        """Start a round, and return without waiting for its end. `key` is an idempotency key."""
         return await self.rounds.start(request, key=key)
 
     async def get_round(self, round_id: str, wait: float) -> Round:
+        """Return the round once it has ended, or as it stands after `wait` seconds."""
         return await self.rounds.get(round_id, wait)
 
     async def listing(self) -> Listing:
+        """List the copies in every store, as `ls` shows them."""
         return await list_snapshots(self.storage, self.settings.distribution)
 
     def abandon(self) -> None:
-        """End running saves now. They report their failure and leave nothing behind."""
+        """Abort the running saves. They report their failure and leave nothing behind."""
         self.rounds.abandon()
 
     async def end_rounds(self) -> None:
+        """Abort the running rounds, give them a few seconds to report that, and cancel what is left."""
         self.abandon()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.rounds.drain(), ABANDON_SECONDS)
         await self.rounds.cancel()
 
     async def finish(self) -> None:
-        """Abandon what still runs, and write what the catalog is owed."""
+        """End the running rounds, and make the catalog writes that are still queued."""
         await self.end_rounds()
         if self.catalog:
             with contextlib.suppress(TimeoutError):
@@ -197,7 +219,10 @@ async def assemble(
     clock: Clock,
     extra: Sequence[Repository] = (),
 ) -> AsyncIterator[Coordinator]:
-    """Bad settings raise here. Servers that are down do not: nothing is asked of them yet."""
+    """Open the stores and the connection to Kubernetes, and give a coordinator on them.
+
+    It runs the jobs that even a single command needs. `api.in_process.open_coordinator` explains the options.
+    """
     async with contextlib.AsyncExitStack() as stack:
         storage = await stack.enter_async_context(open_storage(settings, make_state=make_state, extra=extra))
         kube = None
@@ -205,16 +230,17 @@ async def assemble(
             raise UsageError("catalog is on, but there are no Kubernetes credentials", "set kubeconfig")
         if settings.has_catalog:
             kube = await stack.enter_async_context(open_api(settings.kubeconfig, timeouts))
-        history = RoundLog(settings.state_directory / "rounds" if serving else None)
-        await history.load()
-        coordinator = Coordinator(settings, storage, kube, peers, history, timeouts, clock, serving=serving)
+        round_log = RoundLog(settings.state_directory / "rounds" if serving else None)
+        await round_log.load()
+        coordinator = Coordinator(settings, storage, kube, peers, round_log, timeouts, clock, serving=serving)
+        # Read the credentials now, so that unusable ones stop the start.
         await coordinator.etcd.credentials()
         await asyncio.to_thread(settings.secret, "token")
-        supervised = coordinator.jobs.supervised
+        supervised = coordinator.supervisor.supervised
         if coordinator.catalog:
             await stack.enter_async_context(background(supervised("catalog", coordinator.catalog.queue.run)))
         await stack.enter_async_context(coordinator.heartbeat.running())
         if serving:
-            await stack.enter_async_context(background(supervised("rotation", coordinator.rotation.run)))
+            await stack.enter_async_context(background(supervised(RELOAD_JOB, coordinator.reloader.run)))
         stack.push_async_callback(coordinator.finish)
         yield coordinator

@@ -54,8 +54,9 @@ async def run_service(
             lost = coordinator.metrics.counter("lost_log_lines", "Log lines that stderr did not accept.")
             never_wait_for_stderr(lost.inc)
             gc.freeze()  # What start-up made stays, so no collection need stop the loop to look at it.
-            trim = partial(_trim_memory, coordinator.jobs, coordinator.timeouts.memory_trim)
-            async with background(coordinator.jobs.supervised("memory", trim)), background_jobs(coordinator):
+            supervisor = coordinator.supervisor
+            trim = partial(_trim_memory, supervisor, coordinator.timeouts.memory_trim)
+            async with background(supervisor.supervised("memory", trim)), background_jobs(coordinator):
                 await signals.get()
                 _exit_if_hung_after(grace + _STOP_SECONDS)
             log.info("stopping", running_rounds=coordinator.rounds.running)

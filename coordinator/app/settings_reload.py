@@ -20,7 +20,7 @@ from coordinator.repository.storage import Storage
 log = structlog.get_logger()
 
 INTERVAL_SECONDS = 30.0
-JOB_NAME = "rotation"
+RELOAD_JOB = "rotation"  # The name in the metrics and the status.
 
 
 class SettingsReloader:
@@ -52,14 +52,14 @@ class SettingsReloader:
             try:
                 await self._read()
                 self._last_error = ""
-                self._supervisor.succeeded(JOB_NAME)
+                self._supervisor.succeeded(RELOAD_JOB)
             except CoordinatorError as error:
                 if str(error) != self._last_error:
                     log.warning("going on with the S3 settings as last seen", error=str(error))
                 self._last_error = str(error)
-                self._supervisor.failed(JOB_NAME, str(error))
+                self._supervisor.failed(RELOAD_JOB, str(error))
             except Exception as error:  # Each round waits for this, and must go on.
-                self._supervisor.crashed(JOB_NAME, error)
+                self._supervisor.crashed(RELOAD_JOB, error)
             finally:
                 self._running = None
                 done.set()

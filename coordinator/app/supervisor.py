@@ -27,7 +27,8 @@ _REPEAT_SECONDS = 10.0
 # An error in these jobs is only a note in the status. Either it does not stand in the way of a restore, or
 # the status finds the harm by itself.
 _HARMLESS = ("catalog", "reconcile", "heartbeat", "rotation", "late-work", "journal-tidy", "memory")
-_HARMLESS_PREFIXES = ("sweep-", "measure-", "cache-", "retention-")  # A store's name or a subject follows.
+# The same for the jobs whose name goes on with a store or a subject.
+_HARMLESS_PREFIXES = ("sweep-", "measure-", "cache-", "retention-", "late-work-")
 
 
 @dataclass

@@ -16,7 +16,7 @@ def run(configuration: Configuration, ask: Callable[[RetentionOperations], Await
 
     async def ask_once() -> Report:
         async with dispatch.operations(configuration) as operations:
-            return await ask(operations.keeper)
+            return await ask(operations.retention)
 
     return asyncio.run(ask_once())
 

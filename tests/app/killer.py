@@ -63,7 +63,7 @@ async def work(job, report):
         if job["action"] == "save":
             assert (await save(coordinator, name=job["prefix"], nodes=["n1"])).status == "ok"
         else:
-            assert not (await coordinator.keeper.prune(PruneRequest(name=job["prefix"]))).errors
+            assert not (await coordinator.retention.prune(PruneRequest(name=job["prefix"]))).errors
         os._exit(0)
 
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from coordinator.app import maintenance
+from coordinator.app.maintenance import StoreMeter
 from coordinator.core.errors import TransientError
 from coordinator.core.tasks import repeat
 from coordinator.core.timeouts import Timeouts
@@ -16,7 +16,10 @@ from tests.support.services import coordinator_on
 
 
 async def measured_success(coordinator):
-    assert await maintenance._measure(coordinator, coordinator.storage.local)
+    meter = StoreMeter(
+        coordinator.rosters, coordinator.rounds.doubts, coordinator.metrics, coordinator.supervisor
+    )
+    assert await meter.measure(coordinator.storage.local)
     assert metric(coordinator, "copies") == 1
     return metric(coordinator, "last_success_timestamp_seconds")
 

@@ -166,7 +166,7 @@ async def test_two_instances_that_save_one_member_do_no_harm_and_are_reported(ri
         rig.etcdctl("put", "/between", str(tick))  # Equal bytes under one name would be one copy.
         round_ = await save(whole_cluster, tick=tick)
         with capture_logs() as logs:
-            await whole_cluster.keeper.apply_retention(round_)
+            await whole_cluster.retention.apply_retention(round_)
     assert "two instances save n1;" in str(logs)
     in_stores, in_records, in_configmap = views(rig)
     assert (len(in_stores), in_records) == (8, in_stores)

@@ -84,7 +84,7 @@ async def test_what_happened_while_the_api_server_was_down_is_recorded_afterward
             old = await save(coordinator, nodes=["n1"])
             api.cut()
             new = await save(coordinator, nodes=["n1"])
-            deleted = await coordinator.keeper.delete(old.snapshots[0].name)
+            deleted = await coordinator.retention.delete(old.snapshots[0].name)
             assert (new.status, new.catalog, deleted.catalog) == ("ok", "pending", "pending")
             assert metric(coordinator, "catalog_errors_total") > 0
             api.restore()
@@ -188,5 +188,5 @@ async def test_a_404_that_is_not_about_the_object_does_not_pass_for_its_absence(
         proxy.answer(404, code)
         with pytest.raises(PermanentError, match="HTTP 404"):
             await coordinator.storage.s3.stat(copy.name)
-        assert (await coordinator.keeper.release(copy.name)).status != "ok"
-        assert (await coordinator.keeper.delete(copy.name)).status != "ok"
+        assert (await coordinator.retention.release(copy.name)).status != "ok"
+        assert (await coordinator.retention.delete(copy.name)).status != "ok"

@@ -86,12 +86,12 @@ async def test_all_but_looking_inside_works_without_the_private_key(rig, tmp_pat
         assert [shown(rig, "local", newest)[fact] for fact in ("ready", "drill-depth")] == [True, "pages"]
         assert await coordinator.reconciler.reconcile() == 0
 
-        await coordinator.keeper.hold(held, HoldRequest())
-        await coordinator.keeper.delete(bad)
-        await coordinator.keeper.prune(PruneRequest())
+        await coordinator.retention.hold(held, HoldRequest())
+        await coordinator.retention.delete(bad)
+        await coordinator.retention.prune(PruneRequest())
         assert left(rig, "s3") == {f"{held}.age", f"{newest}.age"}
-        await coordinator.keeper.release(f"{held}.age")
-        await coordinator.keeper.delete(f"{held}.age")
+        await coordinator.retention.release(f"{held}.age")
+        await coordinator.retention.delete(f"{held}.age")
         copies, _ = await coordinator.storage.copies()
         assert {copy.name for copy in copies} == {newest, f"{newest}.age"}
     assert len(rig.kube.records()) == 2
@@ -132,7 +132,7 @@ async def test_a_late_upload_ends_in_one_encrypted_copy(rig, key_file, monkeypat
         async with coordinator_with(
             rig.settings(encrypt_to=PUBLIC, etcd_s3_endpoint=proxy.endpoint)
         ) as second:
-            assert await second.late.catch_up()
+            assert await second.replicator.catch_up()
     [name] = left(rig, "local")
     assert left(rig, "s3") == {f"{name}.age"}
     assert opened_by_age(rig, name, key_file) == (rig.snapshot_dir() / name).read_bytes()
@@ -195,8 +195,8 @@ async def test_a_locked_bucket_takes_every_object_with_its_encryption_and_class(
         name, deleted = await save_one(coordinator), await save_one(coordinator)
         for _ in range(2):  # The second result replaces the first.
             assert (await verify(settings, name, "checksum", "s3"))[0].result == "good"
-        assert not (await coordinator.keeper.hold(name, HoldRequest())).errors
-        assert not (await coordinator.keeper.delete(deleted)).errors
+        assert not (await coordinator.retention.hold(name, HoldRequest())).errors
+        assert not (await coordinator.retention.delete(deleted)).errors
     keys = kms_minio.keys(bucket)
     assert len(keys) == 5, keys  # The copy, its sidecar, its drill, its hold, and the other's marker.
     for key in keys:

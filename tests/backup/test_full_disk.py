@@ -55,7 +55,7 @@ async def test_a_save_that_does_not_fit_fails_cleanly(rig, large_etcd, disk, mon
         else:
             disk.free = 105 * MIB
         round_ = await save(coordinator)
-        assert await coordinator.late.catch_up()
+        assert await coordinator.replicator.catch_up()
 
     assert round_.status == "failed"
     assert all("space" in copy.error for copy in round_.snapshots)
@@ -91,7 +91,7 @@ async def test_a_full_disk_does_not_stop_the_delete_that_frees_it(rig, monkeypat
     async with coordinator_with(rig.settings()) as coordinator:
         name = (await save(coordinator, nodes=["n1"])).snapshots[0].name
         monkeypatch.setattr(os, "fdatasync", no_space)
-        assert not (await coordinator.keeper.delete(name)).errors
+        assert not (await coordinator.retention.delete(name)).errors
     assert_agreement(rig, 0)
 
 

@@ -39,14 +39,14 @@ async def owed(here, proxy):
     proxy.answer(403, "AccessDenied", lambda request: request.method in ("PUT", "POST"))
     local, s3 = (await save(here, nodes=["n1"])).snapshots
     assert (local.error, bool(s3.error)) == (None, True)
-    assert not await here.late.catch_up()
+    assert not await here.replicator.catch_up()
     proxy.clear()
     return local.name
 
 
 async def lose_the_answer_to_the_upload(proxy, here):
     proxy.answer(403, "AccessDenied", makes_copy_appear, response=True)
-    assert not await here.late.catch_up()
+    assert not await here.replicator.catch_up()
     proxy.clear()
 
 
@@ -73,7 +73,7 @@ async def test_all_uploads_count_as_waiting_from_the_start_of_the_first_pass(her
     await save(here)
     proxy.clear()
     hold = proxy.hold(makes_copy_appear)
-    late = asyncio.create_task(here.late.catch_up())
+    late = asyncio.create_task(here.replicator.catch_up())
     await async_wait_until(lambda: hold.hits)
     assert metric(here, "pending_uploads") == 3
     hold.release()
@@ -84,13 +84,13 @@ async def test_all_uploads_count_as_waiting_from_the_start_of_the_first_pass(her
 async def test_a_key_that_may_only_put_uploads_late_too(rig, proxy, here, owed):
     """S4"""
     proxy.answer(403, "AccessDenied", lambda request: request.method != "PUT")
-    assert await here.late.catch_up()
+    assert await here.replicator.catch_up()
     await healed(rig, 2)
 
 
 async def test_a_hold_follows_the_copy(here, owed):
-    await here.keeper.hold(owed, HoldRequest())
-    assert await here.late.catch_up()
+    await here.retention.hold(owed, HoldRequest())
+    assert await here.replicator.catch_up()
     assert await here.storage.s3.notes.get(Hold, owed)
 
 
@@ -101,7 +101,7 @@ async def test_a_hold_that_s3_missed_reaches_the_copy_however_it_got_there(rig, 
     else:
         rig.minio.client.put_object(Bucket=rig.bucket, Key=f"{rig.folder}/{owed}", Body=b"theirs")
     await here.storage.local.notes.put(owed, Hold())
-    assert await here.late.catch_up()
+    assert await here.replicator.catch_up()
     [ours] = [copy for copy in await list_with_notes(here.storage.s3) if copy.origin]
     assert ours.hold
 
@@ -109,19 +109,19 @@ async def test_a_hold_that_s3_missed_reaches_the_copy_however_it_got_there(rig, 
 async def test_a_local_hold_does_not_shorten_one_in_s3(here, owed):
     await here.storage.local.notes.put(owed, Hold(until=now()))
     await here.storage.s3.notes.put(owed, Hold())
-    assert await here.late.catch_up()
+    assert await here.replicator.catch_up()
     assert await here.storage.s3.notes.get(Hold, owed) == Hold()
 
 
 async def test_an_upload_that_always_fails_takes_turns_with_one_that_failed_more_often(proxy, here, owed):
     proxy.answer(403, "AccessDenied", lambda request: request.method in ("PUT", "POST"))
     for _ in range(3):
-        assert not await here.late.catch_up()
+        assert not await here.replicator.catch_up()
     hopeless, _ = (await save(here, nodes=["n2"])).snapshots
     proxy.clear()
     proxy.answer(403, "AccessDenied", lambda request: hopeless.name in request.path)
     for _ in range(2):
-        assert not await here.late.catch_up()
+        assert not await here.replicator.catch_up()
     assert await here.storage.s3.stat(owed)
 
 
@@ -130,7 +130,7 @@ async def test_an_old_upload_that_lands_after_its_delete_does_not_stay(rig, prox
     [intent] = pending(rig)
     intent.rename(intent.with_name("1700000000000000000-long-ago.json"))
     assert await here.intents.withdraw(owed)
-    assert await here.late.catch_up()
+    assert await here.replicator.catch_up()
     assert not await here.storage.s3.stat(owed)
 
 
@@ -139,14 +139,14 @@ async def test_a_delete_that_fails_halfway_leaves_no_record_of_the_copy_that_wen
     proxy.answer(
         403, "AccessDenied", lambda request: request.method == "DELETE" and "/.metadata/" in request.path
     )
-    assert (await here.keeper.delete(copy.name, "s3")).status != "ok"
+    assert (await here.retention.delete(copy.name, "s3")).status != "ok"
     assert not await here.storage.s3.stat(copy.name)
     await async_wait_until(lambda: copy.location not in {r["spec"]["location"] for r in rig.kube.records()})
 
 
 async def test_a_name_taken_meanwhile_is_left_to_its_owner(rig, here, owed):
     rig.minio.client.put_object(Bucket=rig.bucket, Key=f"{rig.folder}/{owed}", Body=b"theirs")
-    assert await here.late.catch_up()
+    assert await here.replicator.catch_up()
     (local, _), (s3, _) = contents(rig)
     assert s3.pop(owed) == b"theirs"
     assert list(s3.values()) == [local[owed]]
@@ -155,16 +155,16 @@ async def test_a_name_taken_meanwhile_is_left_to_its_owner(rig, here, owed):
 
 async def test_a_delete_while_s3_is_down_calls_the_upload_off(rig, proxy, here, owed):
     proxy.answer(403, "AccessDenied")
-    await here.keeper.delete(owed, "s3")
+    await here.retention.delete(owed, "s3")
     proxy.clear()
-    assert await here.late.catch_up()
+    assert await here.replicator.catch_up()
     await healed(rig, 1)
 
 
 async def test_what_another_instance_deleted_is_not_sent(rig, proxy, here, elsewhere, owed):
-    await elsewhere.keeper.delete(owed)
+    await elsewhere.retention.delete(owed)
     proxy.requests.clear()
-    assert await here.late.catch_up()
+    assert await here.replicator.catch_up()
     assert not any(map(makes_copy_appear, proxy.requests))
     await healed(rig, 1)
 
@@ -174,9 +174,9 @@ async def test_what_is_deleted_during_its_late_upload_does_not_stay(
     rig, proxy, here, elsewhere, owed, deleter
 ):
     in_flight = proxy.hold(makes_copy_appear)
-    late = asyncio.create_task(here.late.catch_up())
+    late = asyncio.create_task(here.replicator.catch_up())
     await async_wait_until(lambda: in_flight.hits)
-    await (here if deleter == "here" else elsewhere).keeper.delete(owed, "s3")
+    await (here if deleter == "here" else elsewhere).retention.delete(owed, "s3")
     in_flight.release()
     assert await late
     await healed(rig, 1)
@@ -188,7 +188,7 @@ async def test_what_is_deleted_during_its_first_upload_does_not_stay(rig, proxy)
         saving = asyncio.create_task(save(coordinator, nodes=["n1"]))
         await async_wait_until(lambda: in_flight.hits and stored(rig))
         (path,) = rig.snapshot_dir().iterdir()
-        await coordinator.keeper.delete(path.name)
+        await coordinator.retention.delete(path.name)
         in_flight.release()
         await saving
         await healed(rig, 0)
@@ -200,7 +200,7 @@ async def test_a_running_upload_is_not_taken_for_an_abandoned_one(rig, proxy, la
         in_flight = proxy.hold(makes_copy_appear)
         saving = asyncio.create_task(save(one))
         await async_wait_until(lambda: in_flight.hits)
-        assert await other.late.catch_up()
+        assert await other.replicator.catch_up()
         assert uploads(rig) and pending(rig)
         in_flight.release()
         assert (await saving).status == "ok"
@@ -212,7 +212,7 @@ async def test_a_copy_that_rots_between_two_tries_is_not_sent(rig, here, owed):
     with (rig.snapshot_dir() / owed).open("r+b") as file:
         file.seek(5000)
         file.write(b"rot")
-    assert await here.late.catch_up()
+    assert await here.replicator.catch_up()
 
     assert (rig.minio.keys(rig.bucket), uploads(rig), pending(rig)) == ([], [], [])
     assert metric(here, "snapshot_failures_total") == 2
@@ -221,7 +221,7 @@ async def test_a_copy_that_rots_between_two_tries_is_not_sent(rig, here, owed):
 
 async def test_losing_the_state_directory_loses_no_copy(rig, here, owed):
     shutil.rmtree(rig.scratch / "n1" / "state")
-    assert await here.late.catch_up()
+    assert await here.replicator.catch_up()
     assert (await save(here, nodes=["n1"])).status == "ok"
     assert len(stored(rig)) == 3
 
@@ -231,10 +231,10 @@ async def test_a_hold_that_is_seen_too_late_fails_the_delete_and_keeps_the_copy(
     await lose_the_answer_to_the_upload(proxy, here)
     await here.storage.s3.notes.put(owed, Hold())
     outage = proxy.answer(403, "AccessDenied", times=1)
-    report = await here.keeper.delete(owed, "s3")
+    report = await here.retention.delete(owed, "s3")
     assert outage.hits and report.refused and report.status != "ok"
     assert "'coordinator release'" in report.copies[-1].reason
-    assert await here.late.catch_up()
+    assert await here.replicator.catch_up()
     assert await here.storage.s3.stat(owed)
 
 
@@ -242,7 +242,7 @@ async def test_a_local_hold_keeps_the_s3_copy_from_a_late_upload_that_finds_it_d
     await lose_the_answer_to_the_upload(proxy, here)
     await here.storage.local.notes.put(owed, Hold())
     assert await here.intents.withdraw(owed)
-    assert await here.late.catch_up()
+    assert await here.replicator.catch_up()
     assert await here.storage.s3.stat(owed)
 
 
@@ -250,13 +250,15 @@ async def test_a_local_hold_keeps_the_s3_copy_from_a_late_upload_that_finds_it_d
 async def test_giving_up_is_finished_after_a_stop_and_counted_once(rig, here, owed, step):
     local = here.storage.local.directory / owed
     local.write_bytes(flipped(local.read_bytes()))
-    gate = Gate(here.late.uploader.given_up, "add") if step == "status" else Gate(here.catalog, "forget")
-    stopped = asyncio.create_task(here.late.catch_up())
+    gate = (
+        Gate(here.replicator.uploader.given_up, "add") if step == "status" else Gate(here.catalog, "forget")
+    )
+    stopped = asyncio.create_task(here.replicator.catch_up())
     await gate.reached()
     stopped.cancel()
     await asyncio.wait([stopped])
 
-    assert await here.late.catch_up()
+    assert await here.replicator.catch_up()
     await settle(here)
     [record] = failure_records(rig)
     assert "the upload is given up" in record["status"]["error"]["message"]

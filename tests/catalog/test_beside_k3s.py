@@ -46,7 +46,7 @@ async def test_neither_k3s_nor_the_coordinator_undoes_the_others_writes(rig, k3s
     assert_agreement(rig, 9)
     assert len(failure_records(rig)) == 1
 
-    await n1.keeper.delete(ours)
+    await n1.retention.delete(ours)
     (rig.snapshot_dir() / "etcd-snapshot-n1-1700000000").unlink()  # k3s's retention.
     k3s_turn()
     await assert_peace()

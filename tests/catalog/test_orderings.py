@@ -61,7 +61,7 @@ async def test_a_copy_pruned_before_its_record_lands_leaves_no_record(rig, start
         saving = asyncio.create_task(save(saver, nodes=["n1"]))
         await gate.reached()
         await save(saver, nodes=["n1"])
-        report = await pruner.keeper.prune(PruneRequest())
+        report = await pruner.retention.prune(PruneRequest())
         (pruned,) = (verdict.location for verdict in report.copies if verdict.action == "removed")
 
         async def fail_once(name):
@@ -88,7 +88,7 @@ async def test_an_entry_that_lands_after_its_copy_was_deleted_is_taken_out_again
         await writer.reconciler.reconcile()
         settling = asyncio.create_task(settle(writer))
         await gate.reached()
-        await deleter.keeper.delete(NAME)
+        await deleter.retention.delete(NAME)
         gate.open()
         await settling
         await settle(writer)
@@ -107,7 +107,7 @@ async def test_a_late_upload_wins_over_its_failure_record(rig, start, history):
         proxy.clear()
 
         async def uploaded():
-            await coordinator.late.catch_up()
+            await coordinator.replicator.catch_up()
             return any("s3" in r["spec"] and r["status"]["readyToUse"] for r in rig.kube.records())
 
         await async_wait_until(uploaded, "the late upload's record")
@@ -156,7 +156,7 @@ async def test_a_stale_listing_brings_no_deleted_copy_back(rig, k3s, start):
         gate = Gate(slow.storage.s3, "list", after=True)
         reconciling = asyncio.create_task(slow.reconciler.reconcile())
         await gate.reached()
-        await deleter.keeper.delete(NAME)
+        await deleter.retention.delete(NAME)
         gate.open()
         assert await reconciling == 1
         await settle(slow, deleter)
@@ -187,7 +187,7 @@ async def test_two_writers_on_one_name_keep_both_snapshots(rig, start):
         saving = asyncio.create_task(save(first, nodes=["n3"]))
         await gate.reached()
         (path,) = await async_wait_until(lambda: list(rig.snapshot_dir("n1").iterdir()))
-        claims = second.late.uploader.claims
+        claims = second.replicator.uploader.claims
         claims.claim = lambda *_: int(path.name.rpartition("-")[2])
         rig.etcdctl("put", "/so-that-the-bytes-differ", path.name)
         winner = await save(second, nodes=["n3"])

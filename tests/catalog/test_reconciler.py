@@ -135,7 +135,7 @@ async def test_a_renamed_nodes_records_follow_the_disk(rig, k3s, start):
     await reconcile(coordinator)
     assert essence(rig.kube.records()) == essence([wanted])
     assert entries(rig)[f"local-{name}"]["nodeName"] == "n1"
-    await coordinator.keeper.delete(name)
+    await coordinator.retention.delete(name)
     assert_agreement(rig, 0)
 
 
@@ -205,7 +205,7 @@ async def test_failed_saves_bound_their_own_records_and_deleted_ones_stay_away(r
     names = {record["spec"]["snapshotName"] for record in failure_records(rig)}
     assert names == {name, *(f"a-n1-{T + number}" for number in range(9))}
 
-    await coordinator.keeper.delete(name, "s3")
+    await coordinator.retention.delete(name, "s3")
     rig.kube.call("DELETE", path_of(failure_records(rig)[0]))
     await reconcile(await start())
     assert len(failure_records(rig)) == 8

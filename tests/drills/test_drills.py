@@ -150,7 +150,7 @@ async def test_a_damaged_copy_is_not_ready_and_displaces_no_good_one(rig, withou
         _, good, bad = [await save_one(coordinator) for _ in range(3)]
         damage(rig, bad, how)
         await drill(coordinator)
-        await coordinator.keeper.prune(PruneRequest())
+        await coordinator.retention.prune(PruneRequest())
         await coordinator.reconciler.reconcile()
         assert await coordinator.reconciler.reconcile() == 0
     for store in ("local", "s3"):
@@ -165,9 +165,9 @@ async def test_the_newest_drilled_round_stays_until_a_newer_one_has_passed(rig, 
         drilled = await save_one(coordinator)
         await drill(coordinator)
         _, newest = await save_one(coordinator), await save_one(coordinator)
-        await coordinator.keeper.prune(PruneRequest())
+        await coordinator.retention.prune(PruneRequest())
         assert left(rig, "s3") == {drilled, newest}
         await drill(coordinator)
-        await coordinator.keeper.prune(PruneRequest())
+        await coordinator.retention.prune(PruneRequest())
     assert left(rig, "s3") == {newest}
     assert not [key for key in rig.minio.keys(rig.bucket) if drilled in key]

@@ -31,7 +31,7 @@ async def tick(coordinator, shift=timedelta(0)):
     """What the schedule does, for n1 alone. Gives the names saved, and the warnings of retention."""
     round_ = await save(coordinator, tick=now() + shift, name="auto", nodes=["n1"])
     with capture_logs() as logs:
-        await coordinator.keeper.apply_retention(round_)
+        await coordinator.retention.apply_retention(round_)
     warnings = " ".join(str(entry) for entry in logs if entry["log_level"] == "warning")
     return {copy.name for copy in round_.snapshots if not copy.error}, warnings
 
@@ -84,7 +84,7 @@ async def test_a_store_that_got_no_good_copy_is_not_pruned(rig, ids, s3):
         stale = await save(coordinator, tick=now() - timedelta(hours=1), name="auto", nodes=["n1"])
         for copy in stale.snapshots:
             copy.quorum = False
-        await coordinator.keeper.apply_retention(stale)
+        await coordinator.retention.apply_retention(stale)
         assert left(rig, "local") > old
         saved, _ = await tick(coordinator)
     assert (left(rig, "local"), left(rig, "s3")) == (saved, old)
@@ -117,19 +117,19 @@ async def test_a_peers_wrong_clock_and_a_clone_cost_no_good_copy_and_are_reporte
 async def test_our_own_wrong_clock_costs_no_copy_in_s3_and_ends_no_hold(rig, ids, clock_a_year_ahead):
     held, newer = (plant(rig, "auto", "n1", ago(hours), ids) for hours in (2, 1))
     async with keeping(rig, 1, kube=False) as coordinator:
-        await coordinator.keeper.hold(held, HoldRequest(duration="30d"))
+        await coordinator.retention.hold(held, HoldRequest(duration="30d"))
         clock_a_year_ahead()
         saved, warnings = await tick(coordinator)
     assert "dated in the future" in warnings
     async with keeping(rig, 1, kube=False) as fresh:  # It has not heard S3's time yet.
-        await fresh.keeper.prune(SCHEDULED)
+        await fresh.retention.prune(SCHEDULED)
     assert (left(rig, "local"), left(rig, "s3")) == (saved | {held}, saved | {held, newer})
 
 
 async def test_a_hold_stops_retention_prune_and_delete_until_it_is_released_or_ends(rig, ids):
     forever, brief = (plant(rig, "auto", "n1", ago(hours), ids) for hours in (2, 1))
     async with keeping(rig, 1, kube=False) as coordinator:
-        retention = coordinator.keeper
+        retention = coordinator.retention
         await retention.hold(forever, HoldRequest())
         await retention.hold(brief, HoldRequest(duration="1h"))
         saved, _ = await tick(coordinator)
@@ -156,9 +156,9 @@ async def test_a_hold_that_comes_after_the_plan_still_counts(rig, ids, s3):
     there = [plant(rig, "auto", "n1", ago(hours), ids, stores=["s3"]) for hours in (2, 1)]
     marker = s3.hold(when=lambda request: "coordinator.deleted" in request.path)
     async with keeping(rig, 1, etcd_s3_endpoint=s3.endpoint, kube=False) as coordinator:
-        pruning = asyncio.create_task(coordinator.keeper.prune(SCHEDULED))
+        pruning = asyncio.create_task(coordinator.retention.prune(SCHEDULED))
         await async_wait_until(lambda: marker.hits)
-        await coordinator.keeper.hold(there[0], HoldRequest())
+        await coordinator.retention.hold(there[0], HoldRequest())
         marker.release()
         assert (await pruning).copies[0].reason == "held until released"
     assert left(rig, "s3") == set(there)
@@ -170,9 +170,9 @@ async def test_delete_takes_failure_records_along(rig, s3):
         name = (await save(coordinator, nodes=["n1"])).snapshots[0].name
         assert len(failure_records(rig)) == 1
         fault.release()
-        assert (await coordinator.keeper.delete(name)).status == "ok"
-        await coordinator.late.catch_up()
+        assert (await coordinator.retention.delete(name)).status == "ok"
+        await coordinator.replicator.catch_up()
         assert not rig.kube.records()
         assert_agreement(rig, 0)
         with pytest.raises(NotFoundError):
-            await coordinator.keeper.delete(name)
+            await coordinator.retention.delete(name)

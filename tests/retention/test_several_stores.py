@@ -35,17 +35,17 @@ async def test_each_store_is_pruned_by_its_own_policy_and_a_local_hold_covers_th
     async with coordinator_with(settings, extra=[offsite]) as coordinator:
         held, old, recent, new = [await save_one(coordinator) for _ in range(4)]
         offsite.backend.intercept = refuse
-        assert (await coordinator.keeper.hold(held, HoldRequest())).status == "partial"
+        assert (await coordinator.retention.hold(held, HoldRequest())).status == "partial"
         offsite.backend.intercept = None
-        assert (await coordinator.keeper.prune(PruneRequest())).status == "ok"
-        assert (await coordinator.keeper.delete(held, "offsite")).refused
+        assert (await coordinator.retention.prune(PruneRequest())).status == "ok"
+        assert (await coordinator.retention.delete(held, "offsite")).refused
         kept = {"local": [held, old, recent, new], "s3": [held, recent, new], "offsite": [held, new]}
         assert await contents(coordinator) == kept
 
 
 async def test_hold_release_and_delete_reach_every_store_or_only_the_named_one(rig, offsite):
     async with coordinator_with(rig.settings(kube=False), extra=[offsite]) as coordinator:
-        retention, (first, second) = coordinator.keeper, [await save_one(coordinator) for _ in range(2)]
+        retention, (first, second) = coordinator.retention, [await save_one(coordinator) for _ in range(2)]
         for report in (await retention.hold(first, HoldRequest()), await retention.release(first)):
             assert (report.status, [c.store for c in report.copies]) == ("ok", ["local", "s3", "offsite"])
         await retention.delete(first)
@@ -63,6 +63,6 @@ async def test_a_store_without_a_record_kind_gets_no_record_entry_or_failure_rec
         assert_agreement(rig, 4)
         assert not failure_records(rig)
         offsite.backend.intercept = None
-        report = await coordinator.keeper.delete(stored)
+        report = await coordinator.retention.delete(stored)
         assert (len(report.copies), report.catalog) == (3, "published")
     assert_agreement(rig, 2)

@@ -109,7 +109,7 @@ async def test_the_whole_job_runs_with_the_least_rights(rig, tmp_path, several_p
             extra=keys, kubeconfig=account.kubeconfig, etcd_snapshot_retention=1, etcd_s3_endpoint=proxy.url
         )
         async with coordinator_with(settings) as coordinator:
-            keeper, s3 = coordinator.keeper, coordinator.storage.s3
+            retention, s3 = coordinator.retention, coordinator.storage.s3
             first = await save(coordinator, nodes=["n1"])
             assert (first.status, first.catalog) == ("ok", "published")
             old = first.snapshots[0].name
@@ -121,7 +121,7 @@ async def test_the_whole_job_runs_with_the_least_rights(rig, tmp_path, several_p
             new = second.snapshots[0].name
             assert second.status != "ok" and unfinished(rig)
             proxy.clear()
-            assert await coordinator.late.catch_up()
+            assert await coordinator.replicator.catch_up()
             assert not unfinished(rig)
             await s3.sweep(now())
             assert "-" in rig.minio.client.head_object(Bucket=rig.bucket, Key=f"{rig.folder}/{new}")["ETag"]
@@ -130,13 +130,13 @@ async def test_the_whole_job_runs_with_the_least_rights(rig, tmp_path, several_p
             (finding,) = await verify_snapshot(coordinator.settings, new, "checksum", "s3", None)
             assert finding.result == "good"
 
-            assert actions(await keeper.hold(old, HoldRequest())) == {(old, "held")}
-            assert actions(await keeper.prune(PruneRequest())) == {(old, "kept"), (new, "kept")}
-            assert actions(await keeper.release(old)) == {(old, "released")}
-            assert actions(await keeper.prune(PruneRequest())) == {(old, "removed"), (new, "kept")}
+            assert actions(await retention.hold(old, HoldRequest())) == {(old, "held")}
+            assert actions(await retention.prune(PruneRequest())) == {(old, "kept"), (new, "kept")}
+            assert actions(await retention.release(old)) == {(old, "released")}
+            assert actions(await retention.prune(PruneRequest())) == {(old, "removed"), (new, "kept")}
             await coordinator.catalog.queue.flush()
             assert_agreement(rig)
-            assert actions(await keeper.delete(new)) == {(new, "removed")}
+            assert actions(await retention.delete(new)) == {(new, "removed")}
             assert not await s3.list() and not rig.kube.records() and rig.kube.events()
         assert 403 not in {request.status for request in proxy.requests}
 
