@@ -54,7 +54,7 @@ def with_deadline(action: str, *, changes: bool = False) -> Callable[[_Method], 
         @functools.wraps(method)
         async def call(backend: Backend, key: str, *args: Any, **options: Any) -> Any:
             work = functools.partial(method, backend, key, *args, **options)
-            return await backend.batch(action, key, work, changes=changes)
+            return await (work() if _in_batch.get() else backend.batch(action, key, work, changes=changes))
 
         return cast(_Method, call)
 

@@ -73,10 +73,10 @@ class DirectoryBackend(BlockingBackend):
 
     @with_deadline("read")
     async def get(self, key: str, max_size: int) -> SmallObject | None:
-        with contextlib.suppress(FileNotFoundError):
-            if facts := self._look(key):
-                etag, size, modified = facts
-                content = Path(key).read_bytes() if 0 < size <= max_size else b""
+        if facts := self._look(key):
+            etag, size, modified = facts
+            with contextlib.suppress(NotFoundError):
+                content = await self.read(key) if 0 < size <= max_size else b""
                 return SmallObject(etag, content, datetime.fromtimestamp(modified, UTC))
         return None
 
@@ -193,7 +193,7 @@ class DirectoryBackend(BlockingBackend):
 
 def _open(key: str) -> BinaryIO:
     try:
-        return open(key, "rb")
+        return open(key, "rb", buffering=0)
     except FileNotFoundError as error:
         raise NotFoundError(f"{key} does not exist") from error
 

@@ -44,11 +44,11 @@ class Claim:
 
     def __init__(self, objects: CopyObjects, name: str, seal: Seal, stamp: Stamp) -> None:
         self._objects, self._backend, self._name, self._seal = objects, objects.backend, name, seal
-        self._sidecar_key = self._backend.metadata_key(name)
+        self._key, self._sidecar_key = self._backend.key(name), self._backend.metadata_key(name)
         self._content = encode_sidecar(stamp.metadata(seal.sha256, seal.size))
         self._labels = objects.labels(stamp.origin)
         self._written: Sidecar | None = None  # The sidecar, once this claim has written it.
-        self._taken = name_taken(self._backend.location(self._backend.key(name)))
+        self._taken = name_taken(self._backend.location(self._key))
 
     async def publish(self, write_copy: Commit) -> StoredCopy:
         """Write the sidecar, then call `write_copy`, which makes the copy appear and returns its ETag.
@@ -101,9 +101,10 @@ class Claim:
         sidecar = await self._readable_sidecar()
         stated = sidecar.metadata.get(SHA256_KEY) if sidecar else None
         if head.size == self._seal.size > 0:
-            stored = stated if stated and MARKER in head.labels else await self._hash_stored_bytes()
-            if stored == self._seal.sha256:
-                return head, sidecar
+            with contextlib.suppress(DeniedError, NotFoundError):
+                stored = stated if stated and MARKER in head.labels else await self._backend.sha256(self._key)
+                if stored == self._seal.sha256:
+                    return head, sidecar
         # Our sidecar, on their object. After a lost answer, only its hash shows that we wrote it.
         if stated == self._seal.sha256 and self._backend.remote:
             with contextlib.suppress(CoordinatorError):
@@ -113,9 +114,4 @@ class Claim:
     async def _readable_sidecar(self) -> Sidecar | None:
         with contextlib.suppress(DeniedError):
             return await self._objects.sidecar(self._name)
-        return None
-
-    async def _hash_stored_bytes(self) -> str | None:
-        with contextlib.suppress(DeniedError, NotFoundError):
-            return await self._backend.sha256(self._backend.key(self._name))
         return None

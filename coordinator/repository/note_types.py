@@ -33,12 +33,7 @@ class SnapshotId(BaseModel):
 
     @classmethod
     def of(cls, origin: Origin) -> Self:
-        return cls(
-            etcd_cluster_id=origin.etcd_cluster_id,
-            cluster_uid=origin.cluster_uid,
-            round=origin.round,
-            read_began=origin.read_began,
-        )
+        return cls.model_validate(origin, from_attributes=True)
 
     def agrees_with(self, other: "SnapshotId") -> bool:
         """Whether no value that both know differs."""

@@ -14,9 +14,10 @@ from functools import partial
 from coordinator.backends.backend import Backend, ObjectInfo, PutOptions
 from coordinator.config.repositories import NO_NODE, S3, StoreName
 from coordinator.core.names import MARKER, Distribution
+from coordinator.repository import sidecars
 from coordinator.repository.copies import Copy, checked_time
 from coordinator.repository.note_types import N, Note, note_name
-from coordinator.repository.sidecars import FORMAT_VERSION, MAX_SIDECAR_BYTES, Origin, decode_sidecar
+from coordinator.repository.sidecars import MAX_SIDECAR_BYTES, Origin
 
 JSON = "application/json"
 
@@ -46,14 +47,14 @@ class CopyObjects:
         """Return the labels for a new copy and its sidecar: those that k3s sets, and the marker."""
         values = {"cluster-id": origin.cluster_uid, "node-name": origin.node, "token-hash": origin.token_hash}
         labels = {f"{self._distribution}-{key}": value for key, value in values.items() if value}
-        return labels | {MARKER: FORMAT_VERSION} if self.backend.keeps_labels else {}
+        return labels | {MARKER: sidecars.FORMAT_VERSION} if self.backend.keeps_labels else {}
 
     def copy(self, name: str, head: ObjectInfo, sidecar: Sidecar | None) -> Copy:
         """Describe a copy by its two objects."""
         metadata = sidecar.metadata if sidecar else {}
         labels, prefix = head.labels, self._distribution
         # Without labels, only a sidecar of ours can say whose the copy is.
-        origin = None if self.backend.keeps_labels else Origin.from_metadata(metadata)
+        stated = metadata if not self.backend.keeps_labels and sidecars.is_ours(metadata) else {}
         return Copy(
             store=self._store,
             name=name,
@@ -64,8 +65,10 @@ class CopyObjects:
             node=labels.get(f"{prefix}-node-name") or self._node,
             # Interned, because thousands of copies repeat the cluster's extra metadata, which can be large.
             metadata={sys.intern(key): sys.intern(value) for key, value in metadata.items()},
-            token_hash=origin.token_hash if origin else labels.get(f"{prefix}-token-hash", ""),
-            cluster_uid=origin.cluster_uid if origin else labels.get(f"{prefix}-cluster-id", ""),
+            token_hash=labels.get(f"{prefix}-token-hash")
+            or stated.get(f"{sidecars.NAMESPACE}token-hash", ""),
+            cluster_uid=labels.get(f"{prefix}-cluster-id")
+            or stated.get(f"{sidecars.NAMESPACE}cluster-uid", ""),
             place=self.backend.place,
         )
 
@@ -77,7 +80,7 @@ class CopyObjects:
         """Read a copy's sidecar, or return None if it has none. One that is damaged or too large is empty."""
         with contextlib.suppress(NotADirectoryError):  # A file in place of the metadata area hides no copy.
             if found := await self.backend.get(self.backend.metadata_key(name), MAX_SIDECAR_BYTES):
-                return Sidecar(found.etag, decode_sidecar(found.content), found.modified)
+                return Sidecar(found.etag, sidecars.decode_sidecar(found.content), found.modified)
         return None
 
 

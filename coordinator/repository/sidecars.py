@@ -78,7 +78,7 @@ class Origin:
         def number(key: str) -> int:
             return int(value(key)) if value(key).isdecimal() and len(value(key)) < 20 else 0
 
-        if not (value("format") and value("round") and value("node")):
+        if not is_ours(metadata):
             return None
         triggers: dict[str, Trigger] = {"scheduled": "scheduled", "journal": "journal"}
         return cls(
@@ -113,6 +113,11 @@ class Stamp:
         extra = {key: value for key, value in self.extra.items() if not key.startswith(NAMESPACE)}
         content = {SHA256_KEY: sha256, SIZE_KEY: str(size or "")}
         return extra | self.origin.to_metadata() | {key: value for key, value in content.items() if value}
+
+
+def is_ours(metadata: Mapping[str, str]) -> bool:
+    """Whether a sidecar was written by this program, and so holds an `Origin`."""
+    return all(metadata.get(NAMESPACE + key) for key in ("format", "round", "node"))
 
 
 def encode_sidecar(metadata: Mapping[str, str]) -> bytes:

@@ -72,9 +72,8 @@ class SpoolUpload:
                 size = min(self.part_size, await self.spool.grown_to(start + self.part_size) - start)
                 if size <= 0:
                     break
-                tasks.append(
-                    group.create_task(self._send_part(upload, len(tasks) + 1, self._body(start, size)))
-                )
+                part = self._send_part(upload, len(tasks) + 1, self._body(start, size))
+                tasks.append(group.create_task(part))
         return [task.result() for task in tasks]
 
     async def _send_part(self, upload: Answer, number: int, body: Body) -> Answer:
