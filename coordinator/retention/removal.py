@@ -13,7 +13,7 @@ import structlog
 
 from coordinator.catalog.queue import Receipt
 from coordinator.catalog.writer import Catalog
-from coordinator.config.repositories import StoreName, is_shared, title
+from coordinator.config.repositories import StoreName, title
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, TransientError
 from coordinator.core.tasks import task_group
@@ -190,7 +190,7 @@ class Remover:
             if not intent.task.was_saved_as(copy):
                 continue
             await self._intents.mark_removed(intent, copy, verdict.reason)
-            target = " and ".join(title(store) for store in intent.task.names if is_shared(store))
+            target = title(intent.task.remote)
             if is_running:
                 verdict.reason += f"; its upload to {target} still runs, and cannot be retried if it fails"
                 continue
