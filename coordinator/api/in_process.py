@@ -30,12 +30,4 @@ def open_coordinator(
     Without `make_state`, the state directory is used only if it exists.
     The `extra` repositories are used beside those that the settings describe.
     """
-    return assemble(
-        settings,
-        Peers(settings),
-        serving=serving,
-        make_state=make_state,
-        timeouts=timeouts,
-        clock=clock,
-        extra=extra,
-    )
+    return assemble(settings, Peers(settings), serving, make_state, timeouts, clock, extra)

@@ -212,12 +212,11 @@ class Coordinator:
 async def assemble(
     settings: Settings,
     peers: PeerClient,
-    *,
     serving: bool,
     make_state: bool,
     timeouts: Timeouts,
     clock: Clock,
-    extra: Sequence[Repository] = (),
+    extra: Sequence[Repository],
 ) -> AsyncIterator[Coordinator]:
     """Open the stores and the connection to Kubernetes, and give a coordinator on them.
 

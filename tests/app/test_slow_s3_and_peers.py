@@ -5,11 +5,15 @@ import time
 
 import pytest
 
+from coordinator.backends.memory import MemoryBackend
+from coordinator.config.repositories import Policy, RepositoryConfig
+from coordinator.repository.repository import Repository
 from tests.support import tcp_proxy
 from tests.support.fault_proxy import FaultProxy
+from tests.support.faults import serving
 from tests.support.keeping import metric
 from tests.support.services import coordinator_on, local_copies, s3_behind
-from tests.support.waiting import wait_until
+from tests.support.waiting import async_wait_until, wait_until
 
 pytestmark = pytest.mark.endurance
 
@@ -71,6 +75,20 @@ def test_a_pruning_of_s3_that_hangs_delays_no_tick_and_runs_only_once(instance, 
         wait_until(lambda: count(instance, "removed_snapshots_total", store="local") >= removed + 3)
         held = [request.path for request in proxy.requests if hang.when(request)]
         assert len(held) == len(set(held))
+        hang.release()
+
+
+async def test_a_pruning_of_s3_that_hangs_does_not_delay_that_of_another_remote(instance, proxy):
+    offsite = Repository(MemoryBackend(), RepositoryConfig("offsite", Policy(1)))
+    hang = proxy.hold(lambda request: request.method == "DELETE" and "etcd-snapshot" in request.path)
+    async with serving(instance.settings, extra=[offsite]) as coordinator:
+
+        def removed():
+            return metric(coordinator.metrics.render().decode(), "removed_snapshots_total", store="offsite")
+
+        await async_wait_until(lambda: hang.hits)
+        before = removed()
+        await async_wait_until(lambda: removed() >= before + 3)
         hang.release()
 
 
