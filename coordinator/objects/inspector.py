@@ -138,10 +138,8 @@ class Inspector:
             return None
         end = window_for(Moment(), journal.windows, now()).end
         if journal.taken_after(end + self._settings.journal_interval, self._timeouts.journal_stopped):
-            log.warning(
-                "the journal has stopped, so the objects come from the latest snapshot",
-                at=format_time_ms(end),
-            )
+            stopped = format_time_ms(end)
+            log.warning("the journal has stopped, so the objects come from the latest snapshot", at=stopped)
             return None
         return journal
 

@@ -1,5 +1,5 @@
-"""Bringing a whole cluster back up from what `restore` or `rescue` has written.
+"""Tells the user how to bring a whole cluster back up from what `restore` or `rescue` has written.
 
-`steps.py` builds the shell commands that those two print for k3s, RKE2, Rancher, kubeadm and plain etcd.
-Nothing here runs them.
+`next_steps.py` chooses the procedure that fits this host, and `steps.py` builds its shell commands for k3s,
+RKE2, Rancher, kubeadm or plain etcd. Nothing here runs them.
 """

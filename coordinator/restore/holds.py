@@ -36,7 +36,7 @@ class RestoreHolds:
     def __init__(self, stores: Stores) -> None:
         self._writers = [HoldWriter(store) for store in stores.values()]
         self._errors: dict[StoreName, Exception] = {}
-        self._kept: dict[StoreName, list[str]] = {}  # The names whose holds outlast a successful restore.
+        self._kept: dict[StoreName, dict[str, Copy]] = {}  # By name. These holds stay after a success.
 
     async def __aenter__(self) -> Self:
         return self
@@ -66,17 +66,15 @@ class RestoreHolds:
         try:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
                 # The source comes first, since a listing can take long.
-                copies = [source.copy] if source.copy and source.store is store else []
-                self._kept[store.name] = written = []
-                for copy in copies:
-                    await writer.write(copy.name, duration, keep_longer=True)
-                    written.append(copy.name)
+                self._kept[store.name] = held = {}
+                if source.copy and source.store is store:
+                    await writer.write(source.copy.name, duration, keep_longer=True)
+                    held[source.copy.name] = source.copy
                 for copy in _worth_holding(await list_with_notes(store), source.copy, store.now()):
-                    if copy.name not in written:
+                    if copy.name not in held:
                         await writer.write(copy.name, duration, keep_longer=True)
-                        written.append(copy.name)
-                        copies.append(copy)
-                return await writer.confirm(copies)
+                        held[copy.name] = copy
+                return await writer.confirm(list(held.values()))
         except (CoordinatorError, TimeoutError) as error:
             if store.name not in self._errors:
                 log.warning(

@@ -80,12 +80,7 @@ class JournalReader:
 
     @classmethod
     async def open(
-        cls,
-        stores: Stores,
-        snapshot: str = LATEST,
-        *,
-        despite_notes: bool = False,
-        by_time: bool = False,
+        cls, stores: Stores, snapshot: str = LATEST, *, despite_notes: bool = False, by_time: bool = False
     ) -> "JournalReader":
         """List the journal and the copies that can be its bases.
 
@@ -126,9 +121,8 @@ class JournalReader:
         if moment.time is not None:
             return window, max(window.first_revision, await self._revision_at(window, moment.time, keys))
         refuse_emptied(self.lineage)
-        log.info(
-            "using the newest recorded change", revision=window.span.last, time=format_time_ms(window.end)
-        )
+        last = window.span.last
+        log.info("using the newest recorded change", revision=last, time=format_time_ms(window.end))
         if self.recorded_until > window.span.until:
             log.warning(
                 "later changes are left out, since a gap or a restore separates them from this snapshot",
@@ -139,7 +133,7 @@ class JournalReader:
                 "the journal stopped before this snapshot was taken, which 'latest' would use",
                 name=newer.name,
             )
-        return window, window.span.last
+        return window, last
 
     def taken_after(self, time: datetime, lag: float = TIMEOUTS.journal_stopped) -> Copy | None:
         """Return the newest trusted copy, if it was taken more than `lag` seconds after `time`."""
@@ -155,11 +149,8 @@ class JournalReader:
         segments = [segment for segment in await self.shelf.segments() if segment not in self.shelf.damaged]
         rest = windows(segments, self.copies)
         affected = any(not self.shelf.damaged.isdisjoint(window.segments) for window in self.windows)
-        return (
-            replace(self, windows=rest)
-            if affected and rest and rest[-1].end >= self.windows[-1].end
-            else None
-        )
+        same_end = affected and rest and rest[-1].end >= self.windows[-1].end
+        return replace(self, windows=rest) if same_end else None
 
     async def load(
         self,

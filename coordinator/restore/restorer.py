@@ -52,19 +52,14 @@ class RestoreResult(BaseModel):
     passed_over: list[str] = Field(default_factory=list, description="Why better copies were not used.")
     held: list[str] = Field(default_factory=list)
     next_steps: list[str] = Field(default_factory=list)
-    under_rancher: bool = Field(
-        False, description="Whether Rancher manages the cluster, and so runs its restore."
-    )
+    under_rancher: bool = Field(False, description="Whether Rancher manages, and so restores, the cluster.")
 
 
 class Restorer:
     """Writes snapshot files and data directories from the copies in `stores`. `toolkit` is its config."""
 
     def __init__(
-        self,
-        stores: Stores,
-        toolkit: RestoreConfig,
-        on_progress: loading.OnProgress | None = None,
+        self, stores: Stores, toolkit: RestoreConfig, on_progress: loading.OnProgress | None = None
     ) -> None:
         self._stores = stores
         self._config = toolkit
@@ -164,20 +159,16 @@ class Restorer:
     async def _require_same_result_everywhere(self, snapshot: str, options: RestoreOptions) -> None:
         """Refuse options that could give each host another result when each makes its own directory.
 
-        Members that start from different revisions or snapshots silently form a corrupt cluster.
+        Members that start from different revisions or snapshots silently form a corrupt cluster. A time
+        can mean another revision on each host, and 'latest' another snapshot.
         """
         if options.moment and options.moment.revision is None:
             revision: int | str = "N, with the same N on each host"
-            with contextlib.suppress(
-                CoordinatorError
-            ):  # The refusal stands even if the journal is unreadable.
-                _, _, revision = await locate_point(
-                    snapshot, options.moment, self._stores, await self._config.keys()
-                )
-            raise UsageError(
-                "all hosts need the same point, and a time can differ between them",
-                f"use --at-revision {revision}",
-            )
+            # The refusal stands even if the journal cannot be read.
+            with contextlib.suppress(CoordinatorError):
+                keys = await self._config.keys()
+                *_, revision = await locate_point(snapshot, options.moment, self._stores, keys)
+            raise UsageError("all hosts need the same point", f"use --at-revision {revision}")
         if snapshot == LATEST:
             raise UsageError(
                 "every member needs the same snapshot, and 'latest' can differ between hosts", "name one"

@@ -217,9 +217,8 @@ class _TrailerCheck:
                 raise DamagedError("it does not begin like an etcd snapshot")
         self._size += len(data)
         if self._size > MAX_SNAPSHOT_BYTES:
-            raise UnsupportedFormatError(
-                f"the snapshot is larger than the limit of {MAX_SNAPSHOT_BYTES >> 30} GiB"
-            )
+            limit = MAX_SNAPSHOT_BYTES >> 30
+            raise UnsupportedFormatError(f"the snapshot is larger than the limit of {limit} GiB")
         if self._write:
             self._write(data)
         # The last bytes seen are held back, since they may be the trailer.

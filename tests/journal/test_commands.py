@@ -42,6 +42,8 @@ def test_the_moment_before_a_mistake_comes_back_as_an_ordinary_snapshot(site):
     site.run("restore", "--at-time", elsewhere, "--to", file := site.new_file())
     assert state_of(file) == site.live.state(good) != site.live.state()
     assert revision_at("--at-time", "now") == good + 1
+    one_of_two = ("--to-data-dir", site.new_file(), "--name=a", "--initial-cluster=a=http://a:1,b=http://b:1")
+    assert f"--at-revision {good}" in site.run("restore", "--at-time", elsewhere, *one_of_two, code=2).stderr
 
     for point in (
         ("--at-time", "10 minutes ago"),

@@ -1,3 +1,5 @@
+"""The cluster with a running journal that the tests of the object commands share."""
+
 import pytest
 
 from tests.objects.scene import Scene

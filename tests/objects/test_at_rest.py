@@ -1,3 +1,5 @@
+"""Decrypting Secrets that the API server encrypted at rest, and refusing a bad configuration."""
+
 import base64
 import json
 import os

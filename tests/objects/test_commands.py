@@ -110,7 +110,7 @@ def test_the_version_is_from_before_the_deletion_began_or_from_the_time_given(sc
     assert space.get("configmaps/b")["data"] == {"v": "first"}
 
 
-def test_it_shows_the_plan_and_creates_only_after_a_yes(scene):
+def test_undelete_shows_the_plan_and_creates_only_after_a_yes(scene):
     space = scene.space()
     space.add("secrets/db", stringData={"password": PASSWORD})
     space.remove("secrets/db")

@@ -1,3 +1,5 @@
+"""Naming and selecting objects, choosing what to undelete, and editing their protobuf."""
+
 import random
 
 import pytest
@@ -66,7 +68,7 @@ def test_a_built_in_kind_and_a_custom_one_of_the_same_name_can_each_be_named():
     ],
     ids=["whole", "burst", "emptied first", "empty", "churn", "second run", "second accident"],
 )
-def test_only_the_last_accident_is_undone(seconds, back, expected):
+def test_only_the_last_mass_deletion_is_undone(seconds, back, expected):
     special = {"ns": Ref.of_namespace("ns"), "pod": Ref("ns", "pods", "pod")}
     began = {
         special.get(name, Ref("ns", "configmaps", name)): When(s * 1000, s) for name, s in seconds.items()

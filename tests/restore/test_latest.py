@@ -1,3 +1,5 @@
+"""What `latest` picks among the stored copies, what it warns about, and when it refuses to guess."""
+
 import pytest
 
 from tests.support import FaultProxy
@@ -40,7 +42,7 @@ def test_damaged_copies_are_passed_over_loudly_and_not_marked(site):
     assert not site.notes("drill")
 
 
-def test_no_snapshot_or_no_sound_one_is_an_error(site):
+def test_no_snapshot_or_no_intact_one_is_an_error(site):
     assert "there are no snapshots" in refusal(site, code=1)
     for second in (0, 1):
         site.plant(second, flipped(samples()[0]))
@@ -87,7 +89,7 @@ def test_a_store_that_cannot_be_listed_is_said(site, minio):
         pytest.param([("u1", "e1"), ("u1", "e2"), ("u1", "e1")], id="a clone beside the original"),
     ],
 )
-def test_it_refuses_to_guess_between_clusters(site, history):
+def test_latest_refuses_to_guess_between_clusters(site, history):
     names = [site.plant(n, cluster_uid=uid, etcd_cluster_id=etcd) for n, (uid, etcd) in enumerate(history)]
     said = refusal(site, code=2)
     assert "2 clusters" in said and names[-1] in said and names[-2] in said

@@ -1,4 +1,4 @@
-"""Which etcd and which restore tool are chosen for the data's version. Scripts stand in for them."""
+"""Which etcd and which restore tool are chosen for the data's version. They are faked by scripts."""
 
 import os
 

@@ -21,7 +21,7 @@ from tests.support import snapshots
 from tests.support.waiting import wait_until
 
 
-def toolkit(directory, *arguments):
+def restore_config(directory, *arguments):
     return RestoreConfig(directory, str(binaries.find("etcd")), arguments)
 
 
@@ -82,11 +82,11 @@ async def test_a_full_member_is_refused_while_it_runs_then_defragmented_and_free
     wait_until(lambda: "NOSPACE" in etcd.etcdctl("alarm", "list"), "the alarm")
 
     with pytest.raises(UsageError, match="an etcd is running"):
-        await rescue(source, target, toolkit(tmp_path))
+        await rescue(source, target, restore_config(tmp_path))
     assert not os.listdir(tmp_path)
 
     etcd.stop()
-    result = await rescue(source, target, toolkit(tmp_path, quota))
+    result = await rescue(source, target, restore_config(tmp_path, quota))
     assert (result.cleared_alarms, result.snapshot.keys) == (["NOSPACE"], 1)
     assert result.snapshot.size < (source / "member/snap/db").stat().st_size / 3
     assert snapshots.buckets(target.read_bytes())[b"alarm"] == {}
@@ -99,7 +99,7 @@ async def test_data_that_needs_an_etcd_user_is_refused_with_another_way(make_etc
     etcd.etcdctl("auth", "enable")
     etcd["n1"].stop()
     with pytest.raises(PermanentError, match=r"user authentication.*--skip-hash-check"):
-        await rescue(etcd["n1"].data_dir, tmp_path / "rescued.db", toolkit(tmp_path))
+        await rescue(etcd["n1"].data_dir, tmp_path / "rescued.db", restore_config(tmp_path))
     assert not os.listdir(tmp_path)
 
 
@@ -120,5 +120,5 @@ async def test_unfit_input_is_explained_and_nothing_changes(files, to, error, wo
         path.write_bytes(b"rubbish")
     before = fingerprint(tmp_path)
     with pytest.raises(error, match=words):
-        await rescue(tmp_path / "data", tmp_path / to, toolkit(tmp_path))
+        await rescue(tmp_path / "data", tmp_path / to, restore_config(tmp_path))
     assert fingerprint(tmp_path) == before

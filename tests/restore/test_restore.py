@@ -1,3 +1,5 @@
+"""The `fetch` and `restore` commands: their results, their holds, and that a failure leaves nothing."""
+
 import errno
 import io
 import json

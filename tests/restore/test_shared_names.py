@@ -32,18 +32,18 @@ def later(name, seconds):
     return f"{head}-{int(unix) + seconds}"
 
 
-def test_another_clusters_copy_never_stands_in(clusters, folder, tmp_path):
+def test_another_clusters_copy_is_never_used_in_place_of_ours(clusters, folder, tmp_path):
     """Both clusters saved one round in the same second. B won the name in S3, and A took the next."""
     a, b = folder.node(clusters[0], "a"), folder.node(clusters[1], "b")
     theirs = save(b)
-    folder.duplicate(theirs, "aside")
+    folder.duplicate(theirs, "spare")
     folder.remove(theirs)
     name = save(a)
     own, path = later(name, 1), a.settings["etcd-snapshot-dir"] / name
     content, sidecar = path.read_bytes(), path.parent.with_name(".metadata") / name
     folder.duplicate(name, own)
-    folder.duplicate("aside", name, round=json.loads(sidecar.read_text())["coordinator.round"])
-    folder.remove("aside")
+    folder.duplicate("spare", name, round=json.loads(sidecar.read_text())["coordinator.round"])
+    folder.remove("spare")
 
     path.write_bytes(flipped(content))
     assert result(a, "restore", name, "--to", tmp_path / "1")["source"] == folder.url(own)

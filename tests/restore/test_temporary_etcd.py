@@ -83,7 +83,7 @@ def test_whatever_leads_to_live_data_ports_certificates_or_peers_is_withheld():
 
 
 @pytest.mark.etcd_versions
-async def test_it_takes_the_users_quota_has_only_private_sockets_and_leaves_nothing(tmp_path, monkeypatch):
+async def test_a_temporary_etcd_takes_the_users_quota_has_only_private_sockets_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("ETCD_WAL_DIR", str(tmp_path / "live"))
     arguments = [
         "--quota-backend-bytes=7000000000",
@@ -140,7 +140,7 @@ async def test_arguments_that_only_the_clusters_etcd_takes_are_dropped_but_the_q
     assert not processes_in(tmp_path) and not os.listdir(tmp_path)
 
 
-async def test_an_error_in_its_user_leaves_nothing(tmp_path):
+async def test_an_error_in_the_caller_leaves_nothing(tmp_path):
     with pytest.raises(ZeroDivisionError):
         async with running(tmp_path):
             raise ZeroDivisionError

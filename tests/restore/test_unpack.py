@@ -142,7 +142,7 @@ async def test_a_copy_cut_anywhere_is_damaged(form):
             await plain(data[:size], keys=[KEY])
 
 
-async def test_a_sound_zip_of_another_method_is_not_called_damaged():
+async def test_an_intact_zip_of_another_method_is_not_called_damaged():
     with pytest.raises(PermanentError, match="unzip it") as caught:
         await plain(zipped(GOOD, method=zipfile.ZIP_BZIP2))
     assert not isinstance(caught.value, DamagedError)
@@ -174,7 +174,7 @@ def tarred(data):
         (lambda data: gzip.compress(gzip.compress(gzip.compress(data))), "layers.*unpack it"),
     ],
 )
-async def test_a_sound_snapshot_that_cannot_be_taken_out_is_not_called_damaged(pack, words):
+async def test_an_intact_snapshot_that_cannot_be_taken_out_is_not_called_damaged(pack, words):
     with pytest.raises(PermanentError, match=words) as caught:
         await plain(pack(GOOD))
     assert not isinstance(caught.value, DamagedError)

@@ -70,7 +70,8 @@ def test_the_status_is_at_risk_until_the_key_has_opened_a_copy(member, folder, t
     first = save(node)
     assert checks(node, "--identity-file", unrelated) == {"identity-file": "failed", "key proof": "warning"}
     with node:
-        run(laptop, "verify", "latest", "--depth", "checksum", "--identity-file", unrelated)
+        done = run(laptop, "verify", "latest", "--depth", "checksum", "--identity-file", unrelated)
+        assert "Checksum matches. Not decrypted" in done.stdout
         verdict, [reason] = status(node)
         assert verdict == "at-risk" and public in reason["text"]
 
