@@ -59,9 +59,8 @@ def server_service(settings: Settings) -> ServerService | None:
             printable = all(word.isprintable() and not _may_hold_a_secret(word) for word in words)
             # The server refuses two spellings of one flag, and the steps add --server.
             command = tuple(re.sub("^-s(?==|$)", "--server", word) for word in words)
-            return ServerService(
-                service.name, command if direct and printable else (), service.environment_files
-            )
+            shown = command if direct and printable else ()
+            return ServerService(service.name, shown, service.environment_files)
     return None
 
 

@@ -110,15 +110,13 @@ def in_order(objects: Mapping[Ref, Stored]) -> list[Ref]:
     """Sort objects for creation: by kind, but each owner before what it owns, which needs its new UID."""
     by_uid = {stored.uid: ref for ref, stored in objects.items()}
     ordered: dict[Ref, None] = {}
-    for first in sorted(
-        objects, key=lambda ref: (_ORDER.index(ref.resource if ref.resource in _ORDER else "*"), ref)
-    ):
+    rank = {resource: place for place, resource in enumerate(_ORDER)}
+    for first in sorted(objects, key=lambda ref: (rank.get(ref.resource, rank["*"]), ref)):
         path = [first]
         while path:
             owners = (by_uid.get(owner.uid) for owner in objects[path[-1]].owners)
-            if waiting := next(
-                (ref for ref in owners if ref and ref not in ordered and ref not in path), None
-            ):
+            unplaced = (ref for ref in owners if ref and ref not in ordered and ref not in path)
+            if waiting := next(unplaced, None):
                 path.append(waiting)
             else:
                 ordered[path.pop()] = None
@@ -138,19 +136,13 @@ def why_left_out(ref: Ref, objects: Mapping[Ref, Stored], coming_back: Collectio
         return f"{controller.kind} {controller.name} makes it again"
     if (ref.resource, ref.name) == ("configmaps", "kube-root-ca.crt"):
         return "Kubernetes makes it again"
-    if isinstance(stored, ProtobufObject):
-        if (
-            stored.kind == "Secret"
-            and stored.body.text(_SECRET_TYPE) == "kubernetes.io/service-account-token"
-        ):
-            return "the token is for the ServiceAccount's old UID; make a new one"
-        service = objects.get(Ref(ref.namespace, "services", ref.name))
-        if (
-            stored.kind == "Endpoints"
-            and isinstance(service, ProtobufObject)
-            and service.body.child(SPEC).all(_SERVICE_SELECTOR)
-        ):
-            return "its Service makes it again"
+    if not isinstance(stored, ProtobufObject):
+        return None
+    if stored.kind == "Secret" and stored.body.text(_SECRET_TYPE) == "kubernetes.io/service-account-token":
+        return "the token is for the ServiceAccount's old UID; make a new one"
+    service = objects.get(Ref(ref.namespace, "services", ref.name)) if stored.kind == "Endpoints" else None
+    if isinstance(service, ProtobufObject) and service.body.child(SPEC).all(_SERVICE_SELECTOR):
+        return "its Service makes it again"
     return None
 
 

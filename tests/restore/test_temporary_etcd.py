@@ -83,7 +83,9 @@ def test_whatever_leads_to_live_data_ports_certificates_or_peers_is_withheld():
 
 
 @pytest.mark.etcd_versions
-async def test_a_temporary_etcd_takes_the_users_quota_has_only_private_sockets_and_leaves_nothing(tmp_path, monkeypatch):
+async def test_a_temporary_etcd_takes_the_users_quota_has_only_private_sockets_and_leaves_nothing(
+    tmp_path, monkeypatch
+):
     monkeypatch.setenv("ETCD_WAL_DIR", str(tmp_path / "live"))
     arguments = [
         "--quota-backend-bytes=7000000000",

@@ -1,14 +1,10 @@
 """A second shared store beside "s3" is searched, read and held like the first."""
 
 import contextlib
-from dataclasses import replace
-
-import pytest
 
 from coordinator.config.repositories import RepositoryConfig
-from coordinator.repository.local_store import LocalStore
 from coordinator.repository.repository import Repository
-from coordinator.repository.storage import S3Store, journal_store
+from coordinator.repository.storage import LocalStore, S3Store, journal_store
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.find import find
 from coordinator.restore.restorer import RestoreOptions, Restorer
@@ -31,6 +27,11 @@ async def test_copies_are_tried_local_first_and_then_in_each_shared_store(minio,
         for text, expected in ((name, list(stores)), ("latest", list(stores)), (far.url(name), ["offsite"])):
             assert [source.store.name for source in await find(text, stores)] == expected
         (near.snapshots / name).unlink()
-        result = await Restorer(stores, RestoreConfig(tmp_path)).to_file(name, near.out / "new", RestoreOptions())
+        result = await Restorer(stores, RestoreConfig(tmp_path)).to_file(
+            name, near.out / "new", RestoreOptions()
+        )
     assert (result.source, result.held) == (far.url(name), sorted([near.url(name), far.url(name)]))
-    assert (journal_store(stores.values()), journal_store([stores["local"], offsite])) == (s3, stores["local"])
+    assert (journal_store(stores.values()), journal_store([stores["local"], offsite])) == (
+        s3,
+        stores["local"],
+    )
