@@ -200,6 +200,7 @@ OLD_NAMES = {
     "recovery.objects.views": "objects.contents",
     "recovery.objects.views:Glance": "objects.contents:ObjectSummary",
     "recovery.objects.views:Group": "objects.contents:InventoryGroup",
+    "recovery.objects.views:Inventory": "objects.contents:ObjectInventory",
     "recovery.objects.views:view": "objects.contents:objects_at",
     "recovery.outputs": "restore.output_files",
     "recovery.outputs:Draft": "restore.output_files:DraftFile",

@@ -35,13 +35,13 @@ def objects(
     SNAPSHOT is a name from 'ls', a path, an s3:// URL, 'live' for the running
     cluster, or 'latest', which is the default. The contents of objects are never printed.
     """
-    from coordinator.objects.contents import Inventory, inventory
+    from coordinator.objects.contents import ObjectInventory, inventory
     from coordinator.objects.inspector import RecoveryPoint
 
     point = RecoveryPoint(snapshot, Moment.of(at_revision, at_time, now()), skip_hash_check)
     selection = Selection.of(namespace, kinds, need_names=False)
 
-    async def work() -> Inventory:
+    async def work() -> ObjectInventory:
         async with inspector(configuration.settings) as inspecting:
             return inventory(await inspecting.summaries(point, selection))
 

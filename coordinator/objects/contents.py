@@ -63,7 +63,7 @@ class InventoryGroup(BaseModel):
     size: int
 
 
-class Inventory(BaseModel):
+class ObjectInventory(BaseModel):
     """The output of `objects`: the groups, largest first, and every object."""
 
     groups: list[InventoryGroup]
@@ -116,7 +116,7 @@ async def objects_at(
         return await in_thread(read_objects, draft, wanted, take)
 
 
-def inventory(objects: Mapping[Ref, ObjectSummary]) -> Inventory:
+def inventory(objects: Mapping[Ref, ObjectSummary]) -> ObjectInventory:
     """List the objects, and add them up by kind and namespace."""
     groups: dict[tuple[str, str], InventoryGroup] = {}
     for ref, summary in objects.items():
@@ -124,7 +124,7 @@ def inventory(objects: Mapping[Ref, ObjectSummary]) -> Inventory:
         group = groups.setdefault((ref.resource, ref.namespace), empty)
         group.count, group.size = group.count + 1, group.size + summary.size
     rows = [ObjectRow(**row_of(ref), size=s.size, revision=s.revision) for ref, s in sorted(objects.items())]
-    return Inventory(groups=sorted(groups.values(), key=lambda group: -group.size), objects=rows)
+    return ObjectInventory(groups=sorted(groups.values(), key=lambda group: -group.size), objects=rows)
 
 
 def differences(old: Mapping[Ref, ObjectSummary], new: Mapping[Ref, ObjectSummary]) -> list[Difference]:
