@@ -105,9 +105,8 @@ def _split(segment: Segment, content: bytes) -> Iterator[Frame]:
         if magic != _MAGIC or raw[-_CHECKSUM_BYTES:] != _checksum(segment.stretch, raw[:-_CHECKSUM_BYTES]):
             raise _damaged(segment, "does not match its checksum")
         if version != FORMAT_VERSION:
-            raise PermanentError(
-                f"the journal has format {version}", "use a newer release of the coordinator"
-            )
+            remedy = "use a newer release of the coordinator"
+            raise PermanentError(f"the journal has format {version}", remedy)
         yield Frame(Segment(segment.stretch, *bounds), before, digest, bool(flags & _ENCRYPTED), raw)
         start = end
 

@@ -53,9 +53,8 @@ class SegmentStore:
     async def write(self, frames: Sequence[Frame]) -> Segment:
         """Store these frames as one segment."""
         segment = Segment.spanning([frame.span for frame in frames])
-        await self.repository.blobs.write(
-            SEGMENT_PREFIX + segment.label, b"".join(frame.raw for frame in frames)
-        )
+        content = b"".join(frame.raw for frame in frames)
+        await self.repository.blobs.write(SEGMENT_PREFIX + segment.label, content)
         return segment
 
     async def delete(self, segment: Segment) -> None:

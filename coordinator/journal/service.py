@@ -7,7 +7,7 @@ a base snapshot to replay from, and merges and deletes old segments.
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -68,9 +68,8 @@ class JournalService:
     pending_uploads: Callable[[], int]
     peer_can_write: Callable[[Member], Awaitable[bool]]
     present_lineage: Callable[[], Awaitable[Lineage | None]]
-    reported: Callable[
-        [str, PeriodicJob], PeriodicJob
-    ]  # Wraps a named job, so that its errors show in the status.
+    # Wraps a named job, so that its errors show in the status.
+    reported: Callable[[str, PeriodicJob], PeriodicJob]
     clear_errors: Callable[[str], None]  # Takes a named job's errors out of the status.
 
     def __post_init__(self) -> None:
@@ -112,20 +111,17 @@ class JournalService:
             error = buffer.error or recorder.error or self._base_error
             return Writing(state="failing" if error else "writing", error=error)
 
-        def periodic(
-            name: str, job: PeriodicJob, wake: asyncio.Event | None = None
-        ) -> Coroutine[None, None, None]:
-            return repeat(self.reported(name, job), self.timeouts.journal_maintenance, wake, self.timeouts)
-
         self._state, began = state, time.time()
         self.metrics.follow_journal(
             lambda: (time.time() - (recorder.safe_until / 1000 or began), buffer.waiting_bytes)
         )
         log.info("this instance writes the journal", store=store.repository.name)
-        bases = periodic("journal-base", partial(self._ensure_base, recorder), self._new_timeline)
-        trimming = periodic("journal-tidy", partial(self._trim_and_merge, recorder))
+        ensure_base = self.reported("journal-base", partial(self._ensure_base, recorder))
+        trim = self.reported("journal-tidy", partial(self._trim_and_merge, recorder))
+        every = partial(repeat, interval=self.timeouts.journal_maintenance, timeouts=self.timeouts)
+        bases = every(ensure_base, wake=self._new_timeline)
         try:
-            async with background(recorder.run(), buffer.run(), bases, trimming):
+            async with background(recorder.run(), buffer.run(), bases, every(trim)):
                 while await self._is_elected():
                     await asyncio.sleep(ELECTION_SECONDS)
             log.info("another instance takes the journal over")

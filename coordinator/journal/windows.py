@@ -179,17 +179,11 @@ def needed_bases(window: Window, now: datetime, retention: timedelta) -> list[Co
     cutoff = now - retention
     if window.end < cutoff:
         return []
-    opener = max(
-        (base for base in window.bases if base.created <= cutoff),
-        key=lambda base: base.created,
-        default=window.bases[0],
-    )
+    old = (base for base in window.bases if base.created <= cutoff)
+    opener = max(old, key=lambda base: base.created, default=window.bases[0])
     period = max(1, retention // timedelta(milliseconds=_BASES_PER_RETENTION))
-    later = {
-        to_milliseconds(base.created) // period: base
-        for base in reversed(window.bases)
-        if base.created > cutoff
-    }
+    recent = (base for base in reversed(window.bases) if base.created > cutoff)
+    later = {to_milliseconds(base.created) // period: base for base in recent}
     return [opener, *later.values()]
 
 

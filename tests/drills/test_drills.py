@@ -7,12 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from coordinator.backends.memory import MemoryBackend
+from coordinator.config.repositories import RepositoryConfig
 from coordinator.core.memory import spare_memory
 from coordinator.core.scheduler import Clock
 from coordinator.core.times import now
 from coordinator.drills import choice
 from coordinator.drills.child_process import verify_in_subprocess
 from coordinator.drills.service import stagger
+from coordinator.repository.notes import list_with_notes
+from coordinator.repository.repository import Repository
 from coordinator.retention.models import PruneRequest
 from tests.support.drilling import DAMAGE, damage, drill, drills_in_this_process, events, save_one, shown
 from tests.support.faults import metric, serving
@@ -109,6 +113,17 @@ async def test_older_copies_are_read_in_rotation_and_without_etcd_the_newest_sto
     assert (record["drill-result"], record["drill-depth"]) == ("good", "pages")
     assert "stopped at pages" in record["drill-detail"]
     assert "install etcd" in record["drill-detail"]
+
+
+async def test_the_newest_copy_is_drilled_in_every_shared_store(without_etcd):
+    offsite = Repository(MemoryBackend(), RepositoryConfig("offsite"))
+    async with coordinator_with(without_etcd, extra=[offsite]) as coordinator:
+        await save_one(coordinator)
+        await drill(coordinator)
+        stores = coordinator.storage.stores.values()
+        drills = {copy.store: copy.drill for store in stores for copy in await list_with_notes(store)}
+    depths = {store: (found.result, found.depth) for store, found in drills.items()}
+    assert depths == {"local": ("good", "checksum"), "s3": ("good", "pages"), "offsite": ("good", "pages")}
 
 
 async def test_a_drill_steps_down_for_disk_or_memory_and_says_so(rig):
