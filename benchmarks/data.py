@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from benchmarks.measure import MB, InvalidRunError, say
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.fill import fill
 from coordinator.rig.s3 import S3Server
 
@@ -18,7 +18,7 @@ TRAILER_BYTES = 32
 _CHUNK = 1 << 20
 
 
-def grow_to(etcd: EtcdCluster, megabytes: int) -> int:
+def grow_to(etcd: LoopbackEtcd, megabytes: int) -> int:
     """Add seeded data until every member's database is that large. Returns the smallest size in bytes."""
     say(f"filling etcd to {megabytes} MB")
     seed = 0
@@ -29,7 +29,7 @@ def grow_to(etcd: EtcdCluster, megabytes: int) -> int:
     return size
 
 
-def cache_databases(etcd: EtcdCluster) -> None:
+def cache_databases(etcd: LoopbackEtcd) -> None:
     """Have each member's file in the page cache. A machine may drop what lay unread during a long case."""
     with open(os.devnull, "wb") as nowhere:
         for member in etcd.members:
@@ -69,7 +69,7 @@ def empty_bucket(s3: S3Server, bucket: str) -> None:
         s3.client.delete_object(Bucket=bucket, Key=key)
 
 
-def _database_size(etcd: EtcdCluster) -> int:
+def _database_size(etcd: LoopbackEtcd) -> int:
     members = json.loads(etcd.etcdctl("endpoint", "status", "--write-out=json"))
     return min(int(member["Status"]["dbSize"]) for member in members)
 

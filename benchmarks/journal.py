@@ -13,7 +13,7 @@ from aetcd import rpc
 from benchmarks.data import grow_to
 from benchmarks.measure import MB, Case, InvalidRunError, Options, interleaved, peak_megabytes, say
 from benchmarks.report import Figure, Report, times_table
-from coordinator.rig.etcd import EtcdCluster, restored
+from coordinator.rig.etcd import LoopbackEtcd, restored
 from coordinator.rig.instance import Instance
 from coordinator.rig.process import wait_until
 from coordinator.rig.s3 import Minio
@@ -38,7 +38,7 @@ def stored_revision(instance: Instance) -> int:
     return windows[-1]["last_revision"] if windows else 0
 
 
-def write_at_full_speed(etcd: EtcdCluster, instance: Instance, count: int) -> tuple[int, float, list[float]]:
+def write_at_full_speed(etcd: LoopbackEtcd, instance: Instance, count: int) -> tuple[int, float, list[float]]:
     """The last revision, the writes a second, and the journal's lag at points along the way."""
     lags, waiting, started = [], deque(), time.perf_counter()
     with etcd.channel() as channel:
@@ -58,14 +58,14 @@ def write_at_full_speed(etcd: EtcdCluster, instance: Instance, count: int) -> tu
     return last, count / (time.perf_counter() - started), lags
 
 
-def hash_at(etcd: EtcdCluster, revision: int) -> int:
+def hash_at(etcd: LoopbackEtcd, revision: int) -> int:
     with etcd.channel() as channel:
         return rpc.MaintenanceStub(channel).HashKV(rpc.HashKVRequest(revision=revision), timeout=300).hash
 
 
 def run(options: Options, directory: Path) -> Report:
     count, target = REVISIONS_PER_300_MB * options.megabytes // 300, directory / "restored.db"
-    with Minio.on_loopback(directory / "minio") as minio, EtcdCluster(directory / "etcd", size=1) as etcd:
+    with Minio.on_loopback(directory / "minio") as minio, LoopbackEtcd(directory / "etcd", size=1) as etcd:
         size = grow_to(etcd, options.megabytes)
         settings = {
             **etcd.settings(),

@@ -15,7 +15,7 @@ from aetcd import rpc
 from benchmarks.data import check_snapshot
 from benchmarks.measure import InvalidRunError, say
 from coordinator.rig import binaries
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.instance import Instance
 from coordinator.rig.s3 import Minio
 
@@ -41,7 +41,7 @@ def main(directory: Path) -> None:
     quota = f"--quota-backend-bytes={QUOTA}"
     with (
         Minio.on_loopback(directory / "minio") as minio,
-        EtcdCluster(
+        LoopbackEtcd(
             directory / "etcd", size=1, tls=False, extra_args=[quota, "--snapshot-count=200"]
         ) as etcd,
     ):

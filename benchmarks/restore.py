@@ -9,7 +9,7 @@ from benchmarks.data import check_snapshot, grow_to
 from benchmarks.measure import MB, Case, InvalidRunError, Options, interleaved
 from benchmarks.report import Figure, Report, times_table
 from coordinator.rig import binaries, process
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.instance import Instance
 from coordinator.rig.s3 import Minio
 
@@ -31,7 +31,7 @@ def run(options: Options, directory: Path) -> Report:
     with Minio.on_loopback(directory / "minio") as minio:
         bucket = minio.create_bucket()
         settings = {**minio.settings(bucket), "etcd-snapshot-dir": directory / "node" / "snapshots"}
-        with EtcdCluster(directory / "etcd", size=1) as etcd:
+        with LoopbackEtcd(directory / "etcd", size=1) as etcd:
             size = grow_to(etcd, options.megabytes)
             saver = Instance(
                 directory / "saver", settings | etcd.settings() | {"etcd-snapshot-compress": True}

@@ -15,7 +15,7 @@ from benchmarks.data import check_snapshot, check_upload, empty_bucket
 from benchmarks.measure import Case, InvalidRunError
 from coordinator.datastores.etcd.channels import Credentials
 from coordinator.rig.cluster import Rig
-from coordinator.rig.network import Reply
+from coordinator.rig.network import HttpReply
 from tests.released.versions import PRESENT, Version, VersionedInstance
 
 ZIP_LEVEL = 5
@@ -127,7 +127,7 @@ class Service:
             lambda reply: self._check_and_remove(reply, nodes),
         )
 
-    def _check_and_remove(self, reply: Reply, nodes: Sequence[str]) -> None:
+    def _check_and_remove(self, reply: HttpReply, nodes: Sequence[str]) -> None:
         if reply.status != 201 or (reply.json()["status"], reply.json()["catalog"]) != ("ok", "published"):
             raise InvalidRunError(f"the round was not saved and published: {reply.status} {reply.text}")
         copies = {(copy["node"], copy["store"]): copy for copy in reply.json()["snapshots"]}

@@ -14,7 +14,7 @@ from coordinator.backends.s3 import upload
 from coordinator.config.server import discovery
 from coordinator.rig import binaries
 from coordinator.rig.cluster import Rig
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.process import is_foreign
 from coordinator.rig.s3 import Minio
 from tests.support import forking
@@ -70,7 +70,7 @@ def fork_server():
 @pytest.fixture(scope="session")
 def etcd(tmp_path_factory):
     """Three members with mutual TLS and no API server. Keys stay from test to test."""
-    with EtcdCluster(tmp_path_factory.mktemp("etcd")) as cluster:
+    with LoopbackEtcd(tmp_path_factory.mktemp("etcd")) as cluster:
         yield cluster
 
 
@@ -105,7 +105,7 @@ def _heal_shared_servers(request):
     servers = [request.getfixturevalue(name) for name in names]
     yield
     for server in servers:
-        if isinstance(server, EtcdCluster | Minio | Moto | Rig):  # A module may give the name another use.
+        if isinstance(server, LoopbackEtcd | Minio | Moto | Rig):  # A module may give the name another use.
             server.heal()
 
 
@@ -132,7 +132,7 @@ def small_parts(monkeypatch):
 @pytest.fixture(scope="session")
 def large_etcd(tmp_path_factory):
     """One member, n1, whose snapshot takes two small parts even when zipped."""
-    with EtcdCluster(tmp_path_factory.mktemp("large-etcd"), size=1) as etcd:
+    with LoopbackEtcd(tmp_path_factory.mktemp("large-etcd"), size=1) as etcd:
         with etcd.channel("n1") as channel:
             for number in range(6):
                 value = random.Random(number).randbytes(1 << 20)
@@ -161,10 +161,10 @@ def private_rig(make_rig):
 
 @pytest.fixture
 def make_etcd(tmp_path_factory):
-    """Starts etcd clusters for this test alone, with EtcdCluster's options."""
+    """Starts etcd clusters for this test alone, with LoopbackEtcd's options."""
     with ExitStack() as stack:
         yield lambda **options: stack.enter_context(
-            EtcdCluster(_directory(stack, tmp_path_factory, "etcd"), **options)
+            LoopbackEtcd(_directory(stack, tmp_path_factory, "etcd"), **options)
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from coordinator.rig import binaries
 from coordinator.rig.certificates import Authority
 from coordinator.rig.controllers import ControllerManager, write_encryption_config
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.instance import Instance
 from coordinator.rig.kube import ApiServer
 from coordinator.rig.process import Started
@@ -39,7 +39,7 @@ class Rig(Started):
         """
         self.directory = directory
         self.distribution = distribution
-        self.etcd = EtcdCluster(directory / "etcd", **etcd_options)
+        self.etcd = LoopbackEtcd(directory / "etcd", **etcd_options)
         self.subnet = self.etcd.subnet
         authority = Authority(directory / "kube" / "tls")
         self.kube = ApiServer(

@@ -12,9 +12,9 @@ import yaml
 
 from coordinator.core.errors import CoordinatorError
 from coordinator.rig.certificates import Authority, Identity
-from coordinator.rig.instance import ApiClient, write_config
+from coordinator.rig.instance import BlockingApiClient, write_config
 from coordinator.rig.kube import ApiServer
-from coordinator.rig.member import Member, initial_cluster
+from coordinator.rig.member import EtcdProcess, initial_cluster
 from coordinator.rig.process import RigError, child_environment
 from coordinator.rig.s3 import Minio
 
@@ -33,7 +33,7 @@ class Layout:
             node = f"n{number}"
             name = f"{node}-{hashlib.sha256(node.encode()).hexdigest()[:8]}"  # The same in every container.
             identity = Identity.at(self.credentials, node)
-            self.members.append(Member(node, name, data, host, (port, peer_port), identity))
+            self.members.append(EtcdProcess(node, name, data, host, (port, peer_port), identity))
         for member in self.members:
             member.initial_cluster = initial_cluster(self.members)
         endpoints = [member.client_url for member in self.members]
@@ -46,8 +46,8 @@ class Layout:
     def secret(self, name: str) -> str:
         return str(yaml.safe_load(self.config_file.read_text())[name])
 
-    def server(self, name: str) -> Member | ApiServer | Minio:
-        servers: dict[str, Member | ApiServer | Minio] = {member.node: member for member in self.members}
+    def server(self, name: str) -> EtcdProcess | ApiServer | Minio:
+        servers: dict[str, EtcdProcess | ApiServer | Minio] = {member.node: member for member in self.members}
         servers |= {"kube": self.kube, "s3": self.minio}
         if name not in servers:
             raise RigError(f"there is no server {name!r}", f"choose from {', '.join(servers)}")
@@ -124,7 +124,7 @@ def test(scope: str, address: str) -> None:
     from coordinator.rig.scenario import Scenario  # It loads gRPC, which would slow each health check.
 
     layout = Layout()
-    api = ApiClient(f"http://{address}", layout.secret("api-token"))
+    api = BlockingApiClient(f"http://{address}", layout.secret("api-token"))
     scenario = Scenario(
         api, layout.kube, layout.minio, [member.node for member in layout.members], click.echo, scope
     )

@@ -14,14 +14,14 @@ import grpc
 
 from coordinator.rig import binaries
 from coordinator.rig.certificates import Authority, Identity
-from coordinator.rig.member import Member, initial_cluster
+from coordinator.rig.member import EtcdProcess, initial_cluster
 from coordinator.rig.network import Subnet
 from coordinator.rig.process import RigError, Started, run, wait_until
 
 _SMALL_DATABASE = 1 << 20
 
 
-class EtcdCluster(Started):
+class LoopbackEtcd(Started):
     """A cluster of real etcd processes, on nodes named n1, n2 and so on.
 
     As a context manager it starts the members, and kills them at the end.
@@ -35,16 +35,16 @@ class EtcdCluster(Started):
         self.authority = Authority(directory / "tls") if tls else None
         self.client: Identity | None = self.authority.issue("client") if self.authority else None
         self.extra_args = extra_args
-        self.members: list[Member] = []
+        self.members: list[EtcdProcess] = []
         for _ in range(size):
             self.members.append(self._new_member())
         for member in self.members:
             member.initial_cluster = initial_cluster(self.members)
 
-    def _new_member(self, node: str | None = None) -> Member:
+    def _new_member(self, node: str | None = None) -> EtcdProcess:
         number = len(self.members) + 1
         node, host = node or f"n{number}", self.subnet.host(number)
-        return Member(
+        return EtcdProcess(
             node,
             f"{node}-{secrets.token_hex(4)}",
             self.directory / node,
@@ -54,7 +54,7 @@ class EtcdCluster(Started):
             self.extra_args,
         )
 
-    def __getitem__(self, node: str) -> Member:
+    def __getitem__(self, node: str) -> EtcdProcess:
         return {member.node: member for member in self.members}[node]
 
     @property
@@ -122,7 +122,7 @@ class EtcdCluster(Started):
             self.etcdctl("compact", "--physical", str(reply["header"]["revision"]))
             self.etcdctl("defrag")
 
-    def add_learner(self, node: str | None = None, *, start: bool = True) -> Member:
+    def add_learner(self, node: str | None = None, *, start: bool = True) -> EtcdProcess:
         """Add a learner. Until it is started, the cluster lists it without a name."""
         member = self._new_member(node)
         member.learner = member.joining = True
@@ -142,7 +142,7 @@ class EtcdCluster(Started):
         self.members.append(member)
         return member.start() if start else member
 
-    def replace_data(self, write: Callable[[Member], object]) -> None:
+    def replace_data(self, write: Callable[[EtcdProcess], object]) -> None:
         """Stop all members, have `write` make each one's `data_dir` anew, and start them again."""
         self.stop()
         for member in self.members:
@@ -165,11 +165,11 @@ class EtcdCluster(Started):
 
 
 @contextmanager
-def restored(snapshot: Path) -> Iterator[EtcdCluster]:
+def restored(snapshot: Path) -> Iterator[LoopbackEtcd]:
     """Run a temporary one-member etcd that is restored from an uncompressed snapshot file."""
     with tempfile.TemporaryDirectory(prefix="coordinator-restored-") as directory:
         quick = ["--heartbeat-interval=10", "--election-timeout=100"]  # Alone, it cannot lose an election.
-        cluster = EtcdCluster(Path(directory), size=1, tls=False, extra_args=quick)
+        cluster = LoopbackEtcd(Path(directory), size=1, tls=False, extra_args=quick)
         try:
             cluster.restore(snapshot)
             yield cluster

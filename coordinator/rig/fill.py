@@ -9,7 +9,7 @@ from typing import Any
 
 from aetcd import rpc
 
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 
 PREFIX = "/filler/"  # An API server reads only /registry/.
 BATCH = 64  # Within etcd's limits of 128 operations and 1.5 MiB for a transaction.
@@ -18,7 +18,7 @@ SHARES = {"pods": 40, "events": 20, "configmaps": 15, "replicasets": 15, "secret
 ENTRIES = {"pods": 24, "events": 3, "configmaps": 40, "replicasets": 16}
 
 
-def fill(cluster: EtcdCluster, megabytes: float, seed: int = 1) -> int:
+def fill(cluster: LoopbackEtcd, megabytes: float, seed: int = 1) -> int:
     """Write that many MiB of values under PREFIX. Returns the number of keys."""
     remaining, count = int(megabytes * 2**20), 0
     source = objects(seed)

@@ -15,7 +15,7 @@ from coordinator.rig.certificates import write_private
 COORDINATOR = (sys.executable, "-m", "coordinator")
 
 
-class ApiClient:
+class BlockingApiClient:
     """A blocking client for the coordinator's HTTP API. An error status is returned, not raised."""
 
     def __init__(self, url: str, token: str) -> None:
@@ -30,18 +30,18 @@ class ApiClient:
         *,
         headers: Mapping[str, str] | None = None,
         timeout: float = 180,
-    ) -> network.Reply:
+    ) -> network.HttpReply:
         headers = {"Authorization": f"Bearer {self.token}", **(headers or {})}
         return network.request(method, self.url + path, body, headers=headers, timeout=timeout)
 
-    def get(self, path: str, **options: Any) -> network.Reply:
+    def get(self, path: str, **options: Any) -> network.HttpReply:
         return self.request("GET", path, **options)
 
-    def post(self, path: str = "/v1/snapshots", body: Any = None, **options: Any) -> network.Reply:
+    def post(self, path: str = "/v1/snapshots", body: Any = None, **options: Any) -> network.HttpReply:
         return self.request("POST", path, body, **options)
 
 
-class Instance(process.Server, ApiClient):
+class Instance(process.Server, BlockingApiClient):
     """A `coordinator serve` process, and a client for its API.
 
     Changes to `settings` and `env` apply from the next `start` or `run`. An address and a token are made up
@@ -65,7 +65,7 @@ class Instance(process.Server, ApiClient):
         self._write_config()
 
     def _write_config(self) -> Path:
-        ApiClient.__init__(self, f"http://{self.settings['api-listen']}", self.settings["api-token"])
+        BlockingApiClient.__init__(self, f"http://{self.settings['api-listen']}", self.settings["api-token"])
         return write_config(self.config_file, self.settings)
 
     def command(self) -> process.Command:

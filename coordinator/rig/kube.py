@@ -11,7 +11,7 @@ import yaml
 
 from coordinator.rig import binaries, network
 from coordinator.rig.certificates import Authority, Identity, write_private
-from coordinator.rig.member import Member
+from coordinator.rig.member import EtcdProcess
 from coordinator.rig.process import Command, RigError, Server, run, wait_until
 
 RECORDS = "/apis/k3s.cattle.io/v1/etcdsnapshotfiles"
@@ -110,7 +110,7 @@ class ApiServer(Server):
             for name in ("default", "kube-system")
         )
 
-    def request(self, method: str, path: str, body: Any = None) -> network.Reply:
+    def request(self, method: str, path: str, body: Any = None) -> network.HttpReply:
         """Send a request as the admin. PATCH is a merge patch.
 
         HTTP 429 is retried, since a new CRD gets it while its cache fills.
@@ -119,7 +119,7 @@ class ApiServer(Server):
         if method == "PATCH":
             headers["Content-Type"] = "application/merge-patch+json"
 
-        def answered() -> network.Reply | None:
+        def answered() -> network.HttpReply | None:
             reply = network.request(method, self.url + path, body, headers=headers, tls=self._tls())
             return None if reply.status == 429 else reply
 
@@ -139,7 +139,7 @@ class ApiServer(Server):
         flags = [f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.directory / 'kubectl-cache'}"]
         return run([binaries.find("kubectl"), *flags, *args], input=input).stdout
 
-    def create_nodes(self, members: Sequence[Member], distribution: str = "k3s") -> None:
+    def create_nodes(self, members: Sequence[EtcdProcess], distribution: str = "k3s") -> None:
         """Create a Node for each member (n3 runs only etcd), a control-plane Node and a worker."""
         for member in members:
             roles = ["etcd"] if member.node == ETCD_ONLY_NODE else ["etcd", "control-plane"]

@@ -10,7 +10,7 @@ from coordinator.rig.network import answers
 from coordinator.rig.process import Command, Server
 
 
-class Member(Server):
+class EtcdProcess(Server):
     """One etcd process.
 
     `node` is the Kubernetes node's name, and `name` the member's. Peers dial `host`; it listens on `bind`.
@@ -94,6 +94,6 @@ class Member(Server):
         return answers(self.client_url + path, self.identity.client_context() if self.identity else None)
 
 
-def initial_cluster(members: Sequence[Member]) -> str:
+def initial_cluster(members: Sequence[EtcdProcess]) -> str:
     """Return the value of etcd's --initial-cluster for these members."""
     return ",".join(f"{member.name}={member.peer_url}" for member in members)

@@ -45,7 +45,7 @@ class Subnet:
 
 
 @dataclass(frozen=True)
-class Reply:
+class HttpReply:
     """An HTTP response that has been read to its end."""
 
     status: int
@@ -68,7 +68,7 @@ def request(
     headers: Mapping[str, str] | None = None,
     tls: ssl.SSLContext | None = None,
     timeout: float = 30,
-) -> Reply:
+) -> HttpReply:
     """Send one HTTP request, through no proxy. An error status is returned, not raised.
 
     A body that is not bytes is sent as JSON.
@@ -85,7 +85,7 @@ def request(
         target = parts.path + (f"?{parts.query}" if parts.query else "")
         connection.request(method, target, body, dict(headers or {}))
         response = connection.getresponse()
-        return Reply(response.status, response.headers, response.read())
+        return HttpReply(response.status, response.headers, response.read())
     finally:
         connection.close()
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from coordinator.rig.etcd import EtcdCluster
-from coordinator.rig.instance import ApiClient
+from coordinator.rig.etcd import LoopbackEtcd
+from coordinator.rig.instance import BlockingApiClient
 from coordinator.rig.kube import ApiServer
 from coordinator.rig.process import RigError, wait_until
 from coordinator.rig.s3 import S3Server
@@ -25,7 +25,7 @@ WAIT_SECONDS = 150  # It covers the wait for a tick of compose.yaml's schedule.
 
 
 @dataclass(frozen=True)
-class Copy:
+class ObservedCopy:
     """A stored copy as the API or a record describes it, reduced to what the scenario compares."""
 
     name: str
@@ -33,7 +33,7 @@ class Copy:
     location: str
 
     @classmethod
-    def of_record(cls, record: dict[str, Any]) -> "Copy":
+    def of_record(cls, record: dict[str, Any]) -> "ObservedCopy":
         spec = record["spec"]
         return cls(spec["snapshotName"], "s3" if spec.get("s3") else "local", spec["location"])
 
@@ -42,7 +42,7 @@ class Copy:
 class Scenario:
     """Checks a running coordinator from outside. Each step raises `RigError` if its check fails."""
 
-    api: ApiClient
+    api: BlockingApiClient
     kube: ApiServer
     s3: S3Server
     nodes: Sequence[str]
@@ -72,14 +72,14 @@ class Scenario:
         self.check_catalog(copies)
         self.say(f"{requests} simultaneous POSTs gave {len(copies)} copies, all in the catalog.")
 
-    def scheduled_round(self) -> list[Copy]:
+    def scheduled_round(self) -> list[ObservedCopy]:
         """Wait for a scheduled round that has every node in every store, and give the newest such."""
         wanted = sorted((f"{SCHEDULED_PREFIX}-{node}", store) for node in self.nodes for store in STORES)
 
-        def newest() -> list[Copy] | None:
+        def newest() -> list[ObservedCopy] | None:
             rounds = defaultdict(list)
             for record in sorted(self._ready_records(), key=lambda record: record["status"]["creationTime"]):
-                rounds[_origin(record, "round")].append(Copy.of_record(record))
+                rounds[_origin(record, "round")].append(ObservedCopy.of_record(record))
             for copies in reversed(rounds.values()):
                 if sorted((copy.name.rpartition("-")[0], copy.store) for copy in copies) == wanted:
                     return copies
@@ -87,7 +87,7 @@ class Scenario:
 
         return wait_until(newest, "the records of a scheduled round", WAIT_SECONDS, interval=0.3)
 
-    def on_demand_round(self) -> list[Copy]:
+    def on_demand_round(self) -> list[ObservedCopy]:
         reply = self.api.post("/v1/snapshots")
         if reply.status != 201 or reply.json()["status"] != "ok":
             raise RigError(f"POST /v1/snapshots: {reply.status} {reply.text}")
@@ -95,9 +95,9 @@ class Scenario:
         wanted = [(node, store) for node in self.nodes for store in STORES]
         if sorted((entry["node"], entry["store"]) for entry in entries) != sorted(wanted):
             raise RigError(f"a round should have one copy for each node and store: {reply.text}")
-        return [Copy(entry["name"], entry["store"], entry["location"]) for entry in entries]
+        return [ObservedCopy(entry["name"], entry["store"], entry["location"]) for entry in entries]
 
-    def check_catalog(self, copies: Iterable[Copy], timeout: float = WAIT_SECONDS) -> None:
+    def check_catalog(self, copies: Iterable[ObservedCopy], timeout: float = WAIT_SECONDS) -> None:
         """Wait until each of the copies has a ready record and a ConfigMap entry."""
         wanted = set(copies)
 
@@ -108,7 +108,9 @@ class Scenario:
                 if key.startswith(STORES)
             }
             recorded = {
-                copy for copy in map(Copy.of_record, self._ready_records()) if copy.location in entries
+                copy
+                for copy in map(ObservedCopy.of_record, self._ready_records())
+                if copy.location in entries
             }
             return sorted(copy.location for copy in wanted - recorded)
 
@@ -118,13 +120,13 @@ class Scenario:
             record = "a record under the copy's own node" if self.scope == "node" else "a record"
             raise RigError(f"{error}; {record} or ConfigMap entry is missing for {missing()}") from None
 
-    def restore(self, copy: Copy) -> int:
+    def restore(self, copy: ObservedCopy) -> int:
         """Restore an S3 copy and find the Nodes in it. Returns the number of keys."""
         url = urlsplit(copy.location)
         with tempfile.TemporaryDirectory() as directory:
             file = Path(directory, copy.name)
             file.write_bytes(self.s3.read(url.netloc, url.path.removeprefix("/")))
-            keys = EtcdCluster.restored_keys(file)
+            keys = LoopbackEtcd.restored_keys(file)
         if lost := [node for node in self.nodes if f"/registry/minions/{node}".encode() not in keys]:
             raise RigError(f"{copy.location} lacks the Nodes {lost}")
         return len(keys)

@@ -10,7 +10,7 @@ from coordinator.config.settings import load
 from coordinator.core.errors import UsageError
 from coordinator.rig import network, process
 from coordinator.rig.certificates import Authority
-from coordinator.rig.instance import ApiClient
+from coordinator.rig.instance import BlockingApiClient
 from tests.support import wait_until
 from tests.support.services import coordinator_on
 
@@ -59,7 +59,7 @@ def test_with_scope_node_the_save_token_saves_every_member_and_deletes_nothing(r
         instance.start(wait=False)
     for instance in instances:
         instance.wait_ready()
-    client = ApiClient(instances[1].url, "save-only")
+    client = BlockingApiClient(instances[1].url, "save-only")
     saved = client.post().json()
     assert (saved["status"], len(saved["snapshots"])) == ("ok", 6)
     assert client.request("DELETE", f"/v1/snapshots/{saved['snapshots'][0]['name']}").status == 403

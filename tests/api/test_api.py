@@ -12,7 +12,7 @@ import pytest
 from coordinator.api.handlers import HANDLERS
 from coordinator.api.routes import ROUTES
 from tests.api.contract import checked, validate
-from tests.support import FaultProxy, keeping, wait_until
+from tests.support import FaultProxy, retention, wait_until
 from tests.support.services import coordinator_on, is_put, local_copies, s3_behind
 
 SAVE_TOKEN = "save-only-token"
@@ -46,7 +46,7 @@ def detail(reply, status):
 
 
 def metric(service, name, **labels):
-    return keeping.metric(service.get("/metrics").text, name, **labels)
+    return retention.metric(service.get("/metrics").text, name, **labels)
 
 
 def basic(password):

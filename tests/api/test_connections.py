@@ -16,7 +16,7 @@ import pytest
 from coordinator.rig import network
 from coordinator.rig.certificates import Authority
 from tests.support import wait_until
-from tests.support.limited import limited, metric, open_files, peak_memory
+from tests.support.resource_limits import limited, metric, open_files, peak_memory
 from tests.support.services import coordinator_on, local_copies
 
 MIB = 1 << 20

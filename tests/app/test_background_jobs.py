@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.fault_proxy import FaultProxy
 from tests.support.hanging import Mount
-from tests.support.restoring import QUICK
+from tests.support.restores import QUICK
 from tests.support.services import coordinator_on, local_copies, s3_behind
 from tests.support.waiting import wait_until
 

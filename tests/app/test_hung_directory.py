@@ -10,7 +10,7 @@ import pytest
 
 from coordinator.rig import binaries
 from tests.support.hanging import Mount
-from tests.support.restoring import QUICK
+from tests.support.restores import QUICK
 from tests.support.services import coordinator_on, local_copies
 from tests.support.waiting import wait_until
 

@@ -20,7 +20,7 @@ from tests.support.catalog import (
     wait_for_agreement,
 )
 from tests.support.inprocess import coordinator_with, save
-from tests.support.keeping import left, metric, plant
+from tests.support.retention import left, metric, plant
 from tests.support.schedules import YEARLY
 
 NODE = {"scope": "node", "api_token": "shared-token-of-the-nodes"}

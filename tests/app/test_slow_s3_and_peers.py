@@ -11,7 +11,7 @@ from coordinator.repository.repository import Repository
 from tests.support import tcp_proxy
 from tests.support.fault_proxy import FaultProxy
 from tests.support.faults import serving
-from tests.support.keeping import metric
+from tests.support.retention import metric
 from tests.support.services import coordinator_on, local_copies, s3_behind
 from tests.support.waiting import async_wait_until, wait_until
 

@@ -9,8 +9,8 @@ import pytest
 
 from coordinator.core.errors import CoordinatorError, NameTakenError, PermanentError, TransientError
 from coordinator.status.check.s3 import check_s3
-from tests.support.checking import having
-from tests.support.restoring import Site, samples
+from tests.support.checks import having
+from tests.support.restores import Site, samples
 from tests.support.stores import LARGE, NAME, SMALL, options_for, other_bytes, read
 
 ZIP = f"{NAME}.zip"

@@ -14,14 +14,14 @@ from coordinator.core.errors import TransientError, UsageError
 from coordinator.restore.decryption import load_identities
 from coordinator.retention.models import HoldRequest, PruneRequest
 from coordinator.rig import binaries
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.s3 import Minio
 from coordinator.status.key_proof import KeyProofGauge
 from tests.support import FaultProxy
-from tests.support.drilling import damage, drill, loaded, save_one, shown, verify
+from tests.support.drills import damage, drill, loaded, save_one, shown, verify
 from tests.support.faults import metric
 from tests.support.inprocess import coordinator_with, save
-from tests.support.keeping import left
+from tests.support.retention import left
 
 KEY = pyrage.x25519.Identity.generate()
 PUBLIC = str(KEY.to_public())
@@ -36,7 +36,7 @@ def key_file(tmp_path):
 @pytest.fixture(scope="module")
 def large_etcd(tmp_path_factory):
     """More than 5 MiB, even zipped."""
-    with EtcdCluster(tmp_path_factory.mktemp("large"), size=1) as cluster:
+    with LoopbackEtcd(tmp_path_factory.mktemp("large"), size=1) as cluster:
         for index in range(6):
             value = base64.b64encode(random.Random(index).randbytes(1_000_000)).decode()
             cluster.etcdctl("put", f"key{index}", input=value)

@@ -14,7 +14,7 @@ from coordinator.rig import binaries
 from coordinator.rig.process import RigError
 from tests.support.corruption import clear_alarms, corrupt, member_id, raise_alarm, replace_value
 from tests.support.fault_proxy import FaultProxy
-from tests.support.keeping import metric
+from tests.support.retention import metric
 from tests.support.services import coordinator_on, is_put, local_copies, s3_behind
 from tests.support.waiting import wait_until
 

@@ -12,7 +12,7 @@ from tests.support.catalog import failure_records, stored
 from tests.support.faults import contents, healed, metric, pending, serving, uploads
 from tests.support.inprocess import coordinator_with, save
 from tests.support.interleaving import Gate, settle
-from tests.support.restoring import flipped
+from tests.support.restores import flipped
 from tests.support.stores import makes_copy_appear
 from tests.support.waiting import async_wait_until
 

@@ -7,7 +7,7 @@ import pytest
 
 from coordinator.backup import space
 from tests.support.inprocess import coordinator_with, save
-from tests.support.restoring import QUICK
+from tests.support.restores import QUICK
 from tests.support.services import coordinator_on
 
 

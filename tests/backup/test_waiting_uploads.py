@@ -9,8 +9,8 @@ import tempfile
 import pytest
 
 from tests.support import wait_until
-from tests.support.keeping import metric
-from tests.support.restoring import flipped
+from tests.support.restores import flipped
+from tests.support.retention import metric
 from tests.support.services import coordinator_on
 from tests.support.shared_bucket import bucket, member, of_copy, save, save_without_upload  # noqa: F401
 from tests.support.waiting import wait_until

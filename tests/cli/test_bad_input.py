@@ -9,7 +9,7 @@ import pytest
 
 from coordinator.rig import process
 from coordinator.rig.instance import COORDINATOR
-from tests.support.limited import limited
+from tests.support.resource_limits import limited
 
 pytestmark = pytest.mark.real_command
 

@@ -12,7 +12,7 @@ import pytest
 from coordinator.rig import process
 from coordinator.rig.instance import COORDINATOR
 from tests.support import wait_until
-from tests.support.limited import metric
+from tests.support.resource_limits import metric
 from tests.support.services import coordinator_on, local_copies
 
 pytestmark = pytest.mark.real_command

@@ -12,7 +12,7 @@ from coordinator.config.server.settings import NodeArgs
 from coordinator.config.settings import Sources, load
 from coordinator.core.errors import UsageError
 from tests.support.hosts import Host, write
-from tests.support.restoring import invoke
+from tests.support.restores import invoke
 
 SECRET = "hunter2"
 

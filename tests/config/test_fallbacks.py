@@ -10,7 +10,7 @@ from coordinator.config.settings import Sources, load
 from coordinator.config.shown import shown_settings
 from coordinator.core.errors import UsageError
 from tests.support.hosts import write
-from tests.support.restoring import invoke
+from tests.support.restores import invoke
 
 SECRET = "hunter2"
 S3 = {"etcd-s3": True, "etcd-s3-bucket": "b", "etcd-s3-endpoint": "127.0.0.1:1"}

@@ -13,7 +13,7 @@ from tests.support.fault_proxy import FaultProxy
 from tests.support.forward_proxy import ForwardProxy
 from tests.support.hosts import Host, write
 from tests.support.inprocess import save
-from tests.support.restoring import invoke
+from tests.support.restores import invoke
 from tests.support.units import install
 
 INSTALLERS_SCHEDULE = r"0 \*/6 \* \* \*"

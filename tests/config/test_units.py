@@ -9,7 +9,7 @@ from coordinator.config.server.settings import NodeArgs
 from coordinator.config.server.unit import read_unit
 from coordinator.config.settings import Sources, load
 from tests.support.hosts import Host, write
-from tests.support.restoring import invoke
+from tests.support.restores import invoke
 from tests.support.units import UNIT, install
 
 SECRET = "hunter2"

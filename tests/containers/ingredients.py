@@ -46,7 +46,7 @@ def engine_programs():
 
 
 def root_file_systems():
-    """base.tar stands in for python:3.11-slim. node.tar is the same with what a Kubernetes node needs."""
+    """base.tar replaces python:3.11-slim. node.tar is the same with what a Kubernetes node needs."""
 
     def make(directory):
         uris = process.run(["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]).stdout

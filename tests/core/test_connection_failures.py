@@ -12,7 +12,7 @@ from coordinator.core.times import now
 from coordinator.kube.api import open_api
 from coordinator.status.heartbeat import Heartbeat
 from tests.support.certificates import issue
-from tests.support.checking import configured
+from tests.support.checks import configured
 from tests.support.http_clients import NAMESPACE, Answer, open_bucket, stub_server, write_kubeconfig
 
 ROOT = issue()

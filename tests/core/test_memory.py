@@ -6,7 +6,7 @@ import sys
 from coordinator.rig.instance import COORDINATOR
 from coordinator.rig.process import run
 from tests.support import wait_until
-from tests.support.keeping import metric
+from tests.support.retention import metric
 from tests.support.services import coordinator_on
 
 # Every other buffer stays, so that the freed ones are holes and not the heap's end. A cycle holds them.

@@ -11,7 +11,7 @@ from coordinator.datastores.bbolt import mvcc, pages
 from coordinator.datastores.bbolt.edits import prepare_for_restore
 from coordinator.datastores.bbolt.reader import BoltBucket
 from coordinator.datastores.bbolt.writer import BoltWriter
-from coordinator.rig.etcd import EtcdCluster, restored
+from coordinator.rig.etcd import LoopbackEtcd, restored
 from tests.support import snapshots
 
 EVERYTHING = {"key": b"\0", "range_end": b"\0"}
@@ -75,7 +75,7 @@ def depth(data):
 def history(request, tmp_path_factory):
     """An early and a late snapshot of one member, and its state at the late one."""
     rng = random.Random(request.param)
-    with EtcdCluster(tmp_path_factory.mktemp("etcd"), size=1, tls=False) as etcd, etcd.channel() as channel:
+    with LoopbackEtcd(tmp_path_factory.mktemp("etcd"), size=1, tls=False) as etcd, etcd.channel() as channel:
         kv = rpc.KVStub(channel)
         rpc.LeaseStub(channel).LeaseGrant(rpc.LeaseGrantRequest(ID=LEASE, TTL=3600))
         write_at_random(kv, rng, 2 if request.param == 1 else 30)

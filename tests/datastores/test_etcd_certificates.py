@@ -6,15 +6,15 @@ import pytest
 from aetcd import rpc
 
 from coordinator.datastores.etcd.channels import Credentials, explain, remedy_for
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 from tests.support.certificates import issue
-from tests.support.checking import checked, having
+from tests.support.checks import checked, having
 from tests.support.http_clients import stub_server
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with EtcdCluster(tmp_path_factory.mktemp("etcd"), size=1) as cluster:
+    with LoopbackEtcd(tmp_path_factory.mktemp("etcd"), size=1) as cluster:
         yield cluster
 
 

@@ -10,13 +10,13 @@ from coordinator.datastores.etcd import cluster as cluster_module
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.rig import etcd as rig_etcd
 from coordinator.rig.member import initial_cluster
-from tests.support.checking import checked, configured, having
+from tests.support.checks import checked, configured, having
 from tests.support.inprocess import coordinator_with, save
 
 
 @pytest.fixture(scope="module")
 def ipv6_etcd(tmp_path_factory):
-    cluster = rig_etcd.EtcdCluster(tmp_path_factory.mktemp("etcd"), size=1)
+    cluster = rig_etcd.LoopbackEtcd(tmp_path_factory.mktemp("etcd"), size=1)
     member = cluster["n1"]
     with socket.socket() as client, socket.socket() as peer:  # Bound and not listening, so they refuse.
         client.bind(("127.0.0.1", 0))

@@ -1,4 +1,4 @@
-"""Helm, and a stand-in for the kubelet that runs the chart's pod as a process."""
+"""Helm, and a fake kubelet that runs the chart's pod as a process."""
 
 import base64
 import ipaddress

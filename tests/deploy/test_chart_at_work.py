@@ -8,8 +8,8 @@ from coordinator.catalog.snapshot_file import DRILL_DEPTH, DRILL_RESULT
 from tests.deploy.chart import NAME, Pod, Release
 from tests.support import wait_until
 from tests.support.catalog import assert_agreement, complaints, ready_records, wait_for_agreement
-from tests.support.checking import keys_under_policy
-from tests.support.keeping import left
+from tests.support.checks import keys_under_policy
+from tests.support.retention import left
 from tests.support.schedules import YEARLY
 
 pytestmark = [pytest.mark.endurance, pytest.mark.timeout(600)]

@@ -18,10 +18,10 @@ from coordinator.drills.service import stagger
 from coordinator.repository.notes import list_with_notes
 from coordinator.repository.repository import Repository
 from coordinator.retention.models import PruneRequest
-from tests.support.drilling import DAMAGE, damage, drill, drills_in_this_process, events, save_one, shown
+from tests.support.drills import DAMAGE, damage, drill, drills_in_this_process, events, save_one, shown
 from tests.support.faults import metric, serving
 from tests.support.inprocess import coordinator_with
-from tests.support.keeping import left
+from tests.support.retention import left
 from tests.support.waiting import async_wait_until
 
 MIB = 1 << 20

@@ -6,7 +6,7 @@ import pytest
 
 from coordinator.repository.note_types import Drill, NotBooted, last_not_booted
 from coordinator.rig import binaries
-from tests.support.drilling import drill, verify
+from tests.support.drills import drill, verify
 from tests.support.faults import metric, serving
 from tests.support.inprocess import coordinator_with, save
 from tests.support.services import coordinator_on

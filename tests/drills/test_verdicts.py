@@ -6,11 +6,11 @@ import random
 
 import pytest
 
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 from tests.support import FaultProxy
 from tests.support.fault_proxy import reads_snapshot
 from tests.support.machines import Folder, give_uid, result, run, save
-from tests.support.restoring import QUICK, flipped, with_broken_pages
+from tests.support.restores import QUICK, flipped, with_broken_pages
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.endurance
@@ -20,7 +20,7 @@ OLD_MARK = {"result": "damaged", "depth": "pages", "time": "2020-01-01T00:00:00Z
 
 @pytest.fixture(scope="module")
 def member(tmp_path_factory):
-    with EtcdCluster(tmp_path_factory.mktemp("etcd"), size=1, extra_args=QUICK) as cluster:
+    with LoopbackEtcd(tmp_path_factory.mktemp("etcd"), size=1, extra_args=QUICK) as cluster:
         give_uid(cluster, "uid-a")
         yield cluster
 

@@ -11,17 +11,17 @@ from coordinator.datastores.etcd.temporary import TemporaryEtcdClient
 from coordinator.repository.note_types import Drill
 from coordinator.restore import revision_bump
 from coordinator.rig import binaries
-from coordinator.rig.etcd import EtcdCluster
-from tests.support.drilling import DAMAGE, damage, events, save_one, shown, verify
+from coordinator.rig.etcd import LoopbackEtcd
+from tests.support.drills import DAMAGE, damage, events, save_one, shown, verify
 from tests.support.inprocess import coordinator_with
-from tests.support.keeping import plant
+from tests.support.retention import plant
 
 
 @pytest.fixture(scope="module")
 def snapshot(tmp_path_factory):
     """Made by etcd's own tool, with two keys at revision 6."""
     directory = tmp_path_factory.mktemp("verify")
-    with EtcdCluster(directory / "etcd", size=1) as cluster:
+    with LoopbackEtcd(directory / "etcd", size=1) as cluster:
         for command in ("put a 1", "put a 2", "put b 1", "put /bootstrap/0123456789ab x", "del b"):
             cluster.etcdctl(*command.split())
         cluster.etcdctl("snapshot", "save", directory / "saved.db", node="n1")

@@ -21,7 +21,7 @@ from coordinator.kube.errors import ApiUnreachableError
 from tests.support.catalog import ready_records
 from tests.support.hosts import TOKEN, Host, write
 from tests.support.inprocess import coordinator_with, save
-from tests.support.restoring import invoke
+from tests.support.restores import invoke
 from tests.support.waiting import wait_until
 
 SYSTEM = "/api/v1/namespaces/kube-system"

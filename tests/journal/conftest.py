@@ -6,7 +6,7 @@ import pytest
 
 from coordinator.journal import service
 from tests.journal.helpers import Site
-from tests.support.restoring import QUICK
+from tests.support.restores import QUICK
 
 
 @pytest.fixture

@@ -21,9 +21,9 @@ from coordinator.restore.restorer import RestoreOptions, Restorer
 from coordinator.rig import binaries
 from coordinator.rig.etcd import restored
 from coordinator.rig.instance import write_config
-from tests.support.drilling import loaded
+from tests.support.drills import loaded
 from tests.support.inprocess import coordinator_with
-from tests.support.restoring import invoke
+from tests.support.restores import invoke
 from tests.support.waiting import async_wait_until
 
 SEGMENTS = f"f/.metadata/{SEGMENT_PREFIX}"

@@ -13,7 +13,7 @@ from coordinator.journal.frames import make_frame
 from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill
 from coordinator.journal.segment_store import SegmentStore
 from tests.journal.helpers import state_of
-from tests.support.drilling import drills_in_this_process
+from tests.support.drills import drills_in_this_process
 from tests.support.faults import metric
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until

@@ -13,7 +13,7 @@ from aetcd import rpc
 from coordinator.datastores.bbolt.edits import UNKNOWN_LEASE_SECONDS
 from coordinator.rig.instance import Instance
 from tests.journal.helpers import Client, booted, state_of
-from tests.support.keeping import metric
+from tests.support.retention import metric
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.endurance, pytest.mark.timeout(600)]

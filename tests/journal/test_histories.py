@@ -11,7 +11,7 @@ from coordinator.datastores.bbolt.edits import UnfitBaseError
 from coordinator.datastores.etcd.watch import MemberConnection
 from coordinator.journal.segment_store import SegmentStore
 from tests.journal.helpers import state_of
-from tests.support.drilling import save_one
+from tests.support.drills import save_one
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
 

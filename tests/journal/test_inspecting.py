@@ -10,7 +10,7 @@ from coordinator.core.times import now
 from coordinator.objects.inspector import Inspector
 from coordinator.objects.selection import Selection
 from coordinator.restore.config import RestoreConfig
-from tests.support.drilling import save_one
+from tests.support.drills import save_one
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
 

@@ -8,7 +8,7 @@ import pytest
 
 from coordinator.rig.instance import write_config
 from coordinator.rig.process import run
-from tests.support.drilling import save_one
+from tests.support.drills import save_one
 
 pytestmark = [pytest.mark.endurance, pytest.mark.timeout(600)]
 
@@ -28,7 +28,7 @@ from coordinator.objects.selection import Selection
 from coordinator.restore.config import RestoreConfig
 from coordinator.objects.inspector import Inspector
 from coordinator.repository.storage import open_storage
-from tests.support.drilling import loaded
+from tests.support.drills import loaded
 
 async def main(settings):
     async with open_storage(settings, make_state=False) as storage:

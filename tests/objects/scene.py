@@ -6,7 +6,7 @@ import json
 import time
 
 from coordinator.core.times import format_time_ms, now
-from tests.support.restoring import invoke
+from tests.support.restores import invoke
 from tests.support.waiting import wait_until
 
 PASSWORD = "the-shops-password"

@@ -9,7 +9,7 @@ import pytest
 from coordinator.rig.cluster import Rig
 from tests.objects.scene import PASSWORD, POD, WORKLOAD, Scene, actions, owned_by, reasons
 from tests.support.catalog import wait_for_agreement
-from tests.support.restoring import invoke
+from tests.support.restores import invoke
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.endurance

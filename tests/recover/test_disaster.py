@@ -12,7 +12,7 @@ from coordinator.rig import binaries
 from coordinator.rig.instance import write_config
 from coordinator.rig.member import initial_cluster
 from tests.support.catalog import wait_for_agreement
-from tests.support.restoring import invoke
+from tests.support.restores import invoke
 from tests.support.waiting import wait_until
 
 MAPS = "/api/v1/namespaces/default/configmaps"

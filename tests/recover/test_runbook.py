@@ -19,7 +19,7 @@ from coordinator.rig.instance import COORDINATOR, write_config
 from coordinator.rig.member import initial_cluster
 from tests.support.hosts import write
 from tests.support.k3s_server_double import Server, follow, numbered
-from tests.support.restoring import QUICK, TOKEN, Site
+from tests.support.restores import QUICK, TOKEN, Site
 
 PAGE = (Path(__file__).parents[2] / "docs" / "runbook.md").read_text()
 UNZIP = """

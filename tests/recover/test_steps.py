@@ -17,7 +17,7 @@ from coordinator.restore.data_directory import DataDirectoryLayout
 from tests.support import snapshots, units
 from tests.support.hosts import write
 from tests.support.k3s_server_double import RefusedError, Server, follow, numbered
-from tests.support.restoring import TOKEN, invoke
+from tests.support.restores import TOKEN, invoke
 
 SNAPSHOT = snapshots.good(token_hash=token_hash(TOKEN))
 NAME = "s-n1-1700000000"

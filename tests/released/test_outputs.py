@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 from tests.released.facts import api_shape, assert_kept, json_shape, metrics_shape
 from tests.released.sites import JOURNAL, names_in, output, wait_for_journal
 from tests.released.versions import PRESENT, ROOT
@@ -93,7 +93,7 @@ def take_tour(site, version, stopped_member):
 
 @pytest.fixture(scope="module")
 def tours(old, make_site, tmp_path_factory):
-    with EtcdCluster(tmp_path_factory.mktemp("stopped"), size=1, tls=False) as etcd:
+    with LoopbackEtcd(tmp_path_factory.mktemp("stopped"), size=1, tls=False) as etcd:
         etcd.etcdctl("put", "a", "b")
         etcd.members[0].stop()
     data = etcd.members[0].data_dir

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from coordinator.rig.instance import ApiClient
+from coordinator.rig.instance import BlockingApiClient
 from tests.released.facts import assert_kept, json_values
 from tests.released.sites import JOURNAL, TIMEOUT, body, journal_of, names_in, output, wait_for_journal
 from tests.released.versions import PRESENT
@@ -45,7 +45,7 @@ class Upgrade:
     def record_a_journal_and_drill_it(self):
         service = self.instance(self.old, drill_schedule_cron="@every 2s", **self.service_options).start()
         self.token = (self.site.directory / "n1" / "state" / "token").read_text().strip()
-        api = ApiClient(service.url, self.token)
+        api = BlockingApiClient(service.url, self.token)
         wait_for_journal(api)
         self.points.append(self.site.write())
         wait_until(lambda: journal_of(api)["drill"], "a drill of the journal", 3 * TIMEOUT, interval=0.5)
@@ -60,7 +60,7 @@ class Upgrade:
 
     def serve_until_killed(self):
         service = self.instance(self.old, **self.service_options).start()
-        self.api = ApiClient(service.url, self.token)
+        self.api = BlockingApiClient(service.url, self.token)
         self.post("encrypted", "kept", headers=KEY)
         for label in ("held", "held for a time", "not held"):
             self.post(label, "aging")
@@ -95,7 +95,7 @@ class Upgrade:
         self.points.append(self.site.write())  # While no journal runs.
         assert self.copies["waiting"].s3 not in self.site.in_s3()
         self.service = self.instance(PRESENT, etcd_snapshot_retention=1, **self.service_options).start()
-        self.api = ApiClient(self.service.url, self.token)
+        self.api = BlockingApiClient(self.service.url, self.token)
         self.empty_machine = self.instance(PRESENT, "elsewhere", kube=False)
 
 
@@ -181,7 +181,7 @@ def test_the_waiting_upload_arrives_and_the_deleted_one_does_not(upgrade):
 
 
 def test_the_token_the_rounds_and_their_idempotency_keys_are_remembered(upgrade):
-    assert ApiClient(upgrade.service.url, "another-token").get("/v1/status").status == 401
+    assert BlockingApiClient(upgrade.service.url, "another-token").get("/v1/status").status == 401
     for copy in (upgrade.copies["encrypted"], upgrade.copies["waiting"]):
         found = body(upgrade.api.get(f"/v1/rounds/{copy.round['id']}"))
         assert (found["status"], names_in(found)) == (copy.round["status"], names_in(copy.round))

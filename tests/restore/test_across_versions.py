@@ -12,10 +12,10 @@ from coordinator.restore.config import RestoreConfig
 from coordinator.restore.data_directory import DataDirectoryLayout
 from coordinator.restore.restorer import RestoreOptions, Restorer
 from coordinator.rig import binaries, etcd_builds
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.instance import COORDINATOR
 from coordinator.rig.process import run
-from tests.support.drilling import verify
+from tests.support.drills import verify
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.endurance
@@ -63,7 +63,7 @@ def test_rescue_keeps_the_datas_version_and_raises_it_only_when_told_to(
     put_on_path(monkeypatch, "3.7", "3.6", "3.5")
     assert rescue("same.db").returncode == 0
     assert version_of(tmp_path / "same.db") == version
-    assert EtcdCluster.restored_keys(tmp_path / "same.db") == {b"k": b"v"}
+    assert LoopbackEtcd.restored_keys(tmp_path / "same.db") == {b"k": b"v"}
 
     put_on_path(monkeypatch, "3.7")
     refused = rescue("newer.db")

@@ -6,8 +6,8 @@ from structlog.testing import capture_logs
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.rescue import rescue
 from coordinator.rig import binaries
-from coordinator.rig.etcd import EtcdCluster
-from tests.support.drilling import verify
+from coordinator.rig.etcd import LoopbackEtcd
+from tests.support.drills import verify
 
 pytestmark = pytest.mark.etcd_versions
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.etcd_versions
 def directory(tmp_path_factory):
     """Holds a stopped member with one key in n1/data, and its snapshot in saved.db."""
     directory = tmp_path_factory.mktemp("member")
-    with EtcdCluster(directory, size=1, tls=False) as cluster:
+    with LoopbackEtcd(directory, size=1, tls=False) as cluster:
         cluster.etcdctl("put", "k", "v")
         cluster.etcdctl("snapshot", "save", directory / "saved.db")
         cluster["n1"].stop()

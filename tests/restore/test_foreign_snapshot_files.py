@@ -9,7 +9,7 @@ import pytest
 from coordinator.rig.etcd import restored
 from coordinator.rig.instance import write_config
 from tests.support import snapshots
-from tests.support.restoring import QUICK, Site, flipped, invoke, samples, tree
+from tests.support.restores import QUICK, Site, flipped, invoke, samples, tree
 
 FLAG = "--skip-hash-check"
 SETTINGS = b"/registry/configmaps/shop/settings"

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import FaultProxy
-from tests.support.restoring import YESTERDAY, Site, flipped, samples, tree, with_broken_pages
+from tests.support.restores import YESTERDAY, Site, flipped, samples, tree, with_broken_pages
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from coordinator.restore.temporary_etcd.programs import NoToolError, find_etcd, find_restore_tool
 from coordinator.restore.temporary_etcd.workspace import workspace
 from coordinator.status.check.tools import check_tools
-from tests.support.drilling import loaded
+from tests.support.drills import loaded
 
 
 @pytest.fixture

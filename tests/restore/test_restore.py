@@ -18,7 +18,7 @@ from coordinator.rig import process
 from coordinator.rig.etcd import restored
 from coordinator.rig.instance import COORDINATOR
 from tests.support import FaultProxy
-from tests.support.restoring import QUICK, TOKEN, Site, flipped, samples, tree, with_broken_pages
+from tests.support.restores import QUICK, TOKEN, Site, flipped, samples, tree, with_broken_pages
 from tests.support.waiting import wait_until
 
 TARGETS = ("--to", "--to-data-dir")

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 from tests.support.machines import Folder, give_uid, result, run, save
-from tests.support.restoring import QUICK, flipped
+from tests.support.restores import QUICK, flipped
 
 pytestmark = pytest.mark.endurance
 
@@ -14,8 +14,8 @@ pytestmark = pytest.mark.endurance
 @pytest.fixture(scope="module")
 def clusters(tmp_path_factory):
     with (
-        EtcdCluster(tmp_path_factory.mktemp("a"), size=1, extra_args=QUICK) as a,
-        EtcdCluster(tmp_path_factory.mktemp("b"), size=1, extra_args=QUICK) as b,
+        LoopbackEtcd(tmp_path_factory.mktemp("a"), size=1, extra_args=QUICK) as a,
+        LoopbackEtcd(tmp_path_factory.mktemp("b"), size=1, extra_args=QUICK) as b,
     ):
         give_uid(a, "uid-a")
         give_uid(b, "uid-b")

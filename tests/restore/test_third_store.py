@@ -8,7 +8,7 @@ from coordinator.repository.storage import LocalStore, S3Store, journal_store
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.find import find
 from coordinator.restore.restorer import RestoreOptions, Restorer
-from tests.support.restoring import Site, flipped, samples
+from tests.support.restores import Site, flipped, samples
 from tests.support.stores import options_for
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import wait_until
 from tests.support.catalog import assert_agreement, wait_for_agreement
-from tests.support.keeping import left, metric, plant
+from tests.support.retention import left, metric, plant
 from tests.support.schedules import DAILY
 
 OLD = 1_700_000_000

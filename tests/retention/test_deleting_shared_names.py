@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from tests.support import wait_until
-from tests.support.keeping import metric
-from tests.support.restoring import QUICK
+from tests.support.restores import QUICK
+from tests.support.retention import metric
 from tests.support.shared_bucket import actions, bucket, member, save, save_without_upload  # noqa: F401
 
 pytestmark = pytest.mark.endurance

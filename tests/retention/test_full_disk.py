@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.operating import EVERY_SECOND, ask, measured, run_ticks, sidecars
-from tests.support.restoring import QUICK
+from tests.support.commands import EVERY_SECOND, ask, measured, run_ticks, sidecars
+from tests.support.restores import QUICK
 from tests.support.services import coordinator_on, local_copies
 from tests.support.small_disk import SmallDisk
 from tests.support.waiting import wait_until

@@ -13,7 +13,7 @@ import pytest
 from coordinator.rig import process
 from coordinator.rig.instance import COORDINATOR
 from tests.support import wait_until
-from tests.support.restoring import flipped
+from tests.support.restores import flipped
 from tests.support.shared_bucket import actions, bucket, member, of_copy, save  # noqa: F401
 
 

@@ -12,7 +12,7 @@ from coordinator.core.times import now
 from coordinator.retention.models import HoldRequest, PruneRequest
 from tests.support.catalog import assert_agreement, failure_records, views
 from tests.support.inprocess import coordinator_with, save
-from tests.support.keeping import left, metric, plant
+from tests.support.retention import left, metric, plant
 from tests.support.waiting import async_wait_until
 
 SCHEDULED = PruneRequest(scheduled=True)

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from coordinator.repository.sidecars import Origin, Stamp
-from coordinator.rig.etcd import EtcdCluster
-from tests.support.operating import ask, measured, problems, run_ticks, sidecars
-from tests.support.restoring import QUICK
+from coordinator.rig.etcd import LoopbackEtcd
+from tests.support.commands import ask, measured, problems, run_ticks, sidecars
+from tests.support.restores import QUICK
 from tests.support.schedules import YEARLY
 from tests.support.services import coordinator_on
 from tests.support.waiting import wait_until
@@ -127,7 +127,7 @@ def test_a_wiped_etcd_with_the_api_server_down_costs_no_copy_and_is_not_protecte
     assert instance.post().status == 201
     assert ask(instance, "status")["emptied_after"] is None
     ask(instance, "restore", "latest", "--to", tmp_path / "again.db")
-    assert EtcdCluster.restored_keys(tmp_path / "again.db", "/precious")
+    assert LoopbackEtcd.restored_keys(tmp_path / "again.db", "/precious")
     assert before.keys() <= sidecars(instance).keys()
 
 
@@ -189,7 +189,7 @@ def test_after_a_wipe_the_status_gives_the_command_that_brings_back_the_journals
     remedy = ask(instance, "status", code=3)["reasons"][0]["remedy"]
     [time_before] = re.findall(r"'coordinator restore --at-time (\S+) --to restored.db'", remedy)
     ask(instance, "restore", "--at-time", time_before, "--to", tmp_path / "restored.db")
-    assert EtcdCluster.restored_keys(tmp_path / "restored.db", "/after-the-last-snapshot")
+    assert LoopbackEtcd.restored_keys(tmp_path / "restored.db", "/after-the-last-snapshot")
 
 
 @pytest.mark.endurance

@@ -11,7 +11,7 @@ from coordinator.rig.process import run
 
 @pytest.fixture
 def go(tmp_path, monkeypatch):
-    """Sets the script that stands in for Go, with an empty cache and a copy of the pins."""
+    """Sets the script that replaces Go, with an empty cache and a copy of the pins."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(etcd_builds, "MODULES", shutil.copytree(etcd_builds.MODULES, tmp_path / "pins"))

@@ -14,7 +14,7 @@ import importlib
 import pytest
 
 from coordinator.rig.instance import Instance
-from tests.support.restoring import samples
+from tests.support.restores import samples
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from coordinator.core.timeouts import Timeouts
 from coordinator.rig.instance import write_config
 from coordinator.status.check import disk
 from coordinator.status.check.tools import check_tools
-from tests.support.checking import checked, configured, having
-from tests.support.restoring import invoke
+from tests.support.checks import checked, configured, having
+from tests.support.restores import invoke
 
 MIB = 1 << 20
 

@@ -12,11 +12,11 @@ from coordinator.repository.note_types import Hold
 from coordinator.rig.instance import write_config
 from coordinator.status.check.copies import CopyFacts, check_copies, judge_copies
 from tests.status.test_check_server_settings import k3s_with
-from tests.support.checking import configured, having
+from tests.support.checks import configured, having
 from tests.support.hosts import write
 from tests.support.interleaving import install_definition
 from tests.support.k3s_double import K3s
-from tests.support.restoring import invoke
+from tests.support.restores import invoke
 
 BUCKET = {"etcd-s3": True, "etcd-s3-bucket": "b", "etcd-s3-folder": "/prod/"}
 KEYS = {"etcd-s3-access-key": "a-key-id", "etcd-s3-secret-key": "a-secret"}

@@ -9,7 +9,7 @@ from coordinator.kube.api import KubeApi
 from coordinator.kube.permissions import permissions
 from coordinator.rig.kube import CONFIG_MAPS
 from coordinator.status.check.kubernetes import check_kubernetes
-from tests.support.checking import Account, configured, having
+from tests.support.checks import Account, configured, having
 
 
 @pytest.mark.endurance

@@ -12,7 +12,7 @@ from coordinator.retention.models import HoldRequest, PruneRequest
 from coordinator.status.check.s3 import check_s3
 from tests.support import FaultProxy
 from tests.support.catalog import assert_agreement
-from tests.support.checking import POLICY, Account, configured, having, keys_under_policy, s3_actions
+from tests.support.checks import POLICY, Account, configured, having, keys_under_policy, s3_actions
 from tests.support.inprocess import coordinator_with, save
 
 

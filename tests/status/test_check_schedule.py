@@ -9,7 +9,7 @@ from coordinator.config.repositories import Policy
 from coordinator.core.cron import parse_schedule
 from coordinator.retention.policy import rounds_to_keep
 from coordinator.status.check.schedule import check_schedules, shortest_history
-from tests.support.checking import configured, having
+from tests.support.checks import configured, having
 
 NOW = datetime(2025, 3, 10, 13, 30, tzinfo=UTC)
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from coordinator.status.check.server_settings import check_built_in
-from tests.support.checking import configured, having
+from tests.support.checks import configured, having
 
 OFF = {"etcd-disable-snapshots": True}
 S3 = {"etcd-s3": True, "etcd-s3-bucket": "b", "etcd-s3-folder": "/prod/"}

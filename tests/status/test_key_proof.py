@@ -10,17 +10,17 @@ import pytest
 from Crypto.PublicKey import RSA
 from nacl.signing import SigningKey
 
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 from tests.support import FaultProxy
 from tests.support.machines import Folder, give_uid, run, save
-from tests.support.restoring import QUICK
+from tests.support.restores import QUICK
 
 pytestmark = pytest.mark.endurance
 
 
 @pytest.fixture(scope="module")
 def member(tmp_path_factory):
-    with EtcdCluster(tmp_path_factory.mktemp("etcd"), size=1, extra_args=QUICK) as cluster:
+    with LoopbackEtcd(tmp_path_factory.mktemp("etcd"), size=1, extra_args=QUICK) as cluster:
         give_uid(cluster, "uid-a")
         cluster.etcdctl("put", "large", input=os.urandom(300_000).hex())  # Many of age's chunks.
         yield cluster

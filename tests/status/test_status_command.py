@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support.operating import ask, problems
+from tests.support.commands import ask, problems
 from tests.support.schedules import YEARLY
 from tests.support.services import coordinator_on, local_copies
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from aetcd import rpc
 
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 
 _SECONDS = 30
 
@@ -20,7 +20,7 @@ _SECONDS = 30
 class Damage:
     """A key that one member serves with a wrong value, and the way to repair it."""
 
-    etcd: EtcdCluster
+    etcd: LoopbackEtcd
     node: str
     key: bytes
     right: bytes

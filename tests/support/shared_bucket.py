@@ -7,17 +7,17 @@ import subprocess
 import pytest
 
 from coordinator.rig import binaries, process
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.instance import COORDINATOR
 from tests.support.fault_proxy import FaultProxy
-from tests.support.restoring import QUICK
+from tests.support.restores import QUICK
 from tests.support.services import coordinator_on, is_put
 
 
 @pytest.fixture(scope="module")
 def member(tmp_path_factory):
     """A one-member etcd for the whole module."""
-    with EtcdCluster(tmp_path_factory.mktemp("etcd"), size=1, tls=False, extra_args=QUICK) as etcd:
+    with LoopbackEtcd(tmp_path_factory.mktemp("etcd"), size=1, tls=False, extra_args=QUICK) as etcd:
         yield etcd
 
 

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.keeping import metric
+from tests.support.retention import metric
 from tests.support.waiting import wait_until
 
 EVERY_SECOND = "@every 1s"

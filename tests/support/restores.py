@@ -15,7 +15,7 @@ from coordinator.cli.program import main
 from coordinator.core.names import token_hash
 from coordinator.repository.sidecars import Origin, Stamp
 from coordinator.rig import binaries
-from coordinator.rig.etcd import EtcdCluster
+from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.instance import write_config
 
 TOKEN = "the-token-of-that-time"
@@ -45,7 +45,7 @@ def samples():
     """Two snapshots: one of /a=1 at revision 2, and a later one with k3s's bootstrap key for TOKEN."""
     with (
         tempfile.TemporaryDirectory() as directory,
-        EtcdCluster(Path(directory), size=1, tls=False, extra_args=QUICK) as etcd,
+        LoopbackEtcd(Path(directory), size=1, tls=False, extra_args=QUICK) as etcd,
     ):
         found = []
         for key in ("/a", f"/bootstrap/{token_hash(TOKEN)}"):
