@@ -11,7 +11,6 @@ import structlog
 
 from coordinator.app.peer_client import PeerClient
 from coordinator.backup.encryption import Encryption
-from coordinator.backup.given_up import UploadList
 from coordinator.backup.members.monitor import MemberMonitor
 from coordinator.backup.members.roster import Rosters
 from coordinator.backup.members.survey import MemberSurveyor
@@ -25,7 +24,7 @@ from coordinator.backup.round_log import RoundLog
 from coordinator.backup.round_manager import RoundManager
 from coordinator.backup.rounds import RoundRunner
 from coordinator.backup.save import Saver
-from coordinator.backup.uploader import Uploader
+from coordinator.backup.uploader import Uploader, UploadList
 from coordinator.catalog.writer import Catalog
 from coordinator.config.settings import Settings
 from coordinator.core import names

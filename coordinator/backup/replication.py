@@ -16,7 +16,6 @@ from pathlib import Path
 import structlog
 
 from coordinator.backup import cleanup
-from coordinator.backup.given_up import UploadList
 from coordinator.backup.members.roster import Rosters
 from coordinator.backup.replication_plan import (
     MISSING_TIMEOUT,
@@ -29,7 +28,7 @@ from coordinator.backup.replication_plan import (
     plan_pending,
 )
 from coordinator.backup.round_manager import RoundManager
-from coordinator.backup.uploader import Uploader
+from coordinator.backup.uploader import Uploader, UploadList
 from coordinator.core.errors import CoordinatorError
 from coordinator.core.models import Reason
 from coordinator.core.times import now
