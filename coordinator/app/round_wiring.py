@@ -24,6 +24,7 @@ from coordinator.backup.round_log import RoundLog
 from coordinator.backup.round_manager import RoundManager
 from coordinator.backup.rounds import RoundRunner
 from coordinator.backup.save import Saver
+from coordinator.backup.space import SpaceBudget, SpareDirectory
 from coordinator.backup.uploader import Uploader, UploadList
 from coordinator.catalog.writer import Catalog
 from coordinator.config.settings import Settings
@@ -70,36 +71,21 @@ def build_backup(
     state = settings.state_directory
     claims, encryption = NameClaims(state), Encryption(storage.stores.values())
     outcomes, notes = Outcomes(catalog, metrics.observe_copy), SuspectNotes(storage.stores, state)
-    compress, spares = settings.etcd_snapshot_compress, [state, Path(os.environ.get("TMPDIR") or "/tmp")]
-    saver = Saver(
-        etcd,
-        storage,
-        claims,
-        intents,
-        encryption,
-        retention.make_room,
-        compress=compress,
-        spare_directories=spares,
-    )
+    space = SpaceBudget(storage.local.directory, retention.make_room)
+    spare_paths = dict.fromkeys([state, Path(os.environ.get("TMPDIR") or "/tmp")])
+    spares = [SpareDirectory(path, storage.local.disk_reserve) for path in spare_paths]
+    saver = Saver(etcd, storage, claims, intents, encryption, space, spares, settings.etcd_snapshot_compress)
     surveyor, observer = MemberSurveyor(settings, etcd, peers), MemberMetrics(metrics)
-    members = MemberMonitor(
-        etcd, rosters, surveyor, state, observer, saver.is_streaming, serving=serving, timeouts=timeouts
-    )
+    members = MemberMonitor(etcd, rosters, surveyor, state, observer, saver.is_streaming, serving, timeouts)
     token_hash = partial(_token_hash, settings)
     runner = RoundRunner(rosters, saver, members, notes, outcomes, peers.save, token_hash, refresh_settings)
     rounds = RoundManager(runner, history, observe=metrics.observe_round, heartbeat=heartbeat)
     given_up = UploadList(state / "given-up.json")
-    replicator = Replicator(
-        storage,
-        intents,
-        Uploader(storage.local, claims, encryption, outcomes, given_up, metrics.given_up_uploads.inc),
-        rosters,
-        rounds,
-        kept_by_policy=kept_by_retention,
-        remove_unless_held=retention.remover.remove_unless_held,
-        backfill_interval=settings.etcd_snapshot_reconcile_interval,
+    uploader = Uploader(storage.local, claims, encryption, outcomes, given_up, metrics.given_up_uploads.inc)
+    remove, interval = retention.remover.remove_unless_held, settings.etcd_snapshot_reconcile_interval
+    return rounds, Replicator(
+        storage, intents, uploader, rosters, rounds, kept_by_retention, remove, interval
     )
-    return rounds, replicator
 
 
 def kept_by_retention(copies: Sequence[Copy], state: Inventory) -> dict[str, str]:

@@ -54,7 +54,6 @@ class Encryption:
             output = _Output(encrypted)
             try:
                 pyrage.encrypt_io(feed, output, self._recipients[store.name])
-                output.drain()
                 output.writer.flush()
             except Exception as error:  # pyrage turns our errors into text, so raise the original.
                 raise feed.error or output.writer.error or error from None
@@ -65,33 +64,25 @@ class Encryption:
         except CoordinatorError as error:
             encrypted.fail(error)
         except Exception as error:
-            place = encrypted.file.disk.directory
-            encrypted.fail(
-                PermanentError(f"encrypt the snapshot: {describe(error)}", f"check the disk of {place}")
-            )
+            remedy = f"check the disk of {encrypted.file.disk.directory}"
+            encrypted.fail(PermanentError(f"encrypt the snapshot: {describe(error)}", remedy))
 
 
 class _Output:
-    """The file object that pyrage writes to. It hashes the bytes, and passes them on in large chunks."""
+    """The file object that pyrage writes to. It hashes the bytes, and appends them to the spool."""
 
     def __init__(self, spool: Spool) -> None:
         self.digest = hashlib.sha256()
         self.writer = SpoolWriter(spool)
-        self._pending = bytearray()
 
     def write(self, data: bytes) -> int:
-        self._pending += data
-        if len(self._pending) >= _CHUNK:
-            self.drain()
+        self.digest.update(data)
+        self.writer.write(data)
         return len(data)
 
     def flush(self) -> None:
         pass
 
-    def drain(self) -> None:
-        data, self._pending = bytes(self._pending), bytearray()
-        self.digest.update(data)
-        self.writer.write(data)
 
 
 async def _follow(spool: Spool) -> AsyncIterator[bytes]:

@@ -81,13 +81,9 @@ class Outcomes:
         return "published" if await self.catalog.published(receipts) else "pending"
 
 
-def failed_copy(
-    store: Repository, name: str, node: str, metadata: Mapping[str, str], message: str
-) -> Failure:
+def failed_copy(store: Repository, name: str, node: str, metadata: Mapping[str, str], error: str) -> Failure:
     """Describe a copy that should have been made in a store, for its failure record."""
     # As in k3s: a failed upload has the location that its success would have, and a failed local save none.
     location = store.location(name) if store.shared else ""
-    created = time_in_name(name) or now()
-    return Failure(
-        Copy(store.name, name, location, 0, created, node, metadata, place=store.place), message, now()
-    )
+    copy = Copy(store.name, name, location, 0, time_in_name(name) or now(), node, metadata, place=store.place)
+    return Failure(copy, error, now())

@@ -16,17 +16,9 @@ from pathlib import Path
 import structlog
 
 from coordinator.backup import cleanup
+from coordinator.backup import replication_plan as plan
 from coordinator.backup.members.roster import Rosters
-from coordinator.backup.replication_plan import (
-    MISSING_TIMEOUT,
-    Inventory,
-    PendingUpload,
-    RetentionPolicy,
-    Step,
-    is_backfill_candidate,
-    plan_backfill,
-    plan_pending,
-)
+from coordinator.backup.replication_plan import Inventory, Step
 from coordinator.backup.round_manager import RoundManager
 from coordinator.backup.uploader import Uploader, UploadList
 from coordinator.core.errors import CoordinatorError
@@ -60,35 +52,26 @@ class Destination:
         return "the remains of a failed save or delete cannot be removed yet"
 
 
+@dataclass
 class Replicator:
     """Brings each remote up to date with the local store, and finishes the pending records."""
 
-    def __init__(
-        self,
-        storage: Storage,
-        intents: Intents,
-        uploader: Uploader,
-        rosters: Rosters,
-        rounds: RoundManager,
-        *,
-        kept_by_policy: RetentionPolicy,
-        remove_unless_held: cleanup.RemoveUnlessHeld,
-        backfill_interval: timedelta,
-    ) -> None:
-        # The first also takes the records that name no configured remote.
-        self.destinations = [Destination("late-work", next(iter(storage.remotes), None), intents.watch())]
-        self.destinations += [
-            Destination(f"late-work-{one.name}", one, intents.watch()) for one in storage.remotes[1:]
-        ]
-        self.uploader = uploader
-        self._local, self._stores = storage.local, storage.stores
-        self._intents = intents
-        self._rosters = rosters
-        self._rounds = rounds
-        self._kept_by_policy = kept_by_policy
-        self._remove_unless_held = remove_unless_held
-        self._backfill_interval = backfill_interval
-        self._no_backfill = UploadList(intents.state_directory / "no-backfill.json")
+    storage: Storage
+    intents: Intents
+    uploader: Uploader
+    rosters: Rosters
+    rounds: RoundManager
+    kept_by_policy: plan.RetentionPolicy
+    remove_unless_held: cleanup.RemoveUnlessHeld
+    backfill_interval: timedelta
+
+    def __post_init__(self) -> None:
+        self._local = self.storage.local
+        self._no_backfill = UploadList(self.intents.state_directory / "no-backfill.json")
+        self.destinations = [
+            Destination(f"late-work-{remote.name}" if index else "late-work", remote, self.intents.watch())
+            for index, remote in enumerate(self.storage.remotes)
+        ] or [Destination("late-work", None, self.intents.watch())]
 
     async def catch_up(self) -> bool:
         """Make one pass for every remote at once, and return whether no pending record is left."""
@@ -99,7 +82,7 @@ class Replicator:
         try:
             left, error = await self._finish_records(destination)
             if destination.store and not error and time.monotonic() >= destination.next_backfill:
-                destination.next_backfill = time.monotonic() + self._backfill_interval.total_seconds()
+                destination.next_backfill = time.monotonic() + self.backfill_interval.total_seconds()
                 await self._backfill(destination, destination.store)
         except CoordinatorError as problem:
             left, error = 1, str(problem)
@@ -117,24 +100,20 @@ class Replicator:
 
         After that error, only the local part of the other records is done.
         """
+        # The first destination also takes the records that name no configured remote.
         by_remote = {other.store.name: other for other in self.destinations if other.store}
-        records = [
-            (intent, is_running)
-            for intent, is_running in await self._intents.records()
-            if by_remote.get(intent.task.remote, self.destinations[0]) is destination
-        ]
-        destination.failed_at = {
-            intent.path: destination.failed_at.get(intent.path, 0) for intent, _ in records
-        }
+        first, records = self.destinations[0], await self.intents.records()
+        records = [record for record in records if by_remote.get(record[0].task.remote, first) is destination]
+        failed_at = {intent.path: destination.failed_at.get(intent.path, 0) for intent, _ in records}
+        destination.failed_at = failed_at
         # Counted first: a pass can take long, and meanwhile the status must say what waits.
         with contextlib.suppress(CoordinatorError):  # The work on the record reports it.
-            destination.waiting = {
-                intent.path for intent, step in await self._plan(records) if step.is_pending
-            }
+            steps = await self._plan(records)
+            destination.waiting = {intent.path for intent, step in steps.items() if step.is_pending}
         error, left = "", 0
         # The latest to fail goes last, so that one hopeless upload holds up no other.
-        for path in sorted(destination.failed_at, key=destination.failed_at.__getitem__):
-            async with self._intents.adopt(path) as intent:
+        for path in sorted(failed_at, key=failed_at.__getitem__):
+            async with self.intents.adopt(path) as intent:
                 if intent is None:
                     destination.waiting.discard(path)
                     continue
@@ -142,47 +121,39 @@ class Replicator:
                     await self._finish(destination, intent, remote_answers=not error)
                 except CoordinatorError as problem:
                     error = error or str(problem)
-                    destination.failed_at[path] = time.monotonic()
+                    failed_at[path] = time.monotonic()
                 left += not intent.done
         return left, error
 
-    async def _plan(self, records: list[tuple[Intent, bool]]) -> list[tuple[Intent, Step]]:
+    async def _plan(self, records: list[tuple[Intent, bool]]) -> dict[Intent, Step]:
         """Plan the records whose saves are no longer running."""
-        return [(intent, await self._plan_one(intent)) for intent, is_running in records if not is_running]
+        return {intent: await self._plan_one(intent) for intent, is_running in records if not is_running}
 
     async def _plan_one(self, intent: Intent) -> Step:
         task, local = intent.task, self._local
         if not task.is_upload or task.given_up or await intent.withdrawn():
             return Step("skip", "only cleanup is left")
         copy = await local.stat(task.local_names[0])
-        pending = PendingUpload(
-            task,
-            local.directory,
-            remote_is_configured=task.remote in self._stores,
-            copy=copy,
-            removal=await intent.removal(),
-            same_volume=await cleanup.is_same_volume(intent, local),
-            # A listing is slow, and matters only if the copy is absent.
-            has_older_copies=not (copy and task.was_saved_as(copy))
-            and await cleanup.has_older_copies(intent, local),
-        )
-        return plan_pending(pending, now())
+        removal, same_volume = await intent.removal(), await cleanup.is_same_volume(intent, local)
+        # A listing is slow, and matters only if the copy is absent.
+        older = not (copy and task.was_saved_as(copy)) and await cleanup.has_older_copies(intent, local)
+        disk = plan.DiskState(local.directory, copy, removal, same_volume, older)
+        return plan.plan_pending(task, disk, self.storage.stores, now())
 
     async def _finish(self, destination: Destination, intent: Intent, *, remote_answers: bool) -> None:
         """Carry out the plan for one locked record, and set `intent.done` if nothing is left of it."""
-        task, remote = intent.task, self._stores.get(intent.task.remote)
+        task, remote = intent.task, self.storage.stores.get(intent.task.remote)
         step = await self._plan_one(intent)  # Again, since it may have changed before the lock was taken.
         (destination.waiting.add if step.is_pending else destination.waiting.discard)(intent.path)
         await self._update_record(intent, step)
         if step.action == "wait":
             return
-        if step.action == "give-up" and not (
-            remote
-            and remote_answers
-            and step.origin
-            and await self.uploader.report_if_arrived(remote, intent, step.origin)
-        ):
-            await self.uploader.give_up(remote, intent, step)
+        if step.action == "give-up":
+            arrived = (
+                remote and remote_answers and await self.uploader.report_if_arrived(remote, intent, step)
+            )
+            if not arrived:
+                await self.uploader.give_up(remote, intent, step)
         # The sidecars may be on another volume than the copies, and then only seem to be left over.
         if task.local_names and await cleanup.is_same_volume(intent, self._local):
             await cleanup.clear_leftovers(self._local, intent)
@@ -203,11 +174,8 @@ class Replicator:
             task.remember(step.source)
         elif step.action == "wait" and not task.missing_since:
             task.missing_since = now()
-            log.warning(
-                "an upload waits for its local copy; is the snapshot volume mounted?",
-                name=task.local_names[0],
-                directory=str(self._local.directory),
-            )
+            fields = {"name": task.local_names[0], "directory": str(self._local.directory)}
+            log.warning("an upload waits for its local copy; is the snapshot volume mounted?", **fields)
         if task != before:
             await intent.write()
 
@@ -222,7 +190,7 @@ class Replicator:
         # Asked again afterwards: a delete that ran meanwhile found nothing to remove.
         if deleted := await cleanup.is_deleted(remote, intent):
             log.info("an upload is called off, because its snapshot was deleted", name=first_name)
-            await cleanup.undo_upload(remote, intent, self._remove_unless_held)
+            await cleanup.undo_upload(remote, intent, self.remove_unless_held)
         if deleted or (intent.name_in(remote.name) != first_name and not intent.task.given_up):
             await self.uploader.forget_failure(remote, first_name)
 
@@ -232,20 +200,18 @@ class Replicator:
         Each upload gets a pending record, so it meets deletes, holds and failures as any other does.
         """
         try:
-            inventory = await self._inventory(remote)
+            state = await self._inventory(remote)
         except CoordinatorError as error:  # The status reports stores that cannot be listed.
             log.debug("nothing is backfilled", store=remote.name, error=str(error))
             return
-        steps = await asyncio.to_thread(plan_backfill, inventory, self._kept_by_policy) if inventory else []
+        steps = await asyncio.to_thread(plan.plan_backfill, state, self.kept_by_policy) if state else []
         for step in steps:
             if step.action == "upload" and step.source and step.origin:
                 name = step.source.name
                 log.info("a missing copy is backfilled", name=name, store=remote.name, reason=step.reason)
-                names = {
-                    self._local.name: [name],
-                    remote.name: [self.uploader.encryption.name_in(remote, name)],
-                }
-                async with self._intents.begin(Task(round=step.origin.round, names=names)) as intent:
+                name_in = self.uploader.encryption.name_in
+                names = {store.name: [name_in(store, name)] for store in (self._local, remote)}
+                async with self.intents.begin(Task(round=step.origin.round, names=names)) as intent:
                     await self._finish(destination, intent, remote_answers=True)
                 # Only once, so that a node with a shorter retention cannot start an endless loop.
                 await self._no_backfill.add(f"{remote.name}/{name}", "it was backfilled")
@@ -257,28 +223,26 @@ class Replicator:
         so each listed local copy shows up in the records or in the remote. A delete writes its marker before
         it removes the copy, so the markers are read after the remote's copies.
         """
-        local, rounds = self._local, self._rounds
+        local, rounds = self._local, self.rounds
         await rounds.notes.flush(local.name)  # An unmarked suspect copy would pass for a good one.
         copies = await list_with_notes(local)
-        if not any(map(is_backfill_candidate, copies)):
+        if not any(map(plan.is_backfill_candidate, copies)):
             return None
         busy = {copy.name for copy in copies if rounds.is_saving(copy) or rounds.doubts(copy)}
-        tasks = [intent.task for intent, _ in await self._intents.records()]
+        tasks = [intent.task for intent, _ in await self.intents.records()]
         excluded = {entry.name.removeprefix(f"{remote.name}/") for entry in await self._no_backfill.recent()}
-        theirs, roster = await remote.list(), await self._rosters.current()
+        theirs, roster = await remote.list(), await self.rosters.current()
         return Inventory(
             remote.config,
             remote.now(),
-            await self._rosters.confirmed(roster.cluster),
-            own_nodes=[node for node in roster.members if not self._rosters.per_node or node == roster.own],
+            await self.rosters.confirmed(roster.cluster),
+            own_nodes=[node for node in roster.members if not self.rosters.per_node or node == roster.own],
             local=copies,
             remote=theirs,
-            min_age=self._backfill_interval,
+            min_age=self.backfill_interval,
             records=[task for task in tasks if task.remote in ("", remote.name)],
-            markers=list((await remote.notes.all(Deletion)).values()),
-            removals=[
-                note for store in (local, remote) for note in (await store.notes.all(Removal)).values()
-            ],
+            markers=(await remote.notes.all(Deletion)).values(),
+            removals=(await local.notes.all(Removal) | await remote.notes.all(Removal)).values(),
             starts=await starts_in(remote) + await starts_in(local),
             busy=busy,
             excluded=excluded | {entry.name for entry in await self.uploader.given_up.recent()},
@@ -291,25 +255,25 @@ class Replicator:
 
     async def count_pending_uploads(self) -> int:
         """Count the waiting uploads from the state directory. It needs no pass, and changes nothing."""
-        return sum(step.is_pending for _, step in await self._plan(await self._intents.uploads()))
+        return sum(step.is_pending for step in (await self._plan(await self.intents.uploads())).values())
 
     async def reasons(self) -> list[Reason]:
         """Return status reasons for the uploads that were given up, or that wait for their local copy."""
-        plan = await self._plan(await self._intents.uploads())
-        steps = {intent.task.local_names[0]: step for intent, step in plan}
+        planned = await self._plan(await self.intents.uploads())
+        steps = {intent.task.local_names[0]: step for intent, step in planned.items()}
         lost = {entry.name: entry.why for entry in await self.uploader.given_up.recent()}
         lost |= {name: step.reason for name, step in steps.items() if step.action == "give-up"}
         reasons = []
         if missing := [name for name, step in steps.items() if step.action == "wait"]:
-            reasons.append(
-                Reason(
-                    level="note" if await self._local.list() else "problem",
-                    text=f"The upload of {missing[0]}{_and_more(missing)} waits, "
-                    f"because its local copy is missing from {self._local.directory}.",
-                    remedy=f"Mount the snapshot volume within {MISSING_TIMEOUT.days} days. If the copy is "
-                    f"gone for good, run 'coordinator delete {missing[0]}'.",
-                )
+            name, directory, days = missing[0], self._local.directory, plan.MISSING_TIMEOUT.days
+            reason = Reason(
+                level="note" if await self._local.list() else "problem",
+                text=f"The upload of {name}{_and_more(missing)} waits, "
+                f"because its local copy is missing from {directory}.",
+                remedy=f"Mount the snapshot volume within {days} days. If the copy is gone for good, "
+                f"run 'coordinator delete {name}'.",
             )
+            reasons.append(reason)
         if lost:
             name = list(lost)[-1]
             text = f"The upload of {name}{_and_more(lost)} was given up, because {lost[name]}."

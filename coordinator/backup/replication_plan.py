@@ -43,40 +43,38 @@ class Step:
 
 
 @dataclass(frozen=True)
-class PendingUpload:
-    """A pending record of an upload, and what the local disk shows about its copy."""
+class DiskState:
+    """What the snapshot directory shows about the local copy of a pending upload."""
 
-    task: Task
-    directory: Path  # The snapshot directory.
-    remote_is_configured: bool
+    directory: Path
     copy: Copy | None  # The local copy that has the record's name.
     removal: Mark | None  # Left by a prune or delete that removed the local copy.
     same_volume: bool  # Whether the directory is the one in which the save began.
     has_older_copies: bool  # Whether the directory holds copies from before the save.
 
 
-def plan_pending(pending: PendingUpload, now: datetime) -> Step:
-    """Decide on an upload that a save left unfinished."""
-    step = _by_local_copy(pending, now)
-    if step.is_pending and not pending.remote_is_configured:
-        return replace(step, action="give-up", reason=f"{title(pending.task.remote)} was turned off")
+def plan_pending(task: Task, disk: DiskState, stores: Collection[str], now: datetime) -> Step:
+    """Decide on an upload that a save left unfinished. `stores` are the names of the configured ones."""
+    step = _by_local_copy(task, disk, now)
+    if step.is_pending and task.remote not in stores:
+        return replace(step, action="give-up", reason=f"{title(task.remote)} was turned off")
     return step
 
 
-def _by_local_copy(pending: PendingUpload, now: datetime) -> Step:
-    task, copy, directory = pending.task, pending.copy, pending.directory
+def _by_local_copy(task: Task, disk: DiskState, now: datetime) -> Step:
+    copy, directory = disk.copy, disk.directory
     if copy and not copy.origin:
         # The sidecar may have been swept while the copy's volume was away. The upload checks the hash.
         copy = replace(copy, metadata=task.origin)
     if copy and task.was_saved_as(copy):
         return Step("upload", "its save was addressed to this store", copy, copy.origin)
     origin = Origin.from_metadata(task.origin)
-    if mark := pending.removal:
+    if mark := disk.removal:
         reason = "its local copy was removed" + (f" ({mark.reason})" if mark.reason else "")
         return Step("give-up", reason, origin=Origin.from_metadata(mark.origin) or origin)
-    if pending.same_volume and not origin:
+    if disk.same_volume and not origin:
         return Step("skip", "its save failed before it had a local copy")
-    if pending.same_volume and pending.has_older_copies:
+    if disk.same_volume and disk.has_older_copies:
         return Step("give-up", f"its local copy is gone from {directory}", origin=origin)
     if task.missing_since and now - task.missing_since > MISSING_TIMEOUT:
         reason = f"its local copy has been missing from {directory} for {MISSING_TIMEOUT.days} days"
@@ -97,8 +95,8 @@ class Inventory:
     # A younger copy may be one that a process is still uploading without a pending record.
     min_age: timedelta = timedelta(0)
     records: Sequence[Task] = ()  # The pending records, but for those of other remotes.
-    markers: Sequence[Deletion] = ()  # The remote's.
-    removals: Sequence[Removal] = ()  # Of both stores.
+    markers: Collection[Deletion] = ()  # The remote's.
+    removals: Collection[Removal] = ()  # Of both stores.
     starts: Sequence[HistoryStart] = ()  # Of both stores.
     busy: Collection[str] = ()  # Names of copies whose round still runs, or whose suspicion is not yet noted.
     excluded: Collection[str] = ()  # Names of uploads that were given up, called off or already backfilled.
@@ -171,13 +169,10 @@ def _why_left_alone(copy: Copy, snapshot: SnapshotId, state: Inventory) -> str |
         return "its upload was given up, called off, or made once already"
     if state.now - copy.created > MARKER_LIFETIME - CLOCK_TOLERANCE:
         return "it is so old that the marker of its deletion may have expired"
+    series = without_time(copy.name)
     for marker in state.markers:
         # The deleted copy may have had a later second in its name.
-        renamed = [
-            n
-            for n, id_ in marker.snapshots.items()
-            if id_.round and without_time(n) == without_time(copy.name)
-        ]
+        renamed = [one for one, id_ in marker.snapshots.items() if id_.round and without_time(one) == series]
         if any(marker.covers(name, snapshot) for name in (copy.name, *renamed)):
             return "it was deleted on purpose"
     return None

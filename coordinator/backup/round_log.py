@@ -38,7 +38,7 @@ class RoundLog:
 
     async def load(self) -> None:
         """Read the rounds that earlier processes have kept."""
-        known = await disk_at(self._directory.parent).run(self._read) if self._directory else []
+        known = await disk_at(self._directory.parent).run(_read, self._directory) if self._directory else []
         for entry in sorted(known, key=lambda entry: entry.number):
             self.entries[entry.round.id] = entry
 
@@ -47,27 +47,25 @@ class RoundLog:
         entry.number = max((known.number for known in self.entries.values()), default=0) + 1
         self.entries[entry.round.id] = entry
         self.entries.move_to_end(entry.round.id)
-        forgotten = [
-            self.entries.popitem(last=False)[0] for _ in range(len(self.entries) - REMEMBERED_ROUNDS)
-        ]
+        excess = len(self.entries) - REMEMBERED_ROUNDS
+        forgotten = [self.entries.popitem(last=False)[0] for _ in range(excess)]
         try:
             if self._directory:
-                await disk_at(self._directory.parent).run_briefly(self._write, entry, forgotten)
+                await disk_at(self._directory.parent).run_briefly(_write, self._directory, entry, forgotten)
         except OSError as error:
             log.warning("cannot keep the round's result in the state directory", error=describe(error))
 
-    def _read(self) -> list[RoundLogEntry]:
-        entries = []
-        for path in self._directory.glob("*.json") if self._directory else ():
-            checkpoint()
-            with contextlib.suppress(OSError, ValueError):
-                entries.append(RoundLogEntry.model_validate_json(path.read_bytes()))
-        return entries
 
-    def _write(self, entry: RoundLogEntry, forgotten: list[str]) -> None:
-        if self._directory:
-            for round_id in forgotten:
-                (self._directory / f"{round_id}.json").unlink(missing_ok=True)
-            write_file(
-                self._directory / f"{entry.round.id}.json", entry.model_dump_json().encode(), durable=False
-            )
+def _read(directory: Path) -> list[RoundLogEntry]:
+    entries = []
+    for path in directory.glob("*.json"):
+        checkpoint()
+        with contextlib.suppress(OSError, ValueError):
+            entries.append(RoundLogEntry.model_validate_json(path.read_bytes()))
+    return entries
+
+
+def _write(directory: Path, entry: RoundLogEntry, forgotten: list[str]) -> None:
+    for round_id in forgotten:
+        (directory / f"{round_id}.json").unlink(missing_ok=True)
+    write_file(directory / f"{entry.round.id}.json", entry.model_dump_json().encode(), durable=False)

@@ -7,18 +7,14 @@ import asyncio
 import contextlib
 import hashlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 
 import structlog
 
-from coordinator.backup.models import (
-    SCHEDULED_ROUND_PREFIX,
-    CopyResult,
-    Round,
-    SaveRequest,
-    new_round_id,
-    scheduled_round_id,
-)
+from coordinator.backup import models
+from coordinator.backup.models import SCHEDULED_ROUND_PREFIX, CopyResult, Round, SaveRequest
 from coordinator.backup.round_log import REMEMBERED_ROUNDS, RoundLog, RoundLogEntry
 from coordinator.backup.rounds import LiveRound, RoundRunner
 from coordinator.core.errors import BusyError, NotFoundError, UnavailableError, UsageError
@@ -32,27 +28,21 @@ MAX_RUNNING = 256  # Bounds requests that have not yet reached a member's own li
 _STOPPING = "the coordinator is stopping", "try again once it is back"
 
 
+@dataclass
 class RoundManager:
     """Starts rounds, owns their tasks, and answers questions about running and past ones."""
 
-    def __init__(
-        self,
-        runner: RoundRunner,
-        history: RoundLog,
-        *,
-        observe: Callable[[Round], None],
-        heartbeat: Callable[[Round, SaveRequest], None],
-    ) -> None:
-        """`observe` gets each admitted round at its end, and `heartbeat` those that were not cut short."""
-        self.history = history
-        self.members, self.notes = runner.members, runner.notes
+    runner: RoundRunner
+    history: RoundLog
+    observe: Callable[[Round], None]  # Gets each admitted round at its end, for the metrics.
+    heartbeat: Callable[[Round, SaveRequest], None]  # Gets each round that was not cut short.
+
+    def __post_init__(self) -> None:
+        self.members, self.notes = self.runner.members, self.runner.notes
         self.accepting = True
-        self._runner = runner
-        self._observe = observe
-        self._heartbeat = heartbeat
         self._running: dict[str, LiveRound] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        for entry in history.entries.values():
+        for entry in self.history.entries.values():
             _end_comparison(entry.round)
 
     @property
@@ -81,12 +71,11 @@ class RoundManager:
                 "this Idempotency-Key or round was used for a different request", "use a new one"
             )
         if entry is None:
+            round_id = models.scheduled_round_id(tick, for_journal=for_journal) if tick else request.round
             round_ = Round(
-                id=scheduled_round_id(tick, for_journal=for_journal)
-                if tick
-                else request.round or new_round_id(now()),
+                id=round_id or models.new_round_id(now()),
                 trigger="journal" if for_journal else "scheduled" if tick else "on-demand",
-                catalog="pending" if self._runner.outcomes.catalog else "off",
+                catalog="pending" if self.runner.outcomes.catalog else "off",
                 comparison="running",
                 started=now().replace(microsecond=0),
             )
@@ -129,11 +118,11 @@ class RoundManager:
         live = self._running.get(copy.origin.round) if copy.origin else None
         if live and (live.suspect_nodes is None or copy.taken_from in live.suspect_nodes):
             return True
-        return self._runner.outcomes.why_suspect(copy) is not None
+        return self.runner.outcomes.why_suspect(copy) is not None
 
     def abandon(self) -> None:
         """End the running saves and any later ones. They report their failure and leave nothing behind."""
-        self._runner.saver.interrupter.fire()
+        self.runner.saver.interrupter.fire()
 
     async def drain(self) -> None:
         """Refuse new rounds, and wait for the running ones. Cancelling this cancels none of them."""
@@ -165,7 +154,7 @@ class RoundManager:
         """Run a round. However it ends, give it a status and release all who wait for it."""
         round_ = live.round
         try:
-            self._heartbeat(await self._runner.run(live), live.request)
+            self.heartbeat(await self.runner.run(live), live.request)
         except asyncio.CancelledError:
             if not live.admitted.is_set():
                 live.refusal = UnavailableError(*_STOPPING)
@@ -183,7 +172,7 @@ class RoundManager:
             try:
                 if live.admitted.is_set():
                     log.info("round ended", round=round_.id, status=round_.status, catalog=round_.catalog)
-                    self._observe(round_)
+                    self.observe(round_)
                     await self.history.add(live.entry)
             finally:
                 for event in (live.admitted, live.local_part_ended, live.answered):
@@ -193,20 +182,12 @@ class RoundManager:
     def _fail_unreported(self, round_: Round, error: str) -> None:
         """Add a failure for each copy without a result, or a round that was cut short would pass."""
         reported = {(copy.node, copy.store) for copy in round_.snapshots}
-        for node in (member.node for member in round_.progress):
-            for store in self._runner.saver.stores:
-                if (node, store) not in reported:
-                    log.error("snapshot failed", node=node, store=store, error=error)
-                    failed = CopyResult(
-                        name="",
-                        node=node,
-                        store=store,
-                        location="",
-                        size=0,
-                        created=round_.started,
-                        error=error,
-                    )
-                    round_.snapshots.append(failed)
+        failed = partial(CopyResult, name="", location="", size=0, created=round_.started, error=error)
+        for member in round_.progress:
+            for store in self.runner.saver.stores:
+                if (member.node, store) not in reported:
+                    log.error("snapshot failed", node=member.node, store=store, error=error)
+                    round_.snapshots.append(failed(node=member.node, store=store))
 
 
 def _end_comparison(round_: Round) -> None:

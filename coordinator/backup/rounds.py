@@ -37,6 +37,9 @@ log = structlog.get_logger()
 # Has the instance on a member's node do its part of a round, and returns that part when it has ended.
 AskPeer = Callable[[Member, SaveRequest, Progress], Awaitable[Round]]
 
+# One member's results, and whether the peer that saved it has yet to publish their records.
+_Part = tuple[list[CopyResult], bool]
+
 REPLY_WAIT_SECONDS = 4.0  # For the comparison of a small database. No reply waits for that of a large one.
 
 
@@ -114,7 +117,7 @@ class RoundRunner:
             catalog = await self.outcomes.catalog_state(live.receipts)
             round_.catalog = "pending" if any(unpublished for _, unpublished in parts) else catalog
             if round_.trigger == "on-demand":  # Other rounds are followed by retention, which must wait.
-                await self._answer_without_slow_comparison(live, roster, comparing)
+                await self._reply_in_time(live, roster, comparing)
             live.reported.set()
         return round_
 
@@ -137,10 +140,8 @@ class RoundRunner:
         wanted = {node.lower() for node in request.nodes}
         if self.rosters.per_node and (scheduled or not request.fan_out):
             if roster.own is None:
-                remedy = (
-                    "its member is still a learner" if roster.learning else "if it has one, set node-name"
-                )
-                raise NothingToSaveError(f"no voting etcd member runs on {here}", remedy)
+                hint = "its member is still a learner" if roster.learning else "if it has one, set node-name"
+                raise NothingToSaveError(f"no voting etcd member runs on {here}", hint)
             wanted = {roster.own}
         if unknown := sorted(wanted - roster.members.keys()):
             raise UsageError(
@@ -149,9 +150,8 @@ class RoundRunner:
         members = {node: member for node, member in roster.members.items() if not wanted or node in wanted}
         for node, member in members.items():
             names.check_prefix(request.name, node)
-            if (
-                self.saver.queues[member.id].full and not scheduled
-            ):  # Requests must not crowd out the schedule.
+            # Requests must not crowd out the schedule.
+            if self.saver.queues[member.id].full and not scheduled:
                 raise BusyError(
                     f"{MAX_WAITING} saves are waiting for {node} already", "try again when they are done"
                 )
@@ -182,10 +182,8 @@ class RoundRunner:
             self.saver.queues[roster.members[node].id].saves += 1
         return Save(Stamp(origin, roster.facts.extra_metadata), progress, partial(self._publish, live))
 
-    async def _save_member(
-        self, live: LiveRound, roster: Roster, save: Save
-    ) -> tuple[list[CopyResult], bool]:
-        """Save one member, here or on its peer. Return its results, and whether a peer's records lag."""
+    async def _save_member(self, live: LiveRound, roster: Roster, save: Save) -> _Part:
+        """Save one member, here or on its peer."""
         if isinstance(roster.membership, CoordinatorError):
             return await self.saver.fail(save, roster.membership), False
         node = save.progress.node
@@ -218,9 +216,7 @@ class RoundRunner:
         live.changed.set()
         return result
 
-    async def _answer_without_slow_comparison(
-        self, live: LiveRound, roster: Roster, comparing: asyncio.Task[None]
-    ) -> None:
+    async def _reply_in_time(self, live: LiveRound, roster: Roster, comparing: asyncio.Task[None]) -> None:
         """Reply early if the comparison takes long. A member that was suspect before is shown as suspect."""
         round_ = live.round
         await asyncio.wait([comparing], timeout=REPLY_WAIT_SECONDS if _is_small(round_) else 0)
@@ -281,9 +277,8 @@ class RoundRunner:
             # A failed upload gets its note too, since replication may have made the copy by now.
             noted = copy.name and (is_shared(copy.store) or (own and not copy.error)) and (reason or doubt)
             if noted:
-                self.notes.add(
-                    copy.store, copy.name, Suspicion(reason=noted, round=live.round.id, cleared=not reason)
-                )
+                note = Suspicion(reason=noted, round=live.round.id, cleared=not reason)
+                self.notes.add(copy.store, copy.name, note)
             if is_shared(copy.store) and (noted or not copy.error):
                 remotes.add(copy.store)
             if own and not copy.error:

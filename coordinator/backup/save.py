@@ -9,8 +9,8 @@ import contextlib
 import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import structlog
 
@@ -20,7 +20,7 @@ from coordinator.backup.encryption import Encryption
 from coordinator.backup.models import CopyResult, Progress
 from coordinator.backup.naming import NameClaims, deliver
 from coordinator.backup.outcomes import failed_copy
-from coordinator.backup.space import MakeRoom, SpaceBudget, SpareDirectory
+from coordinator.backup.space import SpaceBudget, SpareDirectory
 from coordinator.config.repositories import StoreName, title
 from coordinator.core import names
 from coordinator.core.disks import DiskHungError
@@ -55,6 +55,8 @@ class Save:
     settled: set[StoreName] = field(default_factory=set)  # The stores that have an outcome.
     results: list[CopyResult] = field(default_factory=list)
     uploaded: dict[StoreName, int] = field(default_factory=dict)  # Bytes so far, by remote.
+    intents: list[Intent] = field(default_factory=list)  # Its pending records.
+    spare: SpareDirectory | None = None  # Holds its spool, if the snapshot directory cannot.
     streamed: bool = False  # Whether bytes may exist under its name.
     device: int | None = None  # Of the snapshot directory, once a spool was opened there.
 
@@ -101,34 +103,23 @@ class MemberQueue:
 _Uploads = dict[StoreName, asyncio.Task[DiskHungError | None]]
 
 
+@dataclass
 class Saver:
     """Streams a member's snapshot from etcd into the local store and every remote."""
 
-    def __init__(
-        self,
-        etcd: EtcdCluster,
-        storage: Storage,
-        claims: NameClaims,
-        intents: Intents,
-        encryption: Encryption,
-        make_room: MakeRoom,
-        *,
-        compress: bool,
-        spare_directories: Sequence[Path] = (),
-    ) -> None:
-        """`spare_directories` may hold the spool of an upload when the snapshot directory cannot."""
-        self.stores, self.local, self.remotes = storage.stores, storage.local, storage.remotes
+    etcd: EtcdCluster
+    storage: Storage
+    claims: NameClaims
+    intents: Intents
+    encryption: Encryption
+    space: SpaceBudget  # Of the snapshot directory.
+    spares: Sequence[SpareDirectory]  # The first that has room is used when the snapshot directory fails.
+    compress: bool
+
+    def __post_init__(self) -> None:
+        self.stores, self.local, self.remotes = self.storage.stores, self.storage.local, self.storage.remotes
         self.interrupter = Interrupter()
         self.queues: dict[int, MemberQueue] = defaultdict(MemberQueue)  # By member id.
-        self._etcd = etcd
-        self._claims = claims
-        self._intents = intents
-        self._encryption = encryption
-        self._space = SpaceBudget(storage.local.directory, make_room)
-        self._spares = [
-            SpareDirectory(path, self.local.disk_reserve) for path in dict.fromkeys(spare_directories)
-        ]
-        self._compress = compress
         self._running: set[Save] = set()
 
     async def save(self, save: Save, member: Member, membership: Membership) -> list[CopyResult]:
@@ -137,19 +128,16 @@ class Saver:
         async with self._failures_as_results(save):
             source = await self._prepare(save, member, membership)
             try:
-                async with contextlib.AsyncExitStack() as stack:
+                async with AsyncExitStack() as stack:
                     async with queue.turn():
                         save.name = await self._claim_name(save)
                         spool = await self._open_spool(stack, save, source)
-                        # One pending record for each remote, so that each upload is retried by itself.
-                        targets = [[self.local, remote] for remote in self.remotes] or [[self.local]]
-                        intents = [await self._begin(stack, save, stores) for stores in targets]
-                        uploads = await self._start_uploads(stack, save, spool, intents)
+                        uploads = await self._start_uploads(stack, save, spool)
                         await self._stream(save, source, spool)
                     # The uploads outlive the turn, so that a slow remote delays no further local copy.
-                    await self._store(save, self.local, spool, intents)
+                    await self._store(save, self.local, spool)
                     self._fail_excess_uploads(save)
-                    await self._finish_uploads(save, uploads, intents)
+                    await self._finish_uploads(save, uploads)
             except SpoolError as error:
                 await self._upload_from_spare_directory(save, source, queue, error)
         return save.results
@@ -159,7 +147,7 @@ class Saver:
         save.name = save.name or await self._claim_name(save)
         for store in self.stores.values():
             if store.name not in save.settled:
-                save.settle(_failure(save, store, self._encryption.name_in(store, save.name), error))
+                save.settle(_failure(save, store, self.encryption.name_in(store, save.name), error))
         return save.results
 
     def is_streaming(self) -> bool:
@@ -181,7 +169,7 @@ class Saver:
     async def _prepare(self, save: Save, member: Member, membership: Membership) -> SnapshotSource:
         """Check the member, and add what it says about itself to the save's sidecar."""
         try:
-            source = await self._etcd.prepare(member, membership)
+            source = await self.etcd.prepare(member, membership)
         except UnreachableError as error:
             raise _with_rescue_hint(error) from error
         save.stamp, save.progress.total = _stamped(save.stamp, source), source.size
@@ -191,53 +179,41 @@ class Saver:
         """Return a name with the current second, or the next one that is free for this node."""
         origin, second = save.stamp.origin, int(self.local.now().timestamp())
         while True:
-            second = await self._claims.next_free(origin.node, second)
-            name = names.snapshot_name(origin.prefix, origin.node, second, compressed=self._compress)
+            second = await self.claims.next_free(origin.node, second)
+            name = names.snapshot_name(origin.prefix, origin.node, second, compressed=self.compress)
             with contextlib.suppress(DiskHungError):  # The stores refuse a name that is taken.
                 if await self.local.disk.run_briefly(os.path.lexists, self.local.directory / name):
                     continue
             return name
 
-    async def _open_spool(
-        self, stack: contextlib.AsyncExitStack, save: Save, source: SnapshotSource
-    ) -> Spool:
+    async def _open_spool(self, stack: AsyncExitStack, save: Save, source: SnapshotSource) -> Spool:
         """Open a spool in the snapshot directory, and reserve space for it. Raises `SpoolError`."""
-        encrypted, origin = self._encryption.count(self.remotes), save.stamp.origin
+        encrypted, origin = self.encryption.count(self.remotes), save.stamp.origin
         try:
             spool = await stack.enter_async_context(self.local.open_spool())
             save.device = (await spool.file.run(os.fstat, spool.descriptor)).st_dev
-            await stack.enter_async_context(
-                self._space.reserve(
-                    spool, source.size, compressed=self._compress, encrypted=encrypted, origin=origin
-                )
+            reservation = self.space.reserve(
+                spool, source.size, compressed=self.compress, encrypted=encrypted, origin=origin
             )
+            await stack.enter_async_context(reservation)
         except (CoordinatorError, OSError) as error:
             raise SpoolError.caused_by(error) from error
         return spool
 
-    async def _begin(
-        self, stack: contextlib.AsyncExitStack, save: Save, stores: Sequence[Repository]
-    ) -> Intent:
-        """Write a pending record for the copies in these stores, and hold it until `stack` is closed."""
-        names_in = {store.name: [self._encryption.name_in(store, save.name)] for store in stores}
-        task = Task(round=save.stamp.origin.round, names=names_in)
-        return await stack.enter_async_context(self._intents.begin(task))
+    async def _start_uploads(self, stack: AsyncExitStack, save: Save, spool: Spool) -> _Uploads:
+        """Write the pending records, and start an upload to each remote that has no outcome yet.
 
-    async def _start_uploads(
-        self,
-        stack: contextlib.AsyncExitStack,
-        save: Save,
-        spool: Spool,
-        intents: Sequence[Intent],
-        spare: SpareDirectory | None = None,
-    ) -> _Uploads:
-        """Start one upload for each record's remote. They follow the spool at their own speed."""
+        Each remote gets a record of its own, so that its upload is retried by itself.
+        """
+        remotes = [remote for remote in self.remotes if remote.name not in save.settled]
+        local: list[Repository] = [] if save.spare else [self.local]
+        save.intents = []
+        for stores in [[*local, remote] for remote in remotes] or [local]:
+            names_in = {store.name: [self.encryption.name_in(store, save.name)] for store in stores}
+            record = self.intents.begin(Task(round=save.stamp.origin.round, names=names_in))
+            save.intents.append(await stack.enter_async_context(record))
         group = await stack.enter_async_context(task_group())
-        return {
-            remote: group.create_task(self._store(save, self.stores[remote], spool, [intent], spare))
-            for intent in intents
-            if (remote := intent.task.remote)
-        }
+        return {remote.name: group.create_task(self._store(save, remote, spool)) for remote in remotes}
 
     async def _stream(self, save: Save, source: SnapshotSource, spool: Spool) -> None:
         save.streamed = True
@@ -248,18 +224,12 @@ class Saver:
                 raise
             raise _with_rescue_hint(error) from error
 
-    async def _store(
-        self,
-        save: Save,
-        store: Repository,
-        spool: Spool,
-        intents: Sequence[Intent],
-        spare: SpareDirectory | None = None,
-    ) -> DiskHungError | None:
-        """Put the spool into one store, and settle the outcome. `intents` are the records of that copy.
+    async def _store(self, save: Save, store: Repository, spool: Spool) -> DiskHungError | None:
+        """Put the spool into one store, and settle the outcome.
 
         If the snapshot directory hangs under an upload, return that error instead: another spool may work.
         """
+        intent, *others = [intent for intent in save.intents if store.name in intent.task.names]
 
         def on_progress(size: int) -> None:
             if store.shared:
@@ -267,19 +237,21 @@ class Saver:
                 save.progress.uploaded = min(save.uploaded.get(remote.name, 0) for remote in self.remotes)
 
         async def next_name(_: str) -> str:
-            name = self._encryption.name_in(store, await self._claim_name(save))
-            for other in intents[1:]:  # `deliver` updates the first.
+            name = self.encryption.name_in(store, await self._claim_name(save))
+            for (
+                other
+            ) in others:  # The local copy is in every remote's record, and `deliver` updates only one.
                 await other.rename(store.name, name)
             return name
 
         outcome: Copy | Failure
         try:
-            async with self._encryption.spool_for(store, spool, spare or self.local) as content:
-                outcome = await deliver(store, content, save.stamp, intents[0], next_name, on_progress)
+            async with self.encryption.spool_for(store, spool, save.spare or self.local) as content:
+                outcome = await deliver(store, content, save.stamp, intent, next_name, on_progress)
         except Exception as error:
-            if isinstance(error, DiskHungError) and store.shared and not spare:
+            if isinstance(error, DiskHungError) and store.shared and not save.spare:
                 return error
-            outcome = _failure(save, store, intents[0].name_in(store.name), error)
+            outcome = _failure(save, store, intent.name_in(store.name), error)
         save.settle(outcome)
         return None
 
@@ -300,14 +272,14 @@ class Saver:
                     "so the local copy is uploaded later",
                     f"check the connection to {title(remote.name)}",
                 )
-                save.settle(_failure(save, remote, self._encryption.name_in(remote, save.name), error))
+                save.settle(_failure(save, remote, self.encryption.name_in(remote, save.name), error))
 
-    async def _finish_uploads(self, save: Save, uploads: _Uploads, intents: Sequence[Intent]) -> None:
+    async def _finish_uploads(self, save: Save, uploads: _Uploads) -> None:
         """Wait for the uploads, and mark as done each record whose copies were all made."""
         for remote in uploads.keys() & save.settled:  # It has ended, or was failed as one too many.
             uploads[remote].cancel()
         ends = await asyncio.gather(*uploads.values(), return_exceptions=True)
-        for intent in intents:
+        for intent in save.intents:
             intent.done = all(map(save.succeeded_in, intent.task.names)) and not await intent.withdrawn()
         if hang := next((end for end in ends if isinstance(end, DiskHungError)), None):
             # Replication can upload a local copy later. Without one, the upload needs another spool.
@@ -323,36 +295,28 @@ class Saver:
         if self.local.name not in save.settled:
             save.settle(_failure(save, self.local, save.name, cause))
             self._fail_excess_uploads(save)
-        remotes = [remote for remote in self.remotes if remote.name not in save.settled]
-        if not remotes:
+        if save.settled == self.stores.keys():
             return
-        async with contextlib.AsyncExitStack() as stack:
+        async with AsyncExitStack() as stack:
             async with queue.turn():
-                spool, spare = await self._open_spare_spool(stack, save, source, cause, remotes)
+                spool = await self._open_spare_spool(stack, save, source, cause)
                 if save.streamed:  # The first try may still appear locally, with other bytes.
                     save.name = await self._claim_name(save)
-                intents = [await self._begin(stack, save, [remote]) for remote in remotes]
-                uploads = await self._start_uploads(stack, save, spool, intents, spare)
+                uploads = await self._start_uploads(stack, save, spool)
                 await self._stream(save, source, spool)
-            await self._finish_uploads(save, uploads, intents)
+            await self._finish_uploads(save, uploads)
 
     async def _open_spare_spool(
-        self,
-        stack: contextlib.AsyncExitStack,
-        save: Save,
-        source: SnapshotSource,
-        cause: SpoolError,
-        remotes: Sequence[Repository],
-    ) -> tuple[Spool, SpareDirectory]:
+        self, stack: AsyncExitStack, save: Save, source: SnapshotSource, cause: SpoolError
+    ) -> Spool:
         """Open a spool in the first spare directory that has room. Raises `SpoolError` if none has."""
-        encrypted, not_on = self._encryption.count(remotes), None if cause.hung else save.device
-        refusals = []
-        for spare in self._spares:
-            reservation = spare.reserve(
-                source.size, compressed=self._compress, encrypted=encrypted, not_on=not_on
-            )
+        encrypted = self.encryption.count(self.remotes)
+        failed_device, refusals = None if cause.hung else save.device, []
+        for spare in self.spares:
             try:
-                return await stack.enter_async_context(reservation), spare
+                reservation = spare.reserve(source.size, self.compress, encrypted, not_on=failed_device)
+                save.spare = spare
+                return await stack.enter_async_context(reservation)
             except (CoordinatorError, OSError) as error:
                 refusals.append(f"{spare.directory} ({SpoolError.caused_by(error).cause})")
         tried = " or ".join(refusals) or "another directory"

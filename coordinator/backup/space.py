@@ -71,9 +71,8 @@ class SpaceBudget:
 
     async def _spare(self, spool: Spool) -> int:
         spare = await spool.file.run(spare_bytes, spool.descriptor, spool.disk_reserve)
-        return spare - sum(
-            max(0, size - other.size) for other, size in self._reserved.items() if not other.ended
-        )
+        growth = (size - other.size for other, size in self._reserved.items() if not other.ended)
+        return spare - sum(max(0, more) for more in growth)
 
 
 class SpareDirectory:
@@ -94,22 +93,20 @@ class SpareDirectory:
 
     @contextlib.asynccontextmanager
     async def reserve(
-        self, database_size: int, *, compressed: bool, encrypted: int, not_on: int | None
+        self, size: int, compressed: bool, encrypted: int, *, not_on: int | None
     ) -> AsyncIterator[Spool]:
-        """Open a spool if the snapshot fits above the reserve. `not_on` is a device that is known to fail."""
+        """Open a spool if a database of `size` bytes fits. `not_on` is a device that is known to fail."""
         async with self.open_spool() as spool:
             device = (await spool.file.run(os.fstat, spool.descriptor)).st_dev
             if device == not_on:
                 raise PermanentError("it is on the same file system")
             # A file in a tmpfs counts toward the memory limit, and passing that would kill the process.
-            memory = database_size * (1 + encrypted) if await in_thread(is_in_memory, device) else 0
+            memory = size * (1 + encrypted) if await in_thread(is_in_memory, device) else 0
             if memory and await in_thread(spare_memory) * _MEMORY_SHARE < memory + self._in_memory:
                 raise PermanentError("it is held in memory, and too little of that is free")
             self._in_memory += memory
             try:
-                async with self._space.reserve(
-                    spool, database_size, compressed=compressed, encrypted=encrypted
-                ):
+                async with self._space.reserve(spool, size, compressed=compressed, encrypted=encrypted):
                     yield spool
             finally:
                 self._in_memory -= memory
@@ -151,9 +148,8 @@ class SpoolWriter:
         try:
             if self._writing:
                 self._writing.wait()
-            self._writing = (
-                self._spool.file.start(partial(append_if_room, self._spool, data)) if data else None
-            )
+            append = partial(append_if_room, self._spool, data)
+            self._writing = self._spool.file.start(append) if data else None
         except Exception as error:
             self.error = error
             raise

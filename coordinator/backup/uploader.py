@@ -29,6 +29,58 @@ from coordinator.repository.storage import LocalStore
 log = structlog.get_logger()
 
 
+_KEPT_FOR = MARKER_LIFETIME  # The backfill uploads no copy that is older than this.
+_MAX_ENTRIES = 1000
+
+
+class UploadEntry(BaseModel):
+    """One upload that will not be tried again, with the reason and the time of that decision."""
+
+    name: str
+    why: str
+    time: AwareDatetime
+
+
+class _Document(BaseModel):
+    version: int = 1
+    uploads: list[UploadEntry] = []
+
+
+class UploadList:
+    """A file in the state directory that lists, for seven days, uploads that will not be tried again.
+
+    `given-up.json` has those that were given up, so that the status shows them after a restart too.
+    `no-backfill.json` has the others that the backfill must not make.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._disk = disk_at(path.parent)
+        self._lock = asyncio.Lock()
+        self._unwritten: list[UploadEntry] = []
+
+    async def recent(self) -> list[UploadEntry]:
+        """Return the entries, oldest first. A file that cannot be read counts as empty."""
+        stored = []
+        with contextlib.suppress(OSError, ValueError):
+            content = await self._disk.run_briefly(self._path.read_bytes)
+            stored = _Document.model_validate_json(content).uploads
+        by_name = {entry.name: entry for entry in stored + self._unwritten}
+        return [entry for entry in by_name.values() if now() - entry.time < _KEPT_FOR][-_MAX_ENTRIES:]
+
+    async def add(self, name: str, why: str) -> None:
+        """Add an entry. If the file cannot be written, this process still remembers it."""
+        entry = UploadEntry(name=name, why=why, time=now().replace(microsecond=0))
+        async with self._lock:
+            self._unwritten = [*self._unwritten, entry][-_MAX_ENTRIES:]
+            content = _Document(uploads=await self.recent()).model_dump_json().encode()
+            try:
+                await self._disk.run(write_file, self._path, content)
+                self._unwritten = []
+            except OSError as error:
+                log.warning("cannot use the state directory", path=str(self._path), error=describe(error))
+
+
 @dataclass(frozen=True)
 class Uploader:
     """Makes late uploads, which read the local copy and not etcd's stream. Each has a pending record."""
@@ -63,9 +115,8 @@ class Uploader:
             await self._copy_notes(source, remote, sent.name)
             await self._report(sent, source, 0)
             return
-        name = self.encryption.name_in(
-            remote, intent.name_in(remote.name)
-        )  # The recipients may have changed.
+        # The recipients may have changed since the save.
+        name = self.encryption.name_in(remote, intent.name_in(remote.name))
         if await is_free(name):
             await self._copy_notes(source, remote, name)
         else:
@@ -83,11 +134,12 @@ class Uploader:
             return
         await self._report(copy, source, (now() - started).total_seconds())
 
-    async def report_if_arrived(self, remote: Repository, intent: Intent, origin: Origin) -> bool:
+    async def report_if_arrived(self, remote: Repository, intent: Intent, step: Step) -> bool:
         """Report the copy of an earlier try whose answer was lost, and return whether there is one."""
         with contextlib.suppress(CoordinatorError):
-            sent = await remote.stat(intent.name_in(remote.name))
-            if sent and sent.origin and SnapshotId.of(origin).agrees_with(SnapshotId.of(sent.origin)):
+            ours = step.origin and SnapshotId.of(step.origin)
+            sent = await remote.stat(intent.name_in(remote.name)) if ours else None
+            if ours and sent and sent.origin and ours.agrees_with(SnapshotId.of(sent.origin)):
                 self.outcomes.report(await with_known_suspicion(remote, sent), 0, [])
                 return True
         return False
@@ -132,53 +184,3 @@ class Uploader:
                 if (theirs := await remote.notes.get(Hold, label_of(name))) and not hold.outlasts(theirs):
                     return
             await remote.notes.put(label_of(name), hold)
-
-
-_KEPT_FOR = MARKER_LIFETIME  # The backfill uploads no copy that is older than this.
-
-_MAX_ENTRIES = 1000
-
-
-class UploadEntry(BaseModel):
-    """One upload that will not be tried again, with the reason and the time of that decision."""
-
-    name: str
-    why: str
-    time: AwareDatetime
-
-
-class _Document(BaseModel):
-    version: int = 1
-    uploads: list[UploadEntry] = []
-
-
-class UploadList:
-    """A file that lists the uploads of the last seven days by name."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._disk = disk_at(path.parent)
-        self._lock = asyncio.Lock()
-        self._unwritten: list[UploadEntry] = []
-
-    async def recent(self) -> list[UploadEntry]:
-        """Return the entries, oldest first. A file that cannot be read counts as empty."""
-        stored = []
-        with contextlib.suppress(OSError, ValueError):
-            stored = _Document.model_validate_json(
-                await self._disk.run_briefly(self._path.read_bytes)
-            ).uploads
-        by_name = {entry.name: entry for entry in stored + self._unwritten}
-        return [entry for entry in by_name.values() if now() - entry.time < _KEPT_FOR][-_MAX_ENTRIES:]
-
-    async def add(self, name: str, why: str) -> None:
-        """Add an entry. If the file cannot be written, this process still remembers it."""
-        entry = UploadEntry(name=name, why=why, time=now().replace(microsecond=0))
-        async with self._lock:
-            self._unwritten = [*self._unwritten, entry][-_MAX_ENTRIES:]
-            content = _Document(uploads=await self.recent()).model_dump_json().encode()
-            try:
-                await self._disk.run(write_file, self._path, content)
-                self._unwritten = []
-            except OSError as error:
-                log.warning("cannot use the state directory", path=str(self._path), error=describe(error))

@@ -4,21 +4,15 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import structlog
 from pydantic import BaseModel
 
+from coordinator.backup.members import problems
 from coordinator.backup.members.comparison import Comparison, Dissent, dissents, suspects
-from coordinator.backup.members.problems import (
-    MemberProblem,
-    alarm_problems,
-    availability_problems,
-    data_problems,
-    omission_problems,
-    quota_problems,
-)
 from coordinator.backup.members.roster import Roster, Rosters
 from coordinator.backup.members.survey import PEER_STATE_SECONDS, STREAM_WAIT_SECONDS, MemberSurveyor
 from coordinator.core.disks import DiskHungError, disk_at
@@ -47,30 +41,21 @@ class MemberObserver(Protocol):
     def observe(self, survey: Survey, dissenting_ids: Collection[str]) -> None: ...
 
 
+@dataclass
 class MemberMonitor:
     """Compares the members, remembers which of them disagreed, and reports on their health."""
 
-    def __init__(
-        self,
-        etcd: EtcdCluster,
-        rosters: Rosters,
-        surveyor: MemberSurveyor,
-        state_directory: Path,
-        metrics: MemberObserver,
-        is_streaming: Callable[[], bool],
-        *,
-        serving: bool,
-        timeouts: Timeouts = TIMEOUTS,
-    ) -> None:
-        """Unless the process is `serving`, gathering the status writes nothing to the state directory."""
-        self._serving = serving
-        self._status_seconds = timeouts.member_status
-        self._etcd = etcd
-        self._rosters = rosters
-        self._is_streaming = is_streaming
-        self._surveyor = surveyor
-        self._record = DissentRecord(state_directory)
-        self._metrics = metrics
+    etcd: EtcdCluster
+    rosters: Rosters
+    surveyor: MemberSurveyor
+    state_directory: Path
+    metrics: MemberObserver
+    is_streaming: Callable[[], bool]  # Whether a snapshot is being read from etcd.
+    serving: bool  # Without a service, gathering the status writes nothing to the state directory.
+    timeouts: Timeouts = TIMEOUTS
+
+    def __post_init__(self) -> None:
+        self._record = DissentRecord(self.state_directory)
         self._comparing = asyncio.Lock()
         self._hashing_for_peer = asyncio.Lock()
         self._last = Comparison()
@@ -86,7 +71,7 @@ class MemberMonitor:
         """
         asked = time.monotonic()
         await self._record.load()
-        survey = await self._surveyor.survey(roster, SURVEY_SECONDS)
+        survey = await self.surveyor.survey(roster, SURVEY_SECONDS)
         await self._wait_for_streams(survey.largest_size)
         async with self._comparing:
             if self._last_began < asked:  # Rounds that waited together share one comparison.
@@ -94,7 +79,7 @@ class MemberMonitor:
             comparison = self._last
             await self._record.save()
         self._observe(survey)
-        self._metrics.count(comparison)
+        self.metrics.count(comparison)
         unanswered = {node: doubt for node, doubt in doubts.items() if node not in survey.answering}
         return comparison, unanswered | suspects(survey, comparison, self._record.dissenting)
 
@@ -110,34 +95,34 @@ class MemberMonitor:
         A small database is compared now. For a large one, the last round's comparison is used.
         """
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + self._status_seconds
+        deadline = loop.time() + self.timeouts.member_status
         try:
             async with asyncio.timeout_at(deadline):
                 roster = await self._quick_roster()
         except TimeoutError:
-            endpoints = ", ".join(self._etcd.endpoints)
-            text = f"no etcd member answers within {self._status_seconds:g} s ({endpoints})"
-            return [MemberProblem(text, "check that etcd runs, then run 'coordinator check'").reason]
+            endpoints = ", ".join(self.etcd.endpoints)
+            text = f"no etcd member answers within {self.timeouts.member_status:g} s ({endpoints})"
+            return [problems.MemberProblem(text, "check that etcd runs, then run 'coordinator check'").reason]
         if not roster.members:  # The status says by itself that etcd does not answer.
             return []
         survey, _ = await asyncio.gather(
-            self._surveyor.survey(roster, deadline - loop.time()), self._record.load()
+            self.surveyor.survey(roster, deadline - loop.time()), self._record.load()
         )
         if survey.largest_size <= SMALL_DATABASE and not self._comparing.locked():
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline), self._comparing:
                     await self._compare(roster, survey)
-        if self._serving and self._record.members_changed and (self._saving is None or self._saving.done()):
+        if self.serving and self._record.members_changed and (self._saving is None or self._saving.done()):
             self._saving = asyncio.create_task(self._save())  # The status does not wait for the disk.
         self._observe(survey)
-        problems = [
-            *availability_problems(survey),
-            *data_problems(dissents(survey, Comparison(), self._record.dissenting)),
+        found = [
+            *problems.availability_problems(survey),
+            *problems.data_problems(dissents(survey, Comparison(), self._record.dissenting)),
             *self._omissions(survey),
-            *alarm_problems(survey),
-            *quota_problems(survey),
+            *problems.alarm_problems(survey),
+            *problems.quota_problems(survey),
         ]
-        return [problem.reason for problem in problems]
+        return [problem.reason for problem in found]
 
     def refresh_metrics(self) -> None:
         """Update the metrics in the background if they are over 30 s old. Nothing is hashed."""
@@ -147,28 +132,27 @@ class MemberMonitor:
 
     async def own_state(self) -> MemberState:
         """Return the state of the member on this node, for a peer that asks."""
-        roster = self._rosters.last_seen()
-        if self._rosters.per_node and roster.own is None:
-            roster = await self._rosters.current()
-        if self._rosters.per_node and not isinstance(roster.membership, Membership):
+        roster = self.rosters.last_seen()
+        if self.rosters.per_node and roster.own is None:
+            roster = await self.rosters.current()
+        if self.rosters.per_node and not isinstance(roster.membership, Membership):
             return MemberState(id="", error=str(roster.membership))
         if roster.own is None or not isinstance(roster.membership, Membership):
             raise NotFoundError("this instance has no member of its own", "that takes scope node and a voter")
-        return await self._surveyor.health.state(
-            roster.members[roster.own], roster.membership, PEER_STATE_SECONDS
-        )
+        member = roster.members[roster.own]
+        return await self.surveyor.health.state(member, roster.membership, PEER_STATE_SECONDS)
 
     async def own_hash(self, revision: int) -> MemberHash:
         """Hash the data of the member on this node at a revision, for a peer that asks."""
         state = await self.own_state()
         if not state.quorum:
-            raise UnavailableError(f"the member on {self._rosters.node} has no quorum, or does not answer")
+            raise UnavailableError(f"the member on {self.rosters.node} has no quorum, or does not answer")
         await self._wait_for_streams(state.size)
         async with self._hashing_for_peer:
             try:
-                return await self._surveyor.health.hash(state, revision)
+                return await self.surveyor.health.hash(state, revision)
             except CoordinatorError as error:
-                raise UnavailableError(str(error)) from None
+                raise UnavailableError(error.cause, error.remedy) from error
 
     async def close(self) -> None:
         """Stop the refresh of the metrics, and finish writing to the state directory."""
@@ -184,41 +168,43 @@ class MemberMonitor:
 
     async def _compare(self, roster: Roster, survey: Survey) -> None:
         began = time.monotonic()
-        self._last, self._last_began = await self._surveyor.compare(roster, survey), began
+        self._last, self._last_began = await self.surveyor.compare(roster, survey), began
         if survey.ids:
             self._record.dissenting = dissents(survey, self._last, self._record.dissenting)
 
-    def _omissions(self, survey: Survey) -> list[MemberProblem]:
+    def _omissions(self, survey: Survey) -> list[problems.MemberProblem]:
         """Report the members that answer but were not compared. Silent ones are reported separately."""
         last = self._last
         if len(survey.with_quorum) > 1 and not (last.groups or last.left_out):
             last = Comparison(left_out=dict.fromkeys(survey.ids, "no comparison has ended in this process"))
-        return list(omission_problems(last)) if last.left_out.keys() & survey.with_quorum.keys() else []
+        return (
+            list(problems.omission_problems(last)) if last.left_out.keys() & survey.with_quorum.keys() else []
+        )
 
     async def _wait_for_streams(self, size: int) -> None:
         """Let running snapshots finish before a large database is hashed, since hashing slows them."""
         deadline = time.monotonic() + STREAM_WAIT_SECONDS
-        while size > SMALL_DATABASE and self._is_streaming() and time.monotonic() < deadline:
+        while size > SMALL_DATABASE and self.is_streaming() and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _quick_roster(self) -> Roster:
         """Return the present members if they can be learned quickly, and else those last seen."""
         with contextlib.suppress(TimeoutError, CoordinatorError):
-            async with asyncio.timeout(_ROSTER_SECONDS if self._etcd.last_known else None):
-                await self._etcd.discover()
-        if self._rosters.per_node and self._rosters.last_seen().own is None:
+            async with asyncio.timeout(_ROSTER_SECONDS if self.etcd.last_known else None):
+                await self.etcd.discover()
+        if self.rosters.per_node and self.rosters.last_seen().own is None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_ROSTER_SECONDS):
-                    await self._rosters.current()
-        return self._rosters.last_seen()
+                    await self.rosters.current()
+        return self.rosters.last_seen()
 
     async def _read_for_metrics(self) -> None:
         await self._record.load()
-        self._observe(await self._surveyor.survey(await self._rosters.current(), SURVEY_SECONDS))
+        self._observe(await self.surveyor.survey(await self.rosters.current(), SURVEY_SECONDS))
 
     def _observe(self, survey: Survey) -> None:
         self._observed = time.monotonic()
-        self._metrics.observe(survey, dissents(survey, Comparison(), self._record.dissenting).keys())
+        self.metrics.observe(survey, dissents(survey, Comparison(), self._record.dissenting).keys())
 
 
 class _DissentFile(BaseModel):
@@ -262,6 +248,4 @@ class DissentRecord:
                     await self._disk.run(write_file, self._path, content)
                 self._on_disk = members
             except OSError as error:
-                log.warning(
-                    "cannot keep the members' comparison in the state directory", error=describe(error)
-                )
+                log.warning("cannot keep the comparison in the state directory", error=describe(error))
