@@ -84,7 +84,6 @@ class _Output:
         pass
 
 
-
 async def _follow(spool: Spool) -> AsyncIterator[bytes]:
     offset = 0
     while (size := await spool.grown_to(offset + _CHUNK)) > offset:

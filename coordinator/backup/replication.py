@@ -148,12 +148,10 @@ class Replicator:
         await self._update_record(intent, step)
         if step.action == "wait":
             return
-        if step.action == "give-up":
-            arrived = (
-                remote and remote_answers and await self.uploader.report_if_arrived(remote, intent, step)
-            )
-            if not arrived:
-                await self.uploader.give_up(remote, intent, step)
+        if step.action == "give-up" and not (
+            remote and remote_answers and await self.uploader.report_if_arrived(remote, intent, step)
+        ):
+            await self.uploader.give_up(remote, intent, step)
         # The sidecars may be on another volume than the copies, and then only seem to be left over.
         if task.local_names and await cleanup.is_same_volume(intent, self._local):
             await cleanup.clear_leftovers(self._local, intent)

@@ -17,7 +17,7 @@ from typing import Literal
 from coordinator.config.repositories import RepositoryConfig, title
 from coordinator.core.names import snapshot_of, without_time
 from coordinator.core.times import CLOCK_TOLERANCE
-from coordinator.repository.copies import Copy, same_snapshot
+from coordinator.repository.copies import Copy, oldest_first, same_snapshot
 from coordinator.repository.histories import HistoryStart, lineage
 from coordinator.repository.note_types import MARKER_LIFETIME, Deletion, Removal, SnapshotId
 from coordinator.repository.ownership import Cluster, why_not_ours
@@ -113,7 +113,7 @@ def plan_backfill(state: Inventory, kept_by_policy: RetentionPolicy) -> list[Ste
         by_round[copy.origin.round if copy.origin else ""].append(copy)
     lacking = [
         copy
-        for copy in sorted(state.local, key=lambda copy: (copy.created, copy.name), reverse=True)
+        for copy in reversed(oldest_first(state.local))
         if not (copy.origin and any(same_snapshot(copy, other) for other in by_round[copy.origin.round]))
     ]
     # All good copies compete, even those that are not uploaded now: any of them may yet arrive, and retention

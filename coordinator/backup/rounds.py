@@ -105,7 +105,7 @@ class RoundRunner:
             # Save each member. The comparison starts once the local copies are made.
             saving = [group.create_task(self._save_member(live, roster, save)) for save in saves]
             comparing = group.create_task(self._compare_and_mark(live, roster))
-            if saving:
+            if saving:  # Not `gather`, which would cancel each save a second time, during its cleanup.
                 await asyncio.wait(saving)
             parts = [task.result() for task in saving]
 

@@ -5,11 +5,10 @@ ever slows etcd. Whatever goes wrong comes back as a result, one for each store.
 """
 
 import asyncio
-import contextlib
 import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import structlog
@@ -81,7 +80,7 @@ class MemberQueue:
     def full(self) -> bool:
         return self.saves > MAX_WAITING
 
-    @contextlib.asynccontextmanager
+    @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
         """Wait until no other save streams from the member.
 
@@ -154,7 +153,7 @@ class Saver:
         """Whether any running save has yet to make its local copy."""
         return any(self.local.name not in save.settled for save in self._running)
 
-    @contextlib.asynccontextmanager
+    @asynccontextmanager
     async def _failures_as_results(self, save: Save) -> AsyncIterator[None]:
         """Count the save as running, let it be abandoned, and turn its error into failed results."""
         self._running.add(save)
@@ -181,7 +180,7 @@ class Saver:
         while True:
             second = await self.claims.next_free(origin.node, second)
             name = names.snapshot_name(origin.prefix, origin.node, second, compressed=self.compress)
-            with contextlib.suppress(DiskHungError):  # The stores refuse a name that is taken.
+            with suppress(DiskHungError):  # The stores refuse a name that is taken.
                 if await self.local.disk.run_briefly(os.path.lexists, self.local.directory / name):
                     continue
             return name

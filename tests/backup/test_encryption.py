@@ -1,4 +1,4 @@
-"""W1: age, server-side encryption, storage classes and Object Lock."""
+"""Encrypted copies: age, server-side encryption, storage classes and Object Lock."""
 
 import base64
 import random

@@ -1,4 +1,7 @@
-"""The disk is simulated: mounting a small one takes rights that tests do not have everywhere."""
+"""Saves and deletes on a full disk.
+
+The disk is simulated: mounting a small one takes rights that tests do not have everywhere.
+"""
 
 import errno
 import os
@@ -41,7 +44,6 @@ def no_space(*args, **options):
 
 @pytest.mark.parametrize("moment", ["before", "zip-outgrows-its-guess", "ENOSPC"])
 async def test_a_save_that_does_not_fit_fails_cleanly(rig, large_etcd, disk, monkeypatch, moment):
-    """D1, D2"""
     settings = rig.settings("n1", large_etcd.settings(), etcd_snapshot_compress=moment.startswith("zip"))
     async with coordinator_with(settings) as coordinator:
         await save(coordinator)
@@ -68,7 +70,6 @@ async def test_a_save_that_does_not_fit_fails_cleanly(rig, large_etcd, disk, mon
 async def test_full_for_several_ticks_keeps_the_last_round_and_then_each_tick_runs_once(
     rig, large_etcd, disk
 ):
-    """D2"""
     settings = rig.settings("n1", large_etcd.settings(), s3=False, kube=False, etcd_snapshot_retention=1)
     async with coordinator_with(settings) as coordinator:
         for hours in (2, 1):

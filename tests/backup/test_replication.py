@@ -1,3 +1,5 @@
+"""Late uploads of pending saves, as they meet holds, deletes, other writers and damaged copies."""
+
 import asyncio
 import json
 import shutil
@@ -21,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("small_parts")
 
 @pytest.fixture
 async def here(rig, proxy, request):
-    """Its late work runs only when a test calls it."""
+    """A coordinator that replicates only when the test calls `catch_up`."""
     etcd = request.getfixturevalue("large_etcd").settings() if getattr(request, "param", False) else {}
     async with coordinator_with(rig.settings("n1", etcd, etcd_s3_endpoint=proxy.endpoint)) as coordinator:
         yield coordinator
@@ -34,7 +36,7 @@ async def elsewhere(rig, proxy):
 
 
 @pytest.fixture
-async def owed(here, proxy):
+async def waiting(here, proxy):
     """The name of a snapshot whose upload has failed. S3 is back."""
     proxy.answer(403, "AccessDenied", lambda request: request.method in ("PUT", "POST"))
     local, s3 = (await save(here, nodes=["n1"])).snapshots
@@ -52,7 +54,6 @@ async def lose_the_answer_to_the_upload(proxy, here):
 
 @pytest.mark.endurance
 async def test_what_a_command_could_not_upload_is_sent_by_the_next_service(rig, proxy):
-    """S2"""
     proxy.answer(403, "AccessDenied")
     saved = rig.instance(etcd_s3_endpoint=proxy.endpoint).run("save", "-o", "json")
     assert saved.returncode == 3
@@ -81,39 +82,40 @@ async def test_all_uploads_count_as_waiting_from_the_start_of_the_first_pass(her
     assert metric(here, "pending_uploads") == 0
 
 
-async def test_a_key_that_may_only_put_uploads_late_too(rig, proxy, here, owed):
-    """S4"""
+async def test_a_key_that_may_only_put_uploads_late_too(rig, proxy, here, waiting):
     proxy.answer(403, "AccessDenied", lambda request: request.method != "PUT")
     assert await here.replicator.catch_up()
     await healed(rig, 2)
 
 
-async def test_a_hold_follows_the_copy(here, owed):
-    await here.retention.hold(owed, HoldRequest())
+async def test_a_hold_follows_the_copy(here, waiting):
+    await here.retention.hold(waiting, HoldRequest())
     assert await here.replicator.catch_up()
-    assert await here.storage.s3.notes.get(Hold, owed)
+    assert await here.storage.s3.notes.get(Hold, waiting)
 
 
 @pytest.mark.parametrize("history", ["answer lost", "name taken"])
-async def test_a_hold_that_s3_missed_reaches_the_copy_however_it_got_there(rig, proxy, here, owed, history):
+async def test_a_hold_that_s3_missed_reaches_the_copy_however_it_got_there(
+    rig, proxy, here, waiting, history
+):
     if history == "answer lost":
         await lose_the_answer_to_the_upload(proxy, here)
     else:
-        rig.minio.client.put_object(Bucket=rig.bucket, Key=f"{rig.folder}/{owed}", Body=b"theirs")
-    await here.storage.local.notes.put(owed, Hold())
+        rig.minio.client.put_object(Bucket=rig.bucket, Key=f"{rig.folder}/{waiting}", Body=b"theirs")
+    await here.storage.local.notes.put(waiting, Hold())
     assert await here.replicator.catch_up()
     [ours] = [copy for copy in await list_with_notes(here.storage.s3) if copy.origin]
     assert ours.hold
 
 
-async def test_a_local_hold_does_not_shorten_one_in_s3(here, owed):
-    await here.storage.local.notes.put(owed, Hold(until=now()))
-    await here.storage.s3.notes.put(owed, Hold())
+async def test_a_local_hold_does_not_shorten_one_in_s3(here, waiting):
+    await here.storage.local.notes.put(waiting, Hold(until=now()))
+    await here.storage.s3.notes.put(waiting, Hold())
     assert await here.replicator.catch_up()
-    assert await here.storage.s3.notes.get(Hold, owed) == Hold()
+    assert await here.storage.s3.notes.get(Hold, waiting) == Hold()
 
 
-async def test_an_upload_that_always_fails_takes_turns_with_one_that_failed_more_often(proxy, here, owed):
+async def test_an_upload_that_always_fails_takes_turns_with_one_that_failed_more_often(proxy, here, waiting):
     proxy.answer(403, "AccessDenied", lambda request: request.method in ("PUT", "POST"))
     for _ in range(3):
         assert not await here.replicator.catch_up()
@@ -122,16 +124,16 @@ async def test_an_upload_that_always_fails_takes_turns_with_one_that_failed_more
     proxy.answer(403, "AccessDenied", lambda request: hopeless.name in request.path)
     for _ in range(2):
         assert not await here.replicator.catch_up()
-    assert await here.storage.s3.stat(owed)
+    assert await here.storage.s3.stat(waiting)
 
 
-async def test_an_old_upload_that_lands_after_its_delete_does_not_stay(rig, proxy, here, owed):
+async def test_an_old_upload_that_lands_after_its_delete_does_not_stay(rig, proxy, here, waiting):
     await lose_the_answer_to_the_upload(proxy, here)
     [intent] = pending(rig)
     intent.rename(intent.with_name("1700000000000000000-long-ago.json"))
-    assert await here.intents.withdraw(owed)
+    assert await here.intents.withdraw(waiting)
     assert await here.replicator.catch_up()
-    assert not await here.storage.s3.stat(owed)
+    assert not await here.storage.s3.stat(waiting)
 
 
 async def test_a_delete_that_fails_halfway_leaves_no_record_of_the_copy_that_went(rig, proxy, here):
@@ -144,25 +146,25 @@ async def test_a_delete_that_fails_halfway_leaves_no_record_of_the_copy_that_wen
     await async_wait_until(lambda: copy.location not in {r["spec"]["location"] for r in rig.kube.records()})
 
 
-async def test_a_name_taken_meanwhile_is_left_to_its_owner(rig, here, owed):
-    rig.minio.client.put_object(Bucket=rig.bucket, Key=f"{rig.folder}/{owed}", Body=b"theirs")
+async def test_a_name_taken_meanwhile_is_left_to_its_owner(rig, here, waiting):
+    rig.minio.client.put_object(Bucket=rig.bucket, Key=f"{rig.folder}/{waiting}", Body=b"theirs")
     assert await here.replicator.catch_up()
     (local, _), (s3, _) = contents(rig)
-    assert s3.pop(owed) == b"theirs"
-    assert list(s3.values()) == [local[owed]]
+    assert s3.pop(waiting) == b"theirs"
+    assert list(s3.values()) == [local[waiting]]
     await async_wait_until(lambda: not failure_records(rig))
 
 
-async def test_a_delete_while_s3_is_down_calls_the_upload_off(rig, proxy, here, owed):
+async def test_a_delete_while_s3_is_down_calls_the_upload_off(rig, proxy, here, waiting):
     proxy.answer(403, "AccessDenied")
-    await here.retention.delete(owed, "s3")
+    await here.retention.delete(waiting, "s3")
     proxy.clear()
     assert await here.replicator.catch_up()
     await healed(rig, 1)
 
 
-async def test_what_another_instance_deleted_is_not_sent(rig, proxy, here, elsewhere, owed):
-    await elsewhere.retention.delete(owed)
+async def test_what_another_instance_deleted_is_not_sent(rig, proxy, here, elsewhere, waiting):
+    await elsewhere.retention.delete(waiting)
     proxy.requests.clear()
     assert await here.replicator.catch_up()
     assert not any(map(makes_copy_appear, proxy.requests))
@@ -171,12 +173,12 @@ async def test_what_another_instance_deleted_is_not_sent(rig, proxy, here, elsew
 
 @pytest.mark.parametrize("deleter", ["here", "elsewhere"])
 async def test_what_is_deleted_during_its_late_upload_does_not_stay(
-    rig, proxy, here, elsewhere, owed, deleter
+    rig, proxy, here, elsewhere, waiting, deleter
 ):
     in_flight = proxy.hold(makes_copy_appear)
     late = asyncio.create_task(here.replicator.catch_up())
     await async_wait_until(lambda: in_flight.hits)
-    await (here if deleter == "here" else elsewhere).retention.delete(owed, "s3")
+    await (here if deleter == "here" else elsewhere).retention.delete(waiting, "s3")
     in_flight.release()
     assert await late
     await healed(rig, 1)
@@ -208,8 +210,8 @@ async def test_a_running_upload_is_not_taken_for_an_abandoned_one(rig, proxy, la
 
 
 @pytest.mark.parametrize("here", [False, True], ids=["small", "multipart"], indirect=True)
-async def test_a_copy_that_rots_between_two_tries_is_not_sent(rig, here, owed):
-    with (rig.snapshot_dir() / owed).open("r+b") as file:
+async def test_a_copy_that_rots_between_two_tries_is_not_sent(rig, here, waiting):
+    with (rig.snapshot_dir() / waiting).open("r+b") as file:
         file.seek(5000)
         file.write(b"rot")
     assert await here.replicator.catch_up()
@@ -219,36 +221,36 @@ async def test_a_copy_that_rots_between_two_tries_is_not_sent(rig, here, owed):
     await async_wait_until(lambda: "has changed since it was saved" in str(failure_records(rig)))
 
 
-async def test_losing_the_state_directory_loses_no_copy(rig, here, owed):
+async def test_losing_the_state_directory_loses_no_copy(rig, here, waiting):
     shutil.rmtree(rig.scratch / "n1" / "state")
     assert await here.replicator.catch_up()
     assert (await save(here, nodes=["n1"])).status == "ok"
     assert len(stored(rig)) == 3
 
 
-async def test_a_hold_that_is_seen_too_late_fails_the_delete_and_keeps_the_copy(rig, proxy, here, owed):
+async def test_a_hold_that_is_seen_too_late_fails_the_delete_and_keeps_the_copy(rig, proxy, here, waiting):
     """The first look for a hold meets an outage. The upload got through, but its answer did not."""
     await lose_the_answer_to_the_upload(proxy, here)
-    await here.storage.s3.notes.put(owed, Hold())
+    await here.storage.s3.notes.put(waiting, Hold())
     outage = proxy.answer(403, "AccessDenied", times=1)
-    report = await here.retention.delete(owed, "s3")
+    report = await here.retention.delete(waiting, "s3")
     assert outage.hits and report.refused and report.status != "ok"
     assert "'coordinator release'" in report.copies[-1].reason
     assert await here.replicator.catch_up()
-    assert await here.storage.s3.stat(owed)
+    assert await here.storage.s3.stat(waiting)
 
 
-async def test_a_local_hold_keeps_the_s3_copy_from_a_late_upload_that_finds_it_deleted(proxy, here, owed):
+async def test_a_local_hold_keeps_the_s3_copy_from_a_late_upload_that_finds_it_deleted(proxy, here, waiting):
     await lose_the_answer_to_the_upload(proxy, here)
-    await here.storage.local.notes.put(owed, Hold())
-    assert await here.intents.withdraw(owed)
+    await here.storage.local.notes.put(waiting, Hold())
+    assert await here.intents.withdraw(waiting)
     assert await here.replicator.catch_up()
-    assert await here.storage.s3.stat(owed)
+    assert await here.storage.s3.stat(waiting)
 
 
 @pytest.mark.parametrize("step", ["status", "record"])
-async def test_giving_up_is_finished_after_a_stop_and_counted_once(rig, here, owed, step):
-    local = here.storage.local.directory / owed
+async def test_giving_up_is_finished_after_a_stop_and_counted_once(rig, here, waiting, step):
+    local = here.storage.local.directory / waiting
     local.write_bytes(flipped(local.read_bytes()))
     gate = (
         Gate(here.replicator.uploader.given_up, "add") if step == "status" else Gate(here.catalog, "forget")

@@ -1,3 +1,5 @@
+"""A round saves every member at once, and each member and store fails alone."""
+
 import asyncio
 import hashlib
 import json
@@ -236,7 +238,6 @@ async def test_without_quorum_the_copy_is_made_and_marked(etcd, tmp_path):
 
 
 async def test_a_damaged_stream_makes_no_copy_anywhere(rig, monkeypatch):
-    """E1"""
     check = stream.CheckedStream.__init__
     monkeypatch.setattr(
         stream.CheckedStream, "__init__", lambda self, messages: check(self, (m[::-1] for m in messages))

@@ -1,3 +1,5 @@
+"""The zip files that a save writes can be opened by other readers."""
+
 import random
 import zipfile
 from datetime import UTC, datetime

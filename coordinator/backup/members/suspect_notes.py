@@ -100,10 +100,8 @@ class SuspectNotes:
                 async with asyncio.timeout(_WRITE_SECONDS):
                     await self._stores[store].notes.put(label, note)
             except (CoordinatorError, TimeoutError) as error:
-                mark = "cleared" if note.cleared else "suspect"
-                raise TransientError(
-                    f"cannot mark {label} as {mark} in the {store} store: {describe(error)}"
-                ) from error
+                step = f"mark {label} as {'cleared' if note.cleared else 'suspect'} in the {store} store"
+                raise TransientError(f"cannot {step}: {describe(error)}") from error
             notes.pop(label, None)
         await self._persist()
 

@@ -1,0 +1,169 @@
+"""Several remote stores side by side, and the backfill of copies that no pending record covers."""
+
+import asyncio
+import itertools
+import shutil
+from datetime import timedelta
+
+import pyrage
+import pytest
+
+from coordinator.backends.memory import MemoryBackend
+from coordinator.config.repositories import Policy, RepositoryConfig
+from coordinator.core.errors import TransientError
+from coordinator.core.names import is_snapshot_name
+from coordinator.core.times import now
+from coordinator.repository.notes import list_with_notes
+from coordinator.repository.repository import Repository
+from coordinator.retention.models import HoldRequest, PruneRequest
+from tests.support.faults import files, healed, metric, serving
+from tests.support.inprocess import coordinator_with, save
+from tests.support.services import coordinator_on, is_put
+from tests.support.waiting import async_wait_until
+
+KEY = pyrage.x25519.Identity.generate()
+OFTEN = {"etcd_snapshot_reconcile_interval": "1s"}
+_TICKS = (now() + timedelta(seconds=number) for number in itertools.count())
+
+
+@pytest.fixture
+def offsite():
+    config = RepositoryConfig("offsite", Policy(2), recipients=(str(KEY.to_public()),))
+    return Repository(MemoryBackend(), config)
+
+
+def held_by(store):
+    """Return the names of the snapshots in a memory store, without `.age`, oldest first."""
+    return sorted(key.removesuffix(".age") for key in store.backend.objects if is_snapshot_name(key))
+
+
+async def down(*_):
+    raise TransientError("offsite is down")
+
+
+async def tick(coordinator):
+    """Run a scheduled round of one member, and return the name of its local copy."""
+    return (await save(coordinator, nodes=["n1"], tick=next(_TICKS))).snapshots[0].name
+
+
+async def test_each_remote_gets_its_own_encryption_and_retention(rig, offsite):
+    settings = rig.settings(etcd_snapshot_retention=3, etcd_s3_retention=1)
+    async with coordinator_with(settings, extra=[offsite]) as coordinator:
+        for _ in range(4):
+            round_ = await save(coordinator, nodes=["n1"], tick=next(_TICKS))
+            assert (round_.status, round_.catalog) == ("ok", "published")
+            assert [copy.store for copy in round_.snapshots] == ["local", "offsite", "s3"]
+            assert await coordinator.retention.apply_retention(round_) == []
+        await healed(rig, 4)  # Only the disk and S3 get records.
+        on_disk, [in_s3] = files(rig.snapshot_dir()), await coordinator.storage.s3.list()
+
+    assert (len(on_disk), in_s3.name, held_by(offsite)) == (3, max(on_disk), sorted(on_disk)[1:])
+    assert rig.minio.read(rig.bucket, f"{rig.folder}/{in_s3.name}") == on_disk[in_s3.name]
+    for name in held_by(offsite):
+        assert pyrage.decrypt(offsite.backend.objects[f"{name}.age"].content, [KEY]) == on_disk[name]
+
+
+async def test_a_remote_that_hangs_holds_up_no_other_and_catches_up(make_etcd, minio, tmp_path, offsite):
+    is_back, written = asyncio.Event(), []
+
+    async def hang(operation, key):
+        written.extend([key] if operation == "upload" else [])
+        await is_back.wait()
+
+    offsite.backend.intercept, bucket = hang, minio.create_bucket()
+    options = {
+        "etcd_snapshot_schedule_cron": "@every 1s",
+        "etcd_snapshot_retention": 0,
+        "etcd_s3_retention": 1,
+    }
+    settings = coordinator_on(make_etcd(size=1), tmp_path, minio.settings(bucket), **options).settings
+
+    def in_s3():
+        return list(
+            filter(
+                is_snapshot_name,
+                (key.rpartition("/")[2] for key in minio.keys(bucket) if "/." not in f"/{key}"),
+            )
+        )
+
+    async with serving(settings, extra=[offsite]) as coordinator:
+        # Three uploads hang. Those of later ticks are left to replication, and S3 is still pruned.
+        await async_wait_until(lambda: metric(coordinator, "snapshot_failures_total") >= 2)
+        missed = sorted(files(tmp_path / "snapshots"))
+        await async_wait_until(lambda: len(found := in_s3()) == 1 and found[0] > missed[-1], "S3 to go on")
+        assert not held_by(offsite)
+        is_back.set()
+        await async_wait_until(lambda: {f"{name}.age" for name in missed} <= set(written), "every upload")
+        await async_wait_until(
+            lambda: len(held_by(offsite)) == 2 and not coordinator.replicator.pending_uploads
+        )
+        rounds = [entry.round for entry in coordinator.rounds.history.entries.values()]
+    assert {copy.store for round_ in rounds for copy in round_.snapshots if copy.error} == {"offsite"}
+    assert all(key.endswith(".age") for key in written)
+
+
+async def test_each_remote_retries_and_calls_off_its_own_upload(rig, proxy, offsite):
+    async with coordinator_with(
+        rig.settings(etcd_s3_endpoint=proxy.endpoint), extra=[offsite]
+    ) as coordinator:
+        offsite.backend.intercept = down
+        proxy.answer(403, "AccessDenied", is_put)
+        kept, deleted = await tick(coordinator), await tick(coordinator)
+        proxy.clear()
+        await coordinator.retention.delete(deleted, "s3")
+        assert not await coordinator.replicator.catch_up()
+        assert [copy.name for copy in await coordinator.storage.s3.list()] == [kept]
+        assert metric(coordinator, "pending_uploads") == 2
+        offsite.backend.intercept = None
+        assert await coordinator.replicator.catch_up()
+    assert held_by(offsite) == [kept, deleted]
+
+
+async def test_uploads_survive_the_loss_of_the_state_directory(rig, proxy):
+    settings = rig.settings(
+        etcd_s3_endpoint=proxy.endpoint, encrypt_to=str(KEY.to_public()), etcd_s3_retention=2, **OFTEN
+    )
+    proxy.answer(403, "AccessDenied", is_put)
+    async with coordinator_with(settings) as coordinator:
+        _, older, held = [await tick(coordinator) for _ in range(3)]
+        await save(coordinator, nodes=["n1"])
+        await coordinator.retention.hold(held, HoldRequest())
+    shutil.rmtree(rig.scratch / "n1" / "state")
+    proxy.clear()
+
+    async with serving(settings) as coordinator:
+        key = f"{rig.folder}/{older}.age"
+        await async_wait_until(lambda: {key, f"{rig.folder}/{held}.age"} <= set(rig.minio.keys(rig.bucket)))
+        pruned = await coordinator.retention.prune(PruneRequest(scheduled=True))
+        copies = await list_with_notes(coordinator.storage.s3)
+    assert {copy.name: bool(copy.hold) for copy in copies} == {f"{older}.age": False, f"{held}.age": True}
+    assert {verdict.action for verdict in pruned.copies} == {"kept"}
+    assert pyrage.decrypt(rig.minio.read(rig.bucket, key), [KEY]) == (rig.snapshot_dir() / older).read_bytes()
+
+
+@pytest.mark.parametrize(
+    "case", ["called off during an outage", "backfilled and removed again", "no listing"]
+)
+async def test_the_backfill_leaves_a_copy_alone(etcd, tmp_path, offsite, case):
+    async def refuse_listing(operation, key):
+        if (operation, key) == ("list", ""):
+            await down()
+
+    async def backfill():
+        """Make a pass once the copy is older than the reconcile interval, and a backfill is due."""
+        await asyncio.sleep(2)
+        assert await coordinator.replicator.catch_up()
+        return held_by(offsite)
+
+    settings = coordinator_on(etcd, tmp_path, **OFTEN).settings
+    async with coordinator_with(settings, extra=[offsite]) as coordinator:
+        offsite.backend.intercept = down if case == "called off during an outage" else None
+        name = await tick(coordinator)
+        if case == "called off during an outage":
+            await coordinator.retention.delete(name, "offsite")
+        offsite.backend.objects.clear()
+        offsite.backend.intercept = refuse_listing if case == "no listing" else None
+        if case == "backfilled and removed again":
+            assert await backfill() == [name]
+            offsite.backend.objects.clear()
+        assert await backfill() == []
