@@ -83,7 +83,7 @@ async def open_bucket(url, ca="", proxy="none"):
     scheme, _, endpoint = url.partition("://")
     place = S3Place(endpoint, "backups", "prod", insecure=scheme == "http", endpoint_ca=str(ca))
     options = S3Options(place, proxy=proxy, access_key="access", secret_key="hidden")
-    bucket = S3Backend(options, RetryPolicy(attempts=1, throttled_retries=0))
+    bucket = S3Backend(options, retry_policy=RetryPolicy(attempts=1, throttled_retries=0))
     try:
         yield bucket
     finally:
