@@ -1,20 +1,22 @@
 """Encrypts a spool to a store's age recipients while it grows. No private key is involved."""
 
-import contextlib
-import hashlib
-from collections.abc import AsyncIterator, Iterable
-
-import pyrage
-
+from collections.abc import AsyncIterator
+from collections.abc import Iterable
 from coordinator.backends.spool import Spool
-from coordinator.backup.space import SpareDirectory, SpoolWriter
-from coordinator.config.values import parse_recipient
+from coordinator.backup.space import SpareDirectory
+from coordinator.backup.space import SpoolWriter
 from coordinator.core import names
-from coordinator.core.errors import CoordinatorError, PermanentError, describe
+from coordinator.core.age import encrypt_file
+from coordinator.core.age import parse_recipient
+from coordinator.core.errors import CoordinatorError
+from coordinator.core.errors import PermanentError
+from coordinator.core.errors import describe
 from coordinator.core.tasks import background
 from coordinator.core.threads import ChunkReader
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import LocalStore
+import contextlib
+import hashlib
 
 _CHUNK = 1 << 20
 
@@ -53,7 +55,7 @@ class Encryption:
         def work(feed: ChunkReader) -> str:
             output = _Output(encrypted)
             try:
-                pyrage.encrypt_io(feed, output, self._recipients[store.name])
+                encrypt_file(feed, output, self._recipients[store.name])
                 output.writer.flush()
             except Exception as error:  # pyrage turns our errors into text, so raise the original.
                 raise feed.error or output.writer.error or error from None

@@ -26,7 +26,8 @@ from coordinator.core.models import Reason
 from coordinator.core.times import now
 from coordinator.repository.note_types import Deletion, Removal
 from coordinator.repository.notes import list_with_notes, starts_in
-from coordinator.repository.pending import Intent, Intents, Task
+from coordinator.repository.pending import Intent, Intents
+from coordinator.repository.pending_records import Task
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import Storage
 

@@ -21,7 +21,7 @@ from coordinator.repository.copies import Copy, oldest_first, same_snapshot
 from coordinator.repository.histories import HistoryStart, lineage
 from coordinator.repository.note_types import MARKER_LIFETIME, Deletion, Removal, SnapshotId
 from coordinator.repository.ownership import Cluster, why_not_ours
-from coordinator.repository.pending import Mark, Task
+from coordinator.repository.pending_records import Mark, Task
 from coordinator.repository.sidecars import Origin
 
 MISSING_TIMEOUT: timedelta = MARKER_LIFETIME  # Any later, the upload could bring a deleted snapshot back.

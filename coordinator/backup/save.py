@@ -28,7 +28,8 @@ from coordinator.core.tasks import AbandonedError, Interrupter, task_group
 from coordinator.datastores.etcd.cluster import EtcdCluster, SnapshotSource, UnreachableError
 from coordinator.datastores.etcd.members import Member, Membership
 from coordinator.repository.copies import Copy, Failure
-from coordinator.repository.pending import Intent, Intents, Task
+from coordinator.repository.pending import Intent, Intents
+from coordinator.repository.pending_records import Task
 from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import Stamp
 from coordinator.repository.storage import Storage

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 
-from isal import isal_zlib
+from coordinator.core import deflate
 
 _LEVEL = 1  # ISA-L's level 1 keeps up with etcd; zlib is ten times slower for a slightly smaller file.
 _CHUNK = 1 << 20
@@ -34,11 +34,11 @@ def zipped(content: Iterable[bytes], name: str, time: datetime) -> Iterator[byte
         return kind + sizes + rest + path + extra
 
     local = b"PK\x03\x04" + header(0, 0, 0)  # 4.3.7
-    compressor = isal_zlib.compressobj(_LEVEL, wbits=-isal_zlib.MAX_WBITS)
+    compressor = deflate.raw_compressor(_LEVEL)
     crc = size = written = 0
     pending = bytearray(local)
     for batch in content:
-        crc, size = isal_zlib.crc32(batch, crc), size + len(batch)
+        crc, size = deflate.crc32(batch, crc), size + len(batch)
         pending += compressor.compress(batch)
         if len(pending) >= _CHUNK:
             yield bytes(pending)

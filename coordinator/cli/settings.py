@@ -35,7 +35,7 @@ _API_CLIENTS = ("save", "ls", "prune", "delete", "hold", "release", "status")
 # right directory, they would save or delete the wrong thing.
 _STOPPED_COMMANDS: Mapping[Part | None, tuple[str, ...]] = {
     "saves": ("save", "serve", "prune"),
-    "local": ("save", "serve", "prune", "delete"),
+    "directory": ("save", "serve", "prune", "delete"),
 }
 # The flags that `k3s etcd-snapshot` takes, so that scripts carry over. Help leaves these out.
 _K3S_FLAGS = {

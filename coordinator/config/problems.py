@@ -6,8 +6,8 @@ from typing import Literal
 
 import structlog
 
-# The parts of the program that a problem can stop. "local" is all that changes the snapshot directory.
-Part = Literal["schedule", "retention", "s3", "saves", "local"]
+# The parts of the program that a problem can stop. "directory" is all that changes the snapshot directory.
+Part = Literal["schedule", "retention", "s3", "saves", "directory"]
 
 
 @dataclass(frozen=True)

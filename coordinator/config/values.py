@@ -130,19 +130,7 @@ def split_recipients(items: Iterable[str]) -> tuple[str, ...]:
         word for part in parts for word in ([part] if part.startswith("ssh-") else part.split())
     )
     for recipient in recipients:
+        from coordinator.core.age import parse_recipient  # Most installations never need pyrage.
+
         parse_recipient(recipient)
     return recipients
-
-
-def parse_recipient(text: str) -> Any:
-    """Parse an age or SSH public key into a pyrage recipient, or raise `UsageError`."""
-    import pyrage  # Most installations never need it.
-
-    if "SECRET-KEY" in text.upper():
-        raise UsageError("this is a private key", "give its public half, which 'age-keygen -y' prints")
-    try:
-        return (pyrage.ssh if text.startswith("ssh-") else pyrage.x25519).Recipient.from_str(text)
-    except pyrage.RecipientError:
-        raise UsageError(
-            "expected public keys like age1… or 'ssh-ed25519 AAAA…', separated by commas"
-        ) from None

@@ -116,9 +116,8 @@ def check_prefix(prefix: str, node: str = "n") -> str:
     if prefix.startswith(NOTE_PREFIX):
         raise UsageError(f"{subject} starts with {NOTE_PREFIX!r}, which is reserved", "use a hyphen")
     longest = snapshot_name(prefix, node, 10**9, compressed=True) + AGE_SUFFIX
-    excess = max(
-        len(configmap_key("local", longest)) - MAX_KEY_LENGTH, len(longest.encode()) - MAX_FILE_NAME_BYTES
-    )
+    key = configmap_key("local", longest)  # The longer of k3s's two forms.
+    excess = max(len(key) - MAX_KEY_LENGTH, len(longest.encode()) - MAX_FILE_NAME_BYTES)
     if excess > 0:
         raise UsageError(
             f"{subject} is too long: with node and time it must fit a ConfigMap key "

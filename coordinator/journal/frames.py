@@ -11,9 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import pyrage
-from isal import isal_zlib
-
+from coordinator.core import deflate
+from coordinator.core.age import decrypt_bytes, encrypt_bytes
 from coordinator.core.errors import DamagedError, PermanentError, UsageError
 from coordinator.datastores.revisions import Event, Revision
 from coordinator.journal.segments import Segment, Timeline
@@ -44,16 +43,11 @@ class Frame:
     def open(self, keys: Sequence[Any]) -> tuple[list[Revision], dict[int, int]]:
         """Decrypt and decode the frame. Return its revisions, and the granted seconds of their leases."""
         payload = self.raw[_HEADER.size : -_CHECKSUM_BYTES]
-        if self.encrypted:
-            try:
-                payload = pyrage.decrypt(payload, list(keys))
-            except pyrage.DecryptError:
-                raise UsageError(
-                    "the journal is encrypted", "give its age key with --identity-file"
-                ) from None
+        if (compressed := decrypt_bytes(payload, keys) if self.encrypted else payload) is None:
+            raise UsageError("the journal is encrypted", "give its age key with --identity-file")
         try:
-            return _decode(isal_zlib.decompress(payload), self.span)
-        except (isal_zlib.error, struct.error, ValueError):  # type: ignore[misc]  # Its stub is wrong.
+            return _decode(deflate.decompress(compressed), self.span)
+        except (deflate.DeflateError, struct.error, ValueError):
             raise DamagedError(f"the journal cannot be decoded after revision {self.span.after}") from None
 
 
@@ -74,9 +68,9 @@ def make_frame(
     parts = [_LEASES.pack(len(table)), table]
     for revision in revisions:
         parts += (_REVISION.pack(revision.seen, len(revision.events)), _encode_events(revision.events))
-    payload = isal_zlib.compress(b"".join(parts), 1)
+    payload = deflate.compress(b"".join(parts), 1)
     if encrypted := bool(recipients and revisions):
-        payload = pyrage.encrypt(payload, list(recipients))
+        payload = encrypt_bytes(payload, list(recipients))
     bounds = (span.after, span.last, span.since, span.until)
     header = _HEADER.pack(_MAGIC, FORMAT_VERSION, encrypted * _ENCRYPTED, *bounds, *digests, len(payload))
     body = header + payload

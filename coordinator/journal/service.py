@@ -18,7 +18,7 @@ from coordinator.backup.members.roster import Roster, Rosters
 from coordinator.backup.models import Round, SaveRequest
 from coordinator.backup.round_manager import RoundManager
 from coordinator.config.settings import Settings
-from coordinator.config.values import parse_recipient
+from coordinator.core.age import parse_recipient
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError, describe
 from coordinator.core.scheduler import Clock
 from coordinator.core.tasks import PeriodicJob, background, repeat

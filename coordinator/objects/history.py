@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 
 import structlog
 
+from coordinator.core.age import AgeKeys
 from coordinator.core.errors import DamagedError, PermanentError
 from coordinator.core.threads import in_thread
 from coordinator.core.times import Moment, format_time_ms, from_milliseconds, now, to_milliseconds
@@ -20,7 +21,6 @@ from coordinator.objects.contents import Row, read_objects, row_of
 from coordinator.objects.encryption_at_rest import AtRestDecryptor
 from coordinator.objects.selection import Ref
 from coordinator.objects.undelete_plan import When
-from coordinator.restore.decryption import AgeKeys
 from coordinator.restore.output_files import DraftFile
 from coordinator.restore.point_in_time import JournalReader
 

@@ -19,17 +19,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import structlog
-from pydantic import AwareDatetime, BaseModel
 
-from coordinator.config.repositories import StoreName, is_shared
+from coordinator.config.repositories import StoreName
 from coordinator.core.disks import Disk, OpenFile, disk_at
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
 from coordinator.core.files import make_private_directory, sync_directory
-from coordinator.core.names import snapshot_of
 from coordinator.core.threads import checkpoint
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import SnapshotId
-from coordinator.repository.sidecars import NAMESPACE
+from coordinator.repository.pending_records import Mark, Task
 from coordinator.repository.storage import LocalStore
 
 log = structlog.get_logger()
@@ -37,54 +35,6 @@ log = structlog.get_logger()
 _BEING_WRITTEN_SECONDS = 60
 _WITHDRAWN, _REMOVED = ".withdrawn", ".removed"
 _LOCK_TRIES, _LOCK_PAUSE = 3, 0.01  # `Intents.records` takes each lock for an instant.
-
-
-class Task(BaseModel):
-    """The content of a pending record: the names that a save writes, or a delete removes, in each store."""
-
-    version: int = 1
-    round: str = ""  # For a save, its round. A removal has none.
-    names: dict[StoreName, list[str]] = {}
-    directory_inode: int = 0  # Of the snapshot directory. Another volume at the same path has another.
-    origin: dict[str, str] = {}  # Our keys of the local copy's sidecar, once that copy has been seen.
-    missing_since: AwareDatetime | None = None  # When the local copy was first found missing.
-    given_up: bool = False
-
-    @property
-    def local_names(self) -> list[str]:
-        return [name for store, names in self.names.items() if not is_shared(store) for name in names]
-
-    @property
-    def remote(self) -> StoreName:
-        """The remote store that the work concerns, or empty. A record names at most one."""
-        return next(filter(is_shared, self.names), "")
-
-    @property
-    def is_upload(self) -> bool:
-        """Whether this is a save to the disk and a remote, so that the upload can be retried."""
-        return bool(self.round and self.local_names and self.names.get(self.remote))
-
-    def mentions(self, snapshot: str) -> bool:
-        """Whether the record names this snapshot in any store, encrypted or not."""
-        return any(snapshot_of(name) == snapshot for names in self.names.values() for name in names)
-
-    def remember(self, copy: Copy) -> None:
-        """Record the local copy, so that its absence is noticed and its upload needs no sidecar."""
-        self.origin = {key: value for key, value in copy.metadata.items() if key.startswith(NAMESPACE)}
-        self.missing_since = None
-
-    def was_saved_as(self, copy: Copy) -> bool:
-        """Whether a local copy is this save's. One that died early may have lost its name to another."""
-        return copy.name in self.local_names and bool(copy.origin and copy.origin.round == self.round)
-
-
-class Mark(BaseModel):
-    """A file beside a record, which says that its upload was called off or its local copy removed."""
-
-    version: int = 1
-    snapshot: SnapshotId | None = None
-    reason: str = ""
-    origin: dict[str, str] = {}
 
 
 class Intent:

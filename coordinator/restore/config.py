@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coordinator.config.settings import Settings
+from coordinator.core.age import AgeKeys
 from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.threads import in_thread
-from coordinator.restore.decryption import AgeKeys, load_identities
+from coordinator.restore.decryption import load_identities
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ import zlib
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
-from isal import igzip_lib, isal_zlib
-
+from coordinator.core import deflate
 from coordinator.core.errors import DamagedError, UnsupportedFormatError
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -156,7 +155,7 @@ class Unzipper:
 
     def _inflate(self, entry: _ZipEntry) -> _Parser:
         """Inflate in bounded pieces, so that a small input cannot fill the memory."""
-        inflater = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_DEFLATE)
+        inflater = deflate.raw_decompressor()
         while not inflater.eof:
             data = b""
             if inflater.needs_input:
@@ -164,7 +163,7 @@ class Unzipper:
                 data = self._take(len(self._buffer))
             try:
                 content = inflater.decompress(data, _CHUNK)
-            except isal_zlib.error as error:  # type: ignore[misc]  # Its stub calls the class an instance.
+            except deflate.DeflateError as error:
                 raise DamagedError("the zip's data is damaged") from error
             self._pass_on(entry, content)
         self._buffer = inflater.unused_data + self._buffer
@@ -194,7 +193,7 @@ class Unzipper:
         if not entry.readable:
             return
         entry.size += len(content)
-        entry.crc = isal_zlib.crc32(content, entry.crc)
+        entry.crc = deflate.crc32(content, entry.crc)
         if entry.head is not None:
             entry.head += content
             if len(entry.head) >= _ENTRY_HEAD_BYTES:

@@ -12,6 +12,7 @@ from functools import partial
 
 import structlog
 
+from coordinator.core.age import AgeKeys
 from coordinator.core.errors import CoordinatorError, DamagedError, NotFoundError
 from coordinator.core.threads import in_own_thread, in_thread
 from coordinator.datastores.bbolt.check import Visit, check_database
@@ -20,7 +21,7 @@ from coordinator.datastores.bbolt.summary import Summary
 from coordinator.repository.copies import same_snapshot
 from coordinator.repository.note_types import Depth
 from coordinator.restore import consistency
-from coordinator.restore.decryption import AgeKeys, record_proof
+from coordinator.restore.decryption import record_proof
 from coordinator.restore.find import NAME_CLASH_REMEDY
 from coordinator.restore.latest import with_shared_suspicion
 from coordinator.restore.output_files import DraftFile, writing_in

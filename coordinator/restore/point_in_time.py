@@ -11,6 +11,7 @@ from datetime import datetime, timedelta
 import structlog
 
 from coordinator.core import times
+from coordinator.core.age import AgeKeys
 from coordinator.core.errors import CoordinatorError, DamagedError, NotFoundError, UsageError
 from coordinator.core.timeouts import TIMEOUTS
 from coordinator.core.times import Moment, format_time_ms, from_milliseconds, now
@@ -25,7 +26,6 @@ from coordinator.repository.notes import history_starts, list_with_notes
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.storage import journal_store
 from coordinator.restore import loading
-from coordinator.restore.decryption import AgeKeys
 from coordinator.restore.find import LATEST, find
 from coordinator.restore.latest import refuse_emptied, require_one_cluster, without_emptied
 from coordinator.restore.output_files import DraftFile, writing_in

@@ -9,9 +9,8 @@ from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from isal import isal_zlib
-
 from coordinator.config.repositories import StoreName
+from coordinator.core import deflate
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import PermanentError, describe
 from coordinator.repository.copies import Copy
@@ -33,10 +32,10 @@ class ReadChecksum:
     @classmethod
     def of(cls, content: bytes) -> "ReadChecksum":
         """Return the checksum of a complete read that delivered `content`."""
-        return cls(len(content), isal_zlib.crc32(content), complete=True)
+        return cls(len(content), deflate.crc32(content), complete=True)
 
     def add(self, data: bytes) -> None:
-        self.size, self.crc = self.size + len(data), isal_zlib.crc32(data, self.crc)
+        self.size, self.crc = self.size + len(data), deflate.crc32(data, self.crc)
 
     async def follow(self, chunks: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
         """Pass a read's chunks on, and record them in place of any earlier read."""

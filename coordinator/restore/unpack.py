@@ -11,18 +11,13 @@ from collections.abc import Callable
 
 import structlog
 
+from coordinator.core.age import AGE_HEAD_BYTES, AGE_MAGICS, AgeKeys, decrypt, recipients_that_open
 from coordinator.core.errors import DamagedError, UnsupportedFormatError
 from coordinator.core.threads import BackgroundWriter, ChunkReader
 from coordinator.datastores.bbolt.pages import META_BYTES, starts_like_a_database
+from coordinator.repository.note_types import public_key
 from coordinator.restore.decompression import GZIP_MAGIC, ZIP_MAGIC, Gunzipper, Unzipper, gunzip_head
-from coordinator.restore.decryption import (
-    AGE_HEAD_BYTES,
-    AGE_MAGICS,
-    AgeKeys,
-    NoKeyError,
-    decrypt,
-    recipients_that_open,
-)
+from coordinator.restore.decryption import NoKeyError
 from coordinator.restore.sources import RestoreSource
 
 log = structlog.get_logger()
@@ -100,7 +95,7 @@ async def unpack(
         if opened := bool(keys) or not encrypted:
             content.finish()
         if head and on_opened:
-            on_opened(recipients_that_open(head, keys))
+            on_opened([public_key(recipient) for recipient in recipients_that_open(head, keys)])
         return opened
 
     try:

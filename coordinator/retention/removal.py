@@ -19,7 +19,8 @@ from coordinator.core.errors import CoordinatorError, TransientError
 from coordinator.core.tasks import task_group
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import Deletion, Drill, SnapshotId, Suspicion, label_of
-from coordinator.repository.pending import Intent, Intents, Task
+from coordinator.repository.pending import Intent, Intents
+from coordinator.repository.pending_records import Task
 from coordinator.repository.repository import Repository
 from coordinator.retention.holds import hold_on_copy, is_same_copy
 from coordinator.retention.models import Verdict, verdict_on

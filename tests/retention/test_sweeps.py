@@ -6,7 +6,8 @@ from datetime import timedelta
 from coordinator.core.files import TEMPORARY_PREFIX, locked
 from coordinator.core.times import now
 from coordinator.repository.note_types import Deletion, Hold
-from coordinator.repository.pending import Intents, Task
+from coordinator.repository.pending import Intents
+from coordinator.repository.pending_records import Task
 from coordinator.repository.storage import LocalStore
 from coordinator.retention.sweep import sweep
 from tests.support.faults import serving

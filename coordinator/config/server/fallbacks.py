@@ -38,7 +38,7 @@ class _Fallback:
 _DEFAULT = _Fallback("the default applies")
 _NO_S3 = _Fallback("nothing is sent to S3 or read from it", "s3")
 _NO_SAVES = _Fallback("no snapshot can be taken", "saves")
-_NO_DIRECTORY = _Fallback("no snapshot can be taken or deleted", "local")
+_NO_DIRECTORY = _Fallback("no snapshot can be taken or deleted", "directory")
 _FALLBACKS = {
     _SCHEDULE: _Fallback("no snapshots are scheduled", "schedule", "off"),
     "etcd-snapshot-retention": _Fallback("it counts as 0, which keeps every snapshot", "retention", "0"),

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import pyrage
-
 from coordinator.config.settings import Settings
-from coordinator.config.values import parse_recipient
+from coordinator.core.age import decrypt_bytes, encrypt_bytes, parse_recipient
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, describe, fields_of
 from coordinator.core.threads import in_thread
@@ -108,10 +106,7 @@ async def _check_identity_file(settings: Settings, config: RestoreConfig) -> Fin
 
 def _round_trip(recipient: str, keys: Sequence[Any]) -> bool:
     """Tell whether one of the keys decrypts what is encrypted to the recipient."""
-    try:
-        return bool(pyrage.decrypt(pyrage.encrypt(b"check", [parse_recipient(recipient)]), list(keys)))
-    except pyrage.DecryptError:
-        return False
+    return bool(decrypt_bytes(encrypt_bytes(b"check", [parse_recipient(recipient)]), keys))
 
 
 async def _check_key_proofs(settings: Settings) -> list[Finding]:
