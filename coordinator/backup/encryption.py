@@ -1,22 +1,18 @@
 """Encrypts a spool to a store's age recipients while it grows. No private key is involved."""
 
-from collections.abc import AsyncIterator
-from collections.abc import Iterable
+import contextlib
+import hashlib
+from collections.abc import AsyncIterator, Iterable
+
 from coordinator.backends.spool import Spool
-from coordinator.backup.space import SpareDirectory
-from coordinator.backup.space import SpoolWriter
+from coordinator.backup.space import SpareDirectory, SpoolWriter
 from coordinator.core import names
-from coordinator.core.age import encrypt_file
-from coordinator.core.age import parse_recipient
-from coordinator.core.errors import CoordinatorError
-from coordinator.core.errors import PermanentError
-from coordinator.core.errors import describe
+from coordinator.core.age import encrypt_file, parse_recipient
+from coordinator.core.errors import CoordinatorError, PermanentError, describe
 from coordinator.core.tasks import background
 from coordinator.core.threads import ChunkReader
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import LocalStore
-import contextlib
-import hashlib
 
 _CHUNK = 1 << 20
 

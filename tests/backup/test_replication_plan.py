@@ -12,7 +12,7 @@ from coordinator.core.names import with_time
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import Deletion, Drill, Removal, SnapshotId, Suspicion
 from coordinator.repository.ownership import Cluster
-from coordinator.repository.pending import Task
+from coordinator.repository.pending_records import Task
 from coordinator.repository.sidecars import Origin
 from coordinator.retention.policy import Situation, plan
 
