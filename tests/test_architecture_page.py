@@ -1,0 +1,21 @@
+"""docs/architecture.md names only files that exist, and its map agrees with the import contract."""
+
+import re
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PAGE = (ROOT / "docs/architecture.md").read_text()
+MAP = re.findall(r"^\| (\d+) \| `(\w+)` \|.*`(\S+\.py)` \|$", PAGE, re.MULTILINE)
+
+
+def test_every_file_that_it_names_exists():
+    paths = re.findall(r"`(\w+/[\w/]+\.py)`", re.sub(r"(?m)^\| \d+ .*", "", PAGE))
+    paths += [f"{package}/{start}" for _, package, start in MAP]
+    assert paths and not [path for path in paths if not (ROOT / "coordinator" / path).is_file()]
+
+
+def test_its_rows_are_the_layers_of_the_contract():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    layers = enumerate(contracts[0]["layers"], 1)
+    assert [row[:2] for row in MAP] == [(str(n), name) for n, layer in layers for name in layer.split(" | ")]
