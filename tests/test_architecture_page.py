@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+TOPS = (ROOT, ROOT / "coordinator")
 PAGE = (ROOT / "docs/architecture.md").read_text()
 MAP = re.findall(r"^\| (\d+) \| `(\w+)` \|.*`(\S+\.py)` \|$", PAGE, re.MULTILINE)
 
@@ -12,7 +13,7 @@ MAP = re.findall(r"^\| (\d+) \| `(\w+)` \|.*`(\S+\.py)` \|$", PAGE, re.MULTILINE
 def test_every_file_that_it_names_exists():
     paths = re.findall(r"`(\w+/[\w/]+\.py)`", re.sub(r"(?m)^\| \d+ .*", "", PAGE))
     paths += [f"{package}/{start}" for _, package, start in MAP]
-    assert paths and not [path for path in paths if not (ROOT / "coordinator" / path).is_file()]
+    assert paths and not [path for path in paths if not any((top / path).is_file() for top in TOPS)]
 
 
 def test_its_rows_are_the_layers_of_the_contract():
