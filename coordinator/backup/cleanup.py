@@ -22,30 +22,44 @@ RemoveUnlessHeld = Callable[[Repository, Copy], Awaitable[None]]
 
 
 async def clear_leftovers(store: Repository, intent: Intent) -> None:
-    """Remove what the record's work left behind in a store. That is never a copy."""
+    """Remove what the interrupted save or delete in the pending record `intent` left in a store.
+
+    That is a sidecar without its copy, or an unfinished upload. A complete copy is never removed.
+    """
     for name in intent.task.names.get(store.name, ()):
         await store.clear_remains(name, intent.task.round)
 
 
 async def is_same_volume(intent: Intent, local: LocalStore) -> bool:
-    """Whether the snapshot directory is the one in which the work began, and not an empty mount point."""
+    """Whether the snapshot directory is still the one that the pending record `intent` was written for.
+
+    If the snapshot volume is not mounted, the same path is an empty mount point, and copies only seem to be
+    gone. The directory's inode decides or, if the record has none, whether older copies are still there.
+    """
     if intent.task.directory_inode:
         return intent.task.directory_inode == await directory_inode(local)
     return await has_older_copies(intent, local)  # Newer ones prove nothing: saves go on in a mount point.
 
 
 async def has_older_copies(intent: Intent, local: LocalStore) -> bool:
-    """Whether the snapshot directory holds a copy from before the record's work began."""
+    """Whether the snapshot directory holds a copy that is older than the pending record `intent`."""
     return any(copy.created < intent.began for copy in await local.list())
 
 
 async def is_deleted(remote: Repository, intent: Intent) -> bool:
-    """Whether a save's snapshot was deleted on purpose: by this node, or by one that left a marker."""
+    """Whether the snapshot of the pending upload `intent` was deleted on purpose.
+
+    A delete on this node marks the pending record as withdrawn. A delete on any node leaves a deletion marker
+    (a `Deletion` note) in `remote`.
+    """
     return bool(await intent.withdrawn()) or await _is_marked(remote, intent, await _snapshot_id(intent))
 
 
 async def undo_upload(remote: Repository, intent: Intent, remove: RemoveUnlessHeld) -> None:
-    """Remove the copy that a save's upload made of a deleted snapshot, if it made one."""
+    """Remove the copy that the upload `intent` put into `remote`, after its snapshot was deleted.
+
+    Nothing is removed unless the copy's sidecar shows it to be that snapshot. `remove` spares a held copy.
+    """
     ours, copy = await _snapshot_id(intent), await remote.stat(intent.name_in(remote.name))
     if not (copy and copy.origin and ours.agrees_with(theirs := SnapshotId.of(copy.origin))):
         return
@@ -56,7 +70,11 @@ async def undo_upload(remote: Repository, intent: Intent, remove: RemoveUnlessHe
 
 
 async def _snapshot_id(intent: Intent) -> SnapshotId:
-    """Return which snapshot a save made. If it left no trace, only its round is known."""
+    """Return the id of the snapshot that the pending record `intent` is for.
+
+    It comes from the sidecar data in the record, or else from the delete that withdrew the record. Without
+    either, the id has only the round, and no cluster.
+    """
     if origin := Origin.from_metadata(intent.task.origin):
         return SnapshotId.of(origin)
     if (mark := await intent.withdrawal()) and mark.snapshot:
@@ -67,7 +85,7 @@ async def _snapshot_id(intent: Intent) -> SnapshotId:
 async def _is_marked(remote: Repository, intent: Intent, snapshot: SnapshotId) -> bool:
     try:
         markers = await remote.notes.all(Deletion)
-    except PermanentError:  # A key with put rights alone cannot see them, and must still upload.
+    except PermanentError:  # Write-only S3 credentials cannot read markers, and must still upload.
         return False
     names = [name for group in intent.task.names.values() for name in group]
     return any(marker.covers(name, snapshot) for marker in markers.values() for name in names)

@@ -18,7 +18,10 @@ _CHUNK = 1 << 20
 
 
 class Encryption:
-    """Gives each store the name and the bytes that its recipients call for: encrypted, or plain with none."""
+    """Encrypts each store's copy to the age recipients (public keys) that are configured for that store.
+
+    A store without recipients gets the snapshot unencrypted.
+    """
 
     def __init__(self, stores: Iterable[Repository]) -> None:
         self._recipients = {
@@ -37,9 +40,10 @@ class Encryption:
     async def spool_for(
         self, store: Repository, plain: Spool, place: LocalStore | SpareDirectory
     ) -> AsyncIterator[Spool]:
-        """Yield the spool to put into a store: `plain` itself, or an encrypted one that lies in `place`.
+        """Yield the spool to put into `store`: `plain` if the store has no recipients, else an encrypted one.
 
-        The encrypted spool grows with `plain`, is sealed only after it, and fails if it does.
+        The encrypted spool is a new file in `place`, which a background task fills as `plain` grows. It is
+        sealed (marked complete) only after `plain` is, and it fails if `plain` fails.
         """
         if not self._recipients[store.name]:
             yield plain

@@ -32,7 +32,11 @@ _RENAMES = 70  # More seconds than another instance can have claimed ahead of th
 
 
 class NameClaims:
-    """The seconds that each node's recent saves have taken, kept in the state directory under a lock."""
+    """Hands out the timestamps for snapshot names, so that no two saves of one node get the same second.
+
+    Recent claims are kept in `names.json` in the state directory, under a file lock, so that all processes
+    that share the directory see them.
+    """
 
     def __init__(self, state_directory: Path) -> None:
         self._path = state_directory / "names.json"
@@ -46,7 +50,10 @@ class NameClaims:
         return with_time(name, await self.next_free(node, taken + 1))
 
     async def next_free(self, node: str, now: int) -> int:
-        """Claim the first free second from `now` on; in memory alone if the state directory hangs."""
+        """Claim and return the first Unix second from `now` on that no save of `node` has claimed.
+
+        If the state directory hangs, only the claims that this process has in memory are considered.
+        """
         try:
             return await self._disk.run_briefly(self.claim, node, now)
         except DiskHungError as error:
@@ -73,7 +80,11 @@ class NameClaims:
     def _choose(
         self, node: str, now: int, stored: set[tuple[str, int]], is_taken: Callable[[int], bool]
     ) -> tuple[int, list[tuple[str, int]]]:
-        """Return the second, and all claims that are still worth remembering."""
+        """Claim the first free second from `now` on in memory. Return it, and all claims to store.
+
+        `stored` are the (node, second) claims that were read from the file. `is_taken` can rule out further
+        seconds. Claims that are older than `_MEMORY_SECONDS` are dropped.
+        """
         with self._lock:
             self._claimed = {claim for claim in self._claimed | stored if claim[1] >= now - _MEMORY_SECONDS}
             second = now
@@ -98,9 +109,11 @@ async def deliver(
     next_name: Callable[[str], Awaitable[str]],
     on_progress: Callable[[int], None] | None = None,
 ) -> Copy:
-    """Put a spool into a store, under the name in the pending record `intent`.
+    """Store a spool as a copy in `store`, under the name that the pending record `intent` has for that store.
 
-    If another writer holds that name, `next_name` gives the next one to try, and the record is updated.
+    `stamp` is the data for the sidecar. If another writer has taken the name, `next_name` returns the next
+    one to try, which is first written to the pending record. Raises `NameTakenError` after `_RENAMES`
+    renames.
     """
     for _ in range(_RENAMES):
         name = intent.name_in(store.name)

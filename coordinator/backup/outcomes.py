@@ -30,7 +30,12 @@ class Outcomes:
     def report(
         self, outcome: Copy | Failure, seconds: float, receipts: list[Receipt], *, compared: bool = True
     ) -> CopyResult:
-        """Report a copy or a failure. A copy that is not yet `compared` reaches the metrics by `confirm`."""
+        """Report a new copy or a failure to the log, the catalog and the metrics, and return its result.
+
+        `seconds` is how long the save took. `receipts` gets a handle by which `catalog_state` can wait for
+        the record. Pass `compared=False` if the members have not been compared yet, so that the copy may
+        still prove suspect. It is then not counted until the caller passes the result to `confirm`.
+        """
         copy, error = (outcome, None) if isinstance(outcome, Copy) else (outcome.copy, outcome.message)
         result = CopyResult(
             name=copy.name,
@@ -75,7 +80,10 @@ class Outcomes:
         return copy.suspicion.reason if copy.suspicion else self._suspects.get(label_of(copy.name))
 
     async def catalog_state(self, receipts: list[Receipt]) -> CatalogState:
-        """Wait for the records of the reported copies, and return whether kubectl shows them."""
+        """Wait for the catalog writes in `receipts`, and return "published" if all are done, else "pending".
+
+        Returns "off" if there is no catalog.
+        """
         if self.catalog is None:
             return "off"
         return "published" if await self.catalog.published(receipts) else "pending"

@@ -36,7 +36,11 @@ log = structlog.get_logger()
 
 @dataclass
 class Destination:
-    """One remote, and what its passes remember. Losing that changes only the order and timing of work."""
+    """The in-memory state of replication to one remote store, kept from one pass to the next.
+
+    A pass is one run of `Replicator.reconcile`. The work to do is read from the pending records and the
+    stores, so losing this state changes only its order and timing.
+    """
 
     job: str  # The name of its background job.
     store: Repository | None  # None if no remote is configured. Local cleanup still needs passes.
@@ -47,7 +51,7 @@ class Destination:
     next_backfill: float = 0
 
     def why_unfinished(self) -> str:
-        """Return the job's error for a pass that left records behind."""
+        """Return the error for the background job to report when a pass left pending records unfinished."""
         if self.waiting:
             return "an upload that failed earlier still cannot be made"
         return "the remains of a failed save or delete cannot be removed yet"
@@ -75,11 +79,16 @@ class Replicator:
         ] or [Destination("late-work", None, self.intents.watch())]
 
     async def catch_up(self) -> bool:
-        """Make one pass for every remote at once, and return whether no pending record is left."""
+        """Run `reconcile` for all remotes concurrently, and return whether no pending record is left."""
         return all(await asyncio.gather(*map(self.reconcile, self.destinations)))
 
     async def reconcile(self, destination: Destination) -> bool:
-        """Make one pass for one remote, and return whether none of its pending records is left."""
+        """Make one replication pass for one remote, and return whether all its pending records are finished.
+
+        The pass retries unfinished uploads, and cleans up after interrupted saves and deletes. If that met no
+        error and the backfill is due, it then uploads the scheduled copies that the remote still lacks. A
+        store's error is not raised, but kept in `destination.last_error`.
+        """
         try:
             left, error = await self._finish_records(destination)
             if destination.store and not error and time.monotonic() >= destination.next_backfill:
@@ -97,9 +106,10 @@ class Replicator:
         return not left
 
     async def _finish_records(self, destination: Destination) -> tuple[int, str]:
-        """Work on each record of a remote. Return how many are left, and the first error.
+        """Try to finish each pending record of one remote. Return how many are left, and any first error.
 
-        After that error, only the local part of the other records is done.
+        After the first error the remote is taken to be down, and the remaining records get only the work that
+        does not need it.
         """
         # The first destination also takes the records that name no configured remote.
         by_remote = {other.store.name: other for other in self.destinations if other.store}
@@ -127,7 +137,10 @@ class Replicator:
         return left, error
 
     async def _plan(self, records: list[tuple[Intent, bool]]) -> dict[Intent, Step]:
-        """Plan the records whose saves are no longer running."""
+        """Decide the next step for each pending record whose save or delete is no longer running.
+
+        `records` pairs each pending record with whether it is running.
+        """
         return {intent: await self._plan_one(intent) for intent, is_running in records if not is_running}
 
     async def _plan_one(self, intent: Intent) -> Step:
@@ -142,7 +155,11 @@ class Replicator:
         return plan.plan_pending(task, disk, self.storage.stores, now())
 
     async def _finish(self, destination: Destination, intent: Intent, *, remote_answers: bool) -> None:
-        """Carry out the plan for one locked record, and set `intent.done` if nothing is left of it."""
+        """Do what a pending record still needs: upload or give up, and clean up. The caller holds its lock.
+
+        Sets `intent.done` if no work is left. With `remote_answers` false, the steps that need the remote are
+        left for a later pass.
+        """
         task, remote = intent.task, self.storage.stores.get(intent.task.remote)
         step = await self._plan_one(intent)  # Again, since it may have changed before the lock was taken.
         (destination.waiting.add if step.is_pending else destination.waiting.discard)(intent.path)
@@ -167,7 +184,7 @@ class Replicator:
         destination.waiting.discard(intent.path)
 
     async def _update_record(self, intent: Intent, step: Step) -> None:
-        """Note in the record which copy it stands for, or since when that copy is missing."""
+        """Save in a pending record the sidecar data of its local copy, or when that copy was first missed."""
         task, before = intent.task, intent.task.model_copy()
         if step.source:
             task.remember(step.source)
@@ -179,7 +196,11 @@ class Replicator:
             await intent.write()
 
     async def _finish_in_remote(self, remote: Repository, intent: Intent, step: Step) -> None:
-        """Clear the record's leftovers in the remote, and upload its copy unless that was deleted."""
+        """Clear a pending record's leftovers in the remote, and upload its local copy if `step` has one.
+
+        A snapshot that was deleted on purpose is not uploaded. If it is deleted during the upload, the new
+        copy is removed again.
+        """
         first_name = intent.name_in(remote.name)
         await cleanup.clear_leftovers(remote, intent)
         if not intent.task.round:  # The record of a delete.
@@ -194,9 +215,10 @@ class Replicator:
             await self.uploader.forget_failure(remote, first_name)
 
     async def _backfill(self, destination: Destination, remote: Repository) -> None:
-        """Upload the scheduled copies that the remote's policy wants and that no record covers.
+        """Upload the scheduled local copies that the remote lacks and that its retention policy would keep.
 
-        Each upload gets a pending record, so it meets deletes, holds and failures as any other does.
+        Copies that already have a pending record are left to that. Each upload here gets a new pending
+        record, so that deletes, holds and failures are handled as for any other upload.
         """
         try:
             state = await self._inventory(remote)
@@ -216,11 +238,12 @@ class Replicator:
                 await self._no_backfill.add(f"{remote.name}/{name}", "it was backfilled")
 
     async def _inventory(self, remote: Repository) -> Inventory | None:
-        """Read what the backfill depends on, or return None if the disk holds nothing to backfill.
+        """Collect the input of `plan_backfill`, or return None if no local copy is a candidate for backfill.
 
-        The order matters. A save writes its record before its local copy, and removes it after the upload,
-        so each listed local copy shows up in the records or in the remote. A delete writes its marker before
-        it removes the copy, so the markers are read after the remote's copies.
+        The order of the reads matters. A save writes its pending record before its local copy, and removes
+        the record after the upload, so each listed local copy shows up in the pending records or in the
+        remote. A delete writes its deletion marker before it removes the copy, so the markers are read after
+        the remote's copies.
         """
         local, rounds = self._local, self.rounds
         await rounds.notes.flush(local.name)  # An unmarked suspect copy would pass for a good one.

@@ -54,7 +54,12 @@ class DiskState:
 
 
 def plan_pending(task: Task, disk: DiskState, stores: Collection[str], now: datetime) -> Step:
-    """Decide on an upload that a save left unfinished. `stores` are the names of the configured ones."""
+    """Decide whether an upload that a save left unfinished is made now, waits, is given up, or is skipped.
+
+    `task` is the content of its pending record. It waits while its local copy may be on a volume that is not
+    mounted. It is given up if that copy is gone, or if its remote is no longer among `stores`, the names of
+    the configured stores. It is skipped if the save never made a local copy.
+    """
     step = _by_local_copy(task, disk, now)
     if step.is_pending and task.remote not in stores:
         return replace(step, action="give-up", reason=f"{title(task.remote)} was turned off")
@@ -107,7 +112,12 @@ RetentionPolicy = Callable[[Sequence[Copy], Inventory], Mapping[str, str]]
 
 
 def plan_backfill(state: Inventory, kept_by_policy: RetentionPolicy) -> list[Step]:
-    """Return a step for each local copy that the remote lacks, newest first. When in doubt, it is skipped."""
+    """Return an "upload" or "skip" step for each local copy that the remote lacks, newest first.
+
+    Only good scheduled copies of this cluster's present history are uploaded, and only if the remote's
+    retention would keep them, which `kept_by_policy` works out. A copy is skipped whenever the upload might
+    duplicate another, or bring back a snapshot that was deleted on purpose.
+    """
     by_round = defaultdict(list)
     for copy in state.remote:
         by_round[copy.origin.round if copy.origin else ""].append(copy)
@@ -152,7 +162,10 @@ def plan_backfill(state: Inventory, kept_by_policy: RetentionPolicy) -> list[Ste
 
 
 def is_backfill_candidate(copy: Copy) -> bool:
-    """Whether a local copy is from one of our scheduled rounds, and nothing is known against it."""
+    """Whether a local copy may be backfilled: a good copy from a scheduled round, and no journal base.
+
+    Good means saved with quorum, and neither damaged nor suspect.
+    """
     origin = copy.origin
     return bool(origin and origin.trigger == "scheduled" and not origin.is_journal_base and copy.trusted)
 

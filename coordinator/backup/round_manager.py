@@ -97,7 +97,12 @@ class RoundManager:
         raise NotFoundError("no such round", f"the last {REMEMBERED_ROUNDS} that ended are remembered")
 
     async def reply(self, round_id: str, wait: float | None = 0) -> Round:
-        """Like `get`, but return a round that is still saving as soon as only its comparison is left."""
+        """Return a round once its saves have their results, waiting up to `wait` seconds (None: no limit).
+
+        Unlike `get`, this does not wait for a slow comparison of the members. If the results were already
+        there when it is called, a numeric `wait` is spent on waiting for the comparison, and None returns at
+        once.
+        """
         if (live := self._running.get(round_id)) and not live.answered.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(live.answered.wait(), wait)
@@ -105,7 +110,10 @@ class RoundManager:
         return await self.get(round_id, 0 if wait is None else wait)
 
     async def local_part(self, round_id: str) -> None:
-        """Wait until a round's local copies are made, compared and marked. Its uploads may still run."""
+        """Wait until a round's local copies are stored, the members compared, and suspect copies marked.
+
+        The round's uploads may still run. Returns at once if the round is not running.
+        """
         if live := self._running.get(round_id):
             await live.local_part_ended.wait()
 
@@ -114,7 +122,11 @@ class RoundManager:
         return bool(copy.origin and copy.origin.round in self._running)
 
     def doubts(self, copy: Copy) -> bool:
-        """Whether a listed copy awaits its comparison, or is suspect although its note may be unwritten."""
+        """Whether a copy may be suspect, even if its store has no note that says so yet.
+
+        True if its round is still running and has not compared the members yet, or if the copy is known to be
+        suspect from a comparison or from its note.
+        """
         live = self._running.get(copy.origin.round) if copy.origin else None
         if live and (live.suspect_nodes is None or copy.taken_from in live.suspect_nodes):
             return True
@@ -180,7 +192,11 @@ class RoundManager:
                 del self._running[round_.id], self._tasks[round_.id]
 
     def _fail_unreported(self, round_: Round, error: str) -> None:
-        """Add a failure for each copy without a result, or a round that was cut short would pass."""
+        """Add a failed result with `error` for each member and store that has no result yet.
+
+        Otherwise a round that was cut short would be judged by its finished copies alone, and look
+        successful.
+        """
         reported = {(copy.node, copy.store) for copy in round_.snapshots}
         failed = partial(CopyResult, name="", location="", size=0, created=round_.started, error=error)
         for member in round_.progress:

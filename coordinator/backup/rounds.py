@@ -65,11 +65,11 @@ class LiveRound:
 
     @property
     def doubts(self) -> dict[str, str]:
-        """Why each node was already in doubt when it was saved, as its sidecars say."""
+        """The nodes that were already suspect when this round saved them, each with its sidecar's reason."""
         return {node: c.origin.doubt for (node, _), c in self.own.items() if c.origin and c.origin.doubt}
 
     async def answer_early(self) -> None:
-        """Give the round its status while its comparison goes on."""
+        """Set and store the round's status, and release the reply, before the comparison has ended."""
         self.round.status, self.round.progress = self.round.outcome, []
         await self._history.add(self.entry)
         self.answered.set()
@@ -217,7 +217,11 @@ class RoundRunner:
         return result
 
     async def _reply_in_time(self, live: LiveRound, roster: Roster, comparing: asyncio.Task[None]) -> None:
-        """Reply early if the comparison takes long. A member that was suspect before is shown as suspect."""
+        """Wait briefly for the task `comparing`, and let the reply go out without it if it has not ended.
+
+        The wait is `REPLY_WAIT_SECONDS` for a small database, and zero for a large one. If there is no result
+        by then, the reply shows copies as suspect where an earlier comparison found their member suspect.
+        """
         round_ = live.round
         await asyncio.wait([comparing], timeout=REPLY_WAIT_SECONDS if _is_small(round_) else 0)
         if round_.comparison == "running" and not round_.comparison_detail:
@@ -266,7 +270,12 @@ class RoundRunner:
             return Comparison(left_out=left_out), live.doubts | await self.members.known_suspects(roster)
 
     async def _mark(self, live: LiveRound, copies: Sequence[CopyResult], suspects: Mapping[str, str]) -> None:
-        """Write the notes that mark these copies as suspect or clear them, and count the good ones."""
+        """Apply the comparison's result to `copies`. `suspects` has the reason for each suspect node.
+
+        A copy from such a node gets a note that marks it as suspect. A copy whose sidecar states a doubt that
+        no longer applies gets a note that clears it. Copies that this instance made and that are not suspect
+        are counted as successes in the metrics.
+        """
         remotes: set[StoreName] = set()
         cleared: list[Copy] = []
         for copy in copies:

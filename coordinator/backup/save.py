@@ -156,7 +156,10 @@ class Saver:
 
     @asynccontextmanager
     async def _failures_as_results(self, save: Save) -> AsyncIterator[None]:
-        """Count the save as running, let it be abandoned, and turn its error into failed results."""
+        """Run a save's steps in this block, and turn any exception into a failure for each unfinished store.
+
+        Meanwhile the save is listed in `_running`, and `interrupter` can abort it, as at shutdown.
+        """
         self._running.add(save)
         try:
             async with self.interrupter.scope():
@@ -225,9 +228,10 @@ class Saver:
             raise _with_rescue_hint(error) from error
 
     async def _store(self, save: Save, store: Repository, spool: Spool) -> DiskHungError | None:
-        """Put the spool into one store, and settle the outcome.
+        """Put the spool into one store, and report the copy or the failure through `save.settle`.
 
-        If the snapshot directory hangs under an upload, return that error instead: another spool may work.
+        If an upload fails because the snapshot directory, which holds the spool, hangs, nothing is reported
+        and that error is returned. The caller can then try again with a spool in a spare directory.
         """
         intent, *others = [intent for intent in save.intents if store.name in intent.task.names]
 
@@ -238,9 +242,8 @@ class Saver:
 
         async def next_name(_: str) -> str:
             name = self.encryption.name_in(store, await self._claim_name(save))
-            for (
-                other
-            ) in others:  # The local copy is in every remote's record, and `deliver` updates only one.
+            # The local copy is in every remote's pending record, and `deliver` updates only one.
+            for other in others:
                 await other.rename(store.name, name)
             return name
 
@@ -256,7 +259,11 @@ class Saver:
         return None
 
     def _fail_excess_uploads(self, save: Save) -> None:
-        """Leave a scheduled upload to replication if too many earlier ones of its member still run."""
+        """Fail a scheduled save's upload to each remote that already has too many from this node running.
+
+        The limit is `MAX_SCHEDULED_UPLOADS`, so that a slow remote cannot pile up memory and spool files. The
+        pending record stays, so replication uploads the local copy later.
+        """
         uploading = [
             other
             for other in self._running

@@ -47,9 +47,12 @@ class SpaceBudget:
         encrypted: int,
         origin: Origin | None = None,
     ) -> AsyncIterator[None]:
-        """Reserve space for a save, or raise if it does not fit even after making room.
+        """Reserve disk space for a save's spools while the block runs. Raises `PermanentError` if it lacks.
 
-        `encrypted` is the number of encrypted spools that will lie beside the plain one.
+        The need is estimated from `database_size`, from whether the snapshot is `compressed`, and from
+        `encrypted`, the number of encrypted spools that will lie beside the plain one. If space may run short
+        and `origin`, the new snapshot's sidecar data, is given, `make_room` is first asked to prune old
+        copies.
         """
         most = database_size * (1 + encrypted)
         needed = int(most * ZIP_SHARE) if compressed else most
@@ -95,7 +98,12 @@ class SpareDirectory:
     async def reserve(
         self, size: int, compressed: bool, encrypted: int, *, not_on: int | None
     ) -> AsyncIterator[Spool]:
-        """Open a spool if a database of `size` bytes fits. `not_on` is a device that is known to fail."""
+        """Open a spool here and reserve space for a database of `size` bytes, or raise `PermanentError`.
+
+        `compressed` and `encrypted` are as in `SpaceBudget.reserve`. `not_on` is the device number of a file
+        system that has already failed this save; a directory on it is refused. So is one in a tmpfs if too
+        little memory is free.
+        """
         async with self.open_spool() as spool:
             device = (await spool.file.run(os.fstat, spool.descriptor)).st_dev
             if device == not_on:

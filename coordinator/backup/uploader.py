@@ -93,10 +93,15 @@ class Uploader:
     count_given_up: Callable[[], object]
 
     async def upload(self, remote: Repository, intent: Intent, source: Copy, origin: Origin) -> None:
-        """Upload a local copy with its notes, and report it. It is given up if the copy proves damaged."""
+        """Upload the local copy `source` with its hold and suspect note, and report the new copy.
+
+        `intent` is the upload's pending record, and `origin` the data for the sidecar. If an earlier try has
+        already stored the copy, that one is reported instead. If another snapshot has the name, the next free
+        second is used. If `source` proves damaged, the upload is given up.
+        """
 
         async def is_free(name: str) -> bool:
-            with contextlib.suppress(PermanentError):  # A key with put rights alone cannot tell.
+            with contextlib.suppress(PermanentError):  # Write-only S3 credentials cannot check.
                 return all(same_snapshot(copy, source) for copy in await copies_of(remote, name))
             return True
 
@@ -135,7 +140,10 @@ class Uploader:
         await self._report(copy, source, (now() - started).total_seconds())
 
     async def report_if_arrived(self, remote: Repository, intent: Intent, step: Step) -> bool:
-        """Report the copy of an earlier try whose answer was lost, and return whether there is one."""
+        """Check whether the remote already has the snapshot, and if so report that copy and return True.
+
+        An earlier try may have succeeded although its response was lost. False if the remote cannot be read.
+        """
         with contextlib.suppress(CoordinatorError):
             ours = step.origin and SnapshotId.of(step.origin)
             sent = await remote.stat(intent.name_in(remote.name)) if ours else None
@@ -145,9 +153,11 @@ class Uploader:
         return False
 
     async def give_up(self, remote: Repository | None, intent: Intent, step: Step) -> None:
-        """Say in the log, the status, the failure record and the metrics that an upload will not be made.
+        """Abandon an upload, and show that in the log, the status, the failure record and the metrics.
 
-        The pending record is marked only after the steps that can be repeated, so a stop loses none of them.
+        The pending record is marked as given up only after the log, the status and the failure record are
+        done. If the process dies before that, the next pass repeats them. `remote` is None if the store is no
+        longer configured.
         """
         name = intent.name_in(intent.task.remote)
         log.error("an upload is given up", name=name, reason=step.reason)
@@ -162,7 +172,10 @@ class Uploader:
         self.count_given_up()
 
     async def forget_failure(self, remote: Repository, name: str, *, wait: bool = False) -> None:
-        """Remove the failure record of an upload. If that fails, the record expires by itself."""
+        """Remove the catalog's failure record for the upload of `name`. With `wait`, wait until it is gone.
+
+        Errors are ignored, since failure records expire anyway.
+        """
         if catalog := self.outcomes.catalog:
             receipts: list[Receipt] = []
             with contextlib.suppress(CoordinatorError):
@@ -171,16 +184,19 @@ class Uploader:
                     await catalog.published(receipts)
 
     async def _report(self, copy: Copy, source: Copy, seconds: float) -> None:
-        """Report an uploaded copy. That of a suspect source must not count as a success."""
+        """Report the uploaded `copy`. If the local `source` is suspect, so is the copy."""
         suspicion = (await with_suspicion(self.local, source)).suspicion
         self.outcomes.report(replace(copy, suspicion=suspicion), seconds, [])
 
     async def _copy_notes(self, source: Copy, remote: Repository, name: str) -> None:
-        """Copy the local suspicion and hold to the remote. A longer hold that is already there stays."""
+        """Copy the suspect note and the hold of the local copy `source`, if any, to `name` in the remote.
+
+        A hold that the remote already has is replaced only by one that lasts longer.
+        """
         if suspicion := await self.local.notes.get(Suspicion, label_of(source.name)):
             await remote.notes.put(label_of(name), suspicion)
         if hold := await self.local.notes.get(Hold, label_of(source.name)):
-            with contextlib.suppress(PermanentError):  # A key with put rights alone.
+            with contextlib.suppress(PermanentError):  # Write-only S3 credentials cannot read it.
                 if (theirs := await remote.notes.get(Hold, label_of(name))) and not hold.outlasts(theirs):
                     return
             await remote.notes.put(label_of(name), hold)

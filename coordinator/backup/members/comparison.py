@@ -70,10 +70,12 @@ def listed(nodes: Iterable[str]) -> str:
 
 
 def compare(hashes: Mapping[str, MemberHash], survey: Survey, left_out: Mapping[str, str]) -> Comparison:
-    """Group the members by their hashes at one revision.
+    """Group the members by the hash of their data at one revision. `hashes` is by node.
 
-    Equal hashes always agree. Different ones disagree only if the compact revision and etcd's minor version
-    are the same, since a hash depends on both.
+    Members with equal hashes always agree. A different hash counts as a disagreement only if the member has
+    the compact revision and etcd minor version that most others have, since the hash depends on both.
+    Otherwise the member is not compared. `left_out` says, by node, why members were not hashed at all, and is
+    carried into the result.
     """
     hashed = {node: answer for node, answer in sorted(hashes.items()) if answer.result == "hashed"}
     minor = {node: ".".join(survey.states[node].version.split(".")[:2]) for node in hashes}
@@ -102,7 +104,12 @@ def compare(hashes: Mapping[str, MemberHash], survey: Survey, left_out: Mapping[
 
 
 def dissents(survey: Survey, comparison: Comparison, earlier: Mapping[str, Dissent]) -> dict[str, Dissent]:
-    """Return the members that disagree now, or did `earlier` and were not cleared since, by member id."""
+    """Return the members whose data is not trusted after this comparison, by member id in hex.
+
+    These are the compared members outside the majority, or all compared ones if there is no majority. Members
+    in `earlier`, the previous result, stay in it until they are part of a majority again or leave the
+    cluster. A cluster with a single member has none.
+    """
     if len(survey.ids) == 1:  # The operator has chosen this member by removing the others.
         return {}
     majority = [survey.ids[node] for node in comparison.majority]
@@ -122,7 +129,11 @@ def dissents(survey: Survey, comparison: Comparison, earlier: Mapping[str, Disse
 
 
 def suspects(survey: Survey, comparison: Comparison, dissenting: Mapping[str, Dissent]) -> dict[str, str]:
-    """Return, by node, why its copies are suspect, as a clause that can follow "because"."""
+    """Return the nodes whose copies are suspect, each with a reason that can follow "because".
+
+    A node is suspect if its member is in `dissenting`, the result of `dissents`, or if etcd's CORRUPT alarm
+    casts doubt on it.
+    """
     reasons = {}
     named = survey.alarmed("CORRUPT")
     for node, member_id in survey.ids.items():

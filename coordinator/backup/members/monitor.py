@@ -66,8 +66,8 @@ class MemberMonitor:
     async def judge(self, roster: Roster, doubts: Mapping[str, str]) -> tuple[Comparison, dict[str, str]]:
         """Compare the members for a round. Return the comparison and, by node, why its copies are suspect.
 
-        `doubts` are the reasons in the round's sidecars, by node. They still apply to members that do not
-        answer now.
+        `doubts` has the nodes that were already suspect when the round saved them, each with the reason that
+        went into its sidecars. Such a node stays suspect if its member does not answer now.
         """
         asked = time.monotonic()
         await self._record.load()
@@ -173,7 +173,10 @@ class MemberMonitor:
             self._record.dissenting = dissents(survey, self._last, self._record.dissenting)
 
     def _omissions(self, survey: Survey) -> list[problems.MemberProblem]:
-        """Report the members that answer but were not compared. Silent ones are reported separately."""
+        """Return a warning if the last comparison left out a member that now answers with quorum.
+
+        Members that do not answer are reported by `problems.availability_problems` instead.
+        """
         last = self._last
         if len(survey.with_quorum) > 1 and not (last.groups or last.left_out):
             last = Comparison(left_out=dict.fromkeys(survey.ids, "no comparison has ended in this process"))
@@ -223,7 +226,10 @@ class DissentRecord:
 
     @property
     def members_changed(self) -> bool:
-        """Whether the file names other members. Their reasons change with each revision."""
+        """Whether the set of member ids in `dissenting` differs from the one in the file.
+
+        The reasons are ignored: they quote a revision, so they change with nearly every comparison.
+        """
         return self.dissenting.keys() != (self._on_disk or {}).keys()
 
     async def load(self) -> None:

@@ -25,21 +25,30 @@ class Roster:
 
     @property
     def cluster(self) -> Cluster:
-        """The ids and nodes by which this cluster's copies are told from those of others."""
+        """This cluster's identity: etcd's cluster id, the UID of kube-system, and the voting members' nodes.
+
+        It tells this cluster's copies from those of other clusters in a shared store.
+        """
         known = self.membership if isinstance(self.membership, Membership) else Membership("", ())
         uid = self.uid_given(known.uid)
         return Cluster(known.cluster_id, uid or "", frozenset(self.members), uid_absent=uid == "")
 
     def uid_given(self, in_etcd: str | None) -> str | None:
-        """Return the cluster's UID, given the one in etcd: empty if there is none, and None if unknown.
+        """Return the cluster's UID (that of the kube-system namespace), from etcd or else the API server.
 
-        The API server counts only if it has just answered: what it said before may be from before a wipe.
+        `in_etcd` is the UID as read from etcd. In it and in the result, an empty string means that the
+        namespace does not exist, and None that this is unknown. The API server's value is used only if it has
+        just answered, since a cached one may be from before etcd was wiped.
         """
         return in_etcd or (self.facts.uid if self.facts.uid_is_current else in_etcd)
 
 
 class Rosters:
-    """Asks etcd and Kubernetes for the `Roster`. `node` is this node, and `per_node` means scope node."""
+    """Builds the `Roster` from etcd's member list and from what Kubernetes says about the nodes.
+
+    `node` is the name of this node. `per_node` is true with `scope: node`, where each etcd node runs its own
+    coordinator, which saves only the member on that node.
+    """
 
     def __init__(self, etcd: EtcdCluster, facts: ClusterFacts | None, node: str, *, per_node: bool) -> None:
         self.node = node
@@ -60,7 +69,10 @@ class Rosters:
         return roster
 
     async def confirmed(self, cluster: Cluster) -> Cluster:
-        """Return `cluster` with the revision and ids from a member with quorum, if one answers at once."""
+        """Return `cluster` updated with the etcd id, UID and revision that a member with quorum reports now.
+
+        If no such member answers, `cluster` is returned unchanged.
+        """
         try:
             etcd_id, revision, in_etcd = await self._etcd.position()
         except CoordinatorError:

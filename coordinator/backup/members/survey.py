@@ -90,9 +90,11 @@ class MemberSurveyor:
     async def _hashes(
         self, roster: Roster, survey: Survey, left_out: dict[str, str]
     ) -> dict[str, MemberHash]:
-        """Hash at the newest revision of the first member. Those that fail are added to `left_out`.
+        """Ask each member that is not in `left_out` for its hash at one common revision. Return them by node.
 
-        One member at a time, since etcd holds up a member's writes while it hashes.
+        The member with the highest revision goes first, and its current revision is used for the others. They
+        are asked one at a time, since etcd holds up a member's writes while it hashes. A member that fails is
+        added to `left_out`, with the error.
         """
         nodes = sorted(survey.ids.keys() - left_out.keys(), key=lambda n: (-survey.states[n].revision, n))
         if len(nodes) < 2:

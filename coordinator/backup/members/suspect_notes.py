@@ -32,9 +32,10 @@ class _Unwritten(BaseModel):
 
 
 class SuspectNotes:
-    """A queue of `Suspicion` notes for each store.
+    """Queues and writes `Suspicion` notes, which mark a stored copy as suspect or clear an earlier doubt.
 
-    Unwritten notes are kept in the state directory, so that the next process writes them.
+    Each store has its own queue. Unwritten notes are kept in the state directory, so that they are still
+    written after a restart.
     """
 
     def __init__(self, stores: Mapping[StoreName, Repository], state_directory: Path) -> None:
@@ -55,9 +56,11 @@ class SuspectNotes:
                 del notes[next(iter(notes))]
 
     async def flush(self, store: StoreName) -> None:
-        """Write a store's queued notes. What is left is retried in the background.
+        """Write a store's queued notes. Those that fail are retried in the background.
 
-        Raises only if a suspect copy stays unmarked. One that is not yet cleared displaces nothing.
+        Raises `TransientError` if a note that marks a copy as suspect stays unwritten, since retention would
+        count that copy as good. An unwritten note that clears a copy is only logged: the copy then stays
+        suspect for longer, which causes no other copy to be removed.
         """
         await self._load()
         if self._unwritten.get(store):
