@@ -29,10 +29,14 @@ _RELEASE_REMEDY = "'coordinator release' ends that"
 
 @dataclass(frozen=True)
 class Deleter:
-    """Does this node's part of a delete. Call `refusal` first, and `delete` only if it finds no hold.
+    """Deletes one snapshot by name from the stores that this coordinator is responsible for.
 
-    Both work on all stores, or `only` on one. With `for_peer`, another instance has passed the request on,
-    and works on the shared stores itself.
+    Call `refusal` first, and `delete` only if that returns None. Both work on all stores, or on the one that
+    `only` names.
+
+    `for_peer` is true if the user asked the coordinator on another node, which forwarded the request here.
+    That other coordinator deletes the copies in the shared stores, so this one only deletes its local copy
+    and cancels its own pending uploads.
     """
 
     remover: Remover
@@ -42,13 +46,17 @@ class Deleter:
     lookup: NameLookup
 
     async def refusal(self, name: str, only: StoreName | None, *, for_peer: bool) -> Report | None:
-        """Return a refusal if the snapshot is held. A local hold covers the shared copies too."""
+        """Return a report that refuses the delete if the snapshot is held, or None if no hold is found.
+
+        A hold in the local store also protects the snapshot's copies in the shared stores. A store whose
+        holds cannot be read is skipped here: the holds are checked again just before each copy is deleted.
+        """
         snapshot, stores = names.snapshot_of(name), self.remover.stores
-        # The answer names a copy that was asked for, if one is held.
+        # Check the store that `only` names first, so that a refusal names its copy if that is held.
         for store in sorted(stores.values(), key=lambda store: store.name != only):
             if store.shared and (for_peer or only not in (None, store.name)):
                 continue
-            # A store that cannot tell fails later by itself, and must not stop the others.
+            # An unreadable store is reported by `delete`, and must not stop the work on the others.
             with contextlib.suppress(CoordinatorError):
                 for one in await self._names_in(store, snapshot) if store.shared and not only else [snapshot]:
                     if hold := await hold_on(one, store, stores):
@@ -58,16 +66,24 @@ class Deleter:
         return None
 
     async def _names_in(self, store: Repository, snapshot: str) -> list[str]:
-        """Return the names under which a shared store may have a hold on the snapshot."""
+        """Return the names to check in a shared store for a hold on the snapshot.
+
+        These are the names of its copies there, which may differ from `snapshot` if the upload was renamed.
+        `snapshot` is included too, since a hold can exist without a copy, unless a copy of some other
+        snapshot has that name.
+        """
         found = await (await self.lookup.named(snapshot)).to_delete(store)
         return [names.snapshot_of(copy.name) for copy in found.own] + ([] if found.others else [snapshot])
 
     async def delete(
         self, name: str, only: StoreName | None, *, for_peer: bool, has_peers: bool, on_peers: Report
     ) -> Report:
-        """Call off a snapshot's upload, remove its failure records, and then delete its copies.
+        """Cancel a snapshot's pending uploads, remove its failure records, and then delete its copies.
 
-        `on_peers` is what the peers have deleted, which may show which snapshot the name stands for.
+        `on_peers` is the combined report of the other nodes, which delete first. If this node has no local
+        copy, that report tells which of several snapshots with this name is meant. `has_peers` says that
+        other nodes were asked. One of them may still be uploading, so a shared store then gets a deletion
+        marker even if it has no copy. The class explains `only` and `for_peer`.
         """
         snapshot = names.snapshot_of(name)
         named = await self.lookup.named(snapshot, on_peers.snapshot)
@@ -114,7 +130,11 @@ class Deleter:
     async def _remove(
         self, store: Repository, copies: Sequence[Copy], report: Report, receipts: list[Receipt]
     ) -> None:
-        """Remove copies from one store. Unlike in a prune, a copy that stays is a failure."""
+        """Remove copies from one store, and add the results to `report`.
+
+        A copy that is held, or was replaced by another of the same name, stays. A prune reports that as
+        "kept", but here it is "failed", since the user asked for this very copy to go.
+        """
         verdicts = await self.remover.remove(store, [(c, _ASKED) for c in copies], receipts, report.warnings)
         for verdict in verdicts:
             if verdict.action == "kept":  # By a hold that is new, or that `refusal` could not read.
@@ -127,7 +147,11 @@ class Deleter:
     async def _mark_deleted(
         self, store: Repository, named: NamedSnapshot, copies: Sequence[Copy], report: Report
     ) -> None:
-        """Write the marker that keeps any node from uploading the snapshot to this store later."""
+        """Write a `Deletion` note to `store`, so that no node uploads the snapshot there again.
+
+        The note lists the requested name and the names of `copies`. If it cannot be written, `report` gets a
+        warning and the delete goes on.
+        """
         ids = {names.snapshot_of(copy.name): id_of(copy) for copy in copies}
         if named.name not in ids:
             ids[named.name] = named.id or next(iter(ids.values()), None) or await self.lookup.cluster()
@@ -158,7 +182,10 @@ class Deleter:
 
 
 async def _has_another_snapshot(store: Repository, named: NamedSnapshot) -> bool:
-    """Whether a shared store's copy of that name is known to be of another snapshot."""
+    """Whether `store` has copies under the snapshot's name, and none of them matches the snapshot.
+
+    False if the snapshot's id is unknown, or if the store cannot be read.
+    """
     with contextlib.suppress(CoordinatorError):
         copies = await copies_of(store, named.name) if named.id else []
         return bool(copies) and not any(map(named.matches, copies))
@@ -166,9 +193,10 @@ async def _has_another_snapshot(store: Repository, named: NamedSnapshot) -> bool
 
 
 def _report_namesakes(copies: Sequence[Copy], report: Report, *, nothing_else: bool) -> None:
-    """Report the copies that stay although they have the name.
+    """Add to `report` the `copies` that were left alone because they only share the snapshot's name.
 
-    If the name stood for `nothing_else`, the delete has failed.
+    `nothing_else` says that the delete found nothing else under this name on any node. They are then reported
+    as "failed" and the delete as refused. Otherwise they are "kept", with a warning.
     """
     for copy in copies:
         reason = (

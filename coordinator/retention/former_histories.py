@@ -16,9 +16,10 @@ from coordinator.retention.policy import Decision, Plan, Situation
 
 
 def plan_former(copies: Sequence[Copy], situation: Situation) -> Plan:
-    """Decide on each copy outside the running cluster's history. k3s's copies are in no history, and stay.
+    """Plan `prune --former`: decide on each copy that is not of the running cluster's present history.
 
-    A copy goes unless it is pinned, or its cluster may still be saving.
+    Such a copy is removed unless it is in `situation.pinned`, as a held one is, or the cluster that made it
+    may still be running. Copies that k3s made belong to no history, so they get no decision and stay.
     """
     now, cluster = situation.now, situation.cluster
     histories = lineage([*copies, *situation.elsewhere], now, cluster, situation.starts)

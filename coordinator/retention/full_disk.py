@@ -15,11 +15,14 @@ _COMING = "(the coming copy)"
 def plan_room(
     copies: Sequence[Copy], policy: Policy, situation: Situation, coming: Origin, short: int
 ) -> Plan:
-    """Plan what to remove so that the `coming` copy fits on a disk that lacks `short` bytes.
+    """Plan which local copies to remove so that a new snapshot fits on a full disk.
 
-    Retention's usual plan comes first. If that frees too little, copies that the coming one will make
-    needless go early: those without quorum and old suspect ones, and then the round that it will displace.
-    They go only if that frees enough, and if the coming copy has quorum. The last good round always stays.
+    `coming` is the sidecar data of the new snapshot, and `short` is the number of bytes that are missing.
+
+    The normal retention plan applies first. If that frees too little, more copies are removed ahead of time:
+    first those without quorum and outdated suspect ones, and then, if needed, those that retention would
+    remove once the new snapshot is saved. That happens only if it frees enough space, and if the new snapshot
+    has quorum. The last good round always stays.
     """
     usual = plan(copies, policy, situation)
     short -= sum(decision.copy.size for decision in usual.decisions if not decision.keep)

@@ -33,11 +33,14 @@ async def hold(
     expected: bool = False,
     named: NamedSnapshot | None = None,
 ) -> Report:
-    """Hold a snapshot in each store that has a copy. A copy that is reported as held exists afterwards.
+    """Protect a snapshot from removal in each of `stores`, for `duration` or, if None, until released.
 
-    A shared store without a copy gets the hold too, for the sake of a late upload, if a copy was held in an
-    earlier store or is `expected` because a peer has held one. With `named`, another cluster's copy of the
-    same name is left alone.
+    A copy is reported as "held" only after a check that no concurrent prune or delete has removed it.
+
+    A shared store that has no copy yet gets the hold too, so that a later upload is protected. That requires
+    a held copy elsewhere: in a store earlier in `stores`, or on a peer, which the caller says with
+    `expected`. `named` identifies the snapshot, so that another cluster's copy of the same name is left
+    alone. Without it, only the name counts.
     """
     report = Report(snapshot=named.id if named else None)
     for store in stores:
@@ -73,7 +76,10 @@ async def hold(
 async def release(
     stores: Sequence[Repository], name: str, node: str, named: NamedSnapshot | None = None
 ) -> Report:
-    """Remove a snapshot's holds from each store. `node` is shown for a hold that has no copy."""
+    """Remove a snapshot's holds from each of `stores`, and report on each copy.
+
+    A hold can exist without a copy. The report then shows `node` as its node. `named` is as in `hold`.
+    """
     report = Report(snapshot=named.id if named else None)
     for store in stores:
         try:
@@ -126,9 +132,10 @@ class HoldWriter:
         self._replaced: dict[str, Hold | None] = {}  # By label, what each hold has overwritten.
 
     async def write(self, name: str, duration: timedelta | None, *, keep_longer: bool = False) -> Hold:
-        """Write a hold, and return the one that now applies. It promises nothing until `confirm`.
+        """Write a hold on `name` for `duration` (None: no end), and return the hold that now applies.
 
-        With `keep_longer`, an existing hold that ends later stays as it is.
+        A removal that is already running may not see the hold, so call `confirm` before relying on it. With
+        `keep_longer`, an existing hold that ends later stays as it is.
         """
         until = (self.store.now() + duration).replace(microsecond=0) if duration else None
         label, note = label_of(name), Hold(until=until, id=self._id)
@@ -141,7 +148,11 @@ class HoldWriter:
         return note
 
     async def confirm(self, copies: Sequence[Copy]) -> list[Copy]:
-        """Wait for the removals that may have missed the new holds, and return the copies that survived."""
+        """Return those of `copies` that still exist after any running removal of them has ended.
+
+        Call it after `write`: a prune or delete that began earlier may not have seen the new holds. Raises
+        `TransientError` if such a removal does not end in time.
+        """
         if copies:
             await wait_for_removals(self.store, [copy.name for copy in copies])
         return [
@@ -151,7 +162,12 @@ class HoldWriter:
         ]
 
     async def undo(self, *, but: Collection[str] = ()) -> str:
-        """Put back what the holds replaced, except for the names in `but`. Returns the error, or empty."""
+        """Roll back the holds that this writer wrote, except those on the names in `but`.
+
+        Each is deleted, or replaced by the hold that it overwrote. One that another writer has overwritten
+        since is left alone. Returns the error's text if the store fails or times out, and else an empty
+        string.
+        """
         try:
             async with asyncio.timeout(_UNDO_SECONDS):
                 for label in self._replaced.keys() - set(map(label_of, but)):
@@ -166,21 +182,24 @@ class HoldWriter:
         if not (present and present.id == self._id):
             return
         if replaced is None:
-            with contextlib.suppress(PermanentError):  # A key that may not delete can still end the hold.
+            with contextlib.suppress(PermanentError):  # Without the right to delete, expire it below.
                 await self.store.notes.delete(Hold, label)
                 return
         await self.store.notes.put(label, replaced or Hold(until=self.store.now().replace(microsecond=0)))
 
 
 def is_same_copy(seen: Copy, found: Copy) -> bool:
-    """Whether a name still holds the copy that was seen there earlier."""
+    """Whether `found` is still the copy that was `seen` under that name earlier, and not a replacement."""
     rewritten = bool(seen.version and found.version) and seen.version != found.version
     # A removal takes the sidecar last, so a sidecar that is missing by now says nothing.
     return not rewritten and (found.origin is None or seen.origin == found.origin)
 
 
 async def hold_on(name: str, store: Repository, stores: Mapping[StoreName, Repository]) -> Hold | None:
-    """Return the hold on a name in one store that applies right now, if any. A local hold counts in all."""
+    """Return the unexpired hold that protects `name` in `store`, or None.
+
+    For a shared store, a hold on that name in the local store counts too. `stores` are all configured stores.
+    """
     for holder in [local_store(stores), store] if store.shared else [store]:
         hold = await holder.notes.get(Hold, label_of(name))
         if hold and hold.applies(hold_clock(stores.values())):
@@ -189,9 +208,10 @@ async def hold_on(name: str, store: Repository, stores: Mapping[StoreName, Repos
 
 
 async def hold_on_copy(copy: Copy, store: Repository, stores: Mapping[StoreName, Repository]) -> Hold | None:
-    """Return the hold that protects a copy right now, if any.
+    """Return the unexpired hold that protects a copy in `store`, or None.
 
-    A local hold covers the snapshot's copy in a shared store too, even one that is named for a later second.
+    A hold in the local store also protects the same snapshot's copy in a shared store. Unlike `hold_on`, this
+    finds it even if the upload got a later timestamp in its name because the first name was taken.
     """
     if (hold := await hold_on(copy.name, store, stores)) or not store.shared:
         return hold
@@ -208,9 +228,11 @@ async def hold_on_copy(copy: Copy, store: Repository, stores: Mapping[StoreName,
 def held_through_local_copies(
     copies: Sequence[Copy], local: Sequence[Copy], holds: Mapping[str, Hold]
 ) -> dict[str, str]:
-    """Return the `copies` of a shared store that the local `holds` cover, as reasons by name.
+    """Find the `copies` of a shared store that a hold in the local store protects.
 
-    A copy is covered if it has the held name, or is the held snapshot under a later one.
+    `local` are the local copies, and `holds` the unexpired local holds by label. A copy is protected if it
+    has a held name, or is a held local snapshot that was uploaded under another name. Returns the hold's
+    reason by the copy's name.
     """
     held = [(mine, hold) for mine in local if (hold := holds.get(label_of(mine.name)))]
     renamed = {copy.name: hold.reason for mine, hold in held for copy in copies if same_snapshot(mine, copy)}

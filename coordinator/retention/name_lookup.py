@@ -35,7 +35,11 @@ class NameLookup:
         self._cluster = cluster
 
     async def named(self, name: str, on_peer: SnapshotId | None = None) -> "NamedSnapshot":
-        """Identify the snapshot by this node's local copy, or else by the id that a peer has reported."""
+        """Work out which snapshot `name` means, since snapshots of different clusters can share a name.
+
+        The sidecar of this node's local copy decides. Without one, `on_peer` does: the id that another node
+        read from its own local copy. Without either, the result's `id` is None.
+        """
         copy = None
         with contextlib.suppress(CoordinatorError):  # The work on the local store reports it.
             copy = await self.local.stat(names.snapshot_of(name))
@@ -64,7 +68,12 @@ class NamedSnapshot:
         return bool(self.id and copy.origin and self.id.agrees_with(SnapshotId.of(copy.origin)))
 
     async def to_delete(self, store: Repository) -> FoundCopies:
-        """Find the copies to delete in a shared store. When in doubt, a copy is not this snapshot's."""
+        """Find this snapshot's copies in a shared store, for a delete.
+
+        A copy with the right name that cannot be tied to this snapshot or cluster goes into `others`, so it
+        is not deleted. The name alone counts only if no local copy is known and no copy of that name states a
+        cluster.
+        """
         named = await copies_of(store, self.name)
         if self.local_copy or self.id:
             return await self._by_sidecar(store, named)
@@ -73,7 +82,11 @@ class NamedSnapshot:
         return await self._by_cluster(named, await store.list())
 
     async def to_hold(self, store: Repository) -> FoundCopies:
-        """Find the copies to hold in a shared store. When in doubt, the named one is this snapshot's."""
+        """Find this snapshot's copies in a shared store, for a hold or a release.
+
+        This is more lenient than `to_delete`, since a needless hold does little harm: if no copy is known to
+        be this snapshot's, one with the right name and no sidecar counts as `own`.
+        """
         named = await copies_of(store, self.name)
         if self.id:
             found = await self._by_sidecar(store, named)
@@ -121,7 +134,12 @@ class NamedSnapshot:
         return FoundCopies(renamed if len(renamed) == 1 else [], named)
 
     def _renamed_because_of(self, holder: Copy, listed: Sequence[Copy]) -> list[Copy]:
-        """Return other clusters' copies that may have taken a later name because `holder` had theirs."""
+        """Return the copies in `listed` whose upload may have been renamed because `holder` had the name.
+
+        An upload that finds its name taken moves on to the next free second. So these are copies of another
+        cluster than `holder`'s that are named up to `_RENAME_SPAN` later, although they were taken no later
+        than the second in `holder`'s name.
+        """
 
         def was_in_time(copy: Copy) -> bool:
             if copy.origin and copy.origin.read_ended:

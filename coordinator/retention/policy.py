@@ -69,7 +69,12 @@ class Plan:
 
 
 def plan(copies: Sequence[Copy], policy: Policy, situation: Situation) -> Plan:
-    """Say which copies stay and why. A good copy goes only if later good ones of its history displace it."""
+    """Decide which of one store's copies retention keeps, with a reason for each decision.
+
+    A good copy (saved with quorum, neither damaged nor suspect) is removed only when later good copies of the
+    same history fill its place in the policy. The exception is a local copy from before a restore, which
+    expires `FORMER_LOCAL_LIFETIME` after that restore.
+    """
     cluster, now = situation.cluster, situation.now
     nodes = {
         copy.name: node for copy in copies if (node := node_of(copy, situation.prefix, cluster)) is not None
@@ -159,9 +164,12 @@ def _reasons_to_keep(
 def rounds_to_keep(
     rounds: Sequence[Sequence[Copy]], policy: Policy, counted: Sequence[bool] | None = None
 ) -> dict[int, str]:
-    """Return the rounds that the policy's counts keep, as reasons by index. `rounds` is newest first.
+    """Apply the policy's counts: the newest N rounds, and the hourly, daily, weekly and monthly tiers.
 
-    A round that is not `counted` stays where it would have, and displaces no other.
+    `rounds` is newest first. Returns the reason for keeping a round by its index in `rounds`, and nothing if
+    retention is off. `counted` says of each round whether it uses up a place; by default all do. A round that
+    is not counted, such as a damaged one, is kept if it falls within the counts, but pushes no older round
+    out.
     """
     if policy.rounds < 1:
         return {}
@@ -190,9 +198,11 @@ def _in_tiers(rounds: Sequence[Sequence[Copy]], policy: Policy, counted: Sequenc
 
 
 def _newest_drilled(rounds: Sequence[Sequence[Copy]]) -> Iterator[Copy]:
-    """Yield the copies of the newest good round that passed a drill, for each depth of drill.
+    """Yield the copies to keep because their round passed a drill.
 
-    Later rounds that passed but are not good are yielded too.
+    For each depth of drill in `DEPTHS`, that is the newest round with a good copy that passed at that depth
+    or a deeper one. Newer rounds that passed too, but whose drilled copy is damaged or suspect, are yielded
+    as well. `rounds` is newest first.
     """
     for index in range(len(DEPTHS)):
         depths = set(DEPTHS[index:])
@@ -205,9 +215,10 @@ def _newest_drilled(rounds: Sequence[Sequence[Copy]]) -> Iterator[Copy]:
 
 
 def _newest_without_quorum(copies: Sequence[Copy], nodes: Mapping[str, str]) -> Iterable[Copy]:
-    """Return each node's newest copy without quorum.
+    """Return each node's newest copy that was saved without quorum. `copies` is oldest first.
 
-    Journal bases, and damaged or suspect copies, have places of their own, so that they displace no other.
+    The newest is chosen separately among the journal's base snapshots, and among damaged or suspect copies,
+    so that one of those never causes a usable copy to be removed.
     """
     return {
         (nodes[copy.name], _is_base(copy), copy.damaged or copy.suspicion is not None): copy
@@ -217,7 +228,7 @@ def _newest_without_quorum(copies: Sequence[Copy], nodes: Mapping[str, str]) -> 
 
 
 def _newest_bases(copies: Sequence[Copy], nodes: Mapping[str, str]) -> Iterator[Copy]:
-    """Yield the journal's bases that no good round or base follows."""
+    """Yield the journal's base snapshots that have quorum, unless a good copy is newer than their round."""
     newest = max((copy.created for copy in copies if copy.trusted), default=None)
     for round_ in _rounds((copy for copy in copies if _is_base(copy) and copy.quorum), nodes):
         if newest is None or round_[-1].created >= newest:
@@ -225,9 +236,10 @@ def _newest_bases(copies: Sequence[Copy], nodes: Mapping[str, str]) -> Iterator[
 
 
 def _rounds(copies: Iterable[Copy], nodes: Mapping[str, str]) -> list[list[Copy]]:
-    """Group copies into rounds, newest first.
+    """Group copies, given oldest first, into rounds, newest first. `nodes` gives each copy's node by name.
 
-    k3s's copies name no round, so theirs end when a node repeats or a minute has passed.
+    Our own copies have the round's id in their sidecar. Copies that k3s made have none, so they are grouped
+    by time: a new round starts when a node repeats, or `FOREIGN_ROUND_SPAN` after the round's first copy.
     """
     ours: dict[str, list[Copy]] = defaultdict(list)
     theirs: list[list[Copy]] = []
@@ -249,9 +261,10 @@ def _rounds(copies: Iterable[Copy], nodes: Mapping[str, str]) -> list[list[Copy]
 
 
 def _counts(copy: Copy) -> bool:
-    """Whether a copy counts toward the policy, and so may displace older ones.
+    """Whether a copy uses up a place in the retention policy, and so can cause older copies to be removed.
 
-    A base that an earlier release saved as a scheduled round keeps its place, but displaces nothing.
+    Only good copies do, and no base snapshot of the journal. Earlier releases saved those bases as scheduled
+    rounds, so they can appear among the rounds. They are kept like any round there, but are not counted.
     """
     return copy.trusted and not (copy.origin and copy.origin.is_journal_base)
 
@@ -270,7 +283,7 @@ def _is_base(copy: Copy) -> bool:
 
 
 def _noting_flaw(copy: Copy, why: str) -> str:
-    """Add to the reason for keeping a copy that the copy is not counted, if that is so."""
+    """Return `why`, the reason for keeping a copy, prefixed with why the copy is not counted if it is not."""
     if _counts(copy):
         return why
     flaw = "damaged" if copy.damaged else "suspect" if copy.suspicion else "a base of the journal"
@@ -299,7 +312,12 @@ def _expired(
     now: datetime,
     nodes: Mapping[str, str],
 ) -> set[str]:
-    """Return the names of the local copies from before a restore that is long past."""
+    """Return the names of the local copies that expire because the cluster was restored long ago.
+
+    A copy from before a restore expires `FORMER_LOCAL_LIFETIME` after that restore, unless an hourly, daily,
+    weekly or monthly tier would keep it. Nothing expires while the cluster looks emptied, or before the
+    present history has a good copy. `former` is the result of `_of_former_histories`.
+    """
     if histories is None or histories.lost or not any(_counts(c) for c in ours if c.name not in former):
         return set()
     # The days count from the restore, and not from a wipe before it.
@@ -314,9 +332,11 @@ def _expired(
 
 
 def start_to_note(histories: Lineage | None, cluster: Cluster) -> HistoryStart | None:
-    """Return the note that marks the start of the present history, if one is needed.
+    """Return the `HistoryStart` note to write for the present history, or None if none is needed yet.
 
-    It is needed once there is another history, and a member with quorum has shown the present one.
+    The note preserves where the history began after its first copies are pruned. It is needed only if another
+    history exists. It is returned only once a member with quorum has confirmed the present history, by
+    answering now or through a copy that was saved with quorum.
     """
     shown = histories and (cluster.revision or any(copy.quorum for copy in histories.current.copies))
     if histories and shown and (histories.earlier or histories.others):

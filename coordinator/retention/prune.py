@@ -48,9 +48,11 @@ class Pruner:
         just_saved: str = "",
         decide: Planner = plan,
     ) -> Report:
-        """Prune the named stores, by the plan that `decide` makes for each.
+        """Prune the named stores, each by the plan that `decide` makes, or `plan_former` for `--former`.
 
-        `just_saved` is the id of the scheduled round that this follows. Without one, somebody asked for it.
+        `just_saved` is the id of the round that triggered this prune; its copies stay. If it is empty, a user
+        asked for the prune, and shared stores get a deletion marker so that no later upload brings the pruned
+        copies back. A store that cannot be read is an error in the report, and is not raised.
         """
         receipts: list[Receipt] = []
 
@@ -95,7 +97,7 @@ class Pruner:
         stores = self.remover.stores
         copies = await list_with_notes(store, stores.values())
         starts = await starts_in(store)
-        # The journal of a history that is given up needs no base.
+        # `prune --former` discards old histories on purpose, so their journal's bases are not protected.
         pinned = {} if request.former else await self.journal_bases(store, copies)
         pinned |= {copy.name: copy.hold.reason for copy in copies if copy.hold}
         elsewhere: list[Copy] = []
@@ -119,7 +121,11 @@ class Pruner:
         return copies, situation
 
     async def _note_start(self, store: Repository, planned: Plan, request: PruneRequest) -> None:
-        """Write down where the present history began, before the copies that show it are removed."""
+        """Write the plan's `HistoryStart` note to the store, unless it is there already or this is a dry run.
+
+        Call it before removing copies: without the note, only the first copies of the present history show
+        where it began.
+        """
         start = None if request.dry_run else planned.start
         if start and await store.notes.get(HistoryStart, start.label) != start:
             await store.notes.put(start.label, start)
@@ -127,13 +133,16 @@ class Pruner:
     async def _carry_out(
         self, planned: Plan, store: Repository, request: PruneRequest, receipts: list[Receipt], *, asked: bool
     ) -> Report:
-        """Remove what the plan does not keep, unless it is a dry run, and report on every copy."""
+        """Remove what the plan does not keep, unless it is a dry run, and report on every copy.
+
+        `asked` says that a user requested the prune. A shared store then gets a deletion marker first.
+        """
         to_remove = [(decision.copy, decision.reason) for decision in planned.decisions if not decision.keep]
         report = Report(warnings=planned.warnings)
         if request.dry_run:
             report.copies = [verdict_on(copy, "would-remove", reason) for copy, reason in to_remove]
         else:
-            # What retention removes needs no marker: were it to come back, the next round would remove it.
+            # A scheduled prune needs no deletion marker: if a copy came back, the next one would remove it.
             if asked and store.shared:
                 try:
                     await self.remover.mark_deleted(store, (copy.name for copy, _ in to_remove))
@@ -147,7 +156,11 @@ class Pruner:
 
 
 def _keeping_first_round(planned: Plan) -> Plan:
-    """Change a plan to keep the round that shows where the present history began."""
+    """Return the plan, changed to keep the first round of the present history.
+
+    This is the fallback when the `HistoryStart` note cannot be written, since that round is then the only
+    evidence of where the history began.
+    """
     decisions = [
         replace(decision, keep=True, reason="it shows where the present history began")
         if not decision.keep

@@ -1,6 +1,6 @@
 """Removes copies from a store, for both prune and delete.
 
-A held copy is never removed, a copy goes before its record, and every failure is reported.
+A held copy is never removed, a copy is deleted before its catalog record, and every failure is reported.
 """
 
 import contextlib
@@ -68,9 +68,11 @@ class Remover:
     async def mark_deleted(
         self, store: Repository, snapshots: Iterable[str], ids: Mapping[str, SnapshotId] | None = None
     ) -> None:
-        """Write a marker that stops late uploads of these snapshots on any node. Call it before the removal.
+        """Write a deletion marker (a `Deletion` note), so that no node uploads these snapshots again.
 
-        `ids` says which snapshot each name stands for. By default, it is the one that the store holds.
+        Call it before removing the copies. `snapshots` are their names. `ids` gives the cluster and round for
+        each name, so that the marker does not block another cluster's snapshot of the same name. By default
+        the ids are read from the copies that the store holds.
         """
         listed = sorted({names.snapshot_of(name) for name in snapshots})
         if ids is None:
@@ -90,10 +92,15 @@ class Remover:
         receipts: list[Receipt],
         warnings: list[str],
     ) -> list[Verdict]:
-        """Remove copies, unless they are held or have been replaced. Each comes with the reason for it.
+        """Remove copies from a store, and return a verdict on each: "removed", "kept" or "failed".
 
-        The catalog's receipts are added to `receipts`. A waiting upload that loses its local copy is named in
-        the verdict's reason, and added to `warnings`.
+        `to_remove` pairs each copy with the reason to report. A copy is kept if it is held, or if another
+        copy has taken its name since it was listed. After a `TransientError`, the remaining copies fail
+        without being tried.
+
+        Two lists are appended to. `receipts` gets a handle for each catalog change, so that the caller can
+        wait for it. `warnings` gets a line for each pending upload that is given up because its local copy
+        was removed.
         """
         if not to_remove:
             return []
@@ -132,7 +139,11 @@ class Remover:
         await remove_notes(store, [copy])
 
     async def _remove_batch(self, run: _Progress, waiting: deque[tuple[Copy, str]]) -> None:
-        """Remove the first copies under one announcement. Those that it has no time for stay in `waiting`."""
+        """Take a batch of copies from the front of `waiting`, and remove them under one `Removal` note.
+
+        The note allows deletes for a limited time; see `removal_announcements`. Copies that were not tried by
+        then, or before the store went down, are put back into `waiting`.
+        """
         batch = deque(waiting.popleft() for _ in range(min(len(waiting), _NAMES_PER_ANNOUNCEMENT)))
 
         async def work(announcement: Announcement) -> None:
@@ -182,7 +193,11 @@ class Remover:
     async def _report_lost_uploads(
         self, run: _Progress, uploads: Sequence[tuple[Intent, bool]], warnings: list[str]
     ) -> None:
-        """Tell the user, and each unfinished upload, that its local copy has been removed."""
+        """Handle the unfinished `uploads` whose local copy this run has removed.
+
+        Each one's pending record is marked, so that replication gives it up and does not wait for the copy.
+        The copy's verdict says so too, and `warnings` gets a line unless the upload is still running.
+        """
         removed = {copy.name: (copy, verdict) for copy, verdict in run.removed}
         for intent, is_running in uploads:
             if (name := intent.name_in(run.store.name)) not in removed:

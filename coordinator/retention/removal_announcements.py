@@ -1,8 +1,10 @@
 """Lets a hold win a race with a removal, although processes on different machines share no lock.
 
-A remover announces the names in a note, then reads the holds, then deletes, and then ends the announcement.
-A holder writes its hold, then waits until no announcement names its copy, and then looks at the copy. Each
-writes before it reads, so either the remover sees the hold, or the holder sees what the remover did.
+An *announcement* is a `Removal` note in the store, which lists the snapshots that a prune or delete is about
+to remove. The remover writes that note, then reads the holds, then deletes the copies, and then deletes the
+note. Whoever sets a hold writes the hold, then waits until no announcement names the copy, and then checks
+that the copy still exists. Each writes before it reads, so either the remover sees the hold, or the holder
+sees what the remover did.
 
 If the local disk has no room for the note, the remover locks the snapshot directory instead. A lock needs no
 space, and the kernel drops it when its process dies.
@@ -41,7 +43,11 @@ _POLLING = Backoff(0.05, 1.0)
 
 
 class Announcement:
-    """A removal that has been announced, and may delete the named copies for a limited time."""
+    """Deletes the copies that one `Removal` note lists, and tracks the deletes whose outcome is unknown.
+
+    The note expires in case its writer dies. So a delete may only start within `_START_SECONDS` of writing
+    it, or it could take effect after new holds have stopped waiting for it.
+    """
 
     def __init__(self) -> None:
         self.in_doubt: set[str] = set()  # The snapshots whose delete was sent and not answered.
@@ -54,12 +60,19 @@ class Announcement:
 
     @property
     def _age(self) -> float:
-        """The seconds since the announcement. Only the wall clock counts while a machine sleeps."""
+        """The seconds since the announcement began, by the wall or the monotonic clock, whichever says more.
+
+        The monotonic clock stops while the machine is suspended, and the wall clock can be set back.
+        """
         wall, steady = self._began
         return max(time.time() - wall, time.monotonic() - steady)
 
     async def delete(self, store: Repository, name: str) -> None:
-        """Delete a copy. Without a definite answer it stays announced, as the request may still arrive."""
+        """Delete a copy from the store. Raises `TransientError` if the announcement is too old for that.
+
+        After a timeout, a cancellation or any other error but a `PermanentError`, the store may still carry
+        out the request. The name then stays in `in_doubt`, so that it remains listed in the `Removal` note.
+        """
         if self._age >= _START_SECONDS:
             raise TransientError(
                 f"cannot delete {store.location(name)}: the checks before it took too long", "try again"
@@ -74,7 +87,10 @@ class Announcement:
 
 
 class Announcer:
-    """Writes the notes that announce removals, and removes them afterwards."""
+    """Writes a `Removal` note before copies are deleted, and clears it afterwards.
+
+    The note tells a process that is setting a hold on one of those copies to wait for the outcome.
+    """
 
     def __init__(self) -> None:
         # By store, the notes that we may not delete. They are used again, or each prune would leave one more.
@@ -82,7 +98,12 @@ class Announcer:
 
     @contextlib.asynccontextmanager
     async def announce(self, store: Repository, names: Iterable[str]) -> AsyncIterator[Announcement]:
-        """Announce a removal for the length of the block. Raises `TransientError` if the store is down."""
+        """Keep a `Removal` note for `names` in the store while the block runs, and yield its `Announcement`.
+
+        Raises `TransientError` if the store is down. If the store refuses the note, as when it is full, the
+        block runs anyway: with a lock on the directory for a local store, and with only a warning for
+        another.
+        """
         spare, announcement = self._spare_labels.setdefault(store.name, []), Announcement()
         label = spare.pop() if spare else secrets.token_hex(8)
         until = store.now() + (_SHARED_LIFETIME if store.shared else _LOCAL_LIFETIME)
@@ -103,7 +124,14 @@ class Announcer:
             yield announcement
 
     async def _end(self, store: Repository, label: str, note: Removal, announcement: Announcement) -> None:
-        """Withdraw an announcement, except for the names whose delete may still take effect."""
+        """Delete the `Removal` note that announced a removal, or cut it down to the deletes still in doubt.
+
+        A delete request that got no answer may still reach the store and remove the copy later. Those names
+        stay in the note until it expires, so that no hold on them is confirmed meanwhile.
+
+        If the credentials may not delete the note, it is emptied and its `label` is reused for the next
+        removal. Any other failure is only logged, since the note expires anyway.
+        """
         rest = note.model_copy(update={"names": tuple(sorted(announcement.in_doubt))})
         try:
             async with asyncio.timeout(_CLEANUP_SECONDS):
@@ -118,9 +146,10 @@ class Announcer:
 
 
 async def wait_for_removals(store: Repository, names: Collection[str]) -> None:
-    """Wait until no removal that began before this call can still take one of these copies.
+    """Wait until no prune or delete that began before this call can still remove the named copies.
 
-    Call it after writing the holds. Raises `TransientError` if such a removal does not end.
+    Call it after writing the holds: a removal that begins later sees them, and need not be waited for. Raises
+    `TransientError` if an earlier one has not ended within `WAIT_SECONDS`.
     """
     wanted, deadline = set(map(snapshot_of, names)), time.monotonic() + WAIT_SECONDS
     running: set[tuple[str, datetime | None]] | None = None
@@ -155,7 +184,10 @@ async def sweep_announcements(store: Repository) -> None:
 
 @contextlib.contextmanager
 def _locked(directory: Path) -> Iterator[None]:
-    """Lock a directory together with other removers. One that cannot be locked stops no removal."""
+    """Hold a shared `flock` on the directory, to signal a running removal when no note can be written.
+
+    Several removers can hold it at once. If the lock cannot be taken, the block runs without it.
+    """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             fcntl.flock(stack.enter_context(_opened(directory)), fcntl.LOCK_SH)

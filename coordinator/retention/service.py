@@ -93,9 +93,12 @@ class RetentionService:
         journal_bases: JournalBases,
         flush_suspect_notes: Callable[[StoreName], Awaitable[None]],
     ) -> None:
-        """`ask_peers` makes a call on every other node of a list that `members.current` returned.
+        """Build the service from the stores and from callbacks into other packages.
 
-        `Pruner` explains `journal_bases` and `flush_suspect_notes`.
+        `ask_peers(members, call)` runs `call` against the coordinator on every other node, and returns their
+        reports. `members` is a result of `MemberDiscovery.current`. `journal_bases` returns the copies in a
+        store that the journal needs as base snapshots, as reasons by name. `flush_suspect_notes` writes a
+        store's queued suspect notes or raises, so that no suspect copy counts as good in a prune.
         """
         self._storage = storage
         self._members = members
@@ -192,9 +195,10 @@ class RetentionService:
     async def _with_or_without_zip(
         self, name: str, fan_out: bool, act: Callable[[str], Awaitable[list[Report]]]
     ) -> Report:
-        """Act on the name as given and, if it has no copy, on the name with `.zip` added.
+        """Run `act` on the name as given and, if that finds no copy, again with `.zip` added.
 
-        A peer takes the name as given, so that all nodes act on the same snapshot.
+        A forwarded request (`fan_out` false) gets no second try. The coordinator that the user asked chooses
+        the name, so that all nodes act on the same snapshot.
         """
         reports = await act(name := names.check_snapshot_name(name))
         if fan_out and not (names.is_compressed(name) or any(report.copies for report in reports)):
@@ -214,11 +218,14 @@ class RetentionService:
         return (await self._members.current()).cluster
 
     def _stores(self, fan_out: bool) -> list[Repository]:
-        """Return the stores to work on. The shared ones are left to the instance that was asked first."""
+        """Return the stores to work on: all of them, or only the local one for a forwarded request.
+
+        The coordinator that forwarded the request handles the shared stores.
+        """
         return [self._storage.local] if self._is_for_peer(fan_out) else list(self._storage.stores.values())
 
     def _is_for_peer(self, fan_out: bool) -> bool:
-        """Whether another instance has passed this request on."""
+        """Whether the request was forwarded by the coordinator on another node: scope node, `fan_out` off."""
         return self._members.per_node and not fan_out
 
     async def _ask_peers(

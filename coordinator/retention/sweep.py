@@ -13,7 +13,12 @@ LEFTOVER_LIFETIME = timedelta(hours=24)  # Longer than any upload that is still 
 
 
 async def sweep(store: Repository) -> None:
-    """Remove the store's notes that no longer apply, and then its old leftovers."""
+    """Remove a store's outdated notes, and what interrupted saves and deletes left over a day ago.
+
+    Outdated are expired deletion markers and removal announcements, expired holds, drill results and old
+    suspect notes whose copy is gone, and the start notes of histories that began before all remaining copies.
+    No copy is removed.
+    """
     for label, marker in (await store.notes.all(Deletion)).items():
         if marker.time is None or store.now() - marker.time > MARKER_LIFETIME:
             await store.notes.delete(Deletion, label)
