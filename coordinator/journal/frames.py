@@ -41,7 +41,10 @@ class Frame:
     raw: bytes  # As stored: header, payload and checksum.
 
     def open(self, keys: Sequence[Any]) -> tuple[list[Revision], dict[int, int]]:
-        """Decrypt and decode the frame. Return its revisions, and the granted seconds of their leases."""
+        """Decrypt the frame with the age identities `keys`, and decode it.
+
+        Returns its revisions, and the TTL in seconds that each of their leases was granted, by lease id.
+        """
         payload = self.raw[_HEADER.size : -_CHECKSUM_BYTES]
         if (compressed := decrypt_bytes(payload, keys) if self.encrypted else payload) is None:
             raise UsageError("the journal is encrypted", "give its age key with --identity-file")
@@ -52,7 +55,11 @@ class Frame:
 
 
 def digest_of(events: Sequence[Event]) -> bytes:
-    """Return the digest of one revision's events, by which two histories are told apart."""
+    """Hash the events of one revision.
+
+    After a restore, etcd can use the same revision numbers for other changes. Comparing digests at one
+    revision shows whether two sources belong to the same history.
+    """
     return hashlib.blake2b(_encode_events(events), digest_size=16).digest()
 
 
@@ -63,7 +70,11 @@ def make_frame(
     leases: Mapping[int, int],
     recipients: Sequence[Any],
 ) -> Frame:
-    """Encode revisions as a frame, encrypted if there are `recipients`. `digests` are as in `Frame`."""
+    """Encode revisions as a frame, encrypted if there are revisions and age `recipients`.
+
+    `span` is the range that the frame covers. `digests` are the `digest_of` revision `span.after` and of
+    revision `span.last`. `leases` has each lease's granted TTL in seconds, by lease id.
+    """
     table = json.dumps(dict(leases)).encode()
     parts = [_LEASES.pack(len(table)), table]
     for revision in revisions:

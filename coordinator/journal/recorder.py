@@ -99,7 +99,12 @@ class WriteBuffer:
     def add(
         self, start: Position, revisions: Sequence[Revision], leases: Mapping[int, int], until: int
     ) -> None:
-        """Add the revisions that follow `start`. They are all that were seen by `until`, and may be none."""
+        """Buffer the revisions that directly follow the position `start`.
+
+        `until` is the time, in Unix milliseconds, up to which the recorder has seen no others. `revisions`
+        may be empty, to record that the cluster was idle until then. `leases` has the granted TTL in seconds
+        of their leases, by lease id.
+        """
         if not (self._open and self._batches):
             self._batches.append(_Batch(start, until))
             self.waiting_bytes += _OVERHEAD
@@ -113,7 +118,7 @@ class WriteBuffer:
             self._due.set()
 
     def end_batch(self) -> None:
-        """Start a new frame with the next `add`, which need not continue the last one."""
+        """Close the current batch, so that the next `add` starts a new frame, at any position."""
         self._open = False
 
     async def run(self) -> None:
@@ -316,7 +321,10 @@ class Recorder:
                 raise TransientError("the watch has stalled")
 
     async def _granted_seconds(self, member: MemberConnection, leases: set[int]) -> dict[int, int]:
-        """Return the granted time of these leases, asking etcd only about new ones."""
+        """Return each lease's granted TTL in seconds, by id, leaving out leases that had already ended.
+
+        The TTLs are cached, so etcd is asked only about new leases.
+        """
         if len(self._granted) > _REMEMBERED_LEASES:
             self._granted.clear()
         if new := leases - self._granted.keys():
@@ -324,9 +332,11 @@ class Recorder:
         return {lease: seconds for lease in leases if (seconds := self._granted[lease])}
 
     async def _resume_position(self, etcd_id: str) -> Position | None:
-        """Return our position or the store's, whichever is further on, or None to start a new timeline.
+        """Return the position from which to go on recording, or None to start a new timeline.
 
-        Another instance may have written meanwhile.
+        That is the later of this recorder's own position and the end of the stored journal, which another
+        instance may have extended meanwhile. A store that cannot be read raises only if this recorder has not
+        had a position yet.
         """
         can_go_on = self.position or self._ended_timeline
         try:

@@ -117,11 +117,13 @@ class SegmentStore:
 
 
 class Replay:
-    """An iterable of the revisions above `after`, up to `last`. Iterating blocks.
+    """Decodes frames, and yields the revisions above `after`, up to and including `last`. Iterating blocks.
 
-    It raises if the frames are from different histories. `keys` are the age identities that decrypt them.
-    While it is iterated, `leases` collects each lease's granted seconds, and `digest_before` becomes the
-    digest of revision `after`.
+    `keys` are the age identities that decrypt the frames. Iterating raises `PermanentError` if two frames
+    disagree about the revision at which they join, since they are then of different histories.
+
+    Two attributes are filled in on the way: `leases`, with each lease's granted TTL in seconds by its id, and
+    `digest_before`, with the digest of revision `after`.
     """
 
     def __init__(self, frames: Iterator[Frame], after: int, last: int, keys: Sequence[Any]) -> None:
@@ -180,7 +182,11 @@ async def report_on(store: Repository, copies: Sequence[Copy]) -> JournalReport 
 
 
 async def pinned_bases(store: Repository, copies: Sequence[Copy], retention: timedelta) -> dict[str, str]:
-    """Return the copies that retention must keep for the journal: the reason, by each copy's name."""
+    """Return the base snapshots that pruning must keep for the journal, as reasons by the copy's name.
+
+    These are the `copies` needed to restore any point within `retention`, and bases that were saved so
+    recently that their first segment may not be stored yet.
+    """
     segments, now = await SegmentStore(store).segments(), store.now()
     found = windows_to_keep(segments, copies)
     bases = [base for window in found for base in needed_bases(window, now, retention)]

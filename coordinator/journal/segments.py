@@ -40,9 +40,11 @@ def short_uid(uid: str) -> str:
 
 @dataclass(frozen=True, order=True)
 class Segment:
-    """The range that a stored object or a frame covers: the revisions above `after`, up to `last`.
+    """Describes a stored journal object, or one frame in it: the revisions above `after`, up to `last`.
 
-    Those are all that were seen up to the time `until`. `stretch` is the timeline that they belong to.
+    `stretch` is the timeline that they belong to. `since` and `until` bound the time that is covered, in Unix
+    milliseconds: the recorder saw no later revision by `until`. If the cluster was idle, `after` equals
+    `last`.
     """
 
     stretch: Timeline

@@ -157,9 +157,11 @@ class JournalService:
         return self.rosters.last_seen().cluster.uid
 
     async def _ensure_base(self, recorder: Recorder) -> bool:
-        """Save a base snapshot unless the current timeline has a recent one. False asks for an early retry.
+        """Save a base snapshot unless the current timeline has a recent one.
 
-        A timeline needs a snapshot at its start, and newer ones so that its old segments can be deleted.
+        A timeline needs a snapshot at its start to replay from, and newer ones so that its old segments can
+        be deleted. Recent means within half of `journal-retention`. Returns False if it is too early to tell
+        or to try again, so that the job reruns before its regular interval. Raises if the save fails.
         """
         if (position := recorder.position) is None:
             return False
@@ -211,9 +213,10 @@ class JournalService:
         await self.apply_retention(round_)
 
     async def _require_quorum(self) -> None:
-        """Raise unless there is quorum.
+        """Raise unless the etcd member that would be saved has quorum.
 
-        A copy without quorum is no base, and no pruning follows it, so each retry would leave one more.
+        A copy without quorum cannot serve as a base, and its round triggers no pruning. Without this check,
+        every retry during an outage would leave one more useless copy.
         """
         roster = await self.rosters.current()
         if not (roster.own and isinstance(roster.membership, Membership)):
@@ -224,7 +227,8 @@ class JournalService:
     async def _require_trusted_member(self) -> None:
         """Raise if every member that this instance would save is suspect.
 
-        A suspect copy is no base either, and retention keeps it, so each retry would leave one more.
+        A suspect copy cannot serve as a base, and retention keeps it. Without this check, every retry would
+        leave one more useless copy.
         """
         roster = await self.rosters.current()
         suspects = await self.known_suspects(roster)
@@ -233,7 +237,10 @@ class JournalService:
             raise TransientError(f"its snapshot would be suspect, because {suspects[nodes[0]]}")
 
     async def _trim_and_merge(self, recorder: Recorder) -> bool:
-        """Delete this cluster's expired segments and merge the small ones. False asks for an early retry."""
+        """Delete this cluster's expired segments, and merge the small ones.
+
+        Returns False if the recorder has no timeline yet, so that the job reruns before its regular interval.
+        """
         if (position := recorder.position) is None:
             return False
         timeline, store, uid = position.stretch, self.segment_store, short_uid(self._uid())

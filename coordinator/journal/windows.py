@@ -56,7 +56,10 @@ class Window:
         return from_milliseconds(self.span.until)
 
     def holds(self, moment: Moment) -> bool:
-        """Whether this point can be restored. One with no revision and no time means the window's end."""
+        """Whether `moment` lies within this window, and so can be restored from it.
+
+        A moment with neither a revision nor a time means the newest point, which every window has.
+        """
         if moment.revision is not None:
             return self.first_revision <= moment.revision <= self.span.last
         return moment.time is None or self.start <= moment.time <= self.end
@@ -84,10 +87,12 @@ def revision_of(base: Copy) -> int:
 
 
 def could_start(copy: Copy, stretch: Timeline, after: int, *, despite_notes: bool = False) -> bool:
-    """Whether a copy can be a base in the timeline `stretch`, at revision `after` or later.
+    """Whether the timeline `stretch` can be replayed onto a copy, going by the copy's sidecar and notes.
 
-    This goes by the sidecar. A restore also compares the file with the journal. `despite_notes` also accepts
-    a copy that is marked damaged.
+    The copy must be of the timeline's etcd cluster, saved with quorum since the timeline started, at revision
+    `after` or later, and neither suspect nor marked damaged. With `despite_notes`, a copy that is marked
+    damaged is accepted, but a suspect one is still not. A restore also compares the file's content with the
+    journal.
     """
     origin = copy.origin
     return (
@@ -127,9 +132,10 @@ def windows(
 
 
 def windows_to_keep(segments: Sequence[Segment], copies: Sequence[Copy]) -> list[Window]:
-    """Return the windows, and also those that would exist if no copy were marked damaged or suspect.
+    """Return the restorable windows, plus those that would exist if no copy were marked damaged or suspect.
 
-    Deleting goes by these, so that such a mark never causes anything to be deleted.
+    The deletion of old segments and bases uses this list in place of `windows`, so that marking a copy never
+    causes anything to be deleted.
     """
     unjudged = [replace(copy, suspicion=None) for copy in copies]
     return windows(segments, copies) + windows(segments, unjudged, despite_notes=True)
@@ -160,9 +166,9 @@ def window_for(moment: Moment, known: Sequence[Window], now: datetime) -> Window
 
 
 def windows_before(final: Window, known: Sequence[Window], now: datetime) -> list[Window]:
-    """Return the windows that ended before `final`, oldest first.
+    """Return those of the `known` windows that ended before `final` did, oldest first.
 
-    One that a wrong clock ended in the future counts by its start.
+    A window whose end lies in the future was written with a wrong clock, so its start time is used instead.
     """
 
     def end_of(window: Window) -> int:
@@ -172,9 +178,11 @@ def windows_before(final: Window, known: Sequence[Window], now: datetime) -> lis
 
 
 def needed_bases(window: Window, now: datetime, retention: timedelta) -> list[Copy]:
-    """Return the bases to keep, so that the window reaches back for `retention`.
+    """Return the window's base snapshots that are needed to restore any point within the last `retention`.
 
-    They are the one that opens the window, and a few later ones that will open it in turn as it moves on.
+    The first is the newest base from before that period or, if there is none, the window's first base. The
+    others are one base for each quarter of `retention`, which take over in turn as time passes. Empty if the
+    window ended before the period.
     """
     cutoff = now - retention
     if window.end < cutoff:
@@ -190,7 +198,10 @@ def needed_bases(window: Window, now: datetime, retention: timedelta) -> list[Co
 def expired_segments(
     segments: Sequence[Segment], known: Sequence[Window], now: datetime, retention: timedelta
 ) -> list[Segment]:
-    """Return the segments that are older than `retention`, and that no kept base needs replayed."""
+    """Return the segments to delete: those older than `retention` that no restore still needs.
+
+    An old segment stays if it must be replayed onto one of the `needed_bases` of a `known` window.
+    """
     needed = set()
     for window in known:
         if bases := needed_bases(window, now, retention):
