@@ -22,7 +22,7 @@ _LAST_SECOND = 10**11
 
 
 def name_mismatch(copy: Copy) -> str:
-    """Compare the prefix and the node in the name with the sidecar."""
+    """Describe how the prefix and node in a copy's name differ from its sidecar's, or return ""."""
     origin = copy.origin
     if origin and origin.prefix and names.without_time(copy.name) != f"{origin.prefix}-{origin.node}":
         return f"its sidecar is that of a snapshot named {origin.prefix}-{origin.node}-<time>"
@@ -30,7 +30,11 @@ def name_mismatch(copy: Copy) -> str:
 
 
 def time_mismatch(copy: Copy) -> str:
-    """Compare the time in the name with the sidecar. A late upload keeps its name, or adds a few seconds."""
+    """Describe how the time in a copy's name is too far from its sidecar's time, or return "".
+
+    The tolerance allows for a clock step, and for a save that waited behind others. Uploading a copy later
+    does not matter, since that keeps the time in the name or adds only a few seconds.
+    """
     origin = copy.origin
     if not (origin and 0 < (read := origin.read_began // 1000) < _LAST_SECOND):
         return ""
@@ -42,7 +46,7 @@ def time_mismatch(copy: Copy) -> str:
 
 
 def size_mismatch(copy: Copy) -> str:
-    """Compare the size with the sidecar, if that states it."""
+    """Describe how a copy's size differs from the size that its sidecar states, if any, or return ""."""
     stated = copy.metadata.get(SIZE_KEY)
     return f"it has {copy.size} bytes, and its sidecar says {stated}" if stated and copy.wrong_size else ""
 
@@ -63,7 +67,10 @@ def likelier_names(copy: Copy) -> list[str]:
 
 
 def content_mismatch(copy: Copy, summary: Summary) -> str:
-    """Compare the revision and the cluster's UID inside the file with the sidecar."""
+    """Describe how the database's revision or cluster UID contradicts the copy's sidecar, or return "".
+
+    `summary` is what was read from the database file.
+    """
     if (origin := copy.origin) is None:
         return ""
     if summary.revision < origin.revision_at_least:
@@ -75,7 +82,7 @@ def content_mismatch(copy: Copy, summary: Summary) -> str:
 
 
 def uid_mismatch(copy: Copy, summary: Summary) -> str:
-    """Compare the UID of kube-system inside the file with the one that the copy states."""
+    """Describe how the kube-system UID in the database differs from the copy's metadata, or return ""."""
     if summary.cluster_uid and copy.stated_uid and summary.cluster_uid != copy.stated_uid:
         return f"it holds the cluster {summary.cluster_uid}, and is labelled as of {copy.stated_uid}"
     return ""

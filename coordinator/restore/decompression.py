@@ -84,7 +84,11 @@ class Unzipper:
             raise DamagedError(_BAD_DIRECTORY)
 
     def finish(self) -> None:
-        """Check the entry against the zip's directory too, since unzip and k3s go by that."""
+        """Raise unless the zip is complete, and its central directory agrees with the unpacked entry.
+
+        Streaming reads only the local headers, but unzip and k3s go by the central directory at the zip's
+        end.
+        """
         if not self._at_directory:
             raise DamagedError("the zip is cut short")
         if (entry := self._chosen or self._unreadable) is None:
@@ -225,7 +229,10 @@ def _zip64_size(extra: bytes) -> int:
 
 
 class _SparseZip(io.RawIOBase):
-    """The zip with zeros for the data that has already passed, so that zipfile can read all around it."""
+    """A file-like view of a streamed zip, with zeros in place of the entry data that was not kept.
+
+    It lets `zipfile` parse the headers and the central directory without the whole zip in memory.
+    """
 
     def __init__(self, size: int, *parts: tuple[int, bytes]) -> None:
         self._parts = parts

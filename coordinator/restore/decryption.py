@@ -49,9 +49,10 @@ def _ssh_public_key(private: bytes, path: Path) -> str:
 
 
 async def record_proof(source: RestoreSource, recipients: Sequence[str]) -> None:
-    """Write a note in the source's shared store for each recipient whose key has decrypted the copy.
+    """Write a `KeyProof` note for each of `recipients`, the public keys whose private key decrypted the copy.
 
-    The status reads these notes. If the store refuses them, that is only a warning.
+    The status reads these notes to know that encrypted copies can be restored. They go into the source's
+    store, and only if that is a shared one. A failed write is only logged.
     """
     store, copy = source.store, source.copy
     if not (store and copy and store.shared):

@@ -112,7 +112,7 @@ class NameMatches:
     clashes: list[Copy]  # Copies that have the name, and are not known to be of that snapshot.
 
     def describe_clash(self, other: Copy) -> str:
-        """Say why one of the `clashes` cannot replace the intended snapshot."""
+        """Return a message on why `other`, one of the `clashes`, is not used although its name matches."""
         if of_different_clusters(self.intended, other):
             return f"{other.location} has the same name, but is from another cluster ({_cluster_of(other)})"
         return f"{other.location} has the same name, but its sidecar or size does not show the same snapshot"
@@ -164,14 +164,21 @@ async def sources_of(matches: NameMatches, copies: Iterable[Copy], stores: Store
 
 
 def no_copy_of(matches: NameMatches, where: str = "left") -> NotFoundError:
-    """Return the error for a snapshot that has no copy `where`, naming any other copies with its name."""
+    """Build the error "there is no copy of <name> <where>", which also lists the name's `clashes`.
+
+    `where` ends that sentence, as "left" does.
+    """
     clashes = map(matches.describe_clash, matches.clashes)
     cause = "; ".join([f"there is no copy of {matches.intended.name!r} {where}", *clashes])
     return NotFoundError(cause, NAME_CLASH_REMEDY if matches.clashes else "'coordinator ls' shows the copies")
 
 
 async def _lost_local_copy(local: Repository, remote: Copy) -> Copy | None:
-    """Describe a local copy of that name that is gone or empty, from the sidecar that it left."""
+    """Rebuild a `Copy` from the local sidecar that has `remote`'s name, or return None if there is none.
+
+    The local file is gone or empty, but its sidecar still shows which snapshot the name means on this
+    machine.
+    """
     name = names.snapshot_of(remote.name)
     try:
         metadata = decode_sidecar(await local.blobs.read(name))
@@ -182,7 +189,11 @@ async def _lost_local_copy(local: Repository, remote: Copy) -> Copy | None:
 
 
 async def _require_unambiguous(remote: Copy, local: Repository, store: Repository) -> None:
-    """Refuse another cluster's copy if this machine's cluster saved the same round and node to `store`."""
+    """Raise UsageError if the copy `remote`, found by name in `store`, is probably not the one that is meant.
+
+    That is so if it is from another cluster than all local copies, and `store` also has this cluster's copy
+    of the same round and node. The two uploads competed for the name, and ours was renamed.
+    """
     if (origin := remote.origin) is None:
         return
     own = [copy for copy in await _list_if_allowed(local) if copy.origin]
@@ -199,7 +210,7 @@ async def _require_unambiguous(remote: Copy, local: Repository, store: Repositor
 
 
 async def _list_if_allowed(store: Repository) -> list[Copy]:
-    with contextlib.suppress(CoordinatorError):  # A key that may only read single objects can still restore.
+    with contextlib.suppress(CoordinatorError):  # Credentials that may not list can still restore.
         return await store.list()
     return []
 

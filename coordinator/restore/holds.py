@@ -50,12 +50,19 @@ class RestoreHolds:
         await asyncio.gather(*map(undo, self._writers))
 
     async def before_reading(self, source: RestoreSource) -> None:
-        """Hold a source, the other copies of its snapshot and the newest round, while the restore runs."""
+        """Set short holds before `source` is read, so that retention cannot remove it during the restore.
+
+        They cover all copies of its snapshot and the newest rounds, as `_worth_holding` chooses them. They
+        last `_READING_TIME`, so they expire if the restore is killed.
+        """
         usable = [writer for writer in self._writers if writer.store.name not in self._errors]
         await asyncio.gather(*(self._hold(writer, source, _READING_TIME) for writer in usable))
 
     async def extend(self, source: RestoreSource) -> list[str]:
-        """Hold the source and the newest rounds for a week, once it has been used. Return their locations."""
+        """Hold the snapshot that was restored and the newest rounds for a week. Return the held locations.
+
+        Call it once `source` has loaded. The week leaves time to restore again if the choice proves wrong.
+        """
         usable = [w for w in self._writers if not isinstance(self._errors.get(w.store.name), TimeoutError)]
         held = await asyncio.gather(*(self._hold(writer, source, HOLD_TIME) for writer in usable))
         return sorted(copy.location for copies in held for copy in copies)
@@ -93,10 +100,12 @@ async def hold_after_restore(source: RestoreSource, stores: Stores) -> list[str]
 
 
 def _worth_holding(copies: Sequence[Copy], used: Copy | None, now: datetime) -> list[Copy]:
-    """Return the copies of the snapshot in use, and the newest rounds that may be of its cluster.
+    """Choose which of a store's `copies` to hold for a restore from the copy `used`.
 
-    A restore changes etcd's id, and a wipe the UID, so the newest round of all may be of another history.
-    That is why the newest round with the same UID, and with the same etcd id, are held too.
+    They are the copies of the same snapshot, and the newest rounds, which a second attempt may need. Rounds
+    that state another cluster UID than `used` are ignored. Of the rest, the newest round is chosen, and the
+    newest good one. Those may be of another history, so the newest good round that states the same UID, and
+    the newest that also has the same etcd cluster id, are chosen too.
     """
     usable = [copy for copy in copies if copy.created <= now + CLOCK_TOLERANCE and not copy.damaged]
     uid, etcd_id = (used.stated_uid, _etcd_id(used)) if used else ("", "")

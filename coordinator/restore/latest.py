@@ -76,7 +76,10 @@ def refuse_emptied(histories: Lineage | None) -> None:
 
 
 def without_emptied(copies: Sequence[Copy], histories: Lineage | None) -> list[Copy]:
-    """Leave out the copies from the time between a wipe and the restore that ended it."""
+    """Return `copies` without those that were saved between a wipe of etcd and the restore that undid it.
+
+    They hold the emptied cluster, and are recognised by its UID, which differs from the one before and after.
+    """
     if not (histories and histories.current.uid):
         return list(copies)
     back = next(

@@ -57,10 +57,13 @@ async def load_first_intact(
     pages: bool,
     before_reading: BeforeReading | None = None,
 ) -> LoadedSnapshot:
-    """Load the first source that passes its checks, which with `pages` include the database's pages.
+    """Write the first of `sources` that passes its checks into `draft`, as a plain snapshot.
 
-    Each source is judged by what is read now: no drill result is consulted, and none is written. Only damage
-    and absence lead on to the next source, since any other error could hide the newest data.
+    The hashes are always checked, and with `pages` also the structure of the bbolt database. Earlier drill
+    results are ignored, and none is written. `before_reading` is awaited before each source is read.
+
+    Only a damaged or missing copy makes it try the next source. Any other error, such as a timeout or a
+    missing key, is raised, since falling back could restore older data although the newest is intact.
     """
     problems: list[CoordinatorError] = []
     for source in sources:
@@ -101,7 +104,10 @@ async def read_checked(
     write: Write | None,
     on_progress: Callable[[int], None] | None = None,
 ) -> bool:
-    """Unpack a source as `unpack` does, and write a key proof for each key that decrypted it."""
+    """Call `unpack` and return its result, then note in the store which keys decrypted the source.
+
+    See `record_proof` for those notes.
+    """
     recipients: list[str] = []
     opened = await unpack(source, keys, write, on_progress, recipients.extend)
     await record_proof(source, recipients)
@@ -127,7 +133,7 @@ async def check_pages(
 
 
 def depth_of(error: DamagedError) -> Depth:
-    """Return the depth of verification at which this damage shows."""
+    """Return the level of verification that finds this damage: "pages" or "checksum"."""
     return "pages" if isinstance(error, PagesDamagedError) else "checksum"
 
 
@@ -164,7 +170,10 @@ def warn_if_suspect(source: RestoreSource, reason: str) -> None:
 
 
 def _refuse_unless_exact(source: RestoreSource, mismatch: str) -> None:
-    """Raise DamagedError for a mismatch. Only warn for a path or a URL, which means those very bytes."""
+    """Raise DamagedError if `mismatch` is not empty, which says why a copy does not fit its name.
+
+    If the user gave the source by path or URL (`source.exact`), they want that very file, so only warn.
+    """
     if not mismatch:
         return
     problem = f"{source.location} is not the snapshot that its name says: {mismatch}"

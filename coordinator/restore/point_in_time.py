@@ -82,12 +82,14 @@ class JournalReader:
     async def open(
         cls, stores: Stores, snapshot: str = LATEST, *, despite_notes: bool = False, by_time: bool = False
     ) -> "JournalReader":
-        """List the journal and the copies that can be its bases.
+        """List the journal's segments and the copies that can be its bases, and work out the windows.
 
-        With a `snapshot`, only the windows that start from it count. Otherwise all bases must be of one
-        cluster. With `despite_notes`, a copy that a note calls damaged is a base too, and is judged when it
-        is read. With `by_time`, a cluster and those that it has replaced count as one, since a time tells
-        them apart.
+        If `snapshot` is not `latest`, only that snapshot's copies are bases. With `despite_notes`, a copy
+        that a drill marked as damaged is a base too; it is checked anyway when it is read.
+
+        Raises UsageError if the bases come from several clusters. `by_time` says that the caller will choose
+        the point by time. Clusters that followed each other, as after a wipe, are then accepted, since the
+        time selects one of them.
         """
         segment_store = SegmentStore(journal_store(stores.values()))
         if snapshot == LATEST:
@@ -136,15 +138,19 @@ class JournalReader:
         return window, last
 
     def taken_after(self, time: datetime, lag: float = TIMEOUTS.journal_stopped) -> Copy | None:
-        """Return the newest trusted copy, if it was taken more than `lag` seconds after `time`."""
+        """Return the newest good copy if it was taken more than `lag` seconds after `time`, and else None.
+
+        With the journal's end as `time`, such a copy shows that the journal stopped while snapshots went on.
+        """
         trusted = (c for c in self.copies if c.trusted and c.created <= now() + times.CLOCK_TOLERANCE)
         newest = max(trusted, key=lambda copy: copy.created, default=None)
         return newest if newest and newest.created > time + timedelta(seconds=lag) else None
 
     async def around_damage(self) -> "JournalReader | None":
-        """Return this journal without the segments that proved damaged.
+        """Return a reader whose windows leave out the segments that earlier reads found to be damaged.
 
-        None if no window has such a segment, or if no base beyond the damage leads to the same end.
+        Returns None if no window has such a segment, or if the journal's end cannot be reached without them
+        because there is no base snapshot after the damage.
         """
         segments = [segment for segment in await self.shelf.segments() if segment not in self.shelf.damaged]
         rest = windows(segments, self.copies)
@@ -200,7 +206,10 @@ class JournalReader:
         raise damage or problems[0]
 
     def _damage_ends(self, window: Window, revision: int) -> int:
-        """Return the last revision in the segments that proved damaged on the way to `revision`, or 0."""
+        """Return the last revision of the segments found damaged that start before `revision`, or 0.
+
+        Only a base snapshot beyond that revision can be replayed without reading them.
+        """
         affected = (s for s in self.shelf.damaged if s.stretch == window.span.stretch and s.after < revision)
         return max((segment.last for segment in affected), default=0)
 

@@ -182,9 +182,11 @@ class Restorer:
 
 
 def _check_token(source: RestoreSource, summary: Summary, ours: str) -> None:
-    """Raise PermanentError if the snapshot was made with another token than the one with the hash `ours`.
+    """Raise PermanentError if the snapshot was made with another k3s or RKE2 server token than ours.
 
-    The bootstrap key inside the file decides. The sidecar's hash counts only if the file has no such key.
+    `ours` is the hash of our token. The server keeps its certificates in etcd, encrypted with the token,
+    under a bootstrap key whose name has the token's hash. That hash decides, and the sidecar's is used only
+    if the database has no such key. Nothing is checked if either side's hash is unknown.
     """
     copy = source.copy
     stated = copy and ((copy.origin and copy.origin.token_hash) or copy.token_hash)

@@ -53,10 +53,11 @@ async def make_restorable(draft: DraftFile, revision: int | None) -> None:
 
 
 async def shed_history(draft: DraftFile, loaded: LoadedSnapshot) -> None:
-    """Drop old revisions from `draft` if applying the journal has made it much larger than its base.
+    """Compact the database in `draft` if replaying the journal has made it large.
 
-    Hours of changes could outgrow etcd's quota. Call it only before a bump, which marks the history compacted
-    anyway.
+    Hours of replayed changes could exceed etcd's quota. Large means over `_TOLERATED_GROWTH` times the base
+    snapshot's size, or over `_TOLERATED_SIZE`. Call it only if `make_restorable` will raise the revision,
+    since that marks all old revisions as compacted anyway.
     """
     if not (loaded.rolled_from and loaded.summary):
         return

@@ -38,7 +38,7 @@ class ReadChecksum:
         self.size, self.crc = self.size + len(data), deflate.crc32(data, self.crc)
 
     async def follow(self, chunks: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
-        """Pass a read's chunks on, and record them in place of any earlier read."""
+        """Yield `chunks` unchanged, while this checksum is reset and then computed over them."""
         self.size, self.crc, self.complete = 0, 0, False
         async with contextlib.aclosing(chunks):
             async for chunk in chunks:

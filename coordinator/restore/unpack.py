@@ -50,11 +50,14 @@ async def unpack(
     on_progress: Callable[[int], None] | None = None,
     on_opened: Callable[[list[str]], None] | None = None,
 ) -> bool:
-    """Pass the source's plain snapshot to `write`, which runs in a thread. Raises DamagedError or NoKeyError.
+    """Decrypt, decompress and check a source, and pass the plain snapshot to `write`, which runs in a thread.
 
-    Without `write` the source is only checked, and needs no key if its sidecar has a SHA-256. Returns False
-    if only that hash was checked, for lack of a key. `on_opened` gets the public halves of the keys that
-    decrypted it.
+    Raises DamagedError, or NoKeyError if none of `keys` decrypts it. With `write` None, the source is only
+    checked. An encrypted copy then needs no key if its sidecar has a SHA-256, but only that hash is checked,
+    and the result is False. In every other case it is True.
+
+    `on_progress` gets the number of stored bytes read so far. `on_opened` gets the public keys of those
+    `keys` that decrypted the source.
     """
     expected = source.copy.sha256 if source.copy else ""
 
@@ -126,7 +129,10 @@ class _HashingReader:
 
 
 class _Decompressor:
-    """Takes a snapshot that is plain, zipped or gzipped, and passes it on plain. Each layer has its own."""
+    """Takes the bytes of a plain, zipped or gzipped snapshot, and passes the plain snapshot on.
+
+    One instance removes one layer of compression, and feeds an inner instance that handles the next.
+    """
 
     def __init__(self, snapshot: "_TrailerCheck", layers: int = 0) -> None:
         self._snapshot = snapshot

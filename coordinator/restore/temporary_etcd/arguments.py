@@ -34,7 +34,7 @@ class Arguments:
 
     @property
     def limits(self) -> dict[str, Any]:
-        """The settings that the data itself may need."""
+        """The settings without which etcd may refuse the data: the size quota and the number of learners."""
         return {key: value for key, value in self.settings.items() if key in _LIMITS}
 
 

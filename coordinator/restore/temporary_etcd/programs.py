@@ -174,7 +174,10 @@ def _can_restore(tool: EtcdProgram) -> bool:
 
 
 def _nearest(programs: Iterable[EtcdProgram], needed: str) -> EtcdProgram | None:
-    """Return the program of the lowest minor version that fits, and the first of several."""
+    """Return the program with the lowest major.minor version that is at least `needed`, or None.
+
+    Among programs of the same minor version, the first wins.
+    """
     fitting = (program for program in programs if program.minor >= minor_version(needed or _OLDEST))
     return min(fitting, key=lambda program: program.minor, default=None)
 
