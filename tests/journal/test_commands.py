@@ -1,4 +1,4 @@
-"""Point-in-time recovery as an operator sees it: `restore`, `ls` and the journal's drill."""
+"""The journal as an operator sees it: `restore`, `ls`, its drill, `history` and `undelete`."""
 
 import asyncio
 import json
@@ -9,11 +9,17 @@ from pathlib import Path
 
 import pytest
 
+from coordinator.core.errors import DamagedError
+from coordinator.core.timeouts import Timeouts
+from coordinator.core.times import now
 from coordinator.journal.frames import make_frame
 from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill
 from coordinator.journal.segment_store import SegmentStore
+from coordinator.objects.inspector import Inspector
+from coordinator.objects.selection import Selection
+from coordinator.restore.config import RestoreConfig
 from tests.journal.helpers import state_of
-from tests.support.drills import drills_in_this_process
+from tests.support.drills import drills_in_this_process, save_one
 from tests.support.faults import metric
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
@@ -99,3 +105,50 @@ async def test_the_drill_compares_hashes_and_fails_on_a_wrong_journal(site):
         site.overwrite(site.key_holding(last), b"rot")
         assert (await drill()).startswith("damaged at checksum")
         assert metric(coordinator, 'journal_drills_total{result="damaged"}') == 2
+
+
+KEY = b"/registry/secrets/shop/x"
+SECRET = Selection.of("shop", ["secret/x"], need_names=True)
+
+
+def inspector(coordinator):
+    settings = coordinator.settings
+    return Inspector(settings, coordinator.storage.stores, RestoreConfig.of(settings), coordinator.timeouts)
+
+
+async def undeleted(coordinator):
+    asked = inspector(coordinator)
+    [version] = (await asked.to_undelete(SECRET, None, await asked.at_rest())).values()
+    return version.value
+
+
+async def test_a_journal_that_stopped_before_the_latest_snapshot_is_not_trusted(site):
+    async with site.journaling() as coordinator:
+        site.live.put(KEY, b"old")
+        site.live.delete(KEY)
+        await site.caught_up(coordinator)
+    stopped = now()
+    await async_wait_until(lambda: now() - stopped > timedelta(seconds=1.2), "a later second")
+    async with coordinator_with(
+        site.settings(journal=False), timeouts=Timeouts(journal_stopped=0)
+    ) as coordinator:
+        site.live.put(KEY, b"rotated")
+        await save_one(coordinator)
+        site.live.delete(KEY)
+        assert await undeleted(coordinator) == b"rotated"
+
+
+async def test_a_damaged_segment_hides_nothing_beyond_the_next_snapshot(site):
+    async with site.journaling() as coordinator:
+        hit = await site.write(coordinator, b"/hit")
+        await site.write(coordinator, KEY, b"first")
+        site.overwrite(site.key_holding(hit), b"rot")
+        with pytest.raises(DamagedError):
+            await inspector(coordinator).history(SECRET, None)
+
+        await save_one(coordinator)
+        site.live.put(KEY, b"second")
+        site.live.delete(KEY)
+        await site.caught_up(coordinator)
+        assert (await inspector(coordinator).history(SECRET, None))[-1].change == "deleted"
+        assert await undeleted(coordinator) == b"second"

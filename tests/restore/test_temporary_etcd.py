@@ -1,4 +1,7 @@
-"""The temporary etcd: what it is given, what it can reach, and that nothing of it stays."""
+"""The temporary etcd: what it is given, what it can reach, and that nothing of it stays.
+
+An etcd-arg that k3s runs with stops neither a drill nor a rescue.
+"""
 
 import contextlib
 import os
@@ -12,11 +15,15 @@ import pytest
 from structlog.testing import capture_logs
 
 from coordinator.core.errors import PermanentError
+from coordinator.restore.config import RestoreConfig
+from coordinator.restore.rescue import rescue
 from coordinator.restore.temporary_etcd import server
 from coordinator.restore.temporary_etcd.arguments import QUOTA, translate
 from coordinator.restore.temporary_etcd.programs import run_tool
 from coordinator.restore.temporary_etcd.workspace import workspace
 from coordinator.rig import binaries
+from coordinator.rig.etcd import LoopbackEtcd
+from tests.support.drills import verify
 from tests.support.waiting import wait_until
 
 
@@ -193,3 +200,38 @@ def test_a_signal_leaves_nothing(number, tmp_path):
         finally:
             holder.send_signal(number)
     wait_until(lambda: not processes_in(tmp_path) and not os.listdir(tmp_path), "etcd and its data to go")
+
+
+@pytest.fixture(scope="module")
+def directory(tmp_path_factory):
+    """Holds a stopped member with one key in n1/data, and its snapshot in saved.db."""
+    directory = tmp_path_factory.mktemp("member")
+    with LoopbackEtcd(directory, size=1, tls=False) as cluster:
+        cluster.etcdctl("put", "k", "v")
+        cluster.etcdctl("snapshot", "save", directory / "saved.db")
+        cluster["n1"].stop()
+    return directory
+
+
+@pytest.mark.parametrize(
+    ("argument", "second_start"),
+    [
+        # k3s pairs it with an election timeout of 5000. etcd's own 1000 would be too short for it.
+        ("heartbeat-interval=500", False),
+        # The cluster's etcd may know a value that the one on this machine does not.
+        ("logger=of-another-version", True),
+    ],
+)
+@pytest.mark.etcd_versions
+async def test_a_drill_and_a_rescue_work_with_it(directory, tmp_path, argument, second_start):
+    etcd = str(binaries.find("etcd"))
+    settings = {name: tmp_path / name for name in ("etcd-snapshot-dir", "state-dir", "drill-dir")}
+    settings |= {"catalog": "off", "etcd-binary": etcd, "etcd-arg": argument}
+    with capture_logs() as logs:
+        [finding] = await verify(settings, directory / "saved.db", "boot")
+        rescued = await rescue(
+            directory / "n1/data", tmp_path / "out.db", RestoreConfig(tmp_path, etcd, (argument,))
+        )
+    assert (finding.result, finding.depth, finding.detail) == ("good", "boot", "")
+    assert rescued.snapshot.keys == 1
+    assert sum("is tried without" in line["event"] for line in logs) == 2 * second_start

@@ -1,5 +1,6 @@
-"""The verdict and its reasons, from made-up evidence and from a coordinator whose etcd is frozen."""
+"""The verdict and its reasons: from made-up evidence, with etcd frozen, and from `coordinator status`."""
 
+import os
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -19,8 +20,10 @@ from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import Origin
 from coordinator.status.assessment import assess
 from coordinator.status.evidence import Evidence
+from tests.support.commands import ask, problems
 from tests.support.inprocess import coordinator_with, save
-from tests.support.services import coordinator_on
+from tests.support.schedules import YEARLY
+from tests.support.services import coordinator_on, local_copies
 
 TICK = datetime(2025, 3, 10, 12, tzinfo=UTC)
 HOUR = timedelta(hours=1)
@@ -200,3 +203,56 @@ def test_a_drill_that_could_not_boot_is_cleared_only_by_its_own_instance():
     assert (status(**facts).verdict, status(**facts).not_booted) == ("protected", [stopped])
     assert status(**facts | {"drill_schedule": None}).not_booted == []
     assert status(**facts | {"cluster": Cluster("id", "uid", frozenset(["n2"]))}).not_booted == []
+
+
+@pytest.fixture
+def instance(etcd, minio, tmp_path):
+    made = coordinator_on(etcd, tmp_path, minio.settings(minio.create_bucket()))
+    yield made
+    made.kill()
+
+
+def running(instance):
+    [finding] = (f for f in ask(instance, "check")["findings"] if f["check"] == "running")
+    return finding
+
+
+@pytest.mark.endurance
+def test_the_exit_code_is_the_verdict_and_a_schedule_that_nothing_runs_is_a_risk(instance, tmp_path):
+    instance.settings["etcd-snapshot-schedule-cron"] = YEARLY
+    assert ask(instance, "status", code=1)["verdict"] == "unprotected"
+    assert not (tmp_path / ".coordinator").exists()
+
+    ask(instance, "save")
+    alone = ask(instance, "status", code=3)
+    assert (alone["verdict"], alone["serving"], alone["next_run"]) == ("at-risk", False, None)
+    assert "Nothing is running the schedule" in instance.run("status").stdout
+    assert running(instance)["status"] == "warning"
+    assert "nothing is running the schedule" in running(instance)["detail"]
+
+    instance.start()
+    served = ask(instance, "status")
+    assert (served["verdict"], served["serving"]) == ("protected", True)
+    assert served["stores"] == alone["stores"] == instance.get("/v1/status").json()["stores"]
+    assert running(instance)["status"] == "ok"
+    assert ask(instance, "status", "--api-url", instance.url)["serving"]
+
+    instance.stop()
+    unreachable = instance.run("status", "--api-url", instance.url)
+    assert unreachable.returncode == 1 and "cannot reach" in unreachable.stderr
+
+
+@pytest.mark.endurance
+@pytest.mark.parametrize("compress", [False, True], ids=["plain", "zipped"])
+def test_a_newest_copy_that_was_cut_short_is_named(instance, compress):
+    instance.settings["etcd-snapshot-compress"] = compress
+    instance.start()
+    instance.post()
+    instance.post()
+    assert ask(instance, "status")["verdict"] == "protected"
+
+    newest = instance.settings["etcd-snapshot-dir"] / local_copies(instance)[-1]
+    os.truncate(newest, newest.stat().st_size // 20)
+    said = problems(ask(instance, "status", code=3))
+    assert newest.name in said and "not the size that its sidecar states" in said
+    assert b"not the size" in instance.get("/").body

@@ -1,4 +1,4 @@
-"""Warnings about copies that k3s or Rancher could not restore, or that k3s would prune."""
+"""Warnings about copies that k3s or Rancher could not restore or would prune, and k3s's snapshots."""
 
 import json
 from dataclasses import replace
@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 
 import pyrage
 import pytest
+import yaml
 
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import Hold
 from coordinator.rig.instance import write_config
 from coordinator.status.check.copies import CopyFacts, check_copies, judge_copies
-from tests.status.test_check_server_settings import k3s_with
+from coordinator.status.check.server_settings import check_built_in
 from tests.support.checks import configured, having
 from tests.support.hosts import write
 from tests.support.interleaving import install_definition
@@ -178,3 +179,46 @@ def test_check_names_the_copies_in_real_stores_and_records(rig, tmp_path):
         "manual snapshots": f"{held} (s3, held)",
     }, done.stdout
     assert "this cluster runs v1.35.5" in done.stdout
+
+
+OFF = {"etcd-disable-snapshots": True}
+
+
+def k3s_with(tmp_path, theirs, ours):
+    (config := tmp_path / "config.yaml").write_text(yaml.safe_dump(theirs | {"data-dir": str(tmp_path)}))
+    return configured({"cluster-config": config, "distribution": "k3s"} | ours)
+
+
+def built_in_warnings(configuration):
+    settings = configuration.settings
+    findings = check_built_in(configuration, settings.s3_options().place if settings.uses_s3 else None)
+    return {finding.check for finding in having(findings, "warning").values()}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "expected"),
+    [
+        (OFF | BUCKET, {}, set()),
+        (BUCKET, {}, {"snapshots"}),
+        ({}, {"etcd-snapshot-name": "etcd-snapshot-ours"}, {"snapshots", "prefix"}),
+        ({"etcd-snapshot-name": "on"}, {}, {"snapshots", "prefix"}),
+        (OFF, {"etcd-snapshot-name": "etcd-snapshot"}, set()),
+        ({}, {"etcd-snapshot-dir": "/elsewhere", "kubeconfig": "/unread"}, {"snapshots", "directory"}),
+        ({}, {"kubeconfig": "/unread"}, {"snapshots"}),
+        (OFF | BUCKET, {"etcd-s3-folder": "prod2"}, {"s3 folder"}),
+        (BUCKET, {"etcd-s3-bucket": "other"}, {"snapshots", "s3 folder"}),
+        (OFF | BUCKET, {"etcd-s3": False}, {"s3 folder"}),
+        (OFF | BUCKET | {"etcd-s3": False}, {"etcd-s3-bucket": "other"}, set()),
+    ],
+)
+def test_what_gets_in_our_way_is_warned_of(tmp_path, theirs, ours, expected):
+    assert built_in_warnings(k3s_with(tmp_path, theirs, ours)) == expected
+
+
+@pytest.mark.parametrize(("ours", "expected"), [({}, set()), ({"etcd-s3-folder": "other"}, {"s3 folder"})])
+def test_the_folder_in_its_secret_is_compared_too(tmp_path, ours, expected):
+    sources = k3s_with(
+        tmp_path, OFF | {"etcd-s3": True, "etcd-s3-config-secret": "s3"}, ours
+    ).settings.sources
+    secret = {"etcd-s3-bucket": "b", "etcd-s3-folder": "prod"}
+    assert built_in_warnings(replace(sources, s3_secret=secret).resolve()) == expected
