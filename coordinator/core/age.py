@@ -25,7 +25,11 @@ encrypt_bytes, encrypt_file = pyrage.encrypt, pyrage.encrypt_io
 
 
 class SshKey(list[Any]):
-    """A list of one SSH identity, with its public half, which pyrage cannot derive."""
+    """The result of `parse_identities` for an SSH private key: a list that holds that one identity.
+
+    `recipient` is the matching public key. It is kept here because pyrage cannot derive it from the
+    identity.
+    """
 
     recipient = ""
 
@@ -90,9 +94,10 @@ def decrypt(read: Callable[[int], bytes], write: Callable[[bytes], object], keys
 
 
 def recipients_that_open(head: bytes, keys: AgeKeys) -> list[str]:
-    """Return the public halves of the keys that decrypt the age file that begins with `head`. Blocking.
+    """Return the public keys of those private `keys` that can decrypt an age file. Blocking.
 
-    Call it only after `keys` have decrypted that file, since a single key is not tried again.
+    `head` is the start of the file, and must include its first encrypted chunk. Call this only after `keys`
+    have decrypted the file: if there is just one key, it is assumed to work and is not tested.
     """
     ssh = keys.recipient if isinstance(keys, SshKey) else ""
     opening = (key for key in keys if len(keys) == 1 or _opens(head, key))
@@ -101,7 +106,11 @@ def recipients_that_open(head: bytes, keys: AgeKeys) -> list[str]:
 
 
 def _opens(head: bytes, key: Any) -> bool:
-    """Whether the key decrypts the first chunk. Decrypting only a file's head always ends in an error."""
+    """Whether `key` can decrypt the age file that begins with the bytes `head`.
+
+    Decrypting a truncated file always ends in an error, so the test is whether any plaintext came out
+    first.
+    """
     plain = io.BytesIO()
     decrypt(io.BytesIO(head).read, plain.write, [key])
     return plain.tell() > 0

@@ -16,6 +16,10 @@ class Backoff:
     jitter: float = 0.0
 
     def pause(self, earlier_failures: int) -> float:
-        """Return the seconds to wait after a failure that had this many others directly before it."""
+        """Return the seconds to wait before the next retry.
+
+        `earlier_failures` counts the consecutive failures before the one that just happened, so it is 0 for
+        the first retry.
+        """
         doubled = self.first * 2.0 ** min(earlier_failures, 64)
         return min(self.longest, doubled) * random.uniform(1, 1 + self.jitter)

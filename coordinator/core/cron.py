@@ -115,9 +115,9 @@ def _named_zone(name: str) -> tzinfo:
 
 @dataclass(frozen=True)
 class _Every(Schedule):
-    """An `@every` schedule.
+    """An `@every <duration>` schedule, which fires at each multiple of `seconds` since the Unix epoch.
 
-    It counts from the Unix epoch, so that all nodes agree; k3s counts from its start.
+    So all nodes fire at the same times. k3s differs: it counts from the start of its own process.
     """
 
     seconds: int
@@ -162,10 +162,11 @@ class _Calendar(Schedule):
                 return max(found)
 
     def _instants(self, wall: datetime) -> list[int]:
-        """Return the Unix times at which a wall-clock time fires: none, one or two.
+        """Convert a local time that matches the schedule to the Unix times at which the job fires.
 
-        A job for every hour follows real time. Any other fires once: at the jump if the clocks skip its time,
-        and on the first pass if they repeat it.
+        That is one time, except when daylight saving changes. A schedule that matches every hour fires twice
+        for a repeated local time, and not at all for a skipped one. Any other schedule fires once: at the
+        first occurrence of a repeated time, or at the moment when the clocks jump over a skipped one.
         """
         by_old_offset, by_new_offset = (
             int(wall.replace(tzinfo=self.zone, fold=fold).timestamp()) for fold in (0, 1)
@@ -199,7 +200,11 @@ class _Field:
     words: tuple[str, ...] = ()
 
     def expand(self, text: str) -> str:
-        """Return the values that the text matches as a list, or `*` if k3s reads it as "any value"."""
+        """Expand one cron field, such as `1-5/2`, to comma-separated numbers, such as `1,3,5`.
+
+        Return `*` instead if k3s treats the field as unrestricted, which it does for a wildcard whose step is
+        absent or 1. Raise `UsageError` if the field is invalid.
+        """
         values: set[int] = set()
         unrestricted = False
         # k3s ignores stray commas.
@@ -252,9 +257,11 @@ _FIELDS = (
 
 
 def expand_fields(text: str) -> list[str]:
-    """Rewrite each of the five fields as `*` or a plain list of numbers, which cronsim and k3s read alike.
+    """Split a cron expression into its five fields, each rewritten as `*` or comma-separated numbers.
 
-    Both OR the two day fields unless one is a star, but cronsim would take `*/2` for a star.
+    In that form the cronsim library and k3s agree on the meaning. Both fire when either day-of-month or
+    day-of-week matches, unless one of the two is a wildcard. But cronsim counts `*/2` as a wildcard, and k3s
+    does not.
     """
     parts = text.split()
     if len(parts) != len(_FIELDS):

@@ -82,7 +82,10 @@ def disk_at(directory: Path) -> "Disk":
 
 
 def probe_disks() -> list["Disk"]:
-    """Probe every directory in use, since several may lie on one mount, and return them."""
+    """Start a `Disk.probe` on every directory that this process uses, and return their `Disk`s.
+
+    Several directories may share a mount, so when one hangs, the others may have hung too.
+    """
     with _disks_lock:
         disks = list(_disks.values())
     for disk in disks:
@@ -91,9 +94,10 @@ def probe_disks() -> list["Disk"]:
 
 
 class Disk:
-    """Runs blocking calls on one directory in threads of its own, with timeouts. Get it from `disk_at`.
+    """Runs blocking calls on one directory in dedicated threads, with timeouts. Get it from `disk_at`.
 
-    A call is given up after `stall_seconds` without progress. Closing a file is awaited for `close_seconds`.
+    The caller stops waiting for a call after `stall_seconds` without progress, and gets `DiskHungError`. For
+    a call that closes a file, that timeout is `close_seconds`.
     """
 
     def __init__(
@@ -110,13 +114,18 @@ class Disk:
         self._probing_since: float | None = None
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run blocking work that does no harm if it ends late. Raise `DiskHungError` if it is given up."""
+        """Run blocking `work` in one of this disk's threads, and return its result.
+
+        Raise `DiskHungError` on a timeout. The work may still finish after that, so it must be harmless then,
+        as a read is. Otherwise use `change`.
+        """
         return await DiskCall(self, partial(work, *args, **kwargs)).start().result()
 
     async def change(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run blocking work that changes the directory.
+        """Like `run`, for blocking work that modifies the directory.
 
-        If it is given up, later calls wait until it has ended.
+        If the caller times out or is cancelled while the work runs, later calls on this disk wait until the
+        work has ended, so that it cannot overwrite what they do.
         """
 
         def if_still_wanted() -> T:
@@ -127,7 +136,10 @@ class Disk:
         return await DiskCall(self, if_still_wanted, changes=True).start().result()
 
     async def run_briefly(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run optional work like `run`, but give a silent directory only `BRIEF_SECONDS`."""
+        """Like `run`, but time out after only `BRIEF_SECONDS` if the file system does not respond.
+
+        Use it for work that the caller can do without.
+        """
         call = DiskCall(self, partial(work, *args, **kwargs), hung_seconds=BRIEF_SECONDS)
         return await call.start().result()
 
@@ -139,9 +151,10 @@ class Disk:
     async def open(
         self, make: Callable[[], AbstractContextManager[T]]
     ) -> AsyncIterator[tuple[T, "OpenFile"]]:
-        """Enter the blocking context manager `make()`.
+        """Enter the blocking context manager that `make()` returns, in one of this disk's threads.
 
-        Yield its value, and an `OpenFile` to run calls on it.
+        Yield its value, such as an open file, and the `OpenFile` through which all blocking calls on that
+        value must run. The context manager is exited only after those calls have ended.
         """
         stack, file = contextlib.ExitStack(), OpenFile(self)
         try:
@@ -150,7 +163,11 @@ class Disk:
             await file.close(stack.close)
 
     def require_answer(self, seconds: float) -> None:
-        """Raise `DiskHungError` if the probe is unanswered for `seconds`, or all threads are stuck."""
+        """Raise `DiskHungError` if the directory is known to hang. This starts no probe, and does not wait.
+
+        It hangs if a running `probe` has had no answer for `seconds`, or if every thread of this disk is
+        stuck in a call whose caller has stopped waiting.
+        """
         if (since := self._probing_since) is not None and (silence := time.monotonic() - since) >= seconds:
             raise self.error(f"it has been silent for {silence:.0f} s")
         with self._changed:
@@ -263,7 +280,11 @@ class DiskCall(Generic[T]):
         return self
 
     async def result(self) -> T:
-        """Wait for the call. If cancelled, wait a moment longer for a call that is about to end."""
+        """Wait for the call and return its result, or raise `DiskHungError` on a timeout.
+
+        If the waiting task is cancelled, the call is told to stop, and gets up to `_CANCEL_SECONDS` to do so
+        before the cancellation is passed on.
+        """
         ended = self._ended()
         try:
             while not self.future.done():
@@ -304,7 +325,10 @@ class DiskCall(Generic[T]):
         return self.future.result()
 
     def give_up(self) -> None:
-        """Drop the call if it has not started, else stop it at its next checkpoint. A close always runs."""
+        """Cancel the call: dequeue it if it has not started, or else stop it at its next `checkpoint`.
+
+        A call that closes a file is never cancelled.
+        """
         if self.closes_after is None:
             self.given_up = True
             self.disk.dequeue(self)
@@ -358,7 +382,11 @@ class OpenFile:
         return await self.start(partial(work, *args, **kwargs)).result()
 
     async def close(self, work: Callable[[], object]) -> None:
-        """Run `work`, which closes the file. On a hung directory it is left to run when that returns."""
+        """Cancel this file's other calls, and run `work`, which closes the file, once they have ended.
+
+        If the directory hangs, return without an error. `work` then runs when the directory responds
+        again.
+        """
         if self._used:
             for call in self._calls.copy():
                 call.give_up()

@@ -59,7 +59,7 @@ class UnavailableError(CoordinatorError):
 
 
 class WarningText(str):
-    """The text of a warning, "cause; remedy", with both parts as fields like those of an error."""
+    """A warning as the string "<cause>; <remedy>", which also has `cause` and `remedy` as attributes."""
 
     cause: str
     remedy: str

@@ -38,10 +38,13 @@ def is_in_memory(device: int) -> bool:
 
 
 def spare_bytes(place: int | Path, percent: int | None = None) -> int:
-    """Return the free bytes on the file system of a descriptor or path, minus a reserve. May be negative.
+    """Return how many bytes may still be written to a file system: its free space minus a reserve.
 
-    The reserve is `percent` of the disk, which keeps the kubelet from evicting pods. Without `percent` it is
-    a small one, since a restore must not be refused for the sake of the kubelet.
+    `place` is a path or an open descriptor on it. The result may be negative.
+
+    The reserve is `percent` of the file system's size, because the kubelet evicts pods when a disk gets too
+    full. Without `percent` it is 5%, but at most `MAX_DISK_RESERVE`. That is for restores, which matter more
+    than avoiding evictions.
     """
     disk = os.statvfs(place)
     if not disk.f_blocks:  # Some network file systems report no size.

@@ -90,7 +90,11 @@ def is_subdomain(name: str) -> bool:
 
 
 def record_name(store: str, name: str, node: str, location: str, unix: int) -> str:
-    """Return the name of a copy's ETCDSnapshotFile. k3s deletes records that are named any other way."""
+    """Return the name of a copy's ETCDSnapshotFile. k3s deletes records that are named any other way.
+
+    `store` is "local" or "s3", `name` the snapshot's name, and `location` the copy's URL. `unix` is the
+    snapshot's time, from which a substitute is built if `name` is not valid in a Kubernetes name.
+    """
     base = name.lower()
     if len(base) > _MAX_RECORD_BASE or not is_subdomain(base):
         base = snapshot_name(
@@ -106,7 +110,11 @@ def configmap_key(store: str, name: str) -> str:
 
 
 def check_prefix(prefix: str, node: str = "n") -> str:
-    """Return `prefix`, or raise `UsageError` if it cannot make a file name, record name and ConfigMap key."""
+    """Validate the prefix of a snapshot's name and return it, or raise `UsageError`.
+
+    The full name must be usable as a file name and in a ConfigMap key. `node` is the node name that will
+    follow the prefix, and counts towards their length limits.
+    """
     shown = repr(prefix if len(prefix) <= 40 else prefix[:40] + "…")
     subject, example = f"snapshot name {shown}", "use a name like 'pre-upgrade'"
     if not prefix or prefix != prefix.strip() or prefix.startswith("."):

@@ -17,17 +17,22 @@ def client_context(ca: Path | str | None = None) -> ssl.SSLContext:
 
 
 def verify_like_go(context: ssl.SSLContext) -> ssl.SSLContext:
-    """Make a context trust every CA that it was given, also an intermediate CA without its root."""
+    """Make a TLS context verify certificates as Go programs such as kubectl do, and return it.
+
+    It then trusts an intermediate CA that it was given without the root, and skips Python's strict X.509
+    checks.
+    """
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # The CAs of older clusters fail Python 3.13's rules.
     return context
 
 
 def either_loopback(url: str, ports: Collection[int]) -> list[str]:
-    """Return the URL and, if it is a loopback URL with one of `ports`, its form in the other IP version.
+    """Return the URLs to try for a server: `url` and, for a loopback URL, the other loopback address.
 
-    On an IPv6-only node, etcd and the API server listen on [::1] and not on 127.0.0.1. Any other port may be
-    a tunnel, and the same port on the other address something unrelated.
+    On an IPv6-only node, etcd and the API server listen on [::1] and not on 127.0.0.1. The second URL is
+    added only if the port is one of `ports`, the server's usual ones. Any other port may be a tunnel, and an
+    unrelated program may listen on that port of the other address.
     """
     match = _URL.fullmatch(url)
     if not match or int(match[3]) not in ports:

@@ -112,9 +112,9 @@ class Scheduler:
         self._on_skip(count)
 
     async def _catch_up(self, tasks: asyncio.TaskGroup) -> None:
-        """Run the job once if a tick was missed.
+        """Run the job once at start-up if a tick passed while this process was not running.
 
-        It is a task of its own, so a slow `last_run` delays no tick.
+        This runs in a separate task, so that a slow `last_run` callback delays no regular tick.
         """
         if self._last_run is None:
             return

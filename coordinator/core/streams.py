@@ -81,7 +81,10 @@ def guard_streams() -> GuardedOutput:
 
 
 def guard_log_stream() -> None:
-    """Guard stderr in a process that did not call `guard_streams`, such as that of a drill."""
+    """Replace stderr with a `GuardedOutput`, unless it has been replaced already.
+
+    This is for processes that do not call `guard_streams`, such as the child process of a drill.
+    """
     if sys.stderr is sys.__stderr__:
         sys.stderr = _as_text(GuardedOutput(2, waits=False), sys.stderr)
 

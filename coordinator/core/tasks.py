@@ -24,7 +24,8 @@ _JITTER = 0.05  # So that the nodes do not all run the same job at once.
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
     """Open an `asyncio.TaskGroup` that raises its first error instead of an `ExceptionGroup`.
 
-    Tasks that share a connection fail together, and one error says it all. The others become its cause.
+    Tasks that share a connection fail for the same reason, so one error is enough to report. Any further
+    errors are grouped in its `__cause__`.
     """
     try:
         async with asyncio.TaskGroup() as group:

@@ -85,10 +85,10 @@ async def _wait_even_if_cancelled(future: asyncio.Future[T], interrupt: Callable
 
 
 def checkpoint() -> None:
-    """Report progress from blocking code, and raise if the caller has given the work up.
+    """Report progress from blocking code, and raise if its caller has timed out or was cancelled.
 
-    Put it in each loop, and right before each step that must not happen late. It does nothing outside
-    `checkpoints_to`, which `core.disks` uses.
+    Call it in each loop, and right before each step that must not happen once the caller has moved on, such
+    as a delete. It does nothing outside `checkpoints_to`, which `core.disks` uses.
     """
     if listener := getattr(_this_thread, "listener", None):
         listener()
