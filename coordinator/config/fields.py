@@ -256,7 +256,11 @@ def validation_messages(invalid: ValidationError) -> list[tuple[str, str]]:
 
 
 def check_certificate_files(settings: Fields) -> None:
-    """Apply `check_certificate_file` to the TLS files of the clients for etcd, S3 and the API. Blocking."""
+    """Raise `UsageError` if reading a configured TLS file could block for ever. Blocking.
+
+    This covers the files of the clients for etcd, S3 and this program's own API. See
+    `check_certificate_file`.
+    """
     files = [(name, getattr(settings, name.replace("-", "_"))) for name in ETCD_TLS_SETTINGS]
     # These are read only once, so the pipe of a shell's `<(…)` will do.
     read_once = [

@@ -26,7 +26,11 @@ class RawValue:
 
 @dataclass(frozen=True)
 class Unreadable:
-    """A placeholder for a value that the server has, but that this program cannot see."""
+    """Stands in for a setting of the k3s or RKE2 server whose value this program cannot find out.
+
+    An example is a flag that the server redacts in its Node's annotation. `reason` explains it to the
+    user.
+    """
 
     reason: str
 

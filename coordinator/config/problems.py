@@ -12,7 +12,11 @@ Part = Literal["schedule", "retention", "s3", "saves", "directory"]
 
 @dataclass(frozen=True)
 class SettingProblem:
-    """An unusable value of the server's: its origin, its effect and the remedy. No field holds a secret."""
+    """A setting of the k3s or RKE2 server whose value this program cannot use.
+
+    `origin` is where the value was written, `cause` why it is unusable, and `effect` what happens instead. No
+    field holds a secret.
+    """
 
     setting: str
     origin: str

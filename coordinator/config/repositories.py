@@ -63,5 +63,5 @@ def title(store: StoreName) -> str:
 
 
 def where(store: StoreName) -> str:
-    """Return the words that place a copy in the store within a sentence, such as "on disk"."""
+    """Return a phrase for messages that says where a copy in this store is: "on disk", or "in <title>"."""
     return f"in {title(store)}" if is_shared(store) else "on disk"

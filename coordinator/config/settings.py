@@ -49,7 +49,10 @@ class Settings(Fields):
 
     @property
     def sources(self) -> "Sources":
-        """What these settings were made from. Resolve it again to pick up changes in the server's files."""
+        """The inputs from which these settings were built.
+
+        Call `resolve` on the result to pick up changes in the files of the k3s or RKE2 server.
+        """
         return self._sources
 
     @property
@@ -84,7 +87,7 @@ class Settings(Fields):
 
     @property
     def schedule_is_unusable(self) -> bool:
-        """Whether `schedule` is None because the cluster's own cannot be used, rather than by choice."""
+        """Whether `schedule` is None because the k3s or RKE2 server's is unusable, and not by choice."""
         return any(problem.stops == "schedule" for problem in self._problems)
 
     @property
@@ -130,12 +133,19 @@ class Settings(Fields):
         return [self.repository(default) for default in ((LOCAL, S3) if self.uses_s3 else (LOCAL,))]
 
     def repository(self, default: RepositoryConfig) -> RepositoryConfig:
-        """Add the configured retention and recipients to `repositories.LOCAL` or `repositories.S3`."""
+        """Return `default`, which is `repositories.LOCAL` or `repositories.S3`, with these settings applied.
+
+        It gets its retention policy. Only a shared repository gets the age recipients of encrypt-to.
+        """
         recipients = tuple(self.encrypt_to) if default.shared else ()
         return replace(default, retention=self.retention(default.name), recipients=recipients)
 
     def secret(self, name: str) -> str:
-        """Return a secret setting's value, or the present content of its `-file` form. Blocking."""
+        """Return the value of the secret setting `name`. Blocking.
+
+        If the setting `<name>-file` is given, that file is read on each call, so a rotated secret is picked
+        up.
+        """
         field = name.replace("-", "_")
         path: Path | None = getattr(self, f"{field}_file")
         if path is None:

@@ -69,7 +69,10 @@ def read_config(path: Path) -> dict[str, RawValue]:
 
 
 def read_config_with_warnings(path: Path) -> tuple[dict[str, RawValue], list[str]]:
-    """Like `read_config`, but also return warnings. A key of `ALIASES` keeps its own spelling."""
+    """Like `read_config`, but also return warnings about the files.
+
+    A key in `ALIASES`, such as `s3-bucket`, is returned as written. `from_aliases` translates it.
+    """
     merged: dict[str, RawValue] = {}
     warnings: list[str] = []
     for file in config_files(path):
@@ -99,11 +102,14 @@ def read_config_with_warnings(path: Path) -> tuple[dict[str, RawValue], list[str
 
 
 def read_flags(arguments: Sequence[str]) -> dict[str, Any]:
-    """Pick the flags that this program uses out of a server's command line.
+    """Return the flags that this program uses from a k3s or RKE2 server's command line, by name.
 
-    The arguments may come from a Node's annotation, which splits `--a=b` in two, even for a switch.
+    The arguments may come from the Node's `node-args` annotation. That splits `--a=b` into `--a` and `b` even
+    for a boolean flag, so a boolean flag takes the next argument as its value if that is a word for true or
+    false.
     """
-    # They include the files as of the server's start. It goes on taking snapshots despite a later edit.
+    # A Node's annotation includes the config files as they were when the server started. If the flag below
+    # is absent there, the server still takes snapshots, even if the files have since turned them off.
     flags: dict[str, Any] = {"etcd-disable-snapshots": "false"} if "server" in arguments[:1] else {}
     remaining = list(reversed(arguments))
     while remaining:
@@ -150,7 +156,12 @@ def with_flags(config: dict[str, RawValue], flags: dict[str, Any], origin: str) 
 
 
 def from_aliases(config: Layer, own: Layer) -> dict[str, RawValue]:
-    """Return the settings that are written only in a spelling of `k3s etcd-snapshot`."""
+    """Translate the alias keys in the server's `config`, such as `s3-bucket` to `etcd-s3-bucket`.
+
+    The aliases are the flag names of the `k3s etcd-snapshot` command. One is ignored if its regular key is
+    set too. All S3 aliases are ignored if `config`, or this program's `own` settings, have any `etcd-s3`
+    key.
+    """
     # Copies must stay where the server or our own settings put them, so those are never mixed with these.
     has_s3 = any(key.startswith("etcd-s3") for key in (*config, *own))
     return {

@@ -80,7 +80,10 @@ def in_cluster() -> bool:
 
 
 def data_directory(distribution: Distribution, *choices: RawValue | None) -> DataDirectory:
-    """Return the data directory that the first usable of `choices` names, or the distribution's default."""
+    """Return the server's data directory: the first of `choices` that is a path, or else the default.
+
+    `choices` are the values of data-dir from different sources, in order of precedence.
+    """
     chosen = next((item.value for item in choices if item and isinstance(item.value, str | Path)), None)
     path = str(chosen).strip() if chosen else ROOT / "var/lib/rancher" / distribution
     if "\0" in str(path):
@@ -162,9 +165,11 @@ def _as_installed(kind: Distribution, root: Path) -> Installation:
 
 
 def _with_config(kind: Distribution, config: Path) -> Installation:
-    """Describe the server that has this config.yaml. The host may be mounted elsewhere, as at /host.
+    """Describe the server whose config.yaml is at `config`.
 
-    Its unit is included only if that starts the server with this file.
+    The path may show that the host's root is mounted elsewhere, as in /host/etc/rancher/k3s/config.yaml. The
+    server's service unit is then looked up under that root. It is included only if it starts the server with
+    this config file.
     """
     config_path = absolute(config)
     is_usual = config_path.parts[-4:-2] == ("etc", "rancher")

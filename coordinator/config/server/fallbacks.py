@@ -58,7 +58,11 @@ _FALLBACKS = {
 
 
 def with_fallbacks(given: Layer, own: Layer) -> tuple[dict[str, RawValue], list[SettingProblem]]:
-    """Return the settings with each unusable value of the server's replaced, and the problems. Blocking."""
+    """Replace each unusable value that came from the k3s or RKE2 server with a safe fallback. Blocking.
+
+    `given` holds all the merged settings. Those that are also in `own` were given to this program directly,
+    and are left for validation to judge. Return the new settings, and the problems to report.
+    """
     usable = {name: item if name in own else _as_go_reads(name, item) for name, item in given.items()}
     problems: list[SettingProblem] = []
     uses_s3 = True
@@ -84,7 +88,10 @@ def with_fallbacks(given: Layer, own: Layer) -> tuple[dict[str, RawValue], list[
 
 
 def _as_go_reads(name: str, item: RawValue) -> RawValue:
-    """Rewrite a value that the server understands, and that our own settings would refuse."""
+    """Normalize a value that k3s accepts but that this program's validation would refuse.
+
+    The cases are a retention count in hex, octal or binary, and an S3 folder that contains `..`.
+    """
     text = item.value.strip() if isinstance(item.value, str) else ""
     if name.endswith("-retention") and re.fullmatch(r"(?i)0(x[0-9a-f]{1,15}|o[0-7]{1,20}|b[01]{1,62})", text):
         return RawValue(str(int(text, 0)), item.origin)
@@ -94,7 +101,7 @@ def _as_go_reads(name: str, item: RawValue) -> RawValue:
 
 
 def _bad_values(inherited: Layer) -> dict[str, str]:
-    """Return the cause for each value that is unusable by itself."""
+    """Validate each setting `inherited` from the server separately. Map each bad one's name to the cause."""
     causes = {
         name: item.value.reason for name, item in inherited.items() if isinstance(item.value, Unreadable)
     }
@@ -124,7 +131,11 @@ def _bad_values(inherited: Layer) -> dict[str, str]:
 
 
 def _bad_combinations(given: Layer, own: Layer, stopped: set[Part | None]) -> Iterator[tuple[str, str, str]]:
-    """Yield the name, origin and cause of each value of the server's that does not fit the others."""
+    """Find the server's settings that conflict with other settings, such as a certificate without its key.
+
+    Yield the name, origin and cause of each. `stopped` holds the parts of the program that other bad values
+    have already turned off. If S3 is among them, missing S3 keys and a missing bucket are not reported.
+    """
     inherited = {name: item for name, item in given.items() if name not in own}
     for name, partner in (("etcd-cert", "etcd-key"), ("etcd-key", "etcd-cert")):
         if name in inherited and partner not in given:

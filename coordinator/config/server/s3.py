@@ -36,7 +36,8 @@ CA, CA_NAME = "etcd-s3-endpoint-ca", "etcd-s3-endpoint-ca-name"
 def secret_values(data: Mapping[str, str], bundles: Iterable[str]) -> dict[str, str]:
     """Convert the data of an S3 config Secret, in k3s's format, to settings.
 
-    Its CA and the PEM `bundles` become base64 items, the form in which records carry them.
+    `bundles` are further CA certificates in PEM. They and the Secret's own CA are base64-encoded and joined
+    by spaces into one setting, since that is the form in which an ETCDSnapshotFile holds them.
     """
     values = {key: data[key].strip() for key in (*S3_OPTIONS, "etcd-s3-retention") if key in data}
     pems = [pem.strip() for pem in (data.get(CA, ""), *bundles) if "-----BEGIN " in pem]
@@ -70,7 +71,7 @@ def secret_layer(name: str, values: Mapping[str, str]) -> tuple[dict[str, RawVal
 
 @dataclass(frozen=True)
 class S3Variables:
-    """The variables in the server's unit, from which its S3 client takes AWS keys and a proxy."""
+    """The environment variables in the server's service unit that give its S3 client AWS keys and a proxy."""
 
     given: Layer
     cluster_addresses: tuple[str, ...]
@@ -83,9 +84,11 @@ class S3Variables:
     def settings(
         self, given: Layer, servers_endpoint: RawValue | None, environment: Mapping[str, str]
     ) -> dict[str, RawValue]:
-        """Return the settings that these variables add to `given`.
+        """Return the S3 credentials and proxy that the server's variables add to the `given` settings.
 
-        They are meant for the server's endpoint alone, and this process's own variables come first.
+        Nothing is added unless `given` selects the same S3 endpoint as `servers_endpoint`, so that the
+        server's keys go to no other host. Credentials or a proxy in `environment`, which is this process's
+        own, take precedence.
         """
         try:
             scheme, endpoint = _endpoint(given.get("etcd-s3-endpoint"))

@@ -84,9 +84,11 @@ class ServerDatastore:
 def read_cluster(
     found: Installation, own: Layer, environment: Mapping[str, str], node_args: NodeArgs | None
 ) -> tuple[ClusterSettings, dict[str, RawValue]]:
-    """Read the server's configuration.
+    """Read the configuration of the k3s or RKE2 server that was `found`. Blocking.
 
-    Return it, and the layer of settings that follows from it. Blocking.
+    Return a summary for the checks and the status, and the settings that this program inherits from the
+    server. `own` holds the settings given to this program directly, and `environment` this process's
+    variables. `node_args` holds the running server's flags, if they are known.
     """
     kind = found.distribution
     written, warnings = _read_server(found, own, environment, node_args)
@@ -163,7 +165,11 @@ def read_cluster(
 def _read_server(
     found: Installation, own: Layer, environment: Mapping[str, str], node_args: NodeArgs | None
 ) -> tuple[dict[str, RawValue], list[str]]:
-    """Merge the server's variables, its files, its unit's flags and the flags that it runs with."""
+    """Return the server's merged settings, and warnings about its files.
+
+    From lowest to highest precedence, the sources are environment variables, config.yaml with its drop-ins,
+    the flags in the service unit, and the running server's flags in `node_args`.
+    """
     kind, unit = found.distribution, found.unit
     flags = node_args.flags if node_args else {}
     is_moved = "config" in flags and "cluster-config" not in own and not (unit and unit.config)
@@ -188,7 +194,10 @@ def _read_server(
 
 
 def _ignored_values(server: Layer, own: Layer) -> Iterator[SettingProblem]:
-    """Report bad values that are read here and never become one of our settings."""
+    """Yield a problem for each invalid value of the server's etcd-disable-snapshots, with-node-id or token.
+
+    These values are not passed on to this program's settings, so the usual validation never sees them.
+    """
     for key in ("etcd-disable-snapshots", "with-node-id"):
         if _is_on(server, key) != _is_on(server, key, if_unreadable=True):
             cause, effect = "expected true or false", "it counts as false"
@@ -243,7 +252,10 @@ def _is_on(given: Layer, key: str, *, if_unreadable: bool = False) -> bool:
 
 
 def _differs_from_default(server: Layer, key: str) -> bool:
-    """Return whether an S3 option is not at its default. The server then takes it to be in use."""
+    """Whether the server's S3 option `key` is set to something other than its default.
+
+    The server ignores its S3 config Secret if any such option is.
+    """
     if key not in server:
         return False
     default, text = Fields.model_fields[key.replace("-", "_")].default, str(server[key].value).strip()

@@ -65,13 +65,19 @@ class ServerUnit:
 
     @property
     def config(self) -> str:
-        """The path or URL of config.yaml, or empty for the usual one. The variable beats the flag."""
+        """The path or URL of config.yaml that the unit gives the server. Empty if absent or unknown.
+
+        K3S_CONFIG_FILE, or RKE2_CONFIG_FILE, takes precedence over the --config flag.
+        """
         variable = self.variables.get(variable_of(self.distribution, "config-file"))
         named = str(variable.value if variable else self.flags.get("config", ""))
         return "" if UNKNOWN in named else named
 
     def applied_to(self, config: Layer) -> dict[str, RawValue]:
-        """Add the unit to the settings in the server's files. Variables rank below those, and flags above."""
+        """Merge this unit's variables and flags with `config`, the settings in the server's files.
+
+        The files override the variables, and the flags override the files.
+        """
         names = {key: variable_of(self.distribution, key) for key in _FROM_VARIABLES}
         merged = {key: self.variables[name] for key, name in names.items() if name in self.variables}
         merged |= config
@@ -116,7 +122,10 @@ class UnitFiles:
             return []
 
     def read(self, path: Path) -> str:
-        """Return a file's text, or nothing. A missing file, or one that only root may read, is normal."""
+        """Return a file's text, or an empty string if it cannot be read.
+
+        A missing file, or one that only root may read, is normal. Any other failure adds a warning.
+        """
         try:
             if os.path.realpath(path) == os.devnull:  # A masked unit.
                 return ""
@@ -133,13 +142,20 @@ class UnitFiles:
         return re.sub(r"\r\n?|\0", "\n", content.decode("utf-8-sig", "surrogateescape"))
 
     def count_against_limit(self, size: int) -> None:
-        """Count text against the limit, or raise OSError. What variables expand to counts as well."""
+        """Deduct `size` from what is left of `MAX_UNIT_BYTES`, or raise OSError if too little is left.
+
+        Both the files that are read and the expansions of variables in them are counted.
+        """
         if size > self._remaining:
             raise OSError(errno.EFBIG, "the unit and its files are larger than 1 MiB together")
         self._remaining -= size
 
     def value_of(self, name: str, variables: dict[str, RawValue]) -> str:
-        """Return what a reference to a variable expands to."""
+        """Return the text that `$name` expands to, given the unit's `variables`.
+
+        An unset variable gives an empty string. If a file could not be read, it gives `UNKNOWN` instead,
+        since that file may set it.
+        """
         value = str(variables[name].value) if name in variables else "" if self.is_complete else UNKNOWN
         self.count_against_limit(len(value))
         return value
@@ -262,7 +278,11 @@ def _service_section(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _command(files: UnitFiles, line: str, variables: dict[str, RawValue]) -> list[str]:
-    """Expand `$NAME` as a word of its own to any number of words, and `${NAME}` in place."""
+    """Split a systemd ExecStart `line` into arguments, and expand its variables as systemd does.
+
+    `$NAME` as a whole word may become any number of arguments, while `${NAME}` is replaced within its word.
+    For `sh -c '…'`, the arguments of the inner command are returned.
+    """
 
     def expand(match: re.Match[str]) -> str:
         return files.value_of(match[1], variables) if match[1] else "$"
