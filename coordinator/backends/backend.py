@@ -73,29 +73,40 @@ class Backend(Protocol):
 
     @property
     def address(self) -> S3Options | Path | None:
-        """What another process needs to open the same place, credentials included. None if it cannot."""
+        """The S3 options or the directory with which another process can open this backend's storage.
+
+        It includes any credentials. It is None if no other process can reach the storage.
+        """
         return None
 
     def key(self, name: str) -> str:
-        """Return the key of a name in the main area. The empty name gives the prefix for listing the area."""
+        """Return the key of the object `name` in the main area, which is where a repository keeps snapshots.
+
+        The empty name gives the prefix for listing that area.
+        """
         return self.prefix + name
 
     def metadata_key(self, name: str) -> str:
-        """Return the key of a name in the metadata area."""
+        """Return the key of the object `name` in the metadata area, which is `.metadata` in k3s's layout."""
         return f"{self.prefix}{METADATA_DIRECTORY}/{name}"
 
     def location(self, key: str) -> str:
         """Return the URL that an object with this key has or would have, without escaping."""
 
     def now(self) -> datetime:
-        """Return this machine's time, or the server's if its answers have shown ours to be far off."""
+        """Return the current time by this machine's clock.
+
+        A remote backend returns the server's time instead if its responses show that the local clock is far
+        off.
+        """
         return self.clock.now()
 
     async def list(self, prefix: str, accept: Callable[[str], bool] = bool) -> Children:
         """List the objects whose keys start with `prefix`, and have no slash after it.
 
-        The result is keyed by the rest of each key, and has only the rests that `accept` passes. An area that
-        was never written to is empty. The listing may be stale, so only `stat` proves that an object is gone.
+        Return each object's ETag and size by its name, which is its key without the prefix. Only the names
+        for which `accept` returns true are included. An area that was never written to is empty. The listing
+        may be stale, so only `stat` proves that an object is gone.
         """
 
     async def stat(self, key: str) -> ObjectInfo | None:
@@ -119,8 +130,9 @@ class Backend(Protocol):
     async def put(self, key: str, content: bytes, options: PutOptions) -> str:
         """Write an object of the metadata area durably, and return its ETag.
 
-        It replaces any object with that key. An exclusive write raises `ExistsError` instead, and changes
-        nothing. After a lost answer, the object that exists may then be this call's own.
+        It replaces any object with that key. With `options.exclusive` it raises `ExistsError` instead, and
+        changes nothing. If a response was lost and the request retried, the existing object may be the one
+        that this call wrote.
         """
 
     async def upload(self, key: str, spool: Spool, options: PutOptions, publish: Publish[T]) -> T:
@@ -150,24 +162,30 @@ class Backend(Protocol):
         return digest.hexdigest()
 
     async def read_again(self, key: str, take: Callable[[bytes], None]) -> bool:
-        """Read an object by a path that shares as little as possible with `download`, such as no cache.
+        """Read an object a second time, to tell corruption in storage from corruption in transit.
 
-        `take` gets each chunk, in a thread. Returns False if the bytes contradict a checksum that the backend
-        itself keeps. This tells damage in the stored bytes from a fault on the way to them.
+        The read shares as little as possible with `download`, for example no cache or connection. `take` is
+        called with each chunk, in a thread. Returns False if the bytes do not match a checksum that the
+        storage keeps, such as an MD5 ETag, and True if they match or there is none.
         """
         await self._download_to(key, take)
         return True
 
     async def clear_unfinished(self, prefix: str, is_abandoned: Callable[[str, datetime], bool]) -> None:
-        """Discard what interrupted writes left under keys that start with `prefix`. No object is touched.
+        """Discard the leftovers of interrupted writes, such as multipart uploads, under `prefix`.
 
-        `is_abandoned` gets the key and the start of each such write, unless the backend can tell by itself
-        that the writer is dead. Missing rights are no error, since a key may be allowed only to write.
+        No finished object is touched. `is_abandoned` gets the key and start time of each unfinished write,
+        and returns whether to discard it. A backend that can detect a dead writer, as by a file lock, need
+        not call it. Missing permissions are no error, since the credentials may allow only writes.
         """
         return
 
     async def neighbour_has(self, name: str) -> bool:
-        """Whether the name is in use in another main area that shares this backend's metadata area."""
+        """Whether another main area that shares this backend's metadata area has an object called `name`.
+
+        Snapshot directories with the same parent share one `.metadata` directory. So a sidecar with no copy
+        here may belong to a copy in a sibling directory.
+        """
         return False
 
     async def batch(self, action: str, key: str, work: Work[T], *, changes: bool = False) -> T:

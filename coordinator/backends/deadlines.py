@@ -21,7 +21,10 @@ _in_batch = ContextVar("in_batch", default=False)
 
 
 class BlockingBackend(Backend):
-    """The base of a backend whose methods block. It marks them `with_deadline`, and sets `disk`."""
+    """The base class for a backend whose I/O blocks, such as a directory.
+
+    A subclass must set `disk`, and decorate its blocking methods with `with_deadline`.
+    """
 
     remote = False
     disk: Disk
@@ -35,7 +38,11 @@ class BlockingBackend(Backend):
 
 
 def run_blocking(work: Work[T]) -> T:
-    """Run a batch to its end in this thread, with no deadline. Errors of the disk stay `OSError`s."""
+    """Run the coroutine `work()` to its end in this thread, with no event loop and no deadline.
+
+    It may await only the methods of a `BlockingBackend`, which block rather than suspend. An `OSError` is
+    raised as it is, and not converted to a `CoordinatorError`.
+    """
     coroutine, token = work(), _in_batch.set(True)
     try:
         coroutine.send(None)
@@ -48,7 +55,11 @@ def run_blocking(work: Work[T]) -> T:
 
 
 def with_deadline(action: str, *, changes: bool = False) -> Callable[[_Method], _Method]:
-    """Wrap a blocking method that takes a key, so that a call from the event loop is a batch of its own."""
+    """Decorate a backend's blocking method so that it runs in the disk's threads, with a timeout.
+
+    The method's first argument must be a key. `action` and `changes` are as for `Backend.batch`. Inside a
+    batch, which is in such a thread already, the method is called directly.
+    """
 
     def wrap(method: _Method) -> _Method:
         @functools.wraps(method)

@@ -124,7 +124,10 @@ class DirectoryBackend(BlockingBackend):
         return ""
 
     async def upload(self, key: str, spool: Spool, options: PutOptions, publish: Publish[T]) -> T:
-        """Copy no byte: the spool's file must be on this file system, and gets the key as a hard link."""
+        """Wait for the spool to be complete, fsync its file, and hard-link that file to `key`.
+
+        No data is copied, so the spool must be on the same file system as this directory.
+        """
         seal = await spool.sealed()
         with explain_disk_errors("write", Path(key)):
             # The slow step stands alone, so that a cancellation during it still leaves no object.
@@ -134,7 +137,10 @@ class DirectoryBackend(BlockingBackend):
             return await spool.file.start(link, changes=True).result()
 
     def link(self, key: str, spool: Spool, seal: Seal, publish: Publish[T]) -> T:
-        """Run the last step of `upload` for a spool that is already flushed. Blocking."""
+        """Call `publish` with a commit that hard-links the spool's file to `key`, and fsync the directory.
+
+        This is the last step of `upload`: the spool's file must have been fsynced already. Blocking.
+        """
 
         async def commit() -> str:
             etag = self._etag(key, os.fstat(spool.descriptor))  # First, so that no failure follows the link.
@@ -158,9 +164,10 @@ class DirectoryBackend(BlockingBackend):
 
     @with_deadline("clean up", changes=True)
     async def clear_unfinished(self, prefix: str, is_abandoned: Callable[[str, datetime], bool]) -> None:
-        """Remove the temporary files that no process has locked.
+        """Remove the temporary files that dead processes left in this directory and its metadata directory.
 
-        They belong to no key, so only a call for the whole directory finds them.
+        Their names do not tell which key they were for. So nothing is removed unless `prefix` is that of the
+        whole directory, and `is_abandoned` is not used.
         """
         if prefix == self.prefix:
             sweep_spool_files(self.directory)

@@ -27,7 +27,7 @@ _NO_UNNAMED_FILES = (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL)
 
 @dataclass(frozen=True)
 class Seal:
-    """The size and hash of a spool that is whole and checked."""
+    """The final size and SHA-256 of a spool, which is "sealed" once it is complete and verified."""
 
     size: int
     sha256: str
@@ -107,16 +107,22 @@ class Spool:
 
 @contextlib.asynccontextmanager
 async def open_spool(directory: Path, disk_reserve: int | None = None) -> AsyncIterator[Spool]:
-    """Open an empty spool whose file can be linked into `directory`. Unless it is, the file vanishes."""
+    """Open an empty spool on the file system of `directory`, so that its file can be hard-linked there.
+
+    The file is deleted at the end of the block unless it was linked. `disk_reserve` is the percentage of the
+    disk that writes must leave free.
+    """
     async with disk_at(directory).open(lambda: explained_spool_file(directory)) as ((descriptor, path), file):
         yield Spool(descriptor, path, file=file, disk_reserve=disk_reserve)
 
 
 @contextlib.asynccontextmanager
 async def reopen_as_spool(path: Path, size: int, sha256: str) -> AsyncIterator[Spool]:
-    """Open a finished file as a spool, which is sealed once the file has matched `sha256`.
+    """Open an existing file of `size` bytes as a spool, so that it can be uploaded.
 
-    The check runs beside the reader, so an upload that is refused at once costs no full read.
+    The file is hashed in the background while it is read. The spool is sealed if the hash equals `sha256`,
+    and fails with `DamagedError` if not. So an upload that is refused at once costs no full read of the
+    file.
     """
     digest = hashlib.sha256()
 
@@ -154,7 +160,7 @@ async def reopen_as_spool(path: Path, size: int, sha256: str) -> AsyncIterator[S
 
 @contextlib.contextmanager
 def explained_spool_file(directory: Path) -> Iterator[tuple[int, Path | None]]:
-    """Open a `spool_file`, and give a failure to create or close it a remedy. Blocking."""
+    """Like `spool_file`, but an `OSError` from creating or closing the file gets a cause and a remedy."""
     stack = contextlib.ExitStack()
     with explain_disk_errors("create a file in", directory):
         file = stack.enter_context(spool_file(directory))
@@ -167,7 +173,10 @@ def explained_spool_file(directory: Path) -> Iterator[tuple[int, Path | None]]:
 
 @contextlib.contextmanager
 def spool_file(directory: Path) -> Iterator[tuple[int, Path | None]]:
-    """Open a file that can be linked into `directory`. Yields it and any temporary name. Blocking."""
+    """Create a temporary file that can be hard-linked into `directory`, for the length of a block. Blocking.
+
+    Yields its descriptor, and its temporary path or None if it has no name.
+    """
     descriptor, path = _create_file(directory)
     try:
         yield descriptor, path

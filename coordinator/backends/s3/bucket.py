@@ -57,7 +57,11 @@ class Bucket:
     async def call(
         self, operation: str, *, body: Body | None = None, finish: Finish | None = None, **parameters: Any
     ) -> Answer:
-        """Send one request by botocore's names. `finish` reads a streamed answer, as part of each attempt."""
+        """Call an S3 operation, with retries. `operation` and `parameters` are named as in botocore.
+
+        `body` is the request's body. `finish` is awaited with the response to read its streamed body, as part
+        of each attempt, so that a failure during that read is retried too.
+        """
         if body:
             body.sha256 = body.sha256 or await body.run(body.compute_sha256)
             parameters["ContentLength"] = body.size
@@ -187,7 +191,10 @@ def etag_of(answer: Answer) -> str:
 
 
 def read_at_most(size: int) -> Finish:
-    """Return a `finish` that reads the body into the answer's "Content", up to just over `size` bytes."""
+    """Return a `finish` callback for `Bucket.call` that reads the response's body into its "Content" key.
+
+    Reading stops once more than `size` bytes have arrived, so a longer result means an oversized object.
+    """
 
     async def read(answer: Answer) -> None:
         content = bytearray()
@@ -228,7 +235,11 @@ class Lookup:
             return await self._describe_by_get(key, head_refused=True)
 
     async def confirm_absent(self, key: str) -> None:
-        """Behind a CDN, raise unless a listing agrees with a 404, which may have come from the cache."""
+        """Check a 404 for `key` against a listing, and raise `TransientError` unless they agree.
+
+        A CDN in front of S3 may serve a stale 404 from its cache. The check is made only while `avoids_head`
+        suggests that there is such a CDN.
+        """
         if not self.avoids_head:
             return
         answer = await self._call("ListObjectsV2", Prefix=key, Delimiter="/", MaxKeys=1)

@@ -27,7 +27,10 @@ _MAX_ERROR_BYTES = 64 << 10
 
 
 class _PrehashedSigner(S3SigV4Auth):  # type: ignore[misc]
-    """Signs the body's SHA-256 as a thread computed it; botocore would hash on the event loop."""
+    """Signs a request with the SHA-256 of its body that was computed beforehand, in a thread.
+
+    botocore's own signer would hash the body on the event loop, and block it.
+    """
 
     def payload(self, request: Any) -> str:
         body = current.get().body
@@ -36,7 +39,12 @@ class _PrehashedSigner(S3SigV4Auth):  # type: ignore[misc]
 
 
 class _GetSigner(S3SigV4Auth):  # type: ignore[misc]
-    """Leaves unsigned the headers that a CDN acts on itself, and does not pass on to S3."""
+    """Signs GetObject requests without including the Range and If-Match headers in the signature.
+
+    The S3 endpoint may be behind a CDN or caching proxy, such as Cloudflare. That may handle these two
+    headers and drop them from the request that it forwards. If they were signed, S3 would then reject the
+    signature.
+    """
 
     def headers_to_sign(self, request: Any) -> Any:
         headers = super().headers_to_sign(request)
@@ -74,7 +82,10 @@ class Client:
             await self._close_if_done()
 
     def forget_credentials(self) -> None:
-        """Have keys from a file read again, as after a refusal. Those of roles renew themselves."""
+        """Make the next request read the credentials again if they came from a file. Call it after a refusal.
+
+        Temporary credentials of an IAM role need no such step, since botocore refreshes them.
+        """
         if self._keys_from_file:
             self._api = None
 
@@ -167,9 +178,10 @@ class Client:
 
 
 class _Withheld:
-    """A body that was read already, and that botocore gets only if it is `shown`.
+    """A response body that was already read into `document`. botocore sees it as empty unless `shown` is set.
 
-    Its parsers would hold the event loop for each page of a listing, and lose the text of a proxy's page.
+    Two kinds of body are hidden. botocore would parse a page of a listing on the event loop, and block it.
+    And it would discard the text of an error page that is not S3's XML, such as a proxy's.
     """
 
     def __init__(self, document: bytes, *, shown: bool = False) -> None:

@@ -27,7 +27,7 @@ _PEM_START = "-----BEGIN "
 
 
 def endpoint_url(place: S3Place) -> str | None:
-    """Return the server's URL, or None for AWS's public names, where botocore picks the region's own."""
+    """Return the S3 endpoint's URL, or None for AWS's public ones, whose URL botocore picks by region."""
     if place.endpoint in ("", _AWS_ENDPOINT) or uses_dual_stack(place):
         return None
     return f"{'http' if place.insecure else 'https'}://{place.endpoint}"
@@ -43,7 +43,10 @@ def uses_dual_stack(place: S3Place) -> bool:
 
 
 def region(place: S3Place) -> str:
-    """Return etcd-s3-region. If that is at its default, a region in the AWS endpoint's name counts."""
+    """Return the S3 region: the setting etcd-s3-region, unless that is empty or at its default.
+
+    In that case, a region in the host name of an AWS endpoint is preferred to the default.
+    """
     if place.region not in ("", _DEFAULT_REGION):
         return place.region
     name = _aws_name(place)

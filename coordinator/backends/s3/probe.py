@@ -15,7 +15,10 @@ _CONTENT = b"Written by 'coordinator check'. It is safe to delete.\n"
 
 
 class Probe:
-    """Makes one kind of request in each method, on one small object in the metadata area."""
+    """Tests S3 permissions and features for `check`, with one method for each kind of request.
+
+    It writes only a small test object with a random name, in the metadata area.
+    """
 
     def __init__(self, options: S3Options) -> None:
         self.bucket = S3Backend(options)
@@ -27,7 +30,7 @@ class Probe:
         self._parts: list[Answer] = []
 
     async def list(self) -> None:
-        """List both areas, since a policy can tell them apart."""
+        """List the snapshot folder and the metadata folder, since a bucket policy may allow only one."""
         await self.bucket.call("ListObjectsV2", Prefix=self.bucket.key(""), Delimiter="/", MaxKeys=1)
         await self.bucket.list(self.key)
 

@@ -1,7 +1,8 @@
-"""Reads an object again, in a way that shares as little as possible with an ordinary download.
+"""Reads an object a second time, to tell corruption in storage from corruption in transit.
 
-It uses a new connection, asks for ranges that put each byte at another place in its answer, and compares what
-arrives with the MD5 that the store computed when the object was written.
+It shares as little as possible with an ordinary download. It uses a new connection, and range requests, so
+that the bytes arrive at other offsets of the responses. It compares them with the MD5 that the store computed
+when the object was written.
 """
 
 import contextlib
@@ -20,9 +21,10 @@ _MD5_ETAG = re.compile(r"[0-9a-f]{32}(?:-([0-9]{1,5}))?")
 
 
 async def read_in_ranges(bucket: Bucket, key: str, take: Callable[[bytes], None], part_size: int) -> bool:
-    """Give an object's bytes to `take`, which runs in a thread. `part_size` is that of our own uploads.
+    """Download an object in range requests, and call `take` with each range's bytes, in a thread.
 
-    Returns False if the object's ETag is an MD5 and the bytes do not match it.
+    Returns False if the object's ETag is made of MD5s and the bytes do not match it. `part_size` is the part
+    size of this program's multipart uploads, which is needed to recompute their ETags.
     """
     head = await bucket.lookup.describe(key)
     size, etag = head.get("ContentLength", 0), await _md5_etag(bucket, key, head, part_size)

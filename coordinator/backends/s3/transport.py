@@ -1,7 +1,7 @@
-"""Sends the requests that botocore has built and signed, and gives up on those that stop moving.
+"""Sends the requests that botocore has built and signed, and aborts those that stop making progress.
 
-aiobotocore's own sender can do neither that, nor take an in-memory CA, nor stream a body that was
-hashed beforehand.
+It replaces aiobotocore's HTTP layer. That has no such timeout, cannot take a CA certificate from memory, and
+cannot stream a body that was hashed beforehand.
 """
 
 import asyncio
@@ -49,7 +49,11 @@ class Body:
         return cls(spool.read, start, size, on_sent=on_sent, file=spool.file)
 
     async def run(self, work: Callable[[], T]) -> T:
-        """Run work that reads the body. A file is read by its disk's threads, and not by those of S3."""
+        """Run blocking `work` that reads this body, in a thread, and return its result.
+
+        For a body in a file, that is a thread of the file's `Disk`, so that a hung disk cannot use up the
+        shared thread pool.
+        """
         return await (self.file.run(work) if self.file else in_thread(work))
 
     def chunks(self) -> Iterator[bytes]:
@@ -147,9 +151,10 @@ class Exchange:
         return self.sent, acknowledged, self.response.content.total_bytes if self.response else -1
 
     def _drain_time(self, elapsed: float) -> float:
-        """Return the extra seconds to wait for an answer once the whole body is sent.
+        """Return the seconds to add to the timeout while a fully sent request waits for its response.
 
-        A proxy or the server's kernel may have acknowledged half a part without passing it on.
+        A proxy or the server's kernel may have buffered much of the body, and still be passing it on. So the
+        timeout grows by `elapsed`, the time that sending took. In any other state nothing is added.
         """
         if self.response or not self.body or self.sent < self.body.size:
             return 0
