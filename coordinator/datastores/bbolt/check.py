@@ -72,7 +72,11 @@ def etcd_version(database: Database) -> str:
 def _read_history(
     items: Iterable[Item], stop: threading.Event, visit: Visit | None
 ) -> tuple[int, int, list[str], str]:
-    """Check the bucket `key`. Return its last revision, number of live keys, token hashes and cluster UID."""
+    """Check the `items` of the bbolt bucket `key`, which holds etcd's MVCC history.
+
+    Return the last revision, the number of live keys, the hashes of the k3s server tokens that the bootstrap
+    keys are named after, and the UID of kube-system. `stop` and `visit` are as for `check_database`.
+    """
     live: set[int] = set()  # Hashes, since the keys themselves could take gigabytes.
     bootstrap: set[bytes] = set()
     namespaces: dict[bytes, bytes] = {}

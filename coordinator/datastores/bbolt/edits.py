@@ -19,9 +19,10 @@ UNKNOWN_LEASE_SECONDS = 60  # For a lease that ended before the journal could as
 
 
 def prepare_for_restore(database: Database, revision: int | None) -> None:
-    """Make the file the start of a new cluster, in place, by removing its members and alarms.
+    """Edit a snapshot in place so that a new cluster can start from it: remove its members and alarms.
 
-    With a `revision`, which must be above the file's own, also bump to it and mark all history compacted.
+    If `revision` is given, also raise the database's revision to that number, which must be above the present
+    one, and mark all earlier revisions as compacted.
     """
     writer = BoltWriter(database)
     # etcdctl 3.4 leaves the old members in, and a later etcd would bring them back. Alarms name them too.
@@ -50,7 +51,11 @@ class RollForward:
         self._last_entries: list[tuple[bytes, bytes]] = []
 
     def visit(self, revision: int, key: bytes, value: bytes, entry: Any) -> None:
-        """Note one change of the file's history, to learn its last change and which keys have leases."""
+        """Track one change in the snapshot's MVCC history. Pass this method to `check_database` as `visit`.
+
+        It remembers the last revision up to the target, and which keys have leases. `key` and `value` are the
+        raw bbolt item, and `entry` is the decoded `KeyValue`.
+        """
         if revision <= self._target:
             if revision != self._last:
                 self._last, self._last_entries = revision, []
@@ -58,15 +63,20 @@ class RollForward:
             self._track(entry)
 
     def compare_after(self, file_revision: int, journal_after: int) -> int:
-        """Return the revision after which the journal should be replayed.
+        """Return the revision after which the replay of the journal should start.
 
-        If the journal also has the file's last change, replay starts with it, so that the two can be
-        compared.
+        `file_revision` is the snapshot's revision, and the journal holds the revisions above `journal_after`.
+        If those include the snapshot's last change, the replay starts with that change, so that the
+        snapshot's version of it can be compared with the journal's.
         """
         return self._last - 1 if self._last > journal_after else min(file_revision, self._target)
 
     def events_at(self, database: Database, revision: int) -> list[Event]:
-        """Return the file's last events, if they are those of `revision` and no compaction removed any."""
+        """Return the snapshot's puts and deletions at `revision`, for comparison with the journal.
+
+        The list is empty unless `revision` is the last one that `visit` tracked, and has not been
+        compacted.
+        """
         if self._last != revision or mvcc.compacted_revision(database) >= revision:
             return []
         return [(mvcc.is_deletion(key), value) for key, value in self._last_entries]
@@ -78,10 +88,13 @@ class RollForward:
         revisions: Iterable[Revision],
         granted: Mapping[int, int],
     ) -> None:
-        """Append the revisions to the file, or cut it back to the target, and rebuild its leases.
+        """Bring the database to the target revision in place, and rebuild its leases.
 
-        The file is left without a trailer. `granted` gives each lease's seconds, and is read only after
-        `revisions`.
+        The journal's `revisions` are appended. If the snapshot's own revision, `file_revision`, is past the
+        target, its later changes are removed instead. The file is left without its SHA-256 trailer.
+
+        `granted` maps lease ids to their TTL in seconds. It is read only after `revisions` is exhausted, so
+        it may be filled during that iteration.
         """
         writer, new = BoltWriter(database), self._items(revisions, file_revision)
         if file_revision > self._target:
@@ -128,10 +141,11 @@ class RollForward:
 
 
 def write_compacted(database: Database, descriptor: int) -> bool:
-    """Copy the database without its history into an empty file. The copy has no trailer.
+    """Copy the database into the empty file `descriptor`, keeping only the newest version of each live key.
 
-    It is valid only once its revision has been bumped. Return False, with nothing written, if a bucket holds
-    further buckets; none of etcd's does.
+    The new file has no SHA-256 trailer, and is valid only after `prepare_for_restore` has raised its
+    revision. Return True on success. Return False, with nothing written, if the database has nested buckets,
+    which etcd does not create.
     """
     buckets = {
         name: BoltBucket.decode(value)

@@ -62,7 +62,11 @@ class BoltWriter:
         self._set_root(name, self._tree(itertools.chain(pages.leaf_items(page), items), left))
 
     def commit(self, *, trailer: bool = True) -> None:
-        """Write the root and both headers. The trailer may be left to a later commit."""
+        """Make the changes take effect, by writing the root bucket and both of bbolt's meta pages.
+
+        With `trailer`, also append the SHA-256 of the database, with which a snapshot file must end. That
+        reads the whole file, so leave it out if another commit will follow.
+        """
         database = self._database
         buckets = {item[0]: item for item in database.items(database.root)}
         buckets |= {name: (name, value, pages.IS_BUCKET) for name, value in self._changed.items()}
@@ -85,9 +89,10 @@ class BoltWriter:
         self._changed[name] = pages.BUCKET.pack(root, old.sequence if old else 0)
 
     def _tree(self, items: Iterable[Item], left: list[list[Child]]) -> int:
-        """Write a tree of these items, and return its root page.
+        """Write a B+tree that holds `items`, and return the id of its root page.
 
-        `left` holds, from the lowest branch up, the existing pages that come before the new ones.
+        When appending to an existing tree, `left` holds the pages to reuse, which sort before all the new
+        items: one list of children for each level of branches, the lowest level first.
         """
         level = [
             (leaf[0][0] if leaf else b"", self._emit(pages.LEAF, len(leaf), pages.encode_leaf(leaf)))

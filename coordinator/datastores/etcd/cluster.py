@@ -113,7 +113,10 @@ class EtcdCluster:
         return self.last_known
 
     async def member_with_quorum(self, distrusted: Collection[int] = ()) -> tuple[str, Credentials]:
-        """Return the URL of the first member to answer with quorum, other than those with these ids."""
+        """Return the URL of the first member that answers a linearizable read, and the credentials for it.
+
+        Members whose ids are in `distrusted` are skipped. Raise `UnreachableError` if no other has quorum.
+        """
         membership, credentials = await self.discover(), await self.credentials()
         seconds = self.timeouts.discovery
 
@@ -148,7 +151,11 @@ class EtcdCluster:
         return await _first_answer(self._urls(known), ask, _POSITION_SECONDS, retry=False)
 
     async def member_on_this_host(self) -> int | None:
-        """Return the id of the member behind the endpoints, if they are all one port on this host."""
+        """Return the id of the etcd member that runs on this host, or None if that cannot be told.
+
+        It can be told only if all the configured endpoints name this host and the same port, and one
+        answers.
+        """
         addresses = [urlsplit(url) for url in self.endpoints]
         if all(a.hostname in THIS_HOST for a in addresses) and len({a.port for a in addresses}) == 1:
             with contextlib.suppress(CoordinatorError):
@@ -193,7 +200,11 @@ class EtcdCluster:
     async def find(
         self, member: Member, membership: Membership, seconds: float, *, retry: bool
     ) -> tuple[str, Any]:
-        """Return the first URL at which this very member answers, and its StatusResponse."""
+        """Find a URL at which `member` answers with its own id. Return the URL and the StatusResponse.
+
+        Its client URLs are tried, and the configured endpoints that no other member in `membership`
+        advertises. `seconds` and `retry` are as for `_first_answer`.
+        """
         credentials = await self.credentials()
         others = {url for other in membership.members if other != member for url in other.client_urls}
         # An endpoint can lead to a member by another way than the advertised one, as a tunnel does.

@@ -65,7 +65,11 @@ class MemberHealth:
         )
 
     async def hash(self, state: MemberState, revision: int) -> MemberHash:
-        """Hash a member's keys at a revision, or with 0 at its newest."""
+        """Return etcd's HashKV of the member that `state` describes, at `revision` or, for 0, at its newest.
+
+        If the member has not reached that revision, or has compacted it, the result says so and has no
+        hash.
+        """
         credentials, seconds = await self._etcd.credentials(), hash_seconds(state)
         try:
             async with credentials.channel(state.url) as channel:

@@ -30,7 +30,7 @@ class CheckedStream:
 
     @property
     def sha256(self) -> str:
-        """The hash of the whole stream, trailer included, once it has been read."""
+        """The SHA-256 in hex of the whole stream, including its trailer. Valid only after the last batch."""
         return self._hash.hexdigest()
 
     def __iter__(self) -> Iterator[bytes]:

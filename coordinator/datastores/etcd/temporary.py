@@ -17,7 +17,7 @@ _READ_SECONDS = 600
 
 
 class NeedsUserError(PermanentError):
-    """The data has etcd's user authentication on."""
+    """The temporary etcd demands a login, because the restored data has etcd's authentication enabled."""
 
 
 class TemporaryEtcdClient:
@@ -69,7 +69,10 @@ class TemporaryEtcdClient:
         return answer.hash, answer.compact_revision
 
     async def defragment(self) -> None:
-        """Defragment with no timeout: it takes what the size demands, and fails if the process dies."""
+        """Defragment the database. There is no timeout, since the time needed grows with the database's size.
+
+        If the etcd process dies, the call fails rather than hangs.
+        """
         async with self._channel("defragment") as channel:
             await rpc.MaintenanceStub(channel).Defragment(rpc.DefragmentRequest())
 
