@@ -21,9 +21,11 @@ class _Address:
 
 
 class ApiConnection:
-    """Sends each request to the first address that accepts a connection. One that fails is tried last.
+    """HTTP connections to the API server, with failover between its addresses.
 
-    In a pod on the host's network, the node's own API server comes before the Service address.
+    Each request goes to the first address that accepts a connection, and an address that fails moves to the
+    end of the list. In a pod on the host's network, the node's own API server is tried before the address of
+    the `kubernetes` Service.
     """
 
     def __init__(self, credentials: KubeCredentials, connect_timeout: float) -> None:

@@ -92,7 +92,11 @@ def refusal(step: str, reply: Reply, document: Document, *, in_pod: bool) -> Coo
 
 
 def _marked(error: CoordinatorError, answer: str) -> CoordinatorError:
-    """Mark a refusal by validation or by admission control. The latter can have any HTTP status."""
+    """Set `error.may_quote_request` if validation or an admission controller refused the request.
+
+    Their messages may repeat the submitted object, so callers must not print them for a Secret. An admission
+    controller can use any HTTP status, so it is recognized by the word "denied" in `answer`.
+    """
     error.may_quote_request = isinstance(error, InvalidError) or "denied" in answer
     return error
 

@@ -18,7 +18,7 @@ FACTS_TIMEOUT_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class Facts:
-    """What Kubernetes has said about the cluster."""
+    """The cluster's UID, its etcd nodes and its extra snapshot metadata, as read from the API server."""
 
     uid: str = ""  # Of the kube-system namespace.
     extra_metadata: Mapping[str, str] = field(default_factory=dict)  # Goes into each copy's sidecar.

@@ -36,9 +36,10 @@ class ObjectsApi:
     async def create(
         self, api_version: str, kind: str, namespace: str, body: bytes, content_type: str, *, new_kinds: bool
     ) -> str:
-        """Create an object and return its UID.
+        """Create an object from the encoded `body`, and return its UID.
 
-        With `new_kinds`, first wait until a CRD that was just created is served.
+        Set `new_kinds` if the kind's CRD may only just have been created. The call then first waits up to
+        `_DEFINITION_SECONDS` for the API server to serve the kind.
         """
         for _ in range(_DEFINITION_SECONDS * 5 if new_kinds else 0):
             with contextlib.suppress(NotFoundError):

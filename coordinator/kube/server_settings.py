@@ -15,9 +15,10 @@ _NAMESPACE = "/api/v1/namespaces/kube-system"
 
 
 async def read_node_args(api: KubeApi, kind: names.Distribution, node: str, member: str) -> NodeArgs | None:
-    """Read the server's flags from the Node that runs this etcd member, or else from the one named `node`.
+    """Read the flags of a k3s or RKE2 server from its Node's `node-args` annotation.
 
-    Returns None if there is no such Node.
+    The Node is the one that runs the etcd member named `member`, or else the one named `node`. Returns None
+    if no such Node is labelled as an etcd or control-plane node.
     """
     listed = await api.list("/api/v1/nodes", "node-role.kubernetes.io/etcd=true")
     # With an external datastore, no Node has that label.
