@@ -48,7 +48,11 @@ def server_config(settings: Settings) -> Path:
 
 
 def server_service(settings: Settings) -> ServerService | None:
-    """Read the server's unit. Its command is left out if any word of it might be a secret. Blocking."""
+    """Read the systemd unit that starts k3s or RKE2 on this host, or return None if there is none. Blocking.
+
+    The result's command is meant to be printed. It is empty if any argument might be a secret or is not
+    printable, or if the unit does not run the server's binary directly by an absolute path.
+    """
     found = discovery.find_installation(settings.sources.own, settings.sources.environment)
     if not (found and found.unit):
         return None
@@ -75,7 +79,10 @@ def rancher_manages_host(settings: Settings) -> bool:
 
 
 def kubeadm_member() -> KubeadmMember | None:
-    """Read etcd's manifest on this host. None if there is none that can be read. Blocking."""
+    """Describe this host's etcd member from kubeadm's static pod manifest, `etcd.yaml`. Blocking.
+
+    Return None if the manifest is missing or cannot be read or parsed.
+    """
     path = discovery.ROOT / KUBEADM_MANIFESTS.relative_to("/") / "etcd.yaml"
     try:
         pod = yaml.safe_load(read_small_file(path, MAX_FILE_BYTES))["spec"]
