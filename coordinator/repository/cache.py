@@ -1,4 +1,7 @@
-"""Remembers each copy's labels and sidecar while their ETags stay the same. Losing it costs only requests."""
+"""Caches each copy's labels and sidecar for as long as the objects' ETags stay the same.
+
+Losing the cache loses no data: the next listing just makes more requests.
+"""
 
 import asyncio
 import contextlib
@@ -28,7 +31,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True, slots=True)
 class CacheEntry:
-    """One copy, and the versions of the two objects that it was made from."""
+    """A cached `Copy`, with the ETags of its snapshot and sidecar, which show whether it is still valid."""
 
     head: ObjectInfo
     sidecar_etag: str | None  # None without a sidecar.
@@ -55,7 +58,7 @@ class Cache:
         self._writing: DiskCall[None] | None = None
 
     def remember(self, name: str, head: ObjectInfo, sidecar: Sidecar | None) -> Copy:
-        """Make a `Copy` from its two objects, keep it, and return it."""
+        """Build a `Copy` from its sidecar and `head`, the snapshot object's details. Cache and return it."""
         entry = self._entry(name, head, sidecar)
         if self.entries.get(name) != entry:
             self.entries[name] = entry
@@ -71,9 +74,10 @@ class Cache:
         self._denials_left = _TOLERATED_DENIALS
 
     def listing_denied(self) -> None:
-        """Count a refused listing, and forget everything if the refusals go on.
+        """Count a listing that was denied, and empty the cache if the denials continue.
 
-        Only listings remove entries, so under a key that may only write, none would ever leave.
+        Entries are evicted when a listing no longer shows them. So with credentials that may write but not
+        list, the cache would otherwise grow for ever.
         """
         if self._denials_left:
             self._denials_left -= 1
@@ -108,7 +112,7 @@ class Cache:
             await self._writing.ends_within(_WRITE_SECONDS)
 
     async def close(self) -> None:
-        """Write what is left, and wait for it unless the disk is silent."""
+        """Write any unsaved changes to the cache file, and wait for that unless the disk hangs."""
         for _ in range(2):  # A write that is under way may lack the latest changes.
             await self.save()
             if self._writing and not (self._writing.given_up or self._writing.future.done()):

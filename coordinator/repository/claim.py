@@ -1,7 +1,7 @@
-"""Writes a new copy so that it never replaces another of the same name, nor lends one its sidecar.
+"""Writes a new copy without overwriting another of the same name, or attaching our sidecar to that one.
 
-The sidecar is written first, exclusively, and that claims the name. Only then does the copy appear. A crash
-in between leaves a sidecar without a copy, which a later try with the same bytes can finish.
+The sidecar is written first, and only if none exists. That claims the name. Only then does the copy appear. A
+crash in between leaves a sidecar without a copy, which a later try with the same bytes can finish.
 """
 
 import contextlib
@@ -37,9 +37,10 @@ async def upload_copy(
 
 
 class Claim:
-    """One writer's claim to a name, for bytes with a known hash.
+    """One attempt to reserve a snapshot's name in a store, and to publish content of a known hash under it.
 
-    It needs only the right to write. Where missing rights leave a doubt, the name counts as taken.
+    It works with write-only credentials. If they do not allow checking what already holds the name, the name
+    counts as taken.
     """
 
     def __init__(self, objects: CopyObjects, name: str, seal: Seal, stamp: Stamp) -> None:
@@ -53,7 +54,8 @@ class Claim:
     async def publish(self, write_copy: Commit) -> StoredCopy:
         """Write the sidecar, then call `write_copy`, which makes the copy appear and returns its ETag.
 
-        A copy with the same bytes that is there already counts as success. Others raise `NameTakenError`.
+        If a copy of this name exists already, that is a success if it has the same bytes, and raises
+        `NameTakenError` if not.
         """
         # Looking first, since some servers ignore If-None-Match, and k3s's copies may have no sidecar.
         with contextlib.suppress(DeniedError):

@@ -85,15 +85,16 @@ class Copy:
 
     @property
     def stated_uid(self) -> str:
-        """The cluster's UID by the object's label, or else by the sidecar.
+        """The UID of the cluster that the copy came from: from the object's label, or else from the sidecar.
 
-        A tool may have dropped the label, and it is named after a distribution that we may not know.
+        A label is S3 user metadata, such as `k3s-cluster-id`. The sidecar is the fallback because a copying
+        tool may have dropped the label, or the label may have the prefix of another distribution.
         """
         return self.cluster_uid or (self.origin.cluster_uid if self.origin else "")
 
     @property
     def sha256(self) -> str:
-        """The SHA-256 of the stored bytes, by the sidecar. Empty for a copy that is not ours."""
+        """The SHA-256 of the stored bytes, as the sidecar states it. Empty for another program's copy."""
         return self.metadata.get(SHA256_KEY, "")
 
 
@@ -165,13 +166,13 @@ def checked_time(name: str) -> datetime:
 
 
 def may_be_stale(sidecar_name: str, before: datetime) -> bool:
-    """Whether a name in the metadata area is a sidecar's and not a note's, and is dated before then."""
+    """Whether a name in the metadata area is a sidecar's, not a note's, and holds a time before `before`."""
     created = time_in_name(sidecar_name)
     return created is not None and created < before and not sidecar_name.startswith(NOTE_PREFIX)
 
 
 def was_left_by(sidecar: Mapping[str, str], round_id: str) -> bool:
-    """Whether a sidecar is ours and, if a round is given, that round's."""
+    """Whether this program wrote the sidecar and, unless `round_id` is empty, did so in that round."""
     origin = Origin.from_metadata(sidecar)
     return origin is not None and round_id in ("", origin.round)
 

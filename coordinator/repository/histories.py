@@ -1,7 +1,8 @@
 """Splits copies into histories: unbroken runs of one cluster's data, which a wipe or a restore ends.
 
-Retention counts each history by itself, so that copies of an emptied or rolled-back cluster never displace
-the copies from before. Verdicts play no part here, or a verdict could join two histories.
+Retention counts each history separately, so that copies of an emptied or rolled-back cluster never displace
+the copies from before. Damaged and suspect copies count here like any others. Otherwise, marking a copy could
+hide the boundary between two histories, and merge them.
 """
 
 import hashlib
@@ -25,7 +26,10 @@ _MOST_REVISIONS_PER_MILLISECOND = 20
 
 
 class HistoryStart(Note):
-    """Marks where a history began, since retention will remove the copies that show it."""
+    """A note that records where a history began.
+
+    The start can be worked out from the copies on both sides of it, but retention removes those in time.
+    """
 
     kind = "history"
     etcd_cluster_id: str = ""
@@ -64,7 +68,7 @@ class History:
 
     @property
     def last_copy(self) -> Copy:
-        """The copy to go back to: the newest against which nothing is known, or else the newest."""
+        """The best copy from which to restore this history: the newest `trusted` one, or else the newest."""
         return max(self.copies, key=lambda copy: (copy.trusted, copy.created, copy.name))
 
 
@@ -78,7 +82,7 @@ class Lineage:
 
     @property
     def start(self) -> HistoryStart:
-        """The present history's start, as a note."""
+        """The `HistoryStart` note to store for the current history, including when the previous one ended."""
         start = self.current.start
         return start.model_copy(
             update={"after": start.after or (self.earlier[-1].ended if self.earlier else 0)}
@@ -86,7 +90,11 @@ class Lineage:
 
     @property
     def lost(self) -> History | None:
-        """The history whose data is gone, if the cluster looks emptied and nobody has restored or pruned."""
+        """The earlier history whose data the cluster seems to have lost in a wipe, or None.
+
+        The loss no longer counts once a later history was restored from that one or an earlier one, or once
+        `prune --former` has accepted it.
+        """
         line, lost = [*self.earlier, self.current], None
         for index, history in enumerate(line[1:], 1):
             sources = line[: line.index(lost) + 1 if lost else index]
@@ -133,7 +141,10 @@ def split(
 
 @dataclass(eq=False)
 class _Round:
-    """The copies of one round that name the same cluster, or the running cluster, which has no copies."""
+    """The copies of one round that have the same etcd cluster id and UID.
+
+    The running cluster's present state is represented as one more round, which has no copies.
+    """
 
     id: str
     etcd_id: str
@@ -153,7 +164,10 @@ class _Round:
 
 @dataclass(frozen=True)
 class _Read:
-    """A member was at this revision at some instant between two times, by its node's clock."""
+    """An observation that a node's member was at `revision`, at some instant from `began` to `ended`.
+
+    The times are Unix milliseconds, by the clock of the node that made the observation.
+    """
 
     node: str
     revision: int
@@ -202,7 +216,12 @@ def _rounds(copies: Iterable[Copy], now: datetime, cluster: Cluster) -> list[_Ro
 def _split_run(
     run: Sequence[_Round], rounds: Sequence[_Round], noted: Sequence[HistoryStart]
 ) -> list[History]:
-    """Split the rounds that have the same ids. Those of other clusters may lie between them."""
+    """Split `run`, the rounds that share an etcd cluster id and UID, into histories.
+
+    A new history begins at a start in `noted`, at a jump in the revision, or after the cluster had other ids
+    for a while. `rounds` holds the rounds of all clusters in time order, and is needed to detect the last
+    case.
+    """
     etcd_id, uid = run[0].etcd_id, run[0].assumed_uid
     noted = [s for s in noted if s.etcd_cluster_id == etcd_id and (s.uid == uid or None in (s.uid, uid))]
     ids = {round_.id for round_ in run if round_.copies}
@@ -244,12 +263,20 @@ def _split_run(
 
 
 def _is_repeated_start(noted: HistoryStart, known: HistoryStart) -> bool:
-    """Whether a note is about a start that is known already, from a node that missed the first rounds."""
+    """Whether the note `noted` describes the same start of a history as `known`, and not a new one.
+
+    A node that missed the history's first rounds writes such a note, with a later round as the start.
+    """
     return noted.after < known.began and known.revision <= noted.revision
 
 
 def _interrupts(other: _Round, previous: _Round, round_: _Round) -> bool:
-    """Whether a round between two of ours shows that this very cluster had its ids, not a neighbour."""
+    """Whether the round `other` shows that the cluster was wiped or replaced between `previous` and `round_`.
+
+    Those two have the same cluster ids, and `other` lies between them with different ones. It may just be
+    from another cluster that shares the store. It counts if it shows the same etcd without a kube-system
+    namespace, or if its ids occur only in this gap and it has a copy on this node's disk.
+    """
     if not any(copy.quorum for copy in other.copies) or other.id == round_.id:
         return False
     emptied = other.etcd_id == round_.etcd_id and other.uid == ""
@@ -258,7 +285,10 @@ def _interrupts(other: _Round, previous: _Round, round_: _Round) -> bool:
 
 
 def _revision_jumps(round_: _Round, highest: dict[str, _Read]) -> bool:
-    """Whether the revision has fallen since the earlier rounds, or risen faster than etcd can raise it."""
+    """Whether the revision in `round_` has fallen, or risen faster than etcd can, as after a wipe or restore.
+
+    `highest` holds, for each node, the observation with the highest revision so far in this history.
+    """
     for read in round_.reads:
         # A node is compared with itself where it can be: clocks differ, and a clone has other nodes.
         own = highest.get(read.node)

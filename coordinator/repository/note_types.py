@@ -15,7 +15,11 @@ MARKER_LIFETIME = timedelta(days=7)  # How long a `Deletion` is kept.
 
 
 def label_of(name: str) -> str:
-    """Return the label of the notes about a snapshot: its name, or a hash if that is too long for a file."""
+    """Return the label under which the notes about the snapshot `name` are stored.
+
+    A label is the last part of a note's file name. It is the snapshot's name without `.age`, or the SHA-256
+    of that if it is too long for a file name.
+    """
     name = snapshot_of(name)
     encoded = name.encode(errors="surrogateescape")
     return name if len(encoded) <= 200 else hashlib.sha256(encoded).hexdigest()
@@ -54,7 +58,11 @@ class Note(BaseModel):
 
     @classmethod
     def decode(cls, content: bytes) -> Self:
-        """Parse a note. A damaged one gets every default, and the defaults are chosen to endanger no copy."""
+        """Parse a note from JSON. If it is damaged, return a note with every field at its default.
+
+        The defaults are chosen so that no copy is lost through that. For example, a damaged hold never
+        expires.
+        """
         try:
             return cls.model_validate_json(content)
         except ValueError:
@@ -107,7 +115,11 @@ class Deletion(Note):
     snapshots: dict[str, SnapshotId] = {}  # By name. A name with no entry matches any snapshot.
 
     def covers(self, name: str, snapshot: SnapshotId) -> bool:
-        """Whether this very snapshot was deleted, and not just another of the same name."""
+        """Whether this note lists the snapshot `name` as deleted.
+
+        Different snapshots can have the same name, so any identity that was stored with the name must also
+        agree with `snapshot`.
+        """
         name = snapshot_of(name)
         return name in self.names and self.snapshots.get(name, SnapshotId()).agrees_with(snapshot)
 
@@ -181,13 +193,18 @@ class Drill(Note):
     not_booted: NotBooted | None = None  # It stays through later checks, until one reaches depth boot.
 
     def is_about(self, copy_version: str) -> bool:
-        """Whether this applies to those stored bytes. A verdict lapses when they are written again."""
+        """Whether this drill result applies to the copy whose `Copy.version` is `copy_version`.
+
+        A result stops applying when the copy is rewritten. If either version is unknown, it applies.
+        """
         return not (self.copy_version and copy_version) or self.copy_version == copy_version
 
     def after(self, earlier: "Drill | None") -> "Drill":
-        """Combine this result with the earlier note, and return the note to store.
+        """Merge this new drill result with the copy's `earlier` one, and return the note to store.
 
-        A check cannot undo what a deeper one found, and one that failed to run undoes nothing.
+        The depths are checksum, pages and boot, in that order. A shallower check does not clear the damage
+        that a deeper one found, and a shallower pass does not lower the depth that was proven. An
+        inconclusive check clears neither. An earlier result for another version of the copy is ignored.
         """
         if earlier and not earlier.is_about(self.copy_version):
             earlier = None
@@ -215,7 +232,10 @@ class Drill(Note):
 
 
 def last_not_booted(drills: Sequence[Drill]) -> NotBooted | None:
-    """Find the newest drill that could not boot, unless a check has reached depth boot since."""
+    """Return the newest case of a scheduled drill that could not try to boot etcd from its copy.
+
+    Return None if there is none, or if any drill has run at depth "boot" since then.
+    """
     stopped = [drill.not_booted for drill in drills if drill.not_booted]
     boots = [drill.time for drill in drills if drill.depth == "boot"]
     boots += [drill.proven_time for drill in drills if drill.proven == "boot" and drill.proven_time]

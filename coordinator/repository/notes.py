@@ -14,12 +14,18 @@ from coordinator.repository.repository import Repository
 
 
 def hold_clock(stores: Iterable[Repository]) -> datetime:
-    """Return the time by which to judge holds: the earliest clock, so that one that is ahead ends none."""
+    """Return the time against which to test whether holds have expired: the earliest of the stores' clocks.
+
+    So a clock that runs ahead cannot end a hold early.
+    """
     return min(store.now() for store in stores)
 
 
 async def list_with_notes(store: Repository, others: Iterable[Repository] = ()) -> list[Copy]:
-    """List a store's copies with their notes. A hold has ended only if the `others`' clocks agree."""
+    """List a store's copies, with their holds, drill results and suspicions attached.
+
+    A hold counts as expired only if it has expired by the clocks of `store` and of all the `others`.
+    """
     copies = await store.list()
     if not copies:
         return copies
@@ -36,10 +42,11 @@ async def list_with_notes(store: Repository, others: Iterable[Repository] = ()) 
 
 
 async def stat_with_drill(store: Repository, name: str, just_stored: Copy | None = None) -> Copy | None:
-    """Look up one copy, with the notes that its record shows: its drill and any suspicion.
+    """Look up one copy, with its drill result and any suspicion, which its catalog record shows.
 
-    A save's reply waits for its records, so the suspicion of a copy that was `just_stored` is read only
-    if its sidecar has a doubt. Otherwise one that is noted later reaches the record with the next reconcile.
+    Returns None if the copy is absent. `just_stored` is the copy as a save has just written it. The save's
+    reply waits for this lookup, so its suspicion is then reused, and the suspect note is fetched only if the
+    sidecar has a `doubt`. A note that is written later reaches the record with the next reconcile.
     """
     if (copy := await store.stat(name)) is None:
         return None
@@ -57,7 +64,10 @@ async def with_suspicion(store: Repository, copy: Copy) -> Copy:
 
 
 async def with_known_suspicion(store: Repository, copy: Copy) -> Copy:
-    """Like `with_suspicion`, but if the note cannot be read, go by the doubt in the sidecar."""
+    """Like `with_suspicion`, but do not raise if the suspect note cannot be read.
+
+    The copy then keeps any suspicion that it has, or else gets one if its sidecar has a `doubt`.
+    """
     try:
         return await with_suspicion(store, copy)
     except CoordinatorError:
@@ -67,9 +77,11 @@ async def with_known_suspicion(store: Repository, copy: Copy) -> Copy:
 def _with_notes(
     copy: Copy, drill: Drill | None, suspicion: Suspicion | None, hold: Hold | None = None
 ) -> Copy:
-    """Attach the notes, except those that are about other bytes or another round of that name.
+    """Return `copy` with its drill result, suspicion and hold attached.
 
-    A doubt in the sidecar counts as a suspicion until the round's own note is there.
+    A drill of another version of the copy is ignored, and so is a suspicion about another round's snapshot of
+    the same name. A `doubt` in the sidecar counts as a suspicion, unless a suspect note replaces or clears
+    it.
     """
     if drill and not drill.is_about(copy.version):
         drill = None

@@ -32,10 +32,10 @@ class Sidecar:
 
 
 class CopyObjects:
-    """Reads the two objects of a copy, and makes a `Copy` of them.
+    """Reads a snapshot's object and its sidecar from a backend, and builds a `Copy` from the two.
 
-    `node` is given to the copies that have no label to name theirs. For a node's own directory, which keeps
-    no labels, it is that node.
+    `node` is the node name for copies whose object has no node-name label. Files have no labels, so for the
+    local store it is this node's name.
     """
 
     def __init__(
@@ -44,13 +44,17 @@ class CopyObjects:
         self.backend, self._distribution, self._store, self._node = backend, distribution, store, node
 
     def labels(self, origin: Origin) -> dict[str, str]:
-        """Return the labels for a new copy and its sidecar: those that k3s sets, and the marker."""
+        """Return the labels, which are S3's user metadata, for a new copy and its sidecar.
+
+        They are the ones that k3s sets, and `MARKER`, which identifies the objects that this program wrote.
+        The result is empty for a backend that cannot store labels.
+        """
         values = {"cluster-id": origin.cluster_uid, "node-name": origin.node, "token-hash": origin.token_hash}
         labels = {f"{self._distribution}-{key}": value for key, value in values.items() if value}
         return labels | {MARKER: sidecars.FORMAT_VERSION} if self.backend.keeps_labels else {}
 
     def copy(self, name: str, head: ObjectInfo, sidecar: Sidecar | None) -> Copy:
-        """Describe a copy by its two objects."""
+        """Build a `Copy` from `head`, which describes the snapshot's object, and from its sidecar, if any."""
         metadata = sidecar.metadata if sidecar else {}
         labels, prefix = head.labels, self._distribution
         # Without labels, only a sidecar of ours can say whose the copy is.
@@ -102,7 +106,11 @@ class Notes:
         return kind.decode(found.content) if found else None
 
     async def put(self, label: str, note: Note) -> None:
-        """Write a note durably, in place of any of that kind and label. It may use a disk's reserve."""
+        """Write a note durably, replacing any with the same kind and label.
+
+        The write may use the disk space that is otherwise kept free, so that it works on a nearly full
+        disk.
+        """
         await self._backend.put(self._key(type(note), label), note.encode(), PutOptions(JSON))
 
     async def delete(self, kind: type[Note], label: str) -> None:
@@ -151,7 +159,7 @@ class Blobs:
         return await self._backend.read_again(self._key(name), take)
 
     async def write(self, name: str, content: bytes) -> None:
-        """Write a blob durably, in place of any of that name. It fails rather than use a disk's reserve."""
+        """Write a blob durably, replacing any of that name. Fail rather than use reserved disk space."""
         await self._backend.put(self._key(name), content, PutOptions(keep_reserve=True))
 
     async def delete(self, name: str) -> None:

@@ -27,9 +27,10 @@ class Cluster:
 
 
 def node_of(copy: Copy, prefix: str | None, cluster: Cluster) -> str | None:
-    """Return the node that a copy was taken from, or None if the copy does not have this prefix.
+    """Return the node that a copy was taken from, or None if its name's prefix is not `prefix`.
 
-    The prefix None matches our own copies that were not saved on demand: scheduled ones and journal bases.
+    If `prefix` is None, the copy must instead be one that this program saved on a schedule or as a base for
+    the journal, under any prefix.
     """
     if origin := copy.origin:
         matches = origin.trigger != "on-demand" if prefix is None else origin.prefix == prefix
@@ -44,9 +45,10 @@ def node_of(copy: Copy, prefix: str | None, cluster: Cluster) -> str | None:
 
 
 def why_not_ours(copy: Copy, node: str, cluster: Cluster, *, by_ids: bool = False) -> str | None:
-    """Say why a copy from that node cannot be counted as this cluster's, or return None if it can.
+    """Return why `copy`, taken from `node`, does not count as a backup of `cluster`, or None if it does.
 
-    A copy of ours on this node's own disk always counts, unless `by_ids` asks that it carry our ids too.
+    A local copy that this program wrote always counts. With `by_ids`, it too must match the cluster's UID and
+    etcd cluster id.
     """
     origin = copy.origin
     if origin and not (copy.shared or by_ids):
@@ -68,7 +70,8 @@ def same_uid_other_etcd(
 ) -> set[str]:
     """Find the nodes that recently saved to a shared store with our UID, but from another etcd cluster.
 
-    Copies that are older than all of `ours` do not count: they are from before this cluster was restored.
+    `ours` holds the copies that belong to `cluster`. Copies that are older than all of those do not count:
+    they are from before this cluster was restored.
     """
     since = max(now - FOREIGN_WRITER_TIMEOUT, min((copy.created for copy in ours), default=now))
     return {
@@ -100,7 +103,10 @@ def non_member_writers(copies: Iterable[Copy], cluster: Cluster, now: datetime) 
 def _max_silence(
     theirs: Sequence[Copy], cluster: Cluster, by_node: Mapping[str, Sequence[Copy]], now: datetime
 ) -> timedelta:
-    """Return how long a node may save nothing and still count as an active writer."""
+    """Return how long a node that is not a member may save nothing, and still count as an active writer.
+
+    `theirs` holds that node's copies, oldest first, and `by_node` the copies of each node.
+    """
     two_gaps = two_intervals([copy.created for copy in theirs])
     origin = theirs[-1].origin
     if origin is None or cluster.nodes.isdisjoint(origin.members):
@@ -114,6 +120,9 @@ def _max_silence(
 
 
 def two_intervals(times: Sequence[datetime]) -> timedelta:
-    """Return twice the longest of the last gaps between these times, which are in order."""
+    """Return twice the longest gap between the last `_RECENT_COPIES` of `times`, which must be sorted.
+
+    That estimates two periods of the schedule that produced them. With fewer than two times it is zero.
+    """
     gaps = (later - earlier for earlier, later in itertools.pairwise(times[-_RECENT_COPIES:]))
     return 2 * max(gaps, default=timedelta(0))

@@ -64,7 +64,7 @@ class Intent:
         await self.write()
 
     async def write(self) -> None:
-        """Write down the changed task, if the state directory allows it."""
+        """Save the changed `task` to this pending record's file. A disk error is ignored."""
         if self._on_disk:
             with contextlib.suppress(OSError):
                 await self._file.run(self._append)
@@ -92,7 +92,11 @@ class Intent:
         sync_directory(self.path.parent)
 
     def _adopt(self) -> bool:
-        """Lock and read the file. An unreadable one is marked as done once nobody can still be writing it."""
+        """Lock and read this pending record's file, and return whether that worked.
+
+        If the file is locked but cannot be parsed, `done` is set so that it is discarded, unless it is so new
+        that its writer may not have finished.
+        """
         try:
             self._descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND)
             if not _lock(self._descriptor, fcntl.LOCK_EX, _LOCK_TRIES):
@@ -125,7 +129,11 @@ class Intents:
     """The directory of pending records, which all processes with this state directory share."""
 
     def __init__(self, state_directory: Path, local: LocalStore | None = None) -> None:
-        """With `local`, records also note their local copy and its volume, so that a loss is noticed."""
+        """Use the directory `pending/` in `state_directory`.
+
+        If the `local` store is given, a save's pending record also stores the snapshot directory's inode and
+        the local copy's origin. They let a later retry notice that the copy or its volume has gone.
+        """
         self.state_directory = state_directory
         self._local = local
         self._watchers: list[asyncio.Event] = []
@@ -133,7 +141,7 @@ class Intents:
         self._disk = disk_at(state_directory)
 
     def watch(self) -> asyncio.Event:
-        """Return a new event, which is set whenever this process leaves a record with work to do."""
+        """Return a new event, which is set whenever this process releases an unfinished pending record."""
         self._watchers.append(asyncio.Event())
         return self._watchers[-1]
 
@@ -182,13 +190,14 @@ class Intents:
         return sorted(self._directory.glob("*.json"), reverse=True)
 
     async def uploads(self) -> list[tuple[Intent, bool]]:
-        """Return those of the `records` that are uploads of a local copy."""
+        """Like `records`, but return only the pending records for uploads of a local copy."""
         return [(intent, is_running) for intent, is_running in await self.records() if intent.task.is_upload]
 
     async def records(self) -> list[tuple[Intent, bool]]:
-        """Return all records, newest first, each with whether it is an upload whose save still runs.
+        """Return all pending records, newest first, each with whether its first upload is still running.
 
-        They are not locked, so they are only to be read. An unreadable one has an empty task.
+        The records are not locked, so the caller must not change them. An unreadable one has an empty
+        task.
         """
 
         def read_all() -> list[tuple[Intent, bool]]:
@@ -205,7 +214,7 @@ class Intents:
         return await self._disk.run_briefly(read_all)
 
     async def sweep(self) -> None:
-        """Remove the marks whose records are gone."""
+        """Remove the `Mark` files whose pending record no longer exists."""
 
         def remove() -> None:
             for suffix in (_WITHDRAWN, _REMOVED):
@@ -281,7 +290,10 @@ def _is_locked(path: Path) -> bool:
 
 
 def _write_mark(path: Path, mark: Mark) -> None:
-    """Write a mark. The empty file comes first: it counts too, and fits on a full disk."""
+    """Write a `Mark` file, creating it empty first.
+
+    On a full disk the content may not fit, but an empty file still counts as a mark.
+    """
     path.touch(0o600)
     with contextlib.suppress(OSError):
         path.write_text(mark.model_dump_json())

@@ -39,12 +39,18 @@ class Task(BaseModel):
         return any(snapshot_of(name) == snapshot for names in self.names.values() for name in names)
 
     def remember(self, copy: Copy) -> None:
-        """Record the local copy, so that its absence is noticed and its upload needs no sidecar."""
+        """Store the local copy's origin, which is this program's part of its sidecar, in this task.
+
+        That shows that the copy once existed, and lets a later upload go ahead if the sidecar is lost.
+        """
         self.origin = {key: value for key, value in copy.metadata.items() if key.startswith(NAMESPACE)}
         self.missing_since = None
 
     def was_saved_as(self, copy: Copy) -> bool:
-        """Whether a local copy is this save's. One that died early may have lost its name to another."""
+        """Whether the local `copy` was written by this task's save, judging by its name and its round.
+
+        The name alone is no proof: if this save crashed early, another may have taken the name.
+        """
         return copy.name in self.local_names and bool(copy.origin and copy.origin.round == self.round)
 
 

@@ -125,10 +125,11 @@ class Repository:
         await backend.batch("delete", key, delete_both, changes=True)
 
     async def clear_remains(self, name: str, round_id: str = "") -> None:
-        """Remove what an interrupted delete, or that round's interrupted put, left of a copy.
+        """Remove the leftovers of an interrupted `put` or `delete` of the snapshot `name`.
 
-        That is a sidecar without its copy, or an unfinished upload, and never a copy. Missing rights are no
-        error.
+        These are a sidecar without its copy, and an unfinished upload. A copy is never removed. After a put,
+        pass its `round_id`, so that another round's sidecar stays. After a delete, leave it empty. Missing
+        permissions are no error.
         """
         work = partial(clear_leftovers_of, self.objects, name, round_id)
         await self.backend.batch("clean up after", self._key(name), work, changes=True)
@@ -220,7 +221,7 @@ async def stat_copy(objects: CopyObjects, cache: Cache, name: str) -> Copy | Non
 
 
 async def clear_leftovers_of(objects: CopyObjects, name: str, round_id: str) -> None:
-    """Do the work of `Repository.clear_remains`."""
+    """Remove the orphaned sidecar and unfinished upload of one snapshot. See `Repository.clear_remains`."""
     key = objects.backend.key(name)
     if round_id:  # A delete begins no upload.
         await objects.backend.clear_unfinished(key, lambda found, _: found == key)
@@ -229,7 +230,7 @@ async def clear_leftovers_of(objects: CopyObjects, name: str, round_id: str) -> 
 
 
 async def clear_old_leftovers(objects: CopyObjects, before: datetime) -> None:
-    """Do the work of `Repository.sweep`."""
+    """Remove all orphaned sidecars and unfinished uploads from before `before`. See `Repository.sweep`."""
     backend, folder = objects.backend, objects.backend.key("")
 
     def is_abandoned(key: str, began: datetime) -> bool:
@@ -243,7 +244,12 @@ async def clear_old_leftovers(objects: CopyObjects, before: datetime) -> None:
 
 
 async def _clear_sidecar(objects: CopyObjects, name: str, round_id: str, before: datetime | None) -> None:
-    """Remove a sidecar of ours that has no copy, here or in a neighbouring directory."""
+    """Remove the sidecar `name` if this program wrote it and its copy does not exist.
+
+    Sibling directories share their sidecars, so the copy must be absent from those too. If `round_id` is
+    given, the sidecar must be from that round. If `before` is given, it must have been written before
+    then.
+    """
     backend, sidecar = objects.backend, await objects.sidecar(name)
     # A late upload writes a new sidecar under an old name, so the name's time is not enough.
     if not sidecar or (before and (sidecar.modified or before) >= before):

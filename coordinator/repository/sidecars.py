@@ -39,7 +39,10 @@ class Origin:
 
     @property
     def is_journal_base(self) -> bool:
-        """Whether the journal took it for itself. Older sidecars show that only in the round's id."""
+        """Whether the snapshot was taken as a base for the journal, from which its changes are replayed.
+
+        Older sidecars have the trigger "scheduled" for these, and "-journal-" in the round's id.
+        """
         return self.trigger == "journal" or (self.trigger == "scheduled" and "-journal-" in self.round)
 
     def to_metadata(self) -> dict[str, str]:

@@ -52,9 +52,10 @@ class LocalStore(Repository):
         return reopen_as_spool(Path(self._key(copy.name)), copy.size, copy.sha256)
 
     async def volume_is_missing(self) -> bool:
-        """Whether the directory used to be a file system of its own, and is not now.
+        """Whether the snapshot directory used to be a mount point, and its volume is not mounted now.
 
-        The metadata area lies beside the directory, so a note in it stays when the volume is not mounted.
+        When it finds the volume mounted, this call writes a `volume` note. That goes in `.metadata`, which is
+        outside the volume, so the note is still there when the volume is not.
         """
         marker = self.backend.metadata / f"{NOTE_PREFIX}volume.{self.directory.name[:50]}"
 
@@ -175,7 +176,7 @@ def open_repository(address: S3Options | Path, distribution: Distribution) -> Re
 
 
 def journal_store(stores: Iterable[Repository]) -> Repository:
-    """Return the store that holds the journal: of those that may, a shared one if there is any."""
+    """Return the store that holds the journal. Among those that allow it, a shared one is preferred."""
     return max(stores, key=lambda store: (store.config.journal, store.shared))
 
 
