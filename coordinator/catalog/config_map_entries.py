@@ -51,7 +51,10 @@ def _s3_config(s3: Document) -> Document:
 
 
 def record_behind(key: str, value: str) -> Record | None:
-    """Rebuild as much of a record as its entry tells. Returns None for a key that is no snapshot's."""
+    """Rebuild a partial record from the ConfigMap entry with this `key` and JSON `value`.
+
+    Returns None if the entry does not describe a snapshot, or if its key does not match its content.
+    """
     entry = _parse(value)
     store = key.partition("-")[0]
     if store not in ("local", "s3") or not isinstance(entry.get("name"), str):
@@ -104,9 +107,12 @@ def plan_patch(
     is_ours: Callable[[Record], bool],
     now: datetime,
 ) -> Patch:
-    """Work out the patch that makes the entries at `keys` match `records`, which must hold all of theirs.
+    """Compute the patch that makes the ConfigMap's entries at `keys` match `records`.
 
-    With `keys` None, it covers the whole ConfigMap. Only entries whose record `is_ours` are corrected.
+    `records` must include every record that has one of those keys, since an entry without a record is
+    removed. If `keys` is None, all entries are covered. An entry is added, corrected or removed only if
+    `is_ours` returns true for its record. The exception is a full ConfigMap, whose oldest entries are dropped
+    whoever wrote them.
     """
     data: dict[str, str] = configmap.get("data") or {}
     annotations: dict[str, str] = configmap.get("metadata", {}).get("annotations") or {}
@@ -154,9 +160,11 @@ def plan_patch(
 
 
 def _shown_by_key(records: Iterable[Record]) -> dict[str, Record]:
-    """Pick the record that each key shows.
+    """Return, for each ConfigMap key, the record from which its entry is built.
 
-    Records can share a key. Every writer must then pick the same one: a success, and the last by name.
+    Several records can share a key, and every writer must pick the same one: a ready record if there is one,
+    and among equals the last by name. Records that have no metadata, are being deleted, or whose key is too
+    long get no entry.
     """
     showable = (
         record
@@ -173,9 +181,11 @@ def _is_before(record: Record, limit: datetime | None) -> bool:
 def _oldest_to_drop(
     data: Mapping[str, str], binary: Mapping[str, str], horizon: datetime
 ) -> dict[str, datetime]:
-    """Choose the entries to leave out so that the ConfigMap fits, and return their times by key.
+    """Choose the entries to drop so that the ConfigMap fits its size limit. Return their times by key.
 
-    Those dated beyond `horizon` go first, or one wrong clock would keep all new entries out.
+    `data` and `binary` are its `data` and `binaryData`. The oldest entries go first, except that those dated
+    after `horizon`, and so in the future, go before them. Otherwise entries from a node whose clock is ahead
+    could keep all new ones out.
     """
     size = sum(len(value.encode()) for value in data.values())
     excess = size + sum(len(base64.b64decode(value)) for value in binary.values()) - SIZE_LIMIT

@@ -141,7 +141,8 @@ class CatalogApi:
 async def has_definition(api: KubeApi) -> bool:
     """Whether the ETCDSnapshotFile CRD is installed.
 
-    This asks discovery, which needs no permission. The group alone tells nothing: k3s has more in it.
+    This uses API discovery, which needs no permission. It looks for the resource and not just for its API
+    group, since k3s has other CRDs in that group.
     """
     served = await api.get(f"/apis/{API_VERSION}") or {}
     return any(resource.get("name") == crd.PLURAL for resource in served.get("resources", []))

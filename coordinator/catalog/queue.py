@@ -35,7 +35,7 @@ Receipt = asyncio.Future[bool]
 
 @dataclass(frozen=True)
 class Sync:
-    """Make the records of one name in one store agree with the copy, or with its absence."""
+    """A queue item: make the records of the snapshot `name` match its copy in `store`, or its absence."""
 
     store: StoreName
     name: str
@@ -53,16 +53,21 @@ class Fail:
 
 @dataclass(frozen=True)
 class Project:
-    """Make ConfigMap entries agree with their records: `everything`, or `keys` with their records' names."""
+    """A queue item: update ConfigMap entries to match their records.
+
+    `keys` maps each ConfigMap key to update to the names of the records that have that key. With
+    `everything`, all records are listed and all entries are updated.
+    """
 
     keys: Mapping[str, frozenset[str]] = field(default_factory=dict)
     everything: bool = False
 
     @classmethod
     def of(cls, record: Record) -> "Project":
-        """Build the item that updates a record's entry.
+        """Build the item that updates the ConfigMap entry of `record`.
 
-        A failure can share its key with a success of another name, which only a listing of all finds.
+        For a failure record it updates all entries. A successful copy's record may have the same ConfigMap
+        key under another name, and only a listing of all records would find it.
         """
         return cls({record.key: frozenset({record.name})}, everything=record.failed)
 
@@ -76,7 +81,7 @@ class Announce:
 
 @dataclass(frozen=True)
 class Drop:
-    """Remove a failure record, unless it has changed."""
+    """A queue item: remove a failure record, unless it has changed since it was read."""
 
     record: Record
 

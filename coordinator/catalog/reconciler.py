@@ -72,7 +72,11 @@ class Reconciler:
     def _differences(
         self, store: StoreName, copies: Sequence[Copy], records: Sequence[Record], gets_records: bool
     ) -> list[Sync]:
-        """Return an item for each name whose record seems to be missing, wrong or left over."""
+        """Return a `Sync` for each snapshot in `store` whose record seems missing, wrong or obsolete.
+
+        `copies` and `records` are listings, and may be stale. `gets_records` is the result of
+        `RecordScope.keeps_records_of` for the store.
+        """
         kind = self._scope.kinds[store]
         by_name = {record.name: record for record in records}
         copy_by_name = {copy.name: copy for copy in copies}

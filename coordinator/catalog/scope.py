@@ -18,8 +18,8 @@ from coordinator.repository.sidecars import SHA256_KEY, Origin
 class RecordScope:
     """The part of the catalog that this process is responsible for.
 
-    `stores` holds only the stores that get records, and `kinds` the form of each one's records. k3s's
-    formats leave room for one store of each kind.
+    `stores` holds only the stores whose copies get records. `kinds` maps the name of each to its kind of
+    record, "local" or "s3". k3s's formats allow only one store of each kind.
     """
 
     def __init__(self, stores: Mapping[StoreName, Repository], node: str, facts: ClusterFacts) -> None:
@@ -56,9 +56,11 @@ class RecordScope:
         return expired_failures(ours, now())
 
     def is_obsolete(self, record: Record, copy: Copy | None, gets_record: bool) -> bool:
-        """Whether we should remove a record that is not the one that `copy` should have.
+        """Whether this process should remove `record`. Do not pass the record that `copy` is meant to have.
 
-        That is so if its copy is gone, or if the copy `gets_record` under another name.
+        `copy` is the copy that the record describes, or None if that is gone. `gets_record` says whether this
+        node writes a record for that copy. A record of ours is obsolete if its copy is gone and it is no
+        failure record, or if it duplicates the copy's proper record under another name.
         """
         if record.terminating:
             return False
@@ -67,7 +69,11 @@ class RecordScope:
         return gets_record and (self.owns(record) or self.supersedes(copy, record))
 
     def supersedes(self, copy: Copy, record: Record) -> bool:
-        """Whether `record` is about this very local copy, but under a name that the node no longer has."""
+        """Whether `record` describes the local `copy`, but dates from before this node was renamed.
+
+        That is so if it has the copy's location, size and SHA-256, and names a node that is no longer an etcd
+        node, while this node is one.
+        """
         nodes = self._facts.known.etcd_nodes
         return (
             self.kinds[copy.store] == "local"

@@ -106,7 +106,7 @@ class Record:
 
     @property
     def store(self) -> RecordKind:
-        """The kind of record. `RecordScope.store_by_kind` gives the store that it stands for."""
+        """The kind of record: "local" or "s3". `RecordScope.store_by_kind` maps it to a store."""
         return "s3" if "s3" in self.spec or self.location.startswith("s3://") else "local"
 
     @property
@@ -143,7 +143,10 @@ class Record:
 
 
 def name_of_record(copy: Copy, kind: RecordKind | None = None) -> str:
-    """Return the name of a copy's record. `kind` is its store's `record_kind`, by default its name."""
+    """Return the name of a copy's ETCDSnapshotFile.
+
+    `kind` is the `record_kind` of the copy's store, "local" or "s3". It defaults to the store's name.
+    """
     unix = int(copy.created.timestamp())
     return names.record_name(kind or copy.store, copy.name, copy.node, copy.location, unix)
 
@@ -219,7 +222,12 @@ def _s3_spec(place: S3Place) -> Document:
 
 
 def agrees(record: Record, wanted: Record) -> bool:
-    """Whether a record says what it should. Spelling, and what others added to it, do not count."""
+    """Whether the existing `record` matches `wanted` closely enough to need no update.
+
+    Values are compared after parsing, so a size of "2Ki" equals 2048, and extra slashes in the S3 folder do
+    not matter. Labels and annotations that other tools added are ignored, and so is `spec.metadata` if
+    `wanted` has none. Of `spec.s3`, only the bucket and folder are compared.
+    """
     return (
         all(record.spec.get(key) == wanted.spec[key] for key in ("snapshotName", "nodeName", "location"))
         and (not wanted.metadata or record.metadata == wanted.metadata)
@@ -235,7 +243,11 @@ def agrees(record: Record, wanted: Record) -> bool:
 
 
 def corrected(record: Record, wanted: Record) -> Record:
-    """Build the replacement for this version of `record`: `wanted`, with finalizers and others' labels."""
+    """Build the update that replaces the existing `record` with `wanted`.
+
+    It keeps the record's resourceVersion, its finalizers, and the labels and annotations that other tools
+    added. If `wanted` has no `spec.metadata`, the record's stays too, unless it is a failure record.
+    """
     meta = record.meta | {
         part: (record.meta.get(part) or {}) | wanted.meta.get(part, {}) for part in ("labels", "annotations")
     }
@@ -250,7 +262,10 @@ def corrected(record: Record, wanted: Record) -> Record:
 
 
 def new_drill_result(wanted: Record, record: Record | None) -> str:
-    """Describe the drill that `wanted` shows, for an Event. Empty if `record` shows it already."""
+    """Return the Event message for the drill result in the annotations of `wanted`.
+
+    It is empty if `wanted` has no drill result, or if the existing `record` has the same one already.
+    """
     keys, known = (DRILL_RESULT, DRILL_DEPTH, DRILL_TIME), record.annotations if record else {}
     result, depth, time = drill = list(map(wanted.annotations.get, keys))
     if not result or drill == list(map(known.get, keys)):
@@ -260,9 +275,10 @@ def new_drill_result(wanted: Record, record: Record | None) -> str:
 
 
 def is_at(record: Record, place: S3Place, *, by_location: bool) -> bool:
-    """Whether a record is about this endpoint, bucket and folder.
+    """Whether a record refers to the S3 endpoint, bucket and folder of `place`.
 
-    With `by_location`, the bucket and folder are already known to match.
+    A record that names no endpoint matches any. Set `by_location` if the record's URL has already shown that
+    the bucket and folder match; then only the endpoint is compared.
     """
     endpoint = str((record.spec.get("s3") or {}).get("endpoint", ""))
     if endpoint and _host(endpoint) != _host(place.endpoint):
@@ -282,7 +298,7 @@ def _host(endpoint: str) -> str:
 def expired_failures(failures: Iterable[Record], now: datetime) -> list[Record]:
     """Return the failure records that are too old, or too many for their node and store.
 
-    They have no copy whose removal would end them.
+    Other records are removed with their copies. A failure has no copy, so its record must expire instead.
     """
 
     def failed_at(record: Record) -> datetime:

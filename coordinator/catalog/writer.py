@@ -89,7 +89,11 @@ class Catalog:
     async def forget(
         self, snapshot: str, stores: Collection[StoreName], receipts: list[Receipt]
     ) -> list[tuple[StoreName, Record]]:
-        """Remove the failure records of a snapshot that is no longer wanted. Returns each with its store."""
+        """Queue the removal of the records of failed saves of `snapshot` in `stores`.
+
+        The receipts for `published` are appended to `receipts`. Returns each record with the name of its
+        store.
+        """
         failures = [
             (store, record)
             for record in await self.api.list_records()
@@ -114,7 +118,10 @@ class Catalog:
         return False
 
     def _put(self, copy: Copy, work_on: Callable[[str], Work]) -> Receipt:
-        """Queue the item that `work_on` makes from the name of a copy's record, if the copy gets one."""
+        """Queue `work_on(name)`, where `name` is that of the copy's record, and return the receipt.
+
+        If the copy's store gets no records, nothing is queued and the receipt is already done.
+        """
         if kind := self.scope.kinds.get(copy.store):
             return self.queue.put(work_on(name_of_record(copy, kind)))
         nothing_to_do = Receipt()
@@ -156,10 +163,10 @@ class RecordWriter:
         self._follow_up = follow_up
 
     async def sync(self, work: Sync) -> None:
-        """Make the records of one name agree with its copy, or with the copy's absence.
+        """Create, correct or remove the records of one snapshot in one store, to match the stored copy.
 
-        It reads the records, then the copy, and writes, until a pass finds nothing to write. Whoever writes
-        last therefore also reads last, which is all the coordination that processes need.
+        Each pass reads the records, then looks up the copy, and then writes. Passes repeat until one finds
+        nothing to write. So the process that writes last also checks last, and processes need no lock.
         """
         names, kind = set(work.records), self._scope.kinds[work.store]
         for _ in range(_ATTEMPTS):
@@ -185,7 +192,10 @@ class RecordWriter:
         raise NotYetError(f"the record of {work.name} keeps changing")
 
     async def fail(self, failure: Failure) -> None:
-        """Record a failure, unless its name has a record: a success must never become a failure."""
+        """Create the record of a failed save, and queue its Event.
+
+        An existing record of that name is left as it is, since a success must never become a failure.
+        """
         store = failure.copy.store
         # Off the etcd nodes, a local failure is recorded only if no other record could show the save.
         if not await self._scope.keeps_records_of(store) and "s3" in self._scope.store_by_kind:
@@ -258,7 +268,10 @@ class RecordWriter:
         return True
 
     def _is_of_another_endpoint(self, record: Record, wanted: Record) -> bool:
-        """Whether a record is about a bucket of our name at another endpoint, which gives the same name."""
+        """Whether `record` describes another S3 server's copy that has the same bucket, folder and name.
+
+        A record's name does not depend on the endpoint, so it then collides with that of `wanted`.
+        """
         same_url = (record.location, record.snapshot_name) == (wanted.location, wanted.snapshot_name)
         return record.store == "s3" and same_url and not record.failed and not self._scope.owns(record)
 
