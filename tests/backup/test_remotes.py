@@ -63,6 +63,7 @@ async def test_each_remote_gets_its_own_encryption_and_retention(rig, offsite):
         assert pyrage.decrypt(offsite.backend.objects[f"{name}.age"].content, [KEY]) == on_disk[name]
 
 
+@pytest.mark.endurance
 async def test_a_remote_that_hangs_holds_up_no_other_and_catches_up(make_etcd, minio, tmp_path, offsite):
     is_back, written = asyncio.Event(), []
 
