@@ -5,7 +5,6 @@ crash in between leaves a sidecar without a copy, which a later try with the sam
 """
 
 import contextlib
-from dataclasses import replace
 
 from coordinator.backends.backend import Commit, ObjectInfo, OnProgress, PutOptions
 from coordinator.backends.errors import DeniedError, ExistsError, UploadConflictError, UploadGoneError
@@ -30,9 +29,8 @@ async def upload_copy(
         claim = claim or Claim(objects, name, seal, stamp)  # An upload that begins again keeps its claim.
         return await claim.publish(commit)
 
-    options = PutOptions(labels=objects.labels(stamp.origin), on_progress=on_progress)
-    if name.endswith(ZIP_SUFFIX):
-        options = replace(options, content_type="application/zip")
+    content_type = "application/zip" if name.endswith(ZIP_SUFFIX) else PutOptions.content_type
+    options = PutOptions(content_type, objects.labels(stamp.origin), on_progress=on_progress)
     return await objects.backend.upload(objects.backend.key(name), spool, options, publish)
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
-from coordinator.backends.backend import Backend, Children, ObjectInfo, OnProgress
+from coordinator.backends.backend import Backend, Children, OnProgress
 from coordinator.backends.errors import DeniedError
 from coordinator.backends.spool import Spool
 from coordinator.config.repositories import NO_NODE, RepositoryConfig, StoreName
@@ -185,9 +185,8 @@ async def list_copies(objects: CopyObjects, cache: Cache) -> list[Copy]:
     async def look_up() -> None:
         while unknown:
             name = unknown.pop()
-            # The labels are all that a listing lacks.
-            head = await objects.head(name) if backend.keeps_labels else ObjectInfo(*listed[name], {})
-            if head and head.size:
+            # For the labels, and so that a copy deleted since the listing does not show without its sidecar.
+            if (head := await objects.head(name)) and head.size:
                 sidecar = await objects.sidecar(name) if name in sidecars else None
                 copies.append(cache.remember(name, head, sidecar))
 
@@ -236,11 +235,14 @@ async def clear_old_leftovers(objects: CopyObjects, before: datetime) -> None:
     def is_abandoned(key: str, began: datetime) -> bool:
         return began < before and (names.time_in_name(key.removeprefix(folder)) or before) < before
 
+    if not backend.remote:  # First, so that an unreadable sidecar keeps no temporary file on the disk.
+        await backend.clear_unfinished(folder, is_abandoned)
     copies = await backend.list(folder, names.is_snapshot_name)
     for name in (await backend.list(backend.metadata_key(""), names.is_snapshot_name)).keys() - copies.keys():
         if may_be_stale(name, before):
             await _clear_sidecar(objects, name, "", before)
-    await backend.clear_unfinished(folder, is_abandoned)
+    if backend.remote:
+        await backend.clear_unfinished(folder, is_abandoned)
 
 
 async def _clear_sidecar(objects: CopyObjects, name: str, round_id: str, before: datetime | None) -> None:

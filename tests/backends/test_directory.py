@@ -57,6 +57,30 @@ async def test_only_the_spools_of_dead_processes_are_swept(store, no_unnamed_fil
         assert list(live.path.parent.iterdir()) == [live.path]
 
 
+async def test_an_unreadable_sidecar_keeps_no_dead_spool_on_the_disk(store, no_unnamed_files):
+    async with store.open_spool() as live:
+        (dead := live.path.parent / "spool-dead").write_bytes(SMALL)
+    store.backend.metadata.mkdir()
+    (store.backend.metadata / NAME).symlink_to(NAME)
+    with pytest.raises(PermanentError):
+        await store.sweep(store.now())
+    assert not dead.exists()
+
+
+async def test_a_copy_deleted_during_a_listing_does_not_show_without_its_sidecar(store, put, monkeypatch):
+    await put(store)
+    real_listdir = os.listdir
+
+    def delete_before_the_sidecars_are_listed(path):
+        if path == str(store.backend.metadata):
+            (store.directory / NAME).unlink()
+            (store.backend.metadata / NAME).unlink()
+        return real_listdir(path)
+
+    monkeypatch.setattr(os, "listdir", delete_before_the_sidecars_are_listed)
+    assert await store.list() == []
+
+
 async def test_the_sidecar_is_beside_a_link_not_its_target(tmp_path, put):
     (tmp_path / "disk" / "real").mkdir(parents=True)
     (tmp_path / "link").symlink_to(tmp_path / "disk" / "real")
