@@ -452,9 +452,9 @@ class _Loader(SourceFileLoader):
             successor = vars(_resolve(OLD_NAMES[old])) if OLD_NAMES[old] else {}
             kept = (name for name in successor if name[0] != "_" and f"{self.name}.{name}" not in _AFFECTED)
             rows = {name: f"{OLD_NAMES[old]}:{name}" for name in kept} | rows
-            vars(module)["__all__"] = list(rows)
             if successor:
                 _warn(old, OLD_NAMES[old])
+        vars(module)["__all__"] = [name for name in vars(module) | rows if name[0] != "_" and "." not in name]
         vars(module)["__getattr__"] = partial(_old_name, old, rows)
         for row in (row for row in rows if "." in row):
             owner, member = row.split(".")

@@ -42,6 +42,13 @@ def test_a_star_import_gives_the_names_that_stayed_and_those_that_went_elsewhere
     assert found["Copy"] is find("repository.copies:Copy") and found["S3Place"] is find("config.s3:S3Place")
 
 
+def test_a_star_import_from_a_module_that_stayed_gives_the_names_that_left_it():
+    found = {}
+    with pytest.warns(DeprecationWarning):
+        exec("from coordinator.kube.api import *", found)
+    assert found["ConflictError"] is find("kube.errors:ConflictError") and "KubeApi" in found
+
+
 def test_a_name_that_never_existed_is_an_ordinary_error():
     with warnings.catch_warnings(action="ignore"), pytest.raises(ImportError, match="no_such_name"):
         from coordinator.model.names import no_such_name  # noqa: F401
