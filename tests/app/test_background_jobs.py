@@ -1,19 +1,30 @@
-"""Faults in the background jobs of a real `serve` stay in their own job, and show."""
+"""Faults in the background jobs of a real `serve` stay in their own job, and show.
+
+A slow S3 delays no tick, and a reset connection fails no peer's save.
+"""
 
 import re
+import socket
+import time
 
 import pytest
 
+from coordinator.backends.memory import MemoryBackend
+from coordinator.config.repositories import Policy, RepositoryConfig
+from coordinator.repository.repository import Repository
+from tests.support import tcp_proxy
 from tests.support.fault_proxy import FaultProxy
+from tests.support.faults import serving
 from tests.support.hanging import Mount
 from tests.support.restores import QUICK
+from tests.support.retention import metric
 from tests.support.services import coordinator_on, local_copies, s3_behind
-from tests.support.waiting import wait_until
+from tests.support.waiting import async_wait_until, wait_until
 
 pytestmark = pytest.mark.endurance
 
 
-def metric(instance, name, job):
+def job_metric(instance, name, job):
     found = re.search(
         rf'^coordinator_{name}{{name="{job}"}} (\S+)', instance.get("/metrics").text, re.MULTILINE
     )
@@ -45,15 +56,15 @@ def test_an_unexpected_error_in_the_journal_stops_neither_the_service_nor_the_sc
 
     with instance:
         wait_until(segments, "the journal to start")
-        assert (levels(instance, "journal"), metric(instance, "background_errors_total", "journal")) == (
+        assert (levels(instance, "journal"), job_metric(instance, "background_errors_total", "journal")) == (
             [],
             0,
         )
         mount.crash(only=["replace"], naming="coordinator.journal.")
         wait_until(lambda: levels(instance, "journal") == ["problem"], "the crashes to show", timeout=60)
         assert instance.get("/v1/status").json()["verdict"] != "protected"
-        assert metric(instance, "background_job_failing", "journal") == 1
-        assert metric(instance, "background_errors_total", "journal") >= 2
+        assert job_metric(instance, "background_job_failing", "journal") == 1
+        assert job_metric(instance, "background_errors_total", "journal") >= 2
         assert "a planted bug" in instance.log
         copies = set(local_copies(instance))
         wait_until(lambda: set(local_copies(instance)) - copies, "a scheduled copy")
@@ -62,7 +73,7 @@ def test_an_unexpected_error_in_the_journal_stops_neither_the_service_nor_the_sc
         before = segments()
         wait_until(lambda: segments() - before, "the journal to go on", timeout=60)
         wait_until(lambda: not levels(instance, "journal"), "the report to clear", timeout=90)
-        assert metric(instance, "background_job_failing", "journal") == 0
+        assert job_metric(instance, "background_job_failing", "journal") == 0
 
         mount.crash(only=["replace"], naming="coordinator.journal.")  # Its last write crashes too.
         assert instance.stop() == 0
@@ -77,10 +88,127 @@ def test_a_listing_that_is_denied_again_and_again_is_a_note_and_a_metric(make_et
         proxy.answer(403, "AccessDenied", when=lambda request: request.method == "GET")
         with instance:
             wait_until(lambda: levels(instance, "measure-s3") == ["note"], "the errors to show")
-            assert metric(instance, "background_job_failing", "measure-s3") == 1
+            assert job_metric(instance, "background_job_failing", "measure-s3") == 1
             # The hourly sweep has failed only once.
-            assert metric(instance, "background_errors_total", "sweep-s3") == 1
+            assert job_metric(instance, "background_errors_total", "sweep-s3") == 1
             assert (levels(instance, "sweep-s3"), levels(instance, "measure-local")) == ([], [])
             proxy.clear()
             wait_until(lambda: not levels(instance, "measure-s3"), "the report to clear")
-            assert metric(instance, "background_job_failing", "measure-s3") == 0
+            assert job_metric(instance, "background_job_failing", "measure-s3") == 0
+
+
+def count(instance, name, **labels):
+    return metric(instance.get("/metrics").text, name, **labels)
+
+
+def copies_in_s3(instance, minio):
+    return sorted(key for key in minio.keys(instance.settings["etcd-s3-bucket"]) if "/" not in key)
+
+
+@pytest.fixture
+def proxy(minio):
+    with FaultProxy(minio.url) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def instance(make_etcd, minio, proxy, tmp_path):
+    return coordinator_on(
+        make_etcd(size=1),
+        tmp_path,
+        s3_behind(proxy, minio),
+        etcd_snapshot_schedule_cron="@every 1s",
+        etcd_snapshot_retention=2,
+    )
+
+
+def test_while_s3_hangs_ticks_save_and_prune_the_disk_and_uploads_are_bounded(instance, minio, proxy):
+    hang = proxy.hold()
+    with instance:
+        wait_until(lambda: count(instance, "removed_snapshots_total", store="local") >= 5, "local retention")
+        assert len(local_copies(instance)) <= 3
+        assert "the uploads of 3 earlier rounds are still running" in instance.log
+        assert count(instance, "running_rounds") <= 5  # Three uploads, and the rounds that begin and end.
+        newest = local_copies(instance)[-1]
+        hang.release()
+        wait_until(
+            lambda: len(found := copies_in_s3(instance, minio)) == 2 and found[0] > newest, "S3 retention", 60
+        )
+
+
+def test_an_upload_beyond_the_bound_is_made_later(instance, minio, proxy):
+    instance.settings["etcd-snapshot-retention"] = 1000
+    hang = proxy.hold()
+    with instance:
+        wait_until(lambda: count(instance, "snapshot_failures_total", node="n1", store="s3") >= 2)
+        saved = set(local_copies(instance))
+        hang.release()
+        wait_until(lambda: saved <= set(copies_in_s3(instance, minio)), "the late uploads", 60)
+
+
+def test_a_pruning_of_s3_that_hangs_delays_no_tick_and_runs_only_once(instance, proxy):
+    hang = proxy.hold(lambda request: request.method == "DELETE" and "etcd-snapshot" in request.path)
+    with instance:
+        wait_until(lambda: hang.hits)
+        removed = count(instance, "removed_snapshots_total", store="local")
+        wait_until(lambda: count(instance, "removed_snapshots_total", store="local") >= removed + 3)
+        held = [request.path for request in proxy.requests if hang.when(request)]
+        assert len(held) == len(set(held))
+        hang.release()
+
+
+async def test_a_pruning_of_s3_that_hangs_does_not_delay_that_of_another_remote(instance, proxy):
+    offsite = Repository(MemoryBackend(), RepositoryConfig("offsite", Policy(1)))
+    hang = proxy.hold(lambda request: request.method == "DELETE" and "etcd-snapshot" in request.path)
+    async with serving(instance.settings, extra=[offsite]) as coordinator:
+
+        def removed():
+            return metric(coordinator.metrics.render().decode(), "removed_snapshots_total", store="offsite")
+
+        await async_wait_until(lambda: hang.hits)
+        before = removed()
+        await async_wait_until(lambda: removed() >= before + 3)
+        hang.release()
+
+
+def test_catching_up_after_downtime_does_not_wait_for_s3(instance, proxy):
+    with instance:
+        wait_until(lambda: count(instance, "rounds_total", trigger="scheduled", status="ok"))
+    before = local_copies(instance)
+    # A schedule whose last tick is just after that copy, and whose next one is decades away.
+    tick = int(before[-1].rpartition("-")[2]) + 1
+    wait_until(lambda: time.time() > tick)
+    instance.settings["etcd-snapshot-schedule-cron"] = f"@every {tick}s"
+    hang = proxy.hold()
+    with instance:
+        wait_until(lambda: set(local_copies(instance)) - set(before), "the round that catches up")
+        hang.release()
+
+
+@pytest.mark.parametrize("path", ["/v1/snapshots", "/v1/rounds/"], ids=["start", "poll"])
+def test_a_reset_connection_does_not_fail_a_peers_save(etcd, tmp_path, monkeypatch, path):
+    def node(name, port):
+        return coordinator_on(
+            etcd,
+            tmp_path / name,
+            scope="node",
+            node_name=name,
+            api_listen=f"{etcd[name].host}:{port}",
+            api_token="shared-token-of-the-nodes",
+        )
+
+    def bound_on_n2(_):
+        listener = socket.socket()
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((etcd["n2"].host, port))
+        return listener
+
+    # n1 calls its peers on its own port, where the proxy listens for n2.
+    port = etcd.subnet.port()
+    monkeypatch.setattr(tcp_proxy, "_bound", bound_on_n2)
+    with node("n1", port) as n1, node("n2", etcd.subnet.port()) as n2, FaultProxy(n2.url) as proxy:
+        # Twice, since aiohttp repeats a GET once by itself.
+        reset = proxy.reset(lambda request: request.path.startswith(path), times=2, response=True)
+        round_ = n1.post(body={"nodes": ["n2"]}).json()
+        assert (round_["status"], reset.hits) == ("ok", 2)
+        assert local_copies(n2) == [copy["name"] for copy in round_["snapshots"]]

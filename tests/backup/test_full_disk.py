@@ -1,6 +1,7 @@
-"""Saves and deletes on a full disk.
+"""Saves and deletes on a full disk, and where an upload is spooled then.
 
-The disk is simulated: mounting a small one takes rights that tests do not have everywhere.
+The disk is simulated: mounting a small one takes rights that tests do not have everywhere. /dev/shm is the
+other file system.
 """
 
 import errno
@@ -18,6 +19,8 @@ from coordinator.rig.instance import Instance
 from tests.support.catalog import assert_agreement, failure_records
 from tests.support.faults import contents, metric, pending, serving, uploads
 from tests.support.inprocess import coordinator_with, save
+from tests.support.restores import QUICK
+from tests.support.services import coordinator_on
 from tests.support.waiting import async_wait_until
 
 pytestmark = pytest.mark.usefixtures("small_parts")
@@ -115,3 +118,28 @@ def test_serve_starts_on_a_disk_that_takes_no_write(rig):
 
     with Limited(rig.scratch / "limited", rig.settings("n1", kube=False)) as instance:
         assert instance.post().json()["status"] == "failed"
+
+
+@pytest.fixture
+def full_disk(tmp_path, monkeypatch):
+    real, device = os.statvfs, tmp_path.stat().st_dev
+    full = SimpleNamespace(f_frsize=1, f_blocks=1 << 30, f_bavail=0, f_bfree=0)
+    return lambda: monkeypatch.setattr(
+        os, "statvfs", lambda place: full if os.stat(place).st_dev == device else real(place)
+    )
+
+
+async def test_s3_gets_its_copy_only_by_way_of_a_file_system_with_room(
+    make_etcd, minio, tmp_path, monkeypatch, full_disk
+):
+    etcd = make_etcd(size=1, tls=False, extra_args=QUICK)
+    settings = coordinator_on(etcd, tmp_path, minio.settings(minio.create_bucket())).settings
+    monkeypatch.setenv("TMPDIR", "/dev/shm")
+    async with coordinator_with(settings) as coordinator:
+        full_disk()
+        errors = {copy.store: copy.error for copy in (await save(coordinator)).snapshots}
+        assert "not enough space" in errors["local"] and not errors["s3"]
+
+        monkeypatch.setattr(space, "spare_memory", lambda: 1000)
+        errors = {copy.store: copy.error for copy in (await save(coordinator)).snapshots}
+        assert "on the same file system" in errors["s3"] and "held in memory" in errors["s3"]

@@ -1,17 +1,32 @@
-"""Retention and holds against real stores, with the coordinator inside the test."""
+"""Retention, holds and sweeps against real stores, with the coordinator inside the test.
+
+A third, shared store has its own retention, obeys holds and deletes, and stays out of the catalog.
+"""
 
 import asyncio
+import os
 import time
 from datetime import datetime, timedelta
 
 import pytest
 from structlog.testing import capture_logs
 
-from coordinator.core.errors import NotFoundError
+from coordinator.backends.memory import MemoryBackend
+from coordinator.config.repositories import Policy, RepositoryConfig
+from coordinator.core.errors import NotFoundError, PermanentError
+from coordinator.core.files import TEMPORARY_PREFIX, locked
 from coordinator.core.times import now
+from coordinator.repository.note_types import Deletion, Hold
+from coordinator.repository.pending import Intents
+from coordinator.repository.pending_records import Task
+from coordinator.repository.repository import Repository
+from coordinator.repository.storage import LocalStore
 from coordinator.retention.models import HoldRequest, PruneRequest
+from coordinator.retention.sweep import sweep
 from tests.support.catalog import assert_agreement, failure_records, views
+from tests.support.faults import serving
 from tests.support.inprocess import coordinator_with, save
+from tests.support.interleaving import reconcile
 from tests.support.retention import left, metric, plant
 from tests.support.waiting import async_wait_until
 
@@ -176,3 +191,101 @@ async def test_delete_takes_failure_records_along(rig, s3):
         assert_agreement(rig, 0)
         with pytest.raises(NotFoundError):
             await coordinator.retention.delete(name)
+
+
+@pytest.fixture
+def offsite():
+    return Repository(MemoryBackend(), RepositoryConfig("offsite", Policy(1)))
+
+
+async def save_one(coordinator):
+    return (await save(coordinator, nodes=["n1"])).snapshots[0].name
+
+
+async def contents(coordinator):
+    stores = coordinator.storage.stores.values()
+    return {store.name: [copy.name for copy in await store.list()] for store in stores}
+
+
+async def refuse(*_):
+    raise PermanentError("access denied")
+
+
+async def test_each_store_is_pruned_by_its_own_policy_and_a_local_hold_covers_them_all(rig, offsite):
+    settings = rig.settings(kube=False, etcd_snapshot_retention=3, etcd_s3_retention=2)
+    async with coordinator_with(settings, extra=[offsite]) as coordinator:
+        held, old, recent, new = [await save_one(coordinator) for _ in range(4)]
+        offsite.backend.intercept = refuse
+        assert (await coordinator.retention.hold(held, HoldRequest())).status == "partial"
+        offsite.backend.intercept = None
+        assert (await coordinator.retention.prune(PruneRequest())).status == "ok"
+        assert (await coordinator.retention.delete(held, "offsite")).refused
+        kept = {"local": [held, old, recent, new], "s3": [held, recent, new], "offsite": [held, new]}
+        assert await contents(coordinator) == kept
+
+
+async def test_hold_release_and_delete_reach_every_store_or_only_the_named_one(rig, offsite):
+    async with coordinator_with(rig.settings(kube=False), extra=[offsite]) as coordinator:
+        retention, (first, second) = coordinator.retention, [await save_one(coordinator) for _ in range(2)]
+        for report in (await retention.hold(first, HoldRequest()), await retention.release(first)):
+            assert (report.status, [c.store for c in report.copies]) == ("ok", ["local", "s3", "offsite"])
+        await retention.delete(first)
+        await retention.delete(second, "s3")
+        assert await contents(coordinator) == {"local": [second], "s3": [], "offsite": [second]}
+
+
+async def test_a_store_without_a_record_kind_gets_no_record_entry_or_failure_record(rig, offsite):
+    async with coordinator_with(rig.settings(), extra=[offsite]) as coordinator:
+        stored = await save_one(coordinator)
+        offsite.backend.intercept = refuse
+        failed = await save(coordinator, nodes=["n1"])
+        assert (failed.status, failed.catalog) == ("partial", "published")
+        assert await reconcile(coordinator) == 0
+        assert_agreement(rig, 4)
+        assert not failure_records(rig)
+        offsite.backend.intercept = None
+        report = await coordinator.retention.delete(stored)
+        assert (len(report.copies), report.catalog) == (3, "published")
+    assert_agreement(rig, 2)
+
+
+async def test_markers_go_after_seven_days_and_ended_holds_with_their_copy(tmp_path):
+    store = LocalStore(tmp_path / "snapshots", "n1")
+    for label, hours in {"young": 167, "old": 169}.items():
+        await store.notes.put(label, Deletion(time=now() - timedelta(hours=hours)))
+    holds = {"gone": now(), "present": now(), "running": now() + timedelta(hours=1), "endless": None}
+    for prefix, until in holds.items():
+        await store.notes.put(f"{prefix}-n1-1700000000", Hold(until=until))
+    store.directory.mkdir()
+    (store.directory / "present-n1-1700000000").write_bytes(b"a copy")
+    await sweep(store)
+    assert (await store.notes.all(Deletion)).keys() == {"young"}
+    assert {label.partition("-")[0] for label in await store.notes.all(Hold)} == holds.keys() - {"gone"}
+
+
+async def test_the_files_of_dead_processes_are_swept_at_start(tmp_path):
+    state = tmp_path / "state"
+    dead = [
+        tmp_path / ".coordinator-spool" / "spool-dead",
+        tmp_path / ".metadata" / f"{TEMPORARY_PREFIX}dead",
+        state / "rounds" / f"{TEMPORARY_PREFIX}dead",
+        state / "pending" / "1-dead.withdrawn",
+        state / "pending" / "2-dead.json",
+    ]
+    foreign = [tmp_path / "snapshots" / "theirs.part", tmp_path / ".metadata" / "theirs-n1-1700000000"]
+    for path in dead + foreign:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"{")
+        os.utime(path, (0, 0))
+    live = [path.with_name(path.name.replace("dead", "live")) for path in dead[:2]]
+    intents, name = Intents(state), "on-demand-n1-1700000000"
+    settings = {"etcd-snapshot-dir": tmp_path / "snapshots", "state-dir": state, "catalog": "off"}
+
+    with locked(live[0]), locked(live[1]) as descriptor:
+        os.write(descriptor, b"{")
+        async with intents.begin(Task(round="r", names={"s3": [name]})) as intent:
+            await intents.withdraw(name)
+            async with serving({**settings, "etcd-snapshot-schedule-cron": "off"}):
+                await async_wait_until(lambda: not any(path.exists() for path in dead), "the sweep")
+            assert await intent.withdrawn()
+    assert all(path.exists() for path in live + foreign)
