@@ -6,6 +6,7 @@ project uses an old name. `OLD_NAMES` has three kinds of row, each without the l
 - `"old.module": "new.module"`. The value is empty if the module has no single successor.
 - `"old.module:Name": "new.module:NewName"`, for a name that went elsewhere than its module, or was renamed.
 - `"module:Class.old_member": "new_member"`, where the module and the class have their present names.
+  The value may be dotted, or be `"new.module:name"` for a function or property that takes the instance.
 """
 
 import importlib
@@ -468,8 +469,11 @@ class _OldMember:
         self._old, self._new = old, new
 
     def __get__(self, instance: object, owner: type) -> object:
+        if ":" in self._new:
+            _warn(self._old, self._new)
+            return _resolve(self._new).__get__(instance, owner)  # type: ignore[attr-defined]
         warnings.warn(f"{_dotted(self._old)} is now named {self._new}", DeprecationWarning, stacklevel=2)
-        return getattr(owner, self._new, self) if instance is None else getattr(instance, self._new)
+        return getattr(owner, self._new, self) if instance is None else attrgetter(self._new)(instance)
 
 
 def _old_name(module: str, rows: dict[str, str], name: str) -> object:

@@ -38,6 +38,8 @@ def _protocol_of(source: type, *attributes: str) -> type:
 
 NotesProtocol, BlobsProtocol = _protocol_of(Notes), _protocol_of(Blobs)
 StoreProtocol = _protocol_of(Repository, "place", "notes", "blobs")
+# `Storage.policies`. In new code, read each store's `config.retention`.
+policies = property(lambda storage: {name: store.config.retention for name, store in storage.stores.items()})
 
 
 class LocalNotes(Notes):

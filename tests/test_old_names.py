@@ -10,6 +10,7 @@ import pytest
 from coordinator.old_names import OLD_NAMES
 from coordinator.repository.storage import LocalStore
 from coordinator.rig.process import run
+from tests.support.inprocess import coordinator_with
 
 
 def find(row):
@@ -33,6 +34,15 @@ def test_a_renamed_attribute_warns_on_an_object_that_was_made_under_the_new_name
     store = LocalStore(tmp_path, "n1")
     with pytest.warns(DeprecationWarning, match="kind is now named name"):
         assert store.kind == "local"
+
+
+async def test_a_script_reaches_the_released_members_of_an_open_coordinator(tmp_path):
+    settings = {"cluster-config": "off", "catalog": "off", "etcd-snapshot-dir": tmp_path / "snapshots"}
+    async with coordinator_with(settings) as coordinator:
+        with pytest.warns(DeprecationWarning):
+            assert coordinator.journal_state().state == "off"
+            assert await coordinator.storage.listing() == await coordinator.listing()
+            assert coordinator.storage.policies == {"local": coordinator.settings.retention("local")}
 
 
 def test_a_star_import_gives_the_names_that_stayed_and_those_that_went_elsewhere():

@@ -75,7 +75,7 @@ async def listing(configuration: Configuration) -> Listing:
         if service:
             return await service.listing()
     async with open_storage(configuration.settings, make_state=False) as storage:
-        return await list_snapshots(storage, configuration.settings.distribution)
+        return await list_snapshots(storage)
 
 
 async def status(configuration: Configuration) -> Status:

@@ -183,7 +183,7 @@ class Coordinator:
 
     async def listing(self) -> Listing:
         """List the copies in every store, as `ls` shows them."""
-        return await list_snapshots(self.storage, self.settings.distribution)
+        return await list_snapshots(self.storage)
 
     def abandon(self) -> None:
         """Abort the running saves. They report their failure and leave nothing behind."""

@@ -104,7 +104,7 @@ class Storage:
     def __init__(
         self, settings: Settings, local: LocalStore, s3: S3Store | None, extra: Sequence[Repository] = ()
     ) -> None:
-        self.local, self.s3 = local, s3
+        self.local, self.s3, self.distribution = local, s3, settings.distribution
         self.remotes = [s3, *extra] if s3 else list(extra)
         self.stores: Mapping[StoreName, Repository] = {store.name: store for store in (local, *self.remotes)}
         self.journal_store = journal_store(self.stores.values())
@@ -116,11 +116,6 @@ class Storage:
     def s3_options(self) -> S3Options | None:
         """The `etcd-s3` settings that are in use, for the checks of S3 itself."""
         return self.s3.backend.address if self.s3 else None
-
-    @property
-    def cache_error(self) -> str:
-        """Why a repository could not write its cache file the last time, or empty."""
-        return next((store.cache_error for store in self.remotes if store.cache_error), "")
 
     async def configure(self, settings: Settings) -> None:
         """Follow changed S3 settings, such as rotated keys."""

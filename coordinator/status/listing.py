@@ -48,11 +48,11 @@ class Listing:
         return {"apiVersion": "v1", "kind": "List", "metadata": {}, "items": self.items, **more}
 
 
-async def list_snapshots(storage: Storage, distribution: Distribution) -> Listing:
+async def list_snapshots(storage: Storage) -> Listing:
     """List every store, and the journal if all of them answer. A store's failure goes into `errors`."""
     copies, errors = await storage.copies()
     try:
         journal = None if errors else await report_on(storage.journal_store, copies)
     except CoordinatorError as error:
         journal, errors = None, [str(error)]
-    return await asyncio.to_thread(Listing.of, copies, distribution, errors, journal)
+    return await asyncio.to_thread(Listing.of, copies, storage.distribution, errors, journal)
