@@ -49,9 +49,10 @@ _JOB = TypeAdapter(DrillJob)
 
 
 async def verify_in_subprocess(job: DrillJob, location: str) -> VerifyResult | None:
-    """Run a job in a child process. Return None if the copy has been pruned meanwhile.
+    """Run the job's check in a child process. Return None if the copy has been deleted meanwhile.
 
-    If the child dies or takes too long, the result is inconclusive and names `location`.
+    If the child dies or times out, the result is "inconclusive". `location` is the path or URL of what is
+    checked, and is used only in that result.
     """
     environment = {key: value for key, value in os.environ.items() if not key.startswith("COORDINATOR_")}
     # With -P, the child runs the same code as this process, and nothing from the working directory.
@@ -113,7 +114,11 @@ async def verify_in_this_process(job: DrillJob) -> VerifyResult | None:
 async def verify_in(
     store: Repository, subject: str | JournalTarget, depth: Depth, config: RestoreConfig
 ) -> VerifyResult | None:
-    """Check a copy, or a point in the journal, in an open store. None if the copy has been pruned."""
+    """Check a copy or the journal in an open store. Return None if the copy has been deleted meanwhile.
+
+    `subject` is the copy's name, or the point to which the journal is replayed. A `CoordinatorError` is not
+    raised, but gives an "inconclusive" result.
+    """
     try:
         if isinstance(subject, JournalTarget):
             return await verify_journal(store, subject, depth, config)

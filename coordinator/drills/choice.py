@@ -13,10 +13,11 @@ _ZIP_RATIO = 10  # A cautious guess, for copies whose sidecar does not give the 
 
 
 def newest_first(copies: Sequence[Copy], now: datetime) -> list[Copy]:
-    """Return the candidates for a full drill, best first: trusted, taken with quorum, and newest.
+    """Return the copies that a drill may restore, best first.
 
-    A copy that is marked damaged is left out. One that only has the wrong size is not, so that it gets
-    marked.
+    Copies that are not suspect come first, then those taken with quorum, then the newest. Left out are copies
+    dated in the future, and those that a drill has found damaged. A copy that only has the wrong size stays
+    in, so that a drill records the damage.
     """
     unmarked = (c for c in copies if not (c.drill and c.drill.result == "damaged"))
     present = (c for c in unmarked if c.created <= now + CLOCK_TOLERANCE)
@@ -24,7 +25,10 @@ def newest_first(copies: Sequence[Copy], now: datetime) -> list[Copy]:
 
 
 def next_in_rotation(copies: Sequence[Copy]) -> Copy | None:
-    """Return the copy that has gone longest without being read. Saving it counts as the first read."""
+    """Return the copy that has gone longest without a drill, or None if there are no copies.
+
+    A copy that was never drilled counts from the time when it was taken.
+    """
     return min(copies, key=lambda copy: copy.drill.time if copy.drill else copy.created, default=None)
 
 
@@ -35,7 +39,11 @@ def unconfirmed_damage(copies: Sequence[Copy]) -> list[Copy]:
 
 
 def rereading_depth(copy: Copy) -> Depth:
-    """Return the depth for an older copy: the one that would clear its mark of damage, else checksum."""
+    """Return the depth at which a drill checks an older copy again.
+
+    That is "checksum", unless the last drill found the copy damaged. Then it is the depth of that drill,
+    since a shallower check could not show that the damage is gone.
+    """
     return copy.drill.depth if copy.drill and copy.drill.result == "damaged" else "checksum"
 
 

@@ -29,11 +29,13 @@ async def verify_copies(
     only: StoreName | None,
     on_progress: OnProgress | None,
 ) -> tuple[list[VerifyResult], list[Copy]]:
-    """Check a snapshot's copies. Return the results, and the copies beside which a result was recorded.
+    """Check a snapshot's copies. Return the results, and the copies for which a drill note was written.
 
-    `snapshot` is a name, a path, a URL or "latest". `only` limits the check to one store. Without a `depth`,
-    the check goes as deep as the programs and keys at hand allow. For "latest", a snapshot that was marked
-    damaged and still is gets passed over, as a restore would pass it over.
+    `snapshot` is a name, a path, a URL or "latest". `only` limits the check to one store. With a `depth`, a
+    missing program or private key is an error. Without one, the check goes as deep as those at hand allow.
+
+    For "latest", if all copies of the newest snapshot were already marked damaged and fail again, the next
+    older snapshot is checked, since a restore would use that one.
     """
     config = await asyncio.to_thread(RestoreConfig.of, settings)
     recorded: list[Copy] = []
@@ -93,7 +95,11 @@ async def _snapshots(
 async def _named(
     name: str, stores: Mapping[StoreName, Repository], only: StoreName | None
 ) -> list[RestoreSource]:
-    """Return the named snapshot's copies, and any other copy of that name, unless it is another cluster's."""
+    """Return the copies to check for a snapshot name, from the store `only` or else from all stores.
+
+    Two stores can hold different snapshots under one name. That is logged as a warning, and both are checked.
+    The exception is a copy that another cluster rightly stored under that name, which is left out.
+    """
     named = await look_up(name, stores)
     copies = list(named.copies)
     for other in named.clashes:

@@ -90,9 +90,10 @@ class Drills:
         await Scheduler(schedule, on_tick, last_run=self._last_run, clock=self.clock).run()
 
     async def _last_run(self) -> datetime | None:
-        """Return when a copy was last drilled.
+        """Return when one of this instance's copies was last drilled, or None if there are no copies.
 
-        Before the first drill it is the oldest copy's time, or frequent restarts would put that off for ever.
+        The scheduler uses this to catch up on a missed drill. If no copy was ever drilled, the time of the
+        oldest one is returned. Otherwise a service that restarts often might never reach its first drill.
         """
         copies = await self._own_copies(await self.rosters.current())
         drilled = max((copy.drill.time for copy in copies if copy.drill), default=None)
@@ -130,7 +131,11 @@ class Drills:
         return copies
 
     async def _drill_copies(self, unread: list[Copy]) -> None:
-        """Restore the newest copy of each shared store, and read some older copies of every store again."""
+        """Drill the newest copy of each remote store, and then check some older copies of every store.
+
+        The newest local copy is drilled if no remote copy could be proven. `unread` holds the copies that
+        this drill has not checked yet, and each is removed from that list as it is checked.
+        """
         local = self.storage.local
 
         def unread_in(store: Repository) -> list[Copy]:
@@ -184,7 +189,11 @@ class Drills:
         return outcome
 
     async def drill_journal(self) -> None:
-        """Replay the journal to its end, compare the hash there with a live member's, and note the result."""
+        """Check that the journal replays to its end, and store the result as the `journal-drill` note.
+
+        At depth "boot", the hash of the replayed data is compared with a live member's hash at the same
+        revision. An error is logged and kept for `drill` to report, not raised.
+        """
         store, depth = self.storage.journal_store, self.settings.drill_depth
         try:
             found = windows(await SegmentStore(store).segments(), await list_with_notes(store))
@@ -209,7 +218,12 @@ class Drills:
     async def _run_job(
         self, subject: str | JournalTarget, location: str, copy: Copy, depth: Depth
     ) -> VerifyResult | None:
-        """Check at `depth`, or as deep as this machine's disk and memory allow for the size of `copy`."""
+        """Run one check and log its result. Return None if the copy has been deleted meanwhile.
+
+        `subject` is a copy's name or a point in the journal, and `location` names it in messages. `copy` is
+        that copy, or the journal's base snapshot. If this machine lacks the disk or memory to check a copy of
+        that size at `depth`, a shallower check is run, and the result says why.
+        """
         settings, stepped_down = self.settings, ""
         config = await asyncio.to_thread(RestoreConfig.of, settings)
         if depth != "checksum":
@@ -244,8 +258,10 @@ def stagger(own: str | None, nodes: Sequence[str], period: float) -> float:
 async def own_copies(store: Repository, roster: Roster, node: str, *, per_node: bool) -> list[Copy]:
     """List the copies in a store that this instance drills and reports in its metrics.
 
-    In a shared store those are this cluster's. With `per_node` they are only this node's, and the first
-    member also takes those of nodes that have left.
+    In the local store those are all copies, and in a shared store this cluster's. `per_node` is set for scope
+    node, and narrows a shared store to the copies taken from this instance's member. The member whose node
+    name sorts first also takes the copies of nodes that have left. `node` is this host's name, used if the
+    roster does not say which member is ours.
     """
 
     def is_own(copy: Copy) -> bool:

@@ -77,10 +77,11 @@ async def verify_copy(
     insist: bool,
     on_progress: loading.OnProgress | None = None,
 ) -> VerifyResult:
-    """Check a copy down to `depth`, and confirm any damage by a second read.
+    """Check a copy down to `depth`. Report damage only if a second download and check find it again.
 
-    `toolkit` says where to work, and which programs and keys to use. If a key or a program is missing, the
-    check stops at a lesser depth and the result says so, unless `insist` makes that an error.
+    `toolkit` gives the work directory, the etcd programs and the age private keys. If a private key or a
+    program is missing, the check stops at a shallower depth and the result says so. With `insist`, that is an
+    error instead.
     """
     first = ReadChecksum()
     outcome = await verify_once(replace(source, reading=first), depth, toolkit, insist, on_progress)
@@ -167,7 +168,10 @@ async def _open_and_check(
     outcome: VerifyResult,
     on_progress: loading.OnProgress | None,
 ) -> None:
-    """Unpack the copy, check its pages and at depth boot start etcd on it, filling in `outcome`."""
+    """Unpack the copy and check its pages. At depth "boot", also start a temporary etcd from it.
+
+    A failed check raises. `outcome` is updated along the way, so the caller can see which depth was reached.
+    """
     keys = await config.keys()
     async with (
         workspace(config.work_directory) as space,
@@ -189,10 +193,12 @@ async def _open_and_check(
 async def boot_etcd(
     draft: DraftFile, summary: Summary, toolkit: RestoreConfig, space: Workspace, *, bump: bool
 ) -> AsyncIterator[tuple["TemporaryEtcdClient", str]]:
-    """Start a temporary etcd on the file that `restore` would write. Yield its client and its version.
+    """Start a temporary etcd from the database in `draft`. Yield its client and its version.
 
-    etcd's own tool unpacks the file, and etcd must serve the revision and number of keys in `summary`. `bump`
-    raises the revision first, as a restore does.
+    `draft` is first changed in place as `restore` would change it, and with `bump` that includes raising its
+    revision. etcdutl or etcdctl then makes a data directory from it in `space`. `summary` describes the
+    database before these changes. Raises `PermanentError` unless etcd serves the expected revision and number
+    of etcd keys.
     """
     binary, version = await find_etcd(toolkit.etcd_binary, space, summary.etcd_version)
     tool = await find_restore_tool(toolkit.etcd_binary, space, summary.etcd_version)
@@ -244,9 +250,10 @@ async def confirm_damage(
 
 
 async def confirm_source(source: RestoreSource, first: ReadChecksum) -> None:
-    """Read a copy again, and raise `UnreliableReadError` if the bytes differ from the `first` read.
+    """Read a copy a second time, and raise `UnreliableReadError` if the two reads gave different bytes.
 
-    Its sidecar is read again too if that has crossed a network.
+    `first` is the checksum of the first read. In a remote store the copy's sidecar is read again too. Raises
+    `PermanentError` if the stored copy was replaced or deleted meanwhile.
     """
     store, copy, second = source.store, source.copy, ReadComparison(first)
     if store and copy:
@@ -268,7 +275,10 @@ async def confirm_source(source: RestoreSource, first: ReadChecksum) -> None:
 
 
 async def confirm_blob(store: Repository, name: str, first: ReadChecksum) -> None:
-    """Do as `confirm_source` does, for an object among the sidecars such as a journal segment."""
+    """Read a blob, such as a journal segment, a second time to rule out a faulty first read.
+
+    Raises `UnreliableReadError` if the bytes do not match the checksum `first`, or the object's ETag.
+    """
     second = ReadComparison(first)
     if not (await store.blobs.read_again(name, second.add) and second.same):
         raise UnreliableReadError(store.blobs.location(name), _NOT_THE_ETAG if second.same else _DIFFERENT)

@@ -35,9 +35,10 @@ from coordinator.restore.temporary_etcd.workspace import Workspace, workspace
 
 @dataclass(frozen=True)
 class JournalTarget:
-    """The revision to which a drill replays the journal, and a live member's HashKV there.
+    """The revision to which a drill replays the journal, and the hash that the data should have there.
 
-    There is no hash if no trusted member answered, or if it had compacted that revision.
+    `hash` is a live member's answer to etcd's HashKV call for that revision. It is None if no trusted member
+    answered, or if the member had compacted that revision.
     """
 
     stretch: str  # The timeline's name.
@@ -91,7 +92,11 @@ async def _verify_once(
     config: RestoreConfig,
     bases: dict[str, RestoreSource],
 ) -> VerifyResult:
-    """Check the journal by a single read, and add each base that is read to `bases`."""
+    """Check the journal once, without confirming any damage by a second read.
+
+    Each base snapshot that is read is added to `bases` under its location, so that the caller can read it
+    again.
+    """
 
     def on_progress(base: RestoreSource, _: int) -> None:
         bases[base.location] = base
