@@ -84,7 +84,8 @@ def row_of(ref: Ref) -> dict[str, Any]:
 def read_objects(draft: DraftFile, wanted: Callable[[Ref], bool], take: Callable[[Any], T]) -> dict[Ref, T]:
     """Return the `wanted` objects that exist at the newest revision of the database in `draft`. Blocking.
 
-    `take` gets the KeyValue entry of each version, and its result for the newest version is kept.
+    `take` turns an etcd KeyValue entry into the value to return for that object, such as only its size. It is
+    called for every stored version, and the result for the newest one is kept.
     """
     found: dict[Ref, T] = {}
     database = Database(draft.descriptor)

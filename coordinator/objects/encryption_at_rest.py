@@ -44,9 +44,13 @@ class AtRestDecryptor:
             ) from None
 
     def open(self, key: bytes, value: bytes) -> bytes:
-        """Return the plain form of the value that etcd stores under `key`. A plain value passes unchanged.
+        """Decrypt a value that the API server encrypted at rest. Return an unencrypted value unchanged.
 
-        Raises PermanentError if no known key decrypts it.
+        `key` is the etcd key under which `value` is stored, like /registry/secrets/shop/db. It is not an
+        encryption key: aesgcm needs it to authenticate the value. The encryption key is chosen from the
+        EncryptionConfiguration, by the provider and key name at the start of `value`.
+
+        Raises `PermanentError` if the provider is not supported, or no configured encryption key fits.
         """
         if not value.startswith(ENCRYPTED):
             return value

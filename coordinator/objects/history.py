@@ -65,9 +65,11 @@ class ObjectDeletion:
 async def skipping_damaged_segments(
     journal: JournalReader, read: Callable[[JournalReader], Awaitable[T]]
 ) -> T:
-    """Run `read`, and run it again without each damaged segment that a later snapshot makes up for.
+    """Return `read(journal)`, retrying without the damaged part each time that it meets a damaged segment.
 
-    A damaged segment from yesterday must not hide today's deletion.
+    The changes from that segment up to the next snapshot are left out with a warning, so that yesterday's
+    damage does not hide today's deletion. If no later snapshot lets the reading resume, the `DamagedError` is
+    raised.
     """
     while True:
         try:
@@ -112,8 +114,9 @@ async def deletions(
 ) -> dict[Ref, ObjectDeletion]:
     """Return the last deletion of each `wanted` object whose deletion the journal saw, or saw begin.
 
-    Each window's base is loaded into `draft`, since an object may not have changed between it and its
-    deletion.
+    An object's last write may be older than the journal, so each window's base snapshot is read too. `draft`
+    is the scratch file into which the bases are loaded. `keys` are the age private keys for the journal and
+    the bases. `at_rest` decrypts single objects, to tell whether they are already marked for deletion.
     """
     gone: dict[Ref, ObjectDeletion] = {}
 
@@ -176,7 +179,11 @@ async def _windows_to_read(
 
 
 def _events(revisions: Replay, wanted: Callable[[Ref], bool]) -> Iterator[tuple[Ref, Any, bytes, bool, When]]:
-    """Yield each write to a wanted object: its KeyValue, decoded and raw, whether it deletes, and when."""
+    """Yield each write to a wanted object, in the journal's order.
+
+    An item is the object's `Ref`, its decoded KeyValue, the raw bytes of that KeyValue, whether the write is
+    a deletion, and when it happened.
+    """
     for number, seen, events in revisions:
         for deleted, data in events:
             entry = mvcc.decode(data)

@@ -34,7 +34,11 @@ LIVE = "live"
 
 @dataclass(frozen=True)
 class RecoveryPoint:
-    """A state of the cluster: a snapshot, a moment in the journal, or the present as the snapshot `LIVE`."""
+    """The state of the cluster from which objects are read.
+
+    `snapshot` is a name, a path, a URL, `LATEST`, or `LIVE` for the running cluster. With a `moment`, the
+    journal is replayed up to that time or revision.
+    """
 
     snapshot: str = LATEST
     moment: Moment | None = None
@@ -87,10 +91,11 @@ class Inspector:
     async def to_undelete(
         self, selection: Selection, point: RecoveryPoint | None, at_rest: AtRestDecryptor
     ) -> dict[Ref, ObjectVersion | None]:
-        """Return the versions to create again, of the selected objects and their namespaces.
+        """Return the version to create again for each selected object, and for the Namespaces that hold them.
 
-        They are as of `point` or, without one, each from just before its deletion. A version is None if the
-        journal saw only the deletion.
+        With a `point`, the versions are those at that point. Without one, each comes from the journal, from
+        just before the object's deletion, and is None if the journal saw only the deletion. If there is no
+        journal, or it has stopped, the latest snapshot is used instead.
         """
 
         def wanted(ref: Ref) -> bool:
@@ -128,9 +133,10 @@ class Inspector:
         )
 
     async def _current_journal(self) -> JournalReader | None:
-        """Open the journal, or return None if there is none or it has stopped.
+        """Open the journal. Warn and return None if there is none, or if it is no longer being written.
 
-        One that stopped long ago would bring back what was deleted then, with the contents of then.
+        With a journal that stopped long ago, `undelete` would miss recent deletions and bring back outdated
+        objects.
         """
         journal = await JournalReader.open(self._stores, despite_notes=True)
         if not journal.windows:
@@ -145,7 +151,11 @@ class Inspector:
 
 
 def _last_mass_deletion(namespace: str, gone: Mapping[Ref, history.ObjectDeletion]) -> set[Ref]:
-    """Return the objects that went in the namespace's last mass deletion, and log how many went earlier."""
+    """Return the objects in `gone` that belong to the namespace's last mass deletion.
+
+    `deleted_with_namespace` defines that. The number of objects that were deleted earlier, and so stay
+    deleted, is logged.
+    """
     itself = gone.get(Ref.of_namespace(namespace))
     began = {ref: deletion.began for ref, deletion in gone.items()}
     chosen = deleted_with_namespace(namespace, began, itself.back if itself else None)
@@ -159,7 +169,11 @@ def _last_mass_deletion(namespace: str, gone: Mapping[Ref, history.ObjectDeletio
 
 
 def _one_of_each(selection: Selection, found: set[Ref], where: str) -> set[Ref]:
-    """Return the one object in `found` that each KIND/NAME means, or all of them for a whole namespace."""
+    """Resolve each KIND/NAME of the selection to one object in `found`. With no KIND/NAME, return `found`.
+
+    Raises `NotFoundError` if nothing matches, and `UsageError` if a name is ambiguous. `where` tells in the
+    error where the objects were looked for, like "at that point".
+    """
     remedy = (
         "'coordinator history' shows deletions, and --from or --at-time take objects from an earlier point"
     )

@@ -64,7 +64,7 @@ class Ref:
 
     @classmethod
     def of_namespace(cls, name: str) -> "Ref":
-        """Return the reference to the Namespace object itself."""
+        """Return the reference to the cluster-wide Namespace object with this name."""
         return cls("", "namespaces", name)
 
     def __str__(self) -> str:
@@ -99,9 +99,10 @@ class Selection:
         )
 
     def meant_by(self, item: tuple[str, str], among: Collection[Ref]) -> list[Ref]:
-        """Return the objects `among` these that one (kind, name) pair can mean.
+        """Return the objects in `among` that match the (kind, name) pair `item` and `self.namespace`.
 
-        As in kubectl, a built-in kind wins over a custom one of the same name.
+        As in kubectl, a kind that is given without a group means the built-in resource, if both that and a
+        custom resource match.
         """
         matches = sorted(filter(Selection(self.namespace, [item]).includes, among))
         custom = "." in item[0]

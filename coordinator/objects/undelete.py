@@ -73,10 +73,11 @@ class Undeleter:
         named: Collection[Ref],
         at_rest: AtRestDecryptor,
     ) -> None:
-        """Decide what to do with each object in `versions`. This only reads from the API server.
+        """Decide what to do with each object in `versions`, and put that in `report`. Nothing is created yet.
 
-        `named` are the objects that the user asked for by name, which are created even if a controller would
-        make them.
+        `versions` has each object's stored value, or None if none is known, and `at_rest` decrypts those
+        values. `api` is only read, to see what exists now. `named` are the objects that the user asked for by
+        name, which are created even if a controller would make them.
         """
         others = {}
         for ref, version in sorted(versions.items()):
@@ -109,7 +110,11 @@ class Undeleter:
     async def _step(
         self, api: ObjectsApi, ref: Ref, named: bool, coming_back: Collection[str]
     ) -> UndeleteStep:
-        """Decide what to do with one object. `coming_back` has the UIDs of the owners that will exist."""
+        """Decide whether one object is to be created, exists already, is left out, or cannot be created.
+
+        `named` says that the user asked for it by name. `coming_back` has the old UIDs of the owners that
+        will exist after the undelete.
+        """
         stored, step = self._objects[ref], partial(UndeleteStep, **row_of(ref))
         namespace = self._steps.get(Ref.of_namespace(ref.namespace))
         if namespace and namespace.action == "failed":
@@ -128,7 +133,16 @@ class Undeleter:
         return step(action="create", reason=undelete_plan.adapt(stored))
 
     async def carry_out(self, api: ObjectsApi, kube: KubeApi | None = None) -> None:
-        """Create what was planned. `kube` is needed to restore a new namespace's default ServiceAccount."""
+        """Create the objects that `plan` marked "create", in order, and put each outcome in `report`.
+
+        An object that the API server refuses is marked "failed", and the others are still tried. Owner
+        references get the owners' new UIDs, and are dropped if the owner is gone.
+
+        `api` can only read and create objects. `kube` is a plain client for the same API server, used for the
+        one update: Kubernetes puts an empty ServiceAccount `default` into a namespace that this run has
+        created, and `kube` gives that account its old contents. Without `kube`, the account stays empty and
+        is reported as "exists".
+        """
         new_uids: dict[str, str] = {}
         new_kinds = False
         for ref, step in self._steps.items():
@@ -160,13 +174,19 @@ class Undeleter:
                 step.action, step.reason = "failed", _SECRET_REFUSED if quotes else str(error)
 
     def _came_with_namespace(self, ref: Ref) -> bool:
-        """Whether Kubernetes made this object because this run created its namespace."""
+        """Whether `ref` is the ServiceAccount `default` of a namespace that this undelete has just created.
+        """
         namespace = self._steps.get(Ref.of_namespace(ref.namespace))
         is_default_account = (ref.resource, ref.name) == ("serviceaccounts", "default")
         return is_default_account and namespace is not None and namespace.action == "created"
 
     async def _create(self, api: ObjectsApi, ref: Ref, owners: dict[str, str], new_kinds: bool) -> str:
-        """Create an object and return its UID. A Service is retried without each port or address in use."""
+        """Create an object and return its new UID.
+
+        `owners` maps the old UID of each owner to its present one. `new_kinds` says that this undelete has
+        created a CRD, whose kind the API server may not serve yet. If a Service's port or IP address is now
+        in use, the Service is tried again without it.
+        """
         stored = self._objects[ref]
         create = partial(api.create, stored.api_version, stored.kind, ref.namespace, new_kinds=new_kinds)
         while True:

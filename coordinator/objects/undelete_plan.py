@@ -87,10 +87,14 @@ def is_lasting(ref: Ref) -> bool:
 
 
 def deleted_with_namespace(namespace: str, began: Mapping[Ref, When], back: When | None = None) -> set[Ref]:
-    """Return the objects that went in the namespace's last mass deletion, and not those that went earlier.
+    """Return the objects in `began` that belong to the namespace's last mass deletion.
 
-    `began` has the start of each object's last deletion, even if it exists again: otherwise a second run
-    would reach for an earlier deletion. `back` is when the namespace itself was created again.
+    A mass deletion starts with the deletion of the Namespace object. If the namespace was emptied first, or
+    was never deleted, it is the last run of deletions with no pause longer than `BURST_MILLISECONDS`.
+
+    `began` maps each object to the start of its last deletion. It must include objects that exist again, or a
+    second `undelete` would pick an earlier mass deletion. `back` is when the Namespace object was created
+    again, if it was. If lasting objects were deleted after that, only deletions since then count.
     """
     itself = Ref.of_namespace(namespace)
     if back and any(when > back and ref != itself and is_lasting(ref) for ref, when in began.items()):
@@ -126,7 +130,8 @@ def in_order(objects: Mapping[Ref, Stored]) -> list[Ref]:
 def why_left_out(ref: Ref, objects: Mapping[Ref, Stored], coming_back: Collection[str]) -> str | None:
     """Return why an object that was not asked for by name should not be created, or None if it should.
 
-    `coming_back` has the UIDs of the owners that will exist.
+    The usual reason is that its controller will make it again. `objects` are all the candidates for this
+    undelete, and `coming_back` has the old UIDs of the owners that will exist afterwards.
     """
     stored = objects[ref]
     controller = next((owner for owner in stored.owners if owner.controller), None)
@@ -147,7 +152,11 @@ def why_left_out(ref: Ref, objects: Mapping[Ref, Stored], coming_back: Collectio
 
 
 def adapt(stored: Stored) -> str:
-    """Change the fields of `stored` that must not come back as they were. Return a note on any change."""
+    """Change, in place, the fields of a deleted object that would do harm if they came back unchanged.
+
+    For example, a CronJob is suspended and a Pod is unbound from its node. Returns a remark on the change for
+    the user, or an empty string.
+    """
     if not isinstance(stored, ProtobufObject):
         return ""
     adapted = ("CronJob", "Pod", "PersistentVolume", "PersistentVolumeClaim")
