@@ -20,9 +20,12 @@ def add_next_steps(
     has_token: bool,
     without_rancher: bool,
 ) -> None:
-    """Set the result's `next_steps` and `under_rancher`. `layout` is None if the restore wrote a file.
+    """Fill in `result.next_steps`, the shell lines that start a cluster from what was restored. Blocking.
 
-    `has_token` says that the server token is known and was not ignored, so that the steps may name its file.
+    `layout` describes the restored data directories, and is None if the restore wrote a file. `has_token`
+    says that the server token is known and was not ignored, so that the steps may name its file.
+    `result.under_rancher` is set if Rancher manages the cluster, unless `without_rancher` asks for the steps
+    of a restore by hand.
     """
     result.under_rancher = not without_rancher and (result.under_rancher or rancher_manages_host(settings))
     if layout:

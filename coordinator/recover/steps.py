@@ -30,7 +30,11 @@ _RESTART_COORDINATOR = (
 
 
 def require_outside_etcd_data(path: Path, server_directory: Path) -> None:
-    """Refuse a place for the restored file that the server moves away before it reads the file. Blocking."""
+    """Raise `UsageError` if `path`, the file to restore to, is inside the server's `db/etcd`. Blocking.
+
+    The k3s or RKE2 server moves that directory away before it reads the snapshot, so it would not find the
+    file.
+    """
     if path.resolve().is_relative_to((moved := server_directory / "db" / "etcd").resolve()):
         raise UsageError(
             f"{path} is inside {moved}, which the server moves away before it reads the snapshot",
@@ -48,10 +52,12 @@ def steps_for_file(
     own_directories: Sequence[Path] = (),
     service: ServerService | None = None,
 ) -> list[str]:
-    """Return the steps that restore a k3s or RKE2 cluster from a file.
+    """Return the shell lines that restore a k3s or RKE2 cluster from the snapshot file at `path`.
 
-    `config` is the server's config.yaml. `own_directories` hold our snapshots and state, which must stay.
-    `service` is the server's unit, if this host has one.
+    `server_directory` is like /var/lib/rancher/k3s/server. `token_file` holds the server token, if such a
+    file is known. `config` is the server's config.yaml, and `service` its systemd unit; the usual ones are
+    assumed if they are None. `own_directories` hold the coordinator's snapshots and state, which must stay in
+    place when the steps move a server's old data away.
     """
     service = service or ServerService(_UNITS[distribution])
     unit, data = _quote(service.name), server_directory.parent
@@ -219,7 +225,10 @@ def _join_steps(
 
 
 def steps_under_rancher(path: Path, server_directory: Path, name: str) -> list[str]:
-    """Return the steps for a cluster that Rancher manages. `name` is the snapshot name for the file."""
+    """Return the steps that have Rancher restore its cluster from the snapshot file at `path`.
+
+    They copy the file into the server's `db/snapshots` as `name`, which the user then picks in Rancher.
+    """
     database = server_directory / "db"
     return [
         *_comment(
@@ -295,7 +304,7 @@ def _kubeadm_steps(layout: DataDirectoryLayout, own: KubeadmMember) -> list[str]
 
 
 def _mismatch_warning(layout: DataDirectoryLayout, own: KubeadmMember) -> list[str]:
-    """Return a warning if none of the restored directories is for this host's member."""
+    """Return a warning, as shell comments, if no restored directory is for `own`, this host's member."""
     made = {(member.name, member.peer_urls) for member in layout.members.values()}
     if not (own.name and own.peer_urls) or (own.name, own.peer_urls) in made:
         return []
@@ -332,9 +341,11 @@ def _swap_steps(layout: DataDirectoryLayout, data: Path) -> list[str]:
 
 
 def steps_after_rescue(path: Path, source: Path, revision: int, kubeadm: KubeadmMember | None) -> list[str]:
-    """Return the `restore` command for a file that was rescued from the data directory `source`.
+    """Return the shell lines that run `restore` on the file at `path`, which `rescue` has written.
 
-    `revision` is the one for every host to start at, and `kubeadm` is this host's member, if known.
+    `source` is the etcd data directory that was rescued, and its path tells k3s and RKE2 from other setups.
+    `revision` is printed as --bump-to, so that every host starts at the same revision. `kubeadm` is this
+    host's member, if known.
     """
     restore = ["coordinator", "restore", str(path)]
     to_file = [*restore, "--to", str(path.with_name("restored.db"))]
