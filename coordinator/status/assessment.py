@@ -59,7 +59,11 @@ def _store(evidence: Evidence, store: StoreName) -> StoreStatus:
 
 
 def _failures(evidence: Evidence) -> list[FailureStatus]:
-    """List the failed saves in the round log, newest first, and say which have been made up for since."""
+    """List the failed saves in the round log, newest first.
+
+    A failure is marked `resolved` if that node has since got a good copy into that store, or if the missing
+    copy was uploaded late.
+    """
     # A late upload resolves the failure of its own round.
     stored = {(own.origin.round, own.origin.node, own.copy.store) for own in evidence.own}
     saved_later: set[tuple[str, StoreName]] = set()

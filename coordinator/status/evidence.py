@@ -69,16 +69,21 @@ class Evidence:
 
     @cached_property
     def due(self) -> datetime:
-        """The time before which a copy is overdue: the last tick whose round should have ended."""
+        """The cutoff for freshness: a copy that was taken before this time is overdue.
+
+        It is the last tick of the schedule that is at least `GRACE` ago, so that its round has had time to
+        end. With no schedule, it is `UNSCHEDULED_LIFETIME` ago.
+        """
         if self.schedule:
             return self.schedule.latest_until(self.now - GRACE)
         return self.now - UNSCHEDULED_LIFETIME
 
     @cached_property
     def own(self) -> list[OwnCopy]:
-        """The copies of this cluster's current history, oldest first.
+        """The copies that a coordinator saved of this cluster's current history, oldest first.
 
-        Any file in a store is listed as a copy, so only those with our sidecar are known to be whole.
+        A file without the coordinator's sidecar is left out, since nothing shows that it is a complete
+        snapshot.
         """
         histories = [*self.lineage.earlier, *self.lineage.others] if self.lineage else []
         former = {(copy.store, copy.name) for history in histories for copy in history.copies}
@@ -108,7 +113,11 @@ class Evidence:
         return [found for _, drills in sorted(by_instance.items()) if (found := last_not_booted(drills))]
 
     def sees(self, node: str, store: StoreName) -> bool:
-        """Tell whether the node's copies in the store, if there were any, would be among `copies`."""
+        """Tell whether this instance can see the node's copies in the store.
+
+        It cannot if the store could not be listed, or if the copies are on a peer's disk. Their absence from
+        `copies` then proves nothing.
+        """
         on_a_peer = self.scope == "node" and not is_shared(store) and node != self.own_member
         return store not in self.unlisted and not on_a_peer
 

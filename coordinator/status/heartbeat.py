@@ -57,9 +57,10 @@ class Heartbeat:
         self._due: asyncio.Queue[None] = asyncio.Queue(1)
 
     def after(self, round_: Round, request: SaveRequest) -> None:
-        """Queue a heartbeat if the round saved every member to every store, and its records are written.
+        """Queue a heartbeat for a finished round, if it saved every member to every store.
 
-        A peer's part of a round, or a save of chosen nodes, says nothing of the whole cluster.
+        None is sent while the round's catalog records are still pending. Nor is one sent if `request` was for
+        chosen nodes, or for one peer's part of a round, since that says nothing of the whole cluster.
         """
         whole = request.fan_out and not request.nodes
         if whole and round_.outcome == "ok" and round_.catalog != "pending" and not self._due.full():

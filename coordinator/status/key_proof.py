@@ -13,7 +13,11 @@ from coordinator.status.metrics import Metrics
 
 
 async def key_reasons(store: Repository) -> list[Reason]:
-    """Return a problem while none of the store's recipients is proven, and a note while only some are."""
+    """Return the status reason for a store's age recipients whose private keys are not proven, if any.
+
+    A private key is proven once it has decrypted a copy in the store. The reason's level is "problem" if no
+    recipient's key is proven, and "note" if only some are.
+    """
     if not (recipients := store.config.recipients):
         return []
     proven = {proof.recipient for proof in (await store.notes.all(KeyProof)).values()}

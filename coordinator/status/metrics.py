@@ -145,7 +145,10 @@ class Metrics:
             self.size.labels(*labels).set(copy.size)
 
     def expect_boot_drills(self) -> None:
-        """Start to report drills that could not boot. Without boot drills, nothing would clear that gauge."""
+        """Turn on the gauge that reports drills which could not boot a temporary etcd.
+
+        Call this only if boot drills are scheduled, since otherwise nothing would ever reset the gauge.
+        """
         self._boot_expected = True
         self._set_not_booted()
 
@@ -159,10 +162,10 @@ class Metrics:
             self._set_drilled((copy.taken_from, copy.store, drill.depth), drill.time)
 
     def observe_unknown_store(self, store: StoreName, nodes: Collection[str]) -> None:
-        """Create the series that alerts need, for a store whose copies are not known.
+        """Create the per-node series that alerts need, for a store whose copies are not known.
 
-        A node is reported as having no good copy only after a save has failed, since a key that may put
-        objects may be unable to list them.
+        A node is reported as having no good copy only after one of its saves has failed. A failed listing is
+        not enough, since S3 credentials may allow uploads but not listing.
         """
         for node in nodes:
             self.failures.labels(node, store)
@@ -177,10 +180,11 @@ class Metrics:
         time: datetime,
         doubts: Callable[[Copy], bool] = lambda _: False,
     ) -> None:
-        """Set the gauges from a store's copies, which come oldest first.
+        """Set a store's gauges from its copies, which must come oldest first.
 
-        Nodes that have left lose their series. A copy for which `doubts` is true counts as stored, but not
-        as a success.
+        `nodes` are the nodes to report on, and the series of other nodes are removed. `time` is the present
+        by the store's clock: a copy dated well after it does not count as good. `doubts` tells whether a copy
+        may yet prove suspect. Such a copy counts as stored, but not as its node's last success.
         """
         self.copies.labels(store).set(len(copies))
         self.stored.labels(store).set(sum(copy.size for copy in copies))
@@ -258,7 +262,10 @@ class Metrics:
 
 
 def _passed_drills(copies: Sequence[Copy]) -> Iterator[tuple[datetime, str, Copy]]:
-    """Yield the time, depth and copy of each pass: a copy's last drill, and its deepest."""
+    """Yield the time, depth and copy of the passed drills that are on record for these copies.
+
+    A copy has up to two: its last drill, if that passed, and the deepest drill that it has passed.
+    """
     for copy in copies:
         if (drill := copy.drill) and drill.result == "good":
             yield drill.time, drill.depth, copy

@@ -46,10 +46,10 @@ class StatusService:
     clock: Clock = SYSTEM_CLOCK
 
     async def current(self, *, serving: bool = True) -> Status:
-        """List the stores, ask etcd and the sources of reasons, and compute the status.
+        """Compute the present status from the stores, etcd and the `reason_sources`.
 
-        Whatever fails or does not answer in time becomes a reason. `serving` is False if no service
-        runs, and a command gathers the status itself.
+        Whatever fails or does not answer in time becomes a reason in the status. Pass `serving=False` when no
+        service is running, and a command computes the status in its own process.
         """
         settings, stores = self.settings, self.storage.stores
         # Read before the stores are listed, so that the listing has the copies of every round that is known.

@@ -33,7 +33,12 @@ _Reasons = Iterator[tuple[str, str]]  # The text and the remedy of each.
 
 
 def verdict(evidence: Evidence, reasons: Sequence[Reason]) -> Protection:
-    """Return the verdict. A good copy that is not overdue gives "protected" or "at-risk"."""
+    """Return the answer to "am I protected?".
+
+    If some good copy is not overdue, it is "protected", or "at-risk" if any of the `reasons` is a problem.
+    Otherwise it is "unprotected", or "unknown" if such a copy may exist where this instance could not see or
+    check it.
+    """
     if any(time >= evidence.due for time in evidence.newest_good.values()):
         return "at-risk" if any(reason.level == "problem" for reason in reasons) else "protected"
     unchecked = any(own.state == "unchecked" and own.copy.created >= evidence.due for own in evidence.own)
@@ -88,10 +93,10 @@ def _emptied(evidence: Evidence) -> _Reasons:
 
 
 def _restore_command(evidence: Evidence, lost: History) -> str:
-    """Return the command that restores a lost history.
+    """Return the advice, with its `restore` command, for getting back the data of a cluster that was emptied.
 
-    It uses the journal if that has later changes than the last snapshot, and ends before the emptied
-    cluster begins.
+    `lost` is the history from before the wipe. The command restores its last snapshot. If the journal has
+    later changes, and they end before the wipe, a point-in-time restore is offered first.
     """
     assert evidence.lineage
     last, names = lost.last_copy, {copy.name for copy in lost.copies}

@@ -108,7 +108,11 @@ async def _if_answered(request: Awaitable[T]) -> T | None:
 
 
 def judge_copies(configuration: Configuration, facts: CopyFacts) -> list[Finding]:
-    """Turn the facts into findings. A setting that would make such copies is warned of before any exists."""
+    """Return a warning for each reason why the server or Rancher could not restore, or would delete, copies.
+
+    A setting that would produce such copies gets its warning even before any of them exists. With no
+    warnings, the one finding is "ok", or "skipped" if something could not be listed.
+    """
     subject = Subject(configuration.settings.distribution)
     warnings = [
         subject.warning(check, f"{cause}. {_name_a_few(copies)}", remedy)
@@ -157,7 +161,11 @@ def _no_s3_access(configuration: Configuration, facts: CopyFacts) -> _Problems:
 
 
 def _missing_s3_setting(configuration: Configuration, theirs: Mapping[str, Any]) -> str:
-    """Name the part of our S3 settings that Rancher has not given to the server. Empty if there is none."""
+    """Describe what the k3s or RKE2 server would lack to read our S3 copies in a restore by Rancher.
+
+    `theirs` holds the server's own settings, by flag name. Returns words for a message, like "the CA file
+    /etc/ca.pem", or an empty string if nothing is lacking.
+    """
     settings, sources = configuration.settings, configuration.settings.sources
     if _SECRET in theirs:
         return f"the settings in Secret {theirs[_SECRET]}, which cannot be read during a restore"

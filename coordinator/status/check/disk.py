@@ -48,9 +48,11 @@ def check_directories(settings: Settings) -> list[Finding]:
 
 
 def check_space(settings: Settings, sizes: Sequence[int], rounds_kept: int | None) -> Finding:
-    """Check that one round fits on the disk, and warn if all that retention keeps does not. Blocking.
+    """Check the free space in the snapshot directory. Blocking.
 
-    `sizes` are those of the databases that are saved here. `rounds_kept` is None if there is no limit.
+    The check fails if one round does not fit, and warns if the rounds that retention keeps would not. `sizes`
+    are the database sizes, in bytes, of the members that this instance saves. `rounds_kept` is the number of
+    rounds that the local store keeps, or None if there is no limit.
     """
     if not sizes:
         return DISK.skipped("space", "no member told its database's size")

@@ -51,9 +51,10 @@ class Subject:
 
 
 def cause_and_remedy(message: str) -> tuple[str, str]:
-    """Split a message at its last semicolon.
+    """Split an error message at its last "; " into a cause and a remedy.
 
-    This stays only because it was released. Nothing here may use it: call `core.errors.fields_of`.
+    This is kept only for scripts that import it from an earlier release. The coordinator's own code must call
+    `core.errors.fields_of` instead.
     """
     cause, _, remedy = message.rpartition("; ")
     return (cause, remedy) if cause else (message, "")

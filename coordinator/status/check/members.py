@@ -95,7 +95,10 @@ async def _check_data(
 
 
 def _findings(problems: Iterable[MemberProblem], otherwise: Finding) -> list[Finding]:
-    """Return a finding for each problem, under the name of `otherwise`; or `otherwise` if there is none."""
+    """Turn each problem into a warning or a failure. If there are no problems, return only `otherwise`.
+
+    `otherwise` is the check's finding for when all is well, and also gives the others their check name.
+    """
     return [
         (ETCD.warning if problem.warning else ETCD.failed)(otherwise.check, problem.text, problem.remedy)
         for problem in problems

@@ -37,9 +37,12 @@ async def run_all_checks(
     peer_members: PeerMembers,
     timeouts: Timeouts,
 ) -> list[Finding]:
-    """Run every check. A fault is a finding, so a server that is down fails only its own checks.
+    """Run every check of `coordinator check`, and return the findings in the order in which they are shown.
 
-    `check_service`, `check_peers` and `peer_members` need the API's client, so `api.checks` passes them in.
+    A fault becomes a finding and is not raised, so a server that is down fails only its own checks.
+    `check_service` checks the running service and its settings, `check_peers` checks that the peers answer,
+    and `peer_members` asks the peers about their members. These need the HTTP API's client, which this
+    package may not import, so `api.checks` passes them in.
     """
     settings = configuration.settings
     schedules, rounds_kept = await in_thread(check_schedules, settings, now())

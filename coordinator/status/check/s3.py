@@ -93,9 +93,9 @@ class _BucketCheck:
         await self._try("delete", probe.delete)
 
     async def clean_up(self) -> None:
-        """Close the probe, and remove its object if the run broke off.
+        """Close the S3 connection, first removing the test object if the run stopped before its delete check.
 
-        A write whose answer never came may still have happened.
+        Removal is tried even after a write that timed out, since that write may still have happened.
         """
         try:
             with contextlib.suppress(CoordinatorError, TimeoutError):
@@ -130,7 +130,11 @@ class _BucketCheck:
         return findings
 
     async def _end_upload(self) -> None:
-        """End an unfinished upload. One that may not be aborted can still be completed, and then deleted."""
+        """End the test's multipart upload, if it is unfinished, ignoring any error.
+
+        If the bucket's policy forbids aborting it, the upload is completed instead, so that the caller can
+        delete the object.
+        """
         for end in (self._probe.abort_upload, self._probe.complete_upload):
             if self._probe.upload_id:
                 with contextlib.suppress(CoordinatorError, TimeoutError):

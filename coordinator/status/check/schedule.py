@@ -40,9 +40,10 @@ class KeptHistory:
 
 
 def check_schedules(settings: Settings, now: datetime) -> tuple[list[Finding], int | None]:
-    """Report the next runs, and the history that each store keeps.
+    """Report when snapshots and drills run next, and how far back each store's retained rounds reach.
 
-    Also return the number of rounds that the local store keeps, which is None if there is no limit.
+    Also return the number of rounds that the local store keeps. That is None if there is no limit, and 0 if
+    no snapshots are scheduled.
     """
     drills = [SCHEDULE.skipped("drills", "drill-schedule-cron is off")]
     if settings.drill_schedule:
@@ -77,7 +78,11 @@ def check_schedules(settings: Settings, now: datetime) -> tuple[list[Finding], i
 
 
 def shortest_history(schedule: Schedule, policy: Policy, now: datetime) -> KeptHistory:
-    """Return the shortest history that is left after any of the next ticks, had the schedule always run."""
+    """Return how far back the rounds that `policy` keeps will reach, in the worst case.
+
+    That span varies from tick to tick. So it is computed for each of the next few ticks after `now`, assuming
+    that every earlier tick saved a round, and the shortest is returned.
+    """
     before = functools.cache(lambda time: schedule.latest_until(time - timedelta(seconds=1)))
 
     def after(newest: datetime) -> KeptHistory:

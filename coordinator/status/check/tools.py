@@ -31,7 +31,10 @@ _PAGES_REMARK = " (drill-depth is pages, so only rescue and --to-data-dir need i
 
 
 async def check_tools(settings: Settings, versions: Sequence[str]) -> list[Finding]:
-    """Check for a fitting etcd and restore tool, then the keys. `versions` are those of the members."""
+    """Check the etcd program, the restore tool and the age private keys that drills and restores need.
+
+    `versions` are the etcd versions of the members. The programs must suit the newest of them.
+    """
     config = await asyncio.to_thread(RestoreConfig.of, settings)
     needed = ".".join(map(str, max(map(minor_version, versions), default=())))
     # A user who sets etcd-binary counts on that program.
@@ -79,7 +82,10 @@ def _judge_etcds(installed: Sequence[EtcdProgram], setting: str, needed: str, re
 
 
 def _existing_parent(config: RestoreConfig) -> Path:
-    """Return the nearest directory that exists, since a workspace would leave new parents behind."""
+    """Return the work directory or, if that does not exist, its nearest ancestor that does.
+
+    `check` makes its temporary workspace there, so that it leaves no new directories behind.
+    """
     return next(p for p in (config.work_directory, *config.work_directory.parents) if os.path.isdir(p))
 
 
@@ -110,7 +116,7 @@ def _round_trip(recipient: str, keys: Sequence[Any]) -> bool:
 
 
 async def _check_key_proofs(settings: Settings) -> list[Finding]:
-    """Warn of each encrypted store in which some recipient's key has not opened a copy yet."""
+    """Warn of each encrypted remote store in which no copy was yet decrypted with some recipient's key."""
     timeout = asyncio.timeout(CHECK_TIMEOUT_SECONDS)
     try:
         async with timeout, open_storage(settings, make_state=False) as storage:
