@@ -30,10 +30,11 @@ FORMAT_VERSION = 1  # Of the cache files.
 
 
 async def complete(configuration: Configuration, *, make_state: bool) -> Configuration:
-    """Return the configuration with the server's flags and the S3 config Secret added.
+    """Return the configuration with the settings added that only the Kubernetes API server knows.
 
-    If the API server is down, this warns and uses the cached values. Without `make_state`, the cache is
-    written only if the state directory exists.
+    Those are the flags that the k3s or RKE2 server recorded on its Node, and the S3 config Secret. If the API
+    server is down, this warns and uses the cached values. `make_state` allows creating the state directory
+    for that cache; without it, the cache is written only if the directory exists.
     """
     if configuration.cluster:
         configuration = await _with_node_args(configuration, make_state)
@@ -115,9 +116,10 @@ async def _api_with_timeout(settings: Settings) -> AsyncIterator["KubeApi"]:
 
 
 def _node_args_cache(settings: Settings) -> Path:
-    """Return the cache file for the server's flags. Blocks on file I/O.
+    """Return the path of the file that caches the k3s or RKE2 server's flags. Blocks on file I/O.
 
-    The flags can move the state directory, so the file lies where that directory would be without them.
+    The flags can change where the state directory is, but the cache must be found before they are known. So
+    it is in the state directory that the settings give without those flags.
     """
     if settings.sources.node_args:
         settings = replace(settings.sources, node_args=None).resolve().settings

@@ -218,9 +218,11 @@ async def assemble(
     clock: Clock,
     extra: Sequence[Repository],
 ) -> AsyncIterator[Coordinator]:
-    """Open the stores and the connection to Kubernetes, and give a coordinator on them.
+    """Open the stores and the Kubernetes client, and yield a `Coordinator` that uses them.
 
-    It runs the jobs that even a single command needs. `api.in_process.open_coordinator` explains the options.
+    During the block it runs the jobs that even a single command needs: the catalog's writer and the
+    heartbeat. `peers` calls the coordinators on other nodes. `api.in_process.open_coordinator` explains the
+    other options.
     """
     async with contextlib.AsyncExitStack() as stack:
         storage = await stack.enter_async_context(open_storage(settings, make_state=make_state, extra=extra))

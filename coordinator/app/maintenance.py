@@ -36,7 +36,10 @@ class Sweeper:
     intents: Intents
 
     async def sweep(self, store: Repository) -> bool:
-        """Sweep the store. The state directory is swept along with the node's own store."""
+        """Remove what interrupted work has left in the store. Always returns True, as a finished job does.
+
+        For the local store, this also cleans up the state directory's temporary files and pending records.
+        """
         if not store.shared:
             for directory in (self.state, self.state / "rounds", self.state / "cache"):
                 await disk_at(self.state).run(sweep_temporary_files, directory)
@@ -58,7 +61,10 @@ class StoreMeter:
     supervisor: Supervisor
 
     async def measure(self, store: Repository) -> bool:
-        """List the store and set its metrics. Return False if a save or a drill has overtaken the listing.
+        """List the store and set its metrics.
+
+        If a save or a drill ended during the listing, that may be out of date. Then this sets no gauges and
+        returns False, so that it is run again soon.
 
         It also refreshes the member list, so that peers can still be called when this node's member dies.
         """
@@ -84,7 +90,7 @@ class StoreMeter:
 
 
 async def measure_history(status: StatusService, metrics: Metrics) -> bool:
-    """Set the metric that says whether the cluster looks emptied."""
+    """Set the gauge that says whether the cluster's data looks wiped, and has not been restored since."""
     lineage = await status.present_lineage()
     metrics.looks_emptied.set(bool(lineage and lineage.lost))
     return True

@@ -61,7 +61,12 @@ def build_backup(
     heartbeat: Callable[[Round, SaveRequest], None],
     serving: bool,
 ) -> tuple[RoundManager, Replicator]:
-    """Build the round manager and the replicator, which share their names, encryption and reporting."""
+    """Build the `RoundManager`, which runs rounds, and the `Replicator`, which uploads missing copies later.
+
+    They are built together since they share the claims on snapshot names, the encryption, and the reporting
+    of results. `reload_settings` reads the S3 settings again for a round. `heartbeat` is told of each
+    finished round. `serving` is True in `serve`, and False in a single command.
+    """
 
     async def refresh_settings(round_: Round) -> None:
         with contextlib.suppress(TimeoutError):  # A tick goes on with the S3 settings as last seen.
@@ -89,7 +94,11 @@ def build_backup(
 
 
 def kept_by_retention(copies: Sequence[Copy], state: Inventory) -> dict[str, str]:
-    """Return, by name, why the remote's retention would keep each of these copies that it would keep."""
+    """Return those of the copies that a remote store's retention policy would keep, as {name: reason}.
+
+    `state` gives that store's policy, and the facts that the policy needs. The replicator uses this to avoid
+    uploading a copy that the next prune would delete.
+    """
     situation = Situation(state.now, state.cluster, starts=state.starts, elsewhere=state.local)
     decisions = plan(copies, state.config.retention, situation).decisions
     return {decision.copy.name: decision.reason for decision in decisions if decision.keep}

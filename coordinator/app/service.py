@@ -38,9 +38,12 @@ async def run_service(
 ) -> None:
     """Run the coordinator and its background jobs until SIGTERM or SIGINT.
 
-    `opening` is entered once the state directory is locked. `listen` gets the coordinator and the private
-    socket for commands. After the signal, running rounds get shutdown-grace to end. A second signal aborts
-    them at once.
+    `opening` is a context manager that gives the coordinator, and is entered once the state directory is
+    locked. `listen` returns a context manager that serves the HTTP API. It gets the coordinator, and the Unix
+    socket by which commands reach the service.
+
+    After the signal, running rounds get the time in shutdown-grace to end. A second signal aborts them at
+    once.
     """
     if settings.identity_file:
         load_identities(settings.identity_file)  # A bad one should stop the start, not spoil the drills.
@@ -77,10 +80,11 @@ async def _trim_memory(supervisor: Supervisor, interval: float) -> None:
 
 
 def _exit_if_hung_after(seconds: float) -> None:
-    """Exit with code 1 if the process still runs after `seconds`, and one of its directories hangs.
+    """Start a timer that ends the process with code 1 after `seconds`, if a disk that it uses is hung.
 
-    Calls to the stores are given up long before. This is for other work in those directories, such as a
-    drill. Like a kill, it leaves nothing that the next start does not clean up.
+    This keeps a dead mount from blocking the shutdown for ever. Calls to the stores have shorter timeouts of
+    their own, but other work, such as a drill, can still be stuck. As after a kill, the next start cleans up
+    what is left.
     """
 
     def check() -> None:

@@ -124,9 +124,10 @@ def socket_path(directory: Path) -> Iterator[str]:
 
 
 def api_token(settings: Settings, *, create: bool) -> str:
-    """Return api-token, or else the token in the state directory. Blocks on file I/O.
+    """Return the api-token setting, or else the token in the state directory. Blocks on file I/O.
 
-    If there is neither, `create` generates one and stores it there.
+    If there is neither and `create` is set, a token is generated and stored there. Without `create`, that
+    raises `UsageError`.
     """
     if given := settings.secret("api-token"):
         return given
@@ -147,9 +148,10 @@ def api_token(settings: Settings, *, create: bool) -> str:
 
 
 def _try_lock(descriptor: int, kind: int, pause: float = 0) -> bool:
-    """Try to lock the file, after a pause. Return whether that worked.
+    """Sleep for `pause` seconds, and then try once to lock the file. Return whether that worked.
 
-    A command that tests the lock holds it for an instant, so the service must try more than once.
+    `kind` is `fcntl.LOCK_EX` or `fcntl.LOCK_SH`. The pause is for retries: a command that tests the lock
+    holds it for an instant, so the service must try more than once.
     """
     time.sleep(pause)
     try:

@@ -65,7 +65,10 @@ class SettingsReloader:
                 done.set()
 
     async def reasons(self) -> list[Reason]:
-        """Return a status reason for each unusable setting. Only those for S3 are checked after the start."""
+        """Return a status reason for each of the k3s or RKE2 server's settings that cannot be used.
+
+        The S3 settings are judged as last reloaded, and all others as they were when the service started.
+        """
         at_start = [p for p in self._settings.problems if not p.setting.startswith("etcd-s3")]
         return [
             Reason(

@@ -35,7 +35,11 @@ _REMOTE_LISTING_SECONDS = 3.0
 
 @dataclass
 class _PendingPrune:
-    """The newest tick whose round reached one remote store, and whether that store awaits its pruning."""
+    """The pruning state of one remote store.
+
+    `round` is the newest scheduled round that gave the store a good copy, and `tick_number` its place in the
+    order of ticks. `due` is set while the store waits to be pruned after that round.
+    """
 
     tick_number: int = 0
     round: Round | None = None
@@ -75,7 +79,11 @@ class SnapshotSchedule:
             await scheduler.run()
 
     async def _tick(self, tasks: asyncio.TaskGroup, tick: datetime) -> None:
-        """Start a round, and prune the disk once its local copies are compared."""
+        """Start a scheduled round, and prune the local store once the round's local part is done.
+
+        The local part is saving the copies to disk and comparing the members. A task that is added to `tasks`
+        waits for the uploads, so that a slow remote does not delay the next tick.
+        """
         try:
             round_ = await self.rounds.start(SaveRequest(name=self.prefix), tick=tick)
         except NothingToSaveError as error:
@@ -91,7 +99,11 @@ class SnapshotSchedule:
             await self._prune(round_, self.storage.local.name)
 
     async def _after_uploads(self, tick_number: int, round_: Round) -> None:
-        """Once the round has ended, ask for the pruning of each remote that no later round has reached."""
+        """Wait for the round to end, and then mark each remote that got a good copy as due for pruning.
+
+        Uploads can end out of order, so a remote is skipped if a round with a higher `tick_number` has marked
+        it already.
+        """
         if round_.status == "running":
             await self.rounds.get(round_.id, wait=None)
         for store, prune in self._pending.items():
@@ -121,7 +133,11 @@ class SnapshotSchedule:
         self.supervisor.report(f"retention-{store}", errors[0] if errors else "")
 
     async def _last_run(self) -> datetime | None:
-        """Return when the newest scheduled copy was taken. A slow remote is awaited only if none is known."""
+        """Return when the newest scheduled copy in any store was taken, or None if there is none.
+
+        The scheduler uses this to catch up on a missed tick. Once one such copy is known, a remote store that
+        is slow to list is skipped.
+        """
         roster = await self.rosters.current()
         times = await self._scheduled_times(self.storage.local, roster)
         for remote in self.storage.remotes:

@@ -81,10 +81,14 @@ class Supervisor:
     def reported(
         self, name: str, job: PeriodicJob, *, unfinished: Callable[[], str] | None = None
     ) -> PeriodicJob:
-        """Wrap a periodic job so that each run's outcome is recorded, and only a transient error is retried.
+        """Wrap a periodic job so that each run's success or error is recorded under `name`.
 
-        Any other expected error waits for the next interval. A run that returns False is neither a success
-        nor an error, unless `unfinished` gives the error's text.
+        The job and the wrapper return True to wait for the next interval, or False to be run again soon. The
+        wrapper returns False after a `TransientError` or a crash, and True after any other
+        `CoordinatorError`.
+
+        A run in which the job returns False is not recorded, unless `unfinished` is given. Then it counts as
+        an error, with the text that `unfinished` returns.
         """
 
         async def run() -> bool:
