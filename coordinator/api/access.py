@@ -39,7 +39,11 @@ _ACCESS = {(route.method, route.path): route.access for route in ROUTES}
 
 
 def save_token(settings: Settings, full: str) -> str:
-    """Return api-save-token, or empty. It must differ from the `full` token. Blocks on file I/O."""
+    """Return the api-save-token setting, or an empty string if it is not set. Blocks on file I/O.
+
+    `full` is the value of api-token. Raises `UsageError` if the two are equal, since the limited token would
+    then allow everything.
+    """
     if (token := settings.secret("api-save-token")) and token == full:
         raise UsageError("api-save-token equals api-token, so it would limit nobody", "give it another value")
     return token
@@ -77,9 +81,10 @@ class Tokens:
 
 
 def save_token_may(method: str, path: str) -> bool:
-    """Return whether api-save-token may call the route with this path, as `routes.py` writes it.
+    """Return whether a caller with api-save-token may call this route.
 
-    Reading a path that has no route is allowed, so that the caller gets its 404.
+    `path` is the route's template from `routes.py`, with its placeholders unfilled. If no route matches, a
+    method that only reads is allowed, so that the caller gets 404 rather than 403.
     """
     access = _ACCESS.get(("GET" if method == "HEAD" else method, path))
     return access != "api-token" if access else method in _READING
@@ -166,7 +171,10 @@ class Certificate:
         self.context.sni_callback = lambda connection, *_: setattr(connection, "context", self._newest)
 
     async def follow(self, on_success: Callable[[], object] = lambda: None) -> None:
-        """Check the files for a renewal every second, until cancelled."""
+        """Reload the certificate whenever its files change, polling every second until cancelled.
+
+        `on_success` is called after each poll that did not raise, whether or not anything was loaded.
+        """
         while True:
             await asyncio.sleep(CERTIFICATE_POLL_SECONDS)
             await asyncio.to_thread(self.refresh)

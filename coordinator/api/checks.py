@@ -65,7 +65,10 @@ async def _check_running(settings: Settings) -> Finding:
 
 
 def _check_setting(check: str, read: Callable[[], object]) -> Finding:
-    """`read` returns the setting's value, which is empty if it is not set, or raises `UsageError`."""
+    """Return the finding, named `check`, on whether one setting is well formed.
+
+    `read` returns the setting's value, which is empty if it is not set, or raises `UsageError`.
+    """
     try:
         return SERVE.ok(check, "is well formed") if read() else SERVE.skipped(check, "is not set")
     except UsageError as error:

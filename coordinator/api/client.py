@@ -76,8 +76,9 @@ class UnansweredError(UnavailableError):
 class ApiClient:
     """Calls the API of one running service. Get one from `connect_to_url` or `connect_to_state_directory`.
 
-    An error reply is raised as the matching `CoordinatorError`. `name` is what messages call the service.
-    `own_ca` says that api-tls-ca is set, which allows a certificate for `SHARED_NAME`.
+    An error reply is raised as the matching `CoordinatorError`. `name` is how error messages refer to the
+    service. `own_ca` says that api-tls-ca is set. The service's certificate may then be for the fixed name
+    `SHARED_NAME` instead of for the URL's host.
     """
 
     def __init__(self, session: aiohttp.ClientSession, url: str, name: str, *, own_ca: bool = False) -> None:
@@ -88,7 +89,10 @@ class ApiClient:
 
     @property
     def retention(self) -> "ApiClient":
-        """This client itself, which has the methods to prune, delete, hold and release."""
+        """The object with `prune`, `delete`, `hold` and `release`, which here is the client.
+
+        This lets a caller write `x.retention.prune(...)` for both an `ApiClient` and a `Coordinator`.
+        """
         return self
 
     async def check_alive(self) -> None:
@@ -146,7 +150,11 @@ class ApiClient:
         return self._parse(Writing, await self._request(routes.JOURNAL, seconds=CONNECT_SECONDS))
 
     async def _report(self, route: routes.ApiRoute, in_path: Mapping[str, str], **options: Any) -> Report:
-        """Call a route that replies with a report, as it does even if the work was refused or failed."""
+        """Call the route for a prune, delete, hold or release, and return its `Report`.
+
+        These routes send a report with HTTP 409 and 500 too, so refused or failed work is returned, not
+        raised. `in_path` and `options` are as for `_request`.
+        """
         document = await self._request(route, in_path, seconds=STORE_SECONDS, accept={409, 500}, **options)
         if "copies" not in document:
             raise CoordinatorError(f"{self.name}: {document.get('detail', 'it gave no report')}")
@@ -161,7 +169,11 @@ class ApiClient:
         accept: Collection[int] = (),
         **options: Any,
     ) -> Document:
-        """Call the route and return its JSON. An error status raises, unless it is in `accept`."""
+        """Call the route and return the reply's JSON. An HTTP error status raises, unless it is in `accept`.
+
+        `in_path` fills the placeholders in the route's path. `seconds` is the timeout for the whole request.
+        `options`, such as `json` and `params`, go to aiohttp.
+        """
         url = self._url + route.path_with(**in_path or {})
         options["timeout"] = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, total=seconds)
         try:
@@ -214,9 +226,9 @@ class ApiClient:
 
 
 async def _retried(request: Callable[[], Awaitable[Document]], seconds: float) -> Document:
-    """Repeat a request that does not get through, for `seconds` after its first failure.
+    """Call `request`, and retry it while the service is unavailable, for `seconds` after the first failure.
 
-    A try that itself went unanswered for `ANSWER_SECONDS` is not repeated.
+    A request that was sent and then timed out (`UnansweredError`) is not retried.
     """
     deadline = None
     while True:

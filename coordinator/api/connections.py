@@ -73,7 +73,8 @@ async def listening_sockets(host: str, port: int) -> AsyncIterator[list[socket.s
 
 
 class _SmallTls(SSLProtocol):
-    """asyncio's TLS layer with small buffers. With its own, each caller could pin almost 1 MiB."""
+    """asyncio's TLS layer with smaller buffers. With the default sizes, a connection can hold almost 1 MiB.
+    """
 
     max_size = _TLS_BUFFER_BYTES
 
@@ -108,7 +109,10 @@ class Connection(asyncio.BufferedProtocol):
 
     @property
     def droppable_at(self) -> float | None:
-        """The monotonic time from which this may be dropped for a new connection, or None while in use."""
+        """The monotonic time from which the pool may drop this idle connection to make room for a new one.
+
+        It is None while a request runs, and once the connection has been dropped.
+        """
         if self.dropped or not self._no_request.is_set():
             return None
         return self._waiting_since + (_AUTHORISED_GRACE_SECONDS if self.authorised else _GRACE_SECONDS)

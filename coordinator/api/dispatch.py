@@ -108,10 +108,12 @@ async def _service(configuration: Configuration) -> AsyncIterator[ApiClient | No
 
 
 def _refuse_ignored(configuration: Configuration, service: str, theirs: Mapping[str, str] | None) -> None:
-    """Refuse flags that the service would ignore, since it works by its own settings.
+    """Raise `UsageError` if a command has flags for settings that the running service would ignore.
 
-    Variables and files are often shared with the service, so a different value there only gives a warning.
-    `theirs` has the fingerprints of the service's settings, if they are known.
+    The service does the work with its own settings. A differing value from an environment variable or a
+    settings file gives at most a warning, since those are often shared with the service. `service` names the
+    service in the error. `theirs` has the hashes of its settings, from `fingerprints`, or is None if they are
+    not known.
     """
     ours = fingerprints(configuration.settings)
     ignored = {

@@ -36,7 +36,7 @@ BODY_SECONDS = 10  # For the whole body to arrive.
 
 @dataclass(frozen=True)
 class Parts:
-    """The parts of the coordinator that handlers use, under the names that they have there."""
+    """The attributes of `Coordinator` that the handlers use."""
 
     rounds: RoundManager
     retention: RetentionService
@@ -184,10 +184,11 @@ def _encode_list(document: Document) -> bytes:
 
 
 async def _parse(request: web.Request, route: routes.ApiRoute) -> dict[str, BaseModel]:
-    """Read the request into the models that its route declares, or raise `UsageError`.
+    """Parse the request's body, query and headers into the route's models, or raise `UsageError`.
 
-    Where a model forbids unknown options, options in the wrong place are refused too. So a typo cannot widen
-    a delete.
+    The result has "body", "query" and "headers", as far as the route declares them. If a model forbids
+    unknown fields, options in the wrong place are refused too, such as a body sent to a route that takes a
+    query. Ignoring a misplaced option could make a delete remove more than was meant.
     """
     parsed = {"body": await read_body(request, route.body)} if route.body else {}
     if model := route.query:
@@ -226,7 +227,11 @@ def read_query(request: web.Request, model: type[M]) -> M:
 
 
 def _read_known(given: Mapping[str, str], model: type[M]) -> M:
-    """Read the model's fields and ignore all others. The model's validators word the refusal."""
+    """Parse headers or query parameters into the model, ignoring those that it has no field for.
+
+    If a validator of the model raised an error, that error is raised as it is. Any other invalid value raises
+    `UsageError`.
+    """
     try:
         return model.model_validate(given)
     except ValidationError as invalid:
@@ -248,7 +253,11 @@ def _decompress(content: bytes) -> bytes:
 
 
 def _refusal(invalid: ValidationError, model: type[BaseModel], expected: str) -> UsageError:
-    """Word the first error without the input, which may hold a secret. For that reason it is not chained."""
+    """Return a `UsageError` that describes the first validation error, and lists the model's fields.
+
+    `expected` is the words that introduce that list. The input may hold a secret, so the message leaves it
+    out, and the caller must not chain the result to `invalid`.
+    """
     error = invalid.errors(include_input=False)[0]
     where = ".".join(map(str, error["loc"]))[:60] or "the body"
     cause = error["msg"].removeprefix("Value error, ")

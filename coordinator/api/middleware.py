@@ -38,7 +38,10 @@ class RequestLimits:
         self._open_requests = asyncio.Semaphore(_OPEN_REQUESTS)
 
     def around(self, report_problems: Middleware, require_token: Middleware) -> list[Middleware]:
-        """Return all middlewares in their order. A body's size is checked before the token."""
+        """Return all the middlewares, outermost first: the limits, with the two given ones in their places.
+
+        A body that is too large is refused before the token is checked.
+        """
         return [self._track, report_problems, _refuse_large_body, require_token, self._admit]
 
     def _connection_of(self, request: web.Request) -> Connection | None:
@@ -46,7 +49,11 @@ class RequestLimits:
 
     @web.middleware
     async def _track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Mark the connection as in use, and close it afterwards unless it is cheap to keep."""
+        """Mark the connection as in use while the handler runs, and decide whether it may be reused.
+
+        It is closed after the reply if the request's body was not read to its end, if it has received more
+        than `REUSE_BYTES`, or if the pool is nearly full.
+        """
         if not (connection := self._connection_of(request)):
             return problem(503, "the connection is closed; send the request again")
         with connection.running_request():
@@ -63,7 +70,10 @@ class RequestLimits:
 
     @web.middleware
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Limit the requests that run at once, so that the probes always get a connection."""
+        """Limit the requests that run at once, so that the health and readiness probes always get through.
+
+        The probes are exempt. A request with a token waits briefly for its turn, and then gets `BusyError`.
+        """
         if request.path in _PROBES:
             return await handler(request)
         if (

@@ -18,7 +18,7 @@ _POLL_SECONDS = 1.0
 
 
 class Peers:
-    """Calls the peer beside a given etcd member.
+    """Calls the coordinator that runs on a given etcd member's node.
 
     A peer is expected on its member's host, with the same port, TLS setting and api-token as this instance.
     """
@@ -50,7 +50,8 @@ class Peers:
             await peer.check_alive()
 
     async def can_write_journal(self, member: Member) -> bool:
-        """Return whether the peer writes the journal, or is ready to. One that cannot be asked is not."""
+        """Return whether the member's peer writes the journal or is on standby. False if it is unreachable.
+        """
         try:
             async with self._connect(member) as peer:
                 return (await peer.journal_state()).state in ("standby", "writing")

@@ -85,7 +85,11 @@ class SaveHeaders(BaseModel):
     @field_validator("key", mode="wrap")
     @classmethod
     def _check_length(cls, key: str, _: object) -> str:
-        """Check only the length. A key may hold bytes that are not UTF-8, which Pydantic would refuse."""
+        """Refuse an idempotency key that is too long.
+
+        Pydantic's own string checks are not used, since they would refuse a header with bytes that are not
+        UTF-8.
+        """
         if len(key) > MAX_KEY_LENGTH:
             raise UsageError(f"the {KEY_HEADER} is longer than {MAX_KEY_LENGTH} characters", "use a UUID")
         return key
