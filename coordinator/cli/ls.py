@@ -55,7 +55,7 @@ def ls(configuration: Configuration, output: str) -> int:
 
 
 def _print_wide(records: list[Record]) -> None:
-    """Print the wide table. Its Warning column appears only if needed, so that Drill is otherwise last."""
+    """Print the table of `ls -o wide`. A last column, Warning, is added only if some copy has a warning."""
     rows = [_row(record) + _wide_row(record) for record in records]
     warnings = list(map(_warning, records))
     if any(warnings):

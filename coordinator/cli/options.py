@@ -39,7 +39,7 @@ def output_option(*formats: str) -> Callable[[Any], Any]:
 
 
 def absolute_path(_: click.Context, __: click.Parameter, text: str | None) -> Path | None:
-    """Make an option's value an absolute path. As a click callback, it refuses a blank one and "-"."""
+    """Make an option's value an absolute path, and refuse a blank value or "-". This is a click callback."""
     if text is not None and (not text.strip() or text == "-"):
         raise click.BadParameter("expected a path")
     return None if text is None else absolute(text)

@@ -50,7 +50,10 @@ def complain(message: str, kind: str = "error") -> None:
 
 
 def print_error(text: str) -> None:
-    """Print the error that ends a command. A line that repeats a huge input loses its middle."""
+    """Print the error that ends a command on stderr.
+
+    A very long line, as when the message quotes a huge input, is shortened in the middle.
+    """
     half = _LONGEST_LINE // 2
     for line in map(printable, f"error: {text}".split("\n")):
         click.echo(line if len(line) <= _LONGEST_LINE else f"{line[:half]}...{line[-half:]}", err=True)

@@ -11,7 +11,11 @@ from coordinator.retention.models import Report, RetentionOperations
 
 
 def run(configuration: Configuration, ask: Callable[[RetentionOperations], Awaitable[Report]]) -> Report:
-    """Call `ask` on the running service, or else on a coordinator in this process."""
+    """Run a prune, delete, hold or release, and return its report.
+
+    `ask` makes the call. It gets the retention operations of the running service or, if there is none, of a
+    coordinator in this process.
+    """
     from coordinator.api import dispatch
 
     async def ask_once() -> Report:

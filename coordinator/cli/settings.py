@@ -131,9 +131,11 @@ def command(function: Callable[..., int | None]) -> click.Command:
 
 
 def _with_cluster(configuration: Configuration, name: str) -> Configuration:
-    """Add the settings that only the API server knows, and refuse those with which the command cannot run.
+    """Return the configuration for the command `name`, with the settings that come from the API server.
 
-    A client of api-url needs none of them, and `rescue` works on files alone.
+    Raises `UsageError` if the command cannot run with the resulting settings, and logs lesser problems. The
+    API server is not asked for a command that only calls the service at api-url, nor for `rescue`, which
+    works on files alone.
     """
     saves, settings = name in ("save", "serve"), configuration.settings
     if settings.api_url and name in _API_CLIENTS:
