@@ -73,7 +73,10 @@ def installed(packages: Sequence[str] = PACKAGES) -> Path:
 
 
 def fill_once(directory: Path, lock_name: str, fill: Callable[[], None]) -> None:
-    """Call `fill` under the named lock, unless an earlier call has completed this directory of the cache."""
+    """Call `fill` to populate a directory of the cache, unless an earlier call has completed it.
+
+    Processes take turns through the lock file `lock_name`, which is beside the directory.
+    """
     complete = directory / ".complete"
     if not complete.exists():
         directory.parent.mkdir(parents=True, exist_ok=True)
@@ -85,7 +88,11 @@ def fill_once(directory: Path, lock_name: str, fill: Callable[[], None]) -> None
 
 
 def download_environment() -> dict[str, str]:
-    """Return this process's environment, with the variables that are meant for downloads alone."""
+    """Return the environment for a program that downloads.
+
+    It is this process's, plus X for each variable COORDINATOR_RIG_DOWNLOAD_X. So a proxy can be set for
+    downloads alone.
+    """
     return os.environ | {
         name.removeprefix(DOWNLOAD_PREFIX): value
         for name, value in os.environ.items()

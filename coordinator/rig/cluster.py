@@ -117,9 +117,11 @@ class Rig(Started):
         kube: bool = True,
         **overrides: Any,
     ) -> dict[str, Any]:
-        """Return the settings for a coordinator on `node`, by their public names, with the schedule off.
+        """Return the settings for a coordinator on `node` that uses this rig, with the schedules off.
 
-        `extra` has public names too; `overrides` have underscores for hyphens. None drops a setting.
+        They are keyed as in a settings file, like "state-dir". `s3=False` leaves out MinIO, and `kube=False`
+        the API server. To add or replace settings, give them in `extra`, keyed the same way, or as keywords
+        like `state_dir=`. A value of None removes a setting.
         """
         settings: dict[str, Any] = {
             **self.etcd.settings(),
@@ -140,7 +142,10 @@ class Rig(Started):
         return {name: value for name, value in settings.items() if value is not None}
 
     def instance(self, node: str = "n1", extra: Mapping[str, Any] | None = None, **options: Any) -> Instance:
-        """Return a coordinator with these `settings`, not yet started: call `start` or `run` on it."""
+        """Return a coordinator that is not yet started: call `start` or `run` on it.
+
+        The arguments are those of `Rig.settings`.
+        """
         directory = self.scratch / node / f"instance-{len(self.instances)}"
         self.instances.append(Instance(directory, self.settings(node, extra, **options)))
         return self.instances[-1]
@@ -158,5 +163,5 @@ class Rig(Started):
         ]
 
     def serve(self, node: str = "n1", extra: Mapping[str, Any] | None = None, **options: Any) -> Instance:
-        """Start a coordinator with these `settings`, and return it once it is ready."""
+        """Start a coordinator, and return it once it is ready. The arguments are those of `Rig.settings`."""
         return self.instance(node, extra, **options).start()

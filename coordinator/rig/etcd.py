@@ -116,7 +116,7 @@ class LoopbackEtcd(Started):
         return grpc.secure_channel(address, grpc.ssl_channel_credentials(*pems), options)
 
     def shrink(self) -> None:
-        """Drop the history if the database has grown, or every later snapshot would carry it."""
+        """Compact and defragment etcd if its database has grown, so that later tests get small snapshots."""
         if (self.members[0].data_dir / "member" / "snap" / "db").stat().st_size > _SMALL_DATABASE:
             reply = json.loads(self.etcdctl("put", "/rig/shrunk", "now", "--write-out=json"))
             self.etcdctl("compact", "--physical", str(reply["header"]["revision"]))

@@ -75,7 +75,10 @@ class Instance(process.Server, BlockingApiClient):
         return network.answers(f"{self.url}/readyz")
 
     def run(self, command: str, *args: str | Path, timeout: float = 180) -> subprocess.CompletedProcess[str]:
-        """Run a command with the same settings, whether or not the service runs. No exit code raises."""
+        """Run a `coordinator` command with this instance's settings, and return the finished process.
+
+        The service need not be running. A non-zero exit code is returned, not raised.
+        """
         line: process.Command = [*self.program, command, "--config", self._write_config(), *args]
         return process.run(line, env=self.env, check=False, timeout=timeout)
 

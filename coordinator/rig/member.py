@@ -13,7 +13,9 @@ from coordinator.rig.process import Command, Server
 class EtcdProcess(Server):
     """One etcd process.
 
-    `node` is the Kubernetes node's name, and `name` the member's. Peers dial `host`; it listens on `bind`.
+    `node` is the Kubernetes node's name, and `name` the member's. `host` is the address that it advertises.
+    The attribute `bind` is the address that it listens on, and is the same unless it is changed. `ports` are
+    the client port and the peer port. With an `identity`, it uses TLS.
     """
 
     def __init__(
@@ -55,7 +57,7 @@ class EtcdProcess(Server):
         return self._url(self.host, self.peer_port)
 
     def identity_args(self) -> list[str]:
-        """Return the flags that etcd and a restore of its data must both get."""
+        """Return the flags that identify this member. Both etcd and `etcdutl snapshot restore` need them."""
         return [
             f"--name={self.name}",
             f"--data-dir={self.data_dir}",

@@ -59,9 +59,10 @@ class S3Server(Server):
         return bytes(self.client.get_object(Bucket=bucket, Key=key)["Body"].read())
 
     def unfinished_uploads(self, bucket: str) -> list[str]:
-        """Return the keys of the bucket's unfinished multipart uploads.
+        """Return the object keys of the bucket's unfinished multipart uploads.
 
-        Each is asked for again, since without a prefix MinIO lists those of all its buckets.
+        Without a prefix, MinIO lists the uploads of all its buckets. So each key is confirmed by a second
+        listing, with that key as the prefix.
         """
 
         def listed(prefix: str) -> set[str]:

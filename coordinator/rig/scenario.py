@@ -132,9 +132,9 @@ class Scenario:
         return len(keys)
 
     def _ready_records(self) -> list[dict[str, Any]]:
-        """Return the ready records.
+        """Return the ETCDSnapshotFiles that are `readyToUse`.
 
-        With scope node, a local copy counts only on the node that it came from.
+        With scope node, the record of a local copy counts only if it names the node whose member was saved.
         """
         return [
             record

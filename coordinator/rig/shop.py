@@ -72,7 +72,10 @@ class Shop:
         return {resource: (item.get("spec"), item.get("data")) for resource, item in found.items() if item}
 
     def delete(self) -> None:
-        """Delete the namespace and its objects, as the namespace controller would, which the rig lacks."""
+        """Delete the namespace and its objects.
+
+        This does the namespace controller's work too, since the rig runs no controllers by default.
+        """
         self._kube.call("DELETE", self._path)
         for path in self._collections.values():
             self._kube.call("DELETE", f"{path}/web")
