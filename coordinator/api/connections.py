@@ -73,7 +73,7 @@ async def listening_sockets(host: str, port: int) -> AsyncIterator[list[socket.s
 
 
 class _SmallTls(SSLProtocol):
-    """asyncio's TLS layer with smaller buffers. With the default sizes, a connection can hold almost 1 MiB."""
+    """asyncio's TLS layer with smaller buffers. By default, a connection can hold almost 1 MiB."""
 
     max_size = _TLS_BUFFER_BYTES
 

@@ -50,7 +50,7 @@ class Peers:
             await peer.check_alive()
 
     async def can_write_journal(self, member: Member) -> bool:
-        """Return whether the member's peer writes the journal or is on standby. False if it is unreachable."""
+        """Whether the member's peer writes the journal or is on standby. False if it is unreachable."""
         try:
             async with self._connect(member) as peer:
                 return (await peer.journal_state()).state in ("standby", "writing")

@@ -174,7 +174,7 @@ class Undeleter:
                 step.action, step.reason = "failed", _SECRET_REFUSED if quotes else str(error)
 
     def _came_with_namespace(self, ref: Ref) -> bool:
-        """Whether `ref` is the ServiceAccount `default` of a namespace that this undelete has just created."""
+        """Whether `ref` is the ServiceAccount `default` of a namespace that this undelete has created."""
         namespace = self._steps.get(Ref.of_namespace(ref.namespace))
         is_default_account = (ref.resource, ref.name) == ("serviceaccounts", "default")
         return is_default_account and namespace is not None and namespace.action == "created"
