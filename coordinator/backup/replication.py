@@ -233,9 +233,12 @@ class Replicator:
                 name_in = self.uploader.encryption.name_in
                 names = {store.name: [name_in(store, name)] for store in (self._local, remote)}
                 async with self.intents.begin(Task(round=step.origin.round, names=names)) as intent:
+                    # Only once, so that a node with a shorter retention cannot start an endless loop.
+                    await self._no_backfill.add(f"{remote.name}/{name}", "it was backfilled")
                     await self._finish(destination, intent, remote_answers=True)
-                # Only once, so that a node with a shorter retention cannot start an endless loop.
-                await self._no_backfill.add(f"{remote.name}/{name}", "it was backfilled")
+                if destination.wake.is_set():  # A save's failed upload goes first. The next pass goes on.
+                    destination.next_backfill = 0
+                    return
 
     async def _inventory(self, remote: Repository) -> Inventory | None:
         """Collect the input of `plan_backfill`, or return None if no local copy is a candidate for backfill.

@@ -122,6 +122,9 @@ class Deleter:
                 report.errors.append(f"cannot delete {snapshot} from the {store.name} store: {error}")
 
         await asyncio.gather(*map(delete_in, stores))
+        if shared and not only:  # A backfill may have opened the local copy just before its removal.
+            with contextlib.suppress(CoordinatorError):
+                await self.intents.withdraw(snapshot, named.id)
         _report_namesakes(namesakes, report, nothing_else=not (report.copies or on_peers.copies))
         state = await catalog_state(self.catalog, receipts)
         report.catalog = "pending" if report.catalog == "pending" else state

@@ -143,7 +143,7 @@ async def test_uploads_survive_the_loss_of_the_state_directory(rig, proxy):
 
 
 @pytest.mark.parametrize(
-    "case", ["called off during an outage", "backfilled and removed again", "no listing"]
+    "case", ["called off during an outage", "backfilled and removed again", "retried", "no listing"]
 )
 async def test_the_backfill_leaves_a_copy_alone(etcd, tmp_path, offsite, case):
     async def refuse_listing(operation, key):
@@ -164,7 +164,63 @@ async def test_the_backfill_leaves_a_copy_alone(etcd, tmp_path, offsite, case):
             await coordinator.retention.delete(name, "offsite")
         offsite.backend.objects.clear()
         offsite.backend.intercept = refuse_listing if case == "no listing" else None
-        if case == "backfilled and removed again":
+        if case == "retried":
+            offsite.backend.intercept = lambda operation, _: (
+                down() if operation == "upload" else asyncio.sleep(0)
+            )
+            await asyncio.sleep(2)
+            assert not await coordinator.replicator.catch_up()
+            offsite.backend.intercept = None
+        if case in ("backfilled and removed again", "retried"):
             assert await backfill() == [name]
             offsite.backend.objects.clear()
         assert await backfill() == []
+
+
+async def lose_copies(coordinator, offsite):
+    """Save twice and empty the remote. Return the names, the uploads begun, and a gate for each upload."""
+    names, begun, gate = [await tick(coordinator), await tick(coordinator)], [], asyncio.Semaphore(0)
+    offsite.backend.objects.clear()
+    await asyncio.sleep(3)
+
+    async def wait_at_gate(operation, key):
+        if operation == "upload":
+            begun.append(key.removesuffix(".age"))
+            await gate.acquire()
+
+    offsite.backend.intercept = wait_at_gate
+    return names, begun, gate
+
+
+async def test_a_delete_calls_off_a_backfill_that_begins_during_it(etcd, tmp_path, offsite, monkeypatch):
+    async def delete_once_the_upload_has_begun(name):
+        gate.release()
+        await async_wait_until(lambda: begun == [newer, older])
+        await delete(name)
+
+    settings = coordinator_on(etcd, tmp_path, scope="cluster", **OFTEN).settings
+    async with coordinator_with(settings, extra=[offsite]) as coordinator, asyncio.TaskGroup() as tasks:
+        (older, newer), begun, gate = await lose_copies(coordinator, offsite)
+        tasks.create_task(coordinator.replicator.catch_up())
+        await async_wait_until(lambda: begun == [newer])
+        delete = coordinator.storage.local.delete
+        monkeypatch.setattr(coordinator.storage.local, "delete", delete_once_the_upload_has_begun)
+        await coordinator.retention.delete(older)
+        gate.release()
+    assert held_by(offsite) == [newer]
+
+
+async def test_a_failed_upload_is_retried_before_the_rest_of_a_backfill(etcd, tmp_path, offsite):
+    settings = coordinator_on(etcd, tmp_path, **OFTEN).settings
+    async with coordinator_with(settings, extra=[offsite]) as coordinator:
+        (older, newer), begun, gate = await lose_copies(coordinator, offsite)
+        first_pass = asyncio.create_task(coordinator.replicator.catch_up())
+        await async_wait_until(lambda: begun == [newer])
+        wait_at_gate, offsite.backend.intercept = offsite.backend.intercept, down
+        failed = (await save(coordinator, nodes=["n1"])).snapshots[0].name
+        offsite.backend.intercept = wait_at_gate
+        for _ in range(3):
+            gate.release()
+        await first_pass
+        assert await coordinator.replicator.catch_up()
+    assert begun == [newer, failed, older]
