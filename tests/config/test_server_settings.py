@@ -11,10 +11,9 @@ from coordinator.kube.server_settings import read_node_args
 from coordinator.rig.instance import Instance
 from tests.support.fault_proxy import FaultProxy
 from tests.support.forward_proxy import ForwardProxy
-from tests.support.hosts import Host, write
+from tests.support.hosts import Host, install, write
 from tests.support.inprocess import save
 from tests.support.restores import invoke
-from tests.support.units import install
 
 INSTALLERS_SCHEDULE = r"0 \*/6 \* \* \*"
 PASSWORD = "proxy-password"

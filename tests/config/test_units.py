@@ -8,9 +8,8 @@ from coordinator.config.server.config_yaml import REDACTED
 from coordinator.config.server.settings import NodeArgs
 from coordinator.config.server.unit import read_unit
 from coordinator.config.settings import Sources, load
-from tests.support.hosts import Host, write
+from tests.support.hosts import UNIT, Host, install, write
 from tests.support.restores import invoke
-from tests.support.units import UNIT, install
 
 SECRET = "hunter2"
 KEYS = f"AWS_ACCESS_KEY_ID='id'\nAWS_SECRET_ACCESS_KEY='{SECRET}'\n"

@@ -1,4 +1,4 @@
-"""The scheduler on a virtual clock: skipped ticks, catching up, and jumps of the clock."""
+"""The scheduler on a virtual clock, the pauses of backoff, and errors from a group of tasks."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -7,9 +7,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from structlog.testing import capture_logs
 
+from coordinator.core.backoff import Backoff
 from coordinator.core.cron import parse_schedule
 from coordinator.core.errors import TransientError
 from coordinator.core.scheduler import Clock, Scheduler
+from coordinator.core.tasks import background
 
 NOON = datetime(2025, 6, 1, 12, tzinfo=UTC)
 YEAR = 365 * 24 * 60
@@ -222,3 +224,22 @@ async def test_runs_on_the_real_clock():
     assert started < await ticks.get() <= datetime.now(UTC)
     task.cancel()
     await asyncio.wait([task])
+
+
+def test_pauses_double_up_to_the_longest_however_many_failures_there_were():
+    assert [Backoff(0.5, 3).pause(failures) for failures in (0, 1, 2, 3, 10**6)] == [0.5, 1, 2, 3, 3]
+
+
+def test_jitter_only_lengthens_a_pause():
+    pauses = {Backoff(2, 8, jitter=0.25).pause(0) for _ in range(50)}
+    assert len(pauses) > 1 and all(2 <= pause <= 2.5 for pause in pauses)
+
+
+async def test_parts_that_fail_together_raise_one_error_that_callers_can_catch():
+    async def fail(text):
+        raise TransientError(text)
+
+    with pytest.raises(TransientError, match="first") as raised:
+        async with background(fail("first"), fail("second")):
+            await asyncio.Event().wait()
+    assert list(map(str, raised.value.__cause__.exceptions)) == ["second"]

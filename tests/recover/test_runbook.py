@@ -22,8 +22,8 @@ from coordinator.restore.data_directory import DataDirectoryLayout
 from coordinator.rig import binaries, process
 from coordinator.rig.instance import COORDINATOR, write_config
 from coordinator.rig.member import initial_cluster
-from tests.support import snapshots, units
-from tests.support.hosts import write
+from tests.support import snapshots
+from tests.support.hosts import install, write
 from tests.support.k3s_server_double import RefusedError, Server, follow, numbered
 from tests.support.restores import QUICK, TOKEN, Site, invoke
 
@@ -309,7 +309,7 @@ def test_the_steps_name_the_directories_of_this_server(desk, tmp_path):
 def test_the_units_command_is_filled_in_unless_it_may_hold_a_secret(desk, tmp_path, monkeypatch, secret):
     monkeypatch.setattr(discovery, "ROOT", tmp_path)
     flags = ("--node-ip", "10.0.0.1", "-s", GONE, "--node-label=a b", "--secrets-encryption", *secret)
-    units.install(tmp_path, *flags, name="k3s-blue")
+    install(tmp_path, *flags, name="k3s-blue")
     text = printed(desk, "--cluster-config", write(tmp_path / "etc/rancher/k3s/config.yaml", ""))
     command = f"/usr/local/bin/k3s server --node-ip 10.0.0.1 --server {GONE} '--node-label=a b' {flags[5]}"
     assert re.findall(r"^SERVER=\((.*)\)$", text, re.MULTILINE) == ([] if secret else [command])
@@ -320,7 +320,7 @@ def test_the_reset_reads_each_environment_file_of_the_unit_and_the_others_reload
     desk, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(discovery, "ROOT", tmp_path)
-    unit = units.install(tmp_path, "--node-name=%H")
+    unit = install(tmp_path, "--node-name=%H")
     write(Path(f"{unit}.d/own.conf"), "[Service]\nEnvironmentFile=/etc/k3s *.env")
     write(tmp_path / "etc/k3s 1.env", "K3S_NODE_NAME=n1")
     text = printed(desk, "--cluster-config", write(tmp_path / "etc/rancher/k3s/config.yaml", ""))

@@ -1,10 +1,11 @@
-"""A directory tree laid out like a k3s or RKE2 server."""
+"""A directory tree laid out like a k3s or RKE2 server, and its unit as the k3s installer writes it."""
 
 import shutil
 
 import yaml
 
 TOKEN = "K10abc::server:the-server-password"
+UNIT = "etc/systemd/system/k3s.service"
 
 
 def write(path, content):
@@ -41,3 +42,17 @@ class Host:
             shutil.copy(file, tls / name)
         write(self.server / "cred/admin.kubeconfig", rig.kube.kubeconfig.read_text())
         return self
+
+
+def install(root, *arguments, variables="", name="k3s"):
+    """Write a systemd unit with one quoted argument a line, and its environment file."""
+    quoted = "".join(f"\t'{argument}' \\\n" for argument in arguments)
+    write(root / f"etc/systemd/system/{name}.service.env", variables)
+    return write(
+        root / f"etc/systemd/system/{name}.service",
+        "[Unit]\nDescription=Lightweight Kubernetes\n\n[Service]\nType=notify\n"
+        "EnvironmentFile=-/etc/default/%N\nEnvironmentFile=-/etc/sysconfig/%N\n"
+        f"EnvironmentFile=-/etc/systemd/system/{name}.service.env\n"
+        "ExecStartPre=/bin/sh -xc '! /usr/bin/systemctl is-enabled --quiet nm-cloud-setup.service'\n"
+        f"ExecStart=/usr/local/bin/k3s \\\n    server \\\n{quoted}\n",
+    )
