@@ -19,6 +19,7 @@ from coordinator.rig.process import is_foreign
 from coordinator.rig.s3 import Minio
 from tests.support import forking
 from tests.support.fault_proxy import FaultProxy
+from tests.support.machines import Folder
 from tests.support.moto_server import Moto
 from tests.support.s3_models import share_models
 from tests.support.stores import PART
@@ -122,6 +123,26 @@ def proxy(rig):
     """A fault proxy in front of the rig's MinIO."""
     with FaultProxy(rig.minio.url) as proxy:
         yield proxy
+
+
+@pytest.fixture
+def s3_proxy(minio):
+    """A fault proxy in front of `minio`, for tests that need no rig."""
+    with FaultProxy(minio.url) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def folder(minio, tmp_path):
+    return Folder(minio, tmp_path)
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    """Makes tmp_path the root directory below which a k3s or RKE2 server is looked for."""
+    monkeypatch.setattr(discovery, "ROOT", tmp_path)
+    monkeypatch.delenv("COORDINATOR_CLUSTER_CONFIG")
+    return tmp_path
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import secrets
 import ssl
 import sys
@@ -9,7 +10,6 @@ import sys
 import pyrage
 import pytest
 import trustme
-from aiohttp import web
 
 from coordinator.api import access, server
 from coordinator.api.client import SHARED_NAME, connect_to_url
@@ -21,6 +21,7 @@ from coordinator.rig.instance import BlockingApiClient
 from tests.support import FaultProxy, wait_until
 from tests.support.catalog import failure_records
 from tests.support.forward_proxy import ForwardProxy
+from tests.support.http_clients import Answer, stub_server
 from tests.support.services import coordinator_on, is_put
 
 
@@ -131,29 +132,22 @@ async def test_plain_http_off_loopback_needs_api_insecure(address, monkeypatch):
     ],
 )
 async def test_the_shared_name_counts_only_from_the_given_ca(tmp_path, monkeypatch, name, trust, accepted):
-    async def answer(request):
-        tokens.append(request.headers["Authorization"])
-        return web.json_response({"items": []})
-
-    tokens, authority, ca = [], trustme.CA(), tmp_path / "ca.crt"
+    authority, ca = trustme.CA(), tmp_path / "ca.crt"
     (trustme.CA() if trust == "another CA" else authority).cert_pem.write_to_path(ca)
     if trust == "system":
         monkeypatch.setenv("SSL_CERT_FILE", str(ca))
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert(name).configure_cert(context)
-    runner = web.ServerRunner(web.Server(answer))
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=context).start()
-        url = f"https://127.0.0.1:{runner.addresses[0][1]}"
+    listing = Answer(200, '{"items": []}', {"Content-Type": "application/json"})
+    async with stub_server(listing, context) as stub:
+        url = f"https://127.0.0.1:{stub.port}"
         async with connect_to_url(url, "token", None if trust == "system" else ca) as client:
             if accepted:
                 await client.listing()
             else:
                 with pytest.raises(UnavailableError, match="cannot trust"):
                     await client.listing()
-    finally:
-        await runner.cleanup()
+    tokens = re.findall("Authorization: (.*)\r", "".join(stub.requests))
     assert tokens == ["Bearer token"] * accepted
 
 

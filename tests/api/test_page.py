@@ -7,7 +7,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import FaultProxy
 from tests.support.services import coordinator_on, is_put, local_copies, s3_behind
 
 pytestmark = pytest.mark.browser
@@ -15,14 +14,8 @@ expect.set_options(timeout=60_000)
 
 
 @pytest.fixture
-def s3(minio):
-    with FaultProxy(minio.url) as proxy:
-        yield proxy
-
-
-@pytest.fixture
-def service(etcd, minio, s3, tmp_path):
-    with coordinator_on(etcd, tmp_path, s3_behind(s3, minio), drill_schedule_cron="off") as instance:
+def service(etcd, minio, s3_proxy, tmp_path):
+    with coordinator_on(etcd, tmp_path, s3_behind(s3_proxy, minio), drill_schedule_cron="off") as instance:
         yield instance
 
 
@@ -39,7 +32,7 @@ def page(service):
         browser.close()
 
 
-def test_the_button_saves_and_reports_and_the_page_needs_nothing_else(service, page, s3):
+def test_the_button_saves_and_reports_and_the_page_needs_nothing_else(service, page, s3_proxy):
     complaints, urls = [], []
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", lambda error: complaints.append(str(error)))
@@ -53,7 +46,7 @@ def test_the_button_saves_and_reports_and_the_page_needs_nothing_else(service, p
     expect(page.locator("svg circle")).to_have_count(2)
     assert len(local_copies(service)) == 3
 
-    s3.answer(403, "AccessDenied", is_put)
+    s3_proxy.answer(403, "AccessDenied", is_put)
     button.click()
     expect(page.get_by_role("status")).to_contain_text("3 of 6 copies are not good")
     expect(heading).to_have_text("At risk")

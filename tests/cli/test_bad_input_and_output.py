@@ -18,6 +18,7 @@ import pytest
 from coordinator.rig import process
 from coordinator.rig.instance import COORDINATOR
 from tests.support import wait_until
+from tests.support.http_clients import write_kubeconfig
 from tests.support.resource_limits import limited, metric
 from tests.support.services import coordinator_on, local_copies
 
@@ -126,15 +127,9 @@ def test_a_bad_key_or_credentials_file_is_named_with_its_setting(tmp_path, setti
 
 
 def test_an_endless_file_that_a_kubeconfig_names_is_refused(tmp_path):
-    document = {
-        "current-context": "c",
-        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-        "clusters": [{"name": "c", "cluster": {"server": f"https://{NOWHERE}"}}],
-        "users": [{"name": "u", "user": {"tokenFile": "beside"}}],
-    }
-    (tmp_path / "kubeconfig").write_text(json.dumps(document))
+    kubeconfig = write_kubeconfig(tmp_path, f"https://{NOWHERE}", {"tokenFile": "beside"})
     (tmp_path / "beside").symlink_to("/dev/zero")
-    line = refusal(tmp_path, "save", "--kubeconfig", tmp_path / "kubeconfig")
+    line = refusal(tmp_path, "save", "--kubeconfig", kubeconfig)
     assert f"its tokenFile is {tmp_path / 'beside'}" in line
 
 

@@ -11,7 +11,7 @@ import yaml
 
 from coordinator.rig import process
 from coordinator.rig.instance import COORDINATOR
-from tests.support import FaultProxy, TcpProxy
+from tests.support import TcpProxy
 from tests.support.services import coordinator_on, is_put, local_copies, s3_behind
 
 
@@ -47,11 +47,10 @@ def test_an_endpoint_and_a_directory_are_enough(make_etcd, tmp_path):
     assert yaml.safe_load(run("ls", *directory, "-o", "yaml").stdout) == document
 
 
-def test_a_failed_store_gives_exit_code_3(etcd, minio, tmp_path):
-    with FaultProxy(minio.url) as s3:
-        s3.answer(403, "AccessDenied")
-        alone = coordinator_on(etcd, tmp_path, s3_behind(s3, minio))
-        saved, listed = alone.run("save", "--node", "n2"), alone.run("ls")
+def test_a_failed_store_gives_exit_code_3(etcd, s3_proxy, minio, tmp_path):
+    s3_proxy.answer(403, "AccessDenied")
+    alone = coordinator_on(etcd, tmp_path, s3_behind(s3_proxy, minio))
+    saved, listed = alone.run("save", "--node", "n2"), alone.run("ls")
     assert (saved.returncode, listed.returncode) == (3, 3)
     assert "error: no s3 copy of n2" in saved.stderr
     assert listed.stderr.startswith("error: ")
@@ -109,11 +108,11 @@ def test_an_api_url_that_is_down_is_no_reason_to_save_alone(service):
     assert proxy.url in done.stderr
 
 
-def test_a_terminal_gets_progress_bars(etcd, minio, tmp_path):
+def test_a_terminal_gets_progress_bars(etcd, s3_proxy, minio, tmp_path):
     screen, terminal = pty.openpty()
-    with FaultProxy(minio.url) as s3, open(screen, "rb", 0) as reader:
-        hold = s3.hold(is_put)
-        config = coordinator_on(etcd, tmp_path, s3_behind(s3, minio)).config_file
+    with open(screen, "rb", 0) as reader:
+        hold = s3_proxy.hold(is_put)
+        config = coordinator_on(etcd, tmp_path, s3_behind(s3_proxy, minio)).config_file
         command = process.tethered([*COORDINATOR, "save", "--config", config, "-o", "json"])
         environment = process.child_environment({"TERM": "xterm"})
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=terminal) as save:

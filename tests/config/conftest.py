@@ -2,13 +2,10 @@
 
 import pytest
 
-from coordinator.config.server import discovery as finding
 from tests.support.hosts import Host
 
 
 @pytest.fixture
-def host(tmp_path, monkeypatch):
+def host(root):
     """A k3s server whose root directory is tmp_path."""
-    monkeypatch.setattr(finding, "ROOT", tmp_path)
-    monkeypatch.delenv("COORDINATOR_CLUSTER_CONFIG")
-    return Host(tmp_path)
+    return Host(root)

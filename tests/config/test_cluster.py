@@ -239,15 +239,8 @@ def test_sqlite_is_told_plainly(host):
 
 def test_config_shows_origins_and_no_secrets_and_takes_k3s_spellings(host):
     write(host.config, f"token: {SECRET}\netcd-s3-access-key: {SECRET}\netcd-s3-secret-key: {SECRET}")
-    flags = (
-        "--s3",
-        "--s3-bucket=b",
-        "--dir",
-        host.snapshots,
-        "--snapshot-compress",
-        "--snapshot-retention",
-        2,
-    )
+    places = ("--s3", "--s3-bucket=b", "--dir", host.snapshots)
+    flags = (*places, "--snapshot-compress", "--snapshot-retention", 2)
     shown = json.loads(invoke("config", "-o", "json", *flags).stdout)
     assert shown["etcd-s3-secret-key"] == {"value": "(hidden)", "origin": str(host.config)}
     assert shown["etcd-s3-bucket"] == {"value": "b", "origin": "--etcd-s3-bucket"}

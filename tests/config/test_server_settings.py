@@ -5,13 +5,11 @@ import json
 import pytest
 
 from coordinator.api.in_process import open_coordinator
-from coordinator.config.server import discovery as finding
 from coordinator.config.settings import load
 from coordinator.kube.server_settings import read_node_args
 from coordinator.rig.instance import Instance
-from tests.support.fault_proxy import FaultProxy
 from tests.support.forward_proxy import ForwardProxy
-from tests.support.hosts import Host, install, write
+from tests.support.hosts import install, write
 from tests.support.inprocess import save
 from tests.support.restores import invoke
 
@@ -21,11 +19,9 @@ SOCKS = f"socks5://me:{PASSWORD}@127.0.0.1:1"
 
 
 @pytest.fixture
-def host(tmp_path, monkeypatch, etcd):
+def host(host, etcd):
     """A server whose datastore-endpoint names the rig's etcd."""
-    monkeypatch.setattr(finding, "ROOT", tmp_path)
-    monkeypatch.delenv("COORDINATOR_CLUSTER_CONFIG")
-    host, ours = Host(tmp_path), etcd.settings()
+    ours = etcd.settings()
     datastore = {"endpoint": "endpoints", "cafile": "cacert", "certfile": "cert", "keyfile": "key"}
     host.drop_in("00.yaml", {f"datastore-{key}": ours[f"etcd-{name}"] for key, name in datastore.items()})
     return host
@@ -59,16 +55,15 @@ def test_the_service_runs_without_that_schedule_and_is_not_protected(host, tmp_p
 
 
 @pytest.mark.endurance
-def test_a_socks_proxy_stops_only_s3_and_nothing_goes_around_it(host, minio, tmp_path):
-    with FaultProxy(minio.url) as direct:
-        s3 = minio.settings(minio.create_bucket()) | {"etcd-s3-endpoint": direct.url, "etcd-s3-proxy": SOCKS}
-        write(host.config, s3)
-        saved = invoke("save", code=3)
-        name = min(path.name for path in host.snapshots.iterdir())
-        restored = invoke("restore", name, "--to", tmp_path / "restored.db")
-        latest = invoke("restore", "--to", tmp_path / "latest.db")
-        found, status = failures(), invoke("status", code=3)
-        assert not direct.requests
+def test_a_socks_proxy_stops_only_s3_and_nothing_goes_around_it(host, s3_proxy, minio, tmp_path):
+    s3 = minio.settings(minio.create_bucket()) | {"etcd-s3-endpoint": s3_proxy.url, "etcd-s3-proxy": SOCKS}
+    write(host.config, s3)
+    saved = invoke("save", code=3)
+    name = min(path.name for path in host.snapshots.iterdir())
+    restored = invoke("restore", name, "--to", tmp_path / "restored.db")
+    latest = invoke("restore", "--to", tmp_path / "latest.db")
+    found, status = failures(), invoke("status", code=3)
+    assert not s3_proxy.requests
     assert "SOCKS" in found["settings", "etcd-s3-proxy"]["detail"]
     assert str(host.config) in saved.stderr and str(host.config) in status.stdout
     state = "".join(path.read_text() for path in host.server.glob("db/.coordinator/**/*.json"))
@@ -99,18 +94,12 @@ def test_an_alias_and_the_keys_and_proxy_in_the_environment_file_are_used(host, 
     write(host.config, {"snapshot-compress": True})
     with ForwardProxy(minio.url, login=f"me:{PASSWORD}") as proxy:
         # Only the proxy knows this endpoint, and relays to our own MinIO.
-        flags = (
-            "--etcd-s3",
-            "--etcd-s3-insecure",
-            "--etcd-s3-endpoint=minio.test",
-            "--etcd-s3-bucket",
-            bucket,
-        )
+        flags = ("--etcd-s3", "--etcd-s3-insecure", "--etcd-s3-endpoint=minio.test")
         variables = (
             f"AWS_ACCESS_KEY_ID='{minio.access_key}'\nAWS_SECRET_ACCESS_KEY='{minio.secret_key}'\n"
             f"HTTP_PROXY='http://me:{PASSWORD}@{proxy.endpoint}'\n"
         )
-        install(tmp_path, *flags, variables=variables)
+        install(tmp_path, *flags, "--etcd-s3-bucket", bucket, variables=variables)
         assert load({}, {}).settings.s3_options().proxy
         done = invoke("save", "--node", "n1", "--log-level", "debug")
     (name,) = (path.name for path in host.snapshots.iterdir())

@@ -137,6 +137,10 @@ def denied(message):
 
 
 USER = "User: arn:aws:iam::1:user/kms is not authorized to perform:"
+EXPLICIT_DENY = f"{USER} s3:GetObject with an explicit deny in"
+WEBHOOK_DENIED = 'admission webhook "a.test" denied the request: no'
+ALLOW_IN_PROXY = "^allow this machine's requests in the proxy"
+LATER = {"Retry-After": "60"}
 S3_CASES = [
     (denied("Access Denied"), DeniedError, "^allow s3:GetObject"),
     (denied(f"{USER} s3:GetObject on resource: arn:aws:s3:::kms/a"), DeniedError, "^allow s3:GetObject"),
@@ -149,13 +153,9 @@ S3_CASES = [
     ),
     (denied("Access Denied because object protected by object lock."), BlockedError, "^Object Lock"),
     (s3(400, "InvalidRequest", "Object is WORM protected"), PermanentError, "^Object Lock"),
-    (
-        denied(f"{USER} s3:GetObject with an explicit deny in a service control policy"),
-        BlockedError,
-        "organiz",
-    ),
+    (denied(f"{EXPLICIT_DENY} a service control policy"), BlockedError, "organiz"),
     (denied(f"{USER} s3:GetObject because no VPC endpoint policy allows it"), BlockedError, "VPC endpoint"),
-    (denied(f"{USER} s3:GetObject with an explicit deny in a resource-based policy"), BlockedError, "Deny"),
+    (denied(f"{EXPLICIT_DENY} a resource-based policy"), BlockedError, "Deny"),
     (denied("Cannot download file, download bandwidth cap exceeded."), BlockedError, "quota"),
     (s3(403, "QuotaExceeded"), PermanentError, "quota"),
     (s3(507, "XMinioStorageFull"), PermanentError, "^free space"),
@@ -177,11 +177,7 @@ S3_CASES = [
     (s3(503, "SlowDownRead"), TransientError, "drives"),
     (s3(404, "NoSuchKey", Age="40"), TransientError, "turn off caching"),
     (s3(404, "NoSuchKey", Age="0"), NotFoundError, "coordinator ls"),
-    (
-        page(403, "Attention Required! | Cloudflare"),
-        BlockedError,
-        "^allow this machine's requests in the proxy",
-    ),
+    (page(403, "Attention Required! | Cloudflare"), BlockedError, ALLOW_IN_PROXY),
     (page(407, "Cache Access Denied"), PermanentError, "password in etcd-s3-proxy"),
     (page(413, "413 Request Entity Too Large"), PermanentError, "proxy.*16 MiB"),
     (page(502, "502 Bad Gateway"), TransientError, "load balancer in front of it reaches it"),
@@ -196,12 +192,8 @@ KUBE_CASES = [
         PermanentError,
         "^no credentials arrived",
     ),
-    (
-        kube_status(403, 'admission webhook "a.test" denied the request: no'),
-        PermanentError,
-        "webhook's policy",
-    ),
-    (kube_status(400, 'admission webhook "a.test" denied the request: no'), InvalidError, "webhook's policy"),
+    (kube_status(403, WEBHOOK_DENIED), PermanentError, "webhook's policy"),
+    (kube_status(400, WEBHOOK_DENIED), InvalidError, "webhook's policy"),
     (
         kube_status(422, "ValidatingAdmissionPolicy 'a' with binding 'b' denied request"),
         InvalidError,
@@ -213,16 +205,12 @@ KUBE_CASES = [
     (kube_status(500, "etcdserver: mvcc: database space exceeded"), TransientError, "alarm disarm"),
     (kube_status(500, "etcdserver: request timed out"), TransientError, "etcd's health"),
     (kube_status(413, "Request entity too large: limit is 3145728"), InvalidError, "smaller"),
-    (kube_status(429, "Too many requests", **{"Retry-After": "60"}), TransientError, "overloaded"),
+    (kube_status(429, "Too many requests", **LATER), TransientError, "overloaded"),
     # The API server's priority and fairness filter answers in plain text.
-    (
-        Answer(429, "Too many requests, please try again later.", {"Retry-After": "60"}),
-        TransientError,
-        "overloaded",
-    ),
+    (Answer(429, "Too many requests, please try again later.", LATER), TransientError, "overloaded"),
     (Answer(404, "404 page not found"), NotFoundError, ""),
     (page(404, "Not Found"), TransientError, "not to a web page"),
-    (page(403, "Forbidden"), PermanentError, "^allow this machine's requests in the proxy"),
+    (page(403, "Forbidden"), PermanentError, ALLOW_IN_PROXY),
     (page(413, "413 Request Entity Too Large"), TransientError, "^raise the limit"),
     (page(503, "No server is available"), TransientError, "load balancer in front of it reaches it"),
     (page(302, "Log in"), TransientError, "not to a web page"),

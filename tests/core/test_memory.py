@@ -3,10 +3,9 @@
 import platform
 import sys
 
-from coordinator.rig.instance import COORDINATOR
 from coordinator.rig.process import run
 from tests.support import wait_until
-from tests.support.retention import metric
+from tests.support.commands import measured
 from tests.support.services import coordinator_on
 
 # Every other buffer stays, so that the freed ones are holes and not the heap's end. A cycle holds them.
@@ -48,17 +47,15 @@ def test_buffers_that_only_a_cycle_holds_go_back_to_the_system():
 
 def test_the_service_gives_back_again_and_again(etcd, tmp_path):
     service = coordinator_on(etcd, tmp_path)
-    arguments = service.command()[len(COORDINATOR) :]
-    service.command = lambda: [sys.executable, "-c", SERVICE, *arguments]
+    service.program = [sys.executable, "-c", SERVICE]
     with service:
         wait_until(lambda: service.log.count("given back") > 1)
 
 
 def test_the_service_outlives_a_crash_while_giving_back(etcd, tmp_path):
     service = coordinator_on(etcd, tmp_path)
-    arguments = service.command()[len(COORDINATOR) :]
     crashing = SERVICE.replace('print("given back", flush=True)', "1 / 0")
-    service.command = lambda: [sys.executable, "-c", crashing, *arguments]
+    service.program = [sys.executable, "-c", crashing]
     with service:
-        wait_until(lambda: metric(service.get("/metrics").text, "background_errors_total", name="memory"))
+        wait_until(lambda: measured(service, "background_errors_total", name="memory"))
         assert service.post().status == 201

@@ -22,14 +22,24 @@ PAGE = 1024
 GOOD = snapshots.good(page_size=PAGE, members=("a", "b"), token_hash="0123456789ab")
 
 
+def with_items(data, bucket, items):
+    with snapshots.opened(data) as database:
+        writer = BoltWriter(database)
+        writer.append(bucket, items)
+        writer.commit()
+        return snapshots.contents(database)
+
+
+def prepared(data, revision):
+    with snapshots.opened(data) as database:
+        prepare_for_restore(database, revision)
+        return snapshots.contents(database)
+
+
 def test_the_summary_says_what_a_file_holds():
     summary = snapshots.summary(GOOD)
-    assert (summary.revision, summary.keys, summary.etcd_version, summary.size) == (
-        62,
-        61,
-        "3.4",
-        len(GOOD) - 32,
-    )
+    assert (summary.revision, summary.keys) == (62, 61)
+    assert (summary.etcd_version, summary.size) == ("3.4", len(GOOD) - 32)
     assert [member.name for member in summary.members] == ["a", "b"]
     assert summary.token_hashes == ["0123456789ab"]
 
@@ -52,9 +62,7 @@ def test_a_mutated_file_is_called_damaged_or_can_be_prepared_for_restore(seed):
             assert str(error).startswith("its database is damaged: ")
             refused += 1
             continue
-        with snapshots.opened(data) as database:
-            prepare_for_restore(database, before.revision + 10**9)
-            after = snapshots.summary(snapshots.contents(database))
+        after = snapshots.summary(prepared(data, before.revision + 10**9))
         assert (after.keys, after.revision) == (before.keys, before.revision + 10**9)
     assert 100 < refused < 400
 
@@ -92,11 +100,7 @@ def test_a_broken_tree_is_named(fault, words):
     ],
 )
 def test_valid_pages_with_nonsense_in_them_are_damaged(bucket, item, words):
-    with snapshots.opened(GOOD) as database:
-        writer = BoltWriter(database)
-        writer.append(bucket, [item])
-        writer.commit()
-        data = snapshots.contents(database)
+    data = with_items(GOOD, bucket, [item])
     with pytest.raises(DamagedError, match=words):
         snapshots.summary(data)
 
@@ -197,18 +201,8 @@ def appended(early, late):
     known = snapshots.buckets(early)[b"key"]
     news = [(key, value, 0) for key, value in snapshots.buckets(late)[b"key"].items() if key not in known]
     for batch in (news[:1], [], news[1:200], news[200:]):
-        with snapshots.opened(early) as database:
-            writer = BoltWriter(database)
-            writer.append(b"key", batch)
-            writer.commit()
-            early = snapshots.contents(database)
+        early = with_items(early, b"key", batch)
     return early
-
-
-def prepared(data, revision):
-    with snapshots.opened(data) as database:
-        prepare_for_restore(database, revision)
-        return snapshots.contents(database)
 
 
 @pytest.mark.etcd_versions
@@ -275,11 +269,7 @@ def test_appending_in_any_batches_keeps_a_deep_tree_whole(seed):
     for count in rng.sample([0, 1, 1, 2, 3, 40, 61, 700, 1500], 9):
         items = [snapshots.entry(len(expected) + 2 + n, b"k", rng.randbytes(400)) for n in range(count)]
         expected |= {key: value for key, value, _ in items}
-        with snapshots.opened(data) as database:
-            writer = BoltWriter(database)
-            writer.append(b"key", items)
-            writer.commit()
-            data = snapshots.contents(database)
+        data = with_items(data, b"key", items)
         assert snapshots.buckets(data)[b"key"] == expected
     assert depth(data) >= 4
     assert snapshots.summary(data).revision == len(expected) + 1

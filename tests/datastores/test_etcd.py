@@ -44,20 +44,13 @@ async def test_each_server_certificate_connects_or_is_named_as_the_cause(cluster
     member, client = cluster["n1"], cluster.client
     root, edwards, large = issue(), issue(key_type="Ed25519"), issue(key_type="P-521")
     issuing = issue(root)
+    unfit = {key_type: issue(root, member.host, key_type=key_type) for key_type in ("P-521", "Ed25519")}
     for trusted, certificate, expected in [
         (issuing, issue(issuing, member.host), "connected"),
         (edwards, issue(edwards, member.host), "connected"),
         (large, issue(large, member.host, key_type="P-384"), "connected"),
-        (
-            root,
-            issue(root, member.host, key_type="P-521"),
-            "etcd's certificate has a P-521 .*; issue .*P-256",
-        ),
-        (
-            root,
-            issue(root, member.host, key_type="Ed25519"),
-            "etcd's certificate .* Ed25519 .*; issue .*P-256",
-        ),
+        (root, unfit["P-521"], "etcd's certificate has a P-521 .*; issue .*P-256"),
+        (root, unfit["Ed25519"], "etcd's certificate .* Ed25519 .*; issue .*P-256"),
         (root, issue(root, member.host, days=(-2, -1)), "has expired; renew"),
         (root, issue(root, member.host, days=(1, 2)), "not valid yet; correct the clock"),
         (root, issue(root, "127.0.0.2"), "another host name; .*etcd-endpoints"),

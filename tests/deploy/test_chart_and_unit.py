@@ -245,7 +245,7 @@ LINES = (ROOT / "deploy" / "systemd" / f"{CHART.name}.service").read_text().spli
 UNIT = dict(line.split("=", 1) for line in LINES if "=" in line and not line.startswith("#"))
 
 
-def test_it_may_write_where_each_distribution_keeps_snapshots():
+def test_the_unit_may_write_where_each_distribution_keeps_snapshots():
     writable = {path.removeprefix("-") for path in UNIT["ReadWritePaths"].split()}
     assert writable == {
         str(Settings(distribution=name).snapshot_directory.parent) for name in ("k3s", "rke2")

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from coordinator.rig import etcd_builds, process
+from coordinator.rig import etcd_builds
 from coordinator.rig.instance import write_config
 from coordinator.rig.process import run
 from tests.deploy.chart import ROOT
@@ -46,14 +46,12 @@ def install(tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         script = [sys.executable, ROOT / "docker" / "install-etcd.py", "--to", tmp_path / "out"]
         sources = ["--offline", tmp_path / "offline", "--releases", f"http://127.0.0.1:{server.server_port}/"]
-        yield lambda versions: process.run([*script, *sources, versions], check=False)
+        yield lambda versions: run([*script, *sources, versions], check=False)
         server.shutdown()
 
 
 def installed(tmp_path):
-    return {
-        path.name: process.run([path / "etcdutl"]).stdout.split()[-1] for path in (tmp_path / "out").iterdir()
-    }
+    return {path.name: run([path / "etcdutl"]).stdout.split()[-1] for path in (tmp_path / "out").iterdir()}
 
 
 def test_only_what_the_offline_folder_lacks_is_downloaded(install, tmp_path):
@@ -121,18 +119,10 @@ def test_from_a_wheel_and_from_git_it_saves_restores_and_gives_the_demo(etcd, mi
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     venv.create("venv")
     program = tmp_path / "venv" / "bin" / "coordinator"
+    pip = [sys.executable, "-m", "pip", "--python", program.with_name("python")]
 
     def pip_install(*args):
-        pip = [
-            sys.executable,
-            "-m",
-            "pip",
-            "--python",
-            program.with_name("python"),
-            "install",
-            "--no-compile",
-        ]
-        run([*pip, "--constraint", ROOT / "requirements.lock", *args], timeout=600)
+        run([*pip, "install", "--no-compile", "--constraint", ROOT / "requirements.lock", *args], timeout=600)
         (package,) = tmp_path.glob("venv/lib/*/site-packages/coordinator")
         assert files_of(package) == files_of(source / "coordinator")
 
@@ -151,7 +141,7 @@ def test_from_a_wheel_and_from_git_it_saves_restores_and_gives_the_demo(etcd, mi
     save_and_restore("wheel")
     assert "needs the rig extra" in run([program, "demo", "--once"], check=False).stderr
 
-    run([sys.executable, "-m", "pip", "--python", program.with_name("python"), "uninstall", "--yes", wheel])
+    run([*pip, "uninstall", "--yes", wheel])
     assert not program.exists()
     pip_install(f"etcd-snapshot-coordinator[rig] @ git+file://localhost{source}")
     save_and_restore("git")

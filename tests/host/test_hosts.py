@@ -11,12 +11,11 @@ import yaml
 
 from coordinator.api.in_process import open_coordinator
 from coordinator.app.cluster_settings import complete
-from coordinator.config.server import discovery as finding
 from coordinator.config.settings import load
 from coordinator.core.errors import PermanentError
 from coordinator.core.names import token_hash
 from coordinator.core.timeouts import Timeouts
-from coordinator.kube import api as kube_api
+from coordinator.kube.api import open_api
 from coordinator.kube.errors import ApiUnreachableError
 from tests.support.catalog import ready_records
 from tests.support.hosts import TOKEN, Host, write
@@ -25,13 +24,6 @@ from tests.support.restores import invoke
 from tests.support.waiting import wait_until
 
 SYSTEM = "/api/v1/namespaces/kube-system"
-
-
-@pytest.fixture
-def root(tmp_path, monkeypatch):
-    monkeypatch.setattr(finding, "ROOT", tmp_path)
-    monkeypatch.delenv("COORDINATOR_CLUSTER_CONFIG")
-    return tmp_path
 
 
 @pytest.fixture
@@ -187,23 +179,19 @@ async def test_a_renewed_certificate_that_the_kubeconfig_names_is_used(rig, tmp_
     ca = write(tmp_path / "ca.crt", rig.etcd.client.ca.read_text())
     document = yaml.safe_load(rig.kube.kubeconfig.read_text())
     document["clusters"][0]["cluster"] = {"server": rig.kube.url, "certificate-authority": str(ca)}
-    api = kube_api.KubeApi(write(tmp_path / "kubeconfig", document), Timeouts(kube_rotation=0))
-    await api.connect()
-    with pytest.raises(ApiUnreachableError, match="certificate"):
-        await api.get(SYSTEM)
-    write(ca, rig.kube.identity.ca.read_text())
-    assert await api.get(SYSTEM)
-    await api.close()
+    async with open_api(write(tmp_path / "kubeconfig", document), Timeouts(kube_rotation=0)) as api:
+        with pytest.raises(ApiUnreachableError, match="certificate"):
+            await api.get(SYSTEM)
+        write(ca, rig.kube.identity.ca.read_text())
+        assert await api.get(SYSTEM)
 
 
 async def test_a_renewed_kubeconfig_is_used(rig, tmp_path):
     path = rig.kube.write_kubeconfig(tmp_path / "kubeconfig", token="expired")
-    api = kube_api.KubeApi(path, Timeouts(kube_rotation=0))
-    await api.connect()
-    with pytest.raises(PermanentError, match="renew"):
-        await api.get(SYSTEM)
-    rig.kube.write_kubeconfig(path)
-    assert await api.get(SYSTEM)
-    write(path, "half: [written")
-    assert await api.get(SYSTEM)
-    await api.close()
+    async with open_api(path, Timeouts(kube_rotation=0)) as api:
+        with pytest.raises(PermanentError, match="renew"):
+            await api.get(SYSTEM)
+        rig.kube.write_kubeconfig(path)
+        assert await api.get(SYSTEM)
+        write(path, "half: [written")
+        assert await api.get(SYSTEM)

@@ -16,8 +16,9 @@ from coordinator.datastores.bbolt.edits import UNKNOWN_LEASE_SECONDS
 from coordinator.rig.instance import Instance, write_config
 from coordinator.rig.process import run
 from tests.journal.helpers import Client, booted, state_of
+from tests.support.commands import measured
+from tests.support.corruption import member_id
 from tests.support.drills import save_one
-from tests.support.retention import metric
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.endurance, pytest.mark.timeout(600)]
@@ -208,10 +209,6 @@ def test_with_scope_node_the_first_live_instance_writes_it_and_shows_its_windows
     site.live.put(b"/first")
     port = site.etcd.subnet.port()
 
-    def member_id(member):
-        with Client(site.etcd, member.node) as client:
-            return client.kv.Range(rpc.RangeRequest(key=b"none"), timeout=20).header.member_id
-
     def states(*instances):
         return [instance.get("/v1/journal").json()["state"] for instance in instances]
 
@@ -219,7 +216,7 @@ def test_with_scope_node_the_first_live_instance_writes_it_and_shows_its_windows
         shared = {"scope": "node", "api_token": "shared-token-of-the-nodes"}
         first, second, third = trio = [
             stack.enter_context(service(site, m.node, api_listen=f"{m.host}:{port}", **shared))
-            for m in sorted(site.etcd.members, key=member_id)
+            for m in sorted(site.etcd.members, key=lambda member: member_id(site.etcd, member.node))
         ]
         stored_up_to(first.start(), 1)
         for instance in trio:
@@ -240,9 +237,9 @@ def test_with_scope_node_the_first_live_instance_writes_it_and_shows_its_windows
         page = third.get("/").text
         assert "The journal lags by" in page
         assert f"{window['first_revision']} to {last}" in page
-        wait_until(lambda: metric(first.get("/metrics").text, "journal_windows") == 1, "the window's metric")
-        assert 0 < metric(first.get("/metrics").text, "journal_lag_seconds") < 30
-        assert [metric(i.get("/metrics").text, "journal_writing") for i in trio] == [1, 0, 0]
+        wait_until(lambda: measured(first, "journal_windows") == 1, "the window's metric")
+        assert 0 < measured(first, "journal_lag_seconds") < 30
+        assert [measured(i, "journal_writing") for i in trio] == [1, 0, 0]
     assert len(site.timelines()) == 1
     assert asyncio.run(site.restored_state()) == site.live.state()
 

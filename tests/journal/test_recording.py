@@ -22,7 +22,6 @@ from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import Timeline, merges
 from tests.journal.helpers import SEGMENTS, booted, state_of, windows_in
 from tests.support.drills import save_one
-from tests.support.fault_proxy import FaultProxy
 from tests.support.faults import metric
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
@@ -43,20 +42,19 @@ async def test_without_s3_it_is_on_disk_and_leases_keep_their_time(site):
         assert (client.state(), client.granted(lease)) == (site.live.state(), 700)
 
 
-async def test_memory_is_bounded_while_s3_is_down_and_nothing_is_lost(site, monkeypatch):
+async def test_memory_is_bounded_while_s3_is_down_and_nothing_is_lost(site, s3_proxy, monkeypatch):
     monkeypatch.setattr(recorder, "MAX_WAITING_BYTES", 512 * KIB)
-    with FaultProxy(site.minio.url) as proxy:
-        async with site.journaling(etcd_s3_endpoint=proxy.endpoint) as coordinator:
-            proxy.answer(403, "AccessDenied", lambda request: request.method == "PUT")
-            for number in range(40):
-                site.live.put(b"/%d" % number, os.urandom(100 * KIB))
-                await asyncio.sleep(0.005)
-            await async_wait_until(lambda: coordinator.journal.state().state == "failing")
-            await async_wait_until(lambda: metric(coordinator, "journal_lag_seconds") > 0.5)
-            assert 512 * KIB <= metric(coordinator, "journal_waiting_bytes") < 1024 * KIB
-            proxy.clear()
-            await site.caught_up(coordinator)
-            assert coordinator.journal.state().state == "writing"
+    async with site.journaling(etcd_s3_endpoint=s3_proxy.endpoint) as coordinator:
+        s3_proxy.answer(403, "AccessDenied", lambda request: request.method == "PUT")
+        for number in range(40):
+            site.live.put(b"/%d" % number, os.urandom(100 * KIB))
+            await asyncio.sleep(0.005)
+        await async_wait_until(lambda: coordinator.journal.state().state == "failing")
+        await async_wait_until(lambda: metric(coordinator, "journal_lag_seconds") > 0.5)
+        assert 512 * KIB <= metric(coordinator, "journal_waiting_bytes") < 1024 * KIB
+        s3_proxy.clear()
+        await site.caught_up(coordinator)
+        assert coordinator.journal.state().state == "writing"
     assert len(site.timelines()) == 1
     assert await site.restored_state() == site.live.state()
 

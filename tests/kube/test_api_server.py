@@ -20,6 +20,7 @@ from coordinator.kube.api import KubeApi, open_api
 from coordinator.kube.credentials import KubeCredentials
 from coordinator.kube.errors import ApiUnreachableError
 from tests.support.certificates import issue
+from tests.support.hosts import write_script
 from tests.support.http_clients import NAMESPACE, Answer, kube_status, stub_server, write_kubeconfig
 
 PLUGIN = {"apiVersion": "client.authentication.k8s.io/v1", "command": "./plugin"}
@@ -31,8 +32,12 @@ def accepting(token):
 
 def write_plugin(directory, script):
     """Each run adds its process id to the file `runs`."""
-    (directory / "plugin").write_text(f"#!/bin/sh\necho $$ >> {directory}/runs\n{script}\n")
-    (directory / "plugin").chmod(0o700)
+    write_script(directory / "plugin", f"echo $$ >> {directory}/runs\n{script}")
+
+
+def open_with_plugin(server, directory, script, **timeouts):
+    write_plugin(directory, script)
+    return open_api(write_kubeconfig(directory, server.url, {"exec": PLUGIN}), Timeouts(**timeouts))
 
 
 def printing(token, **status):
@@ -41,6 +46,40 @@ def printing(token, **status):
 
 def runs(directory):
     return (directory / "runs").read_text().split()
+
+
+class Pod:
+    """The token, the CA and the variables that Kubernetes gives a pod."""
+
+    def __init__(self, directory, monkeypatch):
+        self.directory, self.monkeypatch, self.ca = directory, monkeypatch, issue()
+        (directory / "ca.crt").write_bytes(self.ca.pem)
+        (directory / "token").write_text("the-token")
+        monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", str(directory / "token"))
+        monkeypatch.setattr(incluster_config, "SERVICE_CERT_FILENAME", str(directory / "ca.crt"))
+
+    def server(self, name, ca=None, answer=None, **address):
+        return stub_server(answer, issue(ca or self.ca, name).server_context(self.directory), **address)
+
+    def api(self, *, service, local=None, **timeouts):
+        self.monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+        self.monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(service))
+        if local is not None:
+            self.monkeypatch.setenv("KUBERNETES_LOCAL_PORT", str(local))
+        return open_api(None, Timeouts(**timeouts))
+
+
+@pytest.fixture
+def pod(tmp_path, monkeypatch):
+    return Pod(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def unanswered():
+    """A socket that refuses connections or, once it listens, never answers them."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held
 
 
 @pytest.fixture
@@ -60,30 +99,20 @@ async def test_a_changed_token_file_is_used(server, tmp_path):
             assert await api.get(NAMESPACE)
 
 
-async def test_a_pod_uses_its_changed_token_and_either_loopback(tmp_path, monkeypatch):
+async def test_a_pod_uses_its_changed_token_and_either_loopback(pod, unanswered, tmp_path, monkeypatch):
     """The server listens on [::1] alone, and the pod is told 127.0.0.1."""
-    ca, token = issue(), tmp_path / "token"
-    (tmp_path / "ca.crt").write_bytes(ca.pem)
-    token.write_text("old")
-    tls = issue(ca, "::1").server_context(tmp_path)
-    with socket.socket() as refusing:
-        refusing.bind(("127.0.0.1", 0))
-        port = refusing.getsockname()[1]
-        monkeypatch.setattr(connection, "LOOPBACK_PORTS", (port,))
-        monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", str(token))
-        monkeypatch.setattr(incluster_config, "SERVICE_CERT_FILENAME", str(tmp_path / "ca.crt"))
-        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-        monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(port))
-        async with stub_server(accepting("old"), tls, "::1", port) as server, open_api(None) as api:
-            assert await api.get(NAMESPACE)
-            token.write_text("newer")
-            server.answer = accepting("newer")
-            assert await api.get(NAMESPACE)
+    port = unanswered.getsockname()[1]
+    monkeypatch.setattr(connection, "LOOPBACK_PORTS", (port,))
+    listening = pod.server("::1", answer=accepting("the-token"), host="::1", port=port)
+    async with listening as server, pod.api(service=port) as api:
+        assert await api.get(NAMESPACE)
+        (tmp_path / "token").write_text("newer")
+        server.answer = accepting("newer")
+        assert await api.get(NAMESPACE)
 
 
 async def test_a_refused_token_makes_the_plugin_run_once_for_all_requests(server, tmp_path):
-    write_plugin(tmp_path, printing("old"))
-    async with open_api(write_kubeconfig(tmp_path, server.url, {"exec": PLUGIN})) as api:
+    async with open_with_plugin(server, tmp_path, printing("old")) as api:
         assert await api.get(NAMESPACE)
         write_plugin(tmp_path, printing("new"))
         server.answer = accepting("new")
@@ -92,9 +121,7 @@ async def test_a_refused_token_makes_the_plugin_run_once_for_all_requests(server
 
 
 async def test_a_token_that_stays_refused_does_not_run_the_plugin_for_each_request(server, tmp_path):
-    write_plugin(tmp_path, printing("revoked"))
-    kubeconfig = write_kubeconfig(tmp_path, server.url, {"exec": PLUGIN})
-    async with open_api(kubeconfig, Timeouts(kube_renewal=600)) as api:
+    async with open_with_plugin(server, tmp_path, printing("revoked"), kube_renewal=600) as api:
         for _ in range(3):
             with pytest.raises(PermanentError, match="renew the credentials"):
                 await api.get(NAMESPACE)
@@ -102,32 +129,29 @@ async def test_a_token_that_stays_refused_does_not_run_the_plugin_for_each_reque
 
 
 async def test_an_expired_token_is_renewed_before_it_is_sent(server, tmp_path):
-    write_plugin(tmp_path, printing("expired", expirationTimestamp="2020-01-01T00:00:00Z"))
-    async with open_api(write_kubeconfig(tmp_path, server.url, {"exec": PLUGIN})) as api:
+    expired = printing("expired", expirationTimestamp="2020-01-01T00:00:00Z")
+    async with open_with_plugin(server, tmp_path, expired) as api:
         write_plugin(tmp_path, printing("old"))
         assert await api.get(NAMESPACE)
     assert len(server.requests) == 1
 
 
 async def test_a_plugin_that_fails_later_is_named_as_the_cause(server, tmp_path):
-    write_plugin(tmp_path, printing("revoked"))
-    async with open_api(write_kubeconfig(tmp_path, server.url, {"exec": PLUGIN})) as api:
+    async with open_with_plugin(server, tmp_path, printing("revoked")) as api:
         write_plugin(tmp_path, "echo 'log in again' >&2; exit 3")
         with pytest.raises(PermanentError, match=r"401.*exec plugin .* exited with 3: log in again"):
             await api.get(NAMESPACE)
 
 
 async def test_a_plugin_that_hangs_is_named_and_ended(server, tmp_path):
-    write_plugin(tmp_path, printing("revoked"))
-    kubeconfig = write_kubeconfig(tmp_path, server.url, {"exec": PLUGIN})
-    async with open_api(kubeconfig, Timeouts(kube_request=1)) as api:
+    async with open_with_plugin(server, tmp_path, printing("revoked"), kube_request=1) as api:
         write_plugin(tmp_path, "exec sleep 60")
         with pytest.raises(ApiUnreachableError, match="check the exec plugin"):
             await api.get(NAMESPACE)
     with pytest.raises(ProcessLookupError):
         os.kill(int(runs(tmp_path)[1]), 0)
     with pytest.raises(UsageError, match=r"did not end in 0\.1 s"):
-        await KubeApi(kubeconfig, Timeouts(kube_plugin=0.1)).connect()
+        await KubeApi(tmp_path / "kubeconfig", Timeouts(kube_plugin=0.1)).connect()
 
 
 async def test_a_kubeconfig_on_a_hung_disk_stops_no_request(server, tmp_path, monkeypatch):
@@ -158,38 +182,7 @@ async def test_a_429_is_waited_out_within_the_deadline(server, tmp_path):
     assert len(server.requests) == 3
 
 
-class Pod:
-    def __init__(self, directory, monkeypatch):
-        self.directory, self.monkeypatch, self.ca = directory, monkeypatch, issue()
-        (directory / "ca.crt").write_bytes(self.ca.pem)
-        (directory / "token").write_text("the-token")
-        monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", str(directory / "token"))
-        monkeypatch.setattr(incluster_config, "SERVICE_CERT_FILENAME", str(directory / "ca.crt"))
-
-    def server(self, name, ca=None, answer=None):
-        return stub_server(answer, issue(ca or self.ca, name).server_context(self.directory))
-
-    def api(self, *, local, service, **timeouts):
-        self.monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-        self.monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(service))
-        self.monkeypatch.setenv("KUBERNETES_LOCAL_PORT", str(local))
-        return open_api(None, Timeouts(**timeouts))
-
-
-@pytest.fixture
-def pod(tmp_path, monkeypatch):
-    return Pod(tmp_path, monkeypatch)
-
-
-@pytest.fixture
-def unanswered():
-    """A socket that refuses connections or, once it listens, never answers them."""
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        yield held
-
-
-async def test_it_needs_no_service_address_and_no_loopback_name_in_the_certificate(pod, unanswered):
+async def test_a_pod_needs_no_service_address_and_no_loopback_name_in_the_certificate(pod, unanswered):
     async with (
         pod.server("kubernetes.default.svc") as local,
         pod.api(local=local.port, service=unanswered.getsockname()[1]) as api,

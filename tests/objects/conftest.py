@@ -13,3 +13,9 @@ def scene(shared_rig, tmp_path_factory):
     yield made
     shared_rig.kill_instances()
     made.clean_up()
+
+
+@pytest.fixture
+def space(scene):
+    """A new namespace."""
+    return scene.space()

@@ -10,6 +10,7 @@ from tests.support.restores import invoke
 from tests.support.waiting import wait_until
 
 PASSWORD = "the-shops-password"
+DATA = {"password": base64.b64encode(PASSWORD.encode()).decode()}
 DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 POD = {"containers": [{"name": "c", "image": "c:1"}], "restartPolicy": "Always"}
 TEMPLATE = {"metadata": {"labels": {"a": "b"}}, "spec": POD}
@@ -100,6 +101,12 @@ class Scene:
             self.kube.call("POST", "/api/v1/namespaces", {"metadata": {"name": space.name}})
         return space
 
+    def create(self, path, spec):
+        """Create an object that has no namespace. `clean_up` removes it."""
+        self.cluster_wide.append(path)
+        collection, name = path.rsplit("/", 1)
+        return self.kube.call("POST", collection, {"metadata": {"name": name}, "spec": spec})
+
     def clean_up(self):
         for space in self.spaces:
             space.delete()
@@ -137,7 +144,7 @@ class Scene:
         """At debug level, and no output may ever hold the password."""
         flags = ("--config", self.instance.config_file, "--log-level=debug")
         done = invoke(command, *flags, *args, code=code, input=input)
-        for form in (PASSWORD, base64.b64encode(PASSWORD.encode()).decode(), PASSWORD.encode().hex()):
+        for form in (PASSWORD, DATA["password"], PASSWORD.encode().hex()):
             assert form not in done.output
         return done
 

@@ -53,8 +53,7 @@ def test_a_deleted_namespace_comes_back_the_same_and_nothing_else_is_touched(sce
     assert scene.revisions() == after
 
 
-def test_a_secret_is_listed_compared_and_brought_back_without_showing_its_value(scene):
-    space = scene.space()
+def test_a_secret_is_listed_compared_and_brought_back_without_showing_its_value(scene, space):
     here = ("-n", space.name)
     secret = space.add("secrets/db", stringData={"password": PASSWORD})
     space.add("configmaps/big", data={"a": 5000 * "x"})
@@ -69,15 +68,9 @@ def test_a_secret_is_listed_compared_and_brought_back_without_showing_its_value(
     assert [(group["kind"], group["count"]) for group in groups[:1]] == [("configmaps", 2)]
     assert sorted(group["kind"] for group in groups) == ["configmaps", "namespaces", "secrets"]
     assert 5000 < groups[0]["size"] < 6000
-    _, row = scene.run(
-        "objects", "--at-time", time, *here, "--kind", "secret", "-o", "wide"
-    ).stdout.splitlines()
-    assert row.split()[:3] + row.split()[4:] == [
-        "secrets",
-        space.name,
-        "db",
-        secret["metadata"]["resourceVersion"],
-    ]
+    table = scene.run("objects", "--at-time", time, *here, "--kind", "secret", "-o", "wide").stdout
+    _, row = map(str.split, table.splitlines())
+    assert row[:3] + row[4:] == ["secrets", space.name, "db", secret["metadata"]["resourceVersion"]]
 
     expected = [("changed", "big"), ("added", "new"), ("removed", "db")]
     for sides in ((snapshot,), (time, f"rev:{revision}"), ("--at-time", time, "live")):
@@ -89,8 +82,7 @@ def test_a_secret_is_listed_compared_and_brought_back_without_showing_its_value(
     assert space.get("secrets/db")["data"] == secret["data"]
 
 
-def test_the_version_is_from_before_the_deletion_began_or_from_the_time_given(scene):
-    space = scene.space()
+def test_the_version_is_from_before_the_deletion_began_or_from_the_time_given(scene, space):
     for item in ("configmaps/a", "configmaps/b", "configmaps/c"):
         space.add(item, {"finalizers": ["example.com/hold"]}, data={"v": "first"})
     time = scene.moment()
@@ -110,8 +102,7 @@ def test_the_version_is_from_before_the_deletion_began_or_from_the_time_given(sc
     assert space.get("configmaps/b")["data"] == {"v": "first"}
 
 
-def test_undelete_shows_the_plan_and_creates_only_after_a_yes(scene):
-    space = scene.space()
+def test_undelete_shows_the_plan_and_creates_only_after_a_yes(scene, space):
     space.add("secrets/db", stringData={"password": PASSWORD})
     space.remove("secrets/db")
     scene.settle()
@@ -142,8 +133,7 @@ def test_nothing_is_overwritten_not_even_what_appears_during_the_question(scene,
     assert {item: space.get(item) for item in space.items} == theirs
 
 
-def test_a_default_account_that_somebody_has_already_filled_is_left_as_it_is(scene, monkeypatch):
-    space = scene.space()
+def test_a_default_account_that_somebody_has_already_filled_is_left_as_it_is(scene, space, monkeypatch):
     space.add("serviceaccounts/default", imagePullSecrets=[{"name": "old"}])
     space.delete()
     create = ObjectsApi.create
@@ -158,8 +148,7 @@ def test_a_default_account_that_somebody_has_already_filled_is_left_as_it_is(sce
     assert space.get("serviceaccounts/default")["imagePullSecrets"] == [{"name": "new"}]
 
 
-def test_what_would_run_or_be_made_again_is_left_out_and_cronjobs_are_suspended(scene):
-    space = scene.space()
+def test_what_would_run_or_be_made_again_is_left_out_and_cronjobs_are_suspended(scene, space):
     deployment = space.add("deployments/web", spec=WORKLOAD)
     replicas = space.add("replicasets/web-1", owned_by(deployment), spec=WORKLOAD)
     space.add("pods/web-1-a", owned_by(replicas), spec=POD)
@@ -181,8 +170,7 @@ def test_what_would_run_or_be_made_again_is_left_out_and_cronjobs_are_suspended(
     assert "nodeName" not in space.get("pods/alone")["spec"]
 
 
-def test_owner_references_follow_a_restored_owner_and_never_dangle(scene):
-    space = scene.space()
+def test_owner_references_follow_a_restored_owner_and_never_dangle(scene, space):
     owners = {name: space.add(f"configmaps/{name}") for name in ("restored", "living", "gone", "replaced")}
     for name, owner in owners.items():
         space.add(f"secrets/of-{name}", owned_by(owner))
@@ -205,8 +193,7 @@ def test_owner_references_follow_a_restored_owner_and_never_dangle(scene):
 
 
 @pytest.mark.endurance
-def test_a_service_gives_up_only_what_another_has_taken(scene):
-    space = scene.space()
+def test_a_service_gives_up_only_what_another_has_taken(scene, space):
     spec = {"type": "NodePort", "ports": [{"name": "a", "port": 80}, {"name": "b", "port": 81}]}
 
     def addresses(name):
@@ -228,8 +215,7 @@ def test_a_service_gives_up_only_what_another_has_taken(scene):
 
 
 @pytest.mark.endurance
-def test_a_claim_and_its_volume_come_back_ready_to_bind_again(scene):
-    space = scene.space()
+def test_a_claim_and_its_volume_come_back_ready_to_bind_again(scene, space):
     size, access = {"storage": "1Gi"}, {"accessModes": ["ReadWriteOnce"]}
     marks = {"annotations": {"pv.kubernetes.io/bind-completed": "yes", "mine": "stays"}}
     spec = access | {"resources": {"requests": size}, "volumeName": space.name}
@@ -237,8 +223,7 @@ def test_a_claim_and_its_volume_come_back_ready_to_bind_again(scene):
     reference = {"namespace": space.name, "name": "data"}
     spec = access | {"capacity": size, "hostPath": {"path": "/data"}}
     spec["claimRef"] = reference | {"uid": claim["metadata"]["uid"]}
-    scene.cluster_wide.append(volume := f"/api/v1/persistentvolumes/{space.name}")
-    scene.kube.call("POST", "/api/v1/persistentvolumes", {"metadata": {"name": space.name}, "spec": spec})
+    scene.create(volume := f"/api/v1/persistentvolumes/{space.name}", spec)
     space.remove("persistentvolumeclaims/data")
     scene.kube.call("DELETE", volume)
     scene.kube.call("PATCH", volume, {"metadata": {"finalizers": None}})
@@ -252,8 +237,7 @@ def test_a_claim_and_its_volume_come_back_ready_to_bind_again(scene):
 
 
 @pytest.mark.endurance
-def test_a_deleted_definition_is_served_again_before_its_resources_are_created(scene):
-    space = scene.space()
+def test_a_deleted_definition_is_served_again_before_its_resources_are_created(scene, space):
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     spec = {
         "group": "undelete.example",
@@ -262,8 +246,7 @@ def test_a_deleted_definition_is_served_again_before_its_resources_are_created(s
         "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
     }
     name = "widgets.undelete.example"
-    scene.cluster_wide.append(definition := f"{DEFINITIONS}/{name}")
-    scene.kube.call("POST", DEFINITIONS, {"metadata": {"name": name}, "spec": spec})
+    scene.create(definition := f"{DEFINITIONS}/{name}", spec)
     wait_until(lambda: space.get("widgets"), "the definition")
     widget = {"apiVersion": "undelete.example/v1", "kind": "Widget", "spec": {"big": 2**53 + 1, "text": "é"}}
     space.add("widgets/a", owned_by(space.add("widgets/z", **widget), controller=False), **widget)
@@ -311,9 +294,7 @@ def test_kinds_that_are_stored_in_a_version_no_longer_served_come_back_the_same(
     service = {"group": "api.example", "version": "v1", "groupPriorityMinimum": 1, "versionPriority": 1}
     specs["/apis/apiregistration.k8s.io/v1/apiservices/v1.api.example"] = service
     for path, spec in specs.items():
-        scene.cluster_wide.append(path)
-        collection, name = path.rsplit("/", 1)
-        specs[path] = scene.kube.call("POST", collection, {"metadata": {"name": name}, "spec": spec})["spec"]
+        specs[path] = scene.create(path, spec)["spec"]
         scene.kube.call("DELETE", path)
     wait_until(lambda: not any(scene.kube.call("GET", path) for path in specs), "them to go")
     scene.settle()
@@ -322,8 +303,7 @@ def test_kinds_that_are_stored_in_a_version_no_longer_served_come_back_the_same(
 
 
 @pytest.mark.endurance
-def test_a_namespace_that_is_stuck_in_deletion_is_named_as_the_cause(scene):
-    space = scene.space()
+def test_a_namespace_that_is_stuck_in_deletion_is_named_as_the_cause(scene, space):
     space.add("configmaps/gone")
     space.add("configmaps/next")
     scene.kube.call("DELETE", space.itself)
@@ -334,8 +314,7 @@ def test_a_namespace_that_is_stuck_in_deletion_is_named_as_the_cause(scene):
 
 
 @pytest.mark.endurance
-def test_a_policy_that_quotes_a_secret_does_not_get_it_printed(scene):
-    space = scene.space()
+def test_a_policy_that_quotes_a_secret_does_not_get_it_printed(scene, space):
     space.add("secrets/db", stringData={"password": PASSWORD})
     space.remove("secrets/db")
     rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["secrets"]}
@@ -353,8 +332,7 @@ def test_a_policy_that_quotes_a_secret_does_not_get_it_printed(scene):
         "policybindings": {"policyName": space.name, "validationActions": ["Deny"]},
     }.items():
         path = f"/apis/admissionregistration.k8s.io/v1/validatingadmission{resource}"
-        scene.cluster_wide.append(f"{path}/{space.name}")
-        scene.kube.call("POST", path, {"metadata": {"name": space.name}, "spec": spec})
+        scene.create(f"{path}/{space.name}", spec)
     probe = {"metadata": {"name": "probe"}, "data": {"password": "cXVvdGVk"}}
     wait_until(
         lambda: (

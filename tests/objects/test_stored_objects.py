@@ -16,7 +16,7 @@ from coordinator.objects.encryption_at_rest import AtRestDecryptor
 from coordinator.objects.selection import OTHER, Ref, Selection, is_kind
 from coordinator.objects.undelete_plan import When, deleted_with_namespace
 from coordinator.rig.cluster import Rig
-from tests.objects.scene import PASSWORD, Scene, actions, reasons
+from tests.objects.scene import DATA, Scene, actions, reasons
 
 
 @pytest.mark.parametrize(
@@ -149,9 +149,8 @@ def test_secrets_that_a_real_api_server_encrypted_come_back(tmp_path):
     with rig:
         scene = Scene(rig, data_dir=str(tmp_path / "elsewhere"))
         space = scene.space()
-        data = {"password": base64.b64encode(PASSWORD.encode()).decode()}
-        space.add("secrets/aescbc", data=data)
-        space.add("configmaps/aesgcm", data=data)
+        space.add("secrets/aescbc", data=DATA)
+        space.add("configmaps/aesgcm", data=DATA)
         space.add("serviceaccounts/plain")
 
         # A rotation to another provider, which keeps the old key for reading.
@@ -161,7 +160,7 @@ def test_secrets_that_a_real_api_server_encrypted_come_back(tmp_path):
         config.write_text(json.dumps(document))
         rig.kube.kill()
         rig.kube.start()
-        space.add("secrets/secretbox", data=data)
+        space.add("secrets/secretbox", data=DATA)
         encrypted = [item for item in space.items if "plain" not in item]
         for item in encrypted:
             resource, provider = item.split("/")
@@ -173,7 +172,7 @@ def test_secrets_that_a_real_api_server_encrypted_come_back(tmp_path):
         assert all("--encryption-config" in reasons(report)[item] for item in encrypted)
         assert actions(report)["serviceaccounts/plain"] == "created"
         scene.undelete(space, "--data-dir", tmp_path / "k3s")
-        assert [space.get(item)["data"] for item in encrypted] == 3 * [data]
+        assert [space.get(item)["data"] for item in encrypted] == 3 * [DATA]
 
 
 def test_a_wrong_aescbc_key_is_named_even_when_the_padding_happens_to_fit(tmp_path):

@@ -1,20 +1,18 @@
 """The product on a cluster with the real controllers, ServiceAccount admission and encrypted Secrets."""
 
-import base64
 import shlex
 from pathlib import Path
 
 import pytest
 
 from coordinator.rig.cluster import Rig
-from tests.objects.scene import PASSWORD, POD, WORKLOAD, Scene, actions, owned_by, reasons
+from tests.objects.scene import DATA, PASSWORD, POD, WORKLOAD, Scene, actions, owned_by, reasons
 from tests.support.catalog import wait_for_agreement
 from tests.support.restores import invoke
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.endurance
 
-DATA = {"password": base64.b64encode(PASSWORD.encode()).decode()}
 VOLUMES = "/api/v1/persistentvolumes"
 PULL = [{"name": "registry"}]
 
@@ -32,6 +30,13 @@ def scene(cluster, tmp_path):
     cluster.kill_instances()
 
 
+@pytest.fixture
+def space(scene):
+    space = scene.space()
+    wait_until(lambda: space.get("serviceaccounts/default"), "the default ServiceAccount")
+    return space
+
+
 def pods_of(space, count):
     """Waits until the controllers have made so many Pods for the Deployment, and gives them."""
 
@@ -40,12 +45,6 @@ def pods_of(space, count):
         return len(pods) == count and pods
 
     return wait_until(made, f"{count} Pods", 60)
-
-
-def new_space(scene):
-    space = scene.space()
-    wait_until(lambda: space.get("serviceaccounts/default"), "the default ServiceAccount")
-    return space
 
 
 def deploy(space, **pod):
@@ -67,8 +66,7 @@ def let_the_garbage_collector_look(space):
     wait_until(lambda: not space.get("configmaps/ownerless"), "the garbage collector", 90)
 
 
-def test_a_deleted_namespace_comes_back_and_its_deployment_gets_pods_again(scene):
-    space = new_space(scene)
+def test_a_deleted_namespace_comes_back_and_its_deployment_gets_pods_again(scene, space):
     space.patch("serviceaccounts/default", imagePullSecrets=PULL, automountServiceAccountToken=False)
     space.add("serviceaccounts/web", imagePullSecrets=PULL)
     space.add("secrets/db", data=DATA)
@@ -99,8 +97,7 @@ def test_a_deleted_namespace_comes_back_and_its_deployment_gets_pods_again(scene
 
 
 @pytest.mark.parametrize("cascade", ["Foreground", "Background"])
-def test_what_the_garbage_collector_took_with_a_deployment_comes_back_and_stays(scene, cascade):
-    space = new_space(scene)
+def test_what_the_garbage_collector_took_with_a_deployment_comes_back_and_stays(scene, space, cascade):
     space.add("secrets/owned", owned_by(deploy(space)), data=DATA)
     scene.kube.call("DELETE", space.path("deployments/web"), {"propagationPolicy": cascade})
     wait_until(
@@ -123,8 +120,7 @@ def test_what_the_garbage_collector_took_with_a_deployment_comes_back_and_stays(
     ]
 
 
-def test_a_restored_claim_binds_to_its_retained_volume_after_the_printed_command(scene):
-    space = new_space(scene)
+def test_a_restored_claim_binds_to_its_retained_volume_after_the_printed_command(scene, space):
     size, modes = {"storage": "1Gi"}, {"accessModes": ["ReadWriteOnce"]}
     volume = {"capacity": size, "hostPath": {"path": "/data"}, "persistentVolumeReclaimPolicy": "Retain"}
     scene.kube.call("POST", VOLUMES, {"metadata": {"name": space.name}, "spec": volume | modes})
@@ -139,8 +135,8 @@ def test_a_restored_claim_binds_to_its_retained_volume_after_the_printed_command
     assert space.get(claim)["spec"]["volumeName"] == space.name
 
 
-def test_a_save_is_recorded_and_after_its_restore_the_controllers_carry_on(scene, tmp_path):
-    rig, space = scene.rig, new_space(scene)
+def test_a_save_is_recorded_and_after_its_restore_the_controllers_carry_on(scene, space, tmp_path):
+    rig = scene.rig
     space.add("secrets/db", data=DATA)
     deploy(space)
     pods = {pod["metadata"]["uid"] for pod in pods_of(space, 2)}

@@ -49,12 +49,8 @@ def lose_everything_and_restore(rig, snapshot, directory):
     directory.mkdir()
     bare = {"data-dir": directory / "absent", "etcd-binary": binaries.find("etcd")}
     config = write_config(directory / "bucket.yaml", rig.minio.settings(rig.bucket, rig.folder) | bare)
-    cluster = (
-        "--initial-cluster",
-        initial_cluster(rig.etcd.members),
-        "--initial-cluster-token",
-        directory.name,
-    )
+    members = initial_cluster(rig.etcd.members)
+    cluster = ("--initial-cluster", members, "--initial-cluster-token", directory.name)
     invoke("restore", snapshot, "-c", config, "--to-data-dir", directory / "new", *cluster)
     assert not (directory / "absent").exists()
     rig.etcd.replace_data(lambda member: (directory / "new" / member.name).rename(member.data_dir))

@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from coordinator.config.server import discovery
 from coordinator.core.names import is_snapshot_name, token_hash
 from coordinator.host.installation import KubeadmMember, kubeadm_member
 from coordinator.recover import steps
@@ -306,24 +305,20 @@ def test_the_steps_name_the_directories_of_this_server(desk, tmp_path):
 @pytest.mark.parametrize(
     "secret", [(), ("--agent-token", TOKEN), (f"-t={TOKEN}",), (f"--x=http://u:{TOKEN}@h",)]
 )
-def test_the_units_command_is_filled_in_unless_it_may_hold_a_secret(desk, tmp_path, monkeypatch, secret):
-    monkeypatch.setattr(discovery, "ROOT", tmp_path)
+def test_the_units_command_is_filled_in_unless_it_may_hold_a_secret(desk, root, secret):
     flags = ("--node-ip", "10.0.0.1", "-s", GONE, "--node-label=a b", "--secrets-encryption", *secret)
-    install(tmp_path, *flags, name="k3s-blue")
-    text = printed(desk, "--cluster-config", write(tmp_path / "etc/rancher/k3s/config.yaml", ""))
+    install(root, *flags, name="k3s-blue")
+    text = printed(desk, "--cluster-config", write(root / "etc/rancher/k3s/config.yaml", ""))
     command = f"/usr/local/bin/k3s server --node-ip 10.0.0.1 --server {GONE} '--node-label=a b' {flags[5]}"
     assert re.findall(r"^SERVER=\((.*)\)$", text, re.MULTILINE) == ([] if secret else [command])
     assert "systemctl start k3s-blue" in text and "/etc/systemd/system/k3s-blue.service.env" in text
 
 
-def test_the_reset_reads_each_environment_file_of_the_unit_and_the_others_reload_theirs(
-    desk, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(discovery, "ROOT", tmp_path)
-    unit = install(tmp_path, "--node-name=%H")
+def test_the_reset_reads_each_environment_file_of_the_unit_and_the_others_reload_theirs(desk, root):
+    unit = install(root, "--node-name=%H")
     write(Path(f"{unit}.d/own.conf"), "[Service]\nEnvironmentFile=/etc/k3s *.env")
-    write(tmp_path / "etc/k3s 1.env", "K3S_NODE_NAME=n1")
-    text = printed(desk, "--cluster-config", write(tmp_path / "etc/rancher/k3s/config.yaml", ""))
+    write(root / "etc/k3s 1.env", "K3S_NODE_NAME=n1")
+    text = printed(desk, "--cluster-config", write(root / "etc/rancher/k3s/config.yaml", ""))
     assert "for file in /etc/systemd/system/k3s.service.env '/etc/k3s 1.env'; do" in text
     assert "%H" not in text  # A shell would not expand it.
     assert "systemctl daemon-reload\n  systemctl start k3s" in numbered(text)[5]
@@ -354,17 +349,12 @@ def test_under_rancher_the_steps_lead_to_its_own_restore(desk, tmp_path, known_f
     assert "--cluster-reset-restore-path" in printed(desk, *flags, "--without-rancher", to="other.db")
 
 
-def test_the_kubeadm_steps_follow_the_manifest_and_warn_of_another_member(tmp_path, monkeypatch):
-    monkeypatch.setattr(discovery, "ROOT", tmp_path)
+def test_the_kubeadm_steps_follow_the_manifest_and_warn_of_another_member(root):
     assert kubeadm_member() is None
-    manifest = write(tmp_path / "etc/kubernetes/manifests/etcd.yaml", "spec: [")
+    manifest = write(root / "etc/kubernetes/manifests/etcd.yaml", "spec: [")
     assert kubeadm_member() is None
-    command = [
-        "etcd",
-        "--name=cp1",
-        "--initial-advertise-peer-urls=https://10.0.0.1:2380",
-        "--data-dir=/inside",
-    ]
+    peer = "--initial-advertise-peer-urls=https://10.0.0.1:2380"
+    command = ["etcd", "--name=cp1", peer, "--data-dir=/inside"]
     volumes = [{"name": "etcd-data", "hostPath": {"path": "/mnt/fast disk"}}]
     write(manifest, yaml.safe_dump({"spec": {"containers": [{"command": command}], "volumes": volumes}}))
 

@@ -22,6 +22,7 @@ from coordinator.rig.instance import COORDINATOR
 from coordinator.rig.process import run
 from coordinator.status.check.tools import check_tools
 from tests.support.drills import loaded, verify
+from tests.support.hosts import write_script
 from tests.support.waiting import wait_until
 
 
@@ -31,10 +32,9 @@ def install(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
 
     def install(version, names=("etcd", "etcdutl", "etcdctl"), *, on_path=True):
-        (directory := tmp_path / "opt" / version).mkdir(parents=True)
+        directory = tmp_path / "opt" / version
         for name in names:
-            (directory / name).write_text(f"#!/bin/sh\necho {name} version: {version}.1\n")
-            (directory / name).chmod(0o755)
+            write_script(directory / name, f"echo {name} version: {version}.1")
         if on_path:
             monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{directory}")
         return directory
@@ -109,8 +109,7 @@ async def test_check_says_which_versions_there_are_and_whether_one_fits(
 )
 async def test_an_unfit_binary_says_what_to_install(script, words, tmp_path):
     if script:
-        (tmp_path / "etcd").write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / "etcd").chmod(0o755)
+        write_script(tmp_path / "etcd", script)
     async with workspace(tmp_path) as space:
         with pytest.raises(NoToolError, match=words):
             await find_etcd(str(tmp_path / "etcd"), space, "3.5")

@@ -27,18 +27,12 @@ from coordinator.restore.restorer import RestoreOptions, Restorer
 from coordinator.rig import process
 from coordinator.rig.etcd import restored
 from coordinator.rig.instance import COORDINATOR
-from tests.support import FaultProxy
 from tests.support.restores import QUICK, TOKEN, YESTERDAY, Site, flipped, samples, tree, with_broken_pages
 from tests.support.stores import options_for
 from tests.support.waiting import wait_until
 
 TARGETS = ("--to", "--to-data-dir")
 PAIR = "a=http://127.0.0.1:1,b=http://127.0.0.1:2"
-
-
-@pytest.fixture
-def site(minio, tmp_path):
-    return Site(minio, tmp_path)
 
 
 def revision_of(etcd):
@@ -186,12 +180,11 @@ def test_the_copy_used_and_the_newest_round_are_held_for_a_week_and_no_hold_shri
     assert "held" in site.run("delete", used, code=1).output
 
 
-def test_a_key_that_may_only_read_still_restores(site, minio):
+def test_a_key_that_may_only_read_still_restores(site, s3_proxy):
     good = site.plant(0)
     site.plant(1, flipped(samples()[0]))
-    with FaultProxy(minio.url) as s3:
-        s3.answer(403, "AccessDenied", lambda request: request.method not in ("GET", "HEAD"))
-        result = site.result("restore", "--to", site.out / "new", "--etcd-s3-endpoint", s3.url)
+    s3_proxy.answer(403, "AccessDenied", lambda request: request.method not in ("GET", "HEAD"))
+    result = site.result("restore", "--to", site.out / "new", "--etcd-s3-endpoint", s3_proxy.url)
     assert (result["source"], result["held"]) == (site.url(good), [])
     assert "a hold could not be set" in result["log"]
     assert (site.out / "new").is_file()
@@ -237,18 +230,17 @@ def test_a_data_directory_that_this_user_cannot_enter_stops_no_restore(site):
 
 
 @pytest.mark.parametrize(("target", "method"), [("--to-data-dir", "GET"), ("--to", "PUT")])
-def test_sigterm_during_the_download_or_the_holds_leaves_nothing(site, minio, target, method):
+def test_sigterm_during_the_download_or_the_holds_leaves_nothing(site, s3_proxy, target, method):
     name = site.plant(0)
-    with FaultProxy(minio.url) as s3:
-        fault = s3.hold(lambda r: r.method == method and r.path.endswith((f"/f/{name}", f"hold.{name}")))
-        flags = ["-c", site.config, target, site.out / "new", "--etcd-s3-endpoint", s3.url]
-        command = process.tethered([*COORDINATOR, "restore", *flags])
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
-            try:
-                wait_until(lambda: fault.hits, "the request")
-            finally:
-                child.send_signal(signal.SIGTERM)
-            said = child.communicate(timeout=60)[1]
+    fault = s3_proxy.hold(lambda r: r.method == method and r.path.endswith((f"/f/{name}", f"hold.{name}")))
+    flags = ["-c", site.config, target, site.out / "new", "--etcd-s3-endpoint", s3_proxy.url]
+    command = process.tethered([*COORDINATOR, "restore", *flags])
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+        try:
+            wait_until(lambda: fault.hits, "the request")
+        finally:
+            child.send_signal(signal.SIGTERM)
+        said = child.communicate(timeout=60)[1]
     assert (child.returncode, tree(site.out)) == (1, {})
     assert "stopped by a signal" in said and "Traceback" not in said
 
@@ -306,20 +298,18 @@ def test_a_copy_from_the_future_is_not_the_latest(site):
     assert name == real and future in log
 
 
-def test_a_refused_download_does_not_lead_to_an_older_snapshot(site, minio):
+def test_a_refused_download_does_not_lead_to_an_older_snapshot(site, s3_proxy):
     site.plant(0)
     newest = site.plant(1)
-    with FaultProxy(minio.url) as s3:
-        s3.answer(403, "AccessDenied", lambda r: r.method == "GET" and r.path.endswith(f"/f/{newest}"))
-        assert newest in refusal(site, "--etcd-s3-endpoint", s3.url, code=1)
+    s3_proxy.answer(403, "AccessDenied", lambda r: r.method == "GET" and r.path.endswith(f"/f/{newest}"))
+    assert newest in refusal(site, "--etcd-s3-endpoint", s3_proxy.url, code=1)
     assert not site.notes("drill")
 
 
-def test_a_store_that_cannot_be_listed_is_said(site, minio):
+def test_a_store_that_cannot_be_listed_is_said(site, s3_proxy):
     local = site.plant(0, store="local")
-    with FaultProxy(minio.url) as s3:
-        s3.answer(403, "AccessDenied")
-        name, log = latest(site, "--etcd-s3-endpoint", s3.url)
+    s3_proxy.answer(403, "AccessDenied")
+    name, log = latest(site, "--etcd-s3-endpoint", s3_proxy.url)
     assert name == local and "may hold a newer snapshot" in log
 
 
@@ -364,7 +354,7 @@ async def test_copies_are_tried_local_first_and_then_in_each_shared_store(minio,
     near, far = Site(minio, tmp_path), Site(minio, tmp_path / "far")
     for site, store in ((near, "local"), (near, "s3"), (far, "s3")):
         name = site.plant(0, store=store)
-    minio.client.put_object(Bucket=near.bucket, Key=f"f/{name}", Body=flipped(samples()[0]))
+    near.write(name, flipped(samples()[0]))
     s3, other = (S3Store(options_for(minio, site.bucket, folder="f"), "k3s") for site in (near, far))
     offsite = Repository(other.backend, RepositoryConfig("offsite"))
     stores = {"local": LocalStore(near.snapshots, "n1"), "s3": s3, "offsite": offsite}
@@ -378,7 +368,5 @@ async def test_copies_are_tried_local_first_and_then_in_each_shared_store(minio,
             name, near.out / "new", RestoreOptions()
         )
     assert (result.source, result.held) == (far.url(name), sorted([near.url(name), far.url(name)]))
-    assert (journal_store(stores.values()), journal_store([stores["local"], offsite])) == (
-        s3,
-        stores["local"],
-    )
+    assert journal_store(stores.values()) == s3
+    assert journal_store([stores["local"], offsite]) == stores["local"]

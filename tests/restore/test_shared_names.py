@@ -5,7 +5,7 @@ import json
 import pytest
 
 from coordinator.rig.etcd import LoopbackEtcd
-from tests.support.machines import Folder, give_uid, result, run, save
+from tests.support.machines import give_uid, result, run, save
 from tests.support.restores import QUICK, flipped
 
 pytestmark = pytest.mark.endurance
@@ -20,11 +20,6 @@ def clusters(tmp_path_factory):
         give_uid(a, "uid-a")
         give_uid(b, "uid-b")
         yield a, b
-
-
-@pytest.fixture
-def folder(minio, tmp_path):
-    return Folder(minio, tmp_path)
 
 
 def later(name, seconds):

@@ -24,6 +24,7 @@ from coordinator.restore.temporary_etcd.workspace import workspace
 from coordinator.rig import binaries
 from coordinator.rig.etcd import LoopbackEtcd
 from tests.support.drills import verify
+from tests.support.hosts import write_script
 from tests.support.waiting import wait_until
 
 
@@ -163,10 +164,7 @@ async def test_the_restore_tool_keeps_the_network_to_look_up_peers_names(tmp_pat
 
 
 async def test_a_learners_data_is_explained(tmp_path):
-    (binary := tmp_path / "etcd").write_text(
-        "#!/bin/sh\necho 'panic: removed all voters'\n"
-    )  # As 3.4 and 3.5 do.
-    binary.chmod(0o755)
+    binary = write_script(tmp_path / "etcd", "echo 'panic: removed all voters'")  # As 3.4 and 3.5 do.
     async with workspace(tmp_path) as space:
         server.data_directory(space).mkdir()
         with pytest.raises(PermanentError, match="rescue a voting member"):
@@ -223,7 +221,7 @@ def directory(tmp_path_factory):
     ],
 )
 @pytest.mark.etcd_versions
-async def test_a_drill_and_a_rescue_work_with_it(directory, tmp_path, argument, second_start):
+async def test_an_etcd_arg_stops_no_drill_and_no_rescue(directory, tmp_path, argument, second_start):
     etcd = str(binaries.find("etcd"))
     settings = {name: tmp_path / name for name in ("etcd-snapshot-dir", "state-dir", "drill-dir")}
     settings |= {"catalog": "off", "etcd-binary": etcd, "etcd-arg": argument}

@@ -26,7 +26,7 @@ from coordinator.rig import binaries
 from coordinator.rig.etcd import restored
 from coordinator.rig.instance import write_config
 from tests.support import snapshots
-from tests.support.restores import QUICK, Site, flipped, invoke, samples, tree
+from tests.support.restores import QUICK, flipped, invoke, samples, tree
 from tests.support.snapshots import zipped, zipped_together
 
 GOOD = snapshots.good(page_size=1024)
@@ -37,13 +37,18 @@ def source_of(read):
     return SimpleNamespace(location="the copy", copy=None, read=read, skip_hash_check=False)
 
 
-async def plain(data, chunk=1 << 20, keys=()):
+def source_with(*chunks):
     async def read():
-        for offset in range(0, len(data), chunk):
-            yield data[offset : offset + chunk]
+        for chunk in chunks:
+            yield chunk
 
+    return source_of(read)
+
+
+async def plain(data, chunk=1 << 20, keys=()):
+    chunks = (data[offset : offset + chunk] for offset in range(0, len(data), chunk))
     written = []
-    assert await unpacking.unpack(source_of(read), keys, written.append)
+    assert await unpacking.unpack(source_with(*chunks), keys, written.append)
     return b"".join(written)
 
 
@@ -190,11 +195,7 @@ async def test_an_intact_snapshot_that_cannot_be_taken_out_is_not_called_damaged
 @pytest.mark.parametrize("keys", [(), (KEY,)])
 async def test_a_stored_copy_that_was_replaced_by_another_format_is_damaged(keys):
     other = lzma.compress(GOOD)
-
-    async def read():
-        yield pyrage.encrypt(other, [KEY.to_public()]) if keys else other
-
-    source = source_of(read)
+    source = source_with(pyrage.encrypt(other, [KEY.to_public()]) if keys else other)
     source.copy = SimpleNamespace(sha256="0" * 64)
     with pytest.raises(DamagedError, match="SHA-256 in its sidecar"):
         await unpacking.unpack(source, keys, None)
@@ -217,13 +218,9 @@ async def test_a_zip_without_a_snapshot_is_refused():
 )
 async def test_a_bomb_is_stopped_early_and_unfolds_in_small_pieces(pack, head, words, most, monkeypatch):
     monkeypatch.setattr(unpacking, "MAX_SNAPSHOT_BYTES", 4 << 20)
-    sizes = []
-
-    async def read():
-        yield pack(head + bytes(16 << 20))
-
+    source, sizes = source_with(pack(head + bytes(16 << 20))), []
     with pytest.raises(PermanentError, match=words):
-        await unpacking.unpack(source_of(read), [], lambda data: sizes.append(len(data)))
+        await unpacking.unpack(source, [], lambda data: sizes.append(len(data)))
     # Pieces that still wait for the writer's thread are dropped at the error, so there is no lower bound.
     assert sum(sizes) <= most and max(sizes, default=0) <= 1 << 20
 
@@ -262,11 +259,6 @@ SHOP = snapshots.good({SETTINGS: b"value"})
 BARE = snapshots.without_trailer(SHOP)
 
 
-@pytest.fixture
-def site(minio, tmp_path):
-    return Site(minio, tmp_path)
-
-
 @pytest.mark.etcd_versions
 def test_a_bare_copy_of_a_members_database_restores_with_the_flag(site, make_etcd, tmp_path):
     etcd = make_etcd(size=1, tls=False, extra_args=QUICK)
@@ -286,7 +278,7 @@ def test_a_bare_copy_of_a_members_database_restores_with_the_flag(site, make_etc
     assert (site.out / "data/member/snap/db").is_file()
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress, snapshots.zipped])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zipped])
 def test_fetch_turns_a_bare_database_into_an_ordinary_snapshot(tmp_path, pack):
     (tmp_path / "db").write_bytes(pack(BARE))
     invoke("fetch", tmp_path / "db", FLAG, "--to", tmp_path / "new", "--data-dir", tmp_path)
@@ -307,13 +299,8 @@ def test_undelete_takes_objects_from_a_bare_database(rig, tmp_path):
     gone = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "gone", "namespace": "default"}}
     content = snapshots.good({b"/registry/configmaps/default/gone": json.dumps(gone).encode()})
     (bare := tmp_path / "db").write_bytes(snapshots.without_trailer(content))
-    flags = (
-        "--from",
-        bare,
-        "--dry-run",
-        "-c",
-        write_config(tmp_path / "config.yaml", rig.settings(s3=False)),
-    )
+    config = write_config(tmp_path / "config.yaml", rig.settings(s3=False))
+    flags = ("--from", bare, "--dry-run", "-c", config)
     assert "create" in invoke("undelete", "configmap/gone", "-n", "default", FLAG, *flags).stdout.split()
 
 
@@ -353,14 +340,13 @@ def test_the_flag_does_not_excuse_an_object_with_a_wrong_trailer(site):
 @pytest.mark.parametrize("encrypted", [False, True])
 @pytest.mark.parametrize(
     "pack",
-    [gzip.compress, lambda data: snapshots.zipped_together({"c.rkestate": b"{}", "backup/etcd": data})],
+    [gzip.compress, lambda data: zipped_together({"c.rkestate": b"{}", "backup/etcd": data})],
     ids=["gzip", "zip with a state file"],
 )
 def test_a_packed_snapshot_opens_as_the_plain_one_does(tmp_path, pack, encrypted):
-    key = pyrage.x25519.Identity.generate()
-    (tmp_path / "key").write_text(f"{key}\n")
+    (tmp_path / "key").write_text(f"{KEY}\n")
     (plain := tmp_path / "plain").write_bytes(SHOP)
-    content = pyrage.encrypt(pack(SHOP), [key.to_public()]) if encrypted else pack(SHOP)
+    content = pyrage.encrypt(pack(SHOP), [KEY.to_public()]) if encrypted else pack(SHOP)
     (packed := tmp_path / "packed").write_bytes(content)
     flags = ("--identity-file", tmp_path / "key", "--data-dir", tmp_path, "--drill-dir", tmp_path)
 

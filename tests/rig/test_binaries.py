@@ -1,14 +1,17 @@
 """Finding, installing and building the servers' programs, and the environment that they get."""
 
 import shutil
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.rig import binaries, etcd_builds
 from coordinator.rig.process import child_environment, run
+from tests.support.hosts import write_script
 
 
 @pytest.fixture
@@ -16,8 +19,8 @@ def installs(tmp_path, monkeypatch):
     """An empty cache, and the list of the installs into it."""
     installs = []
 
-    def install(prefix, packages):
-        installs.append(prefix)
+    def install(command, **_):
+        installs.append(prefix := Path(command[3]))  # python -m MODULE PREFIX PACKAGE...
         time.sleep(0.1)  # Long enough for an unlocked rival to come in.
         (prefix / "bin").mkdir(parents=True, exist_ok=True)
         for name in binaries.PROGRAMS:
@@ -25,7 +28,7 @@ def installs(tmp_path, monkeypatch):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv(binaries.BIN_VARIABLE, raising=False)
-    monkeypatch.setattr(binaries, "_install_in_child", install)
+    monkeypatch.setattr(subprocess, "run", install)
     return installs
 
 
@@ -66,12 +69,7 @@ def go(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(etcd_builds, "MODULES", shutil.copytree(etcd_builds.MODULES, tmp_path / "pins"))
-
-    def install(script):
-        (tmp_path / "go").write_text(f"#!/bin/sh\nPATH=/usr/bin:/bin\n{script}\n")
-        (tmp_path / "go").chmod(0o755)
-
-    return install
+    return lambda script: write_script(tmp_path / "go", f"PATH=/usr/bin:/bin\n{script}")
 
 
 def test_a_build_is_kept_until_its_pins_change_and_a_failed_one_is_not(go):

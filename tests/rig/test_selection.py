@@ -47,12 +47,7 @@ def test_with_a_hidden_server(tmp_path):
 def test_servers_are_left_out_and_a_hidden_one_fails_its_test(tmp_path):
     (cases := tmp_path / "tests" / "test_cases.py").parent.mkdir()
     cases.write_text(CASES)
-    options = [
-        "-c",
-        ROOT / "pyproject.toml",
-        f"--rootdir={tmp_path}",
-        f"--basetemp={tmp_path}/t",
-    ]
+    options = ["-c", ROOT / "pyproject.toml", f"--rootdir={tmp_path}", f"--basetemp={tmp_path}/t"]
     line = [sys.executable, "-m", "pytest", "-p", "tests.conftest", "--no-servers", *options, cases]
     output = process.run(line, env={"XDG_CACHE_HOME": str(tmp_path / "cache")}, check=False).stdout
     assert "2 failed, 1 passed, 2 deselected" in output, output

@@ -18,7 +18,8 @@ from coordinator.status.check import disk
 from coordinator.status.check.schedule import check_schedules, shortest_history
 from coordinator.status.check.tools import check_tools
 from tests.support.checks import checked, configured, having
-from tests.support.restores import invoke
+from tests.support.hosts import write_script
+from tests.support.restores import QUICK, invoke
 
 MIB = 1 << 20
 
@@ -31,16 +32,8 @@ def test_a_correct_setup_passes_and_nothing_is_left_behind(rig, tmp_path):
     by_status = {(f["status"], f["check"]) for f in report["findings"]}
     warned = {check for status, check in by_status if status not in ("ok", "skipped")}
     assert warned == {"snapshots cron", "running"}
-    tried = [
-        "member n1",
-        "member n3",
-        "multipart",
-        "abort",
-        "absent key",
-        "list nodes",
-        "space",
-        "restore tool",
-    ]
+    of_s3 = ["multipart", "abort", "absent key"]
+    tried = ["member n1", "member n3", *of_s3, "list nodes", "space", "restore tool"]
     assert {("ok", check) for check in tried} <= by_status
     assert not rig.minio.keys(rig.bucket) and not rig.scratch.exists()
 
@@ -78,7 +71,7 @@ def test_dead_servers_fail_only_their_own_findings(rig, tmp_path):
 
 @pytest.mark.endurance
 async def test_a_dead_member_and_a_lost_quorum_are_told_apart(make_etcd, tmp_path):
-    etcd = make_etcd(size=2, tls=False, extra_args=("--heartbeat-interval=10", "--election-timeout=100"))
+    etcd = make_etcd(size=2, tls=False, extra_args=QUICK)
     etcd["n2"].kill()
     settings = etcd.settings() | {"etcd-snapshot-dir": tmp_path / "s"}
     failed = having(await checked(settings, timeouts=Timeouts(quorum=1)), "failed")
@@ -144,8 +137,7 @@ async def test_missing_tools_warn_unless_one_was_named(tmp_path, monkeypatch):
     flags = {"drill-dir": tmp_path}
     unnamed = await check_tools(configured(flags).settings, ["3.5.9"])
     assert having(unnamed, "warning").keys() == {"tools: etcd", "tools: restore tool"}
-    (old := tmp_path / "etcd").write_text("#!/bin/sh\necho etcd Version: 3.5.1\n")
-    old.chmod(0o755)
+    old = write_script(tmp_path / "etcd", "echo etcd Version: 3.5.1")
     named = await check_tools(configured(flags | {"etcd-binary": old}).settings, ["3.5.9", "3.6.0"])
     assert "too old for data of etcd 3.6" in having(named, "failed")["tools: etcd"].detail
 

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 from coordinator.api.verify import verify_snapshot
-from coordinator.backends.s3 import upload
 from coordinator.catalog import crd
 from coordinator.core.times import now
 from coordinator.kube.api import KubeApi
@@ -27,8 +26,9 @@ def store(minio):
     return SimpleNamespace(minio=minio, bucket=minio.create_bucket(), folder="prod")
 
 
-def options(store, extra):
-    return configured(store.minio.settings(store.bucket, store.folder) | extra).settings.s3_options()
+async def check(store, extra, **options):
+    settings = configured(store.minio.settings(store.bucket, store.folder) | extra).settings
+    return await check_s3(settings.s3_options(), **options)
 
 
 def unfinished(store):
@@ -38,9 +38,7 @@ def unfinished(store):
 @pytest.mark.parametrize("action", s3_actions())
 async def test_a_missing_action_is_named_and_no_other(store, action):
     """This includes a key that may do all but delete, under which snapshots would pile up unnoticed."""
-    findings = await check_s3(
-        options(store, keys_under_policy(store.minio, store.bucket, store.folder, action))
-    )
+    findings = await check(store, keys_under_policy(store.minio, store.bucket, store.folder, action))
     bad = having(findings, "warning", "failed")
     assert {f.remedy.split()[1] for f in bad.values() if f.check != "probe"} == {action}
     assert bool(having(findings, "failed")) == ("Multipart" not in action)
@@ -57,7 +55,7 @@ async def test_a_missing_action_is_named_and_no_other(store, action):
 
 async def test_the_policy_covers_no_other_folder(store):
     keys = keys_under_policy(store.minio, store.bucket, store.folder)
-    findings = await check_s3(options(store, keys | {"etcd-s3-folder": f"{store.folder}2"}))
+    findings = await check(store, keys | {"etcd-s3-folder": f"{store.folder}2"})
     assert having(findings, "failed").keys() == {"s3: put", "s3: multipart", "s3: delete"}
 
 
@@ -69,36 +67,32 @@ async def test_the_policy_covers_no_other_folder(store):
     ],
 )
 async def test_a_fault_of_the_whole_store_is_one_finding(store, wrong, remedy):
-    (finding,) = await check_s3(options(store, wrong))
+    (finding,) = await check(store, wrong)
     assert finding.status == "failed" and remedy in finding.remedy
     assert "a-wrong-secret" not in finding.model_dump_json()
 
 
-async def test_a_store_without_conditional_writes_gets_a_warning(store):
-    with FaultProxy(store.minio.url) as proxy:
-        proxy.answer(501, "NotImplemented", lambda request: "if-none-match" in request.headers)
-        findings = await check_s3(options(store, {"etcd-s3-endpoint": proxy.url}))
+async def test_a_store_without_conditional_writes_gets_a_warning(store, s3_proxy):
+    s3_proxy.answer(501, "NotImplemented", lambda request: "if-none-match" in request.headers)
+    findings = await check(store, {"etcd-s3-endpoint": s3_proxy.url})
     assert {name: f.status for name, f in having(findings, "warning", "failed").items()} == {
         "s3: conditional write": "warning"
     }
 
 
-async def test_a_store_that_hangs_midway_is_given_up_and_cleaned(store):
-    with FaultProxy(store.minio.url) as proxy:
+async def test_a_store_that_hangs_midway_is_given_up_and_cleaned(store, s3_proxy):
+    def is_download(request):
+        return request.method == "GET" and "coordinator.check." in request.path
 
-        def is_download(request):
-            return request.method == "GET" and "coordinator.check." in request.path
-
-        proxy.hold(is_download)
-        findings = await check_s3(options(store, {"etcd-s3-endpoint": proxy.url}), timeout=3)
+    s3_proxy.hold(is_download)
+    findings = await check(store, {"etcd-s3-endpoint": s3_proxy.url}, timeout=3)
     assert having(findings, "failed").keys() == {"s3: connection"}
     assert "did not finish get" in findings[0].detail
     assert not store.minio.keys(store.bucket)
 
 
 @pytest.fixture
-def several_parts(rig, monkeypatch):
-    monkeypatch.setattr(upload, "PART_SIZE", 5 << 20)  # S3's least.
+def several_parts(rig, small_parts):
     for index in range(5):
         rig.etcdctl("put", f"/filler/{index}", input="x" * (1 << 20))
     yield

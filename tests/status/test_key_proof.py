@@ -11,8 +11,7 @@ from Crypto.PublicKey import RSA
 from nacl.signing import SigningKey
 
 from coordinator.rig.etcd import LoopbackEtcd
-from tests.support import FaultProxy
-from tests.support.machines import Folder, give_uid, run, save
+from tests.support.machines import give_uid, run, save
 from tests.support.restores import QUICK
 
 pytestmark = pytest.mark.endurance
@@ -24,11 +23,6 @@ def member(tmp_path_factory):
         give_uid(cluster, "uid-a")
         cluster.etcdctl("put", "large", input=os.urandom(300_000).hex())  # Many of age's chunks.
         yield cluster
-
-
-@pytest.fixture
-def folder(minio, tmp_path):
-    return Folder(minio, tmp_path)
 
 
 def age_key(path):
@@ -111,11 +105,12 @@ def test_each_recipient_is_proven_by_itself(member, folder, tmp_path):
         assert status(node) == ("protected", [])
 
 
-def test_a_restore_with_read_rights_alone_works_and_says_that_it_left_no_proof(member, folder, tmp_path):
+def test_a_restore_with_read_rights_alone_works_and_says_that_it_left_no_proof(
+    member, s3_proxy, folder, tmp_path
+):
     key, public = age_key(tmp_path / "key")
     save(folder.node(member, encrypt_to=public))
-    with FaultProxy(folder.minio.url) as proxy:
-        proxy.answer(403, "AccessDenied", lambda request: request.method == "PUT")
-        laptop = folder.laptop(etcd_s3_endpoint=proxy.url, identity_file=key)
-        assert "could not be noted" in run(laptop, "fetch", "latest", "--to", tmp_path / "1").stderr
+    s3_proxy.answer(403, "AccessDenied", lambda request: request.method == "PUT")
+    laptop = folder.laptop(etcd_s3_endpoint=s3_proxy.url, identity_file=key)
+    assert "could not be noted" in run(laptop, "fetch", "latest", "--to", tmp_path / "1").stderr
     assert not folder.notes("key-proof")

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from aiohttp import web
 
 from coordinator.core.errors import UsageError
 from coordinator.core.timeouts import Timeouts
@@ -11,8 +10,8 @@ from coordinator.core.times import now
 from coordinator.repository.note_types import Drill
 from coordinator.repository.notes import record_drill
 from coordinator.rig.instance import Instance
-from tests.support.fault_proxy import FaultProxy
 from tests.support.faults import serving
+from tests.support.http_clients import Answer, stub_server
 from tests.support.inprocess import coordinator_with, save
 from tests.support.samples import samples
 from tests.support.waiting import async_wait_until, wait_until
@@ -59,54 +58,41 @@ async def test_last_success_and_last_drill_are_right_after_a_restart(settings, t
 
 
 @pytest.mark.parametrize("down", ["s3", "etcd"])
-async def test_what_fails_from_the_start_has_series_for_the_alerts(settings, minio, down):
+async def test_what_fails_from_the_start_has_series_for_the_alerts(settings, s3_proxy, down):
     timeouts = Timeouts(discovery=0.2 if down == "etcd" else 5)
     settings |= {"etcd-snapshot-reconcile-interval": "1s", "etcd-snapshot-schedule-cron": "off"}
-    with FaultProxy(minio.url) as proxy:
-        proxy.answer(403, "AccessDenied")
-        settings |= {"etcd-s3-endpoint": proxy.endpoint}
-        if down == "etcd":
-            settings |= {"etcd-endpoints": proxy.endpoint}
-        async with serving(settings, timeouts=timeouts) as coordinator:
-            labels = b'{node="n1",store="%s"} 0.0' % (b"s3" if down == "s3" else b"local")
-            render = coordinator.metrics.render
-            await async_wait_until(lambda: b"snapshot_failures_total" + labels in render())
-            assert b"last_success_timestamp_seconds" + labels not in render()
-            await save(coordinator)
-            await async_wait_until(lambda: b"last_success_timestamp_seconds" + labels in render())
+    s3_proxy.answer(403, "AccessDenied")
+    settings |= {"etcd-s3-endpoint": s3_proxy.endpoint}
+    if down == "etcd":
+        settings |= {"etcd-endpoints": s3_proxy.endpoint}
+    async with serving(settings, timeouts=timeouts) as coordinator:
+        labels = b'{node="n1",store="%s"} 0.0' % (b"s3" if down == "s3" else b"local")
+        render = coordinator.metrics.render
+        await async_wait_until(lambda: b"snapshot_failures_total" + labels in render())
+        assert b"last_success_timestamp_seconds" + labels not in render()
+        await save(coordinator)
+        await async_wait_until(lambda: b"last_success_timestamp_seconds" + labels in render())
 
 
-async def test_the_heartbeat_follows_only_fully_good_rounds(settings, minio):
-    calls, status = [], 200
+async def test_the_heartbeat_follows_only_fully_good_rounds(settings, s3_proxy):
+    async with stub_server() as monitor:
+        url = f"http://127.0.0.1:{monitor.port}/secret-path"
+        settings |= {"heartbeat-url": url, "etcd-s3-endpoint": s3_proxy.endpoint}
+        refusal = s3_proxy.answer(403, "AccessDenied")
+        async with coordinator_with(settings) as coordinator:
+            assert (await save(coordinator)).status == "partial"
+        refusal.release()
+        async with coordinator_with(settings) as coordinator:
+            assert (await save(coordinator, nodes=["n1"])).status == "ok"
+        assert monitor.requests == []
+        async with coordinator_with(settings) as coordinator:
+            assert (await save(coordinator)).status == "ok"
+        assert [head.split()[1] for head in monitor.requests] == ["/secret-path"]
 
-    async def ping(request):
-        calls.append(request.path)
-        return web.Response(status=status)
-
-    runner = web.ServerRunner(web.Server(ping))
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    url = f"http://127.0.0.1:{runner.addresses[0][1]}/secret-path"
-    try:
-        with FaultProxy(minio.url) as proxy:
-            settings |= {"heartbeat-url": url, "etcd-s3-endpoint": proxy.endpoint}
-            refusal = proxy.answer(403, "AccessDenied")
-            async with coordinator_with(settings) as coordinator:
-                assert (await save(coordinator)).status == "partial"
-            refusal.release()
-            async with coordinator_with(settings) as coordinator:
-                assert (await save(coordinator, nodes=["n1"])).status == "ok"
-            assert calls == []
-            async with coordinator_with(settings) as coordinator:
-                assert (await save(coordinator)).status == "ok"
-            assert calls == ["/secret-path"]
-
-            status = 500
-            async with coordinator_with(settings, timeouts=Timeouts(heartbeat_pauses=(0, 0))) as coordinator:
-                assert (await save(coordinator)).status == "ok"
-                await async_wait_until(lambda: b"heartbeat_failures_total 1" in coordinator.metrics.render())
-    finally:
-        await runner.cleanup()
+        monitor.answer = Answer(500)
+        async with coordinator_with(settings, timeouts=Timeouts(heartbeat_pauses=(0, 0))) as coordinator:
+            assert (await save(coordinator)).status == "ok"
+            await async_wait_until(lambda: b"heartbeat_failures_total 1" in coordinator.metrics.render())
 
 
 async def test_a_heartbeat_url_that_is_malformed_stops_the_start_without_being_shown(settings):

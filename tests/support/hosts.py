@@ -14,6 +14,12 @@ def write(path, content):
     return path
 
 
+def write_script(path, commands):
+    """Write a shell script that stands for a program."""
+    write(path, f"#!/bin/sh\n{commands}\n").chmod(0o755)
+    return path
+
+
 class Host:
     """The configuration and data directories of one server, below a root directory."""
 

@@ -14,9 +14,9 @@ from click.testing import CliRunner
 from coordinator.cli.program import main
 from coordinator.core.names import token_hash
 from coordinator.repository.sidecars import Origin, Stamp
-from coordinator.rig import binaries
 from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.instance import write_config
+from tests.support.machines import Folder
 
 TOKEN = "the-token-of-that-time"
 QUICK = ("--heartbeat-interval=10", "--election-timeout=100")
@@ -71,16 +71,15 @@ def tree(directory):
     return {path: path.is_file() and path.read_bytes() for path in directory.rglob("*")}
 
 
-class Site:
+class Site(Folder):
     """A new bucket, a machine with nothing on it below `home`, and an empty directory `out`."""
 
     def __init__(self, minio, directory):
-        self.minio, self.bucket = minio, minio.create_bucket()
+        super().__init__(minio, directory)
         self.home, self.out = directory / "home", directory / "out"
         self.snapshots = self.home / "server" / "db" / "snapshots"
         self.out.mkdir()
-        settings = {"data-dir": self.home, "etcd-binary": binaries.find("etcd")}
-        self.config = write_config(directory / "site.yaml", minio.settings(self.bucket, "f") | settings)
+        self.config = write_config(directory / "site.yaml", self.settings | {"data-dir": self.home})
 
     def run(self, command, *args, code=0):
         return invoke(command, "--config", self.config, *args, code=code)
@@ -88,9 +87,6 @@ class Site:
     def result(self, command, *args):
         done = self.run(command, *args, "-o", "json")
         return json.loads(done.stdout) | {"log": done.stderr}
-
-    def url(self, name):
-        return f"s3://{self.bucket}/f/{name}"
 
     def plant(self, second, content=None, *, node="n1", store="s3", **origin):
         """Store a copy dated `second` seconds after this time yesterday, and return its name.
@@ -101,18 +97,11 @@ class Site:
         stamp = Stamp(Origin("s", node, f"r{second}", "scheduled", **origin), {})
         sidecar = json.dumps(stamp.metadata(hashlib.sha256(content).hexdigest())).encode()
         if store == "s3":
-            for key, body in ((f"f/.metadata/{name}", sidecar), (f"f/{name}", content)):
-                self.minio.client.put_object(Bucket=self.bucket, Key=key, Body=body)
+            self.write(f".metadata/{name}", sidecar)
+            self.write(name, content)
         else:
-            for directory, body in (
-                (self.snapshots.with_name(".metadata"), sidecar),
-                (self.snapshots, content),
-            ):
+            metadata = self.snapshots.with_name(".metadata")
+            for directory, body in ((metadata, sidecar), (self.snapshots, content)):
                 directory.mkdir(parents=True, exist_ok=True)
                 (directory / name).write_bytes(body)
         return name
-
-    def notes(self, kind):
-        prefix = f"f/.metadata/coordinator.{kind}."
-        keys = self.minio.keys(self.bucket, prefix)
-        return {key.removeprefix(prefix): json.loads(self.minio.read(self.bucket, key)) for key in keys}
