@@ -183,9 +183,9 @@ class Site:
         config = write_config(self.directory / "spare.yaml", self.settings("spare"))
         return invoke(command, "--config", config, *args, code=code)
 
-    def reconnect(self):
+    def reconnect(self, node=None):
         self.live.channel.close()
-        self.live = Client(self.etcd)
+        self.live = Client(self.etcd, node)
 
     def roll_cluster_back(self, snapshot):
         self.etcd.restore(snapshot)

@@ -60,8 +60,7 @@ def leader_of(etcd):
 
 def answering(site, node):
     """Moves the test's own client to that member, and waits out an election."""
-    site.live.channel.close()
-    site.live = Client(site.etcd, node)
+    site.reconnect(node)
 
     def knows_the_leader():
         leader = status_of(site.etcd, leader_of(site.etcd).node).header.member_id

@@ -17,6 +17,7 @@ from coordinator.objects.selection import OTHER, Ref, Selection, is_kind
 from coordinator.objects.undelete_plan import When, deleted_with_namespace
 from coordinator.rig.cluster import Rig
 from tests.objects.scene import DATA, Scene, actions, reasons
+from tests.support.hosts import write
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,6 @@ def test_a_damaged_value_is_refused_or_usable_and_never_quoted():
 
 def write_config(path, *resources):
     """Each of `resources` is a resource, a provider and its key."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     entries = [
         {
             "resources": [resource],
@@ -135,8 +135,7 @@ def write_config(path, *resources):
         for resource, provider, key in resources
     ]
     document = {"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration"}
-    path.write_text(json.dumps(document | {"resources": entries}))
-    return path
+    return write(path, json.dumps(document | {"resources": entries}))
 
 
 @pytest.mark.endurance

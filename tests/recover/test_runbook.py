@@ -356,7 +356,7 @@ def test_the_kubeadm_steps_follow_the_manifest_and_warn_of_another_member(root):
     peer = "--initial-advertise-peer-urls=https://10.0.0.1:2380"
     command = ["etcd", "--name=cp1", peer, "--data-dir=/inside"]
     volumes = [{"name": "etcd-data", "hostPath": {"path": "/mnt/fast disk"}}]
-    write(manifest, yaml.safe_dump({"spec": {"containers": [{"command": command}], "volumes": volumes}}))
+    write(manifest, {"spec": {"containers": [{"command": command}], "volumes": volumes}})
 
     def text(name, cluster, directory="/new"):
         layout = DataDirectoryLayout.of(Path(directory), name, "", cluster, "")

@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 
 import pyrage
 import pytest
-import yaml
 
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import Hold
@@ -185,7 +184,7 @@ OFF = {"etcd-disable-snapshots": True}
 
 
 def k3s_with(tmp_path, theirs, ours):
-    (config := tmp_path / "config.yaml").write_text(yaml.safe_dump(theirs | {"data-dir": str(tmp_path)}))
+    config = write(tmp_path / "config.yaml", theirs | {"data-dir": str(tmp_path)})
     return configured({"cluster-config": config, "distribution": "k3s"} | ours)
 
 
