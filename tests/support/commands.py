@@ -26,7 +26,7 @@ def sidecars(instance):
     }
 
 
-def measured(instance, name, **labels):
+def measured(instance, name, /, **labels):
     """Return the value of one of a running instance's metrics."""
     return metric(instance.get("/metrics").text, name, **labels)
 
