@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,9 +19,11 @@ from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.process import is_foreign
 from coordinator.rig.s3 import Minio
 from tests.support import forking
+from tests.support.corruption import raise_alarm
 from tests.support.fault_proxy import FaultProxy
 from tests.support.machines import Folder
 from tests.support.moto_server import Moto
+from tests.support.restores import QUICK
 from tests.support.s3_models import share_models
 from tests.support.stores import PART
 
@@ -146,6 +149,14 @@ def root(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def pool():
+    """Threads for requests that a fault holds up. The end of the test does not wait for them."""
+    threads = ThreadPoolExecutor(2)
+    yield threads
+    threads.shutdown(wait=False)
+
+
+@pytest.fixture
 def small_parts(monkeypatch):
     monkeypatch.setattr(upload, "PART_SIZE", PART)
 
@@ -187,6 +198,20 @@ def make_etcd(tmp_path_factory):
         yield lambda **options: stack.enter_context(
             LoopbackEtcd(_directory(stack, tmp_path_factory, "etcd"), **options)
         )
+
+
+@pytest.fixture
+def lone_etcd(make_etcd):
+    """One member without TLS, for this test alone. It starts quickly."""
+    return make_etcd(size=1, tls=False, extra_args=QUICK)
+
+
+@pytest.fixture
+def alarmed(make_etcd):
+    """One member, n1, that etcd's CORRUPT alarm names."""
+    etcd = make_etcd(size=1)
+    raise_alarm(etcd, "CORRUPT", "n1")
+    return etcd
 
 
 def _directory(stack, tmp_path_factory, name):

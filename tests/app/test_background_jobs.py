@@ -3,32 +3,29 @@
 A slow S3 delays no tick, and a reset connection fails no peer's save.
 """
 
-import re
 import socket
 import time
 
 import pytest
 
-from coordinator.backends.memory import MemoryBackend
-from coordinator.config.repositories import Policy, RepositoryConfig
-from coordinator.repository.repository import Repository
+from coordinator.config.repositories import Policy
 from tests.support import tcp_proxy
+from tests.support.commands import measured
 from tests.support.fault_proxy import FaultProxy
 from tests.support.faults import serving
 from tests.support.hanging import Mount
-from tests.support.restores import QUICK
 from tests.support.retention import metric
-from tests.support.services import coordinator_on, local_copies, s3_behind
+from tests.support.samples import samples
+from tests.support.services import coordinator_on, local_copies, node_on, s3_behind
+from tests.support.stores import offsite_store
 from tests.support.waiting import async_wait_until, wait_until
 
 pytestmark = pytest.mark.endurance
 
 
 def job_metric(instance, name, job):
-    found = re.search(
-        rf'^coordinator_{name}{{name="{job}"}} (\S+)', instance.get("/metrics").text, re.MULTILINE
-    )
-    return float(found[1]) if found else None
+    [sample] = (s for s in samples(instance.get("/metrics").text, name) if s.labels == {"name": job})
+    return sample.value
 
 
 def levels(instance, job):
@@ -36,19 +33,10 @@ def levels(instance, job):
     return [reason["level"] for reason in reasons if f"background job '{job}'" in reason["text"]]
 
 
-def test_an_unexpected_error_in_the_journal_stops_neither_the_service_nor_the_schedule(make_etcd, tmp_path):
-    etcd, mount = (
-        make_etcd(size=1, tls=False, extra_args=QUICK),
-        Mount(tmp_path / "data", tmp_path / "control"),
-    )
-    instance = coordinator_on(
-        etcd,
-        tmp_path,
-        etcd_snapshot_dir=tmp_path / "data" / "snapshots",
-        journal=True,
-        journal_interval="1s",
-        etcd_snapshot_schedule_cron="@every 2s",
-    )
+def test_an_unexpected_error_in_the_journal_stops_neither_the_service_nor_the_schedule(tmp_path, lone_etcd):
+    mount, snapshots = Mount(tmp_path / "data", tmp_path / "control"), tmp_path / "data" / "snapshots"
+    often = {"journal_interval": "1s", "etcd_snapshot_schedule_cron": "@every 2s"}
+    instance = coordinator_on(lone_etcd, tmp_path, etcd_snapshot_dir=snapshots, journal=True, **often)
     instance.env |= mount.env
 
     def segments():
@@ -56,10 +44,8 @@ def test_an_unexpected_error_in_the_journal_stops_neither_the_service_nor_the_sc
 
     with instance:
         wait_until(segments, "the journal to start")
-        assert (levels(instance, "journal"), job_metric(instance, "background_errors_total", "journal")) == (
-            [],
-            0,
-        )
+        assert levels(instance, "journal") == []
+        assert job_metric(instance, "background_errors_total", "journal") == 0
         mount.crash(only=["replace"], naming="coordinator.journal.")
         wait_until(lambda: levels(instance, "journal") == ["problem"], "the crashes to show", timeout=60)
         assert instance.get("/v1/status").json()["verdict"] != "protected"
@@ -79,26 +65,25 @@ def test_an_unexpected_error_in_the_journal_stops_neither_the_service_nor_the_sc
         assert instance.stop() == 0
 
 
-def test_a_listing_that_is_denied_again_and_again_is_a_note_and_a_metric(make_etcd, minio, tmp_path):
-    etcd = make_etcd(size=1, tls=False, extra_args=QUICK)
-    with FaultProxy(minio.url) as proxy:
-        instance = coordinator_on(
-            etcd, tmp_path, s3_behind(proxy, minio), etcd_snapshot_reconcile_interval="1s"
-        )
-        proxy.answer(403, "AccessDenied", when=lambda request: request.method == "GET")
-        with instance:
-            wait_until(lambda: levels(instance, "measure-s3") == ["note"], "the errors to show")
-            assert job_metric(instance, "background_job_failing", "measure-s3") == 1
-            # The hourly sweep has failed only once.
-            assert job_metric(instance, "background_errors_total", "sweep-s3") == 1
-            assert (levels(instance, "sweep-s3"), levels(instance, "measure-local")) == ([], [])
-            proxy.clear()
-            wait_until(lambda: not levels(instance, "measure-s3"), "the report to clear")
-            assert job_metric(instance, "background_job_failing", "measure-s3") == 0
+def test_a_listing_that_is_denied_again_and_again_is_a_note_and_a_metric(
+    minio, tmp_path, lone_etcd, s3_proxy
+):
+    s3 = s3_behind(s3_proxy, minio)
+    instance = coordinator_on(lone_etcd, tmp_path, s3, etcd_snapshot_reconcile_interval="1s")
+    s3_proxy.answer(403, "AccessDenied", when=lambda request: request.method == "GET")
+    with instance:
+        wait_until(lambda: levels(instance, "measure-s3") == ["note"], "the errors to show")
+        assert job_metric(instance, "background_job_failing", "measure-s3") == 1
+        # The hourly sweep has failed only once.
+        assert job_metric(instance, "background_errors_total", "sweep-s3") == 1
+        assert (levels(instance, "sweep-s3"), levels(instance, "measure-local")) == ([], [])
+        s3_proxy.clear()
+        wait_until(lambda: not levels(instance, "measure-s3"), "the report to clear")
+        assert job_metric(instance, "background_job_failing", "measure-s3") == 0
 
 
-def count(instance, name, **labels):
-    return metric(instance.get("/metrics").text, name, **labels)
+def removed_from_disk(instance):
+    return measured(instance, "removed_snapshots_total", store="local")
 
 
 def copies_in_s3(instance, minio):
@@ -106,29 +91,18 @@ def copies_in_s3(instance, minio):
 
 
 @pytest.fixture
-def proxy(minio):
-    with FaultProxy(minio.url) as proxy:
-        yield proxy
+def instance(make_etcd, minio, s3_proxy, tmp_path):
+    options = {"etcd_snapshot_schedule_cron": "@every 1s", "etcd_snapshot_retention": 2}
+    return coordinator_on(make_etcd(size=1), tmp_path, s3_behind(s3_proxy, minio), **options)
 
 
-@pytest.fixture
-def instance(make_etcd, minio, proxy, tmp_path):
-    return coordinator_on(
-        make_etcd(size=1),
-        tmp_path,
-        s3_behind(proxy, minio),
-        etcd_snapshot_schedule_cron="@every 1s",
-        etcd_snapshot_retention=2,
-    )
-
-
-def test_while_s3_hangs_ticks_save_and_prune_the_disk_and_uploads_are_bounded(instance, minio, proxy):
-    hang = proxy.hold()
+def test_while_s3_hangs_ticks_save_and_prune_the_disk_and_uploads_are_bounded(instance, minio, s3_proxy):
+    hang = s3_proxy.hold()
     with instance:
-        wait_until(lambda: count(instance, "removed_snapshots_total", store="local") >= 5, "local retention")
+        wait_until(lambda: removed_from_disk(instance) >= 5, "local retention")
         assert len(local_copies(instance)) <= 3
         assert "the uploads of 3 earlier rounds are still running" in instance.log
-        assert count(instance, "running_rounds") <= 5  # Three uploads, and the rounds that begin and end.
+        assert measured(instance, "running_rounds") <= 5  # Three uploads, and the rounds that begin and end.
         newest = local_copies(instance)[-1]
         hang.release()
         wait_until(
@@ -136,30 +110,30 @@ def test_while_s3_hangs_ticks_save_and_prune_the_disk_and_uploads_are_bounded(in
         )
 
 
-def test_an_upload_beyond_the_bound_is_made_later(instance, minio, proxy):
+def test_an_upload_beyond_the_bound_is_made_later(instance, minio, s3_proxy):
     instance.settings["etcd-snapshot-retention"] = 1000
-    hang = proxy.hold()
+    hang = s3_proxy.hold()
     with instance:
-        wait_until(lambda: count(instance, "snapshot_failures_total", node="n1", store="s3") >= 2)
+        wait_until(lambda: measured(instance, "snapshot_failures_total", node="n1", store="s3") >= 2)
         saved = set(local_copies(instance))
         hang.release()
         wait_until(lambda: saved <= set(copies_in_s3(instance, minio)), "the late uploads", 60)
 
 
-def test_a_pruning_of_s3_that_hangs_delays_no_tick_and_runs_only_once(instance, proxy):
-    hang = proxy.hold(lambda request: request.method == "DELETE" and "etcd-snapshot" in request.path)
+def test_a_pruning_of_s3_that_hangs_delays_no_tick_and_runs_only_once(instance, s3_proxy):
+    hang = s3_proxy.hold(lambda request: request.method == "DELETE" and "etcd-snapshot" in request.path)
     with instance:
         wait_until(lambda: hang.hits)
-        removed = count(instance, "removed_snapshots_total", store="local")
-        wait_until(lambda: count(instance, "removed_snapshots_total", store="local") >= removed + 3)
-        held = [request.path for request in proxy.requests if hang.when(request)]
+        removed = removed_from_disk(instance)
+        wait_until(lambda: removed_from_disk(instance) >= removed + 3)
+        held = [request.path for request in s3_proxy.requests if hang.when(request)]
         assert len(held) == len(set(held))
         hang.release()
 
 
-async def test_a_pruning_of_s3_that_hangs_does_not_delay_that_of_another_remote(instance, proxy):
-    offsite = Repository(MemoryBackend(), RepositoryConfig("offsite", Policy(1)))
-    hang = proxy.hold(lambda request: request.method == "DELETE" and "etcd-snapshot" in request.path)
+async def test_a_pruning_of_s3_that_hangs_does_not_delay_that_of_another_remote(instance, s3_proxy):
+    offsite = offsite_store(Policy(1))
+    hang = s3_proxy.hold(lambda request: request.method == "DELETE" and "etcd-snapshot" in request.path)
     async with serving(instance.settings, extra=[offsite]) as coordinator:
 
         def removed():
@@ -171,15 +145,15 @@ async def test_a_pruning_of_s3_that_hangs_does_not_delay_that_of_another_remote(
         hang.release()
 
 
-def test_catching_up_after_downtime_does_not_wait_for_s3(instance, proxy):
+def test_catching_up_after_downtime_does_not_wait_for_s3(instance, s3_proxy):
     with instance:
-        wait_until(lambda: count(instance, "rounds_total", trigger="scheduled", status="ok"))
+        wait_until(lambda: measured(instance, "rounds_total", trigger="scheduled", status="ok"))
     before = local_copies(instance)
     # A schedule whose last tick is just after that copy, and whose next one is decades away.
     tick = int(before[-1].rpartition("-")[2]) + 1
     wait_until(lambda: time.time() > tick)
     instance.settings["etcd-snapshot-schedule-cron"] = f"@every {tick}s"
-    hang = proxy.hold()
+    hang = s3_proxy.hold()
     with instance:
         wait_until(lambda: set(local_copies(instance)) - set(before), "the round that catches up")
         hang.release()
@@ -187,16 +161,6 @@ def test_catching_up_after_downtime_does_not_wait_for_s3(instance, proxy):
 
 @pytest.mark.parametrize("path", ["/v1/snapshots", "/v1/rounds/"], ids=["start", "poll"])
 def test_a_reset_connection_does_not_fail_a_peers_save(etcd, tmp_path, monkeypatch, path):
-    def node(name, port):
-        return coordinator_on(
-            etcd,
-            tmp_path / name,
-            scope="node",
-            node_name=name,
-            api_listen=f"{etcd[name].host}:{port}",
-            api_token="shared-token-of-the-nodes",
-        )
-
     def bound_on_n2(_):
         listener = socket.socket()
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -206,7 +170,8 @@ def test_a_reset_connection_does_not_fail_a_peers_save(etcd, tmp_path, monkeypat
     # n1 calls its peers on its own port, where the proxy listens for n2.
     port = etcd.subnet.port()
     monkeypatch.setattr(tcp_proxy, "_bound", bound_on_n2)
-    with node("n1", port) as n1, node("n2", etcd.subnet.port()) as n2, FaultProxy(n2.url) as proxy:
+    n1, n2 = node_on(etcd, tmp_path, "n1", port), node_on(etcd, tmp_path, "n2", etcd.subnet.port())
+    with n1, n2, FaultProxy(n2.url) as proxy:
         # Twice, since aiohttp repeats a GET once by itself.
         reset = proxy.reset(lambda request: request.path.startswith(path), times=2, response=True)
         round_ = n1.post(body={"nodes": ["n2"]}).json()

@@ -10,7 +10,6 @@ import pytest
 
 from coordinator.rig import binaries
 from tests.support.hanging import Mount
-from tests.support.restores import QUICK
 from tests.support.services import coordinator_on, local_copies
 from tests.support.waiting import wait_until
 
@@ -23,13 +22,8 @@ class Site:
     def __init__(self, etcd, minio, directory, **settings):
         self.etcd, self.minio, self.bucket = etcd, minio, minio.create_bucket()
         self.mount = Mount(directory / "mount", directory / "control")
-        self.instance = coordinator_on(
-            etcd,
-            directory,
-            minio.settings(self.bucket),
-            etcd_snapshot_dir=directory / "mount" / "snapshots",
-            **settings,
-        )
+        s3, snapshots = minio.settings(self.bucket), directory / "mount" / "snapshots"
+        self.instance = coordinator_on(etcd, directory, s3, etcd_snapshot_dir=snapshots, **settings)
         self.instance.env |= self.mount.env
 
     def save(self):
@@ -42,6 +36,9 @@ class Site:
             store["store"]: store for store in self.instance.get("/v1/status", timeout=20).json()["stores"]
         }
 
+    def segments(self):
+        return set(self.minio.keys(self.bucket, ".metadata/coordinator.journal"))
+
     def wait_until_healed(self):
         self.mount.heal()
         wait_until(lambda: self.stores()["local"]["error"] is None, "the local store to heal")
@@ -51,12 +48,11 @@ class Site:
 
 
 @pytest.fixture
-def make_site(make_etcd, minio, tmp_path):
+def make_site(lone_etcd, minio, tmp_path):
     sites = []
 
     def make(**settings):
-        etcd = make_etcd(size=1, tls=False, extra_args=QUICK)
-        sites.append(Site(etcd, minio, tmp_path, etcd_binary=binaries.find("etcd"), **settings))
+        sites.append(Site(lone_etcd, minio, tmp_path, etcd_binary=binaries.find("etcd"), **settings))
         return sites[-1]
 
     yield make
@@ -83,11 +79,9 @@ def test_the_service_goes_on_with_s3_and_heals_when_the_mount_returns(make_site,
     assert "does not answer" in stores["local"]["error"] and stores["s3"]["error"] is None
     assert len(list(Path(f"/proc/{instance.pid}/task").iterdir())) < 100
     assert instance.get("/healthz").status == instance.get("/metrics", timeout=20).status == 200
-    before = set(site.minio.keys(site.bucket, ".metadata/coordinator.journal"))
+    before = site.segments()
     site.etcd.etcdctl("put", "/during-the-hang", "1")
-    wait_until(
-        lambda: set(site.minio.keys(site.bucket, ".metadata/coordinator.journal")) - before, "a segment"
-    )
+    wait_until(lambda: site.segments() - before, "a segment")
     assert instance.get("/v1/journal").json()["state"] == "writing"
 
     site.wait_until_healed()

@@ -2,22 +2,15 @@
 
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from coordinator.rig.fill import fill
-from tests.support import FaultProxy, wait_until
+from tests.support import wait_until
 from tests.support.services import coordinator_on, is_put, local_copies, s3_behind
 
 CRON = "etcd-snapshot-schedule-cron"
-
-
-@pytest.fixture
-def pool():
-    with ThreadPoolExecutor() as pool:
-        yield pool
 
 
 def test_an_invalid_cron_stops_the_start(etcd, tmp_path):
@@ -63,30 +56,28 @@ def test_ticks_save_and_downtime_is_caught_up_once_if_they_ever_did(etcd, tmp_pa
         assert len(local_copies(service, "etcd-snapshot-")) == len(scheduled) + 3
 
 
-def test_sigterm_finishes_a_running_round_and_its_records(rig, pool):
-    with FaultProxy(rig.minio.url) as s3:
-        service = rig.serve(etcd_s3_endpoint=s3.url)
-        hold = s3.hold(is_put)
-        reply = pool.submit(service.post)
-        wait_until(lambda: hold.hits)
-        service.signal(signal.SIGTERM)
-        wait_until(lambda: service.get("/readyz").status == 503)
-        assert service.post().status == 503
-        hold.release()
-        assert service.wait() == 0
+def test_sigterm_finishes_a_running_round_and_its_records(rig, pool, proxy):
+    service = rig.serve(etcd_s3_endpoint=proxy.url)
+    hold = proxy.hold(is_put)
+    reply = pool.submit(service.post)
+    wait_until(lambda: hold.hits)
+    service.signal(signal.SIGTERM)
+    wait_until(lambda: service.get("/readyz").status == 503)
+    assert service.post().status == 503
+    hold.release()
+    assert service.wait() == 0
     assert (reply.result().status, reply.result().json()["catalog"]) == (201, "published")
     assert len(rig.kube.records()) == len(rig.kube.config_map()) == 6
 
 
-def test_an_abandoned_upload_leaves_a_failure_record_even_if_s3_never_answers(rig, pool):
-    with FaultProxy(rig.minio.url) as s3:
-        service = rig.serve(etcd_s3_endpoint=s3.url, shutdown_grace="1h")
-        s3.stall()
-        reply = pool.submit(service.post, body={"nodes": ["n1"]})
-        wait_until(rig.kube.records)
-        service.signal(signal.SIGTERM)
-        wait_until(lambda: "stopping" in service.log)
-        assert service.stop() == 0  # A second signal ends the grace.
+def test_an_abandoned_upload_leaves_a_failure_record_even_if_s3_never_answers(rig, pool, proxy):
+    service = rig.serve(etcd_s3_endpoint=proxy.url, shutdown_grace="1h")
+    proxy.stall()
+    reply = pool.submit(service.post, body={"nodes": ["n1"]})
+    wait_until(rig.kube.records)
+    service.signal(signal.SIGTERM)
+    wait_until(lambda: "stopping" in service.log)
+    assert service.stop() == 0  # A second signal ends the grace.
     assert reply.result().status == 500
     ready = {r["metadata"]["name"].partition("-")[0]: r["status"]["readyToUse"] for r in rig.kube.records()}
     assert ready == {"local": True, "s3": False}
@@ -95,23 +86,22 @@ def test_an_abandoned_upload_leaves_a_failure_record_even_if_s3_never_answers(ri
 @pytest.mark.parametrize("stalled", ["parts", "everything"])
 @pytest.mark.endurance
 def test_after_the_grace_a_stalled_upload_is_abandoned_and_reported(
-    make_etcd, minio, tmp_path, pool, stalled
+    make_etcd, minio, tmp_path, pool, stalled, s3_proxy
 ):
     etcd = make_etcd(size=1)
     fill(etcd, 18)
-    with FaultProxy(minio.url) as s3:
-        settings = s3_behind(s3, minio)
-        bucket = settings["etcd-s3-bucket"]
-        with coordinator_on(etcd, tmp_path, settings, shutdown_grace="200ms") as service:
-            stall = s3.stall(is_put if stalled == "parts" else None)
-            reply = pool.submit(service.post)
-            wait_until(lambda: stall.hits and local_copies(service))
-            assert stalled != "parts" or minio.unfinished_uploads(bucket)
-            assert service.stop() == 0
-        assert reply.result().status == 500
-        local, remote = reply.result().json()["snapshots"]
-        assert local_copies(service) == [local["name"]]
-        assert "abandoned" in remote["error"]
-        assert "Traceback" not in service.log
-        assert minio.keys(bucket) == []
-        assert not minio.unfinished_uploads(bucket)
+    settings = s3_behind(s3_proxy, minio)
+    bucket = settings["etcd-s3-bucket"]
+    with coordinator_on(etcd, tmp_path, settings, shutdown_grace="200ms") as service:
+        stall = s3_proxy.stall(is_put if stalled == "parts" else None)
+        reply = pool.submit(service.post)
+        wait_until(lambda: stall.hits and local_copies(service))
+        assert stalled != "parts" or minio.unfinished_uploads(bucket)
+        assert service.stop() == 0
+    assert reply.result().status == 500
+    local, remote = reply.result().json()["snapshots"]
+    assert local_copies(service) == [local["name"]]
+    assert "abandoned" in remote["error"]
+    assert "Traceback" not in service.log
+    assert minio.keys(bucket) == []
+    assert not minio.unfinished_uploads(bucket)

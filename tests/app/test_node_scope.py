@@ -19,11 +19,11 @@ from tests.support.catalog import (
     views,
     wait_for_agreement,
 )
+from tests.support.commands import measured
 from tests.support.inprocess import coordinator_with, save
-from tests.support.retention import left, metric, plant
+from tests.support.retention import left, plant
 from tests.support.schedules import YEARLY
-
-NODE = {"scope": "node", "api_token": "shared-token-of-the-nodes"}
+from tests.support.services import NODE
 
 
 def saved_names(reply):
@@ -34,26 +34,14 @@ def saved_names(reply):
 @pytest.mark.endurance
 def test_three_instances_share_rounds_removals_and_holds_and_miss_a_dead_peer(rig):
     # After a scheduled round of over a year ago, each instance catches up with the same tick, once.
-    port = rig.subnet.port()
-    n1, n2, n3 = trio = [
-        rig.instance(
-            member.node,
-            api_listen=f"{member.host}:{port}",
-            etcd_snapshot_retention=1,
-            etcd_snapshot_schedule_cron=YEARLY,
-            **NODE,
-        )
-        for member in rig.etcd.members
-    ]
+    n1, n2, n3 = trio = rig.node_instances(etcd_snapshot_retention=1, etcd_snapshot_schedule_cron=YEARLY)
     for node in ("n1", "n2", "n3"):
         plant(rig, "old", node, time.time() - 400 * 86400, {}, stores=["local"], disk=node)
     for instance in trio:
         instance.start(wait=False)
     for instance in trio:
         instance.wait_ready()
-        wait_until(
-            lambda i=instance: metric(i.get("/metrics").text, "removed_snapshots_total", store="local")
-        )
+        wait_until(lambda i=instance: measured(i, "removed_snapshots_total", store="local"))
     first = saved_names(n2.post())
     wait_for_agreement(rig, 12)
     specs = [record["spec"] for record in ready_records(rig)]
@@ -67,10 +55,8 @@ def test_three_instances_share_rounds_removals_and_holds_and_miss_a_dead_peer(ri
     # A hold reaches the node that has the file. Prune then takes the rest of that round, on every node.
     held = f"/v1/snapshots/{first['n3']}"
     reply = n1.request("PUT", f"{held}/hold")
-    assert {(copy["store"], copy["node"]) for copy in reply.json()["copies"]} == {
-        ("local", "n3"),
-        ("s3", "n3"),
-    }
+    reached = {(copy["store"], copy["node"]) for copy in reply.json()["copies"]}
+    assert reached == {("local", "n3"), ("s3", "n3")}
     second = saved_names(n3.post())
     assert n1.post("/v1/prune").status == 200
     for store in ("local", "s3"):
@@ -139,11 +125,7 @@ async def test_a_learner_stays_quiet_and_a_dead_member_of_a_misnamed_node_does_n
 ):
     etcd = make_etcd(size=1, tls=False)
     learner = etcd.add_learner("n2")
-    settings = {
-        "scope": "node",
-        "api-token": "shared-token-of-the-nodes",
-        "etcd-snapshot-dir": tmp_path / "snapshots",
-    }
+    settings = {"scope": "node", "api-token": NODE["api_token"], "etcd-snapshot-dir": tmp_path / "snapshots"}
     for endpoint in etcd.endpoints:
         await assert_quiet(settings | {"node-name": learner.node, "etcd-endpoints": endpoint}, "learner")
 

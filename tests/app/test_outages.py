@@ -20,7 +20,7 @@ from tests.support.faults import contents, healed, metric, serving, uploads
 from tests.support.hosts import write
 from tests.support.inprocess import coordinator_with, save
 from tests.support.interleaving import Gate
-from tests.support.services import coordinator_on
+from tests.support.services import coordinator_on, local_only
 from tests.support.tcp_proxy import TcpProxy
 from tests.support.waiting import async_wait_until
 
@@ -73,9 +73,8 @@ async def test_an_upload_whose_answers_are_lost_is_stored_once(rig, proxy):
 
 
 async def test_a_multipart_upload_that_could_not_be_aborted_goes_when_s3_returns(rig, proxy, large_etcd):
-    async with serving(
-        rig.settings("n1", large_etcd.settings(), etcd_s3_endpoint=proxy.endpoint)
-    ) as coordinator:
+    settings = rig.settings("n1", large_etcd.settings(), etcd_s3_endpoint=proxy.endpoint)
+    async with serving(settings) as coordinator:
         proxy.reset(lambda request: "uploadId" in request.query)
         assert (await save(coordinator)).status == "partial"
         assert uploads(rig)
@@ -101,8 +100,7 @@ async def test_what_happened_while_the_api_server_was_down_is_recorded_afterward
 @pytest.mark.parametrize("frozen", [["n3"], ["n2", "n3"]], ids=["one-member", "quorum"])
 @pytest.mark.endurance
 async def test_members_that_thaw_are_saved_again(etcd, tmp_path, frozen):
-    settings = {**etcd.settings(), "etcd-snapshot-dir": tmp_path / "snapshots", "node-name": "n1"}
-    async with coordinator_with(settings, timeouts=Timeouts(quorum=2)) as coordinator:
+    async with coordinator_with(local_only(etcd, tmp_path), timeouts=Timeouts(quorum=2)) as coordinator:
         for node in frozen:
             etcd[node].freeze()
         round_ = await save(coordinator, nodes=frozen if len(frozen) == 1 else [])
@@ -177,8 +175,7 @@ async def test_a_periodic_job_outlives_its_own_bug():
 
 @pytest.mark.parametrize("scope", ["cluster", "node"])
 async def test_without_quorum_the_journal_piles_up_no_copies(etcd, tmp_path, scope):
-    settings = {**etcd.settings(), "etcd-snapshot-dir": tmp_path / "snapshots", "node-name": "n1"}
-    settings |= {"scope": scope, "api-token": "a-shared-token"}
+    settings = local_only(etcd, tmp_path) | {"scope": scope, "api-token": "a-shared-token"}
     async with coordinator_with(settings, timeouts=Timeouts(discovery=1, quorum=1)) as coordinator:
         for node in ("n2", "n3"):
             etcd[node].freeze()
@@ -230,13 +227,11 @@ async def test_a_listed_copy_is_a_success_only_once_its_comparison_has_cleared_i
     assert seen == [0, cleared, cleared]
 
 
-async def test_a_suspect_copy_whose_note_is_refused_is_no_success(make_etcd, tmp_path, monkeypatch):
+async def test_a_suspect_copy_whose_note_is_refused_is_no_success(tmp_path, monkeypatch, alarmed):
     async def refuse(*_):
         raise TransientError("refused")
 
-    etcd = make_etcd(size=1)
-    raise_alarm(etcd, "CORRUPT", "n1")
-    async with coordinator_with(coordinator_on(etcd, tmp_path).settings) as coordinator:
+    async with coordinator_with(coordinator_on(alarmed, tmp_path).settings) as coordinator:
         monkeypatch.setattr(coordinator.rounds.notes, "flush", refuse)
         await save(coordinator)
         assert await measured_success(coordinator) == 0

@@ -8,7 +8,7 @@ import pytest
 from coordinator.backends.backend import PutOptions
 from coordinator.backends.errors import ExistsError
 from coordinator.core.errors import DamagedError, NotFoundError
-from tests.support.stores import LARGE, SMALL, other_bytes, sha256
+from tests.support.stores import LARGE, SMALL, both_sizes, other_bytes, sha256
 
 
 @pytest.fixture
@@ -33,11 +33,8 @@ def upload(backend, open_spool):
 
 async def test_an_absent_object_is_absent_in_every_way(backend):
     for key in (backend.key("a"), backend.metadata_key("a")):
-        assert (await backend.list(key), await backend.stat(key), await backend.get(key, 9)) == (
-            {},
-            None,
-            None,
-        )
+        assert await backend.list(key) == {}
+        assert (await backend.stat(key), await backend.get(key, 9)) == (None, None)
         await backend.delete(key)
         for call in (backend.read, backend.sha256, lambda key: anext(backend.download(key))):
             with pytest.raises(NotFoundError):
@@ -51,11 +48,8 @@ async def test_a_put_replaces_an_object_unless_it_is_exclusive(backend, site):
     with pytest.raises(ExistsError):
         await backend.put(key, b"other", PutOptions(exclusive=True))
     found = await backend.get(key, len(SMALL))
-    assert (found.content, found.etag, site.files()) == (
-        SMALL,
-        etag,
-        {".metadata/a": SMALL},
-    ) and etag != first
+    assert (found.content, site.files()) == (SMALL, {".metadata/a": SMALL})
+    assert found.etag == etag != first
     assert abs(found.modified - backend.now()) < timedelta(minutes=1)
     assert (await backend.get(key, len(SMALL) - 1)).content == b""
     await backend.delete(key)
@@ -70,7 +64,7 @@ async def test_a_listing_has_the_accepted_keys_directly_below_its_prefix(backend
     assert await backend.list(backend.metadata_key("")) == {"ad": (etag, len(SMALL))}
 
 
-@pytest.mark.parametrize("content", [SMALL, LARGE], ids=["small", "large"])
+@both_sizes
 async def test_an_upload_appears_at_its_commit_and_replaces_nothing(backend, site, upload, content):
     key, chunks = backend.key("a"), []
 
@@ -79,19 +73,14 @@ async def test_an_upload_appears_at_its_commit_and_replaces_nothing(backend, sit
         return await commit()
 
     etag, info = await upload(content, publish), await backend.stat(key)
-    assert (info.etag, info.size, info.labels) == (
-        etag,
-        len(content),
-        {"by": "us"} if backend.keeps_labels else {},
-    )
+    assert (info.etag, info.size) == (etag, len(content))
+    assert info.labels == ({"by": "us"} if backend.keeps_labels else {})
     with pytest.raises(ExistsError):
         await upload(other_bytes(content))
     await backend.clear_unfinished(backend.key(""), lambda *_: True)
     assert site.files() == {"a": content} and await backend.sha256(key) == sha256(content)
-    assert (
-        await backend.read_again(key, chunks.append)
-        and b"".join(chunks) == await backend.read(key) == content
-    )
+    assert await backend.read_again(key, chunks.append)
+    assert b"".join(chunks) == await backend.read(key) == content
 
 
 @pytest.mark.parametrize("ending", [DamagedError, asyncio.CancelledError])

@@ -1,9 +1,7 @@
 """A CDN that turns HEAD into GET for names that end in .zip, and that may answer from its cache."""
 
 import contextlib
-import io
 import re
-import zipfile
 
 import pytest
 
@@ -11,6 +9,7 @@ from coordinator.core.errors import CoordinatorError, NameTakenError, PermanentE
 from coordinator.status.check.s3 import check_s3
 from tests.support.checks import having
 from tests.support.restores import Site, samples
+from tests.support.snapshots import zipped
 from tests.support.stores import LARGE, NAME, SMALL, options_for, other_bytes, read
 
 ZIP = f"{NAME}.zip"
@@ -31,10 +30,8 @@ async def test_copies_are_saved_listed_and_read_as_without_it(proxied, proxy, pu
 
 
 def test_ls_fetch_verify_and_restore_work(proxy, minio, tmp_path):
-    site, zipped = Site(minio, tmp_path), io.BytesIO()
-    with zipfile.ZipFile(zipped, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(NAME, samples()[0])
-    minio.client.put_object(Bucket=site.bucket, Key=f"f/{ZIP}", Body=zipped.getvalue())
+    site = Site(minio, tmp_path)
+    minio.client.put_object(Bucket=site.bucket, Key=f"f/{ZIP}", Body=zipped(samples()[0], NAME))
     proxy.act_as_cdn()
     through = ("--etcd-s3-endpoint", proxy.url)
     assert ZIP in site.run("ls", *through).stdout
@@ -118,13 +115,10 @@ async def test_a_cached_404_does_not_make_a_restore_pass_over_a_copy(proxied, pr
 async def test_check_finds_the_cdn_and_does_not_blame_the_keys(proxy, minio, bucket):
     proxy.act_as_cdn()
     proxy.answer(400, "InvalidArgument", lambda request: "if-none-match" in request.headers)
-    findings = having(
-        await check_s3(options_for(minio, bucket, endpoint=proxy.endpoint)), "warning", "failed"
-    )
-    assert {name: f.status for name, f in findings.items()} == {
-        "s3: head": "warning",
-        "s3: conditional write": "warning",
-    }
+    options = options_for(minio, bucket, endpoint=proxy.endpoint)
+    findings = having(await check_s3(options), "warning", "failed")
+    statuses = {name: finding.status for name, finding in findings.items()}
+    assert statuses == {"s3: head": "warning", "s3: conditional write": "warning"}
     assert "CDN" in findings["s3: head"].remedy and "one instance" in findings["s3: conditional write"].remedy
     assert minio.keys(bucket) == []
 

@@ -31,6 +31,7 @@ from tests.support.stores import (
     PART,
     SMALL,
     STAMP,
+    both_sizes,
     is_complete,
     is_part,
     is_sidecar_write,
@@ -43,7 +44,6 @@ from tests.support.stores import (
 from tests.support.waiting import async_wait_until
 
 KEY = f"prod/{NAME}"
-both_sizes = pytest.mark.parametrize("content", [SMALL, LARGE], ids=["small", "large"])
 
 
 @both_sizes
@@ -60,10 +60,8 @@ async def test_objects_carry_the_types_and_labels_of_k3s(make_s3, minio, bucket,
 
     rke2 = make_s3(minio, bucket, distribution="rke2", folder="")
     await put(rke2, content, f"{NAME}.zip", Stamp(Origin("p", "n2", "r", "scheduled"), {}))
-    assert described(f"{NAME}.zip") == (
-        "application/zip",
-        {"rke2-node-name": "n2", "coordinator-format": "1"},
-    )
+    labels = {"rke2-node-name": "n2", "coordinator-format": "1"}
+    assert described(f"{NAME}.zip") == ("application/zip", labels)
 
 
 async def test_equal_parts_follow_the_spool_and_wait_for_its_seal(proxied, proxy, open_spool):
@@ -194,7 +192,7 @@ async def test_a_k3s_copy_that_wins_the_race_keeps_no_sidecar_of_ours(
 
 @both_sizes
 async def test_a_store_without_conditional_writes_still_overwrites_nothing(proxied, proxy, put, content):
-    refusals = proxy.answer(501, "NotImplemented", lambda r: "if-none-match" in r.headers)
+    refusals = proxy.answer(501, "NotImplemented", is_conditional)
     store = proxied()
     await put(store, content)
     with pytest.raises(NameTakenError):
@@ -301,7 +299,7 @@ async def test_an_upload_that_always_conflicts_ends(proxied, proxy, put, minio, 
     assert (conflict.hits, minio.unfinished_uploads(bucket)) == (3, [])
 
 
-@pytest.mark.parametrize("content", [SMALL, LARGE], ids=["small", "large"])
+@both_sizes
 async def test_a_400_for_if_none_match_stops_no_upload_and_overwrites_nothing(
     proxied, proxy, put, minio, bucket, content
 ):
@@ -357,12 +355,12 @@ async def test_throttling_that_goes_on_is_treated_as_an_outage(proxied, proxy):
 
 async def test_retry_after_is_obeyed_up_to_a_limit(proxied, proxy):
     store, times = proxied(), []
-    proxy.answer(
-        429,
-        "TooManyRequests",
-        lambda _: times.append(time.monotonic()) or not times[1:],
-        headers={"Retry-After": "1"},
-    )
+
+    def only_the_first(_):
+        times.append(time.monotonic())
+        return len(times) == 1
+
+    proxy.answer(429, "TooManyRequests", only_the_first, headers={"Retry-After": "1"})
     assert await store.list() == [] and times[1] - times[0] >= 1
     fault = proxy.answer(429, "TooManyRequests", headers={"Retry-After": "3600"})
     with pytest.raises(TransientError, match="wait 3600 s"):

@@ -1,7 +1,6 @@
 """Encrypted copies: age, server-side encryption, storage classes and Object Lock."""
 
 import base64
-import random
 import subprocess
 
 import pyrage
@@ -14,13 +13,12 @@ from coordinator.core.errors import TransientError, UsageError
 from coordinator.restore.decryption import load_identities
 from coordinator.retention.models import HoldRequest, PruneRequest
 from coordinator.rig import binaries
-from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.s3 import Minio
 from coordinator.status.key_proof import KeyProofGauge
-from tests.support import FaultProxy
-from tests.support.drills import damage, drill, loaded, save_one, shown, verify
+from tests.support.catalog import failure_records
+from tests.support.drills import damage, drill, save_one, shown, verify
 from tests.support.faults import metric
-from tests.support.inprocess import coordinator_with, save
+from tests.support.inprocess import coordinator_with, loaded, save
 from tests.support.retention import left
 
 KEY = pyrage.x25519.Identity.generate()
@@ -31,16 +29,6 @@ PUBLIC = str(KEY.to_public())
 def key_file(tmp_path):
     (tmp_path / "key").write_text(f"# a comment\n{KEY}\n")
     return tmp_path / "key"
-
-
-@pytest.fixture(scope="module")
-def large_etcd(tmp_path_factory):
-    """More than 5 MiB, even zipped."""
-    with LoopbackEtcd(tmp_path_factory.mktemp("large"), size=1) as cluster:
-        for index in range(6):
-            value = base64.b64encode(random.Random(index).randbytes(1_000_000)).decode()
-            cluster.etcdctl("put", f"key{index}", input=value)
-        yield cluster
 
 
 @pytest.fixture(scope="module")
@@ -98,8 +86,15 @@ async def test_all_but_looking_inside_works_without_the_private_key(rig, tmp_pat
     assert set(rig.kube.config_map()) == {f"local-{newest}", f"s3-{newest}.age"}
 
 
-@pytest.mark.parametrize("moment", ["before the upload", "after the sidecar", "after the upload"])
-async def test_a_late_upload_ends_in_one_encrypted_copy(rig, key_file, monkeypatch, moment):
+def stores_copy_or_removes_sidecar(request):
+    return request.method == ("DELETE" if ".metadata" in request.path else "PUT")
+
+
+MOMENTS = ["before the upload", "after the sidecar", "after the upload"]
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+async def test_a_late_upload_ends_in_one_encrypted_copy(rig, key_file, monkeypatch, moment, proxy):
     deliver = saving.deliver
 
     async def lose_the_outcome(store, *arguments):
@@ -108,35 +103,23 @@ async def test_a_late_upload_ends_in_one_encrypted_copy(rig, key_file, monkeypat
             raise TransientError("as if the process had died here")
         return copy
 
-    with FaultProxy(rig.minio.url) as proxy:
-        if moment == "after the upload":
-            monkeypatch.setattr(saving, "deliver", lose_the_outcome)
-        elif moment == "after the sidecar":
-            proxy.answer(
-                403,
-                "AccessDenied",
-                lambda r: r.method in ("PUT", "DELETE") and (r.method == "PUT") != (".metadata" in r.path),
-            )
-        else:
-            proxy.answer(403, "AccessDenied")
-        async with coordinator_with(
-            rig.settings(encrypt_to=PUBLIC, etcd_s3_endpoint=proxy.endpoint)
-        ) as first:
-            await save(first, nodes=["n1"])
-        assert len(rig.minio.keys(rig.bucket)) == [
-            "before the upload",
-            "after the sidecar",
-            "after the upload",
-        ].index(moment)
-        proxy.clear()
-        async with coordinator_with(
-            rig.settings(encrypt_to=PUBLIC, etcd_s3_endpoint=proxy.endpoint)
-        ) as second:
-            assert await second.replicator.catch_up()
+    settings = rig.settings(encrypt_to=PUBLIC, etcd_s3_endpoint=proxy.endpoint)
+    if moment == "after the upload":
+        monkeypatch.setattr(saving, "deliver", lose_the_outcome)
+    elif moment == "after the sidecar":
+        proxy.answer(403, "AccessDenied", stores_copy_or_removes_sidecar)
+    else:
+        proxy.answer(403, "AccessDenied")
+    async with coordinator_with(settings) as first:
+        await save(first, nodes=["n1"])
+    assert len(rig.minio.keys(rig.bucket)) == MOMENTS.index(moment)
+    proxy.clear()
+    async with coordinator_with(settings) as second:
+        assert await second.replicator.catch_up()
     [name] = left(rig, "local")
     assert left(rig, "s3") == {f"{name}.age"}
     assert opened_by_age(rig, name, key_file) == (rig.snapshot_dir() / name).read_bytes()
-    assert not [record for record in rig.kube.records() if "error" in record["status"]]
+    assert not failure_records(rig)
     assert (await verify(rig.settings(kube=False), name, "checksum", "s3"))[0].result == "good"
 
 

@@ -19,7 +19,6 @@ from coordinator.rig.instance import Instance
 from tests.support.catalog import assert_agreement, failure_records
 from tests.support.faults import contents, metric, pending, serving, uploads
 from tests.support.inprocess import coordinator_with, save
-from tests.support.restores import QUICK
 from tests.support.services import coordinator_on
 from tests.support.waiting import async_wait_until
 
@@ -130,10 +129,9 @@ def full_disk(tmp_path, monkeypatch):
 
 
 async def test_s3_gets_its_copy_only_by_way_of_a_file_system_with_room(
-    make_etcd, minio, tmp_path, monkeypatch, full_disk
+    minio, tmp_path, monkeypatch, full_disk, lone_etcd
 ):
-    etcd = make_etcd(size=1, tls=False, extra_args=QUICK)
-    settings = coordinator_on(etcd, tmp_path, minio.settings(minio.create_bucket())).settings
+    settings = coordinator_on(lone_etcd, tmp_path, minio.settings(minio.create_bucket())).settings
     monkeypatch.setenv("TMPDIR", "/dev/shm")
     async with coordinator_with(settings) as coordinator:
         full_disk()

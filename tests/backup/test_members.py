@@ -12,10 +12,9 @@ from aetcd import rpc
 
 from coordinator.rig import binaries
 from coordinator.rig.process import RigError
+from tests.support.commands import measured
 from tests.support.corruption import clear_alarms, corrupt, member_id, raise_alarm, replace_value
-from tests.support.fault_proxy import FaultProxy
-from tests.support.retention import metric
-from tests.support.services import coordinator_on, is_put, local_copies, s3_behind
+from tests.support.services import coordinator_on, is_put, local_copies, node_on, s3_behind
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.endurance
@@ -37,13 +36,23 @@ def marked_in_s3(instance, minio):
 
 
 def name_of(round_, node):
-    return next(
-        copy["name"] for copy in round_["snapshots"] if (copy["node"], copy["store"]) == (node, "local")
-    )
+    return next(c["name"] for c in round_["snapshots"] if (c["node"], c["store"]) == (node, "local"))
 
 
 def reasons(status, level="problem"):
     return "\n".join(f"{r['text']} {r['remedy']}" for r in status["reasons"] if r["level"] == level)
+
+
+def reported(instance, level="problem"):
+    return reasons(instance.get("/v1/status").json(), level)
+
+
+def saved_round(instance, *flags):
+    return json.loads(instance.run("save", *flags, "-o", "json").stdout)
+
+
+def last_success(instance, node, store):
+    return measured(instance, "last_success_timestamp_seconds", node=node, store=store)
 
 
 def checked(instance):
@@ -51,10 +60,6 @@ def checked(instance):
     result = instance.run("check", "-o", "json")
     findings = json.loads(result.stdout)["findings"]
     return result.returncode, {f["check"]: f for f in findings if f["subject"] == "etcd"}
-
-
-def gauge(instance, name, **labels):
-    return metric(instance.get("/metrics").text, name, **labels)
 
 
 def write_quarter_megabyte(channel):
@@ -65,6 +70,11 @@ def write_megabytes(etcd, count):
     with etcd.channel() as channel:
         for _ in range(count * 4):
             write_quarter_megabyte(channel)
+
+
+@pytest.fixture
+def s3(s3_proxy, minio):
+    return s3_behind(s3_proxy, minio)
 
 
 @pytest.fixture
@@ -101,9 +111,9 @@ def test_an_outvoted_member_shows_everywhere_and_latest_takes_another(make_etcd,
         assert suspects(round_) == {("n1", "local"), ("n1", "s3")}
         assert marked_on_disk(instance) == marked_in_s3(instance, minio) == {name_of(round_, "n1")}
         for store in ("local", "s3"):
-            assert gauge(instance, "last_success_timestamp_seconds", node="n1", store=store) == 0
-            assert gauge(instance, "last_success_timestamp_seconds", node="n2", store=store) > 0
-        assert [gauge(instance, "etcd_member_disagrees", node=node) for node in ("n1", "n2")] == [1, 0]
+            assert last_success(instance, "n1", store) == 0
+            assert last_success(instance, "n2", store) > 0
+        assert [measured(instance, "etcd_member_disagrees", node=node) for node in ("n1", "n2")] == [1, 0]
 
         status = instance.get("/v1/status").json()
         assert status["verdict"] == "at-risk"
@@ -118,11 +128,9 @@ def test_an_outvoted_member_shows_everywhere_and_latest_takes_another(make_etcd,
         saved = instance.run("save")
         assert saved.returncode == 3
         assert "is suspect, because the member on n1 disagrees" in saved.stderr
-        assert "CORRUPT alarm is raised and names the member on n1" in reasons(
-            instance.get("/v1/status").json()
-        )
+        assert "CORRUPT alarm is raised and names the member on n1" in reported(instance)
         assert checked(instance)[1]["alarms"]["status"] == "failed"
-        assert gauge(instance, "etcd_alarm", alarm="CORRUPT") == 1
+        assert measured(instance, "etcd_alarm", alarm="CORRUPT") == 1
         fetched = instance.run("fetch", "latest", "--to", tmp_path / "latest.db")
         assert fetched.returncode == 0, fetched.stderr
         content = (tmp_path / "latest.db").read_bytes()
@@ -147,7 +155,7 @@ def test_a_corrupt_alarm_makes_the_named_member_suspect_or_else_all(make_etcd, t
         raise_alarm(etcd, "CORRUPT")
         reply = instance.post()
         assert (reply.status, len(suspects(reply.json()))) == (500, 3)
-        assert "names no known member" in reasons(instance.get("/v1/status").json())
+        assert "names no known member" in reported(instance)
 
 
 def test_of_two_members_that_disagree_neither_is_trusted_and_nothing_is_pruned(make_etcd, minio, tmp_path):
@@ -158,7 +166,7 @@ def test_of_two_members_that_disagree_neither_is_trusted_and_nothing_is_pruned(m
     instance.settings["etcd-snapshot-schedule-cron"] = "@every 1s"
 
     def rounds(status):
-        return gauge(instance, "rounds_total", trigger="scheduled", status=status)
+        return measured(instance, "rounds_total", trigger="scheduled", status=status)
 
     with instance:
         wait_until(lambda: rounds("ok"), "a good round")
@@ -166,8 +174,8 @@ def test_of_two_members_that_disagree_neither_is_trusted_and_nothing_is_pruned(m
     corrupt(etcd, "n2")
     with instance:
         wait_until(lambda: rounds("partial") >= 3, "three suspect rounds")
-        assert rounds("ok") == gauge(instance, "removed_snapshots_total", store="s3") == 0
-        assert "neither is trusted over the other" in reasons(instance.get("/v1/status").json())
+        assert rounds("ok") == measured(instance, "removed_snapshots_total", store="s3") == 0
+        assert "neither is trusted over the other" in reported(instance)
         instance.stop()  # A kill could come between a copy and its note.
     assert sorted(set(local_copies(instance)) - marked_on_disk(instance)) == good
     assert marked_in_s3(instance, minio) == marked_on_disk(instance)
@@ -186,18 +194,15 @@ def test_an_outvoted_member_stays_suspect_while_it_cannot_be_compared(make_etcd,
         )
         assert not list(tmp_path.rglob("members.json"))  # That one changes nothing.
         with instance:
-            wait_until(lambda: "n3 disagrees" in reasons(instance.get("/v1/status").json()), "the status", 60)
+            wait_until(lambda: "n3 disagrees" in reported(instance), "the status", 60)
             instance.stop()
 
     # With scope node and no peer running, there is no other member to compare it with.
     instance.settings |= {"scope": "node", "node-name": "n3"}
     saved = instance.run("save", "--node", "n3", "-o", "json")
     round_ = json.loads(saved.stdout)
-    assert (saved.returncode, round_["comparison"], suspects(round_)) == (
-        3,
-        "not-compared",
-        {("n3", "local")},
-    )
+    assert (saved.returncode, round_["comparison"]) == (3, "not-compared")
+    assert suspects(round_) == {("n3", "local")}
 
 
 @pytest.mark.parametrize(("size", "compared"), [(3, True), (2, False)])
@@ -209,7 +214,7 @@ def test_the_journal_is_judged_only_by_a_member_that_is_not_suspect(make_etcd, t
     instance.settings |= {"drill-schedule-cron": "@every 1s", "etcd-binary": binaries.find("etcd")}
 
     def drills(result):
-        return gauge(instance, "journal_drills_total", result=result)
+        return measured(instance, "journal_drills_total", result=result)
 
     def drills_compare_hashes():
         with instance:
@@ -279,115 +284,101 @@ def test_a_large_database_is_compared_after_the_reply(make_etcd, tmp_path):
         assert (first["status"], first["comparison"]) == ("ok", "running")
         later = instance.get(f"/v1/rounds/{first['id']}?wait=60").json()
         assert (later["status"], later["comparison"]) == ("partial", "disagreed")
-        assert gauge(instance, "last_success_timestamp_seconds", node="n2", store="local") == 0
+        assert last_success(instance, "n2", "local") == 0
         etcd["n3"].thaw()
     with instance:
         assert instance.get(f"/v1/rounds/{first['id']}").json() == later
-        assert "disagree about the data" in reasons(instance.get("/v1/status").json())
+        assert "disagree about the data" in reported(instance)
     assert instance.run("save", "--node", "n2").returncode == 3
     assert marked_on_disk(instance) == set(local_copies(instance))
 
 
-def test_a_note_that_s3_refuses_is_written_later_even_after_a_restart(make_etcd, minio, tmp_path):
-    etcd = make_etcd(size=1)
-    raise_alarm(etcd, "CORRUPT", "n1")
-    with FaultProxy(minio.url) as proxy:
-        instance = coordinator_on(etcd, tmp_path, s3_behind(proxy, minio))
-        refusal = proxy.answer(403, "AccessDenied", lambda request: NOTE in request.path)
-        assert instance.run("save").returncode == 3
-        with instance:
-            instance.post()
-            assert "not yet marked as such: 2" in reasons(instance.get("/v1/status").json())
-            refusal.release()
-            wait_until(lambda: marked_in_s3(instance, minio) == set(local_copies(instance)), "both notes", 60)
+def test_a_note_that_s3_refuses_is_written_later_even_after_a_restart(minio, tmp_path, alarmed, s3, s3_proxy):
+    instance = coordinator_on(alarmed, tmp_path, s3)
+    refusal = s3_proxy.answer(403, "AccessDenied", lambda request: NOTE in request.path)
+    assert instance.run("save").returncode == 3
+    with instance:
+        instance.post()
+        assert "not yet marked as such: 2" in reported(instance)
+        refusal.release()
+        wait_until(lambda: marked_in_s3(instance, minio) == set(local_copies(instance)), "both notes", 60)
 
 
 @pytest.mark.parametrize("known_from", ["an earlier round", "the alarm"])
 def test_a_copy_of_a_known_suspect_is_passed_over_before_its_note_is_there(
-    make_etcd, minio, tmp_path, known_from
+    make_etcd, minio, tmp_path, known_from, s3, s3_proxy
 ):
     etcd = make_etcd()
     damage = corrupt(etcd, "n2")
-    with FaultProxy(minio.url) as proxy:
-        s3 = s3_behind(proxy, minio)
-        instance = coordinator_on(etcd, tmp_path / "server", s3)
-        laptop = coordinator_on(etcd, tmp_path / "laptop", s3)
+    instance = coordinator_on(etcd, tmp_path / "server", s3)
+    laptop = coordinator_on(etcd, tmp_path / "laptop", s3)
 
-        def save(node):
-            """Gives the round. Its copy is the newest, although names count whole seconds."""
-            wait_until(lambda: all(int(name[-10:]) < int(time.time()) for name in local_copies(instance)))
-            return json.loads(instance.run("save", "--node", node, "-o", "json").stdout)
+    def save(node):
+        """Gives the round. Its copy is the newest, although names count whole seconds."""
+        wait_until(lambda: all(int(name[-10:]) < int(time.time()) for name in local_copies(instance)))
+        return saved_round(instance, "--node", node)
 
-        def latest():
-            fetched = laptop.run("fetch", "latest", "--to", file := tmp_path / "latest.db")
-            assert fetched.returncode == 0, fetched.stderr
-            content = file.read_bytes()
-            file.unlink()
-            return content, fetched.stderr
+    def latest():
+        fetched = laptop.run("fetch", "latest", "--to", file := tmp_path / "latest.db")
+        assert fetched.returncode == 0, fetched.stderr
+        content = file.read_bytes()
+        file.unlink()
+        return content, fetched.stderr
 
-        assert save("n1")["status"] == "ok"  # Its comparison finds n2.
-        if known_from == "the alarm":
-            next(tmp_path.rglob("members.json")).unlink()
-            raise_alarm(etcd, "CORRUPT", "n2")
-        refusal = proxy.answer(403, "AccessDenied", lambda request: is_put(request) and NOTE in request.path)
-        unmarked = name_of(save("n2"), "n2")
-        assert refusal.hits
-        assert not marked_in_s3(instance, minio)
-        content, warnings = latest()
-        assert (damage.right in content, damage.wrong in content) == (True, False)
-        assert f"passing over {unmarked!r}, which is suspect because" in warnings
+    assert save("n1")["status"] == "ok"  # Its comparison finds n2.
+    if known_from == "the alarm":
+        next(tmp_path.rglob("members.json")).unlink()
+        raise_alarm(etcd, "CORRUPT", "n2")
+    refusal = s3_proxy.answer(403, "AccessDenied", lambda request: is_put(request) and NOTE in request.path)
+    unmarked = name_of(save("n2"), "n2")
+    assert refusal.hits
+    assert not marked_in_s3(instance, minio)
+    content, warnings = latest()
+    assert (damage.right in content, damage.wrong in content) == (True, False)
+    assert f"passing over {unmarked!r}, which is suspect because" in warnings
 
-        # The first copy after the repair starts in doubt too, and its own round clears it.
-        refusal.release()
-        clear_alarms(etcd)
-        damage.repair()
-        etcd.etcdctl("put", "/later", "written-after-the-repair")
-        assert save("n2")["status"] == "ok"
-        content, warnings = latest()
-        assert (b"written-after-the-repair" in content, "passing over" in warnings) == (True, False)
+    # The first copy after the repair starts in doubt too, and its own round clears it.
+    refusal.release()
+    clear_alarms(etcd)
+    damage.repair()
+    etcd.etcdctl("put", "/later", "written-after-the-repair")
+    assert save("n2")["status"] == "ok"
+    content, warnings = latest()
+    assert (b"written-after-the-repair" in content, "passing over" in warnings) == (True, False)
 
 
-def test_a_round_that_compared_nothing_clears_no_copy(make_etcd, minio, tmp_path):
-    etcd = make_etcd(size=1)
-    raise_alarm(etcd, "CORRUPT", "n1")
-    with FaultProxy(minio.url) as proxy:
-        s3 = s3_behind(proxy, minio)
-        (blocked := tmp_path / "file").touch()
-        instance = coordinator_on(
-            etcd, tmp_path, s3, etcd_snapshot_dir=blocked / "snapshots", state_dir=tmp_path / "state"
-        )
-        # The upload arrives, but its answer is an error.
-        proxy.answer(403, "AccessDenied", lambda r: is_put(r) and ".metadata" not in r.path, response=True)
-        round_ = json.loads(instance.run("save", "-o", "json").stdout)
-        assert (round_["status"], round_["comparison"]) == ("failed", "not-compared")
-        laptop = coordinator_on(etcd, tmp_path / "laptop", s3)
-        verified = laptop.run("verify", "latest", "--depth", "checksum")
-        assert "SUSPECT, because" in verified.stderr
+def test_a_round_that_compared_nothing_clears_no_copy(tmp_path, alarmed, s3, s3_proxy):
+    (blocked := tmp_path / "file").touch()
+    instance = coordinator_on(
+        alarmed, tmp_path, s3, etcd_snapshot_dir=blocked / "snapshots", state_dir=tmp_path / "state"
+    )
+    # The upload arrives, but its answer is an error.
+    s3_proxy.answer(403, "AccessDenied", lambda r: is_put(r) and ".metadata" not in r.path, response=True)
+    round_ = saved_round(instance)
+    assert (round_["status"], round_["comparison"]) == ("failed", "not-compared")
+    laptop = coordinator_on(alarmed, tmp_path / "laptop", s3)
+    verified = laptop.run("verify", "latest", "--depth", "checksum")
+    assert "SUSPECT, because" in verified.stderr
 
 
-def test_a_doubt_warns_on_a_disk_from_elsewhere_and_without_its_note(make_etcd, minio, tmp_path):
-    etcd = make_etcd(size=1)
-    raise_alarm(etcd, "CORRUPT", "n1")
-    with FaultProxy(minio.url) as proxy:
-        s3 = s3_behind(proxy, minio)
-        instance = coordinator_on(etcd, tmp_path / "server", s3)
-        name = name_of(json.loads(instance.run("save", "-o", "json").stdout), "n1")
-        proxy.answer(403, "AccessDenied", lambda request: NOTE in request.path)
-        laptop = coordinator_on(etcd, tmp_path / "laptop", s3)
-        for copy in (name, instance.settings["etcd-snapshot-dir"] / name):
-            assert "SUSPECT, because" in laptop.run("verify", copy, "--depth", "checksum").stderr
+def test_a_doubt_warns_on_a_disk_from_elsewhere_and_without_its_note(tmp_path, alarmed, s3, s3_proxy):
+    instance = coordinator_on(alarmed, tmp_path / "server", s3)
+    name = name_of(saved_round(instance), "n1")
+    s3_proxy.answer(403, "AccessDenied", lambda request: NOTE in request.path)
+    laptop = coordinator_on(alarmed, tmp_path / "laptop", s3)
+    for copy in (name, instance.settings["etcd-snapshot-dir"] / name):
+        assert "SUSPECT, because" in laptop.run("verify", copy, "--depth", "checksum").stderr
 
 
-def test_a_copy_that_is_not_yet_cleared_does_not_stop_pruning(make_etcd, minio, tmp_path):
+def test_a_copy_that_is_not_yet_cleared_does_not_stop_pruning(make_etcd, tmp_path, s3, s3_proxy):
     etcd = make_etcd()
     raise_alarm(etcd, "CORRUPT", "n2")
-    with FaultProxy(minio.url) as proxy:
-        instance = coordinator_on(etcd, tmp_path, s3_behind(proxy, minio))
-        refusal = proxy.answer(403, "AccessDenied", lambda request: is_put(request) and NOTE in request.path)
-        assert "counts as suspect until its note is written" in instance.run("save", "--node", "n1").stderr
-        hits = refusal.hits
-        pruned = instance.run("prune")
-        assert (pruned.returncode, refusal.hits > hits) == (0, True), pruned.stderr
+    instance = coordinator_on(etcd, tmp_path, s3)
+    refusal = s3_proxy.answer(403, "AccessDenied", lambda request: is_put(request) and NOTE in request.path)
+    assert "counts as suspect until its note is written" in instance.run("save", "--node", "n1").stderr
+    hits = refusal.hits
+    pruned = instance.run("prune")
+    assert (pruned.returncode, refusal.hits > hits) == (0, True), pruned.stderr
 
 
 def test_the_record_of_a_cleared_copy_loses_its_mark(private_rig):
@@ -412,35 +403,27 @@ def test_the_record_of_a_cleared_copy_loses_its_mark(private_rig):
         wait_until(lambda: marks() == [False, False], "both records to lose the mark")
 
 
-def test_a_cleared_copy_is_cleared_in_s3_too_when_it_is_uploaded_late(make_etcd, minio, tmp_path):
+def test_a_cleared_copy_is_cleared_in_s3_too_when_it_is_uploaded_late(make_etcd, tmp_path, s3, s3_proxy):
     etcd = make_etcd()
     raise_alarm(etcd, "CORRUPT", "n2")
-    with FaultProxy(minio.url) as proxy:
-        s3 = s3_behind(proxy, minio)
-        with coordinator_on(etcd, tmp_path / "server", s3) as instance:
-            refusal = proxy.answer(403, "AccessDenied", is_put)
-            name = name_of(instance.post(body={"nodes": ["n1"]}).json(), "n1")
-            assert "not yet marked" not in reasons(instance.get("/v1/status").json())
-            refusal.release()
-            wait_until(
-                lambda: gauge(instance, "last_success_timestamp_seconds", node="n1", store="s3"),
-                "the late upload",
-                60,
-            )
-        verified = coordinator_on(etcd, tmp_path / "laptop", s3).run("verify", name, "--depth", "checksum")
-        assert (verified.returncode, "suspect" in verified.stderr) == (0, False), verified.stderr
+    with coordinator_on(etcd, tmp_path / "server", s3) as instance:
+        refusal = s3_proxy.answer(403, "AccessDenied", is_put)
+        name = name_of(instance.post(body={"nodes": ["n1"]}).json(), "n1")
+        assert "not yet marked" not in reported(instance)
+        refusal.release()
+        wait_until(lambda: last_success(instance, "n1", "s3"), "the late upload", 60)
+    verified = coordinator_on(etcd, tmp_path / "laptop", s3).run("verify", name, "--depth", "checksum")
+    assert (verified.returncode, "suspect" in verified.stderr) == (0, False), verified.stderr
 
 
-def test_a_late_upload_of_a_suspect_copy_is_marked_and_is_no_success(make_etcd, minio, tmp_path):
-    etcd = make_etcd(size=1)
-    raise_alarm(etcd, "CORRUPT", "n1")
-    with FaultProxy(minio.url) as proxy, coordinator_on(etcd, tmp_path, s3_behind(proxy, minio)) as instance:
-        refusal = proxy.answer(403, "AccessDenied", is_put)
+def test_a_late_upload_of_a_suspect_copy_is_marked_and_is_no_success(minio, tmp_path, alarmed, s3, s3_proxy):
+    with coordinator_on(alarmed, tmp_path, s3) as instance:
+        refusal = s3_proxy.answer(403, "AccessDenied", is_put)
         name = name_of(instance.post().json(), "n1")
         refusal.release()
         wait_until(lambda: instance.log.count("snapshot is suspect") == 2, "the late upload", 60)
         assert marked_in_s3(instance, minio) == {name}
-        assert gauge(instance, "last_success_timestamp_seconds", node="n1", store="s3") == 0
+        assert last_success(instance, "n1", "s3") == 0
 
 
 def test_with_scope_node_the_peers_exchange_hashes(make_etcd, tmp_path):
@@ -449,29 +432,19 @@ def test_with_scope_node_the_peers_exchange_hashes(make_etcd, tmp_path):
     port = etcd.subnet.port()
     with contextlib.ExitStack() as stack:
         n1, n2, n3 = trio = [
-            coordinator_on(
-                etcd,
-                tmp_path / member.node,
-                scope="node",
-                node_name=member.node,
-                etcd_endpoints=member.client_url,
-                api_listen=f"{member.host}:{port}",
-                api_token="shared-token-of-the-nodes",
-            )
+            stack.enter_context(node_on(etcd, tmp_path, member.node, port, etcd_endpoints=member.client_url))
             for member in etcd.members
         ]
-        for instance in trio:
-            stack.enter_context(instance)
         round_ = n1.post().json()
         assert (round_["status"], suspects(round_)) == ("partial", {("n2", "local")})
         assert [marked_on_disk(instance) for instance in trio] == [set(), {name_of(round_, "n2")}, set()]
-        assert "the member on n2 disagrees" in reasons(n3.get("/v1/status").json())
+        assert "the member on n2 disagrees" in reported(n3)
         assert checked(n3)[1]["comparison"]["status"] == "failed"
         assert n2.get("/v1/member/hash?revision=-1").status == 400
         assert n2.get("/v1/member/hash?revision=1000000").json()["result"] == "behind"
 
         etcd["n3"].kill()
-        assert "member on n3 does not answer now" in reasons(n1.get("/v1/status").json())
+        assert "member on n3 does not answer now" in reported(n1)
 
 
 @pytest.mark.etcd_versions
@@ -481,8 +454,8 @@ def test_the_quota_warns_from_80_percent_and_nospace_is_named(make_etcd, tmp_pat
     with coordinator_on(etcd, tmp_path) as instance:
         write_megabytes(etcd, 6)
         assert instance.post().status == 201
-        assert "quota" not in reasons(instance.get("/v1/status").json(), "note")
-        assert gauge(instance, "etcd_quota_bytes", node="n1") == quota
+        assert "quota" not in reported(instance, "note")
+        assert measured(instance, "etcd_quota_bytes", node="n1") == quota
 
         # In small steps, since how much the file grows for each write varies.
         with etcd.channel() as channel:
@@ -493,10 +466,10 @@ def test_the_quota_warns_from_80_percent_and_nospace_is_named(make_etcd, tmp_pat
 
         def warned():
             instance.post()
-            return f"of etcd's quota of {quota} bytes." in reasons(instance.get("/v1/status").json(), "note")
+            return f"of etcd's quota of {quota} bytes." in reported(instance, "note")
 
         wait_until(warned, "the warning")
-        assert gauge(instance, "etcd_database_bytes", node="n1") >= 0.8 * quota
+        assert measured(instance, "etcd_database_bytes", node="n1") >= 0.8 * quota
         assert instance.get("/v1/status").json()["verdict"] == "protected"
         findings = checked(instance)[1]
         assert (findings["quota"]["status"], findings["alarms"]["status"]) == ("warning", "ok")
@@ -511,7 +484,7 @@ def test_the_quota_warns_from_80_percent_and_nospace_is_named(make_etcd, tmp_pat
         assert f"etcdctl --endpoints={etcd['n1'].client_url} alarm disarm" in reasons(status)
         code, findings = checked(instance)
         assert (code, "NOSPACE" in findings["alarms"]["detail"]) == (1, True)
-        assert gauge(instance, "etcd_alarm", alarm="NOSPACE") == 1
+        assert measured(instance, "etcd_alarm", alarm="NOSPACE") == 1
 
 
 def test_the_status_says_when_members_are_frozen(etcd, tmp_path):

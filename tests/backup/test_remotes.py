@@ -8,17 +8,16 @@ from datetime import timedelta
 import pyrage
 import pytest
 
-from coordinator.backends.memory import MemoryBackend
-from coordinator.config.repositories import Policy, RepositoryConfig
+from coordinator.config.repositories import Policy
 from coordinator.core.errors import TransientError
 from coordinator.core.names import is_snapshot_name
 from coordinator.core.times import now
 from coordinator.repository.notes import list_with_notes
-from coordinator.repository.repository import Repository
 from coordinator.retention.models import HoldRequest, PruneRequest
 from tests.support.faults import files, healed, metric, serving
 from tests.support.inprocess import coordinator_with, save
 from tests.support.services import coordinator_on, is_put
+from tests.support.stores import offsite_store
 from tests.support.waiting import async_wait_until
 
 KEY = pyrage.x25519.Identity.generate()
@@ -28,8 +27,7 @@ _TICKS = (now() + timedelta(seconds=number) for number in itertools.count())
 
 @pytest.fixture
 def offsite():
-    config = RepositoryConfig("offsite", Policy(2), recipients=(str(KEY.to_public()),))
-    return Repository(MemoryBackend(), config)
+    return offsite_store(Policy(2), recipients=(str(KEY.to_public()),))
 
 
 def held_by(store):
@@ -72,20 +70,13 @@ async def test_a_remote_that_hangs_holds_up_no_other_and_catches_up(make_etcd, m
         await is_back.wait()
 
     offsite.backend.intercept, bucket = hang, minio.create_bucket()
-    options = {
-        "etcd_snapshot_schedule_cron": "@every 1s",
-        "etcd_snapshot_retention": 0,
-        "etcd_s3_retention": 1,
-    }
-    settings = coordinator_on(make_etcd(size=1), tmp_path, minio.settings(bucket), **options).settings
+    s3 = minio.settings(bucket) | {"etcd-s3-retention": 1}
+    options = {"etcd_snapshot_schedule_cron": "@every 1s", "etcd_snapshot_retention": 0}
+    settings = coordinator_on(make_etcd(size=1), tmp_path, s3, **options).settings
 
     def in_s3():
-        return list(
-            filter(
-                is_snapshot_name,
-                (key.rpartition("/")[2] for key in minio.keys(bucket) if "/." not in f"/{key}"),
-            )
-        )
+        names = (key.rpartition("/")[2] for key in minio.keys(bucket) if "/." not in f"/{key}")
+        return list(filter(is_snapshot_name, names))
 
     async with serving(settings, extra=[offsite]) as coordinator:
         # Three uploads hang. Those of later ticks are left to replication, and S3 is still pruned.
@@ -104,9 +95,8 @@ async def test_a_remote_that_hangs_holds_up_no_other_and_catches_up(make_etcd, m
 
 
 async def test_each_remote_retries_and_calls_off_its_own_upload(rig, proxy, offsite):
-    async with coordinator_with(
-        rig.settings(etcd_s3_endpoint=proxy.endpoint), extra=[offsite]
-    ) as coordinator:
+    settings = rig.settings(etcd_s3_endpoint=proxy.endpoint)
+    async with coordinator_with(settings, extra=[offsite]) as coordinator:
         offsite.backend.intercept = down
         proxy.answer(403, "AccessDenied", is_put)
         kept, deleted = await tick(coordinator), await tick(coordinator)

@@ -29,14 +29,12 @@ from coordinator.datastores.etcd import cluster, stream
 from coordinator.datastores.etcd.members import Member, Membership
 from coordinator.rig.instance import Instance
 from tests.support.catalog import assert_agreement, complaints, failure_records, stored
-from tests.support.fault_proxy import FaultProxy
+from tests.support.commands import measured
+from tests.support.drills import events
 from tests.support.inprocess import coordinator_with, save
+from tests.support.services import local_only
 from tests.support.tcp_proxy import TcpProxy
 from tests.support.waiting import async_wait_until
-
-
-def local_only(etcd, tmp_path, **more):
-    return {**etcd.settings(), "etcd-snapshot-dir": tmp_path / "snapshots", "node-name": "n1", **more}
 
 
 def errors(round_):
@@ -78,10 +76,8 @@ def test_copies_from_both_stores_restore_with_etcds_own_tool(rig, tmp_path, comp
         if compress:
             with zipfile.ZipFile(path) as archive:
                 (entry,) = archive.infolist()
-                assert (entry.filename, entry.compress_type) == (
-                    name.removesuffix(".zip"),
-                    zipfile.ZIP_DEFLATED,
-                )
+                assert entry.filename == name.removesuffix(".zip")
+                assert entry.compress_type == zipfile.ZIP_DEFLATED
                 assert entry.external_attr >> 16 & 0o777 == 0o600
                 path = Path(archive.extract(entry, tmp_path / str(number)))
         keys = rig.etcd.restored_keys(path, "/restore-test/")
@@ -92,15 +88,11 @@ def test_copies_from_both_stores_restore_with_etcds_own_tool(rig, tmp_path, comp
 @pytest.mark.etcd_versions
 async def test_one_endpoint_finds_every_member_and_is_then_not_needed(etcd, tmp_path):
     first = follower(etcd)
-    async with coordinator_with(
-        local_only(etcd, tmp_path, **{"etcd-endpoints": first.client_url}), timeouts=Timeouts(quorum=4)
-    ) as coordinator:
+    settings = local_only(etcd, tmp_path) | {"etcd-endpoints": first.client_url}
+    async with coordinator_with(settings, timeouts=Timeouts(quorum=4)) as coordinator:
         round_ = await save(coordinator)
-        assert [(copy.node, copy.error) for copy in round_.snapshots] == [
-            ("n1", None),
-            ("n2", None),
-            ("n3", None),
-        ]
+        assert [copy.node for copy in round_.snapshots] == ["n1", "n2", "n3"]
+        assert [copy.error for copy in round_.snapshots] == [None] * 3
 
         first.kill()
         round_ = await save(coordinator)
@@ -166,12 +158,8 @@ def test_a_frozen_member_fails_alone_and_in_every_channel(private_rig):
         (frozen.node, "0", False)
     }
     assert sorted(bool(record["spec"]["location"]) for record in failures) == [False, True]
-    warnings = [event for event in rig.kube.events() if event["reason"] == "ETCDSnapshotFailed"]
-    assert [event["type"] for event in warnings] == ["Warning", "Warning"]
-    assert (
-        f'coordinator_snapshot_failures_total{{node="{frozen.node}",store="s3"}} 1'
-        in instance.get("/metrics").text
-    )
+    assert [event["type"] for event in events(rig, "ETCDSnapshotFailed")] == ["Warning", "Warning"]
+    assert measured(instance, "snapshot_failures_total", node=frozen.node, store="s3") == 1
     assert all(frozen.name in line for line in complaints(instance))
 
 
@@ -261,17 +249,14 @@ async def test_a_damaged_stream_makes_no_copy_anywhere(rig, monkeypatch):
     assert len(failure_records(rig)) == 2
 
 
-async def test_a_stalled_s3_holds_up_no_local_copy(rig):
-    with FaultProxy(rig.minio.url) as proxy:
-        async with coordinator_with(rig.settings(etcd_s3_endpoint=proxy.endpoint)) as coordinator:
-            stall = proxy.stall()
-            rounds = asyncio.gather(save(coordinator, nodes=["n1"]), save(coordinator, nodes=["n1"]))
-            await async_wait_until(
-                lambda: len(rig.kube.config_map()) == 2, "both local copies and their entries"
-            )
-            assert not rounds.done()
-            stall.release()
-            assert [round_.status for round_ in await rounds] == ["ok", "ok"]
+async def test_a_stalled_s3_holds_up_no_local_copy(rig, proxy):
+    async with coordinator_with(rig.settings(etcd_s3_endpoint=proxy.endpoint)) as coordinator:
+        stall = proxy.stall()
+        rounds = asyncio.gather(save(coordinator, nodes=["n1"]), save(coordinator, nodes=["n1"]))
+        await async_wait_until(lambda: len(rig.kube.config_map()) == 2, "both local copies and their entries")
+        assert not rounds.done()
+        stall.release()
+        assert [round_.status for round_ in await rounds] == ["ok", "ok"]
     assert_agreement(rig, 4)
 
 

@@ -9,10 +9,10 @@ import tempfile
 import pytest
 
 from tests.support import wait_until
+from tests.support.commands import measured
 from tests.support.restores import flipped
-from tests.support.retention import metric
 from tests.support.services import coordinator_on
-from tests.support.shared_bucket import bucket, member, of_copy, save, save_without_upload  # noqa: F401
+from tests.support.shared_bucket import bucket, member, of_copy, save, save_without_upload, wait_for_pending  # noqa: F401
 from tests.support.waiting import wait_until
 
 
@@ -29,10 +29,6 @@ def reasons(status):
 
 def said(node):
     return reasons(node.get("/v1/status").json())
-
-
-def count(node, name):
-    return metric(node.get("/metrics").text, name)
 
 
 def rewrite_intent(node, change):
@@ -61,15 +57,15 @@ def test_an_upload_arrives_when_the_snapshot_volume_is_back(bucket, node, tmp_pa
     if case == "saved into":
         save(node)
         node.restart()
-    wait_until(lambda: count(node, "pending_uploads") == 1)
+    wait_until(lambda: measured(node, "pending_uploads") == 1)
     assert f"The upload of {name} waits" in said(node)
 
     if mount.exists():
         mount.rename(tmp_path / "mount-point")
     (tmp_path / "unmounted").rename(mount)
-    wait_until(lambda: name in bucket.copies() and not count(node, "pending_uploads"), timeout=60)
+    wait_until(lambda: name in bucket.copies() and not measured(node, "pending_uploads"), timeout=60)
     assert bucket.read(name) == (node.snapshots / name).read_bytes()
-    assert name not in said(node) and count(node, "given_up_uploads_total") == 0
+    assert name not in said(node) and measured(node, "given_up_uploads_total") == 0
 
 
 @pytest.mark.endurance
@@ -81,11 +77,11 @@ def test_deleting_the_only_copy_says_that_its_upload_is_given_up(node):
     assert expected in reasons(json.loads(node.run("status", "-o", "json").stdout))
 
     node.start()
-    wait_until(lambda: count(node, "given_up_uploads_total") == 1)
+    wait_until(lambda: measured(node, "given_up_uploads_total") == 1)
     node.s3.clear()
     node.restart()
-    wait_until(lambda: not any((node.settings["state-dir"] / "pending").iterdir()))
-    assert expected in said(node) and count(node, "given_up_uploads_total") == 0
+    wait_for_pending(node)
+    assert expected in said(node) and measured(node, "given_up_uploads_total") == 0
 
 
 def test_a_prune_says_which_upload_it_ends_and_a_whole_delete_gives_none_up(node):
@@ -95,8 +91,8 @@ def test_a_prune_says_which_upload_it_ends_and_a_whole_delete_gives_none_up(node
     assert removed["name"] == old and "is given up" in removed["reason"]
     assert "given up" not in node.request("DELETE", f"/v1/snapshots/{new}").text
     node.s3.clear()
-    wait_until(lambda: not any((node.settings["state-dir"] / "pending").iterdir()))
-    assert (count(node, "given_up_uploads_total"), count(node, "pending_uploads")) == (1, 0)
+    wait_for_pending(node)
+    assert (measured(node, "given_up_uploads_total"), measured(node, "pending_uploads")) == (1, 0)
 
 
 @pytest.mark.endurance
@@ -112,8 +108,8 @@ def test_an_upload_that_cannot_be_made_is_logged_counted_and_shown(bucket, node,
     else:
         (node.snapshots / name).write_bytes(flipped((node.snapshots / name).read_bytes()))
     node.start()
-    wait_until(lambda: not any((node.settings["state-dir"] / "pending").iterdir()))
-    assert (count(node, "given_up_uploads_total"), bucket.copies()) == (1, set())
+    wait_for_pending(node)
+    assert (measured(node, "given_up_uploads_total"), bucket.copies()) == (1, set())
     assert why in said(node) and why in node.log
 
 
@@ -129,7 +125,7 @@ def test_a_suspicion_reaches_s3_before_its_copy_and_goes_with_it(bucket, node):
     wait_until(lambda: upload.hits)
     assert bucket.notes("suspect") == {name}
     upload.release()
-    wait_until(lambda: not count(node, "pending_uploads"))
+    wait_until(lambda: not measured(node, "pending_uploads"))
     assert node.request("DELETE", f"/v1/snapshots/{name}").status == 200
     assert (bucket.notes("suspect"), note.exists()) == (set(), False)
 

@@ -9,11 +9,11 @@ from coordinator.core.errors import TransientError
 from coordinator.core.times import now
 from coordinator.repository.copies import Failure
 from coordinator.retention.models import PruneRequest
-from tests.support.catalog import assert_agreement, entries, failure_records, stored
-from tests.support.fault_proxy import FaultProxy
+from tests.support.catalog import assert_agreement, entries, failure_records, recorded_rounds, stored
 from tests.support.inprocess import save
 from tests.support.interleaving import Gate, RecordWatch, settle
 from tests.support.k3s_double import record_for
+from tests.support.services import is_put
 from tests.support.waiting import async_wait_until
 
 NAME = "on-demand-n1-1700000000"
@@ -27,6 +27,11 @@ def in_s3(record):
 
 def s3_location(rig, name):
     return f"s3://{rig.bucket}/{rig.folder}/{name}"
+
+
+def just_ready(rig):
+    """The histories if every stored copy got one ready record, and nothing else happened."""
+    return {location: ["ready"] for location in stored(rig)}
 
 
 async def test_a_listing_held_back_while_peers_save_deletes_no_record(rig, start):
@@ -49,7 +54,7 @@ async def test_a_listing_held_back_while_peers_save_deletes_no_record(rig, start
             gate.open()
         assert await reconciling == 4  # It did doubt its own local record and all three in S3.
         await settle(slow, *peers)
-    assert watch.histories() == {location: ["ready"] for location in stored(rig)}
+    assert watch.histories() == just_ready(rig)
     assert_agreement(rig, 6)
 
 
@@ -73,9 +78,7 @@ async def test_a_copy_pruned_before_its_record_lands_leaves_no_record(rig, start
         gate.open()
         await saving
         await settle(saver, pruner)
-    assert watch.histories() == {location: ["ready"] for location in stored(rig)} | {
-        pruned: ["ready", "deleted"]
-    }
+    assert watch.histories() == just_ready(rig) | {pruned: ["ready", "deleted"]}
     assert_agreement(rig, 3)
 
 
@@ -97,10 +100,10 @@ async def test_an_entry_that_lands_after_its_copy_was_deleted_is_taken_out_again
 
 
 @pytest.mark.parametrize("history", [["failed", "ready"], ["ready"]], ids=["failure first", "upload first"])
-async def test_a_late_upload_wins_over_its_failure_record(rig, start, history):
-    with FaultProxy(rig.minio.url) as proxy, RecordWatch(rig) as watch:
+async def test_a_late_upload_wins_over_its_failure_record(rig, start, history, proxy):
+    with RecordWatch(rig) as watch:
         coordinator = await start(etcd_s3_endpoint=proxy.endpoint)
-        proxy.answer(403, "AccessDenied", when=lambda request: request.method == "PUT")
+        proxy.answer(403, "AccessDenied", is_put)
         gate = Gate(coordinator.catalog.api, "create_record", after="failed" in history, when=in_s3)
         saving = asyncio.create_task(save(coordinator, nodes=["n1"]))
         await gate.reached()
@@ -197,9 +200,8 @@ async def test_two_writers_on_one_name_keep_both_snapshots(rig, start):
 
     assert (winner.status, loser.status) == ("ok", "ok")
     assert winner.snapshots[1].name == path.name != loser.snapshots[1].name
-    assert watch.histories() == {location: ["ready"] for location in stored(rig)}
-    assert {
-        r["spec"]["location"]: r["spec"]["metadata"]["coordinator.round"] for r in rig.kube.records()
-    } == {copy.location: round_.id for round_ in (winner, loser) for copy in round_.snapshots}
+    assert watch.histories() == just_ready(rig)
+    rounds = {copy.location: round_.id for round_ in (winner, loser) for copy in round_.snapshots}
+    assert recorded_rounds(rig) == rounds
     # The two local files have one name, and so one key.
     assert entries(rig).keys() == {f"local-{path.name}", f"s3-{path.name}", f"s3-{loser.snapshots[1].name}"}

@@ -24,6 +24,7 @@ from tests.support.catalog import (
     complaints,
     entries,
     failure_records,
+    recorded_rounds,
     stored,
     views,
     wait_for_agreement,
@@ -31,12 +32,13 @@ from tests.support.catalog import (
 from tests.support.fault_proxy import FaultProxy
 from tests.support.inprocess import coordinator_with, save
 from tests.support.interleaving import RecordWatch, metric
+from tests.support.k3s_double import CONFIGMAP
 from tests.support.machines import give_uid
 from tests.support.samples import samples
+from tests.support.services import NODE
 from tests.support.tcp_proxy import TcpProxy
 from tests.support.waiting import wait_until
 
-CONFIGMAP = f"{CONFIG_MAPS}/k3s-etcd-snapshots"
 CRD_FACTS = json.loads((Path(__file__).parents[1] / "data" / "crd-facts.json").read_text())
 START_UP_JOBS = {
     "cache-s3",
@@ -83,9 +85,7 @@ def test_twenty_simultaneous_saves_drop_nothing_while_another_client_edits(rig):
     assert {copy["location"]: copy["size"] for copy in copies} == stored(rig)
     wait_for_agreement(rig, 120)
     rounds = {copy["location"]: reply.json()["id"] for reply in replies for copy in reply.json()["snapshots"]}
-    assert {
-        r["spec"]["location"]: r["spec"]["metadata"]["coordinator.round"] for r in rig.kube.records()
-    } == rounds
+    assert recorded_rounds(rig) == rounds
     assert len(theirs) > 1
     assert theirs.items() <= rig.kube.config_map().items()
 
@@ -127,22 +127,16 @@ async def test_records_follow_k3ss_contract(rig, distribution):
         "region": "us-east-1",
         "insecure": True,
     }
-    assert rig.minio.client.head_object(Bucket=rig.bucket, Key=f"{rig.folder}/{name}")[
-        "Metadata"
-    ].items() >= {
+    head = rig.minio.client.head_object(Bucket=rig.bucket, Key=f"{rig.folder}/{name}")
+    assert head["Metadata"].items() >= {
         (f"{distribution}-cluster-id", uid),
         (f"{distribution}-node-name", "n2"),
         (f"{distribution}-token-hash", "2bb80d537b1d"),
     }
     events = {(e["involvedObject"]["uid"], e["reason"], e["message"]) for e in rig.kube.events()}
-    assert events >= {
-        (
-            record["metadata"]["uid"],
-            "ETCDSnapshotCreated",
-            f"Snapshot {name} saved on {record['spec']['nodeName']}",
-        )
-        for record in (local, s3)
-    }
+    for record in (local, s3):
+        message = f"Snapshot {name} saved on {record['spec']['nodeName']}"
+        assert (record["metadata"]["uid"], "ETCDSnapshotCreated", message) in events
 
 
 async def test_off_the_etcd_nodes_only_s3_copies_have_records(rig):
@@ -153,11 +147,10 @@ async def test_off_the_etcd_nodes_only_s3_copies_have_records(rig):
     assert [record["spec"]["location"][:5] for record in rig.kube.records()] == ["s3://"] * 3
 
 
-async def test_a_key_that_may_only_put_still_gets_its_records(rig):
-    with FaultProxy(rig.minio.url) as proxy:
-        proxy.answer(403, "AccessDenied", when=lambda request: request.method in ("GET", "HEAD", "DELETE"))
-        async with coordinator_with(rig.settings(etcd_s3_endpoint=proxy.endpoint)) as coordinator:
-            assert (await save(coordinator)).catalog == "published"
+async def test_a_key_that_may_only_put_still_gets_its_records(rig, proxy):
+    proxy.answer(403, "AccessDenied", when=lambda request: request.method in ("GET", "HEAD", "DELETE"))
+    async with coordinator_with(rig.settings(etcd_s3_endpoint=proxy.endpoint)) as coordinator:
+        assert (await save(coordinator)).catalog == "published"
     assert_agreement(rig, 6)
 
 
@@ -174,28 +167,33 @@ async def test_a_refused_upload_keeps_the_local_copy_and_leaves_a_failure_record
     assert "wrong-secret" not in json.dumps([failure, rig.kube.events()])
 
 
-def test_saves_go_on_without_the_api_server_and_records_follow(rig, tmp_path):
-    with TcpProxy(rig.kube.url) as proxy:
-        proxy.cut()
-        instance = rig.serve(kubeconfig=rig.kube.write_kubeconfig(tmp_path / "kubeconfig", url=proxy.url))
-        reply = instance.post()
-        assert (reply.status, reply.json()["status"], reply.json()["catalog"]) == (201, "ok", "pending")
-        assert rig.kube.records() == []
-        proxy.restore()
-        wait_for_agreement(rig, 6)
+@pytest.fixture
+def cut_api(rig, tmp_path):
+    """A proxy to the API server, cut until `restore`, with a `kubeconfig` that leads through it."""
+    with TcpProxy(rig.kube.url) as api:
+        api.cut()
+        api.kubeconfig = rig.kube.write_kubeconfig(tmp_path / "kubeconfig", url=api.url)
+        yield api
+
+
+def test_saves_go_on_without_the_api_server_and_records_follow(rig, cut_api):
+    instance = rig.serve(kubeconfig=cut_api.kubeconfig)
+    reply = instance.post()
+    assert (reply.status, reply.json()["status"], reply.json()["catalog"]) == (201, "ok", "pending")
+    assert rig.kube.records() == []
+    cut_api.restore()
+    wait_for_agreement(rig, 6)
 
 
 @pytest.mark.endurance
-def test_records_that_a_crash_left_unwritten_are_published_at_start(rig, tmp_path):
-    with TcpProxy(rig.kube.url) as proxy:
-        proxy.cut()
-        instance = rig.serve(kubeconfig=rig.kube.write_kubeconfig(tmp_path / "kubeconfig", url=proxy.url))
-        assert instance.post().status == 201
-        instance.kill()
-        proxy.restore()
-        assert rig.kube.records() == []
-        instance.start()
-        wait_for_agreement(rig, 6)
+def test_records_that_a_crash_left_unwritten_are_published_at_start(rig, cut_api):
+    instance = rig.serve(kubeconfig=cut_api.kubeconfig)
+    assert instance.post().status == 201
+    instance.kill()
+    cut_api.restore()
+    assert rig.kube.records() == []
+    instance.start()
+    wait_for_agreement(rig, 6)
 
 
 @pytest.mark.endurance
@@ -233,11 +231,8 @@ def test_a_cluster_without_snapshots_is_quiet(private_rig):
     def requests():
         lines = rig.kube.request("GET", "/metrics").text.splitlines()
         ours = ('resource="etcdsnapshotfiles"', 'resource="nodes"', 'resource="events"')
-        counts = (
-            line
-            for line in lines
-            if line.startswith("apiserver_request_total") and 'verb="WATCH"' not in line
-        )
+        totals = (line for line in lines if line.startswith("apiserver_request_total"))
+        counts = (line for line in totals if 'verb="WATCH"' not in line)
         return sum(float(line.split()[-1]) for line in counts if any(part in line for part in ours))
 
     with FaultProxy(rig.minio.url) as s3:
@@ -291,17 +286,10 @@ def test_many_rounds_of_saving_pruning_and_reconciling_end_in_agreement(rig, mak
     small = dict.fromkeys(rig.etcd.settings()) | etcd.settings()
     port, saved = etcd.subnet.port(), set()
     with RecordWatch(rig) as watch, ThreadPoolExecutor(15) as pool:
+        options = {"etcd_snapshot_retention": 4, "etcd_snapshot_reconcile_interval": "1s"}
         instances = [
-            rig.instance(
-                member.node,
-                small,
-                scope="node",
-                api_token="t" * 20,
-                api_listen=f"{member.host}:{port}",
-                etcd_snapshot_retention=4,
-                etcd_snapshot_reconcile_interval="1s",
-            ).start(wait=False)
-            for member in etcd.members
+            rig.instance(m.node, small, api_listen=f"{m.host}:{port}", **NODE, **options).start(wait=False)
+            for m in etcd.members
         ]
         for instance in instances:
             instance.wait_ready()

@@ -10,7 +10,6 @@ from coordinator.core.errors import CoordinatorError, PermanentError
 from coordinator.kube.api import KubeApi
 from coordinator.rig.kube import CONFIG_MAPS, RECORDS
 from tests.support.catalog import assert_agreement, entries, failure_records, ready_records
-from tests.support.fault_proxy import FaultProxy
 from tests.support.inprocess import save
 from tests.support.interleaving import RecordWatch, reconcile, settle, versions
 from tests.support.k3s_double import CONFIGMAP, FINALIZER, key_of, record_for, stamp
@@ -113,16 +112,15 @@ async def test_records_that_the_finalizer_holds_are_waited_out(rig, k3s, start):
 
 
 @pytest.mark.parametrize("code", ["AccessDenied", "NoSuchBucket"])
-async def test_a_failed_listing_removes_nothing_and_spares_the_other_store(rig, k3s, start, code):
+async def test_a_failed_listing_removes_nothing_and_spares_the_other_store(rig, k3s, start, code, proxy):
     record = k3s.create(k3s.upload("n1", f"a-n1-{T}", EXTRA))
     k3s.write_file("n1", f"a-n1-{T}", EXTRA)
-    with FaultProxy(rig.minio.url) as proxy:
-        rig.kube.call("PATCH", path_of(record), {"spec": {"s3": {"endpoint": proxy.endpoint}}})
-        coordinator = await start(etcd_s3_endpoint=proxy.endpoint)
-        proxy.answer(403 if code == "AccessDenied" else 404, code)
-        with pytest.raises(CoordinatorError):
-            await coordinator.reconciler.reconcile()
-        await settle(coordinator)
+    rig.kube.call("PATCH", path_of(record), {"spec": {"s3": {"endpoint": proxy.endpoint}}})
+    coordinator = await start(etcd_s3_endpoint=proxy.endpoint)
+    proxy.answer(403 if code == "AccessDenied" else 404, code)
+    with pytest.raises(CoordinatorError):
+        await coordinator.reconciler.reconcile()
+    await settle(coordinator)
     assert_agreement(rig, 2)
 
 
@@ -163,35 +161,33 @@ async def test_records_of_other_places_are_left_alone(rig, k3s, start):
     assert len(entries(rig)) == 6
 
 
-async def test_a_pass_with_no_change_only_lists(rig, k3s, start, monkeypatch):
+async def test_a_pass_with_no_change_only_lists(rig, k3s, start, monkeypatch, proxy):
     for number in range(12):
         k3s.write_file("n1", f"a-n1-{T + number}", EXTRA if number % 2 else None)
         k3s.upload("n1", f"a-n1-{T + number}", EXTRA if number % 2 else None)
     k3s.create(k3s.write_file("n1", f"sized-2k-n1-{T}", size=2000))
-    with FaultProxy(rig.minio.url) as proxy:
-        coordinator = await start(etcd_s3_endpoint=proxy.endpoint)
-        assert await reconcile(coordinator) == 24
-        request, sent = KubeApi.request, []
-        monkeypatch.setattr(KubeApi, "request", lambda *a, **k: (sent.append(a[1:3]), request(*a, **k))[1])
-        proxy.requests.clear()
-        assert await reconcile(coordinator) == 0
+    coordinator = await start(etcd_s3_endpoint=proxy.endpoint)
+    assert await reconcile(coordinator) == 24
+    request, sent = KubeApi.request, []
+    monkeypatch.setattr(KubeApi, "request", lambda *a, **k: (sent.append(a[1:3]), request(*a, **k))[1])
+    proxy.requests.clear()
+    assert await reconcile(coordinator) == 0
     assert sorted(sent) == [("GET", CONFIGMAP), ("GET", "/api/v1/nodes"), ("GET", RECORDS)]
     # Copies, sidecars, drill results, holds and suspect notes.
     assert [request.query.get("list-type") for request in proxy.requests] == ["2"] * 5
 
 
-async def test_failures_are_bounded_by_count_and_age_while_s3_is_down(rig, k3s, start):
-    with FaultProxy(rig.minio.url) as proxy:
-        proxy.refuse()
-        kept = [failure(k3s, f"a-n1-{T + number}", timedelta(minutes=number)) for number in range(13)][:10]
-        kept.append(failure(k3s, f"young-n2-{T}", timedelta(hours=23), "n2"))
-        failure(k3s, f"old-n2-{T}", timedelta(hours=25), "n2")
-        failure(k3s, f"old-n3-{T}", timedelta(hours=25), "n3", bucket="mistyped")
-        k3s.full_pass()
-        coordinator = await start(etcd_s3_endpoint=proxy.endpoint, etcd_s3_timeout="1s")
-        with pytest.raises(CoordinatorError):
-            await coordinator.reconciler.reconcile()
-        await settle(coordinator)
+async def test_failures_are_bounded_by_count_and_age_while_s3_is_down(rig, k3s, start, proxy):
+    proxy.refuse()
+    kept = [failure(k3s, f"a-n1-{T + number}", timedelta(minutes=number)) for number in range(13)][:10]
+    kept.append(failure(k3s, f"young-n2-{T}", timedelta(hours=23), "n2"))
+    failure(k3s, f"old-n2-{T}", timedelta(hours=25), "n2")
+    failure(k3s, f"old-n3-{T}", timedelta(hours=25), "n3", bucket="mistyped")
+    k3s.full_pass()
+    coordinator = await start(etcd_s3_endpoint=proxy.endpoint, etcd_s3_timeout="1s")
+    with pytest.raises(CoordinatorError):
+        await coordinator.reconciler.reconcile()
+    await settle(coordinator)
     assert essence(rig.kube.records()) == essence(kept)
     assert entries(rig).keys() == set(map(key_of, kept))
 

@@ -56,11 +56,8 @@ def test_an_entry_has_k3ss_fields_in_k3ss_order():
 
 def test_a_failures_entry_has_the_error_and_its_time():
     entry = entry_of(record_of_failure(Failure(COPY, "denied", TIME.replace(hour=21)), "k3s"))
-    assert (entry["status"], entry["message"], entry["createdAt"]) == (
-        "failed",
-        "ZGVuaWVk",
-        "2024-10-25T21:00:03Z",
-    )
+    assert (entry["status"], entry["message"]) == ("failed", "ZGVuaWVk")
+    assert entry["createdAt"] == "2024-10-25T21:00:03Z"
 
 
 @pytest.mark.parametrize(
@@ -152,10 +149,8 @@ def test_the_limit_is_met_to_the_byte():
     records = [record(0), record(1)]
     room = SIZE_LIMIT - sum(len(entry_for(each.document)) for each in records)
     assert len(patched({"data": {"theirs": "x" * room}}, records)["data"]) == 3
-    assert patched({"data": {"theirs": "x" * (room + 1)}}, records)["data"].keys() == {
-        "theirs",
-        records[1].key,
-    }
+    overfull = patched({"data": {"theirs": "x" * (room + 1)}}, records)
+    assert overfull["data"].keys() == {"theirs", records[1].key}
 
 
 def test_key_by_key_and_all_at_once_drop_and_count_alike():

@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from coordinator.backends.memory import MemoryBackend
-from coordinator.config.repositories import RepositoryConfig
 from coordinator.core.memory import spare_memory
 from coordinator.core.scheduler import Clock
 from coordinator.core.times import now
@@ -20,7 +18,6 @@ from coordinator.drills.child_process import verify_in_subprocess
 from coordinator.drills.service import stagger
 from coordinator.repository.note_types import Drill, NotBooted, last_not_booted
 from coordinator.repository.notes import list_with_notes
-from coordinator.repository.repository import Repository
 from coordinator.retention.models import PruneRequest
 from coordinator.rig import binaries
 from tests.support.drills import (
@@ -34,9 +31,11 @@ from tests.support.drills import (
     verify,
 )
 from tests.support.faults import metric, serving
+from tests.support.hosts import write
 from tests.support.inprocess import coordinator_with, save
 from tests.support.retention import left
-from tests.support.services import coordinator_on
+from tests.support.services import coordinator_on, local_only
+from tests.support.stores import offsite_store
 from tests.support.waiting import async_wait_until, wait_until
 
 MIB = 1 << 20
@@ -131,7 +130,7 @@ async def test_older_copies_are_read_in_rotation_and_without_etcd_the_newest_sto
 
 
 async def test_the_newest_copy_is_drilled_in_every_shared_store(without_etcd):
-    offsite = Repository(MemoryBackend(), RepositoryConfig("offsite"))
+    offsite = offsite_store()
     async with coordinator_with(without_etcd, extra=[offsite]) as coordinator:
         await save_one(coordinator)
         await drill(coordinator)
@@ -158,16 +157,12 @@ async def test_a_drill_steps_down_for_disk_or_memory_and_says_so(rig):
 
 
 def test_spare_memory_is_the_tightest_of_the_machine_and_its_cgroups(tmp_path):
-    def write(path, text):
-        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / path).write_text(text)
-
-    write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 4000 kB\n")
-    write("proc/self/cgroup", "0::/pod/container\n")
-    write("sys/fs/cgroup/pod/container/memory.max", "max\n")
+    write(tmp_path / "proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 4000 kB\n")
+    write(tmp_path / "proc/self/cgroup", "0::/pod/container\n")
+    write(tmp_path / "sys/fs/cgroup/pod/container/memory.max", "max\n")
     assert spare_memory(tmp_path) == 4000 << 10
     for name, text in {"max": "1000", "current": "900", "stat": "anon 600\ninactive_file 300"}.items():
-        write(f"sys/fs/cgroup/pod/memory.{name}", text)
+        write(tmp_path / f"sys/fs/cgroup/pod/memory.{name}", text)
     assert spare_memory(tmp_path) == 400
 
 
@@ -209,8 +204,7 @@ PROGRAM, RESOURCES = (f'drill_not_booted{{cause="{cause}"}}' for cause in ("prog
 @pytest.fixture
 def settings(etcd, tmp_path):
     """For a host that has no etcd program."""
-    places = {"etcd-snapshot-dir": tmp_path / "snapshots", "state-dir": tmp_path / "state"}
-    return etcd.settings() | places | {"node-name": "n1", "etcd-binary": tmp_path / "absent"}
+    return local_only(etcd, tmp_path) | {"state-dir": tmp_path / "state", "etcd-binary": tmp_path / "absent"}
 
 
 def said(status, level):
@@ -225,10 +219,8 @@ async def test_a_missing_etcd_is_reported_across_restarts_until_a_copy_has_boote
     async with serving(settings) as coordinator:
         await async_wait_until(lambda: metric(coordinator, PROGRAM) == 1, "the metric")
         status = await coordinator.status.current()
-        assert (status.verdict, [(one.node, one.cause) for one in status.not_booted]) == (
-            "protected",
-            [("n1", "program")],
-        )
+        assert status.verdict == "protected"
+        assert [(one.node, one.cause) for one in status.not_booted] == [("n1", "program")]
         assert "is not a program; install etcd 3." in said(status, "note")
 
         await verify(settings | {"etcd-binary": binaries.find("etcd")}, "latest")
@@ -263,12 +255,8 @@ async def test_drill_depth_pages_accepts_it_and_the_status_still_says_so(setting
     ) as coordinator:
         await drill(coordinator)
         status = await coordinator.status.current()
-        assert (status.verdict, status.last_good_drill, metric(coordinator, PROGRAM)) == (
-            "protected",
-            None,
-            0,
-        )
-        assert status.not_booted == []
+        assert (status.verdict, status.last_good_drill, status.not_booted) == ("protected", None, [])
+        assert metric(coordinator, PROGRAM) == 0
         assert "do not boot it, because drill-depth is pages" in said(status, "note")
 
 

@@ -7,14 +7,14 @@ import random
 import pytest
 
 from coordinator.rig.etcd import LoopbackEtcd
-from tests.support import FaultProxy
 from tests.support.fault_proxy import reads_snapshot
-from tests.support.machines import Folder, give_uid, result, run, save
+from tests.support.machines import give_uid, result, run, save
 from tests.support.restores import QUICK, flipped, with_broken_pages
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.endurance
 
+DRILLING = {"drill_schedule_cron": "@every 1s", "etcd_binary": "/nonexistent"}
 OLD_MARK = {"result": "damaged", "depth": "pages", "time": "2020-01-01T00:00:00Z", "detail": "misread"}
 
 
@@ -25,15 +25,8 @@ def member(tmp_path_factory):
         yield cluster
 
 
-@pytest.fixture
-def folder(minio, tmp_path):
-    return Folder(minio, tmp_path)
-
-
-@pytest.fixture
-def link(minio):
-    with FaultProxy(minio.url) as proxy:
-        yield proxy
+def wait_for_drills(condition, what):
+    return wait_until(condition, what, 200, interval=0.5)
 
 
 def verified(machine, *args, code):
@@ -41,13 +34,13 @@ def verified(machine, *args, code):
     return outcome["result"], outcome["detail"]
 
 
-def test_a_link_that_flips_a_bit_gets_nothing_marked_or_deleted(member, folder, link, tmp_path):
+def test_a_link_that_flips_a_bit_gets_nothing_marked_or_deleted(member, folder, s3_proxy, tmp_path):
     node = folder.node(member, etcd_snapshot_retention=1, keep_monthly=12)
     name = save(node)
     monthlies = [folder.as_scheduled(name, days) for days in (125, 93, 62, 31, 1)]
     surplus = folder.as_scheduled(name, 125.0001)
     folder.remove(name)
-    fault, laptop = link.flip(), folder.laptop(etcd_s3_endpoint=link.url)
+    fault, laptop = s3_proxy.flip(), folder.laptop(etcd_s3_endpoint=s3_proxy.url)
 
     run(laptop, "restore", "latest", "--to", tmp_path / "bad.db", code=1)
     assert (fault.hits, folder.verdicts()) == (len(monthlies) + 1, {})
@@ -62,9 +55,9 @@ def test_a_link_that_flips_a_bit_gets_nothing_marked_or_deleted(member, folder, 
     assert (restored["source"], restored["passed_over"]) == (folder.url(monthlies[-1]), [])
 
 
-def test_each_way_to_misread_a_copy_is_inconclusive(member, folder, link):
+def test_each_way_to_misread_a_copy_is_inconclusive(member, folder, s3_proxy):
     name = save(folder.node(member))
-    laptop = folder.laptop(etcd_s3_endpoint=link.url)
+    laptop = folder.laptop(etcd_s3_endpoint=s3_proxy.url)
     sidecar = folder.read(f".metadata/{name}")
     in_hash = sidecar.index(b'sha256":"') + 12
     faults = [
@@ -73,25 +66,25 @@ def test_each_way_to_misread_a_copy_is_inconclusive(member, folder, link):
         ("sidecar", {"when": lambda r: r.path.endswith(f".metadata/{name}"), "offset": in_hash}),
     ]
     for words, fault in faults:
-        link.flip(**fault)
+        s3_proxy.flip(**fault)
         found, detail = verified(laptop, name, "--depth", "checksum", code=1)
         assert found == "inconclusive" and words in detail, fault
-        link.clear()
+        s3_proxy.clear()
 
 
-def test_a_copy_of_several_parts_is_compared_with_its_etag(make_etcd, folder, link):
+def test_a_copy_of_several_parts_is_compared_with_its_etag(make_etcd, folder, s3_proxy):
     etcd = make_etcd(size=1, extra_args=QUICK)
     for index in range(13):
         value = base64.b64encode(random.Random(index).randbytes(10**6)).decode()
         etcd.etcdctl("put", f"k{index}", input=value)
-    name, laptop = save(folder.node(etcd)), folder.laptop(etcd_s3_endpoint=link.url)
+    name, laptop = save(folder.node(etcd)), folder.laptop(etcd_s3_endpoint=s3_proxy.url)
     client, place = folder.minio.client, {"Bucket": folder.bucket, "Key": f"f/{name}"}
     head = client.head_object(**place)
     assert head["ETag"].endswith('-2"')
-    link.flip(offset=(16 << 20) + 5)
+    s3_proxy.flip(offset=(16 << 20) + 5)
     found, detail = verified(laptop, name, "--depth", "checksum", code=1)
     assert found == "inconclusive" and "ETag" in detail
-    link.clear()
+    s3_proxy.clear()
 
     content = flipped(folder.read(name))
     upload = place | {
@@ -128,7 +121,7 @@ def test_a_verdict_lapses_when_the_bytes_are_put_right(member, folder):
 
 
 def test_copies_that_an_older_release_marked_are_restored_and_cleared(member, folder, tmp_path):
-    node = folder.node(member, drill_schedule_cron="@every 1s", etcd_binary="/nonexistent")
+    node = folder.node(member, **DRILLING)
     laptop = folder.laptop()
     names = [save(node) for _ in range(2)]
     for name in names:
@@ -138,12 +131,7 @@ def test_copies_that_an_older_release_marked_are_restored_and_cleared(member, fo
     assert verified(laptop, "latest", "--depth", "pages", code=0)[0] == "good"
     assert list(folder.verdicts().values()) == ["damaged", "good"]
     with node:
-        wait_until(
-            lambda: set(folder.verdicts().values()) == {"good"},
-            "drills to clear the marks",
-            200,
-            interval=0.5,
-        )
+        wait_for_drills(lambda: set(folder.verdicts().values()) == {"good"}, "drills to clear the marks")
 
 
 def test_verify_latest_reads_a_marked_copy_again_before_it_passes_over_it(member, folder):
@@ -157,34 +145,31 @@ def test_verify_latest_reads_a_marked_copy_again_before_it_passes_over_it(member
     assert folder.verdicts() == {good: "good", bad: "damaged"}
 
 
-def test_drills_through_a_bad_link_mark_nothing_and_show_in_the_status(member, folder, link):
-    node = folder.node(
-        member, etcd_s3_endpoint=link.url, drill_schedule_cron="@every 1s", etcd_binary="/nonexistent"
-    )
+def test_drills_through_a_bad_link_mark_nothing_and_show_in_the_status(member, folder, s3_proxy):
+    node = folder.node(member, etcd_s3_endpoint=s3_proxy.url, **DRILLING)
     name = save(node)
 
     def complaints():
         return [r["text"] for r in node.get("/v1/status").json()["reasons"] if "'drills'" in r["text"]]
 
-    link.flip(reads_snapshot)
+    s3_proxy.flip(reads_snapshot)
     with node:
-        [complaint] = wait_until(complaints, "the status to report the drills", 200, interval=0.5)
+        [complaint] = wait_for_drills(complaints, "the status to report the drills")
         assert "on the way from the store" in complaint
         assert folder.verdicts() == {name: "inconclusive"}
-        link.clear()
-        wait_until(lambda: not complaints(), "a drill to work again", 200, interval=0.5)
+        s3_proxy.clear()
+        wait_for_drills(lambda: not complaints(), "a drill to work again")
 
 
-def test_a_misread_journal_is_not_damaged(member, folder, link):
-    often = {"journal_interval": "1s", "drill_schedule_cron": "@every 1s"}
-    node = folder.node(member, etcd_s3_endpoint=link.url, etcd_binary="/nonexistent", journal=True, **often)
+def test_a_misread_journal_is_not_damaged(member, folder, s3_proxy):
+    node = folder.node(member, etcd_s3_endpoint=s3_proxy.url, journal=True, journal_interval="1s", **DRILLING)
 
     def drill_that_read_a_change():
         member.etcdctl("put", "/changed", "1")
         drill = folder.notes("journal-drill").get("last")
         return drill if drill and drill["result"] != "good" else None
 
-    link.flip(lambda r: r.method == "GET" and "/coordinator.journal." in r.path, offset=100)
+    s3_proxy.flip(lambda r: r.method == "GET" and "/coordinator.journal." in r.path, offset=100)
     with node:
-        drill = wait_until(drill_that_read_a_change, "the journal's drill", 200, interval=0.5)
+        drill = wait_for_drills(drill_that_read_a_change, "the journal's drill")
     assert drill["result"] == "inconclusive" and "ETag" in drill["detail"]

@@ -106,11 +106,8 @@ async def test_the_command_records_each_result_in_the_store_the_record_an_event_
     assert json.loads(note)["result"] == "damaged"
     local, s3 = shown(rig, "local", name), shown(rig, "s3", name)
     assert (local["drill-result"], local["drill-depth"], local["ready"]) == ("good", "pages", True)
-    assert (s3["drill-result"], s3["not-ready"], s3["ready"]) == (
-        "damaged",
-        "a drill found it damaged",
-        False,
-    )
+    assert (s3["drill-result"], s3["ready"]) == ("damaged", False)
+    assert s3["not-ready"] == "a drill found it damaged"
     assert [event["type"] for event in events(rig, "ETCDSnapshotVerified")] == ["Normal"]
     assert [event["type"] for event in events(rig, "ETCDSnapshotVerifyFailed")] == ["Warning"]
     rows = instance.run("ls", "-o", "wide").stdout.splitlines()[1:]

@@ -21,8 +21,7 @@ from coordinator.restore.restorer import RestoreOptions, Restorer
 from coordinator.rig import binaries
 from coordinator.rig.etcd import restored
 from coordinator.rig.instance import write_config
-from tests.support.drills import loaded
-from tests.support.inprocess import coordinator_with
+from tests.support.inprocess import coordinator_with, loaded
 from tests.support.restores import invoke
 from tests.support.waiting import async_wait_until
 

@@ -259,7 +259,7 @@ from coordinator.objects.selection import Selection
 from coordinator.restore.config import RestoreConfig
 from coordinator.objects.inspector import Inspector
 from coordinator.repository.storage import open_storage
-from tests.support.drills import loaded
+from tests.support.inprocess import loaded
 
 async def main(settings):
     async with open_storage(settings, make_state=False) as storage:

@@ -8,9 +8,7 @@ import pytest
 from coordinator.core.errors import DamagedError, NameTakenError, NotFoundError, UsageError
 from coordinator.repository.note_types import Deletion, Hold
 from coordinator.repository.sidecars import encode_sidecar
-from tests.support.stores import LARGE, NAME, PART, SMALL, STAMP, other_bytes, read, sha256
-
-both_sizes = pytest.mark.parametrize("content", [SMALL, LARGE], ids=["small", "large"])
+from tests.support.stores import LARGE, NAME, PART, SMALL, STAMP, both_sizes, other_bytes, read, sha256
 
 
 @pytest.mark.parametrize("content", [SMALL, LARGE[:PART], LARGE], ids=["small", "one-part", "large"])

@@ -21,8 +21,9 @@ from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.instance import COORDINATOR
 from coordinator.rig.process import run
 from coordinator.status.check.tools import check_tools
-from tests.support.drills import loaded, verify
+from tests.support.drills import verify
 from tests.support.hosts import write_script
+from tests.support.inprocess import loaded
 from tests.support.waiting import wait_until
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support import FaultProxy
 from tests.support.inprocess import coordinator_with
+from tests.support.shared_bucket import bucket, member  # noqa: F401
 
 
 @pytest.fixture
@@ -10,9 +10,3 @@ async def ids(rig):
     async with coordinator_with(rig.settings(s3=False)) as coordinator:
         cluster = (await coordinator.rosters.current()).cluster
     return {"cluster_uid": cluster.uid, "etcd_cluster_id": cluster.etcd_id, "members": ("n1", "n2", "n3")}
-
-
-@pytest.fixture
-def s3(rig):
-    with FaultProxy(rig.minio.url) as proxy:
-        yield proxy

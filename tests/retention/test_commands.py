@@ -7,7 +7,9 @@ import pytest
 
 from tests.support import wait_until
 from tests.support.catalog import assert_agreement, wait_for_agreement
-from tests.support.retention import left, metric, plant
+from tests.support.commands import measured
+from tests.support.drills import events
+from tests.support.retention import left, plant
 from tests.support.schedules import DAILY
 
 OLD = 1_700_000_000
@@ -91,17 +93,17 @@ def test_delete_hold_and_release_through_commands_and_routes(rig):
 
 
 @pytest.mark.endurance
-def test_a_denied_delete_shows_in_reply_exit_code_event_and_metric(rig, ids, s3):
+def test_a_denied_delete_shows_in_reply_exit_code_event_and_metric(rig, ids, proxy):
     """The old scheduled copy makes the service catch up on its schedule, which runs retention."""
     name = plant(rig, "auto", "n1", time.time() - 2 * 86400, ids, stores=["s3"])
-    s3.answer(403, "AccessDenied", when=lambda request: request.method == "DELETE")
+    proxy.answer(403, "AccessDenied", when=lambda request: request.method == "DELETE")
     service = rig.serve(
-        etcd_s3_endpoint=s3.endpoint, etcd_snapshot_retention=1, etcd_snapshot_schedule_cron=DAILY
+        etcd_s3_endpoint=proxy.endpoint, etcd_snapshot_retention=1, etcd_snapshot_schedule_cron=DAILY
     )
-    event = wait_until(lambda: [e for e in rig.kube.events() if e["reason"] == "ETCDSnapshotDeleteFailed"])[0]
+    event = wait_until(lambda: events(rig, "ETCDSnapshotDeleteFailed"))[0]
     assert event["type"] == "Warning"
     assert name in event["message"]
-    assert metric(service.get("/metrics").text, "delete_failures_total", store="s3") == 1
+    assert measured(service, "delete_failures_total", store="s3") == 1
 
     for reply in (
         service.post("/v1/prune", {"scheduled": True}),

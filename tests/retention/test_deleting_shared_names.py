@@ -1,16 +1,14 @@
 """Two clusters share a folder and a node name, so their snapshots get the same names."""
 
-# ruff: noqa: F811
-
 import json
 import shutil
 
 import pytest
 
 from tests.support import wait_until
-from tests.support.restores import QUICK
-from tests.support.retention import metric
-from tests.support.shared_bucket import actions, bucket, member, save, save_without_upload  # noqa: F401
+from tests.support.commands import measured
+from tests.support.services import NODE
+from tests.support.shared_bucket import actions, save, save_without_upload, wait_for_pending
 
 pytestmark = pytest.mark.endurance
 
@@ -21,8 +19,8 @@ def a(bucket):
 
 
 @pytest.fixture
-def b(bucket, make_etcd):
-    return bucket.machine("b", make_etcd(size=1, tls=False, extra_args=QUICK))
+def b(bucket, lone_etcd):
+    return bucket.machine("b", lone_etcd)
 
 
 @pytest.fixture
@@ -40,7 +38,7 @@ def name(bucket, a, b):
 
 def finish_upload(a):
     a.s3.clear()
-    wait_until(lambda: not any((a.settings["state-dir"] / "pending").iterdir()), timeout=60)
+    wait_for_pending(a, timeout=60)
 
 
 @pytest.mark.parametrize("local_copy", ["present", "gone"])
@@ -78,7 +76,7 @@ def test_deleting_the_other_clusters_copy_does_not_stop_this_ones_upload(bucket,
         assert a.request("DELETE", f"/v1/snapshots/{name}?store=s3").status == 200
     finish_upload(a)
     assert [bucket.read(copy) for copy in bucket.copies()] == [(a.snapshots / name).read_bytes()]
-    assert metric(a.get("/metrics").text, "given_up_uploads_total") == 0
+    assert measured(a, "given_up_uploads_total") == 0
 
 
 def test_hold_and_release_reach_the_snapshots_own_copy_and_not_the_other_clusters(bucket, a, b, name):
@@ -120,9 +118,8 @@ def test_a_dry_run_keeps_the_renamed_s3_copy_of_a_snapshot_that_is_held_on_disk(
 def test_a_peers_local_copy_decides_which_s3_copy_goes_with_it(bucket, make_etcd, b):
     etcd = make_etcd(size=2, tls=False)
     port = bucket.machine("unused").settings["api-listen"].rpartition(":")[2]
-    shared = {"scope": "node", "api_token": "shared-token-of-the-nodes"}
     n1, n2 = (
-        bucket.machine(m.node, etcd, node_name=m.node, api_listen=f"{m.host}:{port}", **shared).start()
+        bucket.machine(m.node, etcd, node_name=m.node, api_listen=f"{m.host}:{port}", **NODE).start()
         for m in etcd.members
     )
     name = n1.post(body={"nodes": ["n1"]}).json()["snapshots"][0]["name"]

@@ -3,7 +3,6 @@
 import pytest
 
 from tests.support.commands import EVERY_SECOND, ask, measured, run_ticks, sidecars
-from tests.support.restores import QUICK
 from tests.support.services import coordinator_on, local_copies
 from tests.support.small_disk import SmallDisk
 from tests.support.waiting import wait_until
@@ -15,17 +14,16 @@ def used(instance):
     return sum(path.stat().st_size for path in instance.settings["etcd-snapshot-dir"].iterdir())
 
 
-def good_rounds(instance):
-    return measured(instance, "rounds_total", trigger="scheduled", status="ok")
+def rounds_with(instance, status):
+    return measured(instance, "rounds_total", trigger="scheduled", status=status)
 
 
 def test_saving_resumes_when_quorum_returns_to_a_disk_that_copies_without_it_have_filled(
     make_etcd, minio, tmp_path
 ):
     etcd = make_etcd(size=2, tls=False)
-    instance = coordinator_on(
-        etcd, tmp_path, minio.settings(minio.create_bucket()), etcd_snapshot_retention=9
-    )
+    s3 = minio.settings(minio.create_bucket())
+    instance = coordinator_on(etcd, tmp_path, s3, etcd_snapshot_retention=9)
     disk = SmallDisk(instance, tmp_path)
     run_ticks(instance, 1)
     good = set(local_copies(instance))
@@ -36,21 +34,18 @@ def test_saving_resumes_when_quorum_returns_to_a_disk_that_copies_without_it_hav
         wait_until(lambda: len(local_copies(instance)) >= len(good) + 3, "copies without quorum", timeout=120)
         disk.resize(used(instance) / 0.9)  # Full, to the reserve.
         etcd.start()
-        wait_until(lambda: good_rounds(instance), "a good round", timeout=60)
+        wait_until(lambda: rounds_with(instance, "ok"), "a good round", timeout=60)
         stored = sidecars(instance)
     assert good <= set(local_copies(instance))
-    assert {store for (store, name), s in stored.items() if name not in good and s["quorum"] == "true"} == {
-        "local",
-        "s3",
-    }
+    new = {store for (store, name), s in stored.items() if name not in good and s["quorum"] == "true"}
+    assert new == {"local", "s3"}
 
 
 @pytest.mark.parametrize("rounds", [2, 1])
 def test_a_disk_with_room_for_just_the_kept_rounds_goes_on_but_never_loses_its_last_one(
-    make_etcd, tmp_path, rounds
+    tmp_path, rounds, lone_etcd
 ):
-    etcd = make_etcd(size=1, tls=False, extra_args=QUICK)
-    instance = coordinator_on(etcd, tmp_path, etcd_snapshot_retention=rounds)
+    instance = coordinator_on(lone_etcd, tmp_path, etcd_snapshot_retention=rounds)
     disk = SmallDisk(instance, tmp_path)
     run_ticks(instance, rounds)
     before = local_copies(instance)
@@ -63,16 +58,14 @@ def test_a_disk_with_room_for_just_the_kept_rounds_goes_on_but_never_loses_its_l
     instance.settings["etcd-snapshot-schedule-cron"] = EVERY_SECOND
     with instance:
         status = "ok" if rounds > 1 else "failed"
-        wait_until(
-            lambda: measured(instance, "rounds_total", trigger="scheduled", status=status) >= 3, status
-        )
+        wait_until(lambda: rounds_with(instance, status) >= 3, status)
         instance.stop()
     assert len(local_copies(instance)) == rounds
     assert (local_copies(instance) == before) == (rounds == 1)
 
 
-def test_a_save_leaves_the_kubelets_eviction_threshold_free(make_etcd, tmp_path):
-    instance = coordinator_on(make_etcd(size=1, tls=False, extra_args=QUICK), tmp_path)
+def test_a_save_leaves_the_kubelets_eviction_threshold_free(tmp_path, lone_etcd):
+    instance = coordinator_on(lone_etcd, tmp_path)
     disk = SmallDisk(instance, tmp_path)
     ask(instance, "save")
     disk.resize(2 * used(instance) / 0.92)  # A second copy would leave 8%.

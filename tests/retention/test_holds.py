@@ -1,12 +1,9 @@
 """If `hold` answers "held", the copy exists afterwards, and a restore holds what it reads."""
 
-# ruff: noqa: F811
-
 import fcntl
 import json
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -14,7 +11,7 @@ from coordinator.rig import process
 from coordinator.rig.instance import COORDINATOR
 from tests.support import wait_until
 from tests.support.restores import flipped
-from tests.support.shared_bucket import actions, bucket, member, of_copy, save  # noqa: F401
+from tests.support.shared_bucket import actions, of_copy, save
 
 
 @pytest.fixture
@@ -25,13 +22,6 @@ def server(bucket):
 @pytest.fixture
 def laptop(bucket):
     return bucket.machine("laptop")
-
-
-@pytest.fixture
-def pool():
-    threads = ThreadPoolExecutor(2)
-    yield threads
-    threads.shutdown(wait=False)
 
 
 def times_asked_for_removals(machine):

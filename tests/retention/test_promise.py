@@ -225,22 +225,21 @@ def test_no_copy_is_displaced_by_another_historys():
         assert all(removal.history >= 0 for removal in story(seed).removals), seed
 
 
+def assert_no_less_is_kept(fewer_features, more_features):
+    for seed in SEEDS:
+        trails = story(seed, fewer_features).trail, story(seed, more_features).trail
+        for step, (off, on) in enumerate(zip(*trails, strict=True)):
+            assert off <= on, (seed, step)
+
+
 @pytest.mark.parametrize("feature", sorted(FEATURES))
 @pytest.mark.endurance
 def test_turning_a_feature_on_never_shortens_what_is_kept(feature):
-    for seed in SEEDS:
-        for step, (off, on) in enumerate(
-            zip(story(seed, frozenset()).trail, story(seed, frozenset({feature})).trail, strict=True)
-        ):
-            assert off <= on, (seed, step)
+    assert_no_less_is_kept(frozenset(), frozenset({feature}))
 
 
 def test_no_verdict_removes_a_copy_with_every_other_feature_on():
-    for seed in SEEDS:
-        for step, (off, on) in enumerate(
-            zip(story(seed, FEATURES - {"verdicts"}).trail, story(seed).trail, strict=True)
-        ):
-            assert off <= on, (seed, step)
+    assert_no_less_is_kept(FEATURES - {"verdicts"}, FEATURES)
 
 
 def test_the_stories_have_what_the_promise_is_about():

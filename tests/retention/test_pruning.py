@@ -11,23 +11,24 @@ from datetime import datetime, timedelta
 import pytest
 from structlog.testing import capture_logs
 
-from coordinator.backends.memory import MemoryBackend
-from coordinator.config.repositories import Policy, RepositoryConfig
+from coordinator.config.repositories import Policy
 from coordinator.core.errors import NotFoundError, PermanentError
 from coordinator.core.files import TEMPORARY_PREFIX, locked
 from coordinator.core.times import now
 from coordinator.repository.note_types import Deletion, Hold
 from coordinator.repository.pending import Intents
 from coordinator.repository.pending_records import Task
-from coordinator.repository.repository import Repository
 from coordinator.repository.storage import LocalStore
 from coordinator.retention.models import HoldRequest, PruneRequest
 from coordinator.retention.sweep import sweep
 from tests.support.catalog import assert_agreement, failure_records, views
+from tests.support.drills import save_one
 from tests.support.faults import serving
 from tests.support.inprocess import coordinator_with, save
 from tests.support.interleaving import reconcile
 from tests.support.retention import left, metric, plant
+from tests.support.services import is_put
+from tests.support.stores import offsite_store
 from tests.support.waiting import async_wait_until
 
 SCHEDULED = PruneRequest(scheduled=True)
@@ -92,10 +93,10 @@ async def test_retention_removes_only_this_clusters_scheduled_copies_with_their_
     assert in_records == in_stores
 
 
-async def test_a_store_that_got_no_good_copy_is_not_pruned(rig, ids, s3):
+async def test_a_store_that_got_no_good_copy_is_not_pruned(rig, ids, proxy):
     old = {plant(rig, "auto", "n1", ago(hours), ids) for hours in (1, 2)}
-    s3.answer(403, "AccessDenied", when=lambda request: request.method == "PUT")
-    async with keeping(rig, 1, etcd_s3_endpoint=s3.endpoint, kube=False) as coordinator:
+    proxy.answer(403, "AccessDenied", is_put)
+    async with keeping(rig, 1, etcd_s3_endpoint=proxy.endpoint, kube=False) as coordinator:
         stale = await save(coordinator, tick=now() - timedelta(hours=1), name="auto", nodes=["n1"])
         for copy in stale.snapshots:
             copy.quorum = False
@@ -105,10 +106,10 @@ async def test_a_store_that_got_no_good_copy_is_not_pruned(rig, ids, s3):
     assert (left(rig, "local"), left(rig, "s3")) == (saved, old)
 
 
-async def test_without_the_right_to_list_uploads_go_on_and_pruning_warns(rig, ids, s3):
+async def test_without_the_right_to_list_uploads_go_on_and_pruning_warns(rig, ids, proxy):
     old = plant(rig, "auto", "n1", ago(1), ids)
-    s3.answer(403, "AccessDenied", when=lambda request: "list-type" in request.query)
-    async with keeping(rig, 1, etcd_s3_endpoint=s3.endpoint, kube=False) as coordinator:
+    proxy.answer(403, "AccessDenied", when=lambda request: "list-type" in request.query)
+    async with keeping(rig, 1, etcd_s3_endpoint=proxy.endpoint, kube=False) as coordinator:
         saved, warnings = await tick(coordinator)
         assert count(coordinator, "prune_errors_total") == 1
     assert "nothing is pruned" in warnings
@@ -167,10 +168,10 @@ async def _nothing_holds(retention, name):
     return all(copy.action == "removed" for copy in report.copies if copy.name == name)
 
 
-async def test_a_hold_that_comes_after_the_plan_still_counts(rig, ids, s3):
+async def test_a_hold_that_comes_after_the_plan_still_counts(rig, ids, proxy):
     there = [plant(rig, "auto", "n1", ago(hours), ids, stores=["s3"]) for hours in (2, 1)]
-    marker = s3.hold(when=lambda request: "coordinator.deleted" in request.path)
-    async with keeping(rig, 1, etcd_s3_endpoint=s3.endpoint, kube=False) as coordinator:
+    marker = proxy.hold(when=lambda request: "coordinator.deleted" in request.path)
+    async with keeping(rig, 1, etcd_s3_endpoint=proxy.endpoint, kube=False) as coordinator:
         pruning = asyncio.create_task(coordinator.retention.prune(SCHEDULED))
         await async_wait_until(lambda: marker.hits)
         await coordinator.retention.hold(there[0], HoldRequest())
@@ -179,9 +180,9 @@ async def test_a_hold_that_comes_after_the_plan_still_counts(rig, ids, s3):
     assert left(rig, "s3") == set(there)
 
 
-async def test_delete_takes_failure_records_along(rig, s3):
-    fault = s3.answer(403, "AccessDenied", when=lambda request: request.method == "PUT")
-    async with keeping(rig, 1, etcd_s3_endpoint=s3.endpoint) as coordinator:
+async def test_delete_takes_failure_records_along(rig, proxy):
+    fault = proxy.answer(403, "AccessDenied", is_put)
+    async with keeping(rig, 1, etcd_s3_endpoint=proxy.endpoint) as coordinator:
         name = (await save(coordinator, nodes=["n1"])).snapshots[0].name
         assert len(failure_records(rig)) == 1
         fault.release()
@@ -195,11 +196,7 @@ async def test_delete_takes_failure_records_along(rig, s3):
 
 @pytest.fixture
 def offsite():
-    return Repository(MemoryBackend(), RepositoryConfig("offsite", Policy(1)))
-
-
-async def save_one(coordinator):
-    return (await save(coordinator, nodes=["n1"])).snapshots[0].name
+    return offsite_store(Policy(1))
 
 
 async def contents(coordinator):

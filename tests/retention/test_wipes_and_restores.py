@@ -9,35 +9,24 @@ import pytest
 from coordinator.repository.sidecars import Origin, Stamp
 from coordinator.rig.etcd import LoopbackEtcd
 from tests.support.commands import ask, measured, problems, run_ticks, sidecars
-from tests.support.restores import QUICK
+from tests.support.machines import give_uid
 from tests.support.schedules import YEARLY
 from tests.support.services import coordinator_on
 from tests.support.waiting import wait_until
 
 DAY = 86400
-NAMESPACE_KEY = "/registry/namespaces/kube-system"
 
 
 @pytest.fixture
-def alone(make_etcd):
-    return make_etcd(size=1, tls=False, extra_args=QUICK)
-
-
-@pytest.fixture
-def instance(alone, minio, tmp_path):
-    made = coordinator_on(
-        alone, tmp_path, minio.settings(minio.create_bucket(), "f"), etcd_snapshot_retention=3
-    )
+def instance(lone_etcd, minio, tmp_path):
+    s3 = minio.settings(minio.create_bucket(), "f")
+    made = coordinator_on(lone_etcd, tmp_path, s3, etcd_snapshot_retention=3)
     yield made
     made.kill()
 
 
 def put(etcd, key, value="1"):
     return json.loads(etcd.etcdctl("put", key, value, "--write-out=json"))["header"]["revision"]
-
-
-def install_kubernetes(etcd, uid):
-    put(etcd, NAMESPACE_KEY, json.dumps({"apiVersion": "v1", "kind": "Namespace", "metadata": {"uid": uid}}))
 
 
 def wipe(etcd):
@@ -62,8 +51,10 @@ def plant(instance, minio, store, days_ago, **origin):
 
 
 @pytest.mark.endurance
-def test_turning_the_journal_on_and_restarting_past_compactions_removes_no_scheduled_backup(alone, instance):
-    put(alone, "/a")
+def test_turning_the_journal_on_and_restarting_past_compactions_removes_no_scheduled_backup(
+    lone_etcd, instance
+):
+    put(lone_etcd, "/a")
     run_ticks(instance, 3)
     scheduled = sidecars(instance).keys()
     assert len(scheduled) == 6
@@ -73,8 +64,8 @@ def test_turning_the_journal_on_and_restarting_past_compactions_removes_no_sched
         instance.start()
         wait_until(lambda starts=starts: len(ask_windows(instance)) == starts, "a new window of the journal")
         instance.stop()
-        put(alone, "/a")
-        alone.etcdctl("compact", str(put(alone, "/a")))
+        put(lone_etcd, "/a")
+        lone_etcd.etcdctl("compact", str(put(lone_etcd, "/a")))
     ask(instance, "prune", "--scheduled")
 
     stored = sidecars(instance)
@@ -134,21 +125,21 @@ def test_a_wiped_etcd_with_the_api_server_down_costs_no_copy_and_is_not_protecte
 @pytest.mark.endurance
 @pytest.mark.parametrize("new_uid", ["fresh", None], ids=["a new kube-system", "no Kubernetes at all"])
 def test_a_wipe_stays_known_after_the_revision_has_caught_up_until_the_former_copies_are_pruned(
-    alone, instance, new_uid
+    lone_etcd, instance, new_uid
 ):
     if new_uid:
-        install_kubernetes(alone, "first")
+        give_uid(lone_etcd, "first")
     for _ in range(3):
-        revision = put(alone, "/a")
+        revision = put(lone_etcd, "/a")
     run_ticks(instance, 3)
     before = sidecars(instance).keys()
-    wipe(alone)
+    wipe(lone_etcd)
     if new_uid:
-        install_kubernetes(alone, new_uid)
+        give_uid(lone_etcd, new_uid)
     assert "looks emptied" in problems(ask(instance, "status", code=1))  # Before any new round.
 
     run_ticks(instance, 1)
-    while put(alone, "/b") <= revision:
+    while put(lone_etcd, "/b") <= revision:
         pass
     run_ticks(instance, 4)
     assert before <= sidecars(instance).keys() and len(sidecars(instance)) == 12
@@ -167,20 +158,20 @@ def test_a_wipe_stays_known_after_the_revision_has_caught_up_until_the_former_co
 
 @pytest.mark.endurance
 def test_after_a_wipe_the_status_gives_the_command_that_brings_back_the_journals_changes_too(
-    alone, instance, tmp_path
+    lone_etcd, instance, tmp_path
 ):
-    install_kubernetes(alone, "first")
+    give_uid(lone_etcd, "first")
     instance.settings |= {"journal": True, "journal-interval": "200ms"}
     instance.start()
     wait_until(lambda: ask_windows(instance), "the journal's first base")
-    revision = put(alone, "/after-the-last-snapshot")
+    revision = put(lone_etcd, "/after-the-last-snapshot")
     wait_until(
         lambda: (w := ask_windows(instance)[0])["last_revision"] >= revision and w["end"] > w["start"],
         "the change",
     )
     instance.stop()
-    wipe(alone)
-    install_kubernetes(alone, "second")
+    wipe(lone_etcd)
+    give_uid(lone_etcd, "second")
     instance.start()
     wait_until(lambda: len(ask_windows(instance)) == 2, "the emptied cluster's base")
 
@@ -194,15 +185,15 @@ def test_after_a_wipe_the_status_gives_the_command_that_brings_back_the_journals
 
 @pytest.mark.endurance
 @pytest.mark.parametrize("flags", [[], ["--no-bump"]], ids=["with a bump", "without"])
-def test_the_rounds_after_a_rollback_displace_none_from_before_it(alone, instance, tmp_path, flags):
-    install_kubernetes(alone, "uid")
+def test_the_rounds_after_a_rollback_displace_none_from_before_it(lone_etcd, instance, tmp_path, flags):
+    give_uid(lone_etcd, "uid")
     early = ask(instance, "save")["snapshots"][0]["name"]
     ask(instance, "restore", early, "--to", tmp_path / "early.db", *flags)
-    put(alone, "/rolled-back")
+    put(lone_etcd, "/rolled-back")
     run_ticks(instance, 3)
     before = sidecars(instance).keys()
 
-    alone.restore(tmp_path / "early.db")
+    lone_etcd.restore(tmp_path / "early.db")
     run_ticks(instance, 4)
     assert before <= sidecars(instance).keys() and len(sidecars(instance)) == len(before) + 6
     assert ask(instance, "status")["verdict"] == "protected"
@@ -214,9 +205,9 @@ def test_the_rounds_after_a_rollback_displace_none_from_before_it(alone, instanc
     [("uid", 31, True), ("uid", 29, False), ("other", 31, False)],
 )
 def test_only_local_copies_from_before_a_restore_go_by_themselves_and_only_after_30_days(
-    alone, instance, minio, old_uid, restored_days_ago, local_goes
+    lone_etcd, instance, minio, old_uid, restored_days_ago, local_goes
 ):
-    install_kubernetes(alone, "uid")
+    give_uid(lone_etcd, "uid")
     ask(instance, "save")
     ids = {"etcd_cluster_id": next(iter(sidecars(instance).values()))["etcd-cluster-id"]}
     for store in ("local", "s3"):
@@ -229,16 +220,16 @@ def test_only_local_copies_from_before_a_restore_go_by_themselves_and_only_after
 
 @pytest.mark.endurance
 def test_pruning_former_histories_spares_a_cluster_that_is_still_saving_and_needs_etcd(
-    alone, instance, minio
+    lone_etcd, instance, minio
 ):
     ask(instance, "save")
     ours = sidecars(instance).keys()
     saving = {plant(instance, minio, "s3", days, etcd_cluster_id="b", cluster_uid="b") for days in (40, 20)}
     ended = {plant(instance, minio, "s3", days, etcd_cluster_id="c", cluster_uid="c") for days in (31, 30)}
 
-    alone.stop()
+    lone_etcd.stop()
     assert ask(instance, "prune", "--former", code=1)["errors"]
     assert sidecars(instance).keys() == ours | saving | ended
-    alone.start()
+    lone_etcd.start()
     ask(instance, "prune", "--former")
     assert sidecars(instance).keys() == ours | saving

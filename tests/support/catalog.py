@@ -30,6 +30,11 @@ def failure_records(rig):
     return [record for record in rig.kube.records() if "error" in record["status"]]
 
 
+def recorded_rounds(rig):
+    """Return the round that each record names, by the record's location."""
+    return {r["spec"]["location"]: r["spec"]["metadata"]["coordinator.round"] for r in rig.kube.records()}
+
+
 def entries(rig):
     """Return the parsed entries of the snapshot ConfigMap, by key."""
     data = rig.kube.config_map(rig.distribution)
@@ -53,15 +58,15 @@ def assert_agreement(rig, copies=None):
     assert copies is None or len(in_stores) == copies
 
 
+def in_agreement(rig, copies=None):
+    in_stores, in_records, in_configmap = views(rig)
+    return in_stores == in_records == in_configmap and copies in (None, len(in_stores))
+
+
 def wait_for_agreement(rig, copies=None, timeout=60):
     """Wait until the stores, the records and the ConfigMap agree, on `copies` copies if given."""
-
-    def agree():
-        in_stores, in_records, in_configmap = views(rig)
-        return in_stores == in_records == in_configmap and copies in (None, len(in_stores))
-
     try:
-        wait_until(agree, "stores, records and ConfigMap to agree", timeout)
+        wait_until(lambda: in_agreement(rig, copies), "stores, records and ConfigMap to agree", timeout)
     except Exception:
         assert_agreement(rig, copies)  # Shows the difference.
         raise

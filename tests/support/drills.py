@@ -7,9 +7,8 @@ from dataclasses import replace
 from coordinator.api.verify import verify_snapshot
 from coordinator.app.background_jobs import build_drills
 from coordinator.catalog.snapshot_file import ANNOTATION_PREFIX
-from coordinator.config.settings import load
 from coordinator.drills.child_process import verify_in_this_process
-from tests.support.inprocess import save
+from tests.support.inprocess import loaded, save
 
 
 def _broken_pages(data):
@@ -48,11 +47,6 @@ def damage(rig, name, how, stores=("local", "s3")):
             client.put_object(
                 Bucket=rig.bucket, Key=sidecar, Body=rehashed(rig.minio.read(rig.bucket, sidecar), data)
             )
-
-
-def loaded(settings):
-    """Load settings from a mapping, as if they were flags."""
-    return load({key: v if isinstance(v, bool) else str(v) for key, v in settings.items()}, {}).settings
 
 
 async def verify(settings, snapshot, depth=None, store=None):

@@ -7,7 +7,7 @@ import json
 import zipfile
 
 from coordinator.app.background_jobs import background_jobs
-from tests.support.catalog import failure_records, views
+from tests.support.catalog import failure_records, in_agreement, views
 from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
 
@@ -75,10 +75,7 @@ async def healed(rig, copies=None):
     """
 
     def settled():
-        if pending(rig) or failure_records(rig):
-            return False
-        in_stores, in_records, in_configmap = views(rig)
-        return in_stores == in_records == in_configmap and copies in (None, len(in_stores))
+        return not pending(rig) and not failure_records(rig) and in_agreement(rig, copies)
 
     try:
         await async_wait_until(settled, "everything to heal", 60)

@@ -5,10 +5,14 @@ from coordinator.backup.models import SaveRequest
 from coordinator.config.settings import load
 
 
+def loaded(settings):
+    """Load settings from a mapping, as if they were flags."""
+    return load({key: v if isinstance(v, bool) else str(v) for key, v in settings.items()}, {}).settings
+
+
 def coordinator_with(settings, **options):
     """Return an async context manager for a coordinator with no schedule and no background jobs."""
-    flags = {name: value if isinstance(value, bool) else str(value) for name, value in settings.items()}
-    return open_coordinator(load(flags, {}).settings, **options)
+    return open_coordinator(loaded(settings), **options)
 
 
 async def save(coordinator, *, tick=None, **request):

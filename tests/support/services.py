@@ -2,6 +2,8 @@
 
 from coordinator.rig.instance import Instance
 
+NODE = {"scope": "node", "api_token": "shared-token-of-the-nodes"}
+
 
 def coordinator_on(etcd, directory, s3=None, **overrides):
     """Return an instance for this etcd, not yet started.
@@ -19,6 +21,17 @@ def coordinator_on(etcd, directory, s3=None, **overrides):
     return Instance(
         directory, settings | {name.replace("_", "-"): value for name, value in overrides.items()}
     )
+
+
+def node_on(etcd, directory, node, port, **overrides):
+    """Return an instance with scope node for this member, which its peers call on `port`."""
+    listen = f"{etcd[node].host}:{port}"
+    return coordinator_on(etcd, directory / node, node_name=node, api_listen=listen, **NODE, **overrides)
+
+
+def local_only(etcd, directory):
+    """Return the fewest settings that save this etcd to a directory."""
+    return {**etcd.settings(), "etcd-snapshot-dir": directory / "snapshots", "node-name": "n1"}
 
 
 def s3_behind(proxy, minio):

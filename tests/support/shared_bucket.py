@@ -12,6 +12,7 @@ from coordinator.rig.instance import COORDINATOR
 from tests.support.fault_proxy import FaultProxy
 from tests.support.restores import QUICK
 from tests.support.services import coordinator_on, is_put
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +93,11 @@ def save_without_upload(instance):
     """Save while S3 refuses all uploads. It goes on doing so until `instance.s3.clear()`."""
     instance.s3.answer(403, "AccessDenied", is_put)
     return save(instance)
+
+
+def wait_for_pending(instance, **options):
+    """Wait until the instance has finished or given up all its pending work."""
+    wait_until(lambda: not any((instance.settings["state-dir"] / "pending").iterdir()), **options)
 
 
 def of_copy(method, name):

@@ -11,7 +11,6 @@ from coordinator.config.repositories import RepositoryConfig
 from coordinator.core.times import now
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import LocalStore, S3Store
-from tests.support.fault_proxy import FaultProxy
 from tests.support.stores import NAME, PART, SMALL, STAMP, options_for, sha256
 
 
@@ -50,9 +49,8 @@ def bucket(minio):
 
 
 @pytest.fixture
-def proxy(minio):
-    with FaultProxy(minio.url) as proxy:
-        yield proxy
+def proxy(s3_proxy):
+    return s3_proxy
 
 
 @pytest.fixture

@@ -4,7 +4,12 @@ import hashlib
 import random
 from dataclasses import fields, replace
 
+import pytest
+
+from coordinator.backends.memory import MemoryBackend
+from coordinator.config.repositories import RepositoryConfig
 from coordinator.config.s3 import S3Options, S3Place
+from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import Origin, Stamp
 
 NAME = "on-demand-n1-1729894289"
@@ -15,6 +20,9 @@ STAMP = Stamp(
     Origin("on-demand", "n1", "round-1", "on-demand", cluster_uid="uid-1", token_hash="0123456789ab"),
     {"team": "équipe <a>"},
 )
+
+
+both_sizes = pytest.mark.parametrize("content", [SMALL, LARGE], ids=["small", "large"])
 
 
 def sha256(content):
@@ -38,6 +46,11 @@ def options_for(server, bucket, **changes):
         replace(place, **of_place), access_key=server.access_key, secret_key=server.secret_key
     )
     return replace(options, **changes)
+
+
+def offsite_store(*policy, **config):
+    """Return a third, shared store, in memory."""
+    return Repository(MemoryBackend(), RepositoryConfig("offsite", *policy, **config))
 
 
 def is_part(request):
