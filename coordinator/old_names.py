@@ -21,6 +21,7 @@ from types import CodeType, ModuleType
 OLD_NAMES = {
     "api.client:ApiClient.keeper": "retention",
     "api.dispatch:Operations.keeper": "retention",
+    "app.coordinator:Coordinator.journal_state": "journal.state",
     "app.coordinator:Coordinator.keeper": "retention",
     "app.coordinator:Coordinator.late": "replicator",
     "app.coordinator:Coordinator.rotation": "reloader",
@@ -52,6 +53,8 @@ OLD_NAMES = {
     "catalog.scope:RecordScope.tends": "may_expire",
     "catalog.work": "catalog.queue",
     "catalog.work:lane_of": "catalog.queue:group_of",
+    "catalog.writer:Catalog.jurisdiction": "scope",
+    "catalog.writer:RecordWriter.announce": "emit",
     "cli:main": "cli.program:main",
     "cli.points": "cli.options",
     "cli.points:inspector": "cli.running:inspector",
@@ -97,7 +100,12 @@ OLD_NAMES = {
     "journal.outbox:Outbox": "journal.recorder:WriteBuffer",
     "journal.outbox:Tip": "journal.recorder:Position",
     "journal.overview": "journal.segment_store",
+    "journal.recorder:Recorder.joined": "continuous",
+    "journal.recorder:Recorder.tip": "position",
+    "journal.recorder:WriteBuffer.cut": "end_batch",
+    "journal.recorder:WriteBuffer.room": "wait_for_room",
     "journal.replay": "journal.segment_store",
+    "journal.segment_store:SegmentStore.store": "repository",
     "journal.shelf": "journal.segment_store",
     "journal.shelf:Shelf": "journal.segment_store:SegmentStore",
     "kube.access": "kube.permissions",
@@ -169,6 +177,7 @@ OLD_NAMES = {
     "model.undeleting": "objects.undelete_plan",
     "model.windows": "journal.windows",
     "model.wire": "datastores.protobuf",
+    "objects.inspector:Inspector.glances": "summaries",
     "old_stores:StoreProtocol.kind": "name",
     "recovery": "restore",
     "recovery.datadir": "restore.data_directory",
@@ -239,6 +248,8 @@ OLD_NAMES = {
     "recovery.verify:examine": "drills.verify:verify_copy",
     "repository.storage:LocalStore.kind": "name",
     "repository.storage:S3Store.kind": "name",
+    "repository.storage:Storage.listing": "status.listing:list_snapshots",
+    "repository.storage:Storage.policies": "old_stores:policies",
     "rig.etcd:EtcdCluster": "rig.etcd:LoopbackEtcd",
     "rig.instance:ApiClient": "rig.instance:BlockingApiClient",
     "rig.member:Member": "rig.member:EtcdProcess",
@@ -453,7 +464,7 @@ class _Loader(SourceFileLoader):
             successor = vars(_resolve(OLD_NAMES[old])) if OLD_NAMES[old] else {}
             kept = (name for name in successor if name[0] != "_" and f"{self.name}.{name}" not in _AFFECTED)
             rows = {name: f"{OLD_NAMES[old]}:{name}" for name in kept} | rows
-            if successor:
+            if successor and not hasattr(module, "__path__"):  # A package's modules went separate ways.
                 _warn(old, OLD_NAMES[old])
         vars(module)["__all__"] = [name for name in vars(module) | rows if name[0] != "_" and "." not in name]
         vars(module)["__getattr__"] = partial(_old_name, old, rows)

@@ -1,8 +1,10 @@
-"""docs/architecture.md names only files that exist, and its map agrees with the import contract."""
+"""docs/architecture.md names real files, its map agrees with the contract, and its example runs."""
 
 import re
 import tomllib
 from pathlib import Path
+
+from coordinator.rig.instance import write_config
 
 ROOT = Path(__file__).parents[1]
 TOPS = (ROOT, ROOT / "coordinator")
@@ -20,3 +22,9 @@ def test_its_rows_are_the_layers_of_the_contract():
     contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
     layers = enumerate(contracts[0]["layers"], 1)
     assert [row[:2] for row in MAP] == [(str(n), name) for n, layer in layers for name in layer.split(" | ")]
+
+
+async def test_its_python_example_saves_and_holds(rig, tmp_path):
+    exec(PAGE.split("```python")[1].split("```")[0], example := {})
+    report = await example["save_and_hold"](str(write_config(tmp_path / "config.yaml", rig.settings())))
+    assert [copy.action for copy in report.copies] == ["held", "held"]

@@ -69,7 +69,7 @@ def test_a_name_that_never_existed_is_an_ordinary_error():
 @pytest.mark.parametrize(
     "line",
     [
-        "from coordinator.model.names import snapshot_name",
+        "import coordinator.service; from coordinator.model.names import snapshot_name",
         "from coordinator.model import names; snapshot_name = names.snapshot_name",
         "import coordinator.model.names; snapshot_name = coordinator.model.names.snapshot_name",
     ],

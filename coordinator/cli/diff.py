@@ -13,7 +13,7 @@ from coordinator.objects.selection import Selection
 
 
 @command
-@click.argument("sides", nargs=-1, metavar="A B")
+@click.argument("sides", nargs=-1, metavar="A [B]")
 @options.namespace_option
 @options.kind_option
 @options.moment_options

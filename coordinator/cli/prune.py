@@ -17,7 +17,7 @@ from coordinator.retention.models import PruneRequest
 @click.option("--name", metavar="PREFIX", help="Prune the snapshots with this prefix. Default: on-demand.")
 @click.option("--scheduled", is_flag=True, help="Prune this cluster's scheduled snapshots instead.")
 @click.option(
-    "--former", is_flag=True, help="Remove snapshots from before a restore or wipe, and of defunct clusters."
+    "--former", is_flag=True, help="Remove snapshots from before a restore or wipe, or of clusters now gone."
 )
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 @output_option("table", "json")

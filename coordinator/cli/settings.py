@@ -83,12 +83,11 @@ class SettingsCommand(click.Command):
         return super().parse_args(ctx, spelled)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
         for title, wanted in (("Options", False), ("Settings", True)):
-            params = (param for param in self.get_params(ctx) if isinstance(param, SettingOption) == wanted)
+            rows = (one.get_help_record(ctx) for one in options if isinstance(one, SettingOption) == wanted)
             with formatter.section(title):
-                formatter.write_dl(
-                    [row for param in params if (row := param.get_help_record(ctx))], col_max=38
-                )
+                formatter.write_dl(list(filter(None, rows)), col_max=38)
 
 
 def command(function: Callable[..., int | None]) -> click.Command:

@@ -90,7 +90,7 @@ class Fields(BaseModel):
         10, "Percent of the disk that saves and drills leave free, so that no pod is evicted.", ge=0, le=90
     )
     etcd_snapshot_reconcile_interval: Duration = setting(
-        timedelta(minutes=10), "How often the records in Kubernetes are checked against the stored copies."
+        timedelta(minutes=10), "How often the catalog is checked against the stores, and S3 is backfilled."
     )
 
     etcd_snapshot_retention: Count = setting(

@@ -39,7 +39,7 @@ class Metrics:
         # The schedule, rounds and saves
         self.next_run = gauge("next_run_timestamp_seconds", "Unix time of the next scheduled tick, or 0.")
         self.last_tick = gauge("last_tick_timestamp_seconds", "Unix time of the last scheduled tick, or 0.")
-        self.skipped_ticks = counter("skipped_ticks", "Number of ticks skipped because a round was running.")
+        self.skipped_ticks = counter("skipped_ticks", "Number of ticks skipped while the previous one ran.")
         self.running_rounds = gauge("running_rounds", "Number of snapshot rounds that are running.")
         self.rounds = counter("rounds", "Number of snapshot rounds that have ended.", "trigger", "status")
         self.failures = counter("snapshot_failures", "Number of copies that could not be saved.", *_BY_COPY)
@@ -59,7 +59,9 @@ class Metrics:
             "last_success_timestamp_seconds", "Unix time at which the newest good copy was taken.", *_BY_COPY
         )
         self.size = gauge("snapshot_size_bytes", "Size in bytes of the newest good copy.", *_BY_COPY)
-        self.copies = gauge("copies", "Number of this instance's copies in each store.", "store")
+        self.copies = gauge(
+            "copies", "Number of copies in each store that this instance reports on.", "store"
+        )
         self.stored = gauge("stored_bytes", "Total size in bytes of the copies in each store.", "store")
         self.damaged = gauge("damaged_copies", "Number of damaged copies in each store.", "store")
         self.suspect = gauge(
