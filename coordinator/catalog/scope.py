@@ -56,11 +56,14 @@ class RecordScope:
         return expired_failures(ours, now())
 
     def is_obsolete(self, record: Record, copy: Copy | None, gets_record: bool) -> bool:
-        """Whether this process should remove `record`. Do not pass the record that `copy` is meant to have.
+        """Whether this process should remove an ETCDSnapshotFile whose copy is gone or has another record.
 
-        `copy` is the copy that the record describes, or None if that is gone. `gets_record` says whether this
-        node writes a record for that copy. A record of ours is obsolete if its copy is gone and it is no
-        failure record, or if it duplicates the copy's proper record under another name.
+        `copy` is the copy that `record` describes, or None if that is gone. Without a copy, the record is
+        obsolete if this process `owns` it and it is not the record of a failed save.
+
+        With a copy, the caller has found that the record's name is not the one that the copy's record should
+        have, so it is a duplicate. It goes only if `gets_record` says that this node writes the rightly named
+        one, so that the copy is never left with no record.
         """
         if record.terminating:
             return False

@@ -71,7 +71,7 @@ class Catalog:
         return self._put(copy, lambda record: Sync(copy.store, copy.name, frozenset({record}), copy))
 
     def failed(self, failure: Failure) -> Receipt:
-        """Create the record of a failed save."""
+        """Queue the writing of a failed save's record. Pass the receipt to `published` to wait for that."""
         return self._put(failure.copy, lambda _: Fail(failure))
 
     def removed(self, copy: Copy) -> Receipt:

@@ -73,7 +73,7 @@ class Undeleter:
         named: Collection[Ref],
         at_rest: AtRestDecryptor,
     ) -> None:
-        """Decide what to do with each object in `versions`, and put that in `report`. Nothing is created yet.
+        """Decide which deleted objects to create again, and put that in `self.report`. Create nothing.
 
         `versions` has each object's stored value, or None if none is known, and `at_rest` decrypts those
         values. `api` is only read, to see what exists now. `named` are the objects that the user asked for by

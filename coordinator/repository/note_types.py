@@ -232,7 +232,7 @@ class Drill(Note):
 
 
 def last_not_booted(drills: Sequence[Drill]) -> NotBooted | None:
-    """Return the newest case of a scheduled drill that could not try to boot etcd from its copy.
+    """Return when and why a scheduled drill last skipped booting etcd, as for lack of memory or a binary.
 
     Return None if there is none, or if any drill has run at depth "boot" since then.
     """

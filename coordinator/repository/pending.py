@@ -78,7 +78,7 @@ class Intent:
         return None
 
     async def withdrawal(self) -> Mark | None:
-        """Return the mark of the delete that called the upload off, if one did."""
+        """Read the file that a `delete` leaves beside this record to cancel its upload, if there is one."""
         return await self._disk.run(_read_mark, self.path.with_suffix(_WITHDRAWN))
 
     async def removal(self) -> Mark | None:

@@ -114,7 +114,7 @@ class Storage:
 
     @property
     def s3_options(self) -> S3Options | None:
-        """The `etcd-s3` settings that are in use, for the checks of S3 itself."""
+        """The `etcd-s3` settings in use, or None without S3. `check` tests the bucket with them."""
         return self.s3.backend.address if self.s3 else None
 
     async def configure(self, settings: Settings) -> None:

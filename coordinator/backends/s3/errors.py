@@ -44,7 +44,7 @@ class NeedsMd5Error(PermanentError):
 
 
 class ArchivedError(PermanentError):
-    """The object is in a storage class that cannot be read at once."""
+    """The object is in an archive storage class, such as Glacier, and must be restored before it is read."""
 
 
 _RIGHTS = {
