@@ -21,9 +21,8 @@ from coordinator.rig.s3 import Minio
 from tests.support import forking
 from tests.support.corruption import raise_alarm
 from tests.support.fault_proxy import FaultProxy
-from tests.support.machines import Folder
+from tests.support.machines import QUICK, Folder
 from tests.support.moto_server import Moto
-from tests.support.restores import QUICK
 from tests.support.s3_models import share_models
 from tests.support.stores import PART
 

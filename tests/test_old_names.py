@@ -10,7 +10,7 @@ import pytest
 from coordinator.old_names import OLD_NAMES
 from coordinator.repository.storage import LocalStore
 from coordinator.rig.process import run
-from tests.support.inprocess import coordinator_with
+from tests.support.services import coordinator_with
 
 
 def find(row):

@@ -22,7 +22,7 @@ from tests.support import FaultProxy, wait_until
 from tests.support.catalog import failure_records
 from tests.support.forward_proxy import ForwardProxy
 from tests.support.http_clients import Answer, stub_server
-from tests.support.services import coordinator_on, is_put
+from tests.support.services import coordinator_on, is_put, start_together
 
 
 def test_a_generated_token_is_private_and_outlives_a_restart(etcd, tmp_path):
@@ -65,10 +65,7 @@ async def test_the_save_token_follows_its_file_and_never_gains_full_rights(tmp_p
 @pytest.mark.endurance
 def test_with_scope_node_the_save_token_saves_every_member_and_deletes_nothing(rig):
     instances = rig.node_instances(api_save_token="save-only", kube=False)
-    for instance in instances:
-        instance.start(wait=False)
-    for instance in instances:
-        instance.wait_ready()
+    start_together(instances)
     client = BlockingApiClient(instances[1].url, "save-only")
     saved = client.post().json()
     assert (saved["status"], len(saved["snapshots"])) == ("ok", 6)

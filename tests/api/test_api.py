@@ -12,7 +12,7 @@ import pytest
 from coordinator.api.handlers import HANDLERS
 from coordinator.api.routes import ROUTES
 from tests.support import FaultProxy, wait_until
-from tests.support.commands import measured
+from tests.support.metrics import metric
 from tests.support.services import coordinator_on, is_put, local_copies, s3_behind
 
 SAVE_TOKEN = "save-only-token"
@@ -202,7 +202,7 @@ def test_a_prune_that_cannot_list_s3_gives_500_with_the_report(service, s3):
 
 
 def test_a_bare_post_saves_every_member_to_both_stores(service):
-    rounds = measured(service, "rounds_total", trigger="on-demand", status="ok")
+    rounds = metric(service, "rounds_total", trigger="on-demand", status="ok")
     reply = service.post()
     round_ = reply.json()
     assert (reply.status, round_["status"], round_["catalog"]) == (201, "ok", "off")
@@ -214,8 +214,8 @@ def test_a_bare_post_saves_every_member_to_both_stores(service):
     assert service.get(reply.headers["Location"]).json() == round_
     listed = {item["spec"]["location"] for item in service.get("/v1/snapshots").json()["items"]}
     assert {c["location"] for c in copies} <= listed
-    assert measured(service, "rounds_total", trigger="on-demand", status="ok") == rounds + 1
-    assert measured(service, "snapshot_size_bytes", node="n3", store="s3") == copies[-1]["size"] > 0
+    assert metric(service, "rounds_total", trigger="on-demand", status="ok") == rounds + 1
+    assert metric(service, "snapshot_size_bytes", node="n3", store="s3") == copies[-1]["size"] > 0
 
 
 def test_a_body_picks_prefix_and_nodes_whatever_its_content_type(service):
@@ -275,18 +275,18 @@ def test_without_waiting_the_location_follows_the_round(service, s3):
     wait_until(lambda: hold.hits)
     running = service.get(reply.headers["Location"]).json()
     assert (running["status"], len(running["progress"])) == ("running", 3)
-    assert measured(service, "running_rounds") == 1
+    assert metric(service, "running_rounds") == 1
     hold.release()
     assert service.get(reply.headers["Location"] + "?wait=60").json()["status"] == "ok"
 
 
 def test_a_store_without_a_copy_gives_500_with_the_round(service, s3):
     s3.answer(403, "AccessDenied")
-    failures = measured(service, "snapshot_failures_total", node="n1", store="s3")
+    failures = metric(service, "snapshot_failures_total", node="n1", store="s3")
     reply = service.post(body={"nodes": ["n1"]})
     assert (reply.status, reply.json()["status"]) == (500, "partial")
     assert {c["store"]: bool(c["error"]) for c in reply.json()["snapshots"]} == {"local": False, "s3": True}
-    assert measured(service, "snapshot_failures_total", node="n1", store="s3") == failures + 1
+    assert metric(service, "snapshot_failures_total", node="n1", store="s3") == failures + 1
 
 
 def test_one_failed_upload_still_gives_201(service, s3):
@@ -311,9 +311,9 @@ def test_a_client_that_hangs_up_cancels_nothing(service, s3):
         head = f"Host: x\r\nAuthorization: Bearer {service.token}\r\nContent-Length: {len(body)}"
         connection.sendall(f"POST /v1/snapshots HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
         wait_until(lambda: hold.hits)
-    assert measured(service, "running_rounds") == 1
+    assert metric(service, "running_rounds") == 1
     hold.release()
-    wait_until(lambda: not measured(service, "running_rounds"))
+    wait_until(lambda: not metric(service, "running_rounds"))
     items = service.get("/v1/snapshots").json()["items"]
     assert sum(item["spec"]["snapshotName"].startswith("hung-up") for item in items) == 6
 

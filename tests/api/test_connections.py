@@ -16,8 +16,9 @@ import pytest
 from coordinator.rig import network
 from coordinator.rig.certificates import Authority
 from tests.support import wait_until
-from tests.support.resource_limits import limited, metric, open_files, peak_memory
-from tests.support.services import coordinator_on, local_copies
+from tests.support.metrics import metric
+from tests.support.resource_limits import limited, open_files, peak_memory
+from tests.support.services import coordinator_on, hyphenated, local_copies
 
 MIB = 1 << 20
 HEALTH = b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n"
@@ -40,9 +41,7 @@ class Service:
         process.ready = lambda: network.answers(f"{self.url}/readyz", self.tls)
 
     def request(self, method, path, body=None, **headers):
-        headers = {"Authorization": f"Bearer {self.process.token}"} | {
-            name.replace("_", "-"): value for name, value in headers.items()
-        }
+        headers = {"Authorization": f"Bearer {self.process.token}"} | hyphenated(headers)
         return network.request(method, self.url + path, body, headers=headers, tls=self.tls, timeout=60)
 
     def metric(self, name, **labels):

@@ -19,7 +19,7 @@ from yarl import URL
 
 from coordinator.backends.s3 import upload
 from coordinator.retention.models import PruneRequest
-from tests.support.inprocess import coordinator_with, save
+from tests.support.services import coordinator_with, save
 from tests.support.stores import PART
 
 FILE_CALLS = ("link", "unlink", "replace", "fsync", "fdatasync", "ftruncate", "posix_fadvise")

@@ -10,22 +10,14 @@ import pytest
 
 from coordinator.config.repositories import Policy
 from tests.support import tcp_proxy
-from tests.support.commands import measured
 from tests.support.fault_proxy import FaultProxy
-from tests.support.faults import serving
 from tests.support.hanging import Mount
-from tests.support.retention import metric
-from tests.support.samples import samples
-from tests.support.services import coordinator_on, local_copies, node_on, s3_behind
+from tests.support.metrics import metric, only_value, scheduled_rounds
+from tests.support.services import coordinator_on, local_copies, node_on, s3_behind, serving
 from tests.support.stores import offsite_store
 from tests.support.waiting import async_wait_until, wait_until
 
 pytestmark = pytest.mark.endurance
-
-
-def job_metric(instance, name, job):
-    [sample] = (s for s in samples(instance.get("/metrics").text, name) if s.labels == {"name": job})
-    return sample.value
 
 
 def levels(instance, job):
@@ -45,12 +37,12 @@ def test_an_unexpected_error_in_the_journal_stops_neither_the_service_nor_the_sc
     with instance:
         wait_until(segments, "the journal to start")
         assert levels(instance, "journal") == []
-        assert job_metric(instance, "background_errors_total", "journal") == 0
+        assert only_value(instance, "background_errors_total", name="journal") == 0
         mount.crash(only=["replace"], naming="coordinator.journal.")
         wait_until(lambda: levels(instance, "journal") == ["problem"], "the crashes to show", timeout=60)
         assert instance.get("/v1/status").json()["verdict"] != "protected"
-        assert job_metric(instance, "background_job_failing", "journal") == 1
-        assert job_metric(instance, "background_errors_total", "journal") >= 2
+        assert only_value(instance, "background_job_failing", name="journal") == 1
+        assert only_value(instance, "background_errors_total", name="journal") >= 2
         assert "a planted bug" in instance.log
         copies = set(local_copies(instance))
         wait_until(lambda: set(local_copies(instance)) - copies, "a scheduled copy")
@@ -59,7 +51,7 @@ def test_an_unexpected_error_in_the_journal_stops_neither_the_service_nor_the_sc
         before = segments()
         wait_until(lambda: segments() - before, "the journal to go on", timeout=60)
         wait_until(lambda: not levels(instance, "journal"), "the report to clear", timeout=90)
-        assert job_metric(instance, "background_job_failing", "journal") == 0
+        assert only_value(instance, "background_job_failing", name="journal") == 0
 
         mount.crash(only=["replace"], naming="coordinator.journal.")  # Its last write crashes too.
         assert instance.stop() == 0
@@ -73,17 +65,17 @@ def test_a_listing_that_is_denied_again_and_again_is_a_note_and_a_metric(
     s3_proxy.answer(403, "AccessDenied", when=lambda request: request.method == "GET")
     with instance:
         wait_until(lambda: levels(instance, "measure-s3") == ["note"], "the errors to show")
-        assert job_metric(instance, "background_job_failing", "measure-s3") == 1
+        assert only_value(instance, "background_job_failing", name="measure-s3") == 1
         # The hourly sweep has failed only once.
-        assert job_metric(instance, "background_errors_total", "sweep-s3") == 1
+        assert only_value(instance, "background_errors_total", name="sweep-s3") == 1
         assert (levels(instance, "sweep-s3"), levels(instance, "measure-local")) == ([], [])
         s3_proxy.clear()
         wait_until(lambda: not levels(instance, "measure-s3"), "the report to clear")
-        assert job_metric(instance, "background_job_failing", "measure-s3") == 0
+        assert only_value(instance, "background_job_failing", name="measure-s3") == 0
 
 
 def removed_from_disk(instance):
-    return measured(instance, "removed_snapshots_total", store="local")
+    return metric(instance, "removed_snapshots_total", store="local")
 
 
 def copies_in_s3(instance, minio):
@@ -102,7 +94,7 @@ def test_while_s3_hangs_ticks_save_and_prune_the_disk_and_uploads_are_bounded(in
         wait_until(lambda: removed_from_disk(instance) >= 5, "local retention")
         assert len(local_copies(instance)) <= 3
         assert "the uploads of 3 earlier rounds are still running" in instance.log
-        assert measured(instance, "running_rounds") <= 5  # Three uploads, and the rounds that begin and end.
+        assert metric(instance, "running_rounds") <= 5  # Three uploads, and the rounds that begin and end.
         newest = local_copies(instance)[-1]
         hang.release()
         wait_until(
@@ -114,7 +106,7 @@ def test_an_upload_beyond_the_bound_is_made_later(instance, minio, s3_proxy):
     instance.settings["etcd-snapshot-retention"] = 1000
     hang = s3_proxy.hold()
     with instance:
-        wait_until(lambda: measured(instance, "snapshot_failures_total", node="n1", store="s3") >= 2)
+        wait_until(lambda: metric(instance, "snapshot_failures_total", node="n1", store="s3") >= 2)
         saved = set(local_copies(instance))
         hang.release()
         wait_until(lambda: saved <= set(copies_in_s3(instance, minio)), "the late uploads", 60)
@@ -137,7 +129,7 @@ async def test_a_pruning_of_s3_that_hangs_does_not_delay_that_of_another_remote(
     async with serving(instance.settings, extra=[offsite]) as coordinator:
 
         def removed():
-            return metric(coordinator.metrics.render().decode(), "removed_snapshots_total", store="offsite")
+            return metric(coordinator, "removed_snapshots_total", store="offsite")
 
         await async_wait_until(lambda: hang.hits)
         before = removed()
@@ -147,7 +139,7 @@ async def test_a_pruning_of_s3_that_hangs_does_not_delay_that_of_another_remote(
 
 def test_catching_up_after_downtime_does_not_wait_for_s3(instance, s3_proxy):
     with instance:
-        wait_until(lambda: measured(instance, "rounds_total", trigger="scheduled", status="ok"))
+        wait_until(lambda: scheduled_rounds(instance, "ok"))
     before = local_copies(instance)
     # A schedule whose last tick is just after that copy, and whose next one is decades away.
     tick = int(before[-1].rpartition("-")[2]) + 1

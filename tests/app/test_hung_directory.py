@@ -5,11 +5,11 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pyrage
 import pytest
 
 from coordinator.rig import binaries
 from tests.support.hanging import Mount
+from tests.support.machines import age_key
 from tests.support.services import coordinator_on, local_copies
 from tests.support.waiting import wait_until
 
@@ -63,9 +63,8 @@ def make_site(lone_etcd, minio, tmp_path):
 
 
 def test_the_service_goes_on_with_s3_and_heals_when_the_mount_returns(make_site, tmp_path):
-    key = pyrage.x25519.Identity.generate()
-    (tmp_path / "key").write_text(f"{key}\n")
-    site = make_site(journal=True, journal_interval="1s", encrypt_to=str(key.to_public()))
+    key_file, public = age_key(tmp_path / "key")
+    site = make_site(journal=True, journal_interval="1s", encrypt_to=public)
     instance = site.instance.start()
     wait_until(lambda: local_copies(instance), "the journal's base")
     assert not any(copy["error"] for copy in site.save().values())
@@ -86,7 +85,7 @@ def test_the_service_goes_on_with_s3_and_heals_when_the_mount_returns(make_site,
 
     site.wait_until_healed()
     assert copies["s3"]["name"].endswith(".age")
-    assert site.is_whole_in_s3(copies["s3"], "--identity-file", tmp_path / "key")
+    assert site.is_whole_in_s3(copies["s3"], "--identity-file", key_file)
     assert not any(copy["error"] for copy in site.save().values())
     assert copies["local"]["name"] not in local_copies(instance)
 

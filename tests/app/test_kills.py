@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.catalog import ready_records, stored
 from tests.support.faults import assert_whole, contents, healed, pending, uploads
-from tests.support.inprocess import coordinator_with, save
+from tests.support.services import coordinator_with, save
 from tests.support.waiting import async_wait_until
 
 pytestmark = [pytest.mark.endurance, pytest.mark.timeout(600), pytest.mark.usefixtures("small_parts")]

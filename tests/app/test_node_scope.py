@@ -19,11 +19,9 @@ from tests.support.catalog import (
     views,
     wait_for_agreement,
 )
-from tests.support.commands import measured
-from tests.support.inprocess import coordinator_with, save
+from tests.support.metrics import metric
 from tests.support.retention import left, plant
-from tests.support.schedules import YEARLY
-from tests.support.services import NODE
+from tests.support.services import NODE, YEARLY, coordinator_with, hyphenated, save, start_together
 
 
 def saved_names(reply):
@@ -37,11 +35,9 @@ def test_three_instances_share_rounds_removals_and_holds_and_miss_a_dead_peer(ri
     n1, n2, n3 = trio = rig.node_instances(etcd_snapshot_retention=1, etcd_snapshot_schedule_cron=YEARLY)
     for node in ("n1", "n2", "n3"):
         plant(rig, "old", node, time.time() - 400 * 86400, {}, stores=["local"], disk=node)
+    start_together(trio)
     for instance in trio:
-        instance.start(wait=False)
-    for instance in trio:
-        instance.wait_ready()
-        wait_until(lambda i=instance: measured(i, "removed_snapshots_total", store="local"))
+        wait_until(lambda i=instance: metric(i, "removed_snapshots_total", store="local"))
     first = saved_names(n2.post())
     wait_for_agreement(rig, 12)
     specs = [record["spec"] for record in ready_records(rig)]
@@ -98,7 +94,7 @@ def test_three_instances_share_rounds_removals_and_holds_and_miss_a_dead_peer(ri
 )
 def test_it_refuses_to_start_where_peers_could_not_call_it(rig, settings, message):
     instance = rig.instance(**NODE, s3=False, kube=False)
-    instance.settings |= {name.replace("_", "-"): value for name, value in settings.items()}
+    instance.settings |= hyphenated(settings)
     result = instance.run("serve", timeout=60)
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr
 

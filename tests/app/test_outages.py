@@ -16,11 +16,11 @@ from coordinator.core.tasks import repeat
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from tests.support.catalog import assert_agreement, failure_records, stored
 from tests.support.corruption import raise_alarm
-from tests.support.faults import contents, healed, metric, serving, uploads
+from tests.support.faults import contents, healed, uploads
 from tests.support.hosts import write
-from tests.support.inprocess import coordinator_with, save
 from tests.support.interleaving import Gate
-from tests.support.services import coordinator_on, local_only
+from tests.support.metrics import metric
+from tests.support.services import coordinator_on, coordinator_with, local_only, save, serving
 from tests.support.tcp_proxy import TcpProxy
 from tests.support.waiting import async_wait_until
 

@@ -17,9 +17,9 @@ from coordinator.rig.s3 import Minio
 from coordinator.status.key_proof import KeyProofGauge
 from tests.support.catalog import failure_records
 from tests.support.drills import damage, drill, save_one, shown, verify
-from tests.support.faults import metric
-from tests.support.inprocess import coordinator_with, loaded, save
+from tests.support.metrics import metric
 from tests.support.retention import left
+from tests.support.services import coordinator_with, loaded, save
 
 KEY = pyrage.x25519.Identity.generate()
 PUBLIC = str(KEY.to_public())

@@ -17,9 +17,9 @@ from coordinator.core.times import now
 from coordinator.repository.storage import LocalStore
 from coordinator.rig.instance import Instance
 from tests.support.catalog import assert_agreement, failure_records
-from tests.support.faults import contents, metric, pending, serving, uploads
-from tests.support.inprocess import coordinator_with, save
-from tests.support.services import coordinator_on
+from tests.support.faults import contents, pending, uploads
+from tests.support.metrics import metric
+from tests.support.services import coordinator_on, coordinator_with, save, serving
 from tests.support.waiting import async_wait_until
 
 pytestmark = pytest.mark.usefixtures("small_parts")

@@ -12,9 +12,9 @@ from aetcd import rpc
 
 from coordinator.rig import binaries
 from coordinator.rig.process import RigError
-from tests.support.commands import measured
 from tests.support.corruption import clear_alarms, corrupt, member_id, raise_alarm, replace_value
-from tests.support.services import coordinator_on, is_put, local_copies, node_on, s3_behind
+from tests.support.metrics import metric, scheduled_rounds
+from tests.support.services import ask, coordinator_on, is_put, local_copies, node_on, run, s3_behind
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.endurance
@@ -48,11 +48,11 @@ def reported(instance, level="problem"):
 
 
 def saved_round(instance, *flags):
-    return json.loads(instance.run("save", *flags, "-o", "json").stdout)
+    return ask(instance, "save", *flags, code=None)
 
 
 def last_success(instance, node, store):
-    return measured(instance, "last_success_timestamp_seconds", node=node, store=store)
+    return metric(instance, "last_success_timestamp_seconds", node=node, store=store)
 
 
 def checked(instance):
@@ -100,7 +100,7 @@ def test_an_outvoted_member_shows_everywhere_and_latest_takes_another(make_etcd,
     instance = coordinator_on(etcd, tmp_path, minio.settings(minio.create_bucket()), heartbeat_url=url)
 
     def status_without_service():  # No round has run. On a slow machine it may run out of time to compare.
-        return reasons(json.loads(instance.run("status", "-o", "json").stdout))
+        return reasons(ask(instance, "status", code=None))
 
     wait_until(lambda: "n1 disagrees with those on n2 and n3" in status_without_service(), "the status", 60)
 
@@ -113,7 +113,7 @@ def test_an_outvoted_member_shows_everywhere_and_latest_takes_another(make_etcd,
         for store in ("local", "s3"):
             assert last_success(instance, "n1", store) == 0
             assert last_success(instance, "n2", store) > 0
-        assert [measured(instance, "etcd_member_disagrees", node=node) for node in ("n1", "n2")] == [1, 0]
+        assert [metric(instance, "etcd_member_disagrees", node=node) for node in ("n1", "n2")] == [1, 0]
 
         status = instance.get("/v1/status").json()
         assert status["verdict"] == "at-risk"
@@ -125,14 +125,12 @@ def test_an_outvoted_member_shows_everywhere_and_latest_takes_another(make_etcd,
         assert suspects(instance.post().json()) == {("n1", "local"), ("n1", "s3")}
         clear_alarms(etcd)
         raise_alarm(etcd, "CORRUPT", "n1")
-        saved = instance.run("save")
-        assert saved.returncode == 3
+        saved = run(instance, "save", code=3)
         assert "is suspect, because the member on n1 disagrees" in saved.stderr
         assert "CORRUPT alarm is raised and names the member on n1" in reported(instance)
         assert checked(instance)[1]["alarms"]["status"] == "failed"
-        assert measured(instance, "etcd_alarm", alarm="CORRUPT") == 1
-        fetched = instance.run("fetch", "latest", "--to", tmp_path / "latest.db")
-        assert fetched.returncode == 0, fetched.stderr
+        assert metric(instance, "etcd_alarm", alarm="CORRUPT") == 1
+        run(instance, "fetch", "latest", "--to", tmp_path / "latest.db")
         content = (tmp_path / "latest.db").read_bytes()
         assert (damage.right in content, damage.wrong in content) == (True, False)
         assert calls == []
@@ -165,16 +163,14 @@ def test_of_two_members_that_disagree_neither_is_trusted_and_nothing_is_pruned(m
     )
     instance.settings["etcd-snapshot-schedule-cron"] = "@every 1s"
 
-    def rounds(status):
-        return measured(instance, "rounds_total", trigger="scheduled", status=status)
-
     with instance:
-        wait_until(lambda: rounds("ok"), "a good round")
+        wait_until(lambda: scheduled_rounds(instance, "ok"), "a good round")
     good = local_copies(instance)
     corrupt(etcd, "n2")
     with instance:
-        wait_until(lambda: rounds("partial") >= 3, "three suspect rounds")
-        assert rounds("ok") == measured(instance, "removed_snapshots_total", store="s3") == 0
+        wait_until(lambda: scheduled_rounds(instance, "partial") >= 3, "three suspect rounds")
+        assert scheduled_rounds(instance, "ok") == 0
+        assert metric(instance, "removed_snapshots_total", store="s3") == 0
         assert "neither is trusted over the other" in reported(instance)
         instance.stop()  # A kill could come between a copy and its note.
     assert sorted(set(local_copies(instance)) - marked_on_disk(instance)) == good
@@ -199,9 +195,8 @@ def test_an_outvoted_member_stays_suspect_while_it_cannot_be_compared(make_etcd,
 
     # With scope node and no peer running, there is no other member to compare it with.
     instance.settings |= {"scope": "node", "node-name": "n3"}
-    saved = instance.run("save", "--node", "n3", "-o", "json")
-    round_ = json.loads(saved.stdout)
-    assert (saved.returncode, round_["comparison"]) == (3, "not-compared")
+    round_ = ask(instance, "save", "--node", "n3", code=3)
+    assert round_["comparison"] == "not-compared"
     assert suspects(round_) == {("n3", "local")}
 
 
@@ -214,7 +209,7 @@ def test_the_journal_is_judged_only_by_a_member_that_is_not_suspect(make_etcd, t
     instance.settings |= {"drill-schedule-cron": "@every 1s", "etcd-binary": binaries.find("etcd")}
 
     def drills(result):
-        return measured(instance, "journal_drills_total", result=result)
+        return metric(instance, "journal_drills_total", result=result)
 
     def drills_compare_hashes():
         with instance:
@@ -319,8 +314,7 @@ def test_a_copy_of_a_known_suspect_is_passed_over_before_its_note_is_there(
         return saved_round(instance, "--node", node)
 
     def latest():
-        fetched = laptop.run("fetch", "latest", "--to", file := tmp_path / "latest.db")
-        assert fetched.returncode == 0, fetched.stderr
+        fetched = run(laptop, "fetch", "latest", "--to", file := tmp_path / "latest.db")
         content = file.read_bytes()
         file.unlink()
         return content, fetched.stderr
@@ -455,7 +449,7 @@ def test_the_quota_warns_from_80_percent_and_nospace_is_named(make_etcd, tmp_pat
         write_megabytes(etcd, 6)
         assert instance.post().status == 201
         assert "quota" not in reported(instance, "note")
-        assert measured(instance, "etcd_quota_bytes", node="n1") == quota
+        assert metric(instance, "etcd_quota_bytes", node="n1") == quota
 
         # In small steps, since how much the file grows for each write varies.
         with etcd.channel() as channel:
@@ -469,7 +463,7 @@ def test_the_quota_warns_from_80_percent_and_nospace_is_named(make_etcd, tmp_pat
             return f"of etcd's quota of {quota} bytes." in reported(instance, "note")
 
         wait_until(warned, "the warning")
-        assert measured(instance, "etcd_database_bytes", node="n1") >= 0.8 * quota
+        assert metric(instance, "etcd_database_bytes", node="n1") >= 0.8 * quota
         assert instance.get("/v1/status").json()["verdict"] == "protected"
         findings = checked(instance)[1]
         assert (findings["quota"]["status"], findings["alarms"]["status"]) == ("warning", "ok")
@@ -484,7 +478,7 @@ def test_the_quota_warns_from_80_percent_and_nospace_is_named(make_etcd, tmp_pat
         assert f"etcdctl --endpoints={etcd['n1'].client_url} alarm disarm" in reasons(status)
         code, findings = checked(instance)
         assert (code, "NOSPACE" in findings["alarms"]["detail"]) == (1, True)
-        assert measured(instance, "etcd_alarm", alarm="NOSPACE") == 1
+        assert metric(instance, "etcd_alarm", alarm="NOSPACE") == 1
 
 
 def test_the_status_says_when_members_are_frozen(etcd, tmp_path):

@@ -14,9 +14,9 @@ from coordinator.core.names import is_snapshot_name
 from coordinator.core.times import now
 from coordinator.repository.notes import list_with_notes
 from coordinator.retention.models import HoldRequest, PruneRequest
-from tests.support.faults import files, healed, metric, serving
-from tests.support.inprocess import coordinator_with, save
-from tests.support.services import coordinator_on, is_put
+from tests.support.faults import files, healed
+from tests.support.metrics import metric
+from tests.support.services import coordinator_on, coordinator_with, is_put, save, serving
 from tests.support.stores import offsite_store
 from tests.support.waiting import async_wait_until
 

@@ -1,7 +1,6 @@
 """Late uploads of pending saves, as they meet holds, deletes, other writers and damaged copies."""
 
 import asyncio
-import json
 import shutil
 
 import pytest
@@ -11,10 +10,11 @@ from coordinator.repository.note_types import Hold
 from coordinator.repository.notes import list_with_notes
 from coordinator.retention.models import HoldRequest
 from tests.support.catalog import failure_records, stored
-from tests.support.faults import contents, healed, metric, pending, serving, uploads
-from tests.support.inprocess import coordinator_with, save
+from tests.support.faults import contents, healed, pending, uploads
 from tests.support.interleaving import Gate, settle
+from tests.support.metrics import metric
 from tests.support.restores import flipped
+from tests.support.services import ask, coordinator_with, save, serving
 from tests.support.stores import makes_copy_appear
 from tests.support.waiting import async_wait_until
 
@@ -55,9 +55,8 @@ async def lose_the_answer_to_the_upload(proxy, here):
 @pytest.mark.endurance
 async def test_what_a_command_could_not_upload_is_sent_by_the_next_service(rig, proxy):
     proxy.answer(403, "AccessDenied")
-    saved = rig.instance(etcd_s3_endpoint=proxy.endpoint).run("save", "-o", "json")
-    assert saved.returncode == 3
-    assert sum(bool(copy["error"]) for copy in json.loads(saved.stdout)["snapshots"]) == 3
+    saved = ask(rig.instance(etcd_s3_endpoint=proxy.endpoint), "save", code=3)
+    assert sum(bool(copy["error"]) for copy in saved["snapshots"]) == 3
     async with serving(rig.settings(etcd_s3_endpoint=proxy.endpoint)) as coordinator:
         await async_wait_until(lambda: metric(coordinator, "pending_uploads") == 3)
     assert len(failure_records(rig)) == 3

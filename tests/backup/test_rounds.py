@@ -29,10 +29,9 @@ from coordinator.datastores.etcd import cluster, stream
 from coordinator.datastores.etcd.members import Member, Membership
 from coordinator.rig.instance import Instance
 from tests.support.catalog import assert_agreement, complaints, failure_records, stored
-from tests.support.commands import measured
 from tests.support.drills import events
-from tests.support.inprocess import coordinator_with, save
-from tests.support.services import local_only
+from tests.support.metrics import metric
+from tests.support.services import ask, coordinator_with, local_only, save
 from tests.support.tcp_proxy import TcpProxy
 from tests.support.waiting import async_wait_until
 
@@ -65,9 +64,8 @@ def put(etcd, node, key, value):
 def test_copies_from_both_stores_restore_with_etcds_own_tool(rig, tmp_path, compress):
     for number in range(5):
         rig.etcdctl("put", f"/restore-test/{number}", f"value {number} {compress}")
-    saved = rig.instance(etcd_snapshot_compress=compress).run("save", "--node", "n2", "-o", "json")
-    assert saved.returncode == 0, saved.stderr
-    (name,) = {copy["name"] for copy in json.loads(saved.stdout)["snapshots"]}
+    saved = ask(rig.instance(etcd_snapshot_compress=compress), "save", "--node", "n2")
+    (name,) = {copy["name"] for copy in saved["snapshots"]}
     (tmp_path / name).write_bytes(rig.minio.read(rig.bucket, f"{rig.folder}/{name}"))
     sidecar = json.loads((rig.snapshot_dir().parent / ".metadata" / name).read_text())
 
@@ -159,7 +157,7 @@ def test_a_frozen_member_fails_alone_and_in_every_channel(private_rig):
     }
     assert sorted(bool(record["spec"]["location"]) for record in failures) == [False, True]
     assert [event["type"] for event in events(rig, "ETCDSnapshotFailed")] == ["Warning", "Warning"]
-    assert measured(instance, "snapshot_failures_total", node=frozen.node, store="s3") == 1
+    assert metric(instance, "snapshot_failures_total", node=frozen.node, store="s3") == 1
     assert all(frozen.name in line for line in complaints(instance))
 
 

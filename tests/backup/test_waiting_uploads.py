@@ -8,11 +8,10 @@ import tempfile
 
 import pytest
 
-from tests.support import wait_until
-from tests.support.commands import measured
+from tests.support.machines import bucket, member, of_copy, save, save_without_upload, wait_for_pending  # noqa: F401
+from tests.support.metrics import metric
 from tests.support.restores import flipped
-from tests.support.services import coordinator_on
-from tests.support.shared_bucket import bucket, member, of_copy, save, save_without_upload, wait_for_pending  # noqa: F401
+from tests.support.services import ask, coordinator_on
 from tests.support.waiting import wait_until
 
 
@@ -57,15 +56,15 @@ def test_an_upload_arrives_when_the_snapshot_volume_is_back(bucket, node, tmp_pa
     if case == "saved into":
         save(node)
         node.restart()
-    wait_until(lambda: measured(node, "pending_uploads") == 1)
+    wait_until(lambda: metric(node, "pending_uploads") == 1)
     assert f"The upload of {name} waits" in said(node)
 
     if mount.exists():
         mount.rename(tmp_path / "mount-point")
     (tmp_path / "unmounted").rename(mount)
-    wait_until(lambda: name in bucket.copies() and not measured(node, "pending_uploads"), timeout=60)
+    wait_until(lambda: name in bucket.names() and not metric(node, "pending_uploads"), timeout=60)
     assert bucket.read(name) == (node.snapshots / name).read_bytes()
-    assert name not in said(node) and measured(node, "given_up_uploads_total") == 0
+    assert name not in said(node) and metric(node, "given_up_uploads_total") == 0
 
 
 @pytest.mark.endurance
@@ -74,14 +73,14 @@ def test_deleting_the_only_copy_says_that_its_upload_is_given_up(node):
     deleted = node.run("delete", name, "--store", "local")
     assert deleted.returncode == 0 and f"the upload of {name} to S3 is given up" in deleted.stderr
     expected = f"The upload of {name} was given up, because its local copy was removed (deleted on request)"
-    assert expected in reasons(json.loads(node.run("status", "-o", "json").stdout))
+    assert expected in reasons(ask(node, "status", code=None))
 
     node.start()
-    wait_until(lambda: measured(node, "given_up_uploads_total") == 1)
+    wait_until(lambda: metric(node, "given_up_uploads_total") == 1)
     node.s3.clear()
     node.restart()
     wait_for_pending(node)
-    assert expected in said(node) and measured(node, "given_up_uploads_total") == 0
+    assert expected in said(node) and metric(node, "given_up_uploads_total") == 0
 
 
 def test_a_prune_says_which_upload_it_ends_and_a_whole_delete_gives_none_up(node):
@@ -92,7 +91,7 @@ def test_a_prune_says_which_upload_it_ends_and_a_whole_delete_gives_none_up(node
     assert "given up" not in node.request("DELETE", f"/v1/snapshots/{new}").text
     node.s3.clear()
     wait_for_pending(node)
-    assert (measured(node, "given_up_uploads_total"), measured(node, "pending_uploads")) == (1, 0)
+    assert (metric(node, "given_up_uploads_total"), metric(node, "pending_uploads")) == (1, 0)
 
 
 @pytest.mark.endurance
@@ -109,7 +108,7 @@ def test_an_upload_that_cannot_be_made_is_logged_counted_and_shown(bucket, node,
         (node.snapshots / name).write_bytes(flipped((node.snapshots / name).read_bytes()))
     node.start()
     wait_for_pending(node)
-    assert (measured(node, "given_up_uploads_total"), bucket.copies()) == (1, set())
+    assert (metric(node, "given_up_uploads_total"), bucket.names()) == (1, set())
     assert why in said(node) and why in node.log
 
 
@@ -123,11 +122,11 @@ def test_a_suspicion_reaches_s3_before_its_copy_and_goes_with_it(bucket, node):
     upload = node.s3.hold(of_copy("PUT", name))
     node.start()
     wait_until(lambda: upload.hits)
-    assert bucket.notes("suspect") == {name}
+    assert bucket.noted("suspect") == {name}
     upload.release()
-    wait_until(lambda: not measured(node, "pending_uploads"))
+    wait_until(lambda: not metric(node, "pending_uploads"))
     assert node.request("DELETE", f"/v1/snapshots/{name}").status == 200
-    assert (bucket.notes("suspect"), note.exists()) == (set(), False)
+    assert (bucket.noted("suspect"), note.exists()) == (set(), False)
 
 
 @pytest.mark.endurance

@@ -2,9 +2,9 @@ import contextlib
 
 import pytest
 
-from tests.support.inprocess import coordinator_with
 from tests.support.interleaving import install_definition
 from tests.support.k3s_double import K3s
+from tests.support.services import coordinator_with
 
 
 @pytest.fixture

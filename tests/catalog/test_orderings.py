@@ -10,10 +10,9 @@ from coordinator.core.times import now
 from coordinator.repository.copies import Failure
 from coordinator.retention.models import PruneRequest
 from tests.support.catalog import assert_agreement, entries, failure_records, recorded_rounds, stored
-from tests.support.inprocess import save
 from tests.support.interleaving import Gate, RecordWatch, settle
 from tests.support.k3s_double import record_for
-from tests.support.services import is_put
+from tests.support.services import is_put, save
 from tests.support.waiting import async_wait_until
 
 NAME = "on-demand-n1-1700000000"

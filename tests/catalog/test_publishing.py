@@ -30,12 +30,11 @@ from tests.support.catalog import (
     wait_for_agreement,
 )
 from tests.support.fault_proxy import FaultProxy
-from tests.support.inprocess import coordinator_with, save
-from tests.support.interleaving import RecordWatch, metric
+from tests.support.interleaving import RecordWatch
 from tests.support.k3s_double import CONFIGMAP
 from tests.support.machines import give_uid
-from tests.support.samples import samples
-from tests.support.services import NODE
+from tests.support.metrics import only_value, samples
+from tests.support.services import NODE, coordinator_with, save, start_together
 from tests.support.tcp_proxy import TcpProxy
 from tests.support.waiting import wait_until
 
@@ -288,11 +287,10 @@ def test_many_rounds_of_saving_pruning_and_reconciling_end_in_agreement(rig, mak
     with RecordWatch(rig) as watch, ThreadPoolExecutor(15) as pool:
         options = {"etcd_snapshot_retention": 4, "etcd_snapshot_reconcile_interval": "1s"}
         instances = [
-            rig.instance(m.node, small, api_listen=f"{m.host}:{port}", **NODE, **options).start(wait=False)
+            rig.instance(m.node, small, api_listen=f"{m.host}:{port}", **NODE, **options)
             for m in etcd.members
         ]
-        for instance in instances:
-            instance.wait_ready()
+        start_together(instances)
 
         def round_(number):
             reply = instances[number % 3].post()
@@ -303,7 +301,7 @@ def test_many_rounds_of_saving_pruning_and_reconciling_end_in_agreement(rig, mak
                 assert reply.status == 200, reply.text
 
         def last_passes():
-            return [metric(instance, "last_reconcile") for instance in instances]
+            return [only_value(instance, "last_reconcile_timestamp_seconds") for instance in instances]
 
         list(pool.map(round_, range(rounds - last)))
         assert all(last_passes())
@@ -317,7 +315,8 @@ def test_many_rounds_of_saving_pruning_and_reconciling_end_in_agreement(rig, mak
         before = last_passes()
         list(pool.map(round_, range(rounds - last, rounds)))
         wait_until(
-            lambda: not any(metric(each, "queue_depth") for each in instances), "the writers to settle"
+            lambda: not any(only_value(each, "catalog_queue_depth") for each in instances),
+            "the writers to settle",
         )
         assert_agreement(rig)
         assert last_passes() == before
@@ -341,7 +340,7 @@ def test_a_catalog_rolled_back_by_a_restore_is_reported_and_heals(make_rig):
     first, second, _ = (instance.post().json()["snapshots"][0] for _ in range(3))
     assert instance.request("DELETE", f"/v1/snapshots/{first['name']}").status == 200
     wait_for_agreement(rig, 4)
-    differences, logged = metric(instance, "differences_total"), len(instance.log)
+    differences, logged = only_value(instance, "reconcile_differences_total"), len(instance.log)
 
     instance.freeze()  # Only so that the damage can be seen before it is mended.
     rig.kube.kill()
@@ -353,5 +352,5 @@ def test_a_catalog_rolled_back_by_a_restore_is_reported_and_heals(make_rig):
     instance.thaw()
 
     wait_for_agreement(rig, 4)
-    assert metric(instance, "differences_total") >= differences + 6
+    assert only_value(instance, "reconcile_differences_total") >= differences + 6
     assert "differences=" in instance.log[logged:]

@@ -10,9 +10,9 @@ from coordinator.core.errors import CoordinatorError, PermanentError
 from coordinator.kube.api import KubeApi
 from coordinator.rig.kube import CONFIG_MAPS, RECORDS
 from tests.support.catalog import assert_agreement, entries, failure_records, ready_records
-from tests.support.inprocess import save
 from tests.support.interleaving import RecordWatch, reconcile, settle, versions
 from tests.support.k3s_double import CONFIGMAP, FINALIZER, key_of, record_for, stamp
+from tests.support.services import save
 from tests.support.waiting import async_wait_until
 
 T = 1700000000

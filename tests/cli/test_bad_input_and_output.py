@@ -19,7 +19,8 @@ from coordinator.rig import process
 from coordinator.rig.instance import COORDINATOR
 from tests.support import wait_until
 from tests.support.http_clients import write_kubeconfig
-from tests.support.resource_limits import limited, metric
+from tests.support.metrics import metric
+from tests.support.resource_limits import limited
 from tests.support.services import coordinator_on, local_copies
 
 pytestmark = pytest.mark.real_command
@@ -231,7 +232,7 @@ def test_the_service_goes_on_when_its_log_cannot_be_written(make_etcd, tmp_path,
                 pipe.close()
             wait_until(lambda: len(local_copies(service)) >= 2)
             assert service.post().status == 201
-            assert log == "closed" or metric(service.get("/metrics").text, "lost_log_lines_total") > 0
+            assert log == "closed" or metric(service, "lost_log_lines_total") > 0
             assert service.stop() == 0
 
 

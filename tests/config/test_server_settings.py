@@ -10,8 +10,8 @@ from coordinator.kube.server_settings import read_node_args
 from coordinator.rig.instance import Instance
 from tests.support.forward_proxy import ForwardProxy
 from tests.support.hosts import install, write
-from tests.support.inprocess import save
 from tests.support.restores import invoke
+from tests.support.services import save
 
 INSTALLERS_SCHEDULE = r"0 \*/6 \* \* \*"
 PASSWORD = "proxy-password"

@@ -15,7 +15,6 @@ from coordinator.kube.api import open_api
 from coordinator.kube.errors import InvalidError
 from coordinator.status.heartbeat import Heartbeat
 from tests.support.certificates import issue
-from tests.support.checks import configured
 from tests.support.http_clients import (
     NAMESPACE,
     Answer,
@@ -25,6 +24,7 @@ from tests.support.http_clients import (
     stub_server,
     write_kubeconfig,
 )
+from tests.support.services import configured
 
 ROOT = issue()
 ISSUING = issue(ROOT)

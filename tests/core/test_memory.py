@@ -5,7 +5,7 @@ import sys
 
 from coordinator.rig.process import run
 from tests.support import wait_until
-from tests.support.commands import measured
+from tests.support.metrics import metric
 from tests.support.services import coordinator_on
 
 # Every other buffer stays, so that the freed ones are holes and not the heap's end. A cycle holds them.
@@ -57,5 +57,5 @@ def test_the_service_outlives_a_crash_while_giving_back(etcd, tmp_path):
     crashing = SERVICE.replace('print("given back", flush=True)', "1 / 0")
     service.program = [sys.executable, "-c", crashing]
     with service:
-        wait_until(lambda: measured(service, "background_errors_total", name="memory"))
+        wait_until(lambda: metric(service, "background_errors_total", name="memory"))
         assert service.post().status == 201

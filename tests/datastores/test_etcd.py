@@ -18,9 +18,9 @@ from coordinator.datastores.etcd.stream import CheckedStream
 from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.member import initial_cluster
 from tests.support.certificates import issue
-from tests.support.checks import checked, configured, having
+from tests.support.checks import checked, having
 from tests.support.http_clients import stub_server
-from tests.support.inprocess import coordinator_with, save
+from tests.support.services import configured, coordinator_with, save
 
 
 @pytest.fixture(scope="module")

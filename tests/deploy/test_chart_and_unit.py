@@ -16,7 +16,7 @@ from tests.support import wait_until
 from tests.support.catalog import assert_agreement, complaints, ready_records, wait_for_agreement
 from tests.support.checks import keys_under_policy
 from tests.support.retention import left
-from tests.support.schedules import YEARLY
+from tests.support.services import YEARLY, start_together
 
 
 def granted(objects):
@@ -193,9 +193,8 @@ def test_it_saves_prunes_deletes_reconciles_and_drills(private_rig, monkeypatch,
     }
     release.install(**values, settings=settings)
     members = rig.etcd.members if scope == "node" else rig.etcd.members[:1]
-    pods = [Pod(release, member, files).start(wait=False) for member in members]
-    for pod in pods:
-        pod.wait_ready()
+    pods = [Pod(release, member, files) for member in members]
+    start_together(pods)
     first, last = pods[0], pods[-1]
     tokens = release.secret(f"{NAME}-token")
 

@@ -30,11 +30,10 @@ from tests.support.drills import (
     shown,
     verify,
 )
-from tests.support.faults import metric, serving
 from tests.support.hosts import write
-from tests.support.inprocess import coordinator_with, save
+from tests.support.metrics import metric
 from tests.support.retention import left
-from tests.support.services import coordinator_on, local_only
+from tests.support.services import coordinator_on, coordinator_with, local_only, run, save, serving
 from tests.support.stores import offsite_store
 from tests.support.waiting import async_wait_until, wait_until
 
@@ -198,7 +197,8 @@ async def test_the_newest_drilled_round_stays_until_a_newer_one_has_passed(rig, 
     assert not [key for key in rig.minio.keys(rig.bucket) if drilled in key]
 
 
-PROGRAM, RESOURCES = (f'drill_not_booted{{cause="{cause}"}}' for cause in ("program", "resources"))
+def not_booted(coordinator, cause):
+    return metric(coordinator, "drill_not_booted", cause=cause)
 
 
 @pytest.fixture
@@ -217,7 +217,7 @@ async def test_a_missing_etcd_is_reported_across_restarts_until_a_copy_has_boote
         assert (await coordinator.status.current()).verdict == "protected"
         await drill(coordinator)
     async with serving(settings) as coordinator:
-        await async_wait_until(lambda: metric(coordinator, PROGRAM) == 1, "the metric")
+        await async_wait_until(lambda: not_booted(coordinator, "program") == 1, "the metric")
         status = await coordinator.status.current()
         assert status.verdict == "protected"
         assert [(one.node, one.cause) for one in status.not_booted] == [("n1", "program")]
@@ -233,10 +233,11 @@ async def test_too_little_memory_is_reported_until_a_drill_boots(settings):
         coordinator.metrics.expect_boot_drills()
         await save(coordinator)
         await drill(coordinator, free_resources=lambda *_: (9999 << 20, 200 << 20))
-        assert (metric(coordinator, RESOURCES), metric(coordinator, PROGRAM)) == (1, 0)
+        assert (not_booted(coordinator, "resources"), not_booted(coordinator, "program")) == (1, 0)
         assert "of memory, and 200 MiB are free" in said(await coordinator.status.current(), "note")
         await drill(coordinator)
-        assert (metric(coordinator, RESOURCES), (await coordinator.status.current()).not_booted) == (0, [])
+        assert not_booted(coordinator, "resources") == 0
+        assert (await coordinator.status.current()).not_booted == []
 
 
 async def test_verify_on_a_machine_without_etcd_reports_nothing(settings):
@@ -256,7 +257,7 @@ async def test_drill_depth_pages_accepts_it_and_the_status_still_says_so(setting
         await drill(coordinator)
         status = await coordinator.status.current()
         assert (status.verdict, status.last_good_drill, status.not_booted) == ("protected", None, [])
-        assert metric(coordinator, PROGRAM) == 0
+        assert not_booted(coordinator, "program") == 0
         assert "do not boot it, because drill-depth is pages" in said(status, "note")
 
 
@@ -279,7 +280,6 @@ def test_the_page_the_command_and_the_api_of_a_host_without_etcd_give_the_remedy
     with instance:
         assert instance.post().status == 201
         wait_until(lambda: instance.get("/v1/status").json()["not_booted"], "a drill", 200)
-        command = instance.run("status")
-        assert command.returncode == 0, command.stdout
+        command = run(instance, "status")
         for text in (command.stdout, instance.get("/").text):
             assert "could not boot a copy" in text and "install etcd 3." in text

@@ -8,8 +8,9 @@ import pytest
 
 from coordinator.rig.etcd import LoopbackEtcd
 from tests.support.fault_proxy import reads_snapshot
-from tests.support.machines import give_uid, result, run, save
-from tests.support.restores import QUICK, flipped, with_broken_pages
+from tests.support.machines import QUICK, give_uid, save_everywhere
+from tests.support.restores import flipped, with_broken_pages
+from tests.support.services import ask, run
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.endurance
@@ -30,13 +31,13 @@ def wait_for_drills(condition, what):
 
 
 def verified(machine, *args, code):
-    [outcome] = result(machine, "verify", *args, code=code)["copies"]
+    [outcome] = ask(machine, "verify", *args, code=code)["copies"]
     return outcome["result"], outcome["detail"]
 
 
 def test_a_link_that_flips_a_bit_gets_nothing_marked_or_deleted(member, folder, s3_proxy, tmp_path):
     node = folder.node(member, etcd_snapshot_retention=1, keep_monthly=12)
-    name = save(node)
+    name = save_everywhere(node)
     monthlies = [folder.as_scheduled(name, days) for days in (125, 93, 62, 31, 1)]
     surplus = folder.as_scheduled(name, 125.0001)
     folder.remove(name)
@@ -51,12 +52,12 @@ def test_a_link_that_flips_a_bit_gets_nothing_marked_or_deleted(member, folder, 
     run(node, "prune", "--scheduled")
     assert surplus not in folder.names()
     assert folder.names() >= {*monthlies[:3], monthlies[-1]}  # The last two may be of one month.
-    restored = result(folder.laptop("healthy"), "restore", "latest", "--to", tmp_path / "good.db")
+    restored = ask(folder.laptop("healthy"), "restore", "latest", "--to", tmp_path / "good.db")
     assert (restored["source"], restored["passed_over"]) == (folder.url(monthlies[-1]), [])
 
 
 def test_each_way_to_misread_a_copy_is_inconclusive(member, folder, s3_proxy):
-    name = save(folder.node(member))
+    name = save_everywhere(folder.node(member))
     laptop = folder.laptop(etcd_s3_endpoint=s3_proxy.url)
     sidecar = folder.read(f".metadata/{name}")
     in_hash = sidecar.index(b'sha256":"') + 12
@@ -77,7 +78,7 @@ def test_a_copy_of_several_parts_is_compared_with_its_etag(make_etcd, folder, s3
     for index in range(13):
         value = base64.b64encode(random.Random(index).randbytes(10**6)).decode()
         etcd.etcdctl("put", f"k{index}", input=value)
-    name, laptop = save(folder.node(etcd)), folder.laptop(etcd_s3_endpoint=s3_proxy.url)
+    name, laptop = save_everywhere(folder.node(etcd)), folder.laptop(etcd_s3_endpoint=s3_proxy.url)
     client, place = folder.minio.client, {"Bucket": folder.bucket, "Key": f"f/{name}"}
     head = client.head_object(**place)
     assert head["ETag"].endswith('-2"')
@@ -100,12 +101,12 @@ def test_a_copy_of_several_parts_is_compared_with_its_etag(make_etcd, folder, s3
 
 def test_a_verdict_lapses_when_the_bytes_are_put_right(member, folder):
     node = folder.node(member)
-    name = save(node)
+    name = save_everywhere(node)
     path = node.settings["etcd-snapshot-dir"] / name
     content = path.read_bytes()
 
     def shown():
-        items = result(node, "ls")["items"]
+        items = ask(node, "ls")["items"]
         results = (
             item["metadata"].get("annotations", {}).get("coordinator.etcd/drill-result") for item in items
         )
@@ -123,11 +124,11 @@ def test_a_verdict_lapses_when_the_bytes_are_put_right(member, folder):
 def test_copies_that_an_older_release_marked_are_restored_and_cleared(member, folder, tmp_path):
     node = folder.node(member, **DRILLING)
     laptop = folder.laptop()
-    names = [save(node) for _ in range(2)]
+    names = [save_everywhere(node) for _ in range(2)]
     for name in names:
         folder.write_note("drill", name, **OLD_MARK)
-    assert not any(item["status"]["readyToUse"] for item in result(laptop, "ls")["items"])
-    assert result(laptop, "fetch", "latest", "--to", tmp_path / "out")["source"] == folder.url(names[-1])
+    assert not any(item["status"]["readyToUse"] for item in ask(laptop, "ls")["items"])
+    assert ask(laptop, "fetch", "latest", "--to", tmp_path / "out")["source"] == folder.url(names[-1])
     assert verified(laptop, "latest", "--depth", "pages", code=0)[0] == "good"
     assert list(folder.verdicts().values()) == ["damaged", "good"]
     with node:
@@ -136,7 +137,7 @@ def test_copies_that_an_older_release_marked_are_restored_and_cleared(member, fo
 
 def test_verify_latest_reads_a_marked_copy_again_before_it_passes_over_it(member, folder):
     node, laptop = folder.node(member), folder.laptop()
-    good, bad = save(node), save(node)
+    good, bad = save_everywhere(node), save_everywhere(node)
     broken = with_broken_pages(folder.read(bad))
     folder.duplicate(bad, bad, sha256=hashlib.sha256(broken).hexdigest())
     folder.write(bad, broken)
@@ -147,7 +148,7 @@ def test_verify_latest_reads_a_marked_copy_again_before_it_passes_over_it(member
 
 def test_drills_through_a_bad_link_mark_nothing_and_show_in_the_status(member, folder, s3_proxy):
     node = folder.node(member, etcd_s3_endpoint=s3_proxy.url, **DRILLING)
-    name = save(node)
+    name = save_everywhere(node)
 
     def complaints():
         return [r["text"] for r in node.get("/v1/status").json()["reasons"] if "'drills'" in r["text"]]

@@ -13,8 +13,8 @@ from coordinator.restore import revision_bump
 from coordinator.rig import binaries
 from coordinator.rig.etcd import LoopbackEtcd
 from tests.support.drills import DAMAGE, damage, events, save_one, shown, verify
-from tests.support.inprocess import coordinator_with
 from tests.support.retention import plant
+from tests.support.services import coordinator_with
 
 
 @pytest.fixture(scope="module")

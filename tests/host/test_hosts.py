@@ -19,8 +19,8 @@ from coordinator.kube.api import open_api
 from coordinator.kube.errors import ApiUnreachableError
 from tests.support.catalog import ready_records
 from tests.support.hosts import TOKEN, Host, write
-from tests.support.inprocess import coordinator_with, save
 from tests.support.restores import invoke
+from tests.support.services import coordinator_with, save
 from tests.support.waiting import wait_until
 
 SYSTEM = "/api/v1/namespaces/kube-system"

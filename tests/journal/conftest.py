@@ -6,7 +6,7 @@ import pytest
 
 from coordinator.journal import service
 from tests.journal.helpers import Site
-from tests.support.restores import QUICK
+from tests.support.machines import QUICK
 
 
 @pytest.fixture

@@ -21,8 +21,8 @@ from coordinator.restore.restorer import RestoreOptions, Restorer
 from coordinator.rig import binaries
 from coordinator.rig.etcd import restored
 from coordinator.rig.instance import write_config
-from tests.support.inprocess import coordinator_with, loaded
 from tests.support.restores import invoke
+from tests.support.services import coordinator_with, hyphenated, loaded, unscheduled
 from tests.support.waiting import async_wait_until
 
 SEGMENTS = f"f/.metadata/{SEGMENT_PREFIX}"
@@ -100,20 +100,17 @@ class Site:
         self._numbers = itertools.count()
 
     def settings(self, node="n1", **overrides):
-        settings = self.etcd.settings() | self.shared
+        settings = unscheduled(self.etcd, self.directory / node) | self.shared
         settings |= {
             "catalog": "off",
             "cluster-config": "off",
             "node-name": node,
-            "etcd-snapshot-dir": self.directory / node / "snapshots",
             "state-dir": self.directory / node / "state",
-            "etcd-snapshot-schedule-cron": "off",
-            "drill-schedule-cron": "off",
             "etcd-binary": binaries.find("etcd"),
             "journal": True,
             "journal-interval": "100ms",
         }
-        return settings | {name.replace("_", "-"): value for name, value in overrides.items()}
+        return settings | hyphenated(overrides)
 
     @contextlib.asynccontextmanager
     async def journaling(self, node="n1", **overrides):

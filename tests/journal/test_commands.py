@@ -20,8 +20,8 @@ from coordinator.objects.selection import Selection
 from coordinator.restore.config import RestoreConfig
 from tests.journal.helpers import state_of
 from tests.support.drills import drills_in_this_process, save_one
-from tests.support.faults import metric
-from tests.support.inprocess import coordinator_with
+from tests.support.metrics import metric
+from tests.support.services import coordinator_with
 from tests.support.waiting import async_wait_until
 
 
@@ -104,7 +104,7 @@ async def test_the_drill_compares_hashes_and_fails_on_a_wrong_journal(site):
         assert re.match("damaged at boot: .* the restored HashKV is", await drill())
         site.overwrite(site.key_holding(last), b"rot")
         assert (await drill()).startswith("damaged at checksum")
-        assert metric(coordinator, 'journal_drills_total{result="damaged"}') == 2
+        assert metric(coordinator, "journal_drills_total", result="damaged") == 2
 
 
 KEY = b"/registry/secrets/shop/x"

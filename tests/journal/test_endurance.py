@@ -16,9 +16,10 @@ from coordinator.datastores.bbolt.edits import UNKNOWN_LEASE_SECONDS
 from coordinator.rig.instance import Instance, write_config
 from coordinator.rig.process import run
 from tests.journal.helpers import Client, booted, state_of
-from tests.support.commands import measured
 from tests.support.corruption import member_id
 from tests.support.drills import save_one
+from tests.support.metrics import metric
+from tests.support.services import start_together
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.endurance, pytest.mark.timeout(600)]
@@ -218,10 +219,7 @@ def test_with_scope_node_the_first_live_instance_writes_it_and_shows_its_windows
             for m in sorted(site.etcd.members, key=lambda member: member_id(site.etcd, member.node))
         ]
         stored_up_to(first.start(), 1)
-        for instance in trio:
-            instance.start(wait=False)
-        for instance in trio:
-            instance.wait_ready()
+        start_together(trio)
         wait_until(lambda: states(*trio) == ["writing", "standby", "standby"], "the first to write")
         first.kill()
         stored_up_to(third, site.live.put(b"/between"))
@@ -236,9 +234,9 @@ def test_with_scope_node_the_first_live_instance_writes_it_and_shows_its_windows
         page = third.get("/").text
         assert "The journal lags by" in page
         assert f"{window['first_revision']} to {last}" in page
-        wait_until(lambda: measured(first, "journal_windows") == 1, "the window's metric")
-        assert 0 < measured(first, "journal_lag_seconds") < 30
-        assert [measured(i, "journal_writing") for i in trio] == [1, 0, 0]
+        wait_until(lambda: metric(first, "journal_windows") == 1, "the window's metric")
+        assert 0 < metric(first, "journal_lag_seconds") < 30
+        assert [metric(i, "journal_writing") for i in trio] == [1, 0, 0]
     assert len(site.timelines()) == 1
     assert asyncio.run(site.restored_state()) == site.live.state()
 
@@ -259,7 +257,7 @@ from coordinator.objects.selection import Selection
 from coordinator.restore.config import RestoreConfig
 from coordinator.objects.inspector import Inspector
 from coordinator.repository.storage import open_storage
-from tests.support.inprocess import loaded
+from tests.support.services import loaded
 
 async def main(settings):
     async with open_storage(settings, make_state=False) as storage:

@@ -22,8 +22,8 @@ from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import Timeline, merges
 from tests.journal.helpers import SEGMENTS, booted, state_of, windows_in
 from tests.support.drills import save_one
-from tests.support.faults import metric
-from tests.support.inprocess import coordinator_with
+from tests.support.metrics import metric
+from tests.support.services import coordinator_with
 from tests.support.waiting import async_wait_until
 
 KIB = 1 << 10

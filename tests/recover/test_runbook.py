@@ -24,7 +24,8 @@ from coordinator.rig.member import initial_cluster
 from tests.support import snapshots
 from tests.support.hosts import install, write
 from tests.support.k3s_server_double import RefusedError, Server, follow, numbered
-from tests.support.restores import QUICK, TOKEN, Site, invoke
+from tests.support.machines import QUICK
+from tests.support.restores import TOKEN, Site, invoke
 
 PAGE = (Path(__file__).parents[2] / "docs" / "runbook.md").read_text()
 UNZIP = """

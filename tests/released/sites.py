@@ -3,9 +3,9 @@
 import itertools
 import json
 
-from pyrage import x25519
-
 from tests.released.versions import VersionedInstance
+from tests.support.machines import age_key
+from tests.support.services import ask
 from tests.support.waiting import wait_until
 
 PREFIX = "/released/"
@@ -19,9 +19,7 @@ class Site:
     def __init__(self, rig):
         self.rig, self.bucket, self.directory = rig, rig.bucket, rig.scratch
         self._numbers = itertools.count()
-        identity = x25519.Identity.generate()
-        self.recipient, self.identity_file = str(identity.to_public()), self.new_path()
-        self.identity_file.write_text(f"{identity}\n")
+        self.identity_file, self.recipient = age_key(self.new_path())
         self.identity_file.chmod(0o600)
 
     def new_path(self):
@@ -51,15 +49,8 @@ class Site:
 
     def restored(self, instance, *args):
         """The keys under PREFIX that etcd serves from the result of `restore`."""
-        output(instance, "restore", *args, "--to", file := self.new_path())
+        ask(instance, "restore", *args, "--to", file := self.new_path())
         return self.rig.etcd.restored_keys(file, PREFIX)
-
-
-def output(instance, *args, code=0):
-    """The JSON that a command prints."""
-    done = instance.run(*map(str, args), "-o", "json")
-    assert done.returncode == code, f"{instance.version.name}: {args}\n{done.stdout}\n{done.stderr}"
-    return json.loads(done.stdout)
 
 
 def body(reply, status=200):

@@ -7,8 +7,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from coordinator.rig.etcd import LoopbackEtcd
 from tests.released.facts import api_shape, assert_kept, json_shape, metrics_shape
-from tests.released.sites import JOURNAL, names_in, output, wait_for_journal
+from tests.released.sites import JOURNAL, names_in, wait_for_journal
 from tests.released.versions import PRESENT, ROOT
+from tests.support.services import ask
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.released, pytest.mark.timeout(900)]
@@ -24,7 +25,7 @@ class Tour:
         self.commands, self.routes, self.printed, self.replied = set(), set(), set(), set()
 
     def run(self, command, *args, code=0):
-        document = output(self.instance, command, *args, code=code)
+        document = ask(self.instance, command, *args, code=code)
         self.commands.add(command)
         self.printed |= set(json_shape(document, f"{command} (exit {code}) "))
         return document

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.released.sites import JOURNAL, TIMEOUT, body, names_in, output, wait_for_journal
+from tests.released.sites import JOURNAL, TIMEOUT, body, names_in, wait_for_journal
 from tests.released.versions import PRESENT
+from tests.support.services import ask
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.released, pytest.mark.timeout(900)]
@@ -69,7 +70,7 @@ def test_each_saves_both_members_and_restores_the_copy_of_the_other(cluster, pai
 
     theirs = names_in(round_, pair.other)["s3"]
     assert cluster.site.restored(pair.asking, theirs) == keys
-    output(pair.asking, "verify", theirs, "--depth=pages")
+    ask(pair.asking, "verify", theirs, "--depth=pages")
     items = body(pair.peer.get("/v1/snapshots"))["items"]
     [notes] = [item["metadata"]["annotations"] for item in items if item["spec"]["snapshotName"] == theirs]
     assert notes["coordinator.etcd/drill-result"] == "good"
@@ -102,9 +103,9 @@ def test_the_commands_of_each_work_through_the_service_of_the_other(cluster, pai
     client = cluster.site.instance(
         pair.asking.version, "laptop", api_url=pair.peer.url, api_token=pair.peer.token
     )
-    name = names_in(output(client, "save", "--name", f"remote-{pair.own}"))["s3"]
-    assert name in {item["spec"]["snapshotName"] for item in output(client, "ls")["items"]}
-    output(client, "delete", name)
+    name = names_in(ask(client, "save", "--name", f"remote-{pair.own}"))["s3"]
+    assert name in {item["spec"]["snapshotName"] for item in ask(client, "ls")["items"]}
+    ask(client, "delete", name)
     assert name not in cluster.site.in_s3()
 
 

@@ -8,9 +8,10 @@ import pytest
 
 from coordinator.rig.instance import BlockingApiClient
 from tests.released.facts import assert_kept, json_values
-from tests.released.sites import JOURNAL, TIMEOUT, body, journal_of, names_in, output, wait_for_journal
+from tests.released.sites import JOURNAL, TIMEOUT, body, journal_of, names_in, wait_for_journal
 from tests.released.versions import PRESENT
 from tests.support.fault_proxy import FaultProxy
+from tests.support.services import ask
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.released, pytest.mark.timeout(900)]
@@ -55,8 +56,8 @@ class Upgrade:
         plain = self.instance(self.old)
         # Without the API server, the release does not learn the cluster's UID.
         zipping = self.instance(self.old, kube=False, etcd_snapshot_compress=True)
-        self.remember("plain", lambda: output(plain, "save", "--node=n1", "--name=kept"))
-        self.remember("zipped", lambda: output(zipping, "save", "--node=n1", "--name=kept"))
+        self.remember("plain", lambda: ask(plain, "save", "--node=n1", "--name=kept"))
+        self.remember("zipped", lambda: ask(zipping, "save", "--node=n1", "--name=kept"))
 
     def serve_until_killed(self):
         service = self.instance(self.old, **self.service_options).start()
@@ -78,7 +79,7 @@ class Upgrade:
 
     def delete_and_verify(self):
         # Another node cannot see the waiting upload, so only its marker in S3 calls that off.
-        output(self.instance(self.old, "n2"), "delete", self.copies["called off"].local)
+        ask(self.instance(self.old, "n2"), "delete", self.copies["called off"].local)
         assert any(name.startswith(".metadata/coordinator.deleted.") for name in self.site.in_s3())
 
         commands, minio = self.instance(self.old), self.site.rig.minio
@@ -86,11 +87,11 @@ class Upgrade:
         content = bytearray(minio.read(self.site.bucket, key))
         content[len(content) // 2] ^= 1
         minio.client.put_object(Bucket=self.site.bucket, Key=key, Body=bytes(content))
-        output(commands, "verify", self.copies["damaged"].s3, "--depth=checksum", code=1)
-        output(commands, "verify", self.copies["plain"].s3, "--depth=pages")
+        ask(commands, "verify", self.copies["damaged"].s3, "--depth=checksum", code=1)
+        ask(commands, "verify", self.copies["plain"].s3, "--depth=pages")
 
     def take_over(self):
-        self.listings = [output(self.instance(version), "ls") for version in (self.old, PRESENT)]
+        self.listings = [ask(self.instance(version), "ls") for version in (self.old, PRESENT)]
         self.records = self.site.rig.kube.records()
         self.points.append(self.site.write())  # While no journal runs.
         assert self.copies["waiting"].s3 not in self.site.in_s3()
@@ -138,14 +139,14 @@ def test_the_status_shows_the_old_verdicts_and_holds(upgrade):
 def test_a_copy_is_verified_fetched_and_restored(upgrade, kind):
     site, copy = upgrade.site, upgrade.copies[kind]
     assert copy.s3.endswith(KINDS[kind])
-    verified = output(upgrade.service, "verify", copy.local, "--depth=pages")["copies"]
+    verified = ask(upgrade.service, "verify", copy.local, "--depth=pages")["copies"]
     assert [found["result"] for found in verified] == ["good", "good"]
 
     content = (site.directory / "n1" / "snapshots" / copy.local).read_bytes()
     if kind != "plain":
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             content = archive.read(archive.namelist()[0])
-    output(upgrade.empty_machine, "fetch", copy.s3, "--to", file := site.new_path())
+    ask(upgrade.empty_machine, "fetch", copy.s3, "--to", file := site.new_path())
     assert file.read_bytes() == content
     assert site.restored(upgrade.empty_machine, copy.s3) == copy.keys
 

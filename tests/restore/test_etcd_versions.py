@@ -23,7 +23,7 @@ from coordinator.rig.process import run
 from coordinator.status.check.tools import check_tools
 from tests.support.drills import verify
 from tests.support.hosts import write_script
-from tests.support.inprocess import loaded
+from tests.support.services import loaded
 from tests.support.waiting import wait_until
 
 

@@ -27,7 +27,8 @@ from coordinator.restore.restorer import RestoreOptions, Restorer
 from coordinator.rig import process
 from coordinator.rig.etcd import restored
 from coordinator.rig.instance import COORDINATOR
-from tests.support.restores import QUICK, TOKEN, YESTERDAY, Site, flipped, samples, tree, with_broken_pages
+from tests.support.machines import QUICK
+from tests.support.restores import TOKEN, YESTERDAY, Site, flipped, samples, tree, with_broken_pages
 from tests.support.stores import options_for
 from tests.support.waiting import wait_until
 

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from coordinator.rig.etcd import LoopbackEtcd
-from tests.support.machines import give_uid, result, run, save
-from tests.support.restores import QUICK, flipped
+from tests.support.machines import QUICK, give_uid, save_everywhere
+from tests.support.restores import flipped
+from tests.support.services import ask, run
 
 pytestmark = pytest.mark.endurance
 
@@ -30,10 +31,10 @@ def later(name, seconds):
 def test_another_clusters_copy_is_never_used_in_place_of_ours(clusters, folder, tmp_path):
     """Both clusters saved one round in the same second. B won the name in S3, and A took the next."""
     a, b = folder.node(clusters[0], "a"), folder.node(clusters[1], "b")
-    theirs = save(b)
+    theirs = save_everywhere(b)
     folder.duplicate(theirs, "spare")
     folder.remove(theirs)
-    name = save(a)
+    name = save_everywhere(a)
     own, path = later(name, 1), a.settings["etcd-snapshot-dir"] / name
     content, sidecar = path.read_bytes(), path.parent.with_name(".metadata") / name
     folder.duplicate(name, own)
@@ -41,8 +42,8 @@ def test_another_clusters_copy_is_never_used_in_place_of_ours(clusters, folder, 
     folder.remove("spare")
 
     path.write_bytes(flipped(content))
-    assert result(a, "restore", name, "--to", tmp_path / "1")["source"] == folder.url(own)
-    findings = result(a, "verify", name, "--depth", "checksum", code=1)["copies"]
+    assert ask(a, "restore", name, "--to", tmp_path / "1")["source"] == folder.url(own)
+    findings = ask(a, "verify", name, "--depth", "checksum", code=1)["copies"]
     assert [(f["location"], f["result"]) for f in findings] == [
         (f"file://{path}", "damaged"),
         (folder.url(own), "good"),
@@ -51,7 +52,7 @@ def test_another_clusters_copy_is_never_used_in_place_of_ours(clusters, folder, 
     run(a, "fetch", name, "--to", tmp_path / "2")
     assert (tmp_path / "2").read_bytes() == content
 
-    save(a)
+    save_everywhere(a)
     kept = sidecar.rename(tmp_path / "sidecar")
     assert folder.url(own) in run(a, "fetch", name, "--to", tmp_path / "3", code=2).stderr
     kept.rename(sidecar)
@@ -68,18 +69,18 @@ def test_another_clusters_copy_is_never_used_in_place_of_ours(clusters, folder, 
 
 def test_a_copy_and_its_sidecar_copied_over_another_name_are_caught(clusters, folder, tmp_path):
     node, laptop = folder.node(clusters[0]), folder.laptop()
-    first, second = save(node), save(node)
+    first, second = save_everywhere(node), save_everywhere(node)
     folder.duplicate(first, second)
-    findings = result(node, "verify", second, "--depth", "checksum", code=1)["copies"]
+    findings = ask(node, "verify", second, "--depth", "checksum", code=1)["copies"]
     assert [finding["result"] for finding in findings] == ["good", "damaged"]
     assert f"duplicates of {first}" in findings[1]["detail"]
-    assert result(laptop, "fetch", "latest", "--to", tmp_path / "1")["source"] == folder.url(first)
+    assert ask(laptop, "fetch", "latest", "--to", tmp_path / "1")["source"] == folder.url(first)
     assert "not the snapshot" in run(laptop, "fetch", second, "--to", tmp_path / "2", code=1).stderr
     assert "not the snapshot" in run(laptop, "fetch", folder.url(second), "--to", tmp_path / "2").stderr
 
 
 def test_verify_compares_name_size_and_content_with_the_sidecar(clusters, folder):
-    name, laptop = save(folder.node(clusters[0])), folder.laptop()
+    name, laptop = save_everywhere(folder.node(clusters[0])), folder.laptop()
     folder.duplicate(name, "original")
     folder.remove(name)
     cases = [
@@ -92,7 +93,7 @@ def test_verify_compares_name_size_and_content_with_the_sidecar(clusters, folder
     ]
     for new_name, changes, words in cases:
         folder.duplicate("original", new_name, **changes)
-        [finding] = result(laptop, "verify", new_name, "--depth", "pages", code=1)["copies"]
+        [finding] = ask(laptop, "verify", new_name, "--depth", "pages", code=1)["copies"]
         assert finding["result"] == "damaged" and words in finding["detail"], finding
         folder.remove(new_name)
     # The next free second is no mismatch. Nor is the UID of an older release, which it had from kubeconfig.
@@ -102,7 +103,7 @@ def test_verify_compares_name_size_and_content_with_the_sidecar(clusters, folder
 
 def test_a_suspect_or_cut_copy_shows_in_the_listing_and_is_used_with_a_warning(clusters, folder, tmp_path):
     node = folder.node(clusters[0])
-    name, cut = save(node), folder.as_scheduled(save(node), 1)
+    name, cut = save_everywhere(node), folder.as_scheduled(save_everywhere(node), 1)
     folder.write(cut, folder.read(cut)[:5000])
     folder.write_note("suspect", name, reason="its member was outvoted")
     for command in (("restore", "--to", tmp_path / "1"), ("fetch", "--to", tmp_path / "2"), ("verify",)):
@@ -111,7 +112,7 @@ def test_a_suspect_or_cut_copy_shows_in_the_listing_and_is_used_with_a_warning(c
     assert header.split()[-2:] == ["Drill", "Warning"]
     assert next(row for row in rows if folder.url(name) in row).endswith("suspect: its member was outvoted")
     assert next(row for row in rows if cut in row).endswith("damaged: its size contradicts its sidecar")
-    items = {item["spec"]["location"]: item for item in result(node, "ls")["items"]}
+    items = {item["spec"]["location"]: item for item in ask(node, "ls")["items"]}
     suspect = items[folder.url(name)]
     assert suspect["metadata"]["annotations"]["coordinator.etcd/suspect"] == "its member was outvoted"
     assert (suspect["status"]["readyToUse"], items[folder.url(cut)]["status"]["readyToUse"]) == (True, False)

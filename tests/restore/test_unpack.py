@@ -26,7 +26,8 @@ from coordinator.rig import binaries
 from coordinator.rig.etcd import restored
 from coordinator.rig.instance import write_config
 from tests.support import snapshots
-from tests.support.restores import QUICK, flipped, invoke, samples, tree
+from tests.support.machines import QUICK
+from tests.support.restores import flipped, invoke, samples, tree
 from tests.support.snapshots import zipped, zipped_together
 
 GOOD = snapshots.good(page_size=1024)

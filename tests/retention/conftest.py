@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.inprocess import coordinator_with
-from tests.support.shared_bucket import bucket, member  # noqa: F401
+from tests.support.machines import bucket, member  # noqa: F401
+from tests.support.services import coordinator_with
 
 
 @pytest.fixture

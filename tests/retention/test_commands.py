@@ -1,24 +1,22 @@
 """Prune, delete, hold and release as users meet them: commands, routes and status codes."""
 
-import json
 import time
 
 import pytest
 
 from tests.support import wait_until
 from tests.support.catalog import assert_agreement, wait_for_agreement
-from tests.support.commands import measured
 from tests.support.drills import events
+from tests.support.metrics import metric
 from tests.support.retention import left, plant
-from tests.support.schedules import DAILY
+from tests.support.services import DAILY, ask, run
 
 OLD = 1_700_000_000
 MISSING = f"missing-n1-{OLD}"
 
 
-def verdicts(result):
-    assert result.returncode == 0, result.stderr
-    return [(c["store"], c["name"], c["action"], c["reason"]) for c in json.loads(result.stdout)["copies"]]
+def verdicts(report):
+    return [(c["store"], c["name"], c["action"], c["reason"]) for c in report["copies"]]
 
 
 @pytest.mark.endurance
@@ -27,18 +25,17 @@ def test_prune_says_what_it_matched_and_does_what_its_dry_run_said(rig, ids, mon
     monkeypatch.setattr(rig, "folder", "a b/c")
     old, new = (plant(rig, "my-name", "n1", OLD + age, uid=ids["cluster_uid"]) for age in (0, 100))
     instance = rig.instance(etcd_snapshot_retention=1)
-    nothing = instance.run("prune")
-    assert nothing.returncode == 0
+    nothing = run(instance, "prune")
     assert "0 copies with the prefix on-demand: see --name and --scheduled" in nothing.stderr
 
     def expected(action):
         fates = [(old, action, "older than the newest 1 round"), (new, "kept", "round 1 of the newest 1")]
         return [(store, *fate) for store in ("local", "s3") for fate in fates]
 
-    keys, command = rig.minio.keys(rig.bucket), ("prune", "--name", "my-name", "-o", "json")
-    assert verdicts(instance.run(*command, "--dry-run")) == expected("would-remove")
+    keys, command = rig.minio.keys(rig.bucket), ("prune", "--name", "my-name")
+    assert verdicts(ask(instance, *command, "--dry-run")) == expected("would-remove")
     assert (rig.minio.keys(rig.bucket), left(rig, "local")) == (keys, {old, new})
-    assert verdicts(instance.run(*command)) == expected("removed")
+    assert verdicts(ask(instance, *command)) == expected("removed")
     assert left(rig, "local") == left(rig, "s3") == {new}
 
 
@@ -81,13 +78,12 @@ def test_delete_hold_and_release_through_commands_and_routes(rig):
         item["metadata"].get("annotations", {}) for item in service.get("/v1/snapshots").json()["items"]
     ]
     assert ["coordinator.etcd/held-until" in found for found in annotations] == [True, True, False, False]
-    mixed = service.run("delete", first, MISSING, second, "--store", "s3")
-    assert mixed.returncode == 3
+    mixed = run(service, "delete", first, MISSING, second, "--store", "s3", code=3)
     assert "held until" in mixed.stderr
     assert f"no snapshot named '{MISSING}'" in mixed.stderr
     assert (left(rig, "local"), left(rig, "s3")) == ({first, second}, {first})
     assert service.run("release", first).returncode == 0
-    assert len(verdicts(service.run("delete", first, "--store", "local", "-o", "json"))) == 1
+    assert len(verdicts(ask(service, "delete", first, "--store", "local"))) == 1
     assert (left(rig, "local"), left(rig, "s3")) == ({second}, {first})
     assert_agreement(rig, 2)
 
@@ -103,7 +99,7 @@ def test_a_denied_delete_shows_in_reply_exit_code_event_and_metric(rig, ids, pro
     event = wait_until(lambda: events(rig, "ETCDSnapshotDeleteFailed"))[0]
     assert event["type"] == "Warning"
     assert name in event["message"]
-    assert measured(service, "delete_failures_total", store="s3") == 1
+    assert metric(service, "delete_failures_total", store="s3") == 1
 
     for reply in (
         service.post("/v1/prune", {"scheduled": True}),
@@ -111,8 +107,7 @@ def test_a_denied_delete_shows_in_reply_exit_code_event_and_metric(rig, ids, pro
     ):
         [failure] = [copy for copy in reply.json()["copies"] if copy["action"] == "failed"]
         assert (reply.status, failure["name"]) == (500, name)
-    result = service.run("delete", name)
-    assert result.returncode == 1
+    result = run(service, "delete", name, code=1)
     assert "DeleteObject" in result.stderr
     wait_for_agreement(rig, 7)
 

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from tests.support import wait_until
-from tests.support.commands import measured
-from tests.support.services import NODE
-from tests.support.shared_bucket import actions, save, save_without_upload, wait_for_pending
+from tests.support.machines import actions, save, save_without_upload, wait_for_pending
+from tests.support.metrics import metric
+from tests.support.services import NODE, ask
 
 pytestmark = pytest.mark.endurance
 
@@ -46,26 +46,26 @@ def test_delete_takes_its_own_copy_under_the_next_second_and_leaves_the_other_cl
     bucket, a, name, local_copy
 ):
     finish_upload(a)
-    [renamed], theirs = bucket.copies() - {name}, bucket.read(name)
+    [renamed], theirs = bucket.names() - {name}, bucket.read(name)
     later = save(a)
     if local_copy == "gone":
         assert a.request("DELETE", f"/v1/snapshots/{name}?store=local").status == 200
     done = a.run("delete", name)
     assert done.returncode == 0 and f"coordinator delete {name} --store s3" in done.stderr
-    assert renamed not in bucket.copies() and len(bucket.copies()) == 2
+    assert renamed not in bucket.names() and len(bucket.names()) == 2
     assert [path.name for path in a.snapshots.iterdir()] == [later]
 
     again = a.request("DELETE", f"/v1/snapshots/{name}")
     assert (again.status, bucket.read(name)) == (409, theirs)
     assert a.request("DELETE", f"/v1/snapshots/{name}?store=s3").status == 200
-    assert name not in bucket.copies()
+    assert name not in bucket.names()
 
 
 def test_calling_an_upload_off_does_not_take_back_the_other_clusters_copy(bucket, a, name):
     report = a.request("DELETE", f"/v1/snapshots/{name}").json()
     assert actions(report) == {("local", name): "removed", ("s3", name): "kept"}
     finish_upload(a)
-    assert bucket.copies() == {name}
+    assert bucket.names() == {name}
 
 
 @pytest.mark.parametrize("deleter", ["the other cluster", "this one, on purpose"])
@@ -75,43 +75,43 @@ def test_deleting_the_other_clusters_copy_does_not_stop_this_ones_upload(bucket,
     else:
         assert a.request("DELETE", f"/v1/snapshots/{name}?store=s3").status == 200
     finish_upload(a)
-    assert [bucket.read(copy) for copy in bucket.copies()] == [(a.snapshots / name).read_bytes()]
-    assert measured(a, "given_up_uploads_total") == 0
+    assert [bucket.read(copy) for copy in bucket.names()] == [(a.snapshots / name).read_bytes()]
+    assert metric(a, "given_up_uploads_total") == 0
 
 
 def test_hold_and_release_reach_the_snapshots_own_copy_and_not_the_other_clusters(bucket, a, b, name):
     finish_upload(a)
-    [renamed], path = bucket.copies() - {name}, f"/v1/snapshots/{name}"
+    [renamed], path = bucket.names() - {name}, f"/v1/snapshots/{name}"
     assert b.run("hold", name).returncode == 0
     held = a.request("PUT", f"{path}/hold", {}).json()
     assert actions(held) == {("local", name): "held", ("s3", renamed): "held"}
-    assert bucket.notes("hold") == {name, renamed}
+    assert bucket.noted("hold") == {name, renamed}
 
     # As if S3 had been down when the hold was set.
-    bucket.minio.client.delete_object(Bucket=bucket.name, Key=f"f/.metadata/coordinator.hold.{renamed}")
+    bucket.minio.client.delete_object(Bucket=bucket.bucket, Key=f"f/.metadata/coordinator.hold.{renamed}")
     assert a.request("DELETE", f"/v1/snapshots/{renamed}").status == 409
     a.request("PUT", f"{path}/hold", {})
 
     assert a.request("DELETE", f"{path}/hold").status == 200
-    assert bucket.notes("hold") == {name}
+    assert bucket.noted("hold") == {name}
     assert a.request("DELETE", path).status == 200
-    assert bucket.copies() == {name}
+    assert bucket.names() == {name}
 
 
 def test_a_dry_run_keeps_the_renamed_s3_copy_of_a_snapshot_that_is_held_on_disk(bucket, a, name):
     finish_upload(a)
-    [renamed] = bucket.copies() - {name}
+    [renamed] = bucket.names() - {name}
     wait_until(lambda: save(a) > renamed, "a later snapshot")
     a.stop()
     a.settings["etcd-snapshot-retention"] = 1
 
     def planned():
-        return actions(json.loads(a.run("prune", "--dry-run", "-o", "json").stdout))["s3", renamed]
+        return actions(ask(a, "prune", "--dry-run", code=None))["s3", renamed]
 
     assert planned() == "would-remove"
     assert a.run("hold", name).returncode == 0
     # As if S3 had been down when the hold was set.
-    bucket.minio.client.delete_object(Bucket=bucket.name, Key=f"f/.metadata/coordinator.hold.{renamed}")
+    bucket.minio.client.delete_object(Bucket=bucket.bucket, Key=f"f/.metadata/coordinator.hold.{renamed}")
     assert planned() == "kept"
 
 
@@ -128,4 +128,4 @@ def test_a_peers_local_copy_decides_which_s3_copy_goes_with_it(bucket, make_etcd
     bucket.move(save(b, "b"), name)
     report = n2.request("DELETE", f"/v1/snapshots/{name}").json()
     assert actions(report) == {("local", name): "removed", ("s3", renamed): "removed", ("s3", name): "kept"}
-    assert bucket.copies() == {name}
+    assert bucket.names() == {name}

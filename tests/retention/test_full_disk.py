@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.commands import EVERY_SECOND, ask, measured, run_ticks, sidecars
-from tests.support.services import coordinator_on, local_copies
+from tests.support.metrics import scheduled_rounds
+from tests.support.services import EVERY_SECOND, ask, coordinator_on, local_copies, run_ticks, sidecars
 from tests.support.small_disk import SmallDisk
 from tests.support.waiting import wait_until
 
@@ -12,10 +12,6 @@ pytestmark = pytest.mark.endurance
 
 def used(instance):
     return sum(path.stat().st_size for path in instance.settings["etcd-snapshot-dir"].iterdir())
-
-
-def rounds_with(instance, status):
-    return measured(instance, "rounds_total", trigger="scheduled", status=status)
 
 
 def test_saving_resumes_when_quorum_returns_to_a_disk_that_copies_without_it_have_filled(
@@ -34,7 +30,7 @@ def test_saving_resumes_when_quorum_returns_to_a_disk_that_copies_without_it_hav
         wait_until(lambda: len(local_copies(instance)) >= len(good) + 3, "copies without quorum", timeout=120)
         disk.resize(used(instance) / 0.9)  # Full, to the reserve.
         etcd.start()
-        wait_until(lambda: rounds_with(instance, "ok"), "a good round", timeout=60)
+        wait_until(lambda: scheduled_rounds(instance, "ok"), "a good round", timeout=60)
         stored = sidecars(instance)
     assert good <= set(local_copies(instance))
     new = {store for (store, name), s in stored.items() if name not in good and s["quorum"] == "true"}
@@ -58,7 +54,7 @@ def test_a_disk_with_room_for_just_the_kept_rounds_goes_on_but_never_loses_its_l
     instance.settings["etcd-snapshot-schedule-cron"] = EVERY_SECOND
     with instance:
         status = "ok" if rounds > 1 else "failed"
-        wait_until(lambda: rounds_with(instance, status) >= 3, status)
+        wait_until(lambda: scheduled_rounds(instance, status) >= 3, status)
         instance.stop()
     assert len(local_copies(instance)) == rounds
     assert (local_copies(instance) == before) == (rounds == 1)

@@ -10,8 +10,8 @@ import pytest
 from coordinator.rig import process
 from coordinator.rig.instance import COORDINATOR
 from tests.support import wait_until
+from tests.support.machines import actions, of_copy, save
 from tests.support.restores import flipped
-from tests.support.shared_bucket import actions, of_copy, save
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_a_hold_during_a_delete_in_flight_says_that_it_came_too_late(bucket, ser
     in_flight.release()
     assert actions(outcome(holding)) == {("s3", old): "failed"}
     assert (holding.returncode, removal.result().status) == (1, 200)
-    assert (bucket.copies(), bucket.notes("hold"), bucket.notes("removing")) == ({new}, set(), set())
+    assert (bucket.names(), bucket.noted("hold"), bucket.noted("removing")) == ({new}, set(), set())
 
 
 @pytest.mark.endurance
@@ -67,7 +67,7 @@ def test_a_hold_wins_over_a_prune_that_has_not_yet_sent_its_delete(bucket, serve
     announced.release()
     assert actions(outcome(holding)) == {("s3", old): "held"}
     assert actions(removal.result().json())["s3", old] == "kept"
-    assert bucket.copies() == {old, new}
+    assert bucket.names() == {old, new}
 
 
 @pytest.mark.endurance
@@ -86,10 +86,10 @@ def test_a_hold_fails_clearly_while_the_delete_of_a_dead_or_unanswered_remover_m
         report = outcome(child)
         assert (child.returncode, report["copies"]) == (1, [])
         assert "may still go; try again, at the latest after 20" in report["errors"][0]
-    assert bucket.notes("hold") == set()
+    assert bucket.noted("hold") == set()
     assert laptop.run("hold", untouched).returncode == 0
 
-    for label in bucket.notes("removing"):
+    for label in bucket.noted("removing"):
         key = f".metadata/coordinator.removing.{label}"
         bucket.write(key, json.dumps(json.loads(bucket.read(key)) | {"until": "2020-01-01T00:00:00Z"}))
     assert laptop.run("hold", unanswered).returncode == 0
@@ -111,7 +111,7 @@ def test_a_key_that_may_not_delete_blocks_no_hold_and_piles_up_no_notes(bucket, 
     server.s3.answer(403, "AccessDenied", lambda request: request.method == "DELETE")
     for _ in range(3):
         assert server.post("/v1/prune", {}).status == 500
-    assert len(bucket.notes("removing")) == 1
+    assert len(bucket.noted("removing")) == 1
     assert actions(server.request("PUT", f"/v1/snapshots/{old}/hold", {}).json()) == {("s3", old): "held"}
 
 
@@ -120,7 +120,7 @@ def test_stores_that_take_no_write_stop_no_removal(bucket, laptop):
     laptop.s3.answer(507, "XMinioStorageFull", lambda request: request.method == "PUT")
     limited = ["sh", "-c", 'ulimit -f 0 && exec "$@"', "sh", *COORDINATOR]
     process.run([*limited, "delete", "--config", laptop.config_file, name])
-    assert (list(laptop.snapshots.iterdir()), bucket.copies()) == ([], set())
+    assert (list(laptop.snapshots.iterdir()), bucket.names()) == ([], set())
 
 
 def test_a_hold_waits_for_a_removal_that_had_no_room_to_announce_itself(server, pool):
@@ -149,7 +149,7 @@ def test_a_prune_leaves_a_copy_that_took_the_name_of_the_one_it_chose(bucket, se
     bucket.move(other, old)
     planned.release()
     assert actions(removal.result().json())["s3", old] == "kept"
-    assert old in bucket.copies()
+    assert old in bucket.names()
 
 
 @pytest.mark.endurance
@@ -162,7 +162,7 @@ def test_a_prune_during_the_download_does_not_break_a_restore(bucket, server, la
         server.settings["journal"] = True
         server.restart()
         wait_until(
-            lambda: bucket.notes("journal") and server.get("/v1/snapshots").json()["journal"]["windows"]
+            lambda: bucket.noted("journal") and server.get("/v1/snapshots").json()["journal"]["windows"]
         )
         server.settings["journal"] = False
         server.restart()
@@ -170,7 +170,7 @@ def test_a_prune_during_the_download_does_not_break_a_restore(bucket, server, la
     else:
         damaged = save(server)
         bucket.write(damaged, flipped(bucket.read(damaged)))
-    names = bucket.copies() if asked_for == "point in time" else [needed]
+    names = bucket.names() if asked_for == "point in time" else [needed]
     download = laptop.s3.hold(lambda request: any(of_copy("GET", name)(request) for name in names))
     restoring = bucket.begin(laptop, "restore", *arguments, "--to", tmp_path / "restored", "-o", "json")
     wait_until(lambda: download.hits)
@@ -182,7 +182,7 @@ def test_a_prune_during_the_download_does_not_break_a_restore(bucket, server, la
     download.release()
     written = outcome(restoring)
     assert written["source"].endswith(reading) and written["source"] in written["held"]
-    assert bucket.notes("hold") == {location.rpartition("/")[2] for location in written["held"]}
+    assert bucket.noted("hold") == {location.rpartition("/")[2] for location in written["held"]}
 
 
 @pytest.mark.endurance
@@ -202,7 +202,7 @@ def test_a_refused_restore_takes_back_only_its_own_holds(bucket, server, laptop,
     before = bucket.read(key := f".metadata/coordinator.hold.{newest}")
     bucket.write(used, flipped(bucket.read(used)))
     assert laptop.run("restore", used, "--to", tmp_path / "restored").returncode == 1
-    assert (bucket.notes("hold"), bucket.read(key)) == ({newest}, before)
+    assert (bucket.noted("hold"), bucket.read(key)) == ({newest}, before)
 
 
 @pytest.mark.endurance
@@ -213,4 +213,4 @@ def test_a_restore_holds_the_newest_good_round_of_its_own_cluster(bucket, server
     other = bucket.machine("other", make_etcd(size=1, tls=False))
     bucket.move(save(other, "other"), f"other-n1-{int(suspect.rpartition('-')[2]) + 9}")
     assert server.run("restore", used, "--to", tmp_path / "restored").returncode == 0
-    assert {name for name in bucket.notes("hold") if name.startswith("on-demand")} == {used, good}
+    assert {name for name in bucket.noted("hold") if name.startswith("on-demand")} == {used, good}

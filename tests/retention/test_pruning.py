@@ -23,11 +23,10 @@ from coordinator.retention.models import HoldRequest, PruneRequest
 from coordinator.retention.sweep import sweep
 from tests.support.catalog import assert_agreement, failure_records, views
 from tests.support.drills import save_one
-from tests.support.faults import serving
-from tests.support.inprocess import coordinator_with, save
 from tests.support.interleaving import reconcile
-from tests.support.retention import left, metric, plant
-from tests.support.services import is_put
+from tests.support.metrics import metric
+from tests.support.retention import left, plant
+from tests.support.services import coordinator_with, is_put, save, serving
 from tests.support.stores import offsite_store
 from tests.support.waiting import async_wait_until
 
@@ -50,10 +49,6 @@ async def tick(coordinator, shift=timedelta(0)):
         await coordinator.retention.apply_retention(round_)
     warnings = " ".join(str(entry) for entry in logs if entry["log_level"] == "warning")
     return {copy.name for copy in round_.snapshots if not copy.error}, warnings
-
-
-def count(coordinator, name, **labels):
-    return metric(coordinator.metrics.render().decode(), name, **labels)
 
 
 @pytest.fixture
@@ -111,7 +106,7 @@ async def test_without_the_right_to_list_uploads_go_on_and_pruning_warns(rig, id
     proxy.answer(403, "AccessDenied", when=lambda request: "list-type" in request.query)
     async with keeping(rig, 1, etcd_s3_endpoint=proxy.endpoint, kube=False) as coordinator:
         saved, warnings = await tick(coordinator)
-        assert count(coordinator, "prune_errors_total") == 1
+        assert metric(coordinator, "prune_errors_total") == 1
     assert "nothing is pruned" in warnings
     assert "ListObjectsV2" in warnings
     assert (left(rig, "local"), left(rig, "s3")) == (saved, saved | {old})
@@ -124,7 +119,7 @@ async def test_a_peers_wrong_clock_and_a_clone_cost_no_good_copy_and_are_reporte
         there.add(plant(rig, "auto", "c1", ago(hours), ids | {"members": ("c1",)}, stores=["s3"]))
     async with keeping(rig, 2) as coordinator:
         saved, warnings = await tick(coordinator)
-        assert count(coordinator, "retention_warnings") == 2
+        assert metric(coordinator, "retention_warnings") == 2
     assert left(rig, "s3") == there | saved
     assert "3 snapshots dated in the future" in warnings
     assert "copies from c1" in warnings

@@ -8,10 +8,9 @@ import pytest
 
 from coordinator.repository.sidecars import Origin, Stamp
 from coordinator.rig.etcd import LoopbackEtcd
-from tests.support.commands import ask, measured, problems, run_ticks, sidecars
 from tests.support.machines import give_uid
-from tests.support.schedules import YEARLY
-from tests.support.services import coordinator_on
+from tests.support.metrics import metric
+from tests.support.services import YEARLY, ask, coordinator_on, problems, run, run_ticks, sidecars
 from tests.support.waiting import wait_until
 
 DAY = 86400
@@ -109,9 +108,9 @@ def test_a_wiped_etcd_with_the_api_server_down_costs_no_copy_and_is_not_protecte
     status = ask(instance, "status", code=3)
     assert "looks emptied" in problems(status) and before["s3", last]["round"] in problems(status)
     assert status["emptied_after"] == last
-    wait_until(lambda: measured(instance, "cluster_looks_emptied") == 1, "the metric")
-    refused = instance.run("restore", "latest", "--to", tmp_path / "guess.db")
-    assert refused.returncode == 2 and last in refused.stderr
+    wait_until(lambda: metric(instance, "cluster_looks_emptied") == 1, "the metric")
+    refused = run(instance, "restore", "latest", "--to", tmp_path / "guess.db", code=2)
+    assert last in refused.stderr
 
     ask(instance, "restore", last, "--to", tmp_path / "restored.db")
     rig.etcd.restore(tmp_path / "restored.db")
@@ -175,8 +174,7 @@ def test_after_a_wipe_the_status_gives_the_command_that_brings_back_the_journals
     instance.start()
     wait_until(lambda: len(ask_windows(instance)) == 2, "the emptied cluster's base")
 
-    refused = instance.run("restore", "--at-time", "now", "--to", tmp_path / "empty.db")
-    assert refused.returncode == 2
+    run(instance, "restore", "--at-time", "now", "--to", tmp_path / "empty.db", code=2)
     remedy = ask(instance, "status", code=3)["reasons"][0]["remedy"]
     [time_before] = re.findall(r"'coordinator restore --at-time (\S+) --to restored.db'", remedy)
     ask(instance, "restore", "--at-time", time_before, "--to", tmp_path / "restored.db")

@@ -12,11 +12,12 @@ from coordinator.repository.note_types import Hold
 from coordinator.rig.instance import write_config
 from coordinator.status.check.copies import CopyFacts, check_copies, judge_copies
 from coordinator.status.check.server_settings import check_built_in
-from tests.support.checks import configured, having
+from tests.support.checks import having
 from tests.support.hosts import write
 from tests.support.interleaving import install_definition
 from tests.support.k3s_double import K3s
 from tests.support.restores import invoke
+from tests.support.services import configured
 
 BUCKET = {"etcd-s3": True, "etcd-s3-bucket": "b", "etcd-s3-folder": "/prod/"}
 KEYS = {"etcd-s3-access-key": "a-key-id", "etcd-s3-secret-key": "a-secret"}

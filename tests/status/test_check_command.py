@@ -17,9 +17,11 @@ from coordinator.rig.instance import write_config
 from coordinator.status.check import disk
 from coordinator.status.check.schedule import check_schedules, shortest_history
 from coordinator.status.check.tools import check_tools
-from tests.support.checks import checked, configured, having
+from tests.support.checks import checked, having
 from tests.support.hosts import write_script
-from tests.support.restores import QUICK, invoke
+from tests.support.machines import QUICK
+from tests.support.restores import invoke
+from tests.support.services import hyphenated, loaded
 
 MIB = 1 << 20
 
@@ -87,7 +89,7 @@ async def test_each_peer_and_its_token_are_tried(rig):
     async def no_such_round(_):
         return problem(404, "no such round")
 
-    app = web.Application(middlewares=[require_token(Tokens(configured({"api-token": theirs}).settings))])
+    app = web.Application(middlewares=[require_token(Tokens(loaded({"api-token": theirs})))])
     app.router.add_get("/v1/rounds/{id}", no_such_round)
     runner = web.AppRunner(app)
     await runner.setup()
@@ -120,25 +122,23 @@ def test_space_must_hold_a_round_and_should_hold_what_retention_keeps(
     monkeypatch.setattr(disk, "spare_bytes", lambda *_: spare * MIB)
     with (tmp_path / "etcd-snapshot-n1-1700000000").open("wb") as file:
         file.truncate(stored * MIB)
-    settings = configured({"etcd-snapshot-dir": tmp_path}).settings
+    settings = loaded({"etcd-snapshot-dir": tmp_path})
     assert disk.check_space(settings, [10 * MIB] * 3, kept).status == status
 
 
 def test_a_directory_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
-    settings = configured(
-        {"etcd-snapshot-dir": tmp_path / "file/below", "state-dir": tmp_path / "new"}
-    ).settings
+    settings = loaded({"etcd-snapshot-dir": tmp_path / "file/below", "state-dir": tmp_path / "new"})
     assert having(disk.check_directories(settings), "failed").keys() == {"disk: etcd-snapshot-dir"}
 
 
 async def test_missing_tools_warn_unless_one_was_named(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     flags = {"drill-dir": tmp_path}
-    unnamed = await check_tools(configured(flags).settings, ["3.5.9"])
+    unnamed = await check_tools(loaded(flags), ["3.5.9"])
     assert having(unnamed, "warning").keys() == {"tools: etcd", "tools: restore tool"}
     old = write_script(tmp_path / "etcd", "echo etcd Version: 3.5.1")
-    named = await check_tools(configured(flags | {"etcd-binary": old}).settings, ["3.5.9", "3.6.0"])
+    named = await check_tools(loaded(flags | {"etcd-binary": old}), ["3.5.9", "3.6.0"])
     assert "too old for data of etcd 3.6" in having(named, "failed")["tools: etcd"].detail
 
 
@@ -146,8 +146,8 @@ NOW = datetime(2025, 3, 10, 13, 30, tzinfo=UTC)
 
 
 def findings_for(cron, **more):
-    flags = {"etcd-snapshot-schedule-cron": cron} | {name.replace("_", "-"): v for name, v in more.items()}
-    findings, kept = check_schedules(configured(flags).settings, NOW)
+    flags = {"etcd-snapshot-schedule-cron": cron} | hyphenated(more)
+    findings, kept = check_schedules(loaded(flags), NOW)
     return having(findings, "ok", "warning"), kept
 
 

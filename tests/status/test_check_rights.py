@@ -16,8 +16,9 @@ from coordinator.status.check.kubernetes import check_kubernetes
 from coordinator.status.check.s3 import check_s3
 from tests.support import FaultProxy
 from tests.support.catalog import assert_agreement
-from tests.support.checks import POLICY, Account, configured, having, keys_under_policy, s3_actions
-from tests.support.inprocess import coordinator_with, save
+from tests.support.checks import POLICY, Account, having, keys_under_policy, s3_actions
+from tests.support.faults import uploads
+from tests.support.services import configured, coordinator_with, save
 
 
 @pytest.fixture
@@ -31,10 +32,6 @@ async def check(store, extra, **options):
     return await check_s3(settings.s3_options(), **options)
 
 
-def unfinished(store):
-    return store.minio.unfinished_uploads(store.bucket)
-
-
 @pytest.mark.parametrize("action", s3_actions())
 async def test_a_missing_action_is_named_and_no_other(store, action):
     """This includes a key that may do all but delete, under which snapshots would pile up unnoticed."""
@@ -42,7 +39,7 @@ async def test_a_missing_action_is_named_and_no_other(store, action):
     bad = having(findings, "warning", "failed")
     assert {f.remedy.split()[1] for f in bad.values() if f.check != "probe"} == {action}
     assert bool(having(findings, "failed")) == ("Multipart" not in action)
-    assert not unfinished(store)
+    assert not uploads(store)
     left = store.minio.keys(store.bucket)
     if action == "s3:DeleteObject":
         (key,) = left
@@ -118,10 +115,10 @@ async def test_the_whole_job_runs_with_the_least_rights(rig, tmp_path, several_p
             proxy.answer(400, "Refused", lambda request: "uploadId" in request.query)
             second = await save(coordinator, nodes=["n1"])
             new = second.snapshots[0].name
-            assert second.status != "ok" and unfinished(rig)
+            assert second.status != "ok" and uploads(rig)
             proxy.clear()
             assert await coordinator.replicator.catch_up()
-            assert not unfinished(rig)
+            assert not uploads(rig)
             await s3.sweep(now())
             assert "-" in rig.minio.client.head_object(Bucket=rig.bucket, Key=f"{rig.folder}/{new}")["ETag"]
             listing = await coordinator.listing()

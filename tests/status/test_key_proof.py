@@ -1,18 +1,16 @@
 """With encrypt-to, the backups count only once somebody has shown that a private key exists."""
 
 import base64
-import json
 import os
 import textwrap
 
-import pyrage
 import pytest
 from Crypto.PublicKey import RSA
 from nacl.signing import SigningKey
 
 from coordinator.rig.etcd import LoopbackEtcd
-from tests.support.machines import give_uid, run, save
-from tests.support.restores import QUICK
+from tests.support.machines import QUICK, age_key, give_uid, save_everywhere
+from tests.support.services import ask, run
 
 pytestmark = pytest.mark.endurance
 
@@ -23,12 +21,6 @@ def member(tmp_path_factory):
         give_uid(cluster, "uid-a")
         cluster.etcdctl("put", "large", input=os.urandom(300_000).hex())  # Many of age's chunks.
         yield cluster
-
-
-def age_key(path):
-    key = pyrage.x25519.Identity.generate()
-    path.write_text(f"{key}\n")
-    return path, str(key.to_public())
 
 
 def ssh_key(path):
@@ -54,14 +46,14 @@ def status(node):
 
 
 def checks(node, *flags):
-    findings = json.loads(node.run("check", *flags, "-o", "json").stdout)["findings"]
+    findings = ask(node, "check", *flags, code=None)["findings"]
     return {f["check"]: f["status"] for f in findings if f["check"] in ("identity-file", "key proof")}
 
 
 def test_the_status_is_at_risk_until_the_key_has_opened_a_copy(member, folder, tmp_path):
     (key, public), (unrelated, other_public) = age_key(tmp_path / "key"), age_key(tmp_path / "unrelated")
     node, laptop = folder.node(member, encrypt_to=public), folder.laptop()
-    first = save(node)
+    first = save_everywhere(node)
     assert checks(node, "--identity-file", unrelated) == {"identity-file": "failed", "key proof": "warning"}
     with node:
         done = run(laptop, "verify", "latest", "--depth", "checksum", "--identity-file", unrelated)
@@ -72,7 +64,7 @@ def test_the_status_is_at_risk_until_the_key_has_opened_a_copy(member, folder, t
         command = reason["remedy"].split("'")[1].replace("KEY", str(key)).split()
         run(laptop, *command[1:])
         assert status(node) == ("protected", [])
-        second = save(node)
+        second = save_everywhere(node)
         run(node, "delete", first)
         assert status(node) == ("protected", [])
     assert checks(node, "--identity-file", key) == {"identity-file": "ok", "key proof": "ok"}
@@ -83,7 +75,7 @@ def test_the_status_is_at_risk_until_the_key_has_opened_a_copy(member, folder, t
     run(laptop, "fetch", second, "--to", tmp_path / "1", "--identity-file", both)
     with node:
         assert status(node)[0] == "at-risk"
-        save(node)
+        save_everywhere(node)
         run(laptop, "restore", "latest", "--to", tmp_path / "2", "--identity-file", both)
         assert status(node) == ("protected", [])
 
@@ -94,7 +86,7 @@ def test_each_recipient_is_proven_by_itself(member, folder, tmp_path):
     (tmp_path / "rsa").write_bytes(rsa.export_key() + b"\n")
     ssh = [ssh_key(tmp_path / "ed25519"), rsa.public_key().export_key("OpenSSH").decode()]
     node, laptop = folder.node(member, encrypt_to=",".join([public, *ssh])), folder.laptop()
-    save(node)
+    save_everywhere(node)
     with node:
         run(laptop, "fetch", "latest", "--to", tmp_path / "1", "--identity-file", tmp_path / "ed25519")
         verdict, [note] = status(node)
@@ -109,7 +101,7 @@ def test_a_restore_with_read_rights_alone_works_and_says_that_it_left_no_proof(
     member, s3_proxy, folder, tmp_path
 ):
     key, public = age_key(tmp_path / "key")
-    save(folder.node(member, encrypt_to=public))
+    save_everywhere(folder.node(member, encrypt_to=public))
     s3_proxy.answer(403, "AccessDenied", lambda request: request.method == "PUT")
     laptop = folder.laptop(etcd_s3_endpoint=s3_proxy.url, identity_file=key)
     assert "could not be noted" in run(laptop, "fetch", "latest", "--to", tmp_path / "1").stderr

@@ -10,21 +10,19 @@ from coordinator.core.times import now
 from coordinator.repository.note_types import Drill
 from coordinator.repository.notes import record_drill
 from coordinator.rig.instance import Instance
-from tests.support.faults import serving
 from tests.support.http_clients import Answer, stub_server
-from tests.support.inprocess import coordinator_with, save
-from tests.support.samples import samples
+from tests.support.metrics import samples
+from tests.support.services import coordinator_with, local_only, save, serving
 from tests.support.waiting import async_wait_until, wait_until
 
 
 def gauge(instance, name):
-    return {tuple(sorted(s.labels.values())): s.value for s in samples(instance.get("/metrics").text, name)}
+    return {tuple(sorted(s.labels.values())): s.value for s in samples(instance, name)}
 
 
 @pytest.fixture
 def settings(etcd, minio, tmp_path):
-    place = {"etcd-snapshot-dir": tmp_path / "snapshots", "node-name": "n1"}
-    return etcd.settings() | minio.settings(minio.create_bucket()) | place
+    return local_only(etcd, tmp_path) | minio.settings(minio.create_bucket())
 
 
 async def test_last_success_and_last_drill_are_right_after_a_restart(settings, tmp_path):

@@ -20,10 +20,7 @@ from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import Origin
 from coordinator.status.assessment import assess
 from coordinator.status.evidence import Evidence
-from tests.support.commands import ask, problems
-from tests.support.inprocess import coordinator_with, save
-from tests.support.schedules import YEARLY
-from tests.support.services import coordinator_on, local_copies
+from tests.support.services import YEARLY, ask, coordinator_on, coordinator_with, local_copies, problems, save
 
 TICK = datetime(2025, 3, 10, 12, tzinfo=UTC)
 HOUR = timedelta(hours=1)

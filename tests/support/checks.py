@@ -8,17 +8,10 @@ import botocore.config
 import botocore.session
 
 from coordinator.api.checks import run_checks
-from coordinator.config.settings import load
+from tests.support.services import configured
 
 POLICY = Path(__file__).parents[2] / "deploy" / "s3-policy.json"
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
-
-
-def configured(settings):
-    """Load a configuration from a mapping of settings, as if they were flags."""
-    return load(
-        {name: value if isinstance(value, bool) else str(value) for name, value in settings.items()}, {}
-    )
 
 
 async def checked(settings, **options):

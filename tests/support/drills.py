@@ -8,19 +8,14 @@ from coordinator.api.verify import verify_snapshot
 from coordinator.app.background_jobs import build_drills
 from coordinator.catalog.snapshot_file import ANNOTATION_PREFIX
 from coordinator.drills.child_process import verify_in_this_process
-from tests.support.inprocess import loaded, save
-
-
-def _broken_pages(data):
-    database = data[:8192] + b"\xff" * (len(data) - 8192 - 32)
-    return database + hashlib.sha256(database).digest()
-
+from tests.support.restores import flipped, with_broken_pages
+from tests.support.services import loaded, save
 
 DAMAGE = {
-    "flipped bit": lambda data: data[:9000] + bytes([data[9000] ^ 1]) + data[9001:],
+    "flipped bit": flipped,
     "truncated": lambda data: data[: len(data) // 2 + 7],
     "no trailer": lambda data: data[:-32],
-    "broken pages": _broken_pages,
+    "broken pages": with_broken_pages,
 }
 
 

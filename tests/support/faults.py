@@ -1,28 +1,12 @@
-"""For tests that inject faults: running the service in the test, and checking that it has recovered."""
+"""For tests that inject faults: reading what the stores hold, and checking that the service has recovered."""
 
-import contextlib
 import hashlib
 import io
 import json
 import zipfile
 
-from coordinator.app.background_jobs import background_jobs
 from tests.support.catalog import failure_records, in_agreement, views
-from tests.support.inprocess import coordinator_with
 from tests.support.waiting import async_wait_until
-
-
-@contextlib.asynccontextmanager
-async def serving(settings, **options):
-    """Run the service with all its background jobs inside the test."""
-    async with coordinator_with(settings, **options) as coordinator, background_jobs(coordinator):
-        yield coordinator
-
-
-def metric(coordinator, name):
-    """Return the sum of an in-process coordinator's samples whose names start with `name`."""
-    lines = coordinator.metrics.render().decode().splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"coordinator_{name}"))
 
 
 def pending(rig):

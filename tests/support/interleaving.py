@@ -104,10 +104,3 @@ def versions(rig):
     """Return the resource versions of the records and the ConfigMap, which change with every write."""
     objects = [*rig.kube.records(), *filter(None, [rig.kube.call("GET", CONFIGMAP)])]
     return {item["metadata"]["name"]: item["metadata"]["resourceVersion"] for item in objects}
-
-
-def metric(instance, name):
-    """Return the value of the one sample whose name contains `name`."""
-    lines = instance.get("/metrics").text.splitlines()
-    (line,) = (line for line in lines if not line.startswith("#") and name in line.split()[0])
-    return float(line.split()[-1])

@@ -1,12 +1,21 @@
 """Machines that share one S3 folder and run real commands, and ways to change what they stored."""
 
+import contextlib
 import json
+import subprocess
 import time
 
-from coordinator.rig import binaries
-from coordinator.rig.instance import Instance
-from tests.support.services import coordinator_on
+import pyrage
+import pytest
 
+from coordinator.rig import binaries, process
+from coordinator.rig.etcd import LoopbackEtcd
+from coordinator.rig.instance import COORDINATOR, Instance
+from tests.support.fault_proxy import FaultProxy
+from tests.support.services import ask, coordinator_on, hyphenated, is_put
+from tests.support.waiting import wait_until
+
+QUICK = ("--heartbeat-interval=10", "--election-timeout=100")
 KUBE_SYSTEM = "/registry/namespaces/kube-system"
 
 
@@ -14,27 +23,6 @@ def give_uid(etcd, uid):
     """Write a kube-system namespace with this UID straight into etcd."""
     namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "kube-system", "uid": uid}}
     etcd.etcdctl("put", KUBE_SYSTEM, json.dumps(namespace))
-
-
-def run(machine, *args, code=0):
-    """Run a command on a machine, and assert its exit code."""
-    done = machine.run(*args)
-    assert done.returncode == code, done.stdout + done.stderr
-    return done
-
-
-def result(machine, *args, code=0):
-    """Run a command on a machine, and return the JSON that it prints."""
-    return json.loads(run(machine, *args, "-o", "json", code=code).stdout)
-
-
-def save(machine):
-    """Save on a machine, and return the snapshot's name without .age."""
-    directory = machine.settings["etcd-snapshot-dir"]
-    before = set(directory.glob("*"))
-    run(machine, "save")
-    [path] = set(directory.glob("*")) - before
-    return path.name
 
 
 class Folder:
@@ -50,8 +38,8 @@ class Folder:
 
     def laptop(self, name="laptop", **overrides):
         """Return a machine that has only the bucket."""
-        more = {key.replace("_", "-"): value for key, value in overrides.items()}
-        return Instance(self.directory / name, self.settings | {"data-dir": self.directory / name} | more)
+        home = self.directory / name
+        return Instance(home, self.settings | {"data-dir": home} | hyphenated(overrides))
 
     def url(self, name):
         return f"s3://{self.bucket}/f/{name}"
@@ -69,10 +57,14 @@ class Folder:
     def names(self):
         return {key[2:] for key in self.minio.keys(self.bucket, "f/") if ".metadata" not in key}
 
-    def notes(self, kind):
+    def noted(self, kind):
+        """Return the names that have a note of this kind, without reading the notes."""
         prefix = f"f/.metadata/coordinator.{kind}."
-        keys = self.minio.keys(self.bucket, prefix)
-        return {key.removeprefix(prefix): json.loads(self.read(key[2:])) for key in keys}
+        return {key.removeprefix(prefix) for key in self.minio.keys(self.bucket, prefix)}
+
+    def notes(self, kind):
+        prefix = f".metadata/coordinator.{kind}."
+        return {name: json.loads(self.read(prefix + name)) for name in self.noted(kind)}
 
     def verdicts(self):
         """Return the result in each drill note, by the copy's name."""
@@ -84,7 +76,7 @@ class Folder:
     def duplicate(self, name, new_name, **changes):
         """Copy an object and its sidecar. `changes` are sidecar keys, with underscores for hyphens."""
         sidecar = json.loads(self.read(f".metadata/{name}"))
-        sidecar |= {f"coordinator.{key.replace('_', '-')}": str(value) for key, value in changes.items()}
+        sidecar |= {f"coordinator.{key}": str(value) for key, value in hyphenated(changes).items()}
         content = self.read(name)
         self.write(f".metadata/{new_name}", json.dumps(sidecar))
         self.write(new_name, content)
@@ -95,3 +87,98 @@ class Folder:
         times = {"read_began": then * 1000, "read_ended": then * 1000 + 1, "round": f"scheduled-{then}"}
         self.duplicate(name, f"etcd-snapshot-n1-{then}", prefix="etcd-snapshot", trigger="scheduled", **times)
         return f"etcd-snapshot-n1-{then}"
+
+
+@pytest.fixture(scope="module")
+def member(tmp_path_factory):
+    """A one-member etcd for the whole module."""
+    with LoopbackEtcd(tmp_path_factory.mktemp("etcd"), size=1, tls=False, extra_args=QUICK) as etcd:
+        yield etcd
+
+
+@pytest.fixture
+def bucket(minio, member, tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield SharedBucket(minio, member, tmp_path, stack)
+
+
+class SharedBucket(Folder):
+    """A folder whose machines each reach it through a fault proxy of their own."""
+
+    def __init__(self, minio, etcd, directory, stack):
+        super().__init__(minio, directory)
+        self._etcd, self._stack = etcd, stack
+
+    def machine(self, name, etcd=None, **settings):
+        """An instance that is not yet started, with `s3`, its proxy, and `snapshots`, its directory."""
+        proxy = self._stack.enter_context(FaultProxy(self.minio.url))
+        state = self.directory / name / "state"
+        defaults = {"state_dir": state, "catalog": "off", "etcd_s3_endpoint": proxy.url}
+        instance = self.node(etcd or self._etcd, name, **defaults | settings)
+        instance.s3, instance.snapshots = proxy, instance.settings["etcd-snapshot-dir"]
+        self._stack.callback(instance.close)
+        return instance
+
+    def begin(self, instance, command, *args):
+        """Start a command in the background. It is killed when the test ends."""
+        line = process.tethered([*COORDINATOR, command, "--config", instance.config_file, *args])
+        environment = process.child_environment(instance.env)
+        child = subprocess.Popen(
+            line, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        )
+        self._stack.enter_context(child)
+        self._stack.callback(child.kill)
+        return child
+
+    def move(self, name, new_name):
+        """Give a copy and its sidecar another name."""
+        for folder in ("f/.metadata/", "f/"):
+            source = {"Bucket": self.bucket, "Key": folder + name}
+            self.minio.client.copy_object(Bucket=self.bucket, Key=folder + new_name, CopySource=source)
+            self.minio.client.delete_object(**source)
+
+
+def _local_name(round_):
+    [local] = [copy for copy in round_["snapshots"] if copy["store"] == "local"]
+    assert not local["error"]
+    return local["name"]
+
+
+def save(instance, prefix="on-demand"):
+    """Save through the service or the command, and return the local copy's name. The upload may fail."""
+    if instance.running:
+        return _local_name(instance.post(body={"name": prefix}).json())
+    return _local_name(ask(instance, "save", "--name", prefix, code=None))
+
+
+def save_everywhere(instance):
+    """Save with the command, assert that it succeeds in every store, and return the local copy's name."""
+    return _local_name(ask(instance, "save"))
+
+
+def save_without_upload(instance):
+    """Save while S3 refuses all uploads. It goes on doing so until `instance.s3.clear()`."""
+    instance.s3.answer(403, "AccessDenied", is_put)
+    return save(instance)
+
+
+def wait_for_pending(instance, **options):
+    """Wait until the instance has finished or given up all its pending work."""
+    wait_until(lambda: not any((instance.settings["state-dir"] / "pending").iterdir()), **options)
+
+
+def of_copy(method, name):
+    """Return a filter for `FaultProxy` that matches this method on this copy."""
+    return lambda request: request.method == method and request.path.endswith(f"/f/{name}")
+
+
+def actions(report):
+    """Return what a report says was done to each copy, by store and name."""
+    return {(copy["store"], copy["name"]): copy["action"] for copy in report["copies"]}
+
+
+def age_key(path):
+    """Write a new private age key, and return the path and the public key."""
+    key = pyrage.x25519.Identity.generate()
+    path.write_text(f"{key}\n")
+    return path, str(key.to_public())

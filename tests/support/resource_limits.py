@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 from tests.support.forking import is_forked
-from tests.support.samples import samples
 
 _LIMITED = """
 import os, resource, sys
@@ -31,8 +30,3 @@ def peak_memory(pid):
     assert not is_forked(pid), "a forked process has fewer resident pages; mark the test real_command"
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM:")) / 1024
-
-
-def metric(text, name, **labels):
-    """The sum of the samples with that name and those labels."""
-    return sum(sample.value for sample in samples(text, name) if labels.items() <= sample.labels.items())

@@ -16,10 +16,9 @@ from coordinator.core.names import token_hash
 from coordinator.repository.sidecars import Origin, Stamp
 from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.instance import write_config
-from tests.support.machines import Folder
+from tests.support.machines import QUICK, Folder
 
 TOKEN = "the-token-of-that-time"
-QUICK = ("--heartbeat-interval=10", "--election-timeout=100")
 YESTERDAY = int(time.time()) - 86400
 
 

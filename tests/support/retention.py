@@ -5,7 +5,6 @@ from pathlib import Path
 
 from coordinator.repository.sidecars import Origin
 from tests.support.catalog import stored
-from tests.support.samples import samples
 
 
 def plant(rig, prefix, node, unix, origin=None, *, stores=("local", "s3"), uid="", disk="n1"):
@@ -35,8 +34,3 @@ def left(rig, store):
     """Return the names of the copies that are in the store."""
     scheme = "s3:" if store == "s3" else "file:"
     return {Path(location).name for location in stored(rig) if location.startswith(scheme)}
-
-
-def metric(text, name, /, **labels):
-    """Return the value of the sample that has this name and exactly these labels, or 0."""
-    return sum(sample.value for sample in samples(text, name) if sample.labels == labels)
