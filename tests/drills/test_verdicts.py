@@ -130,7 +130,7 @@ def test_copies_that_an_older_release_marked_are_restored_and_cleared(member, fo
     assert not any(item["status"]["readyToUse"] for item in ask(laptop, "ls")["items"])
     assert ask(laptop, "fetch", "latest", "--to", tmp_path / "out")["source"] == folder.url(names[-1])
     assert verified(laptop, "latest", "--depth", "pages", code=0)[0] == "good"
-    assert list(folder.verdicts().values()) == ["damaged", "good"]
+    assert folder.verdicts() == {names[0]: "damaged", names[1]: "good"}
     with node:
         wait_for_drills(lambda: set(folder.verdicts().values()) == {"good"}, "drills to clear the marks")
 

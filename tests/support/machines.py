@@ -64,7 +64,7 @@ class Folder:
 
     def notes(self, kind):
         prefix = f".metadata/coordinator.{kind}."
-        return {name: json.loads(self.read(prefix + name)) for name in self.noted(kind)}
+        return {name: json.loads(self.read(prefix + name)) for name in sorted(self.noted(kind))}
 
     def verdicts(self):
         """Return the result in each drill note, by the copy's name."""
