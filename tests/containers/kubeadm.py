@@ -46,6 +46,9 @@ class KubeadmCluster(Started):
         self._create_hosts()
         self._load_images()
         self._run_kubeadm()
+        # An API server that is starting denies every request for a second or two. A load balancer would wait
+        # until it is ready, but the name that stands in for one does not. So kubectl asks its own node's.
+        self.kubectl(f"config set-cluster kubernetes --server=https://{self.addresses[NODES[0]]}:6443")
         self.kubectl("wait --for=condition=Ready nodes --all --timeout=240s")
         return self
 
@@ -61,7 +64,7 @@ class KubeadmCluster(Started):
         return json.loads(self.kubectl(f"get {what} --output=json"))
 
     def wait_for_api(self):
-        """Wait until the API server answers, which needs etcd to have a leader."""
+        """Wait until the first node's API server is ready, which needs etcd to have a leader."""
         line = "kubectl get --raw=/readyz --request-timeout=5s"
         wait_until(lambda: self.nodes[0].run(line).returncode == 0, "the API server", timeout=180, interval=1)
 
