@@ -20,8 +20,6 @@ class Timeouts:
     kube_rotation_wait: float = 2.0  # For that check, before a request goes ahead with valid credentials.
     kube_renewal: float = 5.0  # Between the times that a 401 makes the credentials be read again.
 
-    # Stores
-
     # Saves and replication
     member_status: float = 2.8  # For asking and comparing the members while the status is gathered.
 
