@@ -46,9 +46,6 @@ class KubeadmCluster(Started):
         self._create_hosts()
         self._load_images()
         self._run_kubeadm()
-        # An API server that is starting denies every request for a second or two. A load balancer would wait
-        # until it is ready, but the name that stands in for one does not. So kubectl asks its own node's.
-        self.kubectl(f"config set-cluster kubernetes --server=https://{self.addresses[NODES[0]]}:6443")
         self.kubectl("wait --for=condition=Ready nodes --all --timeout=240s")
         return self
 
@@ -159,6 +156,9 @@ class KubeadmCluster(Started):
             ),
             KUBELET,
         )
+        # An API server that is starting denies every request for a second or two. A load balancer would wait
+        # until it is ready, but the name that stands in for one does not. So kubectl asks its own node's.
+        self.kubectl(f"config set-cluster kubernetes --server=https://{self.addresses[first.name]}:6443")
         discovery = {
             "token": token,
             "apiServerEndpoint": "control-plane:6443",
