@@ -206,7 +206,8 @@ async def read_body(request: web.Request, model: type[M]) -> M:
     try:
         async with asyncio.timeout(BODY_SECONDS):
             content = await request.read()
-    except (TimeoutError, ConnectionError, web.RequestPayloadError) as error:
+    # aiohttp raises RuntimeError if the connection was lost just before the handler started.
+    except (TimeoutError, ConnectionError, RuntimeError, web.RequestPayloadError) as error:
         raise UsageError(f"the body did not arrive whole within {BODY_SECONDS} s", "send it again") from error
     if content and request.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate"):
         content = _decompress(content)

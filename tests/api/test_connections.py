@@ -12,7 +12,13 @@ import zlib
 from collections import Counter
 
 import pytest
+from aiohttp import web
+from pydantic import BaseModel
+from structlog.testing import capture_logs
 
+from coordinator.api.connections import Connection, ConnectionPool, listening_sockets
+from coordinator.api.handlers import read_body
+from coordinator.api.middleware import RequestLimits, report_problems
 from coordinator.rig import network
 from coordinator.rig.certificates import Authority
 from tests.support import wait_until
@@ -162,6 +168,47 @@ def test_silent_slow_and_idle_connections_are_closed(start):
         assert service.metric("api_dropped_connections_total", reason="timeout") == 2
         assert read_to_end(idle) == b""
         assert service.metric("api_dropped_connections_total", reason="idle") == 1
+
+
+@pytest.mark.parametrize("turns", range(6))
+async def test_a_caller_that_is_dropped_as_its_request_starts_is_no_unexpected_error(monkeypatch, turns):
+    """The drop comes that many turns of the event loop after the headers, and before the body has ended."""
+
+    def drop_after(connection, left):
+        if left:
+            asyncio.get_running_loop().call_soon(drop_after, connection, left - 1)
+        else:
+            connection.drop("limit")
+
+    def receive_and_drop(connection, size, receive=Connection.buffer_updated):
+        receive(connection, size)
+        drop_after(connection, turns)
+
+    @web.middleware
+    async def any_token(request, handler):
+        return await handler(request)
+
+    @web.middleware
+    async def watch(request, handler):
+        replies.put_nowait(response := await handler(request))
+        return response
+
+    async def handler(request):
+        await read_body(request, BaseModel)
+
+    monkeypatch.setattr(Connection, "buffer_updated", receive_and_drop)
+    pool, replies = ConnectionPool(4, lambda reason: None), asyncio.Queue()
+    app = web.Application(middlewares=[watch, *RequestLimits([pool]).around(report_problems, any_token)])
+    app.router.add_post("/", handler)
+    runner = web.AppRunner(app)
+    await runner.setup()
+    async with listening_sockets("127.0.0.1", 0) as listeners, pool.accepting(listeners, runner.server):
+        with socket.create_connection(listeners[0].getsockname()) as caller, capture_logs() as logs:
+            caller.sendall(b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n\r\n{")
+            reply = await replies.get()
+    await pool.close()
+    await runner.cleanup()
+    assert (reply.status, logs) == (400, [])
 
 
 def large_requests(service):
