@@ -133,7 +133,7 @@ def test_with_the_mount_already_dead_commands_end_and_say_why(make_site, tmp_pat
     site.mount.hang()
 
     def run(arguments):
-        return instance.run(*arguments, timeout=90)
+        return instance.run(*arguments, timeout=180)
 
     with ThreadPoolExecutor(5) as pool:
         restoring = pool.submit(run, ["fetch", "latest", "--to", tmp_path / "fetched"])

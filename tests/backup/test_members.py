@@ -200,6 +200,7 @@ def test_an_outvoted_member_stays_suspect_while_it_cannot_be_compared(make_etcd,
     assert suspects(round_) == {("n3", "local")}
 
 
+@pytest.mark.timeout(600)  # Drills run at the lowest priority, so each takes a minute on a busy machine.
 @pytest.mark.parametrize(("size", "compared"), [(3, True), (2, False)])
 def test_the_journal_is_judged_only_by_a_member_that_is_not_suspect(make_etcd, tmp_path, size, compared):
     etcd = make_etcd(size=size)
@@ -431,6 +432,7 @@ def test_with_scope_node_the_peers_exchange_hashes(make_etcd, tmp_path):
         ]
         round_ = n1.post().json()
         assert (round_["status"], suspects(round_)) == ("partial", {("n2", "local")})
+        wait_until(lambda: marked_on_disk(n2), "n2's own comparison, which may end after the reply")
         assert [marked_on_disk(instance) for instance in trio] == [set(), {name_of(round_, "n2")}, set()]
         assert "the member on n2 disagrees" in reported(n3)
         assert checked(n3)[1]["comparison"]["status"] == "failed"

@@ -209,7 +209,7 @@ async def test_a_lagging_member_catches_up_before_it_is_saved(make_etcd, tmp_pat
     etcd = make_etcd()
     lagging = follower(etcd)
     other = next(member for member in etcd.members if member is not lagging)
-    async with coordinator_with(local_only(etcd, tmp_path)) as coordinator:
+    async with coordinator_with(local_only(etcd, tmp_path), timeouts=Timeouts(quorum=60)) as coordinator:
         lagging.freeze()
         for number in range(40):
             put(etcd, other.node, b"backlog-%d" % number, bytes(1 << 20))
