@@ -15,6 +15,7 @@ _COMMANDS = (
     *("serve", "save", "status", "ls"),
     *("prune", "delete", "hold", "release"),
     *("verify", "restore", "fetch", "rescue"),
+    *("recover", "kit"),
     *("objects", "diff", "history", "undelete"),
     *("check", "config", "demo"),
 )

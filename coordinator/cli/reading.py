@@ -90,7 +90,15 @@ def command_line(settings: Settings) -> str:
         and parameter.name != "as_of"
     )
     words = (word for one in given for word in _words(one, context.params[str(one.name)], settings))
-    return shlex.join(["coordinator", str(context.command.name), *words])
+    return shlex.join(["coordinator", *_command_names(context), *words])
+
+
+def _command_names(context: click.Context) -> list[str]:
+    """Return the words that name the command: one, or two for a command in a group such as `recover`."""
+    group = context.parent
+    if group and group.parent:
+        return [str(group.command.name), str(context.info_name)]
+    return [str(context.command.name)]
 
 
 def _words(parameter: click.Parameter, value: Any, settings: Settings) -> Iterator[str]:

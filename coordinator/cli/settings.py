@@ -34,7 +34,10 @@ _API_CLIENTS = ("save", "ls", "prune", "delete", "hold", "release", "status")
 # The commands that look at the stores by their own settings even while a service runs.
 _READERS = ("check", "config", "verify", "fetch", "restore", "history")
 # The commands that write no backup, so that warnings about what a destination gets do not concern them.
-_ONLY_READING = ("ls", "verify", "fetch", "restore", "objects", "diff", "history", "undelete", "rescue")
+_ONLY_READING = (
+    *("ls", "verify", "fetch", "restore", "objects", "diff", "history", "undelete", "rescue"),
+    *("recover_plan", "recover_apply", "recover_undo", "kit_ls", "kit_extract"),
+)
 # The commands that refuse to run when a setting for that part is unusable. Without the right etcd or the
 # right directory, they would save or delete the wrong thing.
 _STOPPED_COMMANDS: Mapping[Part | None, tuple[str, ...]] = {

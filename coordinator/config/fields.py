@@ -102,6 +102,9 @@ class Fields(S3Fields, _LeadingFields):
     )
 
     encrypt_to: Lines = setting((), "Encrypt remote copies to these age public keys, comma-separated.")
+    recovery_kit_to: Lines = setting(
+        (), "Keep a recovery kit of this host in each store, encrypted to these age public keys."
+    )
     identity_file: FilePath | None = setting(None, "A file of age private keys, to decrypt encrypted copies.")
 
     drill_schedule_cron: Text = setting("17 3 * * *", "When to run a drill (a test restore): cron, or 'off'.")
@@ -187,7 +190,7 @@ class Fields(S3Fields, _LeadingFields):
         return text
 
     _prefix = field_validator("etcd_snapshot_name")(lambda text: names.check_prefix(text))
-    _recipients = field_validator("encrypt_to")(lambda items: split_recipients(items))
+    _recipients = field_validator("encrypt_to", "recovery_kit_to")(lambda items: split_recipients(items))
     _api_url = field_validator("api_url")(lambda text: check_url(text))
 
 

@@ -11,6 +11,7 @@ from typing import Literal
 from coordinator.core.errors import UsageError
 
 Distribution = Literal["k3s", "rke2"]
+ClusterKind = Literal["k3s", "rke2", "kubeadm"]  # The kinds of cluster that can be recovered.
 
 ZIP_SUFFIX = ".zip"
 AGE_SUFFIX = ".age"

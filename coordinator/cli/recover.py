@@ -1,0 +1,11 @@
+"""`coordinator recover`: the group of commands that bring a whole cluster back."""
+
+import click
+
+
+@click.group
+def recover() -> None:
+    """Bring a whole cluster back, on running hosts or on empty ones.
+
+    Run 'recover plan' once, and then 'recover apply' on each control-plane host.
+    """

@@ -1,0 +1,125 @@
+"""What `recover apply` and `recover undo` need from each kind of cluster, and what they give it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from coordinator.config.settings import Settings
+from coordinator.core.errors import CoordinatorError
+from coordinator.host.kit import Kit
+from coordinator.host.machine import Machine
+from coordinator.recover.plan import Plan, PlannedHost
+from coordinator.recover.progress import Progress
+
+
+class WaitingError(CoordinatorError):
+    """This host cannot go on until another has done its part. The remedy says what to run where."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One part of a procedure. It may be interrupted at any point, and is then run again from its start."""
+
+    name: str  # In the progress file, so it must not change between releases.
+    text: str  # One sentence for the operator.
+    run: Callable[[], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class EtcdAccess:
+    """A client certificate for the cluster's etcd, and the CA of its servers, as PEM."""
+
+    ca: bytes
+    cert: bytes
+    key: bytes
+
+    def __repr__(self) -> str:
+        return "EtcdAccess()"
+
+
+@dataclass(frozen=True)
+class HostState:
+    """What a host has before a recovery changes it. Empty values are not known."""
+
+    database: Path | None  # etcd's member/snap/db. None on an empty host.
+    disk: Path  # The restored data will lie on this directory's file system. It need not exist yet.
+    etcd_version: str = ""  # Of the etcd that will run on the restored data.
+    token_hash: str = ""  # Of the token that the server will use.
+    etcd_access: EtcdAccess | None = None
+    problems: Sequence[CoordinatorError] = ()  # What else stands in the way, such as a missing program.
+    warnings: Sequence[str] = ()
+
+
+class Data(Protocol):
+    """Writes the plan's point, at the plan's start revision. A target that is there already is made anew."""
+
+    async def to_file(self, target: Path) -> None:
+        """Write a snapshot file."""
+
+    async def to_directory(self, target: Path) -> None:
+        """Write the etcd data directory of this host's member. It holds `member`."""
+
+
+class Waits(Protocol):
+    """Waits for conditions, and tells the operator what for."""
+
+    async def for_host(self, what: str, ready: Callable[[], Awaitable[bool]], remedy: str) -> None:
+        """Wait for something on this host. Raises `TransientError` with the remedy if it takes too long."""
+
+    async def for_others(self, what: str, ready: Callable[[], Awaitable[bool]], remedy: str) -> None:
+        """Wait for other hosts. The remedy is shown at once. Raises `WaitingError` when --wait has passed."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One host's part in a recovery."""
+
+    plan: Plan
+    host: PlannedHost
+    kit: Kit | None  # None if the plan has none for this host, and for `undo`, which reads no store.
+    settings: Settings
+    machine: Machine
+    progress: Progress
+    data: Data
+    waits: Waits
+    say: Callable[[str], None]
+    command: str  # What to run on another host, such as "coordinator recover apply plan.json".
+
+
+class Procedure(ABC):
+    """The recovery of one host. Making one does no I/O."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @classmethod
+    @abstractmethod
+    def describe(cls, plan: Plan, command: str) -> list[str]:
+        """Return the whole procedure for `recover plan` to print: what to install, and what to run where."""
+
+    @classmethod
+    @abstractmethod
+    def replacing_steps(cls, plan: Plan, lost: Sequence[PlannedHost]) -> list[str]:
+        """Return the shell lines that replace lost members of a cluster that still has quorum."""
+
+    @abstractmethod
+    async def inspect(self) -> HostState:
+        """Look at the host before the first step, and change nothing.
+
+        What the steps must know of the host as it was goes into `job.progress.record.facts`. A run that
+        resumes does not call this, and finds the facts there.
+        """
+
+    @abstractmethod
+    def apply_steps(self) -> list[Step]:
+        """Return the steps of `apply`. The data is written before anything is stopped."""
+
+    @abstractmethod
+    def undo_steps(self) -> list[Step]:
+        """Return the steps of `undo`, which may follow an `apply` that stopped at any point."""
+
+    @abstractmethod
+    async def next_steps(self) -> list[str]:
+        """After the last step of `apply` or `undo`, return what to run next, and where."""
