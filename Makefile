@@ -13,7 +13,7 @@ WORKERS ?= 4
 PYTEST = $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal
 UV := $(or $(shell command -v uv),$(BIN)/uv)
 
-.PHONY: help demo servers etcd-builds emulators test test-fast test-endurance test-providers test-browser test-alerts $(ETCD_TESTS) test-released test-containers soak bench lint lint-containers lock docs
+.PHONY: help demo servers etcd-builds emulators test test-fast test-endurance test-providers test-browser test-alerts $(ETCD_TESTS) test-released test-containers bundle soak bench lint lint-containers lock docs
 
 help:
 	@echo "make demo             real servers and a short tour (ARGS: --once, --scope node)"
@@ -26,6 +26,7 @@ help:
 	@echo "make test-etcd-3.5    the etcd-facing tests on etcd 3.5; likewise -3.6 and -3.7 (needs Go)"
 	@echo "make test-released    the present code against the released commit (needs the git history)"
 	@echo "make test-containers  the images, compose, kubeadm and systemd (needs Go, and root or ENGINE=unix://PATH)"
+	@echo "make bundle           the archive for a host without Python, in dist/ (needs Go)"
 	@echo "make soak             30 minutes of random faults (ARGS: --minutes, --seed, --bug, --script)"
 	@echo "make bench            benchmarks"
 	@echo "make lint             ruff, mypy and import-linter"
@@ -88,6 +89,9 @@ test-alerts: servers $(PROMTOOL)/promtool
 
 $(PROMTOOL)/promtool:
 	.ci/fetch-debian $(VENV)/promtool promtool
+
+bundle: $(READY)
+	$(BIN)/python packaging/bundle.py --to dist
 
 soak: servers
 	$(BIN)/python -m tests.soak $(ARGS)

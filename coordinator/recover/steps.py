@@ -1,7 +1,7 @@
 """Builds the steps that follow a restore or a rescue, as lines for a shell. No line ever holds a secret.
 
-docs/runbook.md shows the same lines and gives the reasons, and a test keeps the two equal. Commands that
-must not go on after a failure are printed in a subshell with `set -e`, which also holds when they are pasted.
+docs/restore-by-hand.md shows the same lines and gives the reasons, and a test keeps the two equal. Commands
+that must not go on after a failure are printed in a subshell with `set -e`, which also holds when pasted.
 """
 
 import shlex

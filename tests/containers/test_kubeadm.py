@@ -219,14 +219,14 @@ def test_the_printed_steps_restore_the_cluster_from_the_bucket(cluster):
 
     variables = {
         "SNAPSHOT": min(cluster.keys("by-hand")),
-        "REVISION": first.sh(block("runbook.md", "REVISION=$((") + "echo $REVISION"),
+        "REVISION": first.sh(block("restore-by-hand.md", "REVISION=$((") + "echo $REVISION"),
         "CLUSTER": ",".join(f"{name}=https://{address}:2380" for name, address in cluster.addresses.items()),
         "DATA_DIR": "/var/lib/etcd",
     }
 
     def printed_steps(node):
         assigned = "".join(f"{name}={value}\n" for name, value in (variables | {"NAME": node.name}).items())
-        output = node.sh(ON_A_NODE + assigned + block("runbook.md", '--to-data-dir "$DATA_DIR.new"'))
+        output = node.sh(ON_A_NODE + assigned + block("restore-by-hand.md", '--to-data-dir "$DATA_DIR.new"'))
         return re.split(r"^(?=# \d\. )", output, flags=re.MULTILINE)[1:]
 
     with ThreadPoolExecutor() as pool:

@@ -1,4 +1,4 @@
-"""Runs the commands of docs/runbook.md as they are written there, and the steps that `restore` prints.
+"""Runs the commands of docs/restore-by-hand.md as they are written, and the steps that `restore` prints.
 
 The steps run in bash, against a double that refuses what k3s and RKE2 refuse.
 """
@@ -27,7 +27,7 @@ from tests.support.k3s_server_double import RefusedError, Server, follow, number
 from tests.support.machines import QUICK
 from tests.support.restores import TOKEN, Site, invoke
 
-PAGE = (Path(__file__).parents[2] / "docs" / "runbook.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "restore-by-hand.md").read_text()
 UNZIP = """
 import sys, zipfile
 assert sys.argv[1] == "-p"
