@@ -11,9 +11,13 @@ PROMTOOL := $(abspath $(VENV))/promtool/usr/bin
 # More than a small machine has cores, since many tests mostly wait for a server or a timeout.
 WORKERS ?= 4
 PYTEST = $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal
+# Prints the path of the program named after it, which is installed on first use.
+FIND := $(BIN)/python -c 'import sys; from coordinator.rig import binaries; print(binaries.find(sys.argv[1]))'
+CHART := deploy/helm/etcd-snapshot-coordinator
+DIST ?= dist
 UV := $(or $(shell command -v uv),$(BIN)/uv)
 
-.PHONY: help demo servers etcd-builds emulators test test-fast test-endurance test-providers test-browser test-alerts $(ETCD_TESTS) test-released test-containers bundle soak bench lint lint-containers lock docs
+.PHONY: help demo servers etcd-builds emulators test test-fast test-endurance test-providers test-browser test-alerts $(ETCD_TESTS) test-released test-containers bundle packages soak bench lint lint-containers lint-release lock docs
 
 help:
 	@echo "make demo             real servers and a short tour (ARGS: --once, --scope node)"
@@ -27,10 +31,12 @@ help:
 	@echo "make test-released    the present code against the released commit (needs the git history)"
 	@echo "make test-containers  the images, compose, kubeadm and systemd (needs Go, and root or ENGINE=unix://PATH)"
 	@echo "make bundle           the archive for a host without Python, in dist/ (needs Go)"
+	@echo "make packages         the wheel and the chart's archive, in dist/"
 	@echo "make soak             30 minutes of random faults (ARGS: --minutes, --seed, --bug, --script)"
 	@echo "make bench            benchmarks"
 	@echo "make lint             ruff, mypy and import-linter"
 	@echo "make lint-containers  compose.yaml and the Dockerfiles"
+	@echo "make lint-release     the release workflow and the bundle's launcher"
 	@echo "make docs             regenerate the table in docs/settings.md"
 	@echo "make lock             regenerate requirements.lock"
 
@@ -49,7 +55,7 @@ etcd-builds:
 
 # SeaweedFS, Azurite and the GCS emulator. Node, for Azurite, comes from conda-forge.
 emulators: $(READY)
-	$(BIN)/python -c 'from coordinator.rig import binaries; binaries.find("weed")'
+	$(FIND) weed
 	$(BIN)/python -m coordinator.rig.clouds
 
 test: WORKERS = 3
@@ -91,7 +97,13 @@ $(PROMTOOL)/promtool:
 	.ci/fetch-debian $(VENV)/promtool promtool
 
 bundle: $(READY)
-	$(BIN)/python packaging/bundle.py --to dist
+	$(BIN)/python packaging/bundle.py --to $(DIST)
+
+packages: $(READY)
+	@version=v$$($(BIN)/python -c 'import tomllib; print(tomllib.load(open("pyproject.toml", "rb"))["project"]["version"])'); \
+		[ "$${TAG:-$$version}" = "$$version" ] || { echo "The tag is $$TAG, but pyproject.toml has $$version" >&2; exit 1; }
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir $(DIST) .
+	"$$($(FIND) helm)" package --destination $(DIST) $(CHART)
 
 soak: servers
 	$(BIN)/python -m tests.soak $(ARGS)
@@ -106,9 +118,13 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 lint-containers: $(READY) $(HADOLINT)
-	compose=$$($(BIN)/python -c 'from coordinator.rig import binaries; print(binaries.find("docker-compose"))') \
+	compose=$$($(FIND) docker-compose) \
 		&& for profile in cluster test node test-node; do "$$compose" --profile $$profile config --quiet || exit; done
 	$(HADOLINT) docker/*.Dockerfile
+
+lint-release: $(READY)
+	"$$($(FIND) actionlint)" -shellcheck "$$($(FIND) shellcheck)" .github/workflows/*.yml
+	"$$($(FIND) shellcheck)" packaging/*.sh
 
 docs: $(READY)
 	$(BIN)/python -m coordinator.config.reference docs/settings.md

@@ -32,6 +32,8 @@ TOOLS = {
 }
 # Only `make test-providers` needs this, so `fetch` leaves it out.
 PROVIDERS = {"weed": "seaweedfs >=4.18,<5"}
+# Only `make lint-release` needs these.
+LINTERS = {"actionlint": "actionlint >=1.7,<2", "shellcheck": "shellcheck >=0.10,<1"}
 INSTALL_TIMEOUT = 1800
 
 
@@ -42,7 +44,7 @@ def find(name: str) -> Path:
             raise UsageError(f"{BIN_VARIABLE}: {given} is not a directory", "correct or unset it")
         if (path := Path(given).absolute() / name).is_file():
             return path
-    package = (TOOLS | PROVIDERS).get(name)
+    package = (TOOLS | PROVIDERS | LINTERS).get(name)
     if not (path := installed([package] if package else PACKAGES) / name).is_file():
         raise CoordinatorError(f"{name} is not in {path.parent}", f"put it in the directory ${BIN_VARIABLE}")
     return path
