@@ -20,6 +20,10 @@ host:
   clusterConfig: ""  # /etc/rancher/<preset>/config.yaml; kubeadm: off.
   # Where the API server answers on each node's loopback, so that records need no kube-proxy. 0 turns that off.
   apiServerPort: ""  # k3s: 6444; RKE2 and kubeadm: 6443.
+  # With settings.recovery-kit-to, the preset's keys and settings are mounted read-only. Add here what lies elsewhere:
+  #   - {directory: /etc/encryption}  # Created where it is missing.
+  #   - {file: /etc/default/kubelet}  # It must exist on every node. Restart the pod if the node replaces it.
+  kitMounts: []
 
 # The coordinator's settings by name, such as etcd-s3-bucket. They go into a ConfigMap, so no secrets.
 settings: {}

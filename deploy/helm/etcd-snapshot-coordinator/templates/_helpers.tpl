@@ -58,7 +58,8 @@ snapshots: {path: {{ $host.snapshotDir | quote }}, type: DirectoryOrCreate, read
 sidecars: {path: {{ printf "%s/.metadata" $parent | clean | quote }}, type: DirectoryOrCreate, readOnly: false}
 state: {path: {{ printf "%s/.coordinator" $parent | clean | quote }}, type: DirectoryOrCreate, readOnly: false}
 etcd-tls: {path: {{ $host.etcdTlsDir | quote }}, type: Directory, readOnly: true}
-{{- if $host.dataDir }}
+{{- /* The recovery kit mounts the directory that holds the token. */}}
+{{- if and $host.dataDir (not (include "coordinator.kitIsOn" .)) }}
 server-token: {path: {{ printf "%s/server/token" $host.dataDir | quote }}, type: File, readOnly: true}
 {{- end }}
 {{- if ne $host.clusterConfig "off" }}

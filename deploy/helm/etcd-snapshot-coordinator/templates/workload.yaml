@@ -1,5 +1,7 @@
 {{- $host := include "coordinator.host" . | fromYaml }}
 {{- $mounts := include "coordinator.hostMounts" . | fromYaml }}
+{{- $kitMounts := include "coordinator.kitMounts" . | fromYaml }}
+{{- $hidesLiveData := and $host.dataDir (include "coordinator.kitIsOn" .) }}
 {{- $shares := include "coordinator.destinationVolumes" . | fromYaml }}
 apiVersion: apps/v1
 kind: {{ eq .Values.scope "node" | ternary "DaemonSet" "Deployment" }}
@@ -77,6 +79,13 @@ spec:
             - {name: settings, mountPath: /etc/coordinator/settings, readOnly: true}
             - {name: secrets, mountPath: /etc/coordinator/secrets, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            {{- range $path, $_ := $kitMounts }}
+            - {name: kit-{{ sha256sum $path | trunc 8 }}, mountPath: {{ quote $path }}, readOnly: true}
+            {{- end }}
+            {{- if $hidesLiveData }}
+            # It covers etcd's live data. It is writable, because the runtime makes the next mount points in it.
+            - {name: no-live-data, mountPath: {{ printf "%s/server/db" $host.dataDir | quote }}}
+            {{- end }}
             {{- range $name, $mount := $mounts }}
             - {name: {{ $name }}, mountPath: {{ $mount.path | quote }}, readOnly: {{ $mount.readOnly }}}
             {{- end }}
@@ -118,6 +127,14 @@ spec:
               {{- end }}
         - name: tmp
           emptyDir: {}
+        {{- range $path, $type := $kitMounts }}
+        - name: kit-{{ sha256sum $path | trunc 8 }}
+          hostPath: {path: {{ quote $path }}, type: {{ $type }}}
+        {{- end }}
+        {{- if $hidesLiveData }}
+        - name: no-live-data
+          emptyDir: {}
+        {{- end }}
         {{- range $name, $mount := $mounts }}
         - name: {{ $name }}
           hostPath: {path: {{ $mount.path | quote }}, type: {{ $mount.type }}}

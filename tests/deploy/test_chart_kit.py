@@ -1,0 +1,74 @@
+"""What the chart mounts for the recovery kit."""
+
+from pathlib import PurePath
+
+import pytest
+
+from tests.deploy.chart import CHART, helm, render
+
+KIT = {"recovery-kit-to": "age1recipient"}
+
+
+def mounts(**values):
+    """Return the source of each of the pod's mounts that shows or hides a part of the node, by path."""
+    (pod,) = [o["spec"]["template"]["spec"] for o in render(**values) if o["kind"] == "DaemonSet"]
+    volumes, found = {volume["name"]: volume for volume in pod["volumes"]}, {}
+    for mount in pod["containers"][0]["volumeMounts"]:
+        path, source = mount["mountPath"], volumes.pop(mount["name"])
+        assert not [earlier for earlier in found if PurePath(earlier).is_relative_to(path)]
+        if "hostPath" in source:
+            assert source["hostPath"]["path"] == path
+            found[path] = source["hostPath"]["type"] + ("" if mount["readOnly"] else ", writable")
+        elif "emptyDir" in source and path != "/tmp":
+            found[path] = "hidden"
+    assert volumes == {}
+    return found
+
+
+def test_the_kit_adds_read_only_mounts_of_kubeadms_files_and_none_of_live_data():
+    extra = [{"directory": "/etc/enc/"}, {"file": "/etc/default/kubelet"}, {"file": "/etc/kubernetes/enc"}]
+    values = {"preset": "kubeadm", "host": {"kitMounts": extra}}
+    assert mounts(**values, settings=KIT) == mounts(**values) | {
+        "/etc/kubernetes": "Directory",
+        "/var/lib/kubelet/config.yaml": "FileOrCreate",
+        "/var/lib/kubelet/kubeadm-flags.env": "FileOrCreate",
+        "/var/lib/kubelet/pki": "DirectoryOrCreate",
+        "/etc/enc": "DirectoryOrCreate",
+        "/etc/default/kubelet": "File",
+    }
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"preset": "k3s", "settings": KIT},
+        {"preset": "rke2", "env": [{"name": "COORDINATOR_RECOVERY_KIT_TO", "value": "age1recipient"}]},
+    ],
+)
+def test_a_servers_token_is_seen_through_its_directory_in_which_the_live_data_is_hidden(values):
+    assert mounts(**values, host={"dataDir": "/data"}) == {
+        "/data/server": "Directory",
+        "/data/server/db": "hidden",
+        "/data/server/db/snapshots": "DirectoryOrCreate, writable",
+        "/data/server/db/.metadata": "DirectoryOrCreate, writable",
+        "/data/server/db/.coordinator": "DirectoryOrCreate, writable",
+        "/data/server/tls/etcd": "Directory",
+        f"/etc/rancher/{values['preset']}": "DirectoryOrCreate",
+        "/etc/rancher/node": "DirectoryOrCreate",
+        "/etc/systemd/system": "DirectoryOrCreate",
+    }
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"host": {"kitMounts": [{"directory": "/var/lib/kubelet"}]}}, "overlaps /var/lib/kubelet/pods"),
+        ({"host": {"kitMounts": [{"directory": "/var/lib/rancher/k3s/server/db/etcd"}]}}, "holds live data"),
+        ({"host": {"kitMounts": [{"directory": "/etc"}]}}, "would hide the pod's own /etc/coordinator"),
+        ({"host": {"kitMounts": ["/etc/enc"]}}, "kitMounts"),
+        ({"settings": {"recovery-kit-to": ["AGE-SECRET-KEY-1HUNTER2"]}}, "give its public half"),
+    ],
+)
+def test_bad_values_for_the_kit_are_refused(values, message):
+    done = helm("template", CHART, values={"settings": KIT} | values, check=False)
+    assert (done.returncode, message in done.stderr, "HUNTER2" in done.stderr) == (1, True, False)
