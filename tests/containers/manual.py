@@ -1,6 +1,7 @@
 """The commands of the docs, so that the tests run what users are told to."""
 
 import re
+import textwrap
 
 from tests.released.versions import ROOT
 
@@ -8,7 +9,6 @@ from tests.released.versions import ROOT
 def block(page, words):
     """The one code block of a page that holds these words."""
     text = (ROOT / "docs" / page).read_text()
-    (found,) = [
-        code for code in re.findall(r"^```\w+\n(.*?)^```", text, re.MULTILINE | re.DOTALL) if words in code
-    ]
+    blocks = re.findall(r"^ *```\w+\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL)
+    (found,) = [code for code in map(textwrap.dedent, blocks) if words in code]
     return found
