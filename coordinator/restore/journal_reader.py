@@ -165,7 +165,9 @@ class JournalReader:
                     continue
                 else:
                     rolled = await loading.check_pages(draft, "the rolled snapshot")
-                    return loading.LoadedSnapshot(source, rolled, list(map(str, problems)), saved)
+                    return loading.LoadedSnapshot(
+                        source, rolled, list(map(str, problems)), saved, window, self.shelf
+                    )
             loading.log_passing_over("a base", problems)
         raise next(iter(unreadable.values()), damage or problems[0])  # An unread base may be intact.
 

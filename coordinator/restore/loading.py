@@ -18,6 +18,8 @@ from coordinator.core.threads import in_own_thread, in_thread
 from coordinator.datastores.bbolt.check import Visit, check_database
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.summary import Summary
+from coordinator.journal.segment_store import SegmentStore
+from coordinator.journal.windows import Window
 from coordinator.repository.asking import NoAnswerError, unless_hung
 from coordinator.repository.copies import same_snapshot
 from coordinator.repository.note_types import Depth
@@ -50,6 +52,8 @@ class LoadedSnapshot:
     summary: Summary | None  # None if the pages were not checked.
     passed_over: list[str]  # Why each better source was not used.
     rolled_from: Summary | None = None  # The base, if the journal was applied to it.
+    window: Window | None = None  # The part of a journal that was applied,
+    journal: SegmentStore | None = None  # and where that is stored.
 
 
 async def load_first_intact(

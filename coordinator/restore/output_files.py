@@ -83,12 +83,17 @@ def open_draft_file(
 
 def require_free_name(target: Path) -> None:
     """Raise UsageError unless a plain snapshot can be created at `target`. Call it first. Blocking."""
-    if os.path.lexists(target):
-        raise _exists(target)
-    if target.suffix in (".zip", ".age"):
+    if target.suffix in (".zip", ".age") and not os.path.lexists(target):
         raise UsageError(
             f"{target} would be a plain snapshot, but k3s goes by the suffix", "use a name like snapshot.db"
         )
+    require_unused(target)
+
+
+def require_unused(target: Path) -> None:
+    """Raise UsageError unless the directory of `target` exists and has nothing of that name. Blocking."""
+    if os.path.lexists(target):
+        raise _exists(target)
     require_parent(target)
 
 

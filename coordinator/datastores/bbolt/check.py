@@ -123,6 +123,7 @@ def _member(key: bytes, value: bytes) -> MemberSummary:
             name=member.get("name", ""),
             peer_urls=member.get("peerURLs") or [],
             learner=member.get("isLearner", False),
+            client_urls=member.get("clientURLs") or [],
         )
     except (ValueError, AttributeError, RecursionError):
         raise damaged("a member's entry cannot be decoded") from None

@@ -12,6 +12,7 @@ class MemberSummary(BaseModel):
     name: str
     peer_urls: list[str]
     learner: bool
+    client_urls: list[str] = Field(default_factory=list)
 
 
 class Summary(BaseModel):

@@ -18,7 +18,13 @@ from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.core.times import now, to_milliseconds
 from coordinator.datastores.etcd.channels import Credentials, explain, remedy_for
 from coordinator.datastores.etcd.members import THIS_HOST, Member, Membership
-from coordinator.datastores.etcd.queries import alarms_in, linearizable_read, read_status, read_uid
+from coordinator.datastores.etcd.queries import (
+    alarms_in,
+    linearizable_read,
+    members_in,
+    read_status,
+    read_uid,
+)
 
 T = TypeVar("T")
 
@@ -96,11 +102,7 @@ class EtcdCluster:
             cluster_id = f"{answer.header.cluster_id:x}"
             if url not in self.endpoints and known and cluster_id != known.cluster_id:
                 raise UnreachableError("it now belongs to another cluster")
-            members = (
-                Member(m.ID, m.name, tuple(m.clientURLs), m.isLearner, tuple(m.peerURLs))
-                for m in answer.members
-            )
-            return Membership(cluster_id, tuple(sorted(members, key=lambda member: member.name)), uid)
+            return Membership(cluster_id, members_in(answer), uid)
 
         try:
             self.last_known = await _first_answer(self._urls(known), ask, seconds, retry=False)

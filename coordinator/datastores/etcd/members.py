@@ -45,6 +45,20 @@ class Membership:
         return [member for member in self.members if member.name and not member.is_learner]
 
 
+@dataclass(frozen=True)
+class MemberProbe:
+    """What the member that answered at `url` said about itself and its cluster."""
+
+    url: str
+    cluster_id: str
+    member_id: int
+    version: str
+    revision: int
+    quorum: bool
+    uid: str | None  # As in `Membership`.
+    members: tuple[Member, ...]  # Empty if it does not list them.
+
+
 class Alarm(BaseModel):
     """An alarm that etcd has raised."""
 

@@ -10,7 +10,7 @@ from aetcd import rpc
 from google.protobuf import text_format
 
 from coordinator.core.errors import PermanentError
-from coordinator.datastores.etcd.members import Alarm
+from coordinator.datastores.etcd.members import Alarm, Member
 from coordinator.datastores.stored_objects import KUBE_SYSTEM_KEYS, decode
 
 DEFAULT_QUOTA = 2 << 30
@@ -45,6 +45,14 @@ async def read_uid(channel: Any, seconds: float) -> str | None:
                 return uid if fits_s3_header else None
         return ""
     return None
+
+
+def members_in(answer: Any) -> tuple[Member, ...]:
+    """Return the members in a MemberListResponse, sorted by name."""
+    members = (
+        Member(m.ID, m.name, tuple(m.clientURLs), m.isLearner, tuple(m.peerURLs)) for m in answer.members
+    )
+    return tuple(sorted(members, key=lambda member: member.name))
 
 
 async def read_status(channel: Any, seconds: float) -> Any:

@@ -1,0 +1,81 @@
+"""Looks for a running etcd at the addresses that the settings and the backups name. It only reads."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+
+from coordinator.config.server import discovery
+from coordinator.config.settings import Settings
+from coordinator.core.errors import UsageError
+from coordinator.datastores.etcd.channels import Credentials
+from coordinator.datastores.etcd.members import MemberProbe
+from coordinator.datastores.etcd.probe import probe_member
+from coordinator.host.kit import Kit
+from coordinator.recover.plan import address_in
+from coordinator.recover.quorum import LiveCluster
+
+_KUBEADM_FILES = ("ca.crt", "healthcheck-client.crt", "healthcheck-client.key")
+_KUBEADM_PKI = "/etc/kubernetes/pki/etcd"
+_SERVER_FILES = ("server-ca.crt", "client.crt", "client.key")
+
+
+async def find_live_cluster(
+    urls: Iterable[str], accesses: Sequence[Credentials], cluster_uid: str
+) -> LiveCluster | None:
+    """Ask at all client URLs at once, and then at those of the members that the answers list.
+
+    Each URL is tried with each of the `accesses`. Returns None if nothing answers.
+    """
+    asked: set[str] = set()
+
+    async def ask(wanted: Iterable[str]) -> list[MemberProbe]:
+        new = sorted(set(wanted) - asked)
+        asked.update(new)
+        calls = (probe_member(url, access) for url in new for access in _fitting(url, accesses))
+        return list(filter(None, await asyncio.gather(*calls)))
+
+    answers = await ask(urls)
+    if first := LiveCluster.among(answers, cluster_uid):
+        silent = (member for member in first.members if member.id not in first.answering)
+        answers += await ask(url for member in silent for url in usable_urls(member.client_urls))
+    return LiveCluster.among(answers, cluster_uid)
+
+
+def usable_urls(urls: Iterable[str]) -> list[str]:
+    """Return those of a member's URLs that have a scheme, a host and a port."""
+    usable = []
+    for url in urls:
+        with contextlib.suppress(UsageError):
+            address_in(url)
+            usable.append(url)
+    return usable
+
+
+def etcd_accesses(settings: Settings, kits: Iterable[Kit]) -> list[Credentials]:
+    """Return the client certificates for etcd in the settings, on this host and in one kit. Blocking."""
+
+    def on_host(path: str) -> bytes | None:
+        with contextlib.suppress(OSError):
+            return (discovery.ROOT / path.lstrip("/")).read_bytes()
+        return None
+
+    found = [_access(on_host, _KUBEADM_PKI, _KUBEADM_FILES), next(filter(None, map(_access_in, kits)), None)]
+    if settings.etcd_cacert or settings.etcd_cert:
+        with contextlib.suppress(UsageError):  # On an empty host, the files that the settings name are gone.
+            found.insert(0, Credentials.load(settings.etcd_cacert, settings.etcd_cert, settings.etcd_key))
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def _fitting(url: str, accesses: Sequence[Credentials]) -> Sequence[Credentials]:
+    return accesses if url.startswith("https://") else [Credentials()]
+
+
+def _access_in(kit: Kit) -> Credentials | None:
+    if kit.manifest.kind == "kubeadm":
+        return _access(kit.read, _KUBEADM_PKI, _KUBEADM_FILES)
+    return _access(kit.read, f"{kit.manifest.paths.get('server-data', '')}/tls/etcd", _SERVER_FILES)
+
+
+def _access(read: Callable[[str], bytes | None], directory: str, files: Sequence[str]) -> Credentials | None:
+    contents = [read(f"{directory}/{name}") for name in files]
+    return Credentials(*contents) if all(contents) else None
