@@ -140,6 +140,12 @@ class KubeApi:
         finally:
             self._next_check = time.monotonic() + self.timeouts.kube_rotation
 
+    async def is_ready(self) -> bool:
+        """Whether the API server answers /readyz with success."""
+        with contextlib.suppress(aiohttp.ClientError, OSError):
+            return (await self._send("GET", "/readyz", {}, None, JSON)).status == 200
+        return False
+
     async def get(self, path: str) -> Document | None:
         """Read an object, or return None if it does not exist."""
         try:

@@ -8,10 +8,13 @@ from typing import Protocol
 
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
+from coordinator.datastores.etcd.members import MemberProbe
 from coordinator.host.kit import Kit
 from coordinator.host.machine import Machine
 from coordinator.recover.plan import Plan, PlannedHost
 from coordinator.recover.progress import Progress
+
+ETCD_PORT = 2379
 
 
 class WaitingError(CoordinatorError):
@@ -50,6 +53,9 @@ class HostState:
     etcd_access: EtcdAccess | None = None
     problems: Sequence[CoordinatorError] = ()  # What else stands in the way, such as a missing program.
     warnings: Sequence[str] = ()
+    etcd_port: int = ETCD_PORT  # At which the members serve clients.
+    # The kit's paths that the steps will write. None means all on an empty host, and none on a running one.
+    kit_paths: Sequence[str] | None = None
 
 
 class Data(Protocol):
@@ -86,6 +92,9 @@ class Job:
     waits: Waits
     say: Callable[[str], None]
     command: str  # What to run on another host, such as "coordinator recover apply plan.json".
+    # The host belongs to another cluster, which the operator has given up. Stop what runs, and then treat the
+    # host as an empty one: its keys and settings come from the kit.
+    replaces_cluster: bool = False
 
 
 class Procedure(ABC):
@@ -111,6 +120,14 @@ class Procedure(ABC):
         What the steps must know of the host as it was goes into `job.progress.record.facts`. A run that
         resumes does not call this, and finds the facts there.
         """
+
+    def may_join(self, member: MemberProbe) -> bool:
+        """Whether this host's steps join the cluster of `member`, which has been recovered already.
+
+        If not, `apply` refuses, since they would start a second cluster beside it. By default, the plan's
+        first host starts a cluster, and the others join any.
+        """
+        return self.job.host != self.job.plan.hosts[0]
 
     @abstractmethod
     def apply_steps(self) -> list[Step]:

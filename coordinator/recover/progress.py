@@ -48,6 +48,11 @@ class Progress:
     def save(self) -> None:
         write_file(self.file, self.record.model_dump_json(indent=2).encode())
 
+    def remember(self, name: str, value: str) -> None:
+        """Record a fact that a step has found, for later steps and for `undo`."""
+        self.record.facts[name] = value
+        self.save()
+
     def beside(self, path: Path, purpose: str) -> Path:
         """Return a place for `path` in a hidden directory next to it, and so on the same file system."""
         return path.parent / f".{purpose}-{self.record.plan.id}" / path.name

@@ -82,5 +82,6 @@ if __name__ == "__main__":
     gc.freeze()  # Or the collector in each copy would write to every page that it shares.
     gc.enable()
     _channel = socket.socket(fileno=int(sys.argv[1]))
-    become_command(_channel, *serve(_channel))
-    runpy.run_module("coordinator", run_name="__main__", alter_sys=True)
+    _request, _streams = serve(_channel)
+    become_command(_channel, _request, _streams)
+    runpy.run_module(_request["module"], run_name="__main__", alter_sys=True)

@@ -26,6 +26,7 @@ from coordinator.rig import process
 from coordinator.rig.instance import COORDINATOR
 
 SCRIPT = Path(__file__).with_name("fork_server.py")
+_MODULES = (COORDINATOR[-1], "tests.support.on_fake_host")
 _PR_SET_CHILD_SUBREAPER = 36
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_", "MALLOC_", "GRPC_", "SSL_", "AIOHTTP_", "HOME")
 # The arguments of Popen that the server does not carry out, with the values that ask for nothing.
@@ -61,10 +62,11 @@ class ForkServer:
     def can_run(self, env):
         return self.enabled and _read_at_start(env) == _read_at_start(self._env)
 
-    def fork(self, args, env, cwd, streams, new_session):
+    def fork(self, module, args, env, cwd, streams, new_session):
         """Gives the id of the new child."""
         request = {
             "parent": os.getpid(),
+            "module": module,
             "args": args,
             "env": {name: os.fsdecode(value) for name, value in env.items()},
             "cwd": os.path.abspath(cwd or "."),
@@ -121,7 +123,7 @@ def _adopting_orphans():
 
 def install():
     """Gives the server, which the caller closes."""
-    server, prefix = ForkServer(), process.tethered(COORDINATOR)
+    server, prefix = ForkServer(), process.tethered(COORDINATOR[:-1])
     signature = inspect.signature(_Popen._execute_child)
 
     class Popen(_Popen):
@@ -130,15 +132,13 @@ def install():
             asked = signature.bind(self, *arguments).arguments
             args, env = asked["args"], os.environ if asked["env"] is None else asked["env"]
             plain = all(asked[name] == value for name, value in _UNSUPPORTED.items())
-            if not (
-                plain and isinstance(args, list) and args[: len(prefix)] == prefix and server.can_run(env)
-            ):
+            known = isinstance(args, list) and args[: len(prefix) + 1] in ([*prefix, m] for m in _MODULES)
+            if not (plain and known and server.can_run(env)):
                 return super()._execute_child(*arguments)
             ends = (asked["p2cread"], asked["c2pwrite"], asked["errwrite"])
             streams = [own if end == -1 else end for own, end in enumerate(ends)]
-            self.pid = server.fork(
-                args[len(prefix) :], env, asked["cwd"], streams, asked["start_new_session"]
-            )
+            module, *words = args[len(prefix) :]
+            self.pid = server.fork(module, words, env, asked["cwd"], streams, asked["start_new_session"])
             self._child_created = True
             pipes = ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")
             return self._close_pipe_fds(*(asked[name] for name in pipes))
