@@ -7,6 +7,7 @@ import pytest
 from tests.deploy.chart import CHART, helm, render
 
 KIT = {"recovery-kit-to": "age1recipient"}
+UNITS = {"/etc/systemd/system": "DirectoryOrCreate", "/etc/default": "DirectoryOrCreate"}
 
 
 def mounts(**values):
@@ -26,15 +27,16 @@ def mounts(**values):
 
 
 def test_the_kit_adds_read_only_mounts_of_kubeadms_files_and_none_of_live_data():
-    extra = [{"directory": "/etc/enc/"}, {"file": "/etc/default/kubelet"}, {"file": "/etc/kubernetes/enc"}]
+    extra = [{"directory": "/etc/enc/"}, {"file": "/etc/sysconfig/kubelet"}, {"file": "/etc/default/a"}]
     values = {"preset": "kubeadm", "host": {"kitMounts": extra}}
     assert mounts(**values, settings=KIT) == mounts(**values) | {
         "/etc/kubernetes": "Directory",
         "/var/lib/kubelet/config.yaml": "FileOrCreate",
         "/var/lib/kubelet/kubeadm-flags.env": "FileOrCreate",
         "/var/lib/kubelet/pki": "DirectoryOrCreate",
+        **UNITS,
         "/etc/enc": "DirectoryOrCreate",
-        "/etc/default/kubelet": "File",
+        "/etc/sysconfig/kubelet": "File",
     }
 
 
@@ -55,7 +57,7 @@ def test_a_servers_token_is_seen_through_its_directory_in_which_the_live_data_is
         "/data/server/tls/etcd": "Directory",
         f"/etc/rancher/{values['preset']}": "DirectoryOrCreate",
         "/etc/rancher/node": "DirectoryOrCreate",
-        "/etc/systemd/system": "DirectoryOrCreate",
+        **UNITS,
     }
 
 

@@ -22,7 +22,7 @@ host:
   apiServerPort: ""  # k3s: 6444; RKE2 and kubeadm: 6443.
   # With settings.recovery-kit-to, the preset's keys and settings are mounted read-only. Add here what lies elsewhere:
   #   - {directory: /etc/encryption}  # Created where it is missing.
-  #   - {file: /etc/default/kubelet}  # It must exist on every node. Restart the pod if the node replaces it.
+  #   - {file: /etc/sysconfig/kubelet}  # It must exist on every node. Restart the pod if the node replaces it.
   kitMounts: []
 
 # The coordinator's settings by name, such as etcd-s3-bucket. They go into a ConfigMap, so no secrets.

@@ -26,8 +26,7 @@ not for /var/lib/kubelet: the pod would hold on to the volumes of all other pods
     {{- $paths = dict
       (printf "%s/server" $host.dataDir) "Directory"
       (printf "/etc/rancher/%s" .Values.preset) "DirectoryOrCreate"
-      "/etc/rancher/node" "DirectoryOrCreate"
-      "/etc/systemd/system" "DirectoryOrCreate" }}
+      "/etc/rancher/node" "DirectoryOrCreate" }}
   {{- else }}
     {{- $live = append $live "/var/lib/etcd" }}
     {{- $paths = dict
@@ -36,6 +35,7 @@ not for /var/lib/kubelet: the pod would hold on to the volumes of all other pods
       "/var/lib/kubelet/kubeadm-flags.env" "FileOrCreate"
       "/var/lib/kubelet/pki" "DirectoryOrCreate" }}
   {{- end }}
+  {{- $paths = merge $paths (dict "/etc/systemd/system" "DirectoryOrCreate" "/etc/default" "DirectoryOrCreate") }}
   {{- range .Values.host.kitMounts }}
     {{- $path := .directory | default .file | clean }}
     {{- $below := printf "%s/" (trimSuffix "/" $path) }}
