@@ -18,6 +18,10 @@ from coordinator.datastores.stored_objects import ENCRYPTED
 _PROVIDERS = ("aescbc", "secretbox", "aesgcm")
 
 
+class NoAtRestKeyError(PermanentError):
+    """A value is encrypted at rest with a key that is not at hand."""
+
+
 class AtRestDecryptor:
     """Holds the aescbc, aesgcm and secretbox keys of an EncryptionConfiguration. KMS is not supported."""
 
@@ -27,21 +31,29 @@ class AtRestDecryptor:
         if path is None:
             return
         try:
-            for resource in load_yaml(read_small_file(path))["resources"]:
+            content = read_small_file(path)
+        except OSError as error:
+            raise UsageError(
+                f"encryption-config: cannot read {path}: {describe(error)}", "fix the path"
+            ) from error
+        if not self.add_keys(content):
+            raise UsageError(
+                f"encryption-config: {path} is not the API server's EncryptionConfiguration",
+                "name the file that its --encryption-provider-config flag names",
+            )
+
+    def add_keys(self, content: bytes) -> bool:
+        """Add the keys of an EncryptionConfiguration. Return False if `content` is none."""
+        try:
+            for resource in load_yaml(content)["resources"]:
                 for provider in resource["providers"]:
                     for kind in provider.keys() & set(_PROVIDERS):
                         for key in (provider[kind] or {}).get("keys") or []:
                             secret = base64.b64decode(key["secret"])
                             self._keys.setdefault((kind, str(key["name"])), []).append(secret)
-        except OSError as error:
-            raise UsageError(
-                f"encryption-config: cannot read {path}: {describe(error)}", "fix the path"
-            ) from error
         except (yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError, OverflowError):
-            raise UsageError(
-                f"encryption-config: {path} is not the API server's EncryptionConfiguration",
-                "name the file that its --encryption-provider-config flag names",
-            ) from None
+            return False
+        return True
 
     def open(self, key: bytes, value: bytes) -> bytes:
         """Decrypt a value that the API server encrypted at rest. Return an unencrypted value unchanged.
@@ -50,7 +62,7 @@ class AtRestDecryptor:
         encryption key: aesgcm needs it to authenticate the value. The encryption key is chosen from the
         EncryptionConfiguration, by the provider and key name at the start of `value`.
 
-        Raises `PermanentError` if the provider is not supported, or no configured encryption key fits.
+        Raises `PermanentError` if the provider is not supported, and `NoAtRestKeyError` if no key fits.
         """
         if not value.startswith(ENCRYPTED):
             return value
@@ -63,7 +75,7 @@ class AtRestDecryptor:
                 # aescbc has no checksum: one wrong key in 256 gives valid padding.
                 if (plain := _decrypt(provider, secret, data, key)).startswith((b"k8s\0", b'{"')):
                     return plain
-        raise PermanentError(
+        raise NoAtRestKeyError(
             f"it is encrypted at rest with the {provider} key {key_name!r}",
             "give the EncryptionConfiguration that holds that key with --encryption-config",
         )
