@@ -1,0 +1,139 @@
+"""Stops a host's control plane, and asks etcd members which cluster they belong to."""
+
+import asyncio
+import contextlib
+import http.client
+import json
+import os
+import signal
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from coordinator.core.network import client_context
+from coordinator.core.threads import in_thread
+from coordinator.host.machine import Machine
+from coordinator.recover.kubeadm.addresses import as_address, endpoint_of, host_of
+from coordinator.recover.kubeadm.layout import Layout
+from coordinator.recover.kubeadm.pods import ETCD, flags_of
+from coordinator.recover.procedure import Job
+
+KUBELET = "kubelet"
+_GRACE_SECONDS = 10  # An API server would wait a minute for its watchers, and a leader for a successor.
+_QUIET_SECONDS = 1  # The runtime may still start a container that the kubelet asked for as it stopped.
+_PROBE_SECONDS = 3
+
+
+def processes(machine: Machine, layouts: Sequence[Layout]) -> dict[int, str]:
+    """Return the components that run on the host, by process id. Blocking.
+
+    A pod may run an etcd or a whole control plane of its own. So a process counts only if it has the flags
+    of the host's manifest, and is not known to be in another network namespace.
+    """
+    found = {}
+    for directory in machine.path("/proc").glob("[0-9]*"):
+        try:
+            words = (directory / "cmdline").read_bytes().decode(errors="replace").split("\0")
+        except OSError:
+            continue
+        flags = flags_of(words)
+        for name, wanted in (pair for layout in layouts for pair in layout.process_flags.items()):
+            named = name in map(os.path.basename, words[:2])  # A wrapper or an interpreter may come first.
+            if named and all(flags.get(flag, "") == value for flag, value in wanted.items()):
+                with contextlib.suppress(OSError):
+                    if os.readlink(directory / "ns/net") != os.readlink("/proc/self/ns/net"):
+                        continue
+                found[int(directory.name)] = name
+    return found
+
+
+async def stop(job: Job, layouts: Sequence[Layout]) -> None:
+    """Stop the kubelet, and then end the control plane's processes. Other pods go on running.
+
+    The kubelet is not asked to end them: it may be dead or stuck, and it would not say when it is done.
+    """
+    # A kubelet that fails again and again is not "active" in between, and its unit may not exist yet.
+    if (await job.machine.run(["systemctl", "cat", KUBELET], timeout=60)).code == 0:
+        await job.machine.systemctl("stop", KUBELET)
+    signalled: dict[int, float] = {}
+    last_seen = time.monotonic()
+
+    async def ended() -> bool:
+        nonlocal last_seen
+        running = await in_thread(processes, job.machine, layouts)
+        for pid, name in running.items():
+            last_seen = time.monotonic()
+            with contextlib.suppress(ProcessLookupError):
+                if pid in signalled and last_seen - signalled[pid] > _GRACE_SECONDS:
+                    os.kill(pid, signal.SIGKILL)
+                # etcd goes last, so that the others can finish their writes and give up their leases.
+                elif pid not in signalled and (name != ETCD or set(running.values()) == {ETCD}):
+                    os.kill(pid, signal.SIGTERM)
+                    signalled[pid] = last_seen
+        return (
+            not running and time.monotonic() - last_seen > _QUIET_SECONDS and not await _listens(job, layouts)
+        )
+
+    await job.waits.for_host(
+        "the control plane's processes to end",
+        ended,
+        "end this host's etcd and kube-apiserver, and run this command again, outside any container",
+    )
+
+
+async def _listens(job: Job, layouts: Sequence[Layout]) -> bool:
+    """Whether a port of the control plane is still open, as it is if its process is hidden from us."""
+    urls = {url for layout in layouts for url in (layout.peer_url, layout.api_url)}
+    return any([await is_open(url) for url in urls if job.machine.has_address(host_of(url))])
+
+
+async def is_open(url: str) -> bool:
+    """Whether something accepts connections at a URL's host and port."""
+    try:
+        async with asyncio.timeout(_PROBE_SECONDS):
+            _, writer = await asyncio.open_connection(*endpoint_of(url))
+    except OSError:
+        return False
+    writer.close()
+    return True
+
+
+@dataclass(frozen=True)
+class Membership:
+    """The cluster that an etcd member belongs to."""
+
+    cluster_id: int
+    voters: dict[str, str]  # Peer URLs by name.
+
+
+async def membership(machine: Machine, own: Layout, peer_url: str) -> Membership | None:
+    """Ask a member on its peer port, as this host's member would. Return None if it does not answer.
+
+    A member that has never had quorum serves no clients, but it answers there.
+    """
+
+    def ask() -> Membership:
+        context = client_context(machine.path(own.etcd_ca))
+        certificate, key = map(machine.path, own.peer_certificate)
+        context.load_cert_chain(certificate, key)
+        # etcd compares the caller's address with its certificate.
+        source = as_address(host_of(own.peer_url))
+        connection = http.client.HTTPSConnection(
+            *endpoint_of(peer_url),
+            timeout=_PROBE_SECONDS,
+            source_address=(source, 0) if source else None,
+            context=context,
+        )
+        with contextlib.closing(connection):
+            connection.request("GET", "/members")
+            reply = connection.getresponse()
+            members = [member for member in json.loads(reply.read(1 << 20)) if not member.get("isLearner")]
+            return Membership(
+                int(reply.headers["X-Etcd-Cluster-ID"], 16),
+                {member.get("name") or f"{member['id']:x}": member["peerURLs"][0] for member in members},
+            )
+
+    try:
+        return await in_thread(ask)
+    except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError):
+        return None
