@@ -29,6 +29,7 @@ from coordinator.backup.space import SpaceBudget, SpareDirectory
 from coordinator.backup.upload_list import UploadList
 from coordinator.backup.upload_sources import UploadSources
 from coordinator.backup.uploader import Uploader
+from coordinator.backup.versions import KnownVersions
 from coordinator.catalog.writer import Catalog
 from coordinator.config.settings import Settings
 from coordinator.core import names
@@ -98,6 +99,7 @@ def build_backup(
         token_hash,
         refresh_settings,
         timeouts.optional_upload,
+        KnownVersions(state),
     )
     rounds = RoundManager(runner, history, observe=metrics.observe_round, heartbeat=heartbeat)
     given_up = UploadList(state / "given-up.json")

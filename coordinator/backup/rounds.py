@@ -23,6 +23,7 @@ from coordinator.backup.models import CopyResult, Progress, Round, RunningUpload
 from coordinator.backup.outcomes import Outcomes
 from coordinator.backup.round_log import RoundLog, RoundLogEntry
 from coordinator.backup.save import MAX_WAITING, Save, Saver
+from coordinator.backup.versions import ClusterVersions, KnownVersions
 from coordinator.catalog.queue import Receipt
 from coordinator.config.repositories import StoreName, is_shared
 from coordinator.core import names
@@ -93,6 +94,7 @@ class RoundRunner:
     token_hash: Callable[[], Awaitable[str]]
     refresh_settings: Callable[[Round], Awaitable[None]]
     optional_wait: float  # The seconds that optional stores get once the other copies are made.
+    versions: KnownVersions
 
     async def run(self, live: LiveRound, end_early: Callable[[], Awaitable[None]]) -> None:
         """Run a round. Raises only to refuse it, before `live.admitted` is set.
@@ -103,12 +105,15 @@ class RoundRunner:
         round_, request = live.round, live.request
 
         # Discover the members, and choose those to save.
-        roster, token_hash, _ = await asyncio.gather(
-            self.rosters.current(), self.token_hash(), self.refresh_settings(round_)
+        roster, token_hash, _, _ = await asyncio.gather(
+            self.rosters.current(), self.token_hash(), self.refresh_settings(round_), self.versions.load()
         )
+        versions = await self.versions.given(roster.facts)
         suspects = await self.members.known_suspects(roster)
         nodes = self._admit(roster, request, scheduled=round_.trigger != "on-demand")
-        live.saves = [self._new_save(live, roster, n, token_hash, suspects.get(n, "")) for n in nodes]
+        live.saves = [
+            self._new_save(live, roster, n, token_hash, versions, suspects.get(n, "")) for n in nodes
+        ]
         live.admitted.set()
 
         async with task_group() as group:
@@ -190,7 +195,15 @@ class RoundRunner:
     def _is_saved_here(self, node: str, roster: Roster) -> bool:
         return node in roster.members and (not self.rosters.per_node or node == roster.own)
 
-    def _new_save(self, live: LiveRound, roster: Roster, node: str, token_hash: str, doubt: str) -> Save:
+    def _new_save(
+        self,
+        live: LiveRound,
+        roster: Roster,
+        node: str,
+        token_hash: str,
+        versions: ClusterVersions,
+        doubt: str,
+    ) -> Save:
         """Add a member's save to the progress and to the member's queue.
 
         This must not wait, or other rounds could be admitted beyond the queue's limit meanwhile.
@@ -204,6 +217,9 @@ class RoundRunner:
             token_hash=token_hash,
             members=tuple(roster.members),
             doubt=doubt,
+            kubernetes_version=versions.kubernetes,
+            distribution_version=versions.distribution,
+            cluster_kind=versions.kind,
         )
         progress = Progress(node=node, uploaded=0 if self.saver.remotes else None)
         live.round.progress.append(progress)

@@ -61,8 +61,12 @@ class KubeApi:
         *,
         query: Mapping[str, str] | None = None,
         content_type: str = JSON,
+        expected_key: str = "kind",
     ) -> Document:
-        """Send a request and return the object in its answer. Every failure is a `CoordinatorError`."""
+        """Send a request and return the object in its answer. Every failure is a `CoordinatorError`.
+
+        An answer that lacks `expected_key` is a failure, since it may come from a proxy.
+        """
         step, in_pod = f"{method} {path}", not self._kubeconfig
         content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
@@ -78,7 +82,7 @@ class KubeApi:
         if reply.status == 401 and (failed := self._renewal_error):
             cause = f"{step}: HTTP 401, and renewing the credentials failed: {failed.cause}"
             raise PermanentError(cause, failed.remedy)
-        if reply.status >= 300 or "kind" not in document:
+        if reply.status >= 300 or expected_key not in document:
             raise refusal(step, reply, document, in_pod=in_pod)
         return document
 

@@ -1,6 +1,7 @@
-"""Reads the cluster's UID, etcd nodes and extra snapshot metadata from Kubernetes, and remembers them."""
+"""Reads the cluster's UID, version, etcd nodes and extra snapshot metadata, and remembers them."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +15,7 @@ from coordinator.kube.documents import CONFIGMAPS
 log = structlog.get_logger()
 
 FACTS_TIMEOUT_SECONDS = 3.0
+_KUBEADM_ANNOTATION = "kubeadm.alpha.kubernetes.io/cri-socket"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class Facts:
     node_by_member: Mapping[str, str] = field(default_factory=dict)  # By the etcd member's name.
     etcd_nodes: frozenset[str] | None = None  # None until they could be listed.
     uid_is_current: bool = False  # Whether the API server gave the UID when it was last asked.
+    server_version: str = ""  # The API server's, such as v1.31.4+k3s1.
+    node_versions: frozenset[str] = frozenset()  # Those of the etcd nodes' kubelets.
+    kubeadm_nodes: bool = False  # Whether kubeadm has left its annotation on an etcd node.
 
 
 class ClusterFacts:
@@ -46,7 +51,8 @@ class ClusterFacts:
                 problems.append(describe(error))
 
         problems: list[str] = []
-        await asyncio.gather(*map(learn, (self._read_uid, self._read_extra_metadata, self.etcd_nodes)))
+        reads = (self._read_uid, self._read_extra_metadata, self.etcd_nodes, self._read_version)
+        await asyncio.gather(*map(learn, reads))
         if problems:
             log.warning("going on with what was last known about the cluster", error=problems[0])
         return self.known
@@ -62,8 +68,23 @@ class ClusterFacts:
             for node in nodes
         }
         by_member = {member: node for node, member in members.items() if member}
-        self.known = replace(self.known, node_by_member=by_member, etcd_nodes=frozenset(members))
+        versions = (node.get("status", {}).get("nodeInfo", {}).get("kubeletVersion") for node in nodes)
+        self.known = replace(
+            self.known,
+            node_by_member=by_member,
+            etcd_nodes=frozenset(members),
+            node_versions=frozenset(filter(None, versions)),
+            kubeadm_nodes=any(
+                _KUBEADM_ANNOTATION in node["metadata"].get("annotations", {}) for node in nodes
+            ),
+        )
         return frozenset(members)
+
+    async def _read_version(self) -> None:
+        # By default everybody may read it. Where that was changed, the Nodes give the version.
+        with contextlib.suppress(CoordinatorError):
+            answer = await self._api.request("GET", "/version", expected_key="gitVersion")
+            self.known = replace(self.known, server_version=str(answer["gitVersion"]))
 
     async def _read_uid(self) -> None:
         namespace = None

@@ -3,7 +3,9 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
+
+from coordinator.core.names import ClusterKind
 
 FORMAT_VERSION = "1"
 NAMESPACE = "coordinator."
@@ -36,6 +38,9 @@ class Origin:
     read_ended: int = 0
     # What was known against the member beforehand. The copy is suspect for it unless a note clears it.
     doubt: str = ""
+    kubernetes_version: str = ""  # Such as v1.31.4.
+    distribution_version: str = ""  # The release of k3s, RKE2 or kubeadm, such as v1.31.4+k3s1.
+    cluster_kind: ClusterKind | None = None
 
     @property
     def is_journal_base(self) -> bool:
@@ -65,6 +70,9 @@ class Origin:
             "read-began": str(self.read_began or ""),
             "read-ended": str(self.read_ended or ""),
             "doubt": self.doubt,
+            "kubernetes-version": self.kubernetes_version,
+            "distribution-version": self.distribution_version,
+            "cluster-kind": self.cluster_kind or "",
         }
         return {NAMESPACE + key: value for key, value in values.items() if value}
 
@@ -101,6 +109,9 @@ class Origin:
             read_began=number("read-began"),
             read_ended=number("read-ended"),
             doubt=value("doubt"),
+            kubernetes_version=value("kubernetes-version"),
+            distribution_version=value("distribution-version"),
+            cluster_kind=next((k for k in get_args(ClusterKind) if k == value("cluster-kind")), None),
         )
 
 
