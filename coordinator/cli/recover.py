@@ -2,6 +2,8 @@
 
 import click
 
+from coordinator.cli.recover_plan import recover_plan
+
 
 @click.group
 def recover() -> None:
@@ -9,3 +11,6 @@ def recover() -> None:
 
     Run 'recover plan' once, and then 'recover apply' on each control-plane host.
     """
+
+
+recover.add_command(recover_plan, "plan")

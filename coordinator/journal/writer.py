@@ -25,6 +25,7 @@ from coordinator.core.times import to_milliseconds
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.journal.bases import BaseAttempt, SharedBases
 from coordinator.journal.models import StoreWriting
+from coordinator.journal.range_holds import without_held
 from coordinator.journal.recorder import Position, Recorder, WriteBuffer
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import Segment, Timeline, merges, runs, short_uid
@@ -200,7 +201,7 @@ class StoreWriter:
             self.observe_windows(await in_thread(windows, ours, copies))
             if self._repository.config.append_only:
                 return True
-            expired = await self._expired(ours, copies, timeline)
+            expired = await without_held(self._repository, await self._expired(ours, copies, timeline))
             for segment in sorted(expired):
                 await store.delete(segment)
             for group in merges(set(ours) - expired, to_milliseconds(self.clock.now())):

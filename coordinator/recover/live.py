@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 
 from coordinator.config.server import discovery
 from coordinator.config.settings import Settings
-from coordinator.core.errors import UsageError
+from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.datastores.etcd.channels import Credentials
 from coordinator.datastores.etcd.members import MemberProbe
 from coordinator.datastores.etcd.probe import probe_member
+from coordinator.datastores.etcd.watch import MemberConnection
 from coordinator.host.kit import Kit
-from coordinator.recover.plan import address_in
+from coordinator.objects.contents import ObjectSummary
+from coordinator.objects.selection import Ref
+from coordinator.recover.plan import usable_urls
 from coordinator.recover.quorum import LiveCluster
 
 _KUBEADM_FILES = ("ca.crt", "healthcheck-client.crt", "healthcheck-client.key")
@@ -41,14 +44,24 @@ async def find_live_cluster(
     return LiveCluster.among(answers, cluster_uid)
 
 
-def usable_urls(urls: Iterable[str]) -> list[str]:
-    """Return those of a member's URLs that have a scheme, a host and a port."""
-    usable = []
-    for url in urls:
-        with contextlib.suppress(UsageError):
-            address_in(url)
-            usable.append(url)
-    return usable
+async def live_objects(
+    live: LiveCluster, accesses: Sequence[Credentials], wanted: Callable[[Ref], bool]
+) -> dict[Ref, ObjectSummary]:
+    """Read the wanted objects from the member that is most up to date. It needs no quorum."""
+    url, errors = live.best.url, list[CoordinatorError]()
+    for access in _fitting(url, accesses):
+        try:
+            async with access.channel(url, streaming=True) as channel:
+                pages = MemberConnection(channel, url).entries(live.best.revision)
+                return {
+                    ref: ObjectSummary.at(entry)
+                    async for page in pages
+                    for entry in page
+                    if wanted(ref := Ref.of_key(entry.key))
+                }
+        except CoordinatorError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def etcd_accesses(settings: Settings, kits: Iterable[Kit]) -> list[Credentials]:
@@ -73,7 +86,7 @@ def _fitting(url: str, accesses: Sequence[Credentials]) -> Sequence[Credentials]
 def _access_in(kit: Kit) -> Credentials | None:
     if kit.manifest.kind == "kubeadm":
         return _access(kit.read, _KUBEADM_PKI, _KUBEADM_FILES)
-    return _access(kit.read, f"{kit.manifest.paths.get('server-data', '')}/tls/etcd", _SERVER_FILES)
+    return _access(kit.read, f"{kit.manifest.paths.get('server-data', '')}/server/tls/etcd", _SERVER_FILES)
 
 
 def _access(read: Callable[[str], bytes | None], directory: str, files: Sequence[str]) -> Credentials | None:

@@ -4,9 +4,11 @@ Its names and addresses end up in commands, certificates and file names, so each
 `plan_file.py` reads and writes it.
 """
 
+import contextlib
 import hashlib
 import ipaddress
 import re
+from collections.abc import Iterable
 from typing import Annotated, Self
 from urllib.parse import urlsplit
 
@@ -44,6 +46,16 @@ def address_in(url: str) -> str:
     except ValueError:
         pass
     raise UsageError(f"{url[:80]!r} is not a URL like https://10.0.0.1:2380")
+
+
+def usable_urls(urls: Iterable[str]) -> list[str]:
+    """Return those of a member's URLs that have a scheme, a host and a port."""
+    usable = []
+    for url in urls:
+        with contextlib.suppress(UsageError):
+            address_in(url)
+            usable.append(url)
+    return usable
 
 
 def with_address(url: str, address: str) -> str:

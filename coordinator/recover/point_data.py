@@ -5,9 +5,11 @@ snapshot's name may be another cluster's in some store, and the first recovered 
 names and revisions only find the candidates, and the plan's digest decides.
 """
 
+import contextlib
 import os
 import shutil
-from collections.abc import AsyncIterator, Awaitable, Callable
+import tempfile
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -73,6 +75,20 @@ class PointData:
         async with workspace(self._config.work_directory) as space:
             await find_restore_tool(self._config.etcd_binary, space, self._plan.etcd_version)
 
+    async def require_source(self) -> None:
+        """Raise unless some store lists what the point is made from. It downloads and holds nothing."""
+        problems: list[CoordinatorError] = []
+        async with contextlib.aclosing(self._candidates(problems)) as candidates:
+            if await anext(candidates, None) is None:
+                raise self._failure(problems)
+
+    async def prove(self) -> None:
+        """Load the point and check its digest, as for a dry run. It holds nothing, and leaves no file."""
+        work = self._config.work_directory
+        directory = work if await in_thread(work.is_dir) else Path(tempfile.gettempdir())
+        async with open_draft_file(directory) as draft:
+            await self._load(draft, RestoreHolds({}))
+
     async def to_file(self, target: Path) -> None:
         """Write a snapshot file."""
         async with open_draft_file(target.parent) as draft:
@@ -102,39 +118,45 @@ class PointData:
 
     async def _load(self, draft: DraftFile, holds: RestoreHolds) -> loading.LoadedSnapshot:
         """Load the first candidate that has the plan's digest."""
-        point, keys, problems = self._point, await self._config.keys(), list[CoordinatorError]()
-        candidates = self._replays(problems) if point.from_journal else self._copies(problems)
-        async for attempt in candidates:
+        keys, problems = await self._config.keys(), list[CoordinatorError]()
+        async for attempt in self._candidates(problems):
             try:
                 loaded = await attempt(keys, draft, self._on_progress, holds.before_reading)
-                if await in_thread(lambda: state_digest(Database(draft.descriptor))) == point.digest:
+                if await in_thread(lambda: state_digest(Database(draft.descriptor))) == self._point.digest:
                     return loaded
                 raise DamagedError(f"{loaded.source.location} gives other data than the plan was made from")
             except CoordinatorError as error:
                 problems.append(error)
                 loading.log_passing_over("a source of the plan's point", problems)
+        raise self._failure(problems)
+
+    def _failure(self, problems: list[CoordinatorError]) -> CoordinatorError:
         # A source that could not be read may well be intact, so its error is the one to act on.
         if unread := next((e for e in problems if not isinstance(e, DamagedError | NotFoundError)), None):
-            raise unread
-        what = f"revision {point.revision} in its journal" if point.from_journal else point.snapshot
+            return unread
+        point = self._point
+        what = f"revision {point.revision} of the journal" if point.from_journal else point.snapshot
         places = " or ".join(store.location("") for store in self._stores.values())
         reason = f": {problems[0].cause}" if problems else ""
         remedy = "use the settings with which the plan was made, or make a new plan for all hosts"
         if point.location.startswith("file://") and not point.from_journal:
             remedy = f"copy the file to {point.location.removeprefix('file://')} on this host, or {remedy}"
-        raise NotFoundError(
-            f"the plan's point of {format_time(point.time)}, {what}, is not in {places}{reason}",
-            remedy,
+        return NotFoundError(
+            f"the plan's point of {format_time(point.time)}, {what}, is not in {places}{reason}", remedy
         )
 
-    async def _copies(self, problems: list[CoordinatorError]) -> AsyncIterator[_Attempt]:
+    def _candidates(self, problems: list[CoordinatorError]) -> AsyncGenerator[_Attempt, None]:
+        """Yield the ways to load the point, likeliest first. Why others are none is added to `problems`."""
+        return self._replays(problems) if self._point.from_journal else self._copies(problems)
+
+    async def _copies(self, problems: list[CoordinatorError]) -> AsyncGenerator[_Attempt, None]:
         """Yield the copies that have one of the snapshot's names, and then the file that the plan read."""
 
         async def named(store: Repository) -> list[Copy]:
             return [copy for name in sorted(self._names) for copy in await copies_of(store, name)]
 
         answers = await ask_each(self._stores.values(), named)
-        copies = [copy for found in answers.results.values() for copy in found]
+        copies = self._without_strangers([c for found in answers.results.values() for c in found], problems)
         copies.sort(key=lambda copy: (not self._is_of_cluster(copy), copy.shared))
         for copy in copies:
             yield partial(_load_copy, replace(RestoreSource.of(copy, self._stores[copy.store]), exact=True))
@@ -145,7 +167,7 @@ class PointData:
             yield partial(_load_copy, source)
         problems += answers.errors.values()
 
-    async def _replays(self, problems: list[CoordinatorError]) -> AsyncIterator[_Attempt]:
+    async def _replays(self, problems: list[CoordinatorError]) -> AsyncGenerator[_Attempt, None]:
         """Yield the windows that hold the revision: first with the plan's own base, then with any other."""
         point = self._point
 
@@ -153,7 +175,9 @@ class PointData:
             return await SegmentStore(store).segments(), await store.list()
 
         answers = await ask_each(self._stores.values(), read, all)
-        copies = [copy for _, listed in answers.results.values() for copy in listed]
+        copies = self._without_strangers(
+            [c for _, found in answers.results.values() for c in found], problems
+        )
         found = [
             (JournalReader(self._stores, SegmentStore(self._stores[name]), copies, [window]), window)
             for name, (segments, _) in answers.results.items()
@@ -168,6 +192,18 @@ class PointData:
                 if bases := [base for base in usable if (names.snapshot_of(base.name) in self._names) == own]:
                     yield partial(reader.load, replace(window, bases=bases), point.revision)
         problems += answers.errors.values()
+
+    def _without_strangers(self, copies: list[Copy], problems: list[CoordinatorError]) -> list[Copy]:
+        """Leave out the copies that are labelled as another cluster's, but for the one that the plan read."""
+        uid = self._plan.cluster_uid
+        ours = [
+            c for c in copies if not uid or c.stated_uid in ("", uid) or c.location == self._point.location
+        ]
+        if copies and not ours:
+            problems.append(
+                NotFoundError(f"{copies[-1].location} is of another cluster ({copies[-1].stated_uid})")
+            )
+        return ours
 
     @property
     def _names(self) -> set[str]:

@@ -54,13 +54,12 @@ class LiveCluster:
         """The ids of the members that answered."""
         return {answer.member_id for answer in self.answers}
 
-    def holds(self, cluster_uid: str, etcd_cluster_id: str, revision: int) -> bool:
-        """Whether this is the cluster that a point with these ids and this revision was taken from.
+    def is_of(self, cluster_uid: str, etcd_cluster_id: str) -> bool:
+        """Whether this is the cluster that a point with these ids was taken from.
 
-        An etcd that was wiped can have its old id again, but not the UID, nor the revision.
+        The UID decides if there is one: a restore changes etcd's id, and a wiped etcd can have its old one.
         """
-        same = self.best.uid == cluster_uid if cluster_uid else self.cluster_id == etcd_cluster_id
-        return same and self.revision >= revision
+        return self.best.uid == cluster_uid if cluster_uid else self.cluster_id == etcd_cluster_id
 
 
 def lost_members(plan: Plan, live: LiveCluster | None) -> list[PlannedHost]:
@@ -69,8 +68,10 @@ def lost_members(plan: Plan, live: LiveCluster | None) -> list[PlannedHost]:
     Those members can be replaced, and no restore is needed. Otherwise the list is empty.
     """
     point = plan.point
-    if not (live and live.quorum and live.holds(plan.cluster_uid, point.etcd_cluster_id, point.revision)):
+    if not (live and live.quorum and live.is_of(plan.cluster_uid, point.etcd_cluster_id)):
         return []
+    if live.revision < point.revision:
+        return []  # It has lost data that the backups have.
     if len(live.answering) * 2 <= len(live.members):
         return []  # Quorum takes members that did not answer us, so silence here does not mean lost.
     planned = {host.member: host for host in plan.hosts}

@@ -55,6 +55,15 @@ class RestoreHolds:
 
         await asyncio.gather(*map(undo, self._writers))
 
+    @property
+    def refused(self) -> list[StoreName]:
+        """The stores in which a hold could not be set."""
+        return list(self._errors)
+
+    def keep_none(self) -> None:
+        """Take all holds back when the block ends, as after an error."""
+        self._kept.clear()
+
     async def before_reading(self, source: RestoreSource) -> None:
         """Set short holds before `source` is read, so that retention cannot remove it during the restore.
 

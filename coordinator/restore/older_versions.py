@@ -127,6 +127,14 @@ class NewerVersions:
             self._has_asked = True
             await self.mention(source)
 
+    async def after_loading(self, source: RestoreSource, *, passed_over: bool) -> None:
+        """Ask once `source` has loaded.
+
+        Listing versions takes time. So all buckets are asked only if a copy was `passed_over`, and otherwise
+        only those that list no copy.
+        """
+        await self.mention(source, None if passed_over else source.empty_stores)
+
     async def mention(self, source: RestoreSource, only: Collection[StoreName] | None = None) -> None:
         """Warn if the stores, or `only` these, hold a version that is newer than `source`."""
         asked = {name: store for name, store in self._stores.items() if only is None or name in only}

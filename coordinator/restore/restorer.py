@@ -21,7 +21,7 @@ from coordinator.restore.config import RestoreConfig
 from coordinator.restore.data_directory import DataDirectoryLayout, unpack_with_tool
 from coordinator.restore.find import LATEST, find
 from coordinator.restore.holds import RestoreHolds
-from coordinator.restore.older_versions import NewerVersions, naming_older_versions
+from coordinator.restore.older_versions import naming_older_versions
 from coordinator.restore.output_files import DraftFile, open_draft_file, require_free_name
 from coordinator.restore.point_in_time import load_point, locate_point
 from coordinator.restore.sources import RestoreSource, Stores
@@ -88,7 +88,7 @@ class Restorer:
                 loaded = await loading.load_first_intact(
                     sources, keys, draft, self._on_progress, pages=False, before_older=newer.before_older
                 )
-            await _mention_newer(newer, loaded)
+            await newer.after_loading(loaded.source, passed_over=bool(loaded.passed_over))
             await in_thread(draft.publish, target)
         return RestoreResult(source=loaded.source.location, path=str(target), passed_over=loaded.passed_over)
 
@@ -148,7 +148,7 @@ class Restorer:
                 before_older=newer.before_older,
             )
         if not options.moment:
-            await _mention_newer(newer, loaded)
+            await newer.after_loading(loaded.source, passed_over=bool(loaded.passed_over))
         source, summary = loaded.source, loaded.summary
         assert summary
         _check_token(source, summary, options.token_hash)
@@ -196,15 +196,6 @@ class Restorer:
                 f"pass --bump-to {revision_bump.revision_by_clock()} on each host, "
                 "or leave out --name to make all the directories here",
             )
-
-
-async def _mention_newer(newer: NewerVersions, loaded: loading.LoadedSnapshot) -> None:
-    """Warn if a bucket holds an intact version of a newer snapshot than `latest` has found.
-
-    Listing versions takes time. So the buckets are asked only if a copy was passed over, and otherwise only
-    those that list no copy.
-    """
-    await newer.mention(loaded.source, None if loaded.passed_over else loaded.source.empty_stores)
 
 
 def _check_token(source: RestoreSource, summary: Summary, ours: str) -> None:

@@ -43,6 +43,14 @@ def bumped_revision(summary: Summary) -> int:
     return summary.revision + _FALLBACK_BUMP
 
 
+def revision_above(highest_known: int) -> int:
+    """Return the revision for a restore that is planned now and may happen days later.
+
+    A cluster that was restored a moment ago is just below the clock, and could pass it in that time.
+    """
+    return max(revision_by_clock(), highest_known + _FALLBACK_BUMP)
+
+
 async def make_restorable(draft: DraftFile, revision: int | None) -> None:
     """Clear the old members and alarms in `draft`.
 

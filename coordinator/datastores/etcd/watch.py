@@ -104,12 +104,15 @@ class MemberConnection:
                 raise
         return answer.hash, answer.compact_revision, version
 
-    async def entries(self) -> AsyncIterator[list[Any]]:
-        """Yield every KeyValue at the current revision, in pages."""
-        stub, key, (_, revision) = rpc.KVStub(self._channel), b"\0", await self.position()
+    async def entries(self, revision: int | None = None) -> AsyncIterator[list[Any]]:
+        """Yield every KeyValue at the current revision, in pages. A given `revision` needs no quorum."""
+        stub, key, local = rpc.KVStub(self._channel), b"\0", revision is not None
+        revision = revision or (await self.position())[1]
         with self._translating_errors():
             while True:
-                request = rpc.RangeRequest(key=key, range_end=b"\0", limit=_PAGE_KEYS, revision=revision)
+                request = rpc.RangeRequest(
+                    key=key, range_end=b"\0", limit=_PAGE_KEYS, revision=revision, serializable=local
+                )
                 page = await stub.Range(request, timeout=_SCAN_SECONDS)
                 yield list(page.kvs)
                 if not page.more:

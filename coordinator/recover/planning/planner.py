@@ -1,0 +1,291 @@
+"""Makes a recovery plan from start to end. It changes nothing but holds, and the plan file appears last."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from coordinator.config.settings import Configuration
+from coordinator.core import names
+from coordinator.core.errors import CoordinatorError, PermanentError, describe
+from coordinator.core.threads import in_thread
+from coordinator.core.times import Moment, now
+from coordinator.datastores.bbolt.digest import state_digest
+from coordinator.datastores.bbolt.reader import Database
+from coordinator.datastores.etcd.channels import Credentials
+from coordinator.datastores.etcd.members import Member
+from coordinator.datastores.etcd.temporary import NeedsUserError
+from coordinator.drills.verify import boot_etcd
+from coordinator.host.installation import kubeadm_member, rancher_manages_host
+from coordinator.recover.live import etcd_accesses, find_live_cluster
+from coordinator.recover.plan import Plan, Point, usable_urls
+from coordinator.recover.plan_file import write_plan
+from coordinator.recover.planning import findings
+from coordinator.recover.planning.contents import Contents, read_contents
+from coordinator.recover.planning.discards import Discards, against_backups, against_live
+from coordinator.recover.planning.hosts import HostEvidence, known_hosts, planned_hosts
+from coordinator.recover.planning.keeping import copies_elsewhere, hold_point
+from coordinator.recover.planning.kits import KitChoice, choose_kits
+from coordinator.recover.planning.point import LoadedPoint, PointLoader
+from coordinator.recover.planning.report import PlanReport
+from coordinator.recover.planning.software import software_of
+from coordinator.recover.procedures import procedure_for
+from coordinator.recover.quorum import LiveCluster, lost_members
+from coordinator.repository.copies import taken_under_rancher
+from coordinator.restore import loading, revision_bump
+from coordinator.restore.config import RestoreConfig
+from coordinator.restore.find import LATEST
+from coordinator.restore.holds import RestoreHolds
+from coordinator.restore.output_files import DraftFile, open_draft_file, require_unused
+from coordinator.restore.sources import Stores, time_of
+from coordinator.restore.temporary_etcd.programs import NoToolError
+from coordinator.restore.temporary_etcd.workspace import Workspace, workspace
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    """The arguments of `recover plan`."""
+
+    target: Path
+    snapshot: str | None = None
+    moment: Moment | None = None
+    hosts: Mapping[str, str] = field(default_factory=dict)  # From `parse_hosts`.
+    without_rancher: bool = False
+    boot: bool = True
+    skip_hash_check: bool = False
+    command: str = ""  # The user's command line.
+    apply_command: str = ""
+
+    @property
+    def names_a_point(self) -> bool:
+        return self.snapshot is not None or self.moment is not None
+
+
+async def make_plan(
+    request: PlanRequest,
+    configuration: Configuration,
+    stores: Stores,
+    on_progress: loading.OnProgress | None = None,
+) -> PlanReport:
+    """Make the plan and write its file, unless the cluster needs no restore."""
+    await in_thread(require_unused, request.target)
+    config = await in_thread(RestoreConfig.of, configuration.settings)
+    keys = await config.keys()
+    async with (
+        RestoreHolds(stores) as holds,
+        workspace(config.work_directory) as space,
+        open_draft_file(space.directory, named=True) as draft,
+    ):
+        loader = PointLoader(stores, keys, request.command, on_progress, holds.before_reading)
+        if request.names_a_point:
+            snapshot, skip = request.snapshot or LATEST, request.skip_hash_check
+            point = await loader.named(snapshot, request.moment, draft, skip_hash_check=skip)
+        else:
+            point = await loader.newest(draft)
+        contents = await in_thread(read_contents, draft)
+        choices = await choose_kits(stores, keys, point.summary, point.time or now(), contents.encrypted)
+        kits = [choice.kit for choice in choices.values() if choice.kit]
+        accesses = await in_thread(etcd_accesses, configuration.settings, kits)
+        planning = _Planning(
+            request, configuration, config, loader, space, draft, point, contents, choices, accesses
+        )
+        return await planning.finish(holds)
+
+
+@dataclass
+class _Planning:
+    """The work on a point that has been loaded into `draft`."""
+
+    request: PlanRequest
+    configuration: Configuration
+    config: RestoreConfig
+    loader: PointLoader
+    space: Workspace
+    draft: DraftFile
+    point: LoadedPoint
+    contents: Contents
+    choices: Mapping[str, KitChoice]
+    accesses: Sequence[Credentials]
+    report: PlanReport = field(default_factory=PlanReport)
+
+    async def finish(self, holds: RestoreHolds) -> PlanReport:
+        request, report, summary = self.request, self.report, self.point.summary
+        under_rancher = await self._check_rancher()
+        live = await self._find_live()
+        same = live if live and live.is_of(summary.cluster_uid, self.point.etcd_cluster_id) else None
+        plan = await self._settle(same, under_rancher=under_rancher)
+        procedure, lost = procedure_for(plan.kind), lost_members(plan, live)
+        report.lost = [host.node for host in lost]
+        if lost and not request.names_a_point:
+            holds.keep_none()
+            return PlanReport(
+                restore_needed=False, lost=report.lost, steps=procedure.replacing_steps(plan, lost)
+            )
+        report.discards = await self._discards(same)
+        seen = (
+            summary.revision,
+            live.revision if live else 0,
+            report.discards.revision if report.discards else 0,
+        )
+        plan = plan.model_copy(update={"start_revision": revision_bump.revision_above(max(seen))})
+        report.proven.append(f"The checksum and all pages are intact, with {summary.keys} keys.")
+        await self._boot()
+        report.proven += findings.proven_of_kits(plan, self.choices, self.contents)
+        report.warnings += findings.live_warnings(plan, live, same is not None)
+        report.warnings += findings.kit_warnings(plan, self.contents)
+        report.passed_over = list(self.point.loaded.passed_over)
+        report.passed_over += [
+            why for host in plan.hosts if host.kit for why in self.choices[host.node].passed_over
+        ]
+        report.serves_empty_hosts = not any(host.missing for host in plan.hosts)
+        report.steps = procedure.describe(plan, request.apply_command)
+        report.held, unheld = await hold_point(self.point, self.loader.stores, holds)
+        report.warnings += unheld
+        await in_thread(write_plan, plan, request.target)
+        report.plan, report.path = plan, str(request.target)
+        return report
+
+    async def _check_rancher(self) -> bool:
+        in_kit = any(choice.kit and choice.kit.manifest.under_rancher for choice in self.choices.values())
+        on_host = await in_thread(rancher_manages_host, self.configuration.settings)
+        managed = in_kit or on_host or taken_under_rancher(self.point.copy)
+        if managed and not self.request.without_rancher:
+            raise PermanentError(
+                "Rancher manages this cluster, and would undo a recovery that it did not run itself",
+                "restore it through Rancher, as docs/restore-by-hand.md#under-rancher describes; "
+                "if Rancher is gone, add --without-rancher",
+            )
+        return managed
+
+    async def _find_live(self) -> LiveCluster | None:
+        settings, summary = self.configuration.settings, self.point.summary
+        urls = usable_urls(url for member in summary.members for url in member.client_urls)
+        if "etcd_endpoints" in settings.model_fields_set:
+            urls += settings.etcd_urls
+        return await find_live_cluster(urls, self.accesses, summary.cluster_uid)
+
+    async def _settle(self, live: LiveCluster | None, *, under_rancher: bool) -> Plan:
+        """Build the plan, with a start revision that does not yet know of later states."""
+        summary, origin = self.point.summary, self.point.copy.origin if self.point.copy else None
+        kits = {node: choice.kit.manifest for node, choice in self.choices.items() if choice.kit}
+        on_host = await in_thread(self._kind_on_host)
+        kind = software_of(list(kits.values()), origin, summary, self.contents, on_host).kind
+        evidence = HostEvidence(kind, kits, self.contents.nodes, origin.members if origin else ())
+        had = known_hosts(self._members_at_point(), evidence)
+        # The hosts that run now are those that a rollback must stop, even if they have joined since.
+        known = known_hosts(live.best.members, evidence) if live and live.members else had
+        hosts = planned_hosts(known, self.request.hosts, evidence)
+        own_kits = [kits[host.node] for host in hosts if host.node in kits]
+        software = replace(software_of(own_kits, origin, summary, self.contents, kind), kind=kind)
+        plan = Plan(
+            id=f"{now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}",
+            created=now().replace(microsecond=0),
+            cluster_uid=summary.cluster_uid,
+            point=await self._describe_point(),
+            start_revision=summary.revision + 1,
+            hosts=[findings.with_kit(host, self.choices.get(host.node)) for host in hosts],
+            token_hashes=summary.token_hashes,
+            at_rest_keys=self.contents.at_rest_keys,
+            under_rancher=under_rancher,
+            without_rancher=self.request.without_rancher,
+            **asdict(software),
+        )
+        self.report.warnings += findings.host_warnings(plan, known, had)
+        return plan
+
+    def _members_at_point(self) -> Sequence[Member]:
+        """Return etcd's members at the point. The journal does not record them, but a later kit does."""
+        point = self.point
+        stored = [
+            Member(0, one.name, tuple(one.client_urls), one.learner, tuple(one.peer_urls))
+            for one in point.summary.members
+        ]
+        later = [
+            (choice.stored.note.time, choice.kit.manifest.members)
+            for choice in self.choices.values()
+            if choice.stored and choice.kit and choice.kit.manifest.members and point.copy and point.time
+            if point.loaded.window and point.copy.created < choice.stored.note.time <= point.time
+        ]
+        if not later:
+            return stored
+        client_urls = {member.name: member.client_urls for member in stored}
+        _, members = max(later, key=lambda pair: pair[0])
+        return [
+            Member(0, one.name, client_urls.get(one.name, ()), False, tuple(one.peer_urls)) for one in members
+        ]
+
+    def _kind_on_host(self) -> names.ClusterKind | None:
+        if self.configuration.cluster or "distribution" in self.configuration.given:
+            return self.configuration.settings.distribution
+        return "kubeadm" if kubeadm_member() else None
+
+    async def _describe_point(self) -> Point:
+        point, summary, source = self.point, self.point.summary, self.point.loaded.source
+        name = point.copy.name if point.copy else source.location.rpartition("/")[2]
+        elsewhere = await copies_elsewhere(source, self.loader.stores)
+        if not any(copy.shared for copy in elsewhere) and not (source.store and source.store.shared):
+            self.report.warnings.append(
+                f"no remote store has this snapshot. Copy {source.location.removeprefix('file://')} to the "
+                "same path on each other host that needs it."
+            )
+        base = point.loaded.rolled_from
+        if base and not self.request.names_a_point and summary.keys * 2 < base.keys:
+            self.report.warnings.append(
+                f"the journal's end has {summary.keys} keys, and {name} had {base.keys}. If they were "
+                "deleted by mistake, give --at-time with a time before that."
+            )
+        if point.time is None:
+            self.report.warnings.append(
+                "the file does not say when it was taken; the plan gives the present time."
+            )
+        return Point(
+            snapshot=name,
+            other_names=sorted(
+                {names.snapshot_of(copy.name) for copy in elsewhere} - {names.snapshot_of(name)}
+            ),
+            location=source.location,
+            revision=summary.revision,
+            from_journal=point.loaded.window is not None,
+            etcd_cluster_id=point.etcd_cluster_id,
+            time=point.time or now(),
+            as_of=time_of(self.loader.stores),
+            chosen=self.request.names_a_point,
+            keys=summary.keys,
+            size=summary.size,
+            digest=await in_thread(lambda: state_digest(Database(self.draft.descriptor))),
+        )
+
+    async def _discards(self, live: LiveCluster | None) -> Discards | None:
+        """Compare the point with the running cluster, or else with the newest state in the backups."""
+        objects, warnings = self.contents.objects, self.report.warnings
+        if live:
+            try:
+                return await against_live(objects, live, self.accesses)
+            except CoordinatorError as error:
+                warnings.append(f"the running cluster could not be read: {error.cause}.")
+        if self.request.names_a_point:
+            try:
+                return await against_backups(objects, self.point, self.loader, self.space.directory)
+            except CoordinatorError as error:
+                warnings.append(f"what this discards is not known, since {error.cause}.")
+        return None
+
+    async def _boot(self) -> None:
+        """Start a temporary etcd from the point. This changes the draft, so it comes after all reading."""
+        reason = "--no-boot was given"
+        try:
+            if self.request.boot:
+                await revision_bump.shed_history(self.draft, self.point.loaded)
+                booting = boot_etcd(self.draft, self.point.summary, self.config, self.space, bump=True)
+                async with booting as (_, version):
+                    self.report.proven.append(f"A temporary etcd {version} started from it, and served them.")
+                self.report.booted = True
+                return
+        except (NoToolError, NeedsUserError) as error:
+            reason = error.cause
+        except CoordinatorError as error:
+            raise PermanentError(
+                f"a temporary etcd does not start from this point: {describe(error)}",
+                "name an earlier point, or add --no-boot if the cause lies with this machine",
+            ) from error
+        self.report.warnings.append(f"no etcd was started from this point, since {reason}.")
