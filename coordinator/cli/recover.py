@@ -2,7 +2,9 @@
 
 import click
 
+from coordinator.cli.recover_apply import recover_apply
 from coordinator.cli.recover_plan import recover_plan
+from coordinator.cli.recover_undo import recover_undo
 
 
 @click.group
@@ -14,3 +16,5 @@ def recover() -> None:
 
 
 recover.add_command(recover_plan, "plan")
+recover.add_command(recover_apply, "apply")
+recover.add_command(recover_undo, "undo")

@@ -116,7 +116,11 @@ def command(function: Callable[..., int | None]) -> click.Command:
         # The settings are not known yet, but reading them can fail too.
         level = str(flags.get("log-level") or os.environ.get(variable_name("log-level"))).lower()
         configure_logs("debug" if level == "debug" else "info", tracebacks=False)
-        configuration = load(flags, os.environ, config, url=url)
+        if function.__name__ == "recover_undo":  # It needs no settings, and the host's may be half moved.
+            own = {name: value for name, value in flags.items() if name.startswith("log-")}
+            configuration = load(own | {"cluster-config": "off"}, {})
+        else:
+            configuration = load(flags, os.environ, config, url=url)
         settings, name = configuration.settings, function.__name__
         # The service's log keeps its tracebacks, since nobody can run a past crash again.
         configure_logs(settings.log_level, settings.log_format, tracebacks=name == "serve")

@@ -45,6 +45,13 @@ def mount_of(path: Path) -> Mount:
     return found
 
 
+def mount_points() -> set[Path]:
+    """Return every directory and file on which something is mounted. Empty if that cannot be read."""
+    with contextlib.suppress(OSError):
+        return {_path(line.split(" ")[4]) for line in _lines(MOUNTINFO)}
+    return set()
+
+
 def declared_mount_points() -> dict[Path, Path]:
     """Return the mount points in /etc/fstab and in systemd mount units, each with the file that names it."""
     points: dict[Path, Path] = {}

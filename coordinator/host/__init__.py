@@ -1,4 +1,5 @@
-"""Reads how k3s, RKE2 or kubeadm is installed on this host, for the steps that follow a restore.
+"""Knows the host on which this process runs: how k3s, RKE2 or kubeadm is installed there, and its files.
 
-It changes nothing on the host. All of it is in `installation.py`.
+`installation.py` reads the facts that change a restore, and `kit_files.py` collects the recovery kit of
+`kit.py`. Only `machine.py` acts on the host: a recovery runs programs and controls systemd through it.
 """

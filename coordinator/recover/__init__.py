@@ -1,5 +1,6 @@
-"""Tells the user how to bring a whole cluster back up from what `restore` or `rescue` has written.
+"""Brings a whole cluster back: `recover plan`, `apply` and `undo`, and the steps that `restore` prints.
 
-`next_steps.py` chooses the procedure that fits this host, and `steps.py` builds its shell commands for k3s,
-RKE2, Rancher, kubeadm or plain etcd. Nothing here runs them.
+`planning/` makes the `Plan` of `plan.py`. `apply.py` checks a host and runs the steps of a `Procedure`, which
+`kubeadm/` and `k3s/` provide, and `undo.py` takes them back. Every change to a host's files goes through
+`progress.py`. For a restore by hand, `next_steps.py` and `steps.py` build shell commands, and run none.
 """

@@ -17,6 +17,7 @@ from coordinator.kube.api import open_api
 from coordinator.recover.plan import Plan
 from coordinator.recover.procedure import ETCD_PORT, EtcdAccess, Job
 
+OWN_NAME = "etcd-snapshot-coordinator"  # Of the systemd unit and of the Helm chart.
 # A probe is repeated, so it gives up early.
 API_TIMEOUTS = replace(TIMEOUTS, kube_request=5.0)
 
@@ -63,18 +64,18 @@ def is_below(path: str, tops: Collection[str | Path]) -> bool:
 
 
 def own_files(kit: Kit) -> dict[str, KitEntry]:
-    """Return the kit's entries that are the coordinator's own settings and unit, parents first."""
-    paths = kit.manifest.paths
-    tops = [paths[role] for role in paths if role in ("coordinator-config", "coordinator-unit")]
-    if unit := paths.get("coordinator-unit"):
-        tops.append(f"{unit}.d")
-    return {path: kit.entries[path] for path in sorted(kit.entries) if is_below(path, tops)}
+    """Return the files that the kit holds only for the coordinator, and their directories, parents first."""
+    files = set(kit.manifest.coordinator_files)
+    parents = {str(parent) for path in files for parent in PurePosixPath(path).parents}
+    return {path: kit.entries[path] for path in sorted(kit.entries) if path in files or path in parents}
 
 
 def cluster_files(kit: Kit, skip: Collection[str | Path] = ()) -> dict[str, KitEntry]:
     """Return the kit's entries, parents first, but the coordinator's own and those at or below `skip`."""
-    own = own_files(kit)
-    return {p: kit.entries[p] for p in sorted(kit.entries) if p not in own and not is_below(p, skip)}
+    own = own_files(kit).keys()
+    shared = {str(parent) for path in kit.entries.keys() - own for parent in PurePosixPath(path).parents}
+    wanted = sorted(kit.entries.keys() - (own - shared))
+    return {path: kit.entries[path] for path in wanted if not is_below(path, skip)}
 
 
 async def put_files(job: Job, entries: dict[str, KitEntry]) -> None:

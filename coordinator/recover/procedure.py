@@ -28,6 +28,8 @@ class Step:
     name: str  # In the progress file, so it must not change between releases.
     text: str  # One sentence for the operator.
     run: Callable[[], Awaitable[None]]
+    # For a step whose effect a reboot ends: a run that resumes repeats it, unless this later step has begun.
+    until: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class HostState:
     etcd_port: int = ETCD_PORT  # At which the members serve clients.
     # The kit's paths that the steps will write. None means all on an empty host, and none on a running one.
     kit_paths: Sequence[str] | None = None
+    moves: Sequence[Path] = ()  # What else the steps will move aside. None may be a mount point.
 
 
 class Data(Protocol):

@@ -1,0 +1,66 @@
+"""`recover undo`: takes back the newest recovery on this host, from its progress record alone."""
+
+from coordinator.config.settings import Settings
+from coordinator.core.errors import NotFoundError, PermanentError
+from coordinator.core.threads import entered_in_thread, in_thread
+from coordinator.host.machine import Machine
+from coordinator.recover import checks, reports
+from coordinator.recover.point_data import PointData
+from coordinator.recover.procedure import Job, Procedure, Step
+from coordinator.recover.procedures import procedure_for
+from coordinator.recover.progress import Progress
+from coordinator.recover.records import RECORDS, only_recovery, read_records
+from coordinator.recover.runner import Operator, run_steps
+from coordinator.recover.waits import PollingWaits
+from coordinator.restore.config import RestoreConfig
+
+
+async def undo_recovery(settings: Settings, operator: Operator) -> None:
+    """Undo the newest recovery that is not undone, or go on with an undo that was interrupted."""
+    machine = Machine()
+    await in_thread(checks.require_root, machine)
+    async with entered_in_thread(lambda: only_recovery(machine)):
+        records = await in_thread(read_records, machine)
+        files = [file for file, record in records.items() if record.phase != "undone"]
+        if not files:
+            reason = "each recovery on this host is undone already" if records else f"{RECORDS} has no record"
+            raise NotFoundError(f"there is nothing to undo: {reason}", "run this where a plan was applied")
+        progress = Progress(files[-1], records[files[-1]], operator.warn)
+        record = progress.record
+        if lost := await in_thread(progress.lost):
+            raise PermanentError(
+                f"plan {record.plan.id} cannot be undone: what it moved aside is gone: {', '.join(lost)}",
+                "put that back, or restore an earlier point with a new plan",
+            )
+        if record.phase != "undoing":  # In memory only, until the first step begins.
+            record.applied_steps = list(dict.fromkeys(filter(None, [*record.steps, record.current])))
+            record.phase, record.steps, record.current = "undoing", [], ""
+        procedure = _procedure(settings, machine, progress, operator)
+        only_files = Step("files", "Take back the changes to files.", lambda: in_thread(progress.undo))
+        steps = procedure.undo_steps() if record.stopped else [only_files]
+        operator.say_all(reports.what_undo_does(progress, steps))
+        if operator.dry_run:
+            operator.say("This was a dry run, and nothing was changed.")
+            return
+        operator.confirm()
+        await run_steps(procedure, steps, operator)
+        if files[:-1]:
+            operator.say(f"Another undo would take back the earlier plan {records[files[-2]].plan.id}.")
+
+
+def _procedure(settings: Settings, machine: Machine, progress: Progress, operator: Operator) -> Procedure:
+    record = progress.record
+    job = Job(
+        plan=record.plan,
+        host=record.host,
+        kit=None,
+        settings=settings,
+        machine=machine,
+        progress=progress,
+        data=PointData(record.plan, record.host, {}, RestoreConfig(progress.file.parent)),
+        waits=PollingWaits(operator.wait, operator.say),
+        say=operator.say,
+        command="coordinator recover undo",
+        replaces_cluster=record.replaces_cluster,
+    )
+    return procedure_for(record.plan.kind)(job)
