@@ -2,14 +2,18 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 from coordinator.rig import process
 from tests.containers import ingredients
+from tests.containers.chart import IMAGE
 from tests.containers.engine import Docker, PrivateEngine
 from tests.containers.images import Images
+from tests.containers.kubeadm import KubeadmCluster
+from tests.released.versions import ROOT
 
 ENGINE_VARIABLE = "COORDINATOR_RIG_ENGINE"
 # Settings that dockerd, a kubelet or systemd would change if they could.
@@ -60,3 +64,19 @@ def images(docker, tmp_path_factory):
     directory = tmp_path_factory.mktemp("images")
     yield Images(docker, directory)
     shutil.rmtree(directory)
+
+
+@pytest.fixture(scope="session")
+def bundle(tmp_path_factory):
+    """The path of the archive that `make bundle` builds."""
+    directory = tmp_path_factory.mktemp("bundle")
+    yield Path(ingredients.download(sys.executable, ROOT / "packaging" / "bundle.py", "--to", directory))
+    shutil.rmtree(directory)
+
+
+@pytest.fixture(scope="session")
+def cluster(images):
+    """One cluster, since it takes minutes to make. The recovery tests come last, and replace its nodes."""
+    pod_images = {f"{IMAGE}:0.1.0": images.coordinator, f"{IMAGE}:released": images.hosts["released"]}
+    with KubeadmCluster(images, pod_images) as cluster:
+        yield cluster

@@ -1,6 +1,7 @@
 """Containers that act as machines: systemd is their first process."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.support import wait_until
 
@@ -11,29 +12,14 @@ RIGHTS = (
 )
 
 
-class Host:
-    """A container that runs systemd."""
+class Container:
+    """A container in which the tests run commands as root."""
 
-    def __init__(self, docker, image, name, *options):
+    def __init__(self, docker, name):
         self.docker, self.name, self.container = docker, name, f"{docker.prefix}-{name}"
-        names = (f"--name={self.container}", f"--hostname={name}")
-        docker("create", *names, *RIGHTS, "--volume=/var", "--tmpfs=/run:exec", *options, image)
-
-    def start(self):
-        self.docker("start", self.container)
-
-        def booted():
-            state = json.loads(self.docker("inspect", "--format={{json .State}}", self.container))
-            assert state["Running"], self.docker.run("logs", self.container).stderr
-            return self.run("systemctl is-active multi-user.target").returncode == 0
-
-        wait_until(booted, f"systemd on {self.name}", timeout=90, interval=0.3)
-        return self
-
-    def power_off(self):
-        self.docker("kill", self.container)
 
     def remove(self):
+        """Destroy it with its disk."""
         self.docker("rm", "--force", "--volumes", self.container)
 
     def _exec(self, script):
@@ -51,3 +37,32 @@ class Host:
 
     def copy_in(self, source, path):
         self.docker("cp", source, f"{self.container}:{path}")
+
+
+class Host(Container):
+    """A container that runs systemd."""
+
+    def __init__(self, docker, image, name, *options):
+        super().__init__(docker, name)
+        names = (f"--name={self.container}", f"--hostname={name}")
+        docker("create", *names, *RIGHTS, "--volume=/var", "--tmpfs=/run:exec", *options, image)
+
+    def start(self):
+        self.docker("start", self.container)
+
+        def booted():
+            state = json.loads(self.docker("inspect", "--format={{json .State}}", self.container))
+            assert state["Running"], self.docker.run("logs", self.container).stderr
+            return self.run("systemctl is-active multi-user.target").returncode == 0
+
+        wait_until(booted, f"systemd on {self.name}", timeout=90, interval=0.3)
+        return self
+
+    def power_off(self):
+        self.docker("kill", self.container)
+
+
+def on_each(hosts, action):
+    """Call `action` with every host at once, and return the results."""
+    with ThreadPoolExecutor(len(hosts)) as pool:
+        return list(pool.map(action, hosts))

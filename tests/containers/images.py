@@ -67,11 +67,12 @@ class Images:
         """The images of node/Dockerfile, by the name of their stage."""
         context = shutil.copytree(Path(__file__).with_name("node"), self.directory / "node")
         shutil.copy(ingredients.root_file_systems() / "node.tar", context)
-        copy_programs(("kubeadm", "kubelet", "kubectl", "helm", "minio"), context / "host")
+        copy_programs(("kubeadm", "kubelet", "kubectl"), context / "host")
+        copy_programs(("kubectl", "minio"), context / "workstation")
         control_plane = context / "control-plane"
         copy_programs(("kube-apiserver", "kube-controller-manager", "kube-scheduler"), control_plane)
         shutil.copy(etcd_builds.built(CLUSTER_ETCD) / "etcd", control_plane)
         shutil.copytree(released().root / "coordinator", context / "released")
         coordinator = f"--build-arg=COORDINATOR_IMAGE={self.coordinator}"
-        stages = ("node", "pause", "control-plane", "released")
+        stages = ("node", "pause", "control-plane", "released", "workstation")
         return {stage: self._build(stage, context, coordinator, "--target", stage) for stage in stages}

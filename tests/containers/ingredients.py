@@ -28,7 +28,7 @@ def cached(name, recipe, make):
 
 
 def download(*command):
-    process.run(command, env=binaries.download_environment(), timeout=1200)
+    return process.run(command, env=binaries.download_environment(), timeout=1200).stdout.strip()
 
 
 def engine_programs():

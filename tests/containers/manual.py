@@ -12,3 +12,10 @@ def block(page, words):
     blocks = re.findall(r"^ *```\w+\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL)
     (found,) = [code for code in map(textwrap.dedent, blocks) if words in code]
     return found
+
+
+def install_bundle(host, bundle):
+    """Unpack the bundle on a host that does not have it yet."""
+    if host.run("command -v coordinator").returncode:
+        host.copy_in(bundle, "/root/")
+        host.sh(block("install.md", "tar -xzf"))

@@ -7,9 +7,7 @@ import yaml
 
 from coordinator.rig.certificates import Authority
 from tests.containers.hosts import Host
-from tests.containers.images import CLUSTER_ETCD
-from tests.containers.manual import block
-from tests.released.versions import ROOT
+from tests.containers.manual import block, install_bundle
 from tests.support import wait_until
 
 pytestmark = [pytest.mark.containers, pytest.mark.timeout(1800)]
@@ -33,7 +31,7 @@ ETCD = {
 
 
 @pytest.fixture
-def host(images, tmp_path):
+def host(images, bundle, tmp_path):
     host = Host(images.docker, images.hosts["node"], "s1", "--network=none")
     try:
         host.start()
@@ -48,12 +46,10 @@ def host(images, tmp_path):
         host.write(f"{SERVER}/db/etcd/name", NAME)
         host.write(f"{SERVER}/db/etcd/config", yaml.safe_dump(ETCD))
         host.write("/etc/rancher/k3s/config.yaml", "etcd-disable-snapshots: true\n")
-        host.copy_in(ROOT / "deploy", "/root/deploy")
-        # The image's packages and etcd stand for those that docs/install.md has the user install.
+        install_bundle(host, bundle)
         host.sh(
-            f"ln -s /opt/venv /opt/{UNIT}\n"
-            f"ln -sf /opt/{UNIT}/bin/coordinator /opt/etcd/{CLUSTER_ETCD}/etcd* /usr/local/bin/\n"
-            f"systemd-run --unit=k3s etcd --config-file {SERVER}/db/etcd/config"
+            f"ln -s /opt/{UNIT}/deploy deploy\n"
+            f"systemd-run --unit=k3s /opt/{UNIT}/bin/etcd --config-file {SERVER}/db/etcd/config"
         )
         yield host
         print(host.sh(f"journalctl --unit={UNIT} --lines=80"))  # pytest shows this only for a failed test.

@@ -17,11 +17,19 @@ RUN rm -r /opt/venv/lib/python3.11/site-packages/coordinator
 COPY released /opt/venv/lib/python3.11/site-packages/coordinator
 USER 10001
 
-# It keeps /opt/venv and /opt/etcd for the test of the systemd unit.
-FROM coordinator AS node
+# The machine that outlives the cluster. It serves the bucket, and is a client of the API.
+FROM coordinator AS workstation
 USER 0
+COPY workstation/ /usr/local/bin/
+ENV KUBECONFIG=/root/kubeconfig
+ENTRYPOINT []
+
+# It has no Python, no coordinator and no etcd program.
+FROM scratch AS node
 ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin
 ADD node.tar /
+RUN dpkg-query --show --showformat='${db:Status-Status} ${Package}\n' '*python*' \
+    | sed -n 's/^installed //p' | xargs dpkg --purge
 COPY host/ /usr/local/bin/
 COPY containerd.toml /etc/containerd/config.toml
 COPY cni.json /etc/cni/net.d/10-ptp.conf
