@@ -24,7 +24,8 @@ MAX_ENTRIES = 2000
 MAX_PATH_LENGTH = 1024
 MAX_LINKS = 40  # In a row, as in Linux.
 
-_MANIFEST, _FILES = "kit.json", "files"
+MANIFEST_NAME = "kit.json"
+_FILES = "files"
 _FILE_TIME = 946_684_800  # The year 2000, for every member. GNU tar warns of a time of 0.
 
 # What a path in the kit is for. Other files have no role, and are put back all the same.
@@ -135,10 +136,15 @@ def read_entry(entries: Mapping[str, KitEntry], path: str) -> bytes | None:
 _TYPES = {"file": tarfile.REGTYPE, "directory": tarfile.DIRTYPE, "link": tarfile.SYMTYPE}
 
 
+def manifest_entry(kit: Kit) -> KitEntry:
+    """Return the kit's manifest as a file."""
+    return KitEntry("file", 0o600, content=kit.manifest.model_dump_json(indent=2).encode())
+
+
 def pack(kit: Kit) -> bytes:
     """Return the kit's archive. It holds no file's time, so equal kits give equal bytes."""
     members = {
-        _MANIFEST: KitEntry("file", 0o600, content=kit.manifest.model_dump_json(indent=2).encode()),
+        MANIFEST_NAME: manifest_entry(kit),
         _FILES: KitEntry("directory", 0o700),  # So that a plain `tar x` keeps other users out.
         **{_FILES + path: kit.entries[path] for path in sorted(kit.entries)},
     }
@@ -167,7 +173,7 @@ def unpack(archive: bytes) -> Kit:
         with tarfile.open(fileobj=io.BytesIO(archive), mode="r:", encoding="utf-8") as tar:
             members = iter(tar)
             first = next(members, None)
-            if first is None or first.name != _MANIFEST:
+            if first is None or first.name != MANIFEST_NAME:
                 raise DamagedError("it is not a recovery kit")
             manifest = _parse_manifest(_entry(tar, first).content)
             for count, info in enumerate(members):

@@ -40,7 +40,7 @@ def collect_kit(settings: Settings, facts: ClusterFacts = _NO_FACTS) -> Kit | No
     What cannot be read is named in the manifest's `missing` or `left_out`. The host is read until two
     readings agree, so that no certificate is paired with the key from before its renewal.
 
-    Raises `TransientError` while a restore has moved the static pods away, and `UsageError` if the server's
+    Raises `TransientError` while the host is in the middle of a recovery, and `UsageError` if the server's
     configuration cannot be parsed.
     """
     kit, changing = _read_host(settings, facts, ()), set[str]()
@@ -71,6 +71,7 @@ def _read_host(settings: Settings, facts: ClusterFacts, changing: Collection[str
     of_cluster = set(reader.entries)
     # A pod's settings come from the cluster, and return with it.
     own_paths = {} if reader.in_pod else take_coordinator(reader)
+    own_files = [p for p, one in reader.entries.items() if p not in of_cluster and one.type != "directory"]
     entries = reader.finish()
     peer_urls = next((one.peer_urls for one in facts.members if one.node == settings.node), [])
     known = {
@@ -81,9 +82,7 @@ def _read_host(settings: Settings, facts: ClusterFacts, changing: Collection[str
         "etcd_version": facts.etcd_version,
         "members": sorted(facts.members, key=lambda member: (member.node, member.name)),
         "paths": manifest.paths | own_paths,
-        "coordinator_files": [
-            p for p, one in entries.items() if p not in of_cluster and one.type != "directory"
-        ],
+        "coordinator_files": sorted(own_files),
         "missing": reader.missing,
         "left_out": reader.left_out,
     }

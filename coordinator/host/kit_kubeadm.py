@@ -40,7 +40,7 @@ class _Container:
     def file_of(self, flag: str) -> str | None:
         """Return the host's path of the file that a flag names."""
         value = last_value(self.flags, flag)
-        return through_mounts(self.mounts, value) if value else None
+        return through_mounts(self.mounts, value) if value.startswith("/") else None
 
 
 def is_kubeadm_host(reader: HostReader) -> bool:
@@ -71,12 +71,8 @@ def collect_kubeadm(reader: HostReader, node: str) -> KitManifest:
 
     # kubeadm keeps copies of etcd's data and of old manifests in tmp.
     unwanted = {f"{_KUBERNETES}/tmp", _STOPPED, etcd.file_of("data-dir")}
-    log = posixpath.splitext(api_server.file_of("audit-log-path") or "")[0]
-
-    def is_unwanted(path: str) -> bool:
-        return path in unwanted or bool(log and (path == log or path.startswith((f"{log}-2", f"{log}."))))
-
-    reader.take_tree(_KUBERNETES, needed=False, skip=is_unwanted)
+    reader.take(f"{_KUBERNETES}/super-admin.conf", needed=False, optional=True)
+    reader.take_extras(_KUBERNETES, skip=unwanted.__contains__)
     peer_url = last_value(etcd.flags, "initial-advertise-peer-urls")
     address = host_of(peer_url) or last_value(api_server.flags, "advertise-address")
     return KitManifest(kind="kubeadm", node=node, address=address, paths=paths)
@@ -122,9 +118,10 @@ def _take_static_pod(reader: HostReader, path: str) -> list[_Container]:
         if reader.has_file(path) or not is_needed:
             reader.lacks(f"the files that {path} names", "it is not a pod's manifest", needed=is_needed)
         return []
-    logs = {container.file_of("audit-log-path") for container in containers}
+    for log in filter(None, (container.file_of("audit-log-path") for container in containers)):
+        reader.exclude_log(log)
     for source, kind in mounted:
-        if source in logs or source.endswith(".log") or is_system_path(source):
+        if source.endswith(".log") or is_system_path(source):
             continue
         if kind == "Directory":  # The pod does not start without it.
             reader.take_directory(source)

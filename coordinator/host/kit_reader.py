@@ -46,7 +46,8 @@ class HostReader:
         self.root, self.in_pod = root, in_pod
         self.entries: dict[str, KitEntry] = {}
         self._changing = changing
-        self._excluded: set[str] = set()
+        self._excluded: list[Skip] = []
+        self._extras: dict[str, Skip] = {}
         self._identities: set[bytes] = set()
         self._missing: dict[str, str] = {}  # The reason, by path or description.
         self._left_out: dict[str, str] = {}
@@ -73,7 +74,13 @@ class HostReader:
 
     def exclude(self, path: str | Path) -> None:
         """Never take this file or directory."""
-        self._excluded.add(self.on_host(path))
+        self._excluded.append(self.on_host(path).__eq__)
+
+    def exclude_log(self, path: str) -> None:
+        """Never take this log, nor its rotated files, such as audit-2026-01-01T00-00-00.000.json."""
+        stem, suffix = map(re.escape, posixpath.splitext(self.on_host(path)))
+        pattern = re.compile(rf"{stem}(-\d[^/]*)?{suffix}(\.gz)?")
+        self._excluded.append(lambda other: bool(pattern.fullmatch(other)))
 
     def exclude_identity(self, path: str | Path) -> None:
         """Never take this identity file, nor a copy of it."""
@@ -125,6 +132,10 @@ class HostReader:
         if not optional or self.exists(path):
             self._take(path, needed, skip, ())
 
+    def take_extras(self, path: str, skip: Skip) -> None:
+        """Take a directory that no recovery needs, if it exists. That is done last, with the room left."""
+        self._extras[path] = skip
+
     def take_directory(self, path: str) -> None:
         """Take a directory without its content, if it exists."""
         try:
@@ -134,6 +145,8 @@ class HostReader:
 
     def finish(self) -> dict[str, KitEntry]:
         """Return the entries. A link becomes a link again if the kit has the file to which it leads."""
+        for path, skip in self._extras.items():
+            self.take_tree(path, needed=False, optional=True, skip=skip)
         entries = dict(sorted(self.entries.items()))
         for path, entry in self.entries.items():
             if entry.type == "file" and (link := self._link_at(path)):
@@ -144,7 +157,7 @@ class HostReader:
 
     def _take(self, path: str, needed: bool, skip: Skip | None, above: tuple[Path, ...]) -> None:
         checkpoint()
-        if path in self._excluded or self.has_file(path):
+        if any(excludes(path) for excludes in self._excluded) or self.has_file(path):
             return
         try:
             if not is_valid_path(path):

@@ -16,6 +16,7 @@ from coordinator.config.server.settings import read_cluster
 from coordinator.config.server.unit import UNKNOWN, UnitFiles, openrc_services, systemd_services
 from coordinator.config.settings import Sources
 from coordinator.config.values import TRUE_WORDS
+from coordinator.core.errors import TransientError
 from coordinator.host.kit import KitManifest, Role, plain_path
 from coordinator.host.kit_reader import HostReader
 from coordinator.host.kit_references import (
@@ -33,7 +34,8 @@ from coordinator.host.kit_units import take_unit
 
 _SHORT_FLAGS = {"t": "token", "c": "config", "d": "data-dir", "s": "server"}
 _RANCHER_DROP_IN = "50-rancher.yaml"
-_RESTORE_DROP_IN = re.compile(r"zz-(restore|recover.*)\.yaml")  # It exists only during a restore.
+# The temporary drop-ins of the runbook's steps, and of `recover apply`.
+_RESTORE_DROP_IN, _RECOVERY_DROP_IN = "zz-restore.yaml", "zzz-recovery-in-progress.yaml"
 # The server writes these anew by itself, some at each start.
 _VOLATILE_TLS = ("dynamic-cert.json", "temporary-certs", "kube-controller-manager", "kube-scheduler")
 _K3S_MANIFESTS = re.compile(
@@ -76,7 +78,7 @@ def has_run_as_server(reader: HostReader, server: Server) -> bool:
 def collect_server(
     reader: HostReader, server: Server, node: str, node_arguments: Sequence[str] | None
 ) -> KitManifest:
-    """Take the server's files, and return what they say of it."""
+    """Take the server's files, and return what they say of it. Raises `TransientError` during a recovery."""
     kind, data = server.installation.distribution, reader.on_host(server.data)
     home = f"{data}/server"
     for name in ("token", "tls/server-ca.crt", "tls/server-ca.key", "cred/passwd"):
@@ -158,13 +160,18 @@ def _take_config(reader: HostReader, config: str, directory: str) -> list[Settin
     kubeconfig = f"{directory}/{posixpath.basename(directory)}.yaml"  # The server writes it at each start.
 
     def is_unwanted(path: str) -> bool:
-        return path == kubeconfig or bool(_RESTORE_DROP_IN.fullmatch(posixpath.basename(path)))
+        return path == kubeconfig or posixpath.basename(path) == _RESTORE_DROP_IN
 
+    if reader.exists(temporary := f"{config}.d/{_RECOVERY_DROP_IN}"):
+        raise TransientError(
+            f"no recovery kit is made during a recovery, and {temporary} shows one",
+            "finish it with 'coordinator recover apply', or take it back with 'coordinator recover undo'",
+        )
     reader.take(config, optional=reader.exists(posixpath.dirname(config)))
     reader.take_tree(f"{config}.d", optional=True, skip=is_unwanted)
     for name in ("registries.yaml", *(name for name in reader.names_in(directory) if name.endswith(".env"))):
         reader.take(f"{directory}/{name}", optional=True)
-    reader.take_tree(directory, needed=False, optional=True, skip=is_unwanted)
+    reader.take_extras(directory, skip=is_unwanted)
 
     drop_ins = (f"{config}.d/{name}" for name in reader.names_in(f"{config}.d"))
     merged: dict[str, list[str]] = {}
@@ -217,6 +224,8 @@ def _take_inputs(reader: HostReader, settings: list[Setting], home: str, registr
     def locate(path: str) -> str:
         return through_mounts(mounts, path) or path
 
+    if log := last_value(passed_on, "audit-log-path"):
+        reader.exclude_log(locate(resolved(home, log)))
     own = f"{home}/cred/encryption-config.json"
     named = last_value(passed_on, ENCRYPTION_FLAG)
     encryption = reader.on_host(locate(resolved(home, named))) if named else own if reader.exists(own) else ""
@@ -248,6 +257,6 @@ def _take_additions(reader: HostReader, data: str, kind: str) -> None:
 
     for name in ("config.toml.tmpl", "config-v3.toml.tmpl"):
         reader.take(f"{data}/agent/etc/containerd/{name}", needed=False, optional=True)
-    reader.take_tree(f"{data}/agent/pod-manifests", needed=False, optional=True, skip=is_own_pod)
+    reader.take_extras(f"{data}/agent/pod-manifests", skip=is_own_pod)
     # What these describe is in etcd too.
-    reader.take_tree(manifests, needed=False, optional=True, skip=is_packaged)
+    reader.take_extras(manifests, skip=is_packaged)
