@@ -16,6 +16,7 @@ from coordinator.core.errors import PermanentError, UsageError, describe
 from coordinator.datastores.stored_objects import ENCRYPTED
 
 _PROVIDERS = ("aescbc", "secretbox", "aesgcm")
+_MAX_UNOPENED_BYTES = 16 << 20
 
 
 class NoAtRestKeyError(PermanentError):
@@ -28,6 +29,8 @@ class AtRestDecryptor:
     def __init__(self, path: Path | None) -> None:
         """Read the keys from the file at `path`, if one is given. Blocking. No error quotes the file."""
         self._keys: dict[tuple[str, str], list[bytes]] = {}
+        self._unopened: set[tuple[bytes, bytes]] = set()  # Etcd keys and values for which no key was at hand.
+        self._unopened_bytes = 0
         if path is None:
             return
         try:
@@ -55,6 +58,25 @@ class AtRestDecryptor:
             return False
         return True
 
+    @property
+    def lacks_keys(self) -> bool:
+        """Whether `open` has met a value for which no key was at hand, and `retry` has not opened it."""
+        return bool(self._unopened) or self._unopened_bytes > _MAX_UNOPENED_BYTES
+
+    def can_open(self, key: bytes, value: bytes) -> bool:
+        """Whether `open` succeeds for this value."""
+        try:
+            self.open(key, value)
+        except PermanentError:
+            return False
+        return True
+
+    def retry(self) -> bool:
+        """Try the values again for which no key was at hand. Return whether any of them opens now."""
+        opened = {one for one in list(self._unopened) if self.can_open(*one)}
+        self._unopened -= opened
+        return bool(opened)
+
     def open(self, key: bytes, value: bytes) -> bytes:
         """Decrypt a value that the API server encrypted at rest. Return an unencrypted value unchanged.
 
@@ -75,9 +97,14 @@ class AtRestDecryptor:
                 # aescbc has no checksum: one wrong key in 256 gives valid padding.
                 if (plain := _decrypt(provider, secret, data, key)).startswith((b"k8s\0", b'{"')):
                     return plain
+        # Past the limit, values are no longer kept, and a key counts as lacking for good.
+        if (key, value) not in self._unopened and self._unopened_bytes <= _MAX_UNOPENED_BYTES:
+            self._unopened.add((key, value))
+            self._unopened_bytes += len(value)
         raise NoAtRestKeyError(
             f"it is encrypted at rest with the {provider} key {key_name!r}",
-            "give the EncryptionConfiguration that holds that key with --encryption-config",
+            "give the EncryptionConfiguration that holds that key with --encryption-config, "
+            "or the age key of a recovery kit from that time with --identity-file",
         )
 
 

@@ -17,6 +17,7 @@ from coordinator.objects import history
 from coordinator.objects.contents import ObjectSummary, objects_at
 from coordinator.objects.encryption_at_rest import AtRestDecryptor
 from coordinator.objects.history import ObjectVersion
+from coordinator.objects.kit_keys import add_keys_from_kits
 from coordinator.objects.selection import Ref, Selection
 from coordinator.objects.undelete_plan import deleted_with_namespace, is_lasting
 from coordinator.restore.config import RestoreConfig
@@ -105,8 +106,31 @@ class Inspector:
         With a `point`, the versions are those at that point. Without one, each comes from the journal, from
         just before the object's deletion, and is None if the journal saw only the deletion. If there is no
         journal, or it has stopped, the latest snapshot is used instead.
+
+        If `at_rest` lacks a key that these versions need, it gets the keys of the recovery kits.
         """
 
+        async def gains_keys() -> bool:
+            return at_rest.lacks_keys and await add_keys_from_kits(
+                at_rest, self._stores, await self._config.keys()
+            )
+
+        # Without the key, the journal does not show that an object's deletion has begun, so it is read again.
+        try:
+            versions = await self._versions(selection, point, at_rest)
+        except NotFoundError:
+            if not await gains_keys():
+                raise
+            return await self._versions(selection, point, at_rest)
+        read_without_key, stored = at_rest.lacks_keys, list(filter(None, versions.values()))
+        await asyncio.to_thread(lambda: [at_rest.can_open(one.key, one.value) for one in stored])
+        if await gains_keys() and read_without_key:
+            return await self._versions(selection, point, at_rest)
+        return versions
+
+    async def _versions(
+        self, selection: Selection, point: RecoveryPoint | None, at_rest: AtRestDecryptor
+    ) -> dict[Ref, ObjectVersion | None]:
         def wanted(ref: Ref) -> bool:
             return selection.includes(ref) or ref.resource == "namespaces"
 

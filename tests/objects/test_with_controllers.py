@@ -1,14 +1,23 @@
 """The product on a cluster with the real controllers, ServiceAccount admission and encrypted Secrets."""
 
+import asyncio
+import base64
 import shlex
+from datetime import timedelta
 from pathlib import Path
 
+import pyrage
 import pytest
+import yaml
 
+from coordinator.core.times import now
+from coordinator.repository.storage import open_storage
 from coordinator.rig.cluster import Rig
 from tests.objects.scene import DATA, PASSWORD, POD, WORKLOAD, Scene, actions, owned_by, reasons
 from tests.support.catalog import wait_for_agreement
+from tests.support.kits import collect, encryption_config, kubeadm_host, put, store_kit
 from tests.support.restores import invoke
+from tests.support.services import loaded
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.endurance
@@ -133,6 +142,40 @@ def test_a_restored_claim_binds_to_its_retained_volume_after_the_printed_command
     scene.kube.kubectl(*shlex.split(note.partition("kubectl")[2].replace("VOLUME", space.name)))
     wait_until(lambda: space.get(claim)["status"]["phase"] == "Bound", "the claim to bind again", 60)
     assert space.get(claim)["spec"]["volumeName"] == space.name
+
+
+def test_a_secret_comes_back_with_a_key_that_only_an_older_kit_still_has(scene, space, tmp_path):
+    key, used = pyrage.x25519.Identity.generate(), yaml.safe_load(scene.kube.encryption_config.read_text())
+    [name] = (one["name"] for one in used["resources"][0]["providers"][0]["aescbc"]["keys"])
+    rotated = encryption_config((name, base64.b64encode(bytes(32)).decode()))
+
+    async def store_kits():
+        async with open_storage(loaded(scene.instance.settings), make_state=False) as storage:
+            for hours, config in ((2, used), (1, rotated)):
+                kit = collect(kubeadm_host(tmp_path / "host", encryption=config))
+                await store_kit(
+                    storage.stores["s3"], kit, key.to_public(), time=now() - timedelta(hours=hours)
+                )
+
+    asyncio.run(store_kits())
+    for item in ("secrets/db", "secrets/other"):
+        space.add(item, data=DATA)
+    space.add("secrets/held", {"finalizers": ["shop.example/hold"]}, data=DATA)
+    snapshot = scene.save()
+    space.remove("secrets/db", "secrets/other")
+    scene.kube.call("DELETE", space.path("secrets/held"))
+    no_config, new_config = (
+        "--encryption-config=",
+        f"--encryption-config={put(tmp_path, 'new.yaml', rotated)}",
+    )
+    with_key = f"--identity-file={put(tmp_path, 'age.key', str(key))}"
+
+    assert "--identity-file" in reasons(scene.undelete(space, "secret/db", new_config, code=1))["secrets/db"]
+    scene.undelete(space, "secret/db", new_config, with_key)
+    scene.undelete(space, "secret/other", "--from", snapshot, no_config, with_key)
+    assert space.get("secrets/db")["data"] == space.get("secrets/other")["data"] == DATA
+    held = scene.undelete(space, "secret/held", no_config, with_key, code=1)
+    assert "still being deleted" in reasons(held)["secrets/held"]
 
 
 def test_a_save_is_recorded_and_after_its_restore_the_controllers_carry_on(scene, space, tmp_path):
