@@ -8,6 +8,7 @@ import dataclasses
 import os
 import posixpath
 import stat
+from collections.abc import Mapping
 from pathlib import Path
 
 from coordinator.config.files import read_small_file
@@ -21,12 +22,35 @@ STOPPED_MANIFESTS = f"{MANIFESTS}.stopped"  # Where the runbook's steps for a re
 _MAX_LINKS = 8
 
 
+def _target_of(path: str, link: KitEntry) -> str:
+    return posixpath.normpath(posixpath.join(posixpath.dirname(path), link.target))
+
+
+def _below_links(entries: dict[str, KitEntry]) -> dict[str, KitEntry]:
+    """Name the files of a linked directory by the link, such as /var/lib/kubelet, as the host's programs do.
+
+    A kit has them where the link leads. The new host may have a plain directory in the link's place.
+    """
+    for path, link in sorted(entries.items()):
+        target = _target_of(path, link) + "/"
+        if link.type == "link" and path in entries and not path.startswith(target):
+            for old in [old for old in entries if old.startswith(target)]:
+                entries[f"{path}/{old.removeprefix(target)}"] = entries.pop(old)
+    return entries
+
+
+def in_order(entries: Mapping[str, KitEntry]) -> list[str]:
+    """Return the paths so that each one's directory comes before it, even if a link leads there."""
+    links = tuple(f"{path}/" for path, entry in entries.items() if entry.type == "link")
+    return sorted(entries, key=lambda path: (path.startswith(links), path))
+
+
 class HostFiles:
     """Reads files by their absolute paths on the host, and collects edits without making them. Blocking."""
 
     def __init__(self, machine: Machine, progress: Progress, kit: Kit | None, *, kit_first: bool) -> None:
         self._machine, self._progress, self.kit_first = machine, progress, kit_first
-        self.kit_entries = cluster_files(kit) if kit else {}
+        self.kit_entries = _below_links(cluster_files(kit)) if kit else {}
         self.edits: dict[str, KitEntry] = {}
 
     def before(self, path: str) -> Path | None:
@@ -59,7 +83,7 @@ class HostFiles:
         for _ in range(_MAX_LINKS):
             if not ((entry := self.entry(path)) and entry.type == "link"):
                 break
-            path = posixpath.normpath(posixpath.join(posixpath.dirname(path), entry.target))
+            path = _target_of(path, entry)
         return path
 
     def read(self, path: str) -> bytes | None:

@@ -19,6 +19,7 @@ from coordinator.recover import common
 from coordinator.recover.kubeadm import control_plane, inspection, instructions
 from coordinator.recover.kubeadm.changes import plan_changes
 from coordinator.recover.kubeadm.control_plane import KUBELET
+from coordinator.recover.kubeadm.host_files import in_order
 from coordinator.recover.kubeadm.layout import ADMIN_KUBECONFIG, Findings, Layout
 from coordinator.recover.kubeadm.pods import API_SERVER, COMPONENTS, ETCD, MANIFESTS, manifest_path
 from coordinator.recover.own_service import start_coordinator, stop_coordinator
@@ -48,7 +49,9 @@ class KubeadmProcedure(Procedure):
         return state
 
     def may_join(self, member: MemberProbe) -> bool:
-        return member.cluster_id == common.planned_cluster_id(self.job.plan)
+        # A member that has run since the recovery has client URLs. It must not return without its raft log.
+        has_run = any(self.job.host.peer_url in m.peer_urls and m.client_urls for m in member.members)
+        return int(member.cluster_id, 16) == self._planned_id and not has_run
 
     def apply_steps(self) -> list[Step]:
         return [
@@ -135,11 +138,13 @@ class KubeadmProcedure(Procedure):
         found = self._found
         return (await in_thread(plan_changes, self.job, found.host_name, found.kubelet_active, now())).entries
 
+    async def _put(self, entries: Mapping[str, KitEntry]) -> None:
+        for path in in_order(entries):
+            await common.put_files(self.job, {path: entries[path]})
+
     async def _put_files(self) -> None:
         entries = await self._entries()
-        await common.put_files(
-            self.job, {p: e for p, e in entries.items() if not p.startswith(f"{MANIFESTS}/")}
-        )
+        await self._put({p: e for p, e in entries.items() if not p.startswith(f"{MANIFESTS}/")})
         await self.job.machine.systemctl("daemon-reload")
 
     async def _start_etcd(self) -> None:
@@ -150,7 +155,7 @@ class KubeadmProcedure(Procedure):
         entries = await self._entries()
         # Other static pods come now too: one of them may provide the cluster's virtual IP address.
         manifests = {p: e for p, e in entries.items() if p.startswith(f"{MANIFESTS}/") and p not in later}
-        await common.put_files(job, manifests)
+        await self._put(manifests)
         if not found.kubelet_enabled and not (found.kubelet_active and found.had_data):
             await job.machine.systemctl("enable", KUBELET)
         await job.machine.systemctl("start", KUBELET)
@@ -197,7 +202,10 @@ class KubeadmProcedure(Procedure):
         async def serves() -> bool:
             member = await self._ask_own_member(layout)
             return bool(
-                member and member.quorum and self.may_join(member) and common.is_recovered(job.plan, member)
+                member
+                and member.quorum
+                and int(member.cluster_id, 16) == self._planned_id
+                and common.is_recovered(job.plan, member)
             )
 
         await job.waits.for_host(
@@ -209,7 +217,7 @@ class KubeadmProcedure(Procedure):
 
     async def _start_rest(self) -> None:
         entries = await self._entries()
-        await common.put_files(self.job, {path: entries[path] for path in map(manifest_path, COMPONENTS)})
+        await self._put({path: entries[path] for path in map(manifest_path, COMPONENTS)})
         await self.job.machine.systemctl("restart", KUBELET)
 
     async def _wait_for_health(self) -> None:

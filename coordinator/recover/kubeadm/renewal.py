@@ -28,7 +28,7 @@ def renew_certificates(
     new = layout_of(pods)
     authorities = [
         certificates.Authority(path, files.read(path) or b"", files.read(path.removesuffix(".crt") + ".key"))
-        for path in (ca, new.etcd_ca, api.host_path("--requestheader-client-ca-file"))
+        for path in (ca, new.etcd_ca, api.host_path("--requestheader-client-ca-file", ca))
     ]
 
     def renewed(path: str, pem: bytes, url: str = "") -> bytes:
