@@ -9,15 +9,11 @@ import yaml
 
 from coordinator.config.files import MAX_FILE_BYTES, read_small_file
 from coordinator.config.server import discovery
-from coordinator.config.server.unit import UnitFiles, systemd_services
+from coordinator.config.server.unit import UnitFiles, may_hold_a_secret, systemd_services
 from coordinator.config.settings import Settings
 
 KUBEADM_MANIFESTS = Path("/etc/kubernetes/manifests")
 _RANCHER_DROP_IN = "50-rancher.yaml"
-_MAY_HOLD_A_SECRET = re.compile(
-    r"token|secret|passw|key|auth|credential|datastore|proxy|@|^--?t(=|$)", re.IGNORECASE
-)
-_HARMLESS_FLAGS = ("--secrets-encryption", "--disable-kube-proxy", "--token-file", "--agent-token-file")
 
 
 @dataclass(frozen=True)
@@ -60,16 +56,12 @@ def server_service(settings: Settings) -> ServerService | None:
         if service.path == found.unit.path:
             words = service.command
             direct = os.path.basename(words[0]) == found.distribution and words[0].startswith("/")
-            printable = all(word.isprintable() and not _may_hold_a_secret(word) for word in words)
+            printable = all(word.isprintable() and not may_hold_a_secret(word) for word in words)
             # The server refuses two spellings of one flag, and the steps add --server.
             command = tuple(re.sub("^-s(?==|$)", "--server", word) for word in words)
             shown = command if direct and printable else ()
             return ServerService(service.name, shown, service.environment_files)
     return None
-
-
-def _may_hold_a_secret(word: str) -> bool:
-    return word.partition("=")[0] not in _HARMLESS_FLAGS and _MAY_HOLD_A_SECRET.search(word) is not None
 
 
 def rancher_manages_host(settings: Settings) -> bool:

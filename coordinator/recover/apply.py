@@ -136,7 +136,8 @@ class HostRecovery:
             record.replaces_cluster = True
             procedure, state = await self._inspect(progress, kit)
             data = data or await _own_data(procedure.job, state, answers)
-        record.empty = data is None or record.replaces_cluster or checks.is_foreign(plan, data)
+        has_nothing = data is None if state.is_empty is None else state.is_empty
+        record.empty = has_nothing or record.replaces_cluster or checks.is_foreign(plan, data)
 
         objection = peers.objection(procedure, answers)
         if isinstance(objection, peers.NoRestoreNeededError):

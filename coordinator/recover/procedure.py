@@ -58,6 +58,7 @@ class HostState:
     etcd_port: int = ETCD_PORT  # At which the members serve clients.
     # The kit's paths that the steps will write. None means all on an empty host, and none on a running one.
     kit_paths: Sequence[str] | None = None
+    is_empty: bool | None = None  # For a server without etcd, of which `database` does not tell it.
     moves: Sequence[Path] = ()  # What else the steps will move aside. None may be a mount point.
 
 

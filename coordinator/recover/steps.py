@@ -14,8 +14,8 @@ from coordinator.core.names import Distribution
 from coordinator.host.installation import KUBEADM_MANIFESTS, KubeadmMember, ServerService
 from coordinator.restore.data_directory import DataDirectoryLayout
 
-_UNITS = {"k3s": "k3s", "rke2": "rke2-server"}
-_JOIN_PORTS = {"k3s": 6443, "rke2": 9345}
+UNITS = {"k3s": "k3s", "rke2": "rke2-server"}
+JOIN_PORTS = {"k3s": 6443, "rke2": 9345}
 # Where the installers put a unit's own environment file. RKE2's place depends on the way it was installed.
 _UNIT_DIRECTORIES = {
     "k3s": ("/etc/systemd/system",),
@@ -59,41 +59,41 @@ def steps_for_file(
     assumed if they are None. `own_directories` hold the coordinator's snapshots and state, which must stay in
     place when the steps move a server's old data away.
     """
-    service = service or ServerService(_UNITS[distribution])
+    service = service or ServerService(UNITS[distribution])
     unit, data = _quote(service.name), server_directory.parent
     drop_in = Path(f"{config or f'/etc/rancher/{distribution}/config.yaml'}.d", _DROP_IN)
     custom = data != Path("/var/lib/rancher", distribution)
     if distribution == "k3s":
-        stop_pods = _comment(
+        stop_pods = comment(
             "If the coordinator runs as a pod, k3s-killall.sh stops it, with every other pod there."
         )
     else:
         stop_pods = [
-            *_comment("etcd's static pod outlives the unit. This stops it, and every other pod there."),
+            *comment("etcd's static pod outlives the unit. This stops it, and every other pod there."),
             f"RKE2_DATA_DIR={_quote(data)} rke2-killall.sh" if custom else "rke2-killall.sh",
         ]
     return [
-        *_comment(
+        *comment(
             f"Run these steps as root, in bash. A new host needs {distribution} installed but not started, "
             "in the cluster's minor version or a later one, with the cluster's "
             f"configuration{f' and data-dir {_quote(data)}' if custom else ''}. Wherever a server's "
             "configuration, unit or environment file gives a token, it must be the one from the time of "
             "the snapshot."
         ),
-        *_step(f"1. On every server, stop the coordinator and {distribution}."),
+        *step(f"1. On every server, stop the coordinator and {distribution}."),
         f"systemctl stop {_OUR_UNIT} || true",
         f"systemctl stop {unit}",
         *stop_pods,
         *_command_step(distribution, service),
         *_reset_steps(path, distribution, service, server_directory, token_file, drop_in),
         *_join_steps(distribution, unit, server_directory, own_directories, drop_in),
-        *_step(
+        *step(
             "6. On every server, once all are Ready, remove the temporary settings and restart the "
             "coordinator, whose mounts still lead to the directories that were moved."
         ),
         f"rm {_quote(drop_in)}",
         *_RESTART_COORDINATOR,
-        *_step(
+        *step(
             f"7. Restart {distribution}-agent on each agent, and delete the Nodes that no longer exist. "
             f"Remove {_quote(path)}, which holds every Secret."
         ),
@@ -107,11 +107,11 @@ def _command_step(distribution: Distribution, service: ServerService) -> list[st
     if service.command:
         text = f"2. On this server, which must run etcd, set SERVER to the unit's command. {why}"
         return [
-            *_step(f"{text} If '{show}' shows Environment= variables, export them."),
+            *step(f"{text} If '{show}' shows Environment= variables, export them."),
             f"SERVER=({shlex.join(service.command)})",
         ]
     return [
-        *_step(
+        *step(
             f"2. Choose one etcd server, which has the restored file. {why} Show the unit, export its "
             "Environment= variables and those of any EnvironmentFile= that step 3 does not name, and set "
             "SERVER to its whole ExecStart, like this:"
@@ -149,8 +149,8 @@ def _reset_steps(
             " It starts etcd's pod, so RKE2's images must be at hand. A hardened profile needs the user etcd."
         )
     return [
-        *_step(reset),
-        *_stopping_at_failure(
+        *step(reset),
+        *stopping_at_failure(
             ': "${SERVER[@]:?set it as step 2 says}"',
             f"mkdir -p {_quote(drop_in.parent)}",
             f"echo 'server: \"\"' > {_quote(drop_in)}",
@@ -161,7 +161,7 @@ def _reset_steps(
             '"${SERVER[@]}" --server= --cluster-reset --etcd-s3=false \\',
             f"  --cluster-reset-restore-path={_quote(path.absolute())}",
         ),
-        *_step(
+        *step(
             "4. Go on only if it logged that the cluster membership has been reset; its exit code does not "
             "tell. Start that server, and wait until 'kubectl get nodes' answers."
         ),
@@ -194,19 +194,19 @@ def _join_steps(
         name for name in dict.fromkeys(["snapshots", ".metadata", ".coordinator", *inside]) if name != "etcd"
     ]
     settings = [
-        f'"server: https://${{RESTORED:?set it as step 5 says}}:{_JOIN_PORTS[distribution]}"',
+        f'"server: https://${{RESTORED:?set it as step 5 says}}:{JOIN_PORTS[distribution]}"',
         *(["'cluster-init: false'"] if distribution == "k3s" else []),
         '"token-file: $PWD/token"',
     ]
     return [
-        *_step(
+        *step(
             "5. On each other server in turn, those with etcd first: set RESTORED to the restored server's "
             f"address, and copy its {_quote(server / 'token')} to the same place here. Remove any --server "
             "or --cluster-init from the unit's ExecStart. This moves the old data and certificates aside, "
             "and keeps the local snapshots and the coordinator's state. Wait until the Node is Ready and, "
             "if it runs etcd, has the condition EtcdIsVoter."
         ),
-        *_stopping_at_failure(
+        *stopping_at_failure(
             f"cd {_quote(server)}",
             "[ -s token ] || { echo 'copy the token first' >&2; exit 1; }",
             f"mkdir -p {_quote(drop_in.parent)}",
@@ -231,25 +231,25 @@ def steps_under_rancher(path: Path, server_directory: Path, name: str) -> list[s
     """
     database = server_directory / "db"
     return [
-        *_comment(
+        *comment(
             "Rancher manages this cluster and runs the restore itself, so do not run --cluster-reset by "
             "hand. It deletes db/etcd before it opens the snapshot, and looks for a local one only in "
             "db/snapshots."
         ),
-        *_step("1. As root on one etcd node, which has the restored file, put it where Rancher looks."),
+        *step("1. As root on one etcd node, which has the restored file, put it where Rancher looks."),
         f"mkdir -p -m 700 {_quote(database / 'snapshots')}",
         f"install -m 600 {_quote(path)} {_quote(database / 'snapshots' / name)}",
-        *_step(
+        *step(
             f"2. In Rancher, open Cluster Management, the cluster and Snapshots, and restore {name}, etcd "
             "only. A cluster that is down cannot list a new file. Then edit the cluster's YAML instead: "
             "under spec.rkeConfig.etcdSnapshotRestore, set name to that name, and raise generation by one. "
             "Rancher accepts a name without a record only if this node is the cluster's only etcd node."
         ),
-        *_step(
+        *step(
             f"3. Restart the coordinator on every server. Remove {_quote(path)}, which holds every Secret."
         ),
         *_RESTART_COORDINATOR,
-        *_step(
+        *step(
             "If Rancher itself is lost, or refuses the name because there are several etcd nodes, stop "
             "rancher-system-agent on every node, and run this command "
             "again with --without-rancher and another --to. It then prints the steps for a restore by hand."
@@ -262,7 +262,7 @@ def steps_for_directories(layout: DataDirectoryLayout, kubeadm: KubeadmMember | 
     steps = _kubeadm_steps(layout, kubeadm or KubeadmMember())
     if kubeadm:
         return steps
-    steps += _step(
+    steps += step(
         "Without kubeadm, do this instead. Stop every API server and every old member. Start each new member "
         "with its usual flags and these, and then the API servers. Restart the controllers and kubelets."
     )
@@ -276,14 +276,14 @@ def _kubeadm_steps(layout: DataDirectoryLayout, own: KubeadmMember) -> list[str]
     manifests, stopped = KUBEADM_MANIFESTS, KUBEADM_MANIFESTS.with_name("manifests.stopped")
     others = "{kube-apiserver,kube-controller-manager,kube-scheduler}.yaml"
     return [
-        *_comment(
+        *comment(
             "With kubeadm, run these steps as root, in bash, on every control-plane host. Finish each step "
             "on all hosts before the next. Each host needs its own restored directory, made from the same "
             "snapshot with the same members, cluster token and revision. A new host first needs "
             "/etc/kubernetes and the kubelet's configuration from the old one."
         ),
         *_mismatch_warning(layout, own),
-        *_step(
+        *step(
             "1. Stop the control plane. An API server that is left running can crash on the restored data."
         ),
         f"mkdir -p {stopped}",
@@ -291,10 +291,10 @@ def _kubeadm_steps(layout: DataDirectoryLayout, own: KubeadmMember) -> list[str]
         f"  {manifests}/etcd.yaml {stopped}",
         "until left=$(crictl ps -q --name '^(etcd|kube-apiserver)$') && [ -z \"$left\" ]; do sleep 1; done",
         *_swap_steps(layout, own.data_directory),
-        *_step("3. Start etcd."),
+        *step("3. Start etcd."),
         f"mv {stopped}/etcd.yaml {manifests}",
         "systemctl start kubelet",
-        *_step("4. Wait for quorum, and start the rest. Restart the kubelet on the workers too."),
+        *step("4. Wait for quorum, and start the rest. Restart the kubelet on the workers too."),
         f"until curl -fsS -m 5 --noproxy '*' {_quote(own.metrics_url + '/health')}; do sleep 1; done",
         f"mv {stopped}/{others} \\",
         f"  {manifests}",
@@ -309,7 +309,7 @@ def _mismatch_warning(layout: DataDirectoryLayout, own: KubeadmMember) -> list[s
     if not (own.name and own.peer_urls) or (own.name, own.peer_urls) in made:
         return []
     flags = shlex.join(["--name", own.name, "--initial-cluster", f"{own.name}={own.peer_urls}"])
-    warning = _comment(
+    warning = comment(
         f"WARNING: this host's etcd.yaml has the member {own.name} at {own.peer_urls}, and what was "
         "restored is not for that member. For this host, restore again with these flags, adding any other "
         "members:"
@@ -320,7 +320,7 @@ def _mismatch_warning(layout: DataDirectoryLayout, own: KubeadmMember) -> list[s
 def _swap_steps(layout: DataDirectoryLayout, data: Path) -> list[str]:
     """Return step 2 for kubeadm, which puts the restored data into etcd's data directory `data`."""
     if "" in layout.members and layout.directory == data:
-        return _step("2. The restored data is already in etcd's data directory.")
+        return step("2. The restored data is already in etcd's data directory.")
     text = "2. Move the old data aside, and the restored data into its place."
     restored = _quote(layout.directory / "member")
     if "" not in layout.members:
@@ -330,7 +330,7 @@ def _swap_steps(layout: DataDirectoryLayout, data: Path) -> list[str]:
         )
         restored = f'{_quote(layout.directory)}/"${{NAME:?set it as step 2 says}}"/member'
     # Only `member` moves, since the directory may be a mount point, or hold snapshots or the restored data.
-    return _step(text) + _stopping_at_failure(
+    return step(text) + stopping_at_failure(
         f"ls -d {restored}",
         f"mkdir -p -m 700 {_quote(data)}",
         f"if [ -e {_quote(data / 'member')} ]; then",
@@ -351,13 +351,13 @@ def steps_after_rescue(path: Path, source: Path, revision: int, kubeadm: Kubeadm
     to_file = [*restore, "--to", str(path.with_name("restored.db"))]
     if source.parent.parts[-2:] == ("server", "db"):
         data = source.parents[2]
-        kind = ["--distribution", data.name] if data.name in _UNITS else []
+        kind = ["--distribution", data.name] if data.name in UNITS else []
         place = [] if kind and data.parent == Path("/var/lib/rancher") else ["--data-dir", str(data)]
         return [shlex.join([*to_file, *kind, *place])]
     own = kubeadm or KubeadmMember()
     name = _quote(own.name) if own.name else '"${NAME:?}"'
     to_directory = [
-        *_comment(
+        *comment(
             "With kubeadm or plain etcd, copy the file to every etcd host. Run this on each, with that "
             "host's member as --name, and CLUSTER set to all members, like "
             "cp1=https://10.0.0.1:2380,cp2=https://…:"
@@ -371,17 +371,18 @@ def steps_after_rescue(path: Path, source: Path, revision: int, kubeadm: Kubeadm
     return [*to_directory, "# With k3s or RKE2, run this instead:", shlex.join(to_file)]
 
 
-def _step(text: str) -> list[str]:
+def step(text: str) -> list[str]:
     """Begin a step: an empty line, and its explanation as a comment."""
-    return ["", *_comment(text)]
+    return ["", *comment(text)]
 
 
-def _comment(text: str) -> list[str]:
+def comment(text: str) -> list[str]:
+    """Return the text as lines of a shell comment."""
     lines = textwrap.wrap(text, 108, break_long_words=False, break_on_hyphens=False)
     return [f"# {line}" for line in lines]
 
 
-def _stopping_at_failure(*commands: str) -> list[str]:
+def stopping_at_failure(*commands: str) -> list[str]:
     """Wrap commands in a subshell that ends at the first one that fails."""
     return ["(", "  set -e", *(f"  {command}" for command in commands), ")"]
 

@@ -29,6 +29,11 @@ MAX_UNIT_BYTES = 1 << 20
 # No real argument holds a NUL.
 UNKNOWN = "\0"
 
+_MAY_HOLD_A_SECRET = re.compile(
+    r"token|secret|passw|key|auth|credential|datastore|proxy|@|^--?t(=|$)", re.IGNORECASE
+)
+_HARMLESS_FLAGS = ("--secrets-encryption", "--disable-kube-proxy", "--token-file", "--agent-token-file")
+
 # An earlier directory hides a file of the same name in a later one.
 _DIRECTORIES = tuple(f"/{top}/systemd/system" for top in ("etc", "run", "usr/local/lib", "usr/lib", "lib"))
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
@@ -173,8 +178,8 @@ class UnitFiles:
 def read_unit(kind: Distribution, root: Path) -> ServerUnit | None:
     """Read the server's unit on the host at `root`. Blocking. A pod sees none, so absence is no error."""
     files = UnitFiles(root)
-    service = _server_among(systemd_services(files, kind), kind)
-    service = service or _server_among(openrc_services(files, kind), kind)
+    service = server_among(systemd_services(files, kind), kind)
+    service = service or server_among(openrc_services(files, kind), kind)
     if service is None:
         return ServerUnit(kind, root, {}, {}, tuple(files.warnings)) if files.warnings else None
     arguments = _arguments(service, kind) or []
@@ -193,7 +198,12 @@ def variable_of(kind: Distribution, key: str) -> str:
     return f"{kind}_{key}".upper().replace("-", "_")
 
 
-def _server_among(services: list[ServiceDefinition], kind: Distribution) -> ServiceDefinition | None:
+def may_hold_a_secret(word: str) -> bool:
+    """Whether a word of the server's command line could be a secret, or the flag that comes before one."""
+    return word.partition("=")[0] not in _HARMLESS_FLAGS and _MAY_HOLD_A_SECRET.search(word) is not None
+
+
+def server_among(services: list[ServiceDefinition], kind: Distribution) -> ServiceDefinition | None:
     """Pick the service that runs the server, preferring the usual name.
 
     The installer's INSTALL_K3S_NAME gives other names. Such a service counts if it is the only server.

@@ -10,7 +10,7 @@ from coordinator.recover.kubeadm.addresses import endpoint_of, host_of, with_por
 from coordinator.recover.kubeadm.layout import ADMIN_KUBECONFIG, Findings
 from coordinator.recover.kubeadm.pods import MANIFESTS
 from coordinator.recover.plan import Plan, PlannedHost
-from coordinator.recover.steps import _comment as comment
+from coordinator.recover.steps import comment
 
 _ETCD_PKI = "/etc/kubernetes/pki/etcd"
 _JOIN = (
