@@ -125,8 +125,10 @@ def _take_static_pod(reader: HostReader, path: str) -> list[_Container]:
             continue
         if kind == "Directory":  # The pod does not start without it.
             reader.take_directory(source)
-        elif kind == "File" or reader.peek(source):
+        elif kind in ("File", "FileOrCreate") or reader.peek(source):
             reader.take(source)
+        elif not kind and reader.in_pod and posixpath.splitext(source)[1] and not reader.exists(source):
+            reader.take(source)  # Only its name shows that it is a file. This notes it as missing.
     for container in containers:
         take_named_files(reader, container.flags, partial(through_mounts, container.mounts))
     return containers
@@ -148,12 +150,13 @@ def _take_kubelet(reader: HostReader) -> str:
     """Take the kubelet's configuration, flags and certificates. Return the path of its configuration."""
     service = find_service(reader, "kubelet")
     flags_file = f"{_KUBELET}/kubeadm-flags.env"
-    if service:
+    if service and not reader.in_pod:  # A pod does not see the drop-ins below /usr.
         flags = flags_in(service.command)
     else:
         reader.take(flags_file)
         text = b" ".join(map(reader.peek, (flags_file, "/etc/default/kubelet", "/etc/sysconfig/kubelet")))
         flags = flags_in(text.decode(errors="replace").replace('="', " ").replace('"', " ").split())
+        flags += flags_in(service.command if service else [])
     # kubeadm deletes the file of --bootstrap-kubeconfig once the node has joined.
     flags = [flag for flag in flags if flag[0] != "bootstrap-kubeconfig"]
     usual = {"config": f"{_KUBELET}/config.yaml", "kubeconfig": f"{_KUBERNETES}/kubelet.conf"}

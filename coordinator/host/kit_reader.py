@@ -27,11 +27,15 @@ MAX_TOTAL_BYTES = 16 << 20
 _MAX_DEPTH = 20
 _MAX_LISTED = 20  # Of the sentences in `missing`, which go into a note and the status.
 
-# What a recovery has moved aside or is building, temporary files, editors' swap files, and logs.
+# What a recovery has moved aside or is building, temporary files, editors' swap files, logs and snapshots.
 _NEVER = re.compile(
-    rf"\.(before-)?recovery-.*|{re.escape(TEMPORARY_PREFIX)}.*|\..*\.sw[a-p]|.*\.log([.-][\d-]+)?(\.gz)?|.*\.lock"
+    rf"\.(before-)?recovery-.*|{re.escape(TEMPORARY_PREFIX)}.*|\..*\.sw[a-p]"
+    r"|.*\.log([.-][\d-]+)?(\.gz)?|.*\.(lock|db)"
 )
-_AGE_IDENTITY = re.compile(rb"AGE-SECRET-KEY-1[0-9A-Z]{58}")
+_AGE_IDENTITY = re.compile(rb"AGE-SECRET-KEY-(PQ-)?1[0-9A-Z]{58}")
+
+# Errors that show a file in a directory to be none of the server's: a socket, a loop, a dump or an age key.
+_STRAY = (errno.ENXIO, errno.ELOOP, errno.EFBIG, errno.ENOKEY)
 
 Skip = Callable[[str], bool]
 
@@ -171,13 +175,11 @@ class HostReader:
             elif not self._is_identity(entry := self._read(real)):
                 self._add(path, entry)
             else:
-                self.lacks(path, "it holds a private key for age", needed=False)
+                raise OSError(errno.ENOKEY, "it holds a private key for age")
         except OSError as error:
-            # In a directory, a socket or a link that leads nowhere is of no use to the host either.
-            useless = error.errno in (errno.ENXIO, errno.ELOOP) or (
-                error.errno == errno.ENOENT and not self.in_pod
-            )
-            self.lacks(path, self._why(error), needed=needed and not (above and useless))
+            # A link that leads nowhere is of no use to the host either, but a pod may just not see its end.
+            is_stray = error.errno in _STRAY or (error.errno == errno.ENOENT and not self.in_pod)
+            self.lacks(path, self._why(error), needed=needed and not (above and is_stray))
 
     def _take_children(
         self, path: str, real: Path, needed: bool, skip: Skip, above: tuple[Path, ...]
@@ -187,7 +189,7 @@ class HostReader:
         self._add_directories(PurePosixPath(path))
         for name in sorted(os.listdir(real)):
             child = posixpath.join(path, name)
-            if len(self.entries) >= MAX_ENTRIES and child not in self.entries:
+            if len(self.entries) + len(self._left_out) >= MAX_ENTRIES and child not in self.entries:
                 raise _too_many()
             if not (_NEVER.fullmatch(name) or skip(child)):
                 self._take(child, needed, skip, (*above, real))
@@ -197,7 +199,7 @@ class HostReader:
 
     def _add(self, path: str, entry: KitEntry) -> None:
         if self._size + len(entry.content) > MAX_TOTAL_BYTES:
-            raise OSError(errno.EFBIG, f"a kit holds at most {MAX_TOTAL_BYTES >> 20} MiB")
+            raise OSError(errno.ENOSPC, f"a kit holds at most {MAX_TOTAL_BYTES >> 20} MiB")
         self._add_directories(PurePosixPath(path).parent)
         if len(self.entries) >= MAX_ENTRIES:
             raise _too_many()
@@ -215,6 +217,8 @@ class HostReader:
         status = real.stat()
         if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.ENXIO, "it is not a regular file")
+        if status.st_size > MAX_FILE_BYTES:
+            raise OSError(errno.EFBIG, f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
         content = read_small_file(real, MAX_FILE_BYTES)
         return KitEntry("file", status.st_mode & 0o777, status.st_uid, status.st_gid, content)
 
@@ -230,8 +234,8 @@ class HostReader:
 
     def _resolve(self, path: str) -> Path:
         """Return where this process finds the host's `path`. Absolute links start again at `root`."""
-        if "\0" in path:
-            raise OSError(errno.ENOENT, "No such file or directory")
+        if not path.isprintable():
+            raise OSError(errno.EINVAL, "its name is not printable")
         current, remaining, links = self.root, path.split("/")[::-1], 0
         while remaining:
             name = remaining.pop()

@@ -18,14 +18,12 @@ ENCRYPTION_FLAG = "encryption-provider-config"
 Setting = tuple[str, str]  # A flag's or key's name, and its value.
 Locate = Callable[[str], str | None]  # From a path that a program sees to the host's, if it is on the host.
 
+# Other names that end in "key" may hold a secret, which in base64 can start with a slash. That must never be
+# reported as a missing file.
 _INPUT = re.compile(
-    r"(file|config|conf|ca|cacert|cert|certificate|authority|key|registry|^path)$", re.IGNORECASE
+    r"(file|config|conf|ca|cert|certificate|authority|(client|tls|etcd)-key|registry|^path)$", re.IGNORECASE
 )
-# Outputs, and secrets. A secret in base64 may start with a slash, and must not be reported as a missing file.
-_NO_INPUT = re.compile(
-    r"(^|-)log[-_]?file$|write-kubeconfig|pid-?file|lock-?file|resolv|(secret|access|account)[-_]key$",
-    re.IGNORECASE,
-)
+_NO_INPUT = re.compile(r"(^|-)(log|pid|lock)[-_]?file$|write-kubeconfig|resolv", re.IGNORECASE)
 # These belong to the operating system, or last only until it restarts.
 _SYSTEM_PATHS = (
     *("/dev", "/proc", "/sys", "/run", "/var/run", "/var/log", "/bin", "/sbin", "/usr/bin", "/usr/sbin"),

@@ -1,6 +1,7 @@
 """Collects the part of a recovery kit that is particular to a k3s or RKE2 server."""
 
 import csv
+import itertools
 import posixpath
 import re
 from collections import Counter
@@ -144,7 +145,8 @@ def _take_service(reader: HostReader, found: Installation) -> tuple[str, list[st
         unit = script if reader.has_file(script) else ""
     else:
         unit = take_unit(reader, service.name)
-    words = service.command
+    # OpenRC's script sends the output to a log.
+    words = list(itertools.takewhile(lambda word: not word.startswith((">", "2>")), service.command))
     is_known = "server" in words and not any(UNKNOWN in word for word in words)
     prefix = f"{kind.upper()}_"
     variables = [
@@ -224,6 +226,10 @@ def _take_inputs(reader: HostReader, settings: list[Setting], home: str, registr
     def locate(path: str) -> str:
         return through_mounts(mounts, path) or path
 
+    def is_relative_file(value: str) -> bool:
+        """Whether a file of this name lies in `home`, where the server works."""
+        return not value.startswith("/") and bool(reader.peek(resolved(home, value)))
+
     if log := last_value(passed_on, "audit-log-path"):
         reader.exclude_log(locate(resolved(home, log)))
     own = f"{home}/cred/encryption-config.json"
@@ -231,9 +237,8 @@ def _take_inputs(reader: HostReader, settings: list[Setting], home: str, registr
     encryption = reader.on_host(locate(resolved(home, named))) if named else own if reader.exists(own) else ""
     if encryption:
         take_encryption_config(reader, encryption)
-    # The server works in `home`. A relative value counts as a path only if there is such a file.
     inputs = [
-        (name, resolved(home, value) if value and reader.peek(resolved(home, value)) else value)
+        (name, resolved(home, value) if is_relative_file(value) else value)
         for name, value in (*settings, *passed_on)
         if (name, value) not in (("private-registry", registries), ("config", last_value(settings, "config")))
     ]

@@ -158,10 +158,16 @@ def test_only_a_change_that_matters_changes_the_kit(tmp_path):
 
 def test_an_openrc_host_gives_its_script_and_its_flags(tmp_path):
     shutil.rmtree(server_host(tmp_path) / "etc/systemd")
-    put(tmp_path, "/etc/init.d/k3s", 'command_args="server --node-ip 10.0.0.5"\n', 0o755)
+    put(
+        tmp_path,
+        "/etc/init.d/k3s",
+        'command_args="server --node-ip 10.0.0.5 >>/var/log/k3s.log 2>&1"\n',
+        0o755,
+    )
     put(tmp_path, "/etc/rancher/k3s/k3s.env", "export K3S_AGENT_TOKEN_FILE=/srv/gone\n")
     kit = collect(tmp_path)
     assert (kit.manifest.paths["server-unit"], kit.manifest.address) == ("/etc/init.d/k3s", "10.0.0.5")
+    assert kit.manifest.server_arguments == ["--node-ip", "10.0.0.5"]
     assert kit.read("/etc/rancher/k3s/k3s.env") and kit.manifest.missing == ["/srv/gone (it does not exist)"]
 
 
@@ -241,6 +247,16 @@ def test_a_pod_on_kubeadm_names_what_is_not_mounted(kubeadm):
     pod = mounted(kubeadm, "/etc/kubernetes", "/var/lib/kubelet")
     missing = collect(pod, settings=OFF, in_pod=True).manifest.missing
     assert missing == ["/etc/enc/enc.yaml (not mounted in this pod, or absent)"]
+    balancer = static_pod(
+        "balancer", {}, {"a": ("/etc/a.conf", "/a"), "b": ("/etc/b.cfg", "/b"), "c": ("/srv/c", "/c")}
+    )
+    for volume in balancer["spec"]["volumes"][1:]:
+        del volume["hostPath"]["type"]
+    put(pod, f"{MANIFESTS}/balancer.yaml", balancer)
+    assert names(collect(pod, settings=OFF, in_pod=True).manifest.missing[1:]) == [
+        "/etc/a.conf",
+        "/etc/b.cfg",
+    ]
     shutil.rmtree(pod)
     missing = collect(mounted(kubeadm, f"{PKI}/etcd"), settings=OFF, in_pod=True).manifest.missing
     assert {f"{MANIFESTS}/etcd.yaml", "/etc/kubernetes/admin.conf", "/var/lib/kubelet/pki"} <= set(
@@ -306,13 +322,14 @@ def test_odd_files_are_passed_over_and_links_that_leave_the_kit_become_files(kub
     for name, target in links.items():
         link(kubeadm, f"{PKI}/{name}", target)
     put(kubeadm, "/srv/outside.crt", "outside")
+    os.truncate(put(kubeadm, f"{PKI}/dump", ""), 8 << 30)
     put(kubeadm, "/etc/kubernetes/two\nlines", "")
     (kubeadm / PKI[1:] / "etcd").rename(kubeadm / "srv/etcd")
     link(kubeadm, f"{PKI}/etcd", "/srv/etcd")
 
     kit = collect(kubeadm)
     assert kit.manifest.missing == [] and unpack(pack(kit)) == kit
-    odd = {f"{PKI}/{name}" for name in ("fifo", "loop", "up", "root", "nowhere")}
+    odd = {f"{PKI}/{name}" for name in ("fifo", "dump", "loop", "up", "root", "nowhere")}
     assert set(names(kit.manifest.left_out)) == {*odd, ascii("/etc/kubernetes/two\nlines")}
     assert kit.entries[f"{PKI}/outside.crt"].content == b"outside" and kit.read(f"{PKI}/etcd/ca.key")
     assert "/srv" not in kit.entries
