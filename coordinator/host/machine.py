@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,7 +73,7 @@ class Machine:
             raise NotFoundError(f"cannot run {command[0]}: there is no such program", "install it")
         tether = () if command[0] == "systemctl" else (sys.executable, "-I", "-S", "-c", _TETHER)
         # A pipe would stay open for as long as any daemon that the program has started.
-        with os.fdopen(os.memfd_create("output"), "rb") as output:
+        with tempfile.TemporaryFile() as output:
             try:
                 process = await asyncio.create_subprocess_exec(
                     *tether,
