@@ -6,7 +6,7 @@ It gives no meaning to any of them.
 
 import contextlib
 import hashlib
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Protocol, TypeVar
@@ -43,6 +43,15 @@ class SmallObject:
     etag: str
     content: bytes
     modified: datetime | None = None  # By the backend's clock, if it is known.
+
+
+@dataclass(frozen=True)
+class FolderPage:
+    """The names of the first objects and subfolders in a folder."""
+
+    objects: Sequence[str] = ()
+    folders: Sequence[str] = ()  # Without their slash.
+    has_more: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,6 +120,13 @@ class Backend(Protocol):
         for which `accept` returns true are included. An area that was never written to is empty. The listing
         may be stale, so only `stat` proves that an object is gone.
         """
+
+    async def first_page(self, prefix: str) -> FolderPage:
+        """List about the first thousand entries of any folder. `prefix` is empty, or ends with a slash.
+
+        It serves the search for a mistyped folder, so a backend that has no folders finds nothing.
+        """
+        return FolderPage()
 
     async def stat(self, key: str) -> ObjectInfo | None:
         """Describe the object as it is now, or return None if it is absent.

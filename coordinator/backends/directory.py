@@ -8,6 +8,7 @@ A key is an absolute path. The methods marked `with_deadline` block, and run in 
 import contextlib
 import errno
 import hashlib
+import itertools
 import os
 import stat
 from collections.abc import AsyncGenerator, Callable
@@ -16,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from coordinator.backends.backend import Children, ObjectInfo, Publish, PutOptions, SmallObject, T
+from coordinator.backends.backend import Children, FolderPage, ObjectInfo, Publish, PutOptions, SmallObject, T
 from coordinator.backends.deadlines import BlockingBackend, run_blocking, with_deadline
 from coordinator.backends.errors import ExistsError
 from coordinator.backends.spool import CHUNK, Seal, Spool, sweep_spool_files
@@ -28,6 +29,7 @@ from coordinator.core.names import METADATA_DIRECTORY
 from coordinator.core.threads import checkpoint
 
 SLOWEST_FLUSH = 1 << 18  # Bytes a second. An fsync shows no progress, so its deadline grows with the file.
+_PAGE = 1000
 _LISTINGS = 5  # How often a listing reads the directory, if files keep vanishing from it.
 
 
@@ -74,6 +76,14 @@ class DirectoryBackend(BlockingBackend):
             if all(new.values()):
                 break
         return {rest: facts[:2] for rest, facts in found.items() if facts}
+
+    @with_deadline("list")
+    async def first_page(self, prefix: str) -> FolderPage:
+        with os.scandir(self._path(prefix)) as entries:
+            first = list(itertools.islice(entries, _PAGE + 1))
+            folders = {entry.name for entry in first if entry.is_dir(follow_symlinks=False)}
+        objects = [entry.name for entry in first if entry.name not in folders]
+        return FolderPage(objects, sorted(folders), len(first) > _PAGE)
 
     @with_deadline("look at")
     async def stat(self, key: str) -> ObjectInfo | None:

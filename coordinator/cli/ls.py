@@ -1,6 +1,7 @@
 """`coordinator ls`: lists the stored copies."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -68,7 +69,8 @@ def ls(configuration: Configuration, output: str, reading: Reading = EVERYTHING)
         settings.api_url and reading == EVERYTHING
     )  # Its stores need not be those of these settings.
     if not (asks_service or (records and listing.errors)):
-        for warning in asyncio.run(_older_versions(settings, reading, records)):
+        warnings = [] if records else asyncio.run(_other_folders(settings, reading, listing.errors))
+        for warning in [*warnings, *asyncio.run(_older_versions(settings, reading, records))]:
             complain(warning, "warning")
     return EXIT_CODES["ok" if not listing.errors else "partial" if records else "failed"]
 
@@ -82,6 +84,16 @@ async def _list(settings: Settings, reading: Reading, output: str) -> "Listing":
         # The table does not show the journal, whose old versions can take minutes to list.
         stores = only_store(storage.stores, reading.store)
         return await list_snapshots(storage, stores, with_journal=output != "table")
+
+
+async def _other_folders(settings: Settings, reading: Reading, errors: Sequence[str]) -> list[str]:
+    """Return a warning that names the folders with snapshots, for an empty listing with no errors."""
+    if errors or reading.as_of or not (settings.uses_s3 or settings.destinations):
+        return []
+    from coordinator.restore.folders import other_folders
+
+    async with open_stores(settings, reading) as stores:
+        return list(filter(None, [await other_folders(stores)]))
 
 
 async def _older_versions(settings: Settings, reading: Reading, records: list[Record]) -> list[str]:

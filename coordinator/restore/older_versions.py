@@ -31,12 +31,14 @@ from coordinator.journal.segments import SEGMENT_PREFIX
 from coordinator.journal.windows import NoJournalError, window_for, windows
 from coordinator.repository.asking import ask_each, unless_hung
 from coordinator.repository.copies import Copy, checked_time
+from coordinator.repository.kits import KitNote
 from coordinator.repository.note_types import Removal, note_name
 from coordinator.repository.objects import Sidecar
 from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import MAX_SIDECAR_BYTES, decode_sidecar
 from coordinator.restore import version_history
 from coordinator.restore.find import LATEST, stores_at
+from coordinator.restore.folders import other_folders
 from coordinator.restore.sources import RestoreSource, Stores, time_of
 from coordinator.restore.version_history import TICK, Changes, Lifetime, SegmentLifetime
 
@@ -154,6 +156,8 @@ async def naming_older_versions(
     Any error gets it: the one that is raised may be that of a store that is down, while another was emptied.
     It keeps its class, unless it says that there is no journal and older versions show that there was one.
     That is a loss, and no mistake of the user's.
+
+    If nothing was found in an empty folder, the error also names the folders that do hold snapshots.
     """
     try:
         yield NewerVersions(snapshot, stores, command)
@@ -163,6 +167,8 @@ async def naming_older_versions(
         cause, remedy, lost = error.cause, error.remedy, isinstance(error, NotFoundError | DamagedError)
         if time := time_of(stores):
             cause = f"as of {format_time_ms(time)}: {cause}"
+        if isinstance(error, NotFoundError | NoJournalError) and (folders := await other_folders(stores)):
+            remedy = f"{remedy}; {folders}" if remedy else folders
         if found := await advice(snapshot, stores, command, moment, if_denied=lost):
             cause, remedy = f"{WarningText(cause, remedy)}; {found.cause}", found.remedy
             if isinstance(error, NoJournalError):
@@ -212,7 +218,8 @@ class _Search:
             return None
         segments = await self._segments()
         announcements = await backend.versions_by_name(backend.metadata_key(note_name(Removal, "")))
-        changes = await in_thread(Changes.of, copies, segments or [], announcements)
+        kits = await backend.versions_by_name(backend.metadata_key(f"{names.NOTE_PREFIX}{KitNote.kind}"))
+        changes = await in_thread(Changes.of, copies, segments or [], announcements, kits)
         if segments is None:
             return self._unchecked(target, changes, moment) if target else None
         found = self._describe(target, changes, changes.last_calm_time(target)) if target else None

@@ -124,9 +124,16 @@ class Changes:
 
     @classmethod
     def of(
-        cls, copies: Sequence[Lifetime], segments: Sequence[SegmentLifetime], announcements: VersionsByName
+        cls,
+        copies: Sequence[Lifetime],
+        segments: Sequence[SegmentLifetime],
+        announcements: VersionsByName,
+        kits: VersionsByName | None = None,
     ) -> "Changes":
-        """`announcements` are the versions of the notes that this program writes before it deletes copies."""
+        """`announcements` are the versions of the notes that this program writes before it deletes copies.
+
+        `kits` are those of the recovery kits' archives and notes, which a recovery needs as much as a copy.
+        """
         certain, possible = [], []
         is_announced = announced(announcements)
         for end in filter(None, (copy.end for copy in copies)):
@@ -134,6 +141,9 @@ class Changes:
                 certain.append(end.time)
             elif not is_announced(end.time):
                 possible.append(end.time)
+        for versions in (kits or {}).values():
+            if change := _first_change(versions, versions[0]):
+                possible.append(change.time)
         written = sorted(copy.since for copy in copies)
         for one in _unmerged(segments):
             assert one.end

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import obstore
 
-from coordinator.backends.backend import Backend, Children, ObjectInfo, Publish, PutOptions, SmallObject, T
+from coordinator.backends.backend import (
+    Backend,
+    Children,
+    FolderPage,
+    ObjectInfo,
+    Publish,
+    PutOptions,
+    SmallObject,
+    T,
+)
 from coordinator.backends.cloud import upload
 from coordinator.backends.cloud.client import Client, Store, etag_of
 from coordinator.backends.cloud.errors import ArchivedError
@@ -61,6 +70,15 @@ class CloudBackend(Backend):
     async def list(self, prefix: str, accept: Callable[[str], bool] = bool) -> Children:
         found = await self._call("list", prefix, lambda store: _list(store, prefix))
         return {name: facts for name, facts in found.items() if accept(name)}
+
+    async def first_page(self, prefix: str) -> FolderPage:
+        """List the whole folder, since obstore cannot stop a listing that has subfolders in it."""
+        directory = prefix.removesuffix("/") or None
+        found = await self._call(
+            "list", prefix, lambda store: obstore.list_with_delimiter_async(store, directory)
+        )
+        objects = [each["path"].removeprefix(prefix) for each in found["objects"]]
+        return FolderPage(objects, [each.removeprefix(prefix) for each in found["common_prefixes"]])
 
     async def stat(self, key: str) -> ObjectInfo | None:
         try:

@@ -7,11 +7,27 @@ from datetime import datetime
 from typing import Any, Self
 from xml.parsers import expat
 
-from coordinator.backends.backend import Backend, Children, ObjectInfo, Publish, PutOptions, SmallObject, T
+from coordinator.backends.backend import (
+    Backend,
+    Children,
+    FolderPage,
+    ObjectInfo,
+    Publish,
+    PutOptions,
+    SmallObject,
+    T,
+)
 from coordinator.backends.errors import DeniedError, UploadGoneError
 from coordinator.backends.object_versions import Version, VersionsByName
 from coordinator.backends.s3 import upload
-from coordinator.backends.s3.bucket import Answer, Bucket, etag_of, parse_page, read_at_most
+from coordinator.backends.s3.bucket import (
+    Answer,
+    Bucket,
+    etag_of,
+    parse_folder_page,
+    parse_page,
+    read_at_most,
+)
 from coordinator.backends.s3.errors import ArchivedError, UnsupportedError
 from coordinator.backends.s3.protection import lock_parameters
 from coordinator.backends.s3.second_read import read_in_ranges
@@ -64,6 +80,13 @@ class S3Backend(Bucket, Backend):
                 return found
             tokens.add(token)
             position = {"ContinuationToken": token}
+
+    async def first_page(self, prefix: str) -> FolderPage:
+        answer = await self.call("ListObjectsV2", Prefix=prefix, Delimiter="/")
+        try:
+            return await in_thread(parse_folder_page, answer.get("Document", b""), prefix)
+        except (expat.ExpatError, ValueError) as error:
+            raise PermanentError(f"S3 gave no usable listing of {self.location(prefix)}: {error}") from error
 
     def versions(
         self, prefix: str, accept: Callable[[str], bool] = bool

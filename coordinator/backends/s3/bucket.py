@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from datetime import timedelta
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -12,7 +12,7 @@ from xml.parsers import expat
 from botocore import xform_name
 from botocore.exceptions import ClientError
 
-from coordinator.backends.backend import Children
+from coordinator.backends.backend import Children, FolderPage
 from coordinator.backends.errors import DeniedError, ExistsError
 from coordinator.backends.protection import Protection
 from coordinator.backends.retries import Retries, RetryPolicy
@@ -299,14 +299,7 @@ async def _drop_body(answer: Answer) -> None:
 
 def parse_page(document: bytes, prefix: str, accept: Callable[[str], bool]) -> tuple[Children, str | None]:
     """Parse a page of a ListObjectsV2 answer. Returns the accepted objects, and any next page's token."""
-    page = _Page()
-    parser = expat.ParserCreate(namespace_separator=" ")
-    parser.buffer_text = True
-    parser.StartElementHandler, parser.EndElementHandler = page.start, page.end
-    parser.CharacterDataHandler = page.text.append
-    parser.Parse(document, True)
-    if not page.root.startswith(("ListBucket", "ListObjects")):
-        raise ValueError("it is another kind of document")
+    page = _parsed(document)
     encoded = page.fields.get("EncodingType") == "url"
     found = {}
     for listed, facts in page.objects.items():
@@ -315,6 +308,31 @@ def parse_page(document: bytes, prefix: str, accept: Callable[[str], bool]) -> t
             found[name] = facts
     truncated = page.fields.get("IsTruncated", "").lower() == "true"
     return found, page.fields.get("NextContinuationToken", "") if truncated else None
+
+
+def parse_folder_page(document: bytes, prefix: str) -> FolderPage:
+    """Parse a page of a ListObjectsV2 answer into the names of its objects and its common prefixes."""
+    page = _parsed(document)
+    encoded = page.fields.get("EncodingType") == "url"
+
+    def names(listed: Iterable[str]) -> list[str]:
+        keys = (unquote_plus(key) if encoded else key for key in listed)
+        return [key[len(prefix) :].removesuffix("/") for key in keys if key.startswith(prefix)]
+
+    truncated = page.fields.get("IsTruncated", "").lower() == "true"
+    return FolderPage(names(page.objects), names(page.folders), truncated)
+
+
+def _parsed(document: bytes) -> "_Page":
+    page = _Page()
+    parser = expat.ParserCreate(namespace_separator=" ")
+    parser.buffer_text = True
+    parser.StartElementHandler, parser.EndElementHandler = page.start, page.end
+    parser.CharacterDataHandler = page.text.append
+    parser.Parse(document, True)
+    if not page.root.startswith(("ListBucket", "ListObjects")):
+        raise ValueError("it is another kind of document")
+    return page
 
 
 class _Page:
@@ -328,6 +346,7 @@ class _Page:
         self.text: list[str] = []
         self.fields: dict[str, str] = {}
         self.objects: Children = {}
+        self.folders: list[str] = []
 
     def start(self, tag: str, _attributes: object) -> None:
         self.root = self.root or tag.rpartition(" ")[2]
@@ -338,5 +357,7 @@ class _Page:
         if tag == "Contents":
             key, etag, size = (self.fields.pop(field, "") for field in ("Key", "ETag", "Size"))
             self.objects[key] = etag.strip('"'), int(size)
+        elif tag == "CommonPrefixes":
+            self.folders.append(self.fields.pop("Prefix", ""))
         else:
             self.fields[tag] = "".join(self.text)
