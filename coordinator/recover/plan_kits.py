@@ -1,10 +1,10 @@
-"""Chooses each host's recovery kit for a plan, and opens that kit again on the host."""
+"""Opens the recovery kit that a plan has chosen for a host."""
 
 from coordinator.core.age import AgeKeys
 from coordinator.core.errors import CoordinatorError, NotFoundError
 from coordinator.host.kit import Kit
 from coordinator.recover.plan import PlannedHost
-from coordinator.restore.kits import all_kits, open_kit
+from coordinator.restore.kits import all_kits, named, open_kit
 from coordinator.restore.sources import Stores
 
 
@@ -13,12 +13,11 @@ async def open_planned_kit(host: PlannedHost, stores: Stores, keys: AgeKeys) -> 
     if not host.kit:
         return None
     errors: list[CoordinatorError] = []
-    for stored in await all_kits(stores):
-        if stored.label == host.kit and host.kit_sha256 in ("", stored.note.sha256):
-            try:
-                return await open_kit(stored, keys)
-            except CoordinatorError as error:
-                errors.append(error)
+    for stored in named(await all_kits(stores), host.kit):
+        try:
+            return await open_kit(stored, keys, host.kit_sha256)
+        except CoordinatorError as error:
+            errors.append(error)
     raise next(
         iter(errors),
         NotFoundError(

@@ -3,19 +3,21 @@
 import asyncio
 import base64
 import json
+import shutil
 import time
 
 import pytest
 
 from coordinator.core.errors import NotFoundError
-from coordinator.core.names import token_hash
+from coordinator.core.names import token_hash, with_time
 from coordinator.datastores.bbolt.edits import prepare_for_restore
 from coordinator.recover.plan_file import read_plan
+from coordinator.rig import binaries
 from tests.recover.planning import ADDRESSES, PlanSite, namespace, node, secret, snapshot, write_point
 from tests.support import hosts, kits, snapshots
 from tests.support.fault_proxy import FaultProxy
 from tests.support.machines import age_key
-from tests.support.restores import as_destination, invoke, tree
+from tests.support.restores import YESTERDAY, as_destination, invoke, tree
 from tests.support.services import is_put
 
 IDS = {"cluster_uid": kits.CLUSTER_UID, "etcd_cluster_id": "e1"}
@@ -231,7 +233,12 @@ def test_rollback_shows_what_it_discards_and_starts_above_the_last_restore(site)
 
 def test_a_point_that_etcd_cannot_start_from_is_refused(site):
     site.plant(0, snapshot(KUBEADM), **IDS)
-    assert "--no-boot" in site.plan("--etcd-arg", "max-request-bytes=many", code=1, boot=True).stderr
+    broken = site.directory / "broken" / "etcd"
+    broken.parent.mkdir()
+    broken.write_text('#!/bin/sh\necho "etcd Version: 3.4.16"\ntest "$1" = --version\n')
+    broken.chmod(0o755)
+    broken.with_name("etcdctl").symlink_to(binaries.find("etcdctl"))
+    assert "--no-boot" in site.plan("--etcd-binary", broken, code=1, boot=True).stderr
     assert not site.noted("hold")
     report = site.report("--etcd-binary", site.out / "absent", boot=True)
     assert not report["booted"]
@@ -294,3 +301,17 @@ def test_plan_as_of_an_earlier_time_is_applied_as_of_that_time(site, minio):
         ).keys
         == 2
     )
+
+
+def test_snapshot_that_was_uploaded_under_another_name_is_found_on_other_hosts(site):
+    name = site.plant(0, content := snapshot(KUBEADM), store="local", **IDS)
+    site.plant(0, content, **IDS)
+    site.duplicate(name, renamed := with_time(name, YESTERDAY + 1))
+    site.remove(name)
+
+    report = site.report(name)
+    shutil.rmtree(site.home)
+
+    assert report["plan"]["point"]["other_names"] == [renamed]
+    assert "no remote store" not in warnings_in(report)
+    assert asyncio.run(write_point(site.loaded(), site.file, site.out / "x")).exists()

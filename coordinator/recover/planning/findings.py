@@ -1,24 +1,25 @@
 """Words the checks that the kits of a plan have passed, and the warnings on kits and hosts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from coordinator.recover.plan import Plan, PlannedHost
 from coordinator.recover.planning.contents import Contents
 from coordinator.recover.planning.hosts import KnownHost
-from coordinator.recover.planning.kits import KitChoice, keys_come_with_snapshot, kms_providers
+from coordinator.recover.planning.kits import KitChoice, KitChoices, keys_come_with_snapshot, kms_providers
 from coordinator.recover.quorum import LiveCluster, lost_members
+from coordinator.restore.kits import has_note
 
-NO_KIT = "the stores have no recovery kit of it"
 
-
-def with_kit(host: PlannedHost, choice: KitChoice | None) -> PlannedHost:
+def with_kit(host: PlannedHost, choice: KitChoice) -> PlannedHost:
     """Return the host with its kit, and with what it lacks to be recovered as an empty host."""
-    stored = choice.stored if choice else None
-    kit = {"kit": stored.label, "kit_sha256": stored.note.sha256} if stored else {}
-    return host.model_copy(update={**kit, "missing": list(choice.missing) if choice else [NO_KIT]})
+    stored = choice.stored
+    kit = (
+        {"kit": stored.label, "kit_sha256": stored.note.sha256 if has_note(stored) else ""} if stored else {}
+    )
+    return host.model_copy(update={**kit, "missing": list(choice.missing)})
 
 
-def proven_of_kits(plan: Plan, choices: Mapping[str, KitChoice], contents: Contents) -> Iterator[str]:
+def proven_of_kits(plan: Plan, choices: KitChoices, contents: Contents) -> Iterator[str]:
     """Yield a sentence for each check that the hosts' kits have passed."""
     kits = {host.node: choices[host.node].kit for host in plan.hosts if host.kit}
     if not kits:

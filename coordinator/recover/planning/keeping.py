@@ -46,7 +46,7 @@ async def hold_point(point: LoadedPoint, stores: Stores, holds: RestoreHolds) ->
         places = (stores[name].location("") for name, found in answers.results.items() if found)
         held = [*(f"revisions {first} to {last} of the journal in {place}" for place in places), *held]
     return held, [
-        f"nothing could be held in {stores[name].location('')}, as with a read-only key. If a coordinator "
-        "still prunes there, it may remove what the plan uses, so apply it soon."
+        f"nothing could be held in {stores[name].location('')}, as when a key may only read. If a "
+        "coordinator still prunes there, it may remove what the plan uses, so apply it soon."
         for name in sorted(refused)
     ]

@@ -1,7 +1,7 @@
 """Chooses for each node the recovery kit that fits the point, and says what that kit lacks."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import PurePosixPath
@@ -10,10 +10,11 @@ from coordinator.core.age import AgeKeys
 from coordinator.core.errors import CoordinatorError
 from coordinator.core.names import token_hash
 from coordinator.core.threads import in_thread
-from coordinator.datastores.bbolt.summary import Summary
+from coordinator.core.times import now
 from coordinator.host.kit import Kit
 from coordinator.objects.encryption_at_rest import AtRestDecryptor
 from coordinator.recover.planning.contents import EncryptedValue
+from coordinator.recover.planning.point import LoadedPoint
 from coordinator.repository.kits import StoredKit
 from coordinator.restore.kits import all_kits, kits_for, open_kit
 from coordinator.restore.sources import Stores
@@ -32,16 +33,48 @@ class KitChoice:
     passed_over: Sequence[str] = ()  # Why each likelier kit was not taken.
 
 
+@dataclass(frozen=True)
+class KitChoices:
+    """The choice for each node of which the stores have a kit."""
+
+    by_node: Mapping[str, KitChoice]
+    why_none: str = "the stores have no recovery kit of it"  # For any other node.
+
+    def __getitem__(self, node: str) -> KitChoice:
+        return self.by_node.get(node) or KitChoice([self.why_none])
+
+    def opened(self) -> dict[str, tuple[datetime, Kit]]:
+        """Return each node's kit with the time at which it was made, the newest first."""
+        found = [
+            (node, (one.stored.note.time, one.kit))
+            for node, one in self.by_node.items()
+            if one.stored and one.kit
+        ]
+        return dict(sorted(found, key=lambda pair: pair[1][0], reverse=True))
+
+
 async def choose_kits(
-    stores: Stores, keys: AgeKeys, summary: Summary, time: datetime, encrypted: Sequence[EncryptedValue]
-) -> dict[str, KitChoice]:
-    """Return the choice for each node of which the stores have a kit of the point's cluster."""
-    ranked = kits_for(await all_kits(stores), summary.cluster_uid, time)
-    return {node: await _choose(own, keys, summary.token_hashes, encrypted) for node, own in ranked.items()}
+    stores: Stores, keys: AgeKeys, point: LoadedPoint, encrypted: Sequence[EncryptedValue]
+) -> KitChoices:
+    """Choose among the kits of the point's cluster. It raises nothing, since running hosts need no kit."""
+    # The data does not show the UID if namespaces are encrypted at rest.
+    uid = point.summary.cluster_uid or (point.copy.stated_uid if point.copy else "")
+    try:
+        ranked = kits_for(await all_kits(stores), uid, point.time or now())
+    except CoordinatorError as error:
+        return KitChoices({}, f"the kits could not be listed: {error.cause}")
+    tokens = point.summary.token_hashes
+    return KitChoices(
+        {node: await _choose(own, keys, uid, tokens, encrypted) for node, own in ranked.items()}
+    )
 
 
 async def _choose(
-    ranked: Sequence[StoredKit], keys: AgeKeys, tokens: Sequence[str], encrypted: Sequence[EncryptedValue]
+    ranked: Sequence[StoredKit],
+    keys: AgeKeys,
+    uid: str,
+    tokens: Sequence[str],
+    encrypted: Sequence[EncryptedValue],
 ) -> KitChoice:
     """Take the likeliest kit that lacks nothing, or else one that has the keys, or else one that opens."""
     if not keys:
@@ -56,6 +89,9 @@ async def _choose(
             kit = await open_kit(stored, keys)
         except CoordinatorError as error:
             reasons.setdefault(stored.label, error.cause)
+            continue
+        if uid and kit.manifest.cluster_uid not in ("", uid):  # Its note, which would have told, may be lost.
+            reasons[stored.label] = f"the kit {stored.label} is of another cluster"
             continue
         token = (kit.read_role("token") or b"").decode(errors="replace")
         if tokens and token_hash(token) not in tokens:

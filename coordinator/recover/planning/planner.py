@@ -13,7 +13,6 @@ from coordinator.core.times import Moment, now
 from coordinator.datastores.bbolt.digest import state_digest
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.etcd.channels import Credentials
-from coordinator.datastores.etcd.members import Member
 from coordinator.datastores.etcd.temporary import NeedsUserError
 from coordinator.drills.verify import boot_etcd
 from coordinator.host.installation import kubeadm_member, rancher_manages_host
@@ -25,8 +24,8 @@ from coordinator.recover.planning.contents import Contents, read_contents
 from coordinator.recover.planning.discards import Discards, against_backups, against_live
 from coordinator.recover.planning.hosts import HostEvidence, known_hosts, planned_hosts
 from coordinator.recover.planning.keeping import copies_elsewhere, hold_point
-from coordinator.recover.planning.kits import KitChoice, choose_kits
-from coordinator.recover.planning.point import LoadedPoint, PointLoader
+from coordinator.recover.planning.kits import KitChoices, choose_kits
+from coordinator.recover.planning.point import LoadedPoint, PointLoader, members_at
 from coordinator.recover.planning.report import PlanReport
 from coordinator.recover.planning.software import software_of
 from coordinator.recover.procedures import procedure_for
@@ -83,8 +82,8 @@ async def make_plan(
         else:
             point = await loader.newest(draft)
         contents = await in_thread(read_contents, draft)
-        choices = await choose_kits(stores, keys, point.summary, point.time or now(), contents.encrypted)
-        kits = [choice.kit for choice in choices.values() if choice.kit]
+        choices = await choose_kits(stores, keys, point, contents.encrypted)
+        kits = [kit for _, kit in choices.opened().values()]
         accesses = await in_thread(etcd_accesses, configuration.settings, kits)
         planning = _Planning(
             request, configuration, config, loader, space, draft, point, contents, choices, accesses
@@ -104,7 +103,7 @@ class _Planning:
     draft: DraftFile
     point: LoadedPoint
     contents: Contents
-    choices: Mapping[str, KitChoice]
+    choices: KitChoices
     accesses: Sequence[Credentials]
     report: PlanReport = field(default_factory=PlanReport)
 
@@ -146,7 +145,7 @@ class _Planning:
         return report
 
     async def _check_rancher(self) -> bool:
-        in_kit = any(choice.kit and choice.kit.manifest.under_rancher for choice in self.choices.values())
+        in_kit = any(kit.manifest.under_rancher for _, kit in self.choices.opened().values())
         on_host = await in_thread(rancher_manages_host, self.configuration.settings)
         managed = in_kit or on_host or taken_under_rancher(self.point.copy)
         if managed and not self.request.without_rancher:
@@ -167,11 +166,11 @@ class _Planning:
     async def _settle(self, live: LiveCluster | None, *, under_rancher: bool) -> Plan:
         """Build the plan, with a start revision that does not yet know of later states."""
         summary, origin = self.point.summary, self.point.copy.origin if self.point.copy else None
-        kits = {node: choice.kit.manifest for node, choice in self.choices.items() if choice.kit}
+        kits = {node: kit.manifest for node, (_, kit) in self.choices.opened().items()}
         on_host = await in_thread(self._kind_on_host)
         kind = software_of(list(kits.values()), origin, summary, self.contents, on_host).kind
         evidence = HostEvidence(kind, kits, self.contents.nodes, origin.members if origin else ())
-        had = known_hosts(self._members_at_point(), evidence)
+        had = known_hosts(members_at(self.point, self.choices.opened().values()), evidence)
         # The hosts that run now are those that a rollback must stop, even if they have joined since.
         known = known_hosts(live.best.members, evidence) if live and live.members else had
         hosts = planned_hosts(known, self.request.hosts, evidence)
@@ -183,7 +182,7 @@ class _Planning:
             cluster_uid=summary.cluster_uid,
             point=await self._describe_point(),
             start_revision=summary.revision + 1,
-            hosts=[findings.with_kit(host, self.choices.get(host.node)) for host in hosts],
+            hosts=[findings.with_kit(host, self.choices[host.node]) for host in hosts],
             token_hashes=summary.token_hashes,
             at_rest_keys=self.contents.at_rest_keys,
             under_rancher=under_rancher,
@@ -192,27 +191,6 @@ class _Planning:
         )
         self.report.warnings += findings.host_warnings(plan, known, had)
         return plan
-
-    def _members_at_point(self) -> Sequence[Member]:
-        """Return etcd's members at the point. The journal does not record them, but a later kit does."""
-        point = self.point
-        stored = [
-            Member(0, one.name, tuple(one.client_urls), one.learner, tuple(one.peer_urls))
-            for one in point.summary.members
-        ]
-        later = [
-            (choice.stored.note.time, choice.kit.manifest.members)
-            for choice in self.choices.values()
-            if choice.stored and choice.kit and choice.kit.manifest.members and point.copy and point.time
-            if point.loaded.window and point.copy.created < choice.stored.note.time <= point.time
-        ]
-        if not later:
-            return stored
-        client_urls = {member.name: member.client_urls for member in stored}
-        _, members = max(later, key=lambda pair: pair[0])
-        return [
-            Member(0, one.name, client_urls.get(one.name, ()), False, tuple(one.peer_urls)) for one in members
-        ]
 
     def _kind_on_host(self) -> names.ClusterKind | None:
         if self.configuration.cluster or "distribution" in self.configuration.given:

@@ -1,14 +1,17 @@
 """Chooses the point of a recovery, and loads it."""
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from coordinator.core import names
 from coordinator.core.age import AgeKeys
 from coordinator.core.errors import CoordinatorError, UsageError
-from coordinator.core.times import Moment, from_milliseconds, now
+from coordinator.core.times import Moment, format_time_ms, from_milliseconds, now
 from coordinator.datastores.bbolt.summary import Summary
+from coordinator.datastores.etcd.members import Member
+from coordinator.host.kit import Kit
 from coordinator.journal.segment_store import replay
 from coordinator.journal.windows import Window, revision_of, window_for
 from coordinator.repository.copies import Copy, same_snapshot
@@ -80,7 +83,14 @@ class PointLoader:
         Raises `UsageError` if the newest backups are of an emptied cluster, or of several clusters.
         """
         async with naming_older_versions(LATEST, self.stores, self.command):
-            copy = (await find(LATEST, self.stores))[0].copy
+            try:
+                copy = (await find(LATEST, self.stores))[0].copy
+            except UsageError as error:
+                if end := await self._end_before_wipe():
+                    raise UsageError(
+                        error.cause, f"{error.remedy}: --at-time {format_time_ms(end)}"
+                    ) from error
+                raise
             known = (await Journals.open(self.stores)).windows
         assert copy
         if not known or is_newer(copy, window_for(Moment(), known, now())):
@@ -102,6 +112,16 @@ class PointLoader:
             )
         return point
 
+    async def _end_before_wipe(self) -> datetime | None:
+        """Return the last time that the journal has of a cluster that has since been emptied, if it was."""
+        with contextlib.suppress(CoordinatorError):
+            journals = await Journals.open(self.stores, by_time=True)
+            lost = next((one.lineage.lost for one in journals.readers if one.lineage), None)
+            before = {copy.location for copy in lost.copies} if lost else set()
+            ends = (one.end for one in journals.windows if all(base.location in before for base in one.bases))
+            return max(ends, default=None)
+        return None
+
     async def _time_of(self, loaded: loading.LoadedSnapshot, moment: Moment | None) -> datetime | None:
         """Return when a snapshot was taken, or when the journal saw the point's revision."""
         source, window = loaded.source, loaded.window
@@ -116,6 +136,22 @@ class PointLoader:
                 [revision] = await replay(loaded.journal, window.segments, first, last, self.keys, list)
                 return from_milliseconds(revision.seen)
         return taken
+
+
+def members_at(point: LoadedPoint, kits: Iterable[tuple[datetime, Kit]]) -> list[Member]:
+    """Return etcd's members at the point, without ids. `kits` have their times, and the newest comes first.
+
+    The journal does not record members, so a kit from between its base and the point knows better.
+    """
+    stored = point.summary.members
+    if point.loaded.window and point.copy and point.time:
+        client_urls = {one.name: tuple(one.client_urls) for one in stored}
+        for time, kit in kits:
+            if point.copy.created < time <= point.time and (listed := kit.manifest.members):
+                return [
+                    Member(0, m.name, client_urls.get(m.name, ()), False, tuple(m.peer_urls)) for m in listed
+                ]
+    return [Member(0, m.name, tuple(m.client_urls), m.learner, tuple(m.peer_urls)) for m in stored]
 
 
 def is_newer(copy: Copy, window: Window) -> bool:
