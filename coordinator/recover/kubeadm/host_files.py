@@ -56,7 +56,7 @@ class HostFiles:
     def before(self, path: str) -> Path | None:
         """Return where the file or directory is now that the host had at `path`, or None if it had none."""
         live = self._machine.path(path)
-        changes = {c.action: c for c in self._progress.record.changes if c.path == str(live)}
+        changes = {c.action: c for c in self._progress.pending() if c.path == str(live)}
         if "aside" in changes and os.path.lexists(changes["aside"].other):
             return Path(changes["aside"].other)
         return live if "placed" not in changes and os.path.lexists(live) else None
@@ -94,7 +94,7 @@ class HostFiles:
     def paths_in(self, directory: str) -> list[str]:
         """Return the paths of what the host had in a directory, and of what the kit has there."""
         live = self._machine.path(directory)
-        own = [*live.glob("[!.]*"), *(Path(change.path) for change in self._progress.record.changes)]
+        own = [*live.glob("[!.]*"), *(Path(change.path) for change in self._progress.pending())]
         paths = {f"{directory}/{path.name}" for path in own if path.parent == live}
         return sorted(paths | {path for path in self.kit_entries if posixpath.dirname(path) == directory})
 

@@ -58,6 +58,7 @@ async def inspect(job: Job) -> tuple[HostState, Findings]:
         problems=problems,
         warnings=warnings,
         etcd_port=endpoint_of(after.client_url)[1],
+        moves=[machine.path(p) for p, entry in changes.entries.items() if entry.type != "directory"],
         kit_paths=None if before is None else sorted(changes.from_kit),
     )
     return state, found

@@ -1,6 +1,5 @@
 """What the operator of a kubeadm cluster is told to run, and where, as lines for a shell. No I/O."""
 
-import posixpath
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -130,7 +129,6 @@ def after_apply(plan: Plan, found: Findings, still_running: Mapping[str, str]) -
             f"controlPlaneEndpoint in the ConfigMap kube-system/kubeadm-config for that. {_BEFORE_JOINING}"
         )
         lines.append(_JOIN)
-    data = found.after.data_directory
     return [
         *lines,
         *comment("On each worker, restart the kubelet:"),
@@ -139,11 +137,6 @@ def after_apply(plan: Plan, found: Findings, still_running: Mapping[str, str]) -
             "Look for Nodes that no longer exist, and delete them. One that joined after the point returns."
         ),
         f"{kubectl} get nodes",
-        *comment(
-            f"What was moved aside is in directories named .before-recovery-{plan.id}, such as "
-            f"{posixpath.join(data, f'.before-recovery-{plan.id}')}. Only 'undo' needs them."
-        )
-        * found.had_data,
     ]
 
 

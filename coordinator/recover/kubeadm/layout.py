@@ -24,6 +24,7 @@ class Layout(BaseModel):
     """Where one set of manifests has its files and its listeners. Paths are the host's."""
 
     data_directory: str
+    etcd_owner: tuple[int, int] = Field(description="The user and the group as which etcd runs.")
     client_url: str
     peer_url: str
     api_url: str
@@ -51,6 +52,7 @@ def layout_of(pods: Mapping[str, StaticPod]) -> Layout:
     local = {"", "localhost", "127.0.0.1", "::1", host_of(peer_url), host_of(client_url)}
     return Layout(
         data_directory=etcd.host_path("--data-dir", "/var/lib/etcd"),
+        etcd_owner=etcd.owner,
         client_url=client_url,
         peer_url=peer_url,
         api_url=f"https://{with_port(api_host, int(port) if port.isdecimal() else 6443)}",

@@ -67,6 +67,14 @@ class StaticPod:
         tag = self.image.partition("@")[0].rpartition("/")[2].partition(":")[2]
         return ".".join(map(str, version_in(tag)))
 
+    @property
+    def owner(self) -> tuple[int, int]:
+        """The ids of the user and the group as which the container runs."""
+        context = (self.document["spec"].get("securityContext") or {}) | (
+            self._container.get("securityContext") or {}
+        )
+        return context.get("runAsUser", 0), context.get("runAsGroup", 0)
+
     def host_path(self, flag: str, default: str = "") -> str:
         """Return where the host has the file that a flag names inside the container."""
         if not (value := self.flags.get(flag, "")).startswith("/"):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import tempfile
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import cached_property
@@ -10,8 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from coordinator.core.files import write_file
-from coordinator.core.threads import in_thread
+from coordinator.core.threads import entered_in_thread, in_thread
 from coordinator.core.times import now
 from coordinator.datastores.etcd.members import MemberProbe
 from coordinator.host.kit import KitEntry
@@ -24,7 +24,7 @@ from coordinator.recover.kubeadm.layout import ADMIN_KUBECONFIG, Findings, Layou
 from coordinator.recover.kubeadm.pods import API_SERVER, COMPONENTS, ETCD, MANIFESTS, manifest_path
 from coordinator.recover.own_service import start_coordinator, stop_coordinator
 from coordinator.recover.plan import Plan, PlannedHost
-from coordinator.recover.procedure import EtcdAccess, HostState, Job, Procedure, Step
+from coordinator.recover.procedure import EtcdAccess, HostState, Procedure, Step
 
 # How long a host waits for others that may be running `apply` at the same time, before it goes on alone.
 BRIEF_WAIT_SECONDS = 10.0
@@ -116,9 +116,11 @@ class KubeadmProcedure(Procedure):
         return self.job.machine.path(self._found.after.data_directory) / "member"
 
     async def _write_data(self) -> None:
+        layout = self._found.after
+        await self._put({layout.data_directory: KitEntry("directory", 0o700, *layout.etcd_owner)})
         staged = await in_thread(self.job.progress.staging, self._member)
         await self.job.data.to_directory(staged.parent)
-        await in_thread(_give_to_owner, staged, self._member)
+        await in_thread(_give_to_owner, staged, self._member.parent)
 
     async def _stop(self) -> None:
         await in_thread(self.job.progress.remember, _STOPPED, "yes")
@@ -158,7 +160,7 @@ class KubeadmProcedure(Procedure):
         await self._put(manifests)
         if not found.kubelet_enabled and not (found.kubelet_active and found.had_data):
             await job.machine.systemctl("enable", KUBELET)
-        await job.machine.systemctl("start", KUBELET)
+        await job.machine.systemctl("restart", KUBELET)  # A reboot may have started it on the old settings.
 
         async def answers() -> bool:
             return bool(await self._in_cluster(found.after, {"": job.host.peer_url}, self._planned_id))
@@ -304,30 +306,32 @@ class KubeadmProcedure(Procedure):
     @contextlib.asynccontextmanager
     async def _kubeconfig(self, layout: Layout | None) -> AsyncIterator[Path | None]:
         """Yield a copy of admin.conf that leads to this host's API server, whatever the endpoint is."""
-        path = await in_thread(_write_kubeconfig, self.job, layout.api_url) if layout else None
-        try:
-            yield path
-        finally:
-            if path:
-                await in_thread(path.unlink)
+        admin = self.job.machine.path(ADMIN_KUBECONFIG)
+        if layout is None or not await in_thread(admin.exists):
+            yield None
+            return
+        content = await in_thread(_with_server, admin, layout.api_url)
+        # The copy holds a key. It has no name, so it ends with this process, however that ends.
+        async with entered_in_thread(lambda: tempfile.TemporaryFile(buffering=0)) as file:
+            await in_thread(file.write, content)
+            yield Path(f"/proc/self/fd/{file.fileno()}")
 
 
-def _write_kubeconfig(job: Job, server: str) -> Path | None:
-    admin = job.machine.path(ADMIN_KUBECONFIG)
-    if not admin.exists():
-        return None
-    document = yaml.safe_load(admin.read_bytes())
-    for entry in document["clusters"]:
-        entry["cluster"].pop("proxy-url", None)
-        entry["cluster"]["server"] = server
-    path = job.progress.staging(admin.with_name("this-host.conf"))
-    write_file(path, yaml.safe_dump(document).encode(), durable=False)
-    return path
+def _with_server(kubeconfig: Path, server: str) -> bytes:
+    document = yaml.safe_load(kubeconfig.read_bytes())
+    clusters = [entry["cluster"] for entry in document["clusters"]]
+    for cluster in clusters:
+        cluster.pop("proxy-url", None)
+        cluster["server"] = server
+    for part in (*clusters, *(entry["user"] for entry in document["users"])):
+        for key in part.keys() & {"certificate-authority", "client-certificate", "client-key"}:
+            part[key] = str(kubeconfig.parent / part[key])
+    return yaml.safe_dump(document).encode()
 
 
-def _give_to_owner(staged: Path, member: Path) -> None:
-    """Give the restored data to the user who owns the old, since a hardened etcd does not run as root."""
-    owner = (member if member.exists() else member.parent).stat()
+def _give_to_owner(staged: Path, directory: Path) -> None:
+    """Give the restored data to the owner of the data directory, since a hardened etcd is not root."""
+    owner = directory.stat()
     if os.geteuid() == 0 and (owner.st_uid or owner.st_gid):
         for path in (staged, *staged.rglob("*")):
             os.chown(path, owner.st_uid, owner.st_gid)
