@@ -247,3 +247,12 @@ def _end_instances(rig):
         if instance.log:  # pytest shows this only for a failed test.
             print(f"--- {instance.log_file}\n{instance.log[-8000:]}")
     rig.kill_instances()
+
+
+@pytest.fixture
+def kit_site(root, make_etcd):
+    """A k3s host whose coordinator keeps a recovery kit."""
+    from tests.support.kit_site import KitSite
+    from tests.support.machines import QUICK
+
+    return KitSite(root, make_etcd(size=1, tls=False, extra_args=QUICK))

@@ -46,7 +46,7 @@ async def background_jobs(coordinator: Coordinator) -> AsyncIterator[None]:
 
 
 def periodic_jobs(coordinator: Coordinator) -> list[Coroutine[Any, Any, None]]:
-    """Return a loop for each job that runs at intervals: replication, sweeping, measuring and reconciling."""
+    """Return a loop for each job that runs at intervals, such as replication, the kit and reconciling."""
     settings, storage, metrics = coordinator.settings, coordinator.storage, coordinator.metrics
     supervisor, replicator = coordinator.supervisor, coordinator.replicator
     interval = settings.etcd_snapshot_reconcile_interval.total_seconds()
@@ -59,6 +59,13 @@ def periodic_jobs(coordinator: Coordinator) -> list[Coroutine[Any, Any, None]]:
         replicate = partial(replicator.reconcile, remote)
         job = supervisor.reported(remote.job, replicate, unfinished=remote.why_unfinished)
         loops.append(repeat(job, interval, remote.wake, coordinator.timeouts))
+    if (kits := coordinator.kits).enabled:
+        kits.has_jobs = True
+        every(coordinator.timeouts.kit_refresh, "kit", kits.refresh, kits.wake)
+        for replica in kits.replicas:
+            every(interval, f"kit-{replica.store.name}", partial(kits.sync, replica), replica.wake)
+    if pruner := coordinator.retention.kits:
+        every(_SWEEP_SECONDS, "prune-kits", pruner.run, pruner.due)
     sweeper = Sweeper(storage.local, settings.state_directory, coordinator.intents)
     meter = StoreMeter(coordinator.rosters, coordinator.rounds.doubts, metrics, supervisor)
     copies_lost = asyncio.Event()

@@ -11,6 +11,7 @@ from functools import partial
 
 import structlog
 
+from coordinator.app.kit_wiring import build_kits
 from coordinator.app.peer_client import PeerClient
 from coordinator.app.retention_after_rounds import RetentionAfterRounds
 from coordinator.app.round_wiring import build_backup
@@ -19,6 +20,7 @@ from coordinator.app.supervisor import Supervisor
 from coordinator.backup.members.roster import Rosters
 from coordinator.backup.models import Round, SaveRequest
 from coordinator.backup.round_log import RoundLog
+from coordinator.backup.versions import KnownVersions
 from coordinator.catalog.kube_client import CatalogApi
 from coordinator.catalog.reconciler import Reconciler
 from coordinator.catalog.scope import RecordScope
@@ -69,6 +71,7 @@ class Coordinator:
         serving: bool,
     ) -> None:
         self.settings, self.storage, self.timeouts, self.clock = settings, storage, timeouts, clock
+        self._interrupted = False
         self.metrics = metrics = Metrics()
         self.supervisor = supervisor = Supervisor(metrics)
         self.reloader = SettingsReloader(settings, storage, supervisor)
@@ -89,6 +92,12 @@ class Coordinator:
         self.etcd = EtcdCluster.of(settings, timeouts)
         self.rosters = Rosters(self.etcd, self.facts, settings.node, per_node=settings.scope == "node")
 
+        # The recovery kit of this host.
+        versions = KnownVersions(settings.state_directory)
+        self.kits, kit_pruner = build_kits(
+            settings, storage, self.etcd, self.rosters, versions, self.catalog, timeouts
+        )
+
         # Removing copies. It comes before saving, since a save on a full disk asks it for room.
         self.intents = Intents(settings.state_directory, storage.local)
         self.retention = RetentionService(
@@ -102,6 +111,7 @@ class Coordinator:
             ask_peers=peers.ask_all,
             journal_bases=partial(pinned_bases, retention=settings.journal_retention),
             flush_suspect_notes=lambda store: self.rounds.notes.flush(store),  # Built below.
+            kits=kit_pruner,
         )
         self.prune_after_round = RetentionAfterRounds(
             self.retention,
@@ -131,6 +141,8 @@ class Coordinator:
             self.retention,
             round_log,
             timeouts,
+            versions,
+            on_round=self.kits.on_round,
             reload_settings=self.reloader.refresh,
             heartbeat=self.heartbeat.after,
             serving=serving,
@@ -204,6 +216,7 @@ class Coordinator:
 
     def abandon(self) -> None:
         """Abort the running saves. They report their failure and leave nothing behind."""
+        self._interrupted = True
         self.rounds.abandon()
 
     async def end_rounds(self) -> None:
@@ -214,8 +227,10 @@ class Coordinator:
         await self.rounds.cancel()
 
     async def finish(self) -> None:
-        """End the running rounds, and make the catalog writes that are still queued."""
+        """End the running rounds, and let the recovery kit and the queued catalog writes be stored."""
+        interrupted = self._interrupted
         await self.end_rounds()
+        await self.kits.finish(wait=not interrupted)
         if self.catalog:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.catalog.queue.flush(), FLUSH_SECONDS)

@@ -61,7 +61,9 @@ def build_backup(
     retention: RetentionService,
     history: RoundLog,
     timeouts: Timeouts,
+    versions: KnownVersions,
     *,
+    on_round: Callable[[], None],
     reload_settings: Callable[[], Awaitable[object]],
     heartbeat: Callable[[Round, SaveRequest], None],
     serving: bool,
@@ -69,14 +71,16 @@ def build_backup(
     """Build the `RoundManager`, which runs rounds, and the `Replicator`, which uploads missing copies later.
 
     They are built together since they share the claims on snapshot names, the encryption, and the reporting
-    of results. `reload_settings` reads the S3 settings again for a round. `heartbeat` is told of each
-    finished round. `serving` is True in `serve`, and False in a single command.
+    of results. `reload_settings` reads the S3 settings again for a round, and `on_round` is called
+    after it. `heartbeat` is told of each finished round. `serving` is True in `serve`, and False in a single
+    command.
     """
 
     async def refresh_settings(round_: Round) -> None:
         with contextlib.suppress(TimeoutError):  # A tick goes on with the S3 settings as last seen.
             async with asyncio.timeout(_TICK_REFRESH_SECONDS if round_.trigger == "scheduled" else None):
                 await reload_settings()
+        on_round()
 
     state = settings.state_directory
     claims, encryption = NameClaims(state), Encryption(storage.stores.values())
@@ -99,7 +103,7 @@ def build_backup(
         token_hash,
         refresh_settings,
         timeouts.optional_upload,
-        KnownVersions(state),
+        versions,
     )
     rounds = RoundManager(runner, history, observe=metrics.observe_round, heartbeat=heartbeat)
     given_up = UploadList(state / "given-up.json")

@@ -26,12 +26,23 @@ _REPEAT_SECONDS = 10.0
 
 # An error in these jobs is only a note in the status. Either it does not stand in the way of a restore, or
 # the status finds the harm by itself.
-_HARMLESS = ("catalog", "reconcile", "heartbeat", "rotation", "late-work", "journal-tidy", "memory")
+_HARMLESS = (
+    "catalog",
+    "reconcile",
+    "heartbeat",
+    "rotation",
+    "late-work",
+    "journal-tidy",
+    "memory",
+    "kit",
+    "prune-kits",
+)
 # The same for the jobs whose name goes on with a store or a subject.
 _HARMLESS_PREFIXES = (
     "sweep-",
     "measure-",
     "cache-",
+    "kit-",
     "retention-",
     "late-work-",
     "journal-tidy-",

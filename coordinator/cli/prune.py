@@ -27,6 +27,7 @@ def prune(
     """Remove the snapshots that retention does not keep.
 
     It says why each copy stays or goes. Each store has its own retention. An append-only one loses nothing.
+    With recovery-kit-to, the recovery kits that nothing needs any more are removed too.
     """
     if scheduled + former + (name is not None) > 1:
         raise UsageError("--name, --scheduled and --former each choose what to prune", "give one")

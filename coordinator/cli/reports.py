@@ -56,6 +56,9 @@ def show(report: Report, output: str) -> int:
     elif report.copies:
         rows = ((copy.name, copy.store, copy.node, copy.action, copy.reason) for copy in report.copies)
         print_table(("Name", "Store", "Node", "Action", "Reason"), rows)
+    if report.kits and output != "json":
+        rows = ((kit.name, kit.store, kit.node, kit.action, kit.reason) for kit in report.kits)
+        print_table(("Recovery kit", "Store", "Node", "Action", "Reason"), rows)
     failed = [copy for copy in report.copies if copy.action == "failed"]
     if failed:
         more = f" (and {len(failed) - 1} more)" if len(failed) > 1 else ""

@@ -24,6 +24,11 @@ class Timeouts:
     optional_upload: float = 5.0  # For uploads to optional stores, once a round's other copies are made.
     member_status: float = 2.8  # For asking and comparing the members while the status is gathered.
 
+    # Recovery kits
+    kit_refresh: float = 60.0  # Between readings of the host.
+    kit_listing: float = 3.0  # For the stores to show this host's last kit, when a process starts.
+    kit_after_save: float = 5.0  # For the kit to be stored, once a single command's round has ended.
+
     # The journal and drills
     journal_maintenance: float = 60.0  # Between checks for a base snapshot, and between merges of segments.
     journal_base_retry: float = 30.0  # Between attempts to save a base snapshot.

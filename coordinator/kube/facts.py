@@ -30,6 +30,8 @@ class Facts:
     server_version: str = ""  # The API server's, such as v1.31.4+k3s1.
     node_versions: frozenset[str] = frozenset()  # Those of the etcd nodes' kubelets.
     kubeadm_nodes: bool = False  # Whether kubeadm has left its annotation on an etcd node.
+    # The node-args annotation of each etcd node that has one, as JSON. It may hold secrets.
+    node_arguments: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 class ClusterFacts:
@@ -63,10 +65,9 @@ class ClusterFacts:
         # kubeadm has no etcd role; its members run on the control-plane nodes.
         nodes = nodes or await self._api.list("/api/v1/nodes", "node-role.kubernetes.io/control-plane")
         annotation = f"etcd.{self._distribution}.cattle.io/node-name"
-        members = {
-            node["metadata"]["name"]: node["metadata"].get("annotations", {}).get(annotation)
-            for node in nodes
-        }
+        notes = {node["metadata"]["name"]: node["metadata"].get("annotations", {}) for node in nodes}
+        members = {node: own.get(annotation) for node, own in notes.items()}
+        arguments = f"{self._distribution}.io/node-args"
         by_member = {member: node for node, member in members.items() if member}
         versions = (node.get("status", {}).get("nodeInfo", {}).get("kubeletVersion") for node in nodes)
         self.known = replace(
@@ -74,9 +75,8 @@ class ClusterFacts:
             node_by_member=by_member,
             etcd_nodes=frozenset(members),
             node_versions=frozenset(filter(None, versions)),
-            kubeadm_nodes=any(
-                _KUBEADM_ANNOTATION in node["metadata"].get("annotations", {}) for node in nodes
-            ),
+            kubeadm_nodes=any(_KUBEADM_ANNOTATION in own for own in notes.values()),
+            node_arguments={node: own[arguments] for node, own in notes.items() if arguments in own},
         )
         return frozenset(members)
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
-from coordinator.backends.backend import Backend, ObjectInfo, PutOptions
+from coordinator.backends.backend import Backend, ObjectInfo, PutOptions, SmallObject
 from coordinator.config.repositories import NO_NODE, S3, StoreName
+from coordinator.core.errors import DamagedError
 from coordinator.core.names import MARKER, Distribution
 from coordinator.repository import sidecars
 from coordinator.repository.copies import Copy, checked_time
@@ -113,13 +114,14 @@ class Notes:
         found = await self._backend.batch("read a note in", self._backend.metadata_key(""), read)
         return kind.decode(found.content) if found else None
 
-    async def put(self, label: str, note: Note) -> None:
+    async def put(self, label: str, note: Note, *, lock: bool = False) -> None:
         """Write a note durably, replacing any with the same kind and label.
 
         The write may use the disk space that is otherwise kept free, so that it works on a nearly full
-        disk.
+        disk. With `lock`, the store's `lock_for` applies to it.
         """
-        await self._backend.put(self._key(type(note), label), note.encode(), PutOptions(JSON))
+        options = PutOptions(JSON, locked_until=self._rules.locked_until(self._backend) if lock else None)
+        await self._backend.put(self._key(type(note), label), note.encode(), options)
 
     async def delete(self, kind: type[Note], label: str) -> None:
         """Remove a note. An absent one is no error. Raises `AppendOnlyError` in an append-only store."""
@@ -169,17 +171,32 @@ class Blobs:
         """Return a blob's bytes. Raises `NotFoundError` if it is absent."""
         return await self._backend.read(self._key(name))
 
+    async def read_at_most(self, name: str, max_size: int) -> bytes:
+        """Like `read`, but raise `DamagedError` for a blob of more than `max_size` bytes."""
+        content = bytearray()
+        async with contextlib.aclosing(self._backend.download(self._key(name))) as chunks:
+            async for chunk in chunks:
+                content += chunk
+                if len(content) > max_size:
+                    raise DamagedError(f"{self.location(name)} is larger than anything that is stored there")
+        return bytes(content)
+
+    async def get(self, name: str, max_size: int) -> SmallObject | None:
+        """Read a small blob with its modification time, or return None. See `Backend.get`."""
+        read = partial(self._backend.get, self._key(name), max_size)
+        return await self._backend.batch("read", self._key(name), read)
+
     async def read_again(self, name: str, take: Callable[[bytes], None]) -> bool:
         """Read a blob or a sidecar independently of any earlier read. See `Backend.read_again`."""
         return await self._backend.read_again(self._key(name), take)
 
-    async def write(self, name: str, content: bytes) -> None:
+    async def write(self, name: str, content: bytes, *, lock: bool = False) -> None:
         """Write a blob durably, replacing any of that name. Fail rather than use reserved disk space.
 
-        It is locked only in an append-only store. Elsewhere the journal keeps merging its segments into new
-        ones, and a lock would keep every generation of them.
+        Without `lock`, it is locked only in an append-only store. Elsewhere the journal keeps merging its
+        segments into new ones, and a lock would keep every generation of them.
         """
-        until = self._rules.locked_until(self._backend) if self._rules.append_only else None
+        until = self._rules.locked_until(self._backend) if lock or self._rules.append_only else None
         await self._backend.put(self._key(name), content, PutOptions(keep_reserve=True, locked_until=until))
 
     async def delete(self, name: str) -> None:

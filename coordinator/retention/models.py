@@ -96,6 +96,7 @@ class Report(BaseModel):
     """The result of a prune, delete, hold or release, copy by copy."""
 
     copies: list[Verdict] = Field(default_factory=list)
+    kits: list[Verdict] = Field(default_factory=list, description="For prune: the same for recovery kits.")
     errors: list[str] = Field(default_factory=list, description="Stores and peers that could not be asked.")
     warnings: list[str] = Field(default_factory=list)
     catalog: CatalogState = "off"
@@ -120,6 +121,7 @@ class Report(BaseModel):
         whole = cls()
         for report in reports:
             whole.copies += report.copies
+            whole.kits += report.kits
             whole.refused |= report.refused
             whole.snapshot = whole.snapshot or report.snapshot
             whole.errors += [error for error in report.errors if error not in whole.errors]

@@ -27,6 +27,7 @@ from coordinator.repository.storage import Storage
 from coordinator.retention import holds
 from coordinator.retention.delete import Deleter
 from coordinator.retention.full_disk import plan_room
+from coordinator.retention.kits import KitPruner
 from coordinator.retention.models import HoldRequest, PruneRequest, Report, RetentionOperations, Verdict
 from coordinator.retention.name_lookup import NameLookup
 from coordinator.retention.policy import plan
@@ -94,6 +95,7 @@ class RetentionService:
         ask_peers: Callable[[Any, PeerCall], Awaitable[list[Report]]],
         journal_bases: JournalBases,
         flush_suspect_notes: Callable[[StoreName], Awaitable[None]],
+        kits: KitPruner | None = None,
     ) -> None:
         """Build the service from the stores and from callbacks into other packages.
 
@@ -101,12 +103,14 @@ class RetentionService:
         reports. `members` is a result of `MemberDiscovery.current`. `journal_bases` returns the copies in a
         store that the journal needs as base snapshots, as reasons by name. `flush_suspect_notes` writes a
         store's queued suspect notes or raises, so that no suspect copy counts as good in a prune.
+        Without `kits`, no recovery kit is ever removed.
         """
         self._storage = storage
         self._members = members
         self._catalog = catalog
         self._metrics = metrics
         self._call_peers = ask_peers
+        self.kits = kits
         self._warnings: dict[StoreName, list[str]] = {}
         self._making_room = asyncio.Lock()
         self.remover = Remover(storage.stores, intents, catalog, metrics.observe_removal)
@@ -128,6 +132,8 @@ class RetentionService:
             PruneRequest(scheduled=True), await self._cluster(), stores, round_.id, decide
         )
         self._metrics.add_prune_errors(len(report.errors))
+        if self.kits:  # In a job of its own, since it asks every store.
+            self.kits.due.set()
         self._warnings |= dict.fromkeys(stores, report.warnings)
         self._metrics.set_warning_count(len({w for found in self._warnings.values() for w in found}))
         for warning in report.warnings:
@@ -153,8 +159,13 @@ class RetentionService:
             self._pruner.prune(request, members.cluster, stores),
             self._ask_peers(request.fan_out, lambda peer: peer.prune(forwarded), members),
         )
+        reports = [ours, *peers]
+        if self.kits:
+            going = {c.location for one in reports for c in one.copies if c.action == "would-remove"}
+            kits = await self.kits.prune(self._stores(request.fan_out), dry_run=request.dry_run, going=going)
+            reports[0] = ours = Report.joined([ours, kits])
         self._metrics.add_prune_errors(len(ours.errors))
-        return Report.joined([ours, *peers])
+        return Report.joined(reports)
 
     async def delete(self, name: str, store: StoreName | None = None, fan_out: bool = True) -> Report:
         """Delete a snapshot from one store or from all. If it is held, nothing is deleted."""

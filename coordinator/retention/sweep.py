@@ -5,6 +5,7 @@ from datetime import timedelta
 from coordinator.core.names import is_snapshot_name, time_in_name
 from coordinator.core.times import to_milliseconds
 from coordinator.repository.histories import HistoryStart
+from coordinator.repository.kits import sweep_kit_notes
 from coordinator.repository.note_types import (
     MARKER_LIFETIME,
     Deletion,
@@ -26,7 +27,7 @@ async def sweep(store: Repository) -> None:
 
     Outdated are expired deletion markers and removal announcements, expired holds, drill results and old
     suspect notes whose copy is gone, and the start notes of histories that began before all remaining copies.
-    No copy is removed.
+    So are the notes of recovery kits that are gone. No copy is removed.
 
     In an append-only store, lifecycle rules remove all that. They would also remove the key proofs, and the
     status would then doubt the keys, so those are written again.
@@ -62,4 +63,5 @@ async def sweep(store: Repository) -> None:
         if copies and start.began < to_milliseconds(oldest - LEFTOVER_LIFETIME):
             await store.notes.delete(HistoryStart, label)
     await sweep_announcements(store)
+    await sweep_kit_notes(store)
     await store.sweep(store.now() - LEFTOVER_LIFETIME)

@@ -8,6 +8,7 @@ from botocore.exceptions import ClientError
 
 from coordinator.core.errors import PermanentError
 from coordinator.core.times import now
+from coordinator.repository.kits import KitNote, put_kit
 from tests.support.stores import NAME, both_sizes
 
 MONTH = timedelta(days=30)
@@ -55,3 +56,10 @@ async def test_journal_segments_that_will_be_merged_are_not_locked(locking, mini
     bucket = minio.create_bucket(locked=True)
     await locking(bucket).blobs.write("segment", b"changes")
     assert "ObjectLockMode" not in minio.client.head_object(Bucket=bucket, Key="prod/.metadata/segment")
+
+
+async def test_a_recovery_kit_and_its_note_are_locked(locking, minio):
+    bucket = minio.create_bucket(locked=True)
+    await put_kit(locking(bucket), KitNote(node="n1"), b"encrypted")
+    heads = [minio.client.head_object(Bucket=bucket, Key=key) for key in minio.keys(bucket)]
+    assert [head["ObjectLockRetainUntilDate"] > now() + MONTH * 0.9 for head in heads] == [True, True]
