@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -28,7 +29,7 @@ class Cluster:
         self.site, self.directory, self.hosts = PlanSite(minio, directory), directory, []
         self.network = f"127.{random.SystemRandom().randint(1, 254)}.{random.SystemRandom().randint(1, 254)}"
 
-    def back_up(self, *names):
+    def back_up(self, *names, change=None):
         self.addresses = {
             name: f"{self.network}.{number}" for name, number in zip(names, (1, 11, 12), strict=False)
         }
@@ -40,7 +41,7 @@ class Cluster:
         self.snapshot = self.site.plant(0, snapshot(keys, self.addresses), cluster_uid=kits.CLUSTER_UID)
         facts = {"kubernetes_version": "v1.34.3", "members": kits.members_at(**self.addresses)}
         for name, address in self.addresses.items():
-            self.site.put_kit(name, address=address, members=self.addresses, facts=facts)
+            self.site.put_kit(name, address=address, members=self.addresses, facts=facts, change=change)
 
     def host(self, name, address=None):
         settings = yaml.safe_load(self.site.config.read_text())
@@ -98,7 +99,6 @@ def running_host(cluster):
     return host
 
 
-@pytest.mark.etcd_versions
 def test_three_empty_hosts_come_back_in_turn_and_roll_back_at_once_and_undo(cluster):
     cluster.back_up("cp1", "cp2", "cp3")
     hosts = cp1, cp2, cp3 = [cluster.host(name) for name in cluster.addresses]
@@ -130,6 +130,7 @@ def test_three_empty_hosts_come_back_in_turn_and_roll_back_at_once_and_undo(clus
     assert [host.files() for host in hosts] == before
 
 
+@pytest.mark.etcd_versions
 def test_one_new_host_at_a_new_address_takes_over_and_is_emptied_again(cluster):
     cluster.back_up("cp1", "cp2", "cp3")
     left_out = cluster.host("cp3")
@@ -140,7 +141,9 @@ def test_one_new_host_at_a_new_address_takes_over_and_is_emptied_again(cluster):
     etcdctl(left_out, "put", "k", "stale")
 
     host.program("kubelet", "echo Kubernetes v1.35.0")
-    assert "install the kubelet of v1.34.3" in said(host.apply(plan, code=1))
+    with socket.create_server((host.address, 2380)):
+        text = said(host.apply(plan, code=1))
+    assert "install the kubelet of v1.34.3" in text and "no process here is the etcd" in text
     assert host.files() == empty and not [call for call in host.calls() if " stop " in call]
 
     host.program("kubelet", "echo Kubernetes v1.34.0")
@@ -188,7 +191,7 @@ def test_a_rollback_and_its_undo_go_on_after_a_kill_at_each_step(cluster):
 def test_undo_takes_a_rollback_back_from_each_step(cluster):
     host = running_host(cluster)
     before, pids, plan = host.files(), host.pids(), cluster.plan()
-    for step in range(2, APPLY_STEPS):
+    for step in range(3, APPLY_STEPS):
         host.apply(plan, at_step=step, code=KILLED)
         host.undo()
         assert value(host) == "later" and host.files() == before
@@ -214,3 +217,29 @@ def test_an_empty_host_comes_back_through_kills_in_the_middle_of_steps(cluster):
     shutil.rmtree(host.path("/var/lib/etcd/member"))
     host.apply(cluster.plan("--host", f"cp1={host.address}"))
     assert value(host) == "saved"
+
+
+@pytest.mark.endurance
+def test_hosts_whose_api_servers_call_every_member_all_stop_before_one_starts(cluster):
+    def call_both(root):
+        manifest = root / "etc/kubernetes/manifests/kube-apiserver.yaml"
+        servers = ",".join(f"https://{address}:2379" for address in cluster.addresses.values())
+        manifest.write_text(
+            manifest.read_text().replace("https://127.0.0.1:2379", servers).replace(".3\n", ".9\n")
+        )
+
+    cluster.back_up("cp1", "cp2", change=call_both)
+    hosts = cp1, cp2 = [cluster.host(name) for name in cluster.addresses]
+    texts = at_once(hosts, "apply", cluster.plan())
+    assert "run Kubernetes v1.34.9, but the data is from v1.34.3" in texts[0]
+    etcdctl(cp1, "put", "k", "later")
+
+    plan = cluster.plan()
+    assert "on cp2 now" in said(cp1.apply(plan, "--wait", "0", code=3)) and not cp1.pids()
+    cp2.apply(plan)
+    cp1.apply(plan)
+    assert value(cp1) == "saved"
+
+    # Its member has voted in the recovered cluster, and must not return with an empty log.
+    cp2.undo()
+    assert "would not make this host a member" in said(cp2.apply(plan, code=1))

@@ -380,3 +380,21 @@ def test_the_printed_commands_move_the_endpoint_and_nothing_like_it(site):
         done.stdout == "a: https://10.9.0.1:6443 b: 10.9.0.1:6443 c: 110.0.0.1:6443 d: 10.0.0.1:64430\n" * 2
     )
     assert worker.read_text() == "server: https://10.9.0.1:6443\n"
+
+
+def test_the_steps_that_replace_a_member_remove_only_that_one():
+    plan = plan_for()
+    stand_ins = """
+        etcdctl() { case $* in
+            *10.0.0.11:2379*list) printf '%s, started, %s, url, url, false\\n' a1 cp1 b2 cp11 c3 cp2;;
+            *) echo "${@: -3}";;
+        esac; }
+        kubectl() { echo "$@"; }
+        kubeadm() { if [ $1 = init ]; then printf 'Using the key:\\nKEY\\n'; else echo "join ${@: -2}"; fi; }
+    """
+    script = stand_ins + "\n".join(instructions.replacing_steps(plan, plan.hosts[:1]))
+    assert subprocess.check_output(["bash", "-ec", script], text=True).splitlines() == [
+        "member remove a1",
+        "delete node cp1 --ignore-not-found",
+        "join --certificate-key KEY --node-name=cp1 --apiserver-advertise-address=10.0.0.1",
+    ]

@@ -71,7 +71,9 @@ async def stop(job: Job, layouts: Sequence[Layout]) -> None:
                     os.kill(pid, signal.SIGTERM)
                     signalled[pid] = last_seen
         return (
-            not running and time.monotonic() - last_seen > _QUIET_SECONDS and not await _listens(job, layouts)
+            not running
+            and time.monotonic() - last_seen > _QUIET_SECONDS
+            and not await etcd_listens(job.machine, layouts)
         )
 
     await job.waits.for_host(
@@ -81,10 +83,10 @@ async def stop(job: Job, layouts: Sequence[Layout]) -> None:
     )
 
 
-async def _listens(job: Job, layouts: Sequence[Layout]) -> bool:
-    """Whether a port of the control plane is still open, as it is if its process is hidden from us."""
-    urls = {url for layout in layouts for url in (layout.peer_url, layout.api_url)}
-    return any([await is_open(url) for url in urls if job.machine.has_address(host_of(url))])
+async def etcd_listens(machine: Machine, layouts: Sequence[Layout]) -> bool:
+    """Whether this host's peer port is open, as it also is if etcd's process is hidden from us."""
+    urls = {layout.peer_url for layout in layouts}
+    return any([await is_open(url) for url in urls if machine.has_address(host_of(url))])
 
 
 async def is_open(url: str) -> bool:

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from coordinator.config.files import read_small_file
+from coordinator.core.disks import explain_disk_errors
 from coordinator.host.kit import Kit, KitEntry
 from coordinator.host.machine import Machine
 from coordinator.recover.common import cluster_files
@@ -71,7 +72,8 @@ class HostFiles:
             return dataclasses.replace(entry, type="link", target=os.readlink(found))
         if stat.S_ISDIR(status.st_mode):
             return dataclasses.replace(entry, type="directory")
-        return dataclasses.replace(entry, content=read_small_file(found))
+        with explain_disk_errors("read", found):
+            return dataclasses.replace(entry, content=read_small_file(found))
 
     def entry(self, path: str) -> KitEntry | None:
         """Return what the host will have at `path`."""

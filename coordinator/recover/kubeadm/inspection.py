@@ -29,11 +29,14 @@ async def inspect(job: Job) -> tuple[HostState, Findings]:
     if before and machine.has_address(host_of(before.peer_url)):
         running = await control_plane.membership(machine, before, before.peer_url)
         members = members | (running.voters if running else {})
+    layouts = [after, *filter(None, [before])]
+    # Asked before and after the look at the processes, since etcd may be restarting.
+    listens = await control_plane.etcd_listens(machine, layouts)
     found = Findings(
         before=before,
         after=after,
         had_data=changes.database is not None,
-        ran=sorted(set((await in_thread(control_plane.processes, machine, [before or after])).values())),
+        ran=sorted(set((await in_thread(control_plane.processes, machine, layouts)).values())),
         kubelet_active=active,
         kubelet_enabled=await machine.unit_is("enabled", KUBELET),
         host_name=host_name,
@@ -44,6 +47,13 @@ async def inspect(job: Job) -> tuple[HostState, Findings]:
     warnings = changes.warnings + _version_warnings(job, changes)
     warnings += [instructions.left_out_warning(*pair) for pair in (await still_running(job, found)).items()]
     problems: list[CoordinatorError] = []
+    if listens and ETCD not in found.ran and await control_plane.etcd_listens(machine, layouts):
+        problems.append(
+            PermanentError(
+                f"something listens at {after.peer_url}, but no process here is the etcd of etcd.yaml",
+                "stop it, or if this is a container, run the command on the host itself",
+            )
+        )
     if not (active and changes.is_complete):
         try:
             warnings += await _check_kubelet(job, changes)

@@ -17,8 +17,8 @@ _JOIN = (
     '"$(kubeadm init phase upload-certs --upload-certs | tail -n 1)"'
 )
 _BEFORE_JOINING = (
-    "It needs kubeadm, the kubelet and a container runtime, and no files of an earlier cluster. If the API "
-    "server mounts files of your own, such as an encryption configuration, copy those there first."
+    "The host needs kubeadm, the kubelet and a container runtime, and no files of an earlier cluster. If the "
+    "API server mounts files of your own, such as an encryption configuration, copy those there first."
 )
 _BACKOFF = (
     "A host that has waited for quorum may take five minutes to start its etcd or API server again. "
@@ -104,6 +104,14 @@ def on_other_hosts(pending: Sequence[str], command: str, *, has_quorum: bool) ->
     ]
 
 
+def if_done_already(host: PlannedHost) -> list[str]:
+    """Return what to check if a host has done its part, and its etcd does not answer."""
+    return comment(
+        f"If it has run on {host.node} already, restart the kubelet there, and see that this host can reach "
+        f"{host.peer_url}."
+    )
+
+
 def after_apply(plan: Plan, found: Findings, still_running: Mapping[str, str]) -> list[str]:
     """Return what is left once every host has done its part. `still_running` are left-out hosts with etcd."""
     kubectl = shlex.join(["kubectl", f"--kubeconfig={ADMIN_KUBECONFIG}", f"--server={found.after.api_url}"])
@@ -114,9 +122,9 @@ def after_apply(plan: Plan, found: Findings, still_running: Mapping[str, str]) -
         lines += comment(f"WARNING: {left_out_warning(name, url)}")
     if found.new_endpoint != found.endpoint:
         lines += _new_endpoint(found, kubectl)
-    elif found.left_out or any(host.address != host.old_address for host in plan.hosts):
+    if found.left_out or any(host.address != host.old_address for host in plan.hosts):
         addresses = ", ".join(host.address for host in plan.hosts)
-        named = "" if host_of(found.endpoint) in addresses.split(", ") else f", {found.endpoint},"
+        named = "" if host_of(found.new_endpoint) in addresses.split(", ") else f", {found.endpoint},"
         lines += comment(
             f"If the cluster's endpoint{named} is a DNS name, a load balancer or a virtual IP address, make "
             f"it lead to {addresses} only. No kubelet that uses it can reach the cluster before that."

@@ -44,7 +44,7 @@ class StaticPod:
             self.document: dict[str, Any] = yaml.safe_load(content)
             containers = self.document["spec"]["containers"]
             self._container = next((c for c in containers if c.get("name") == component), containers[0])
-            usable = bool(self.flags)
+            usable = bool([self.host_path(flag) for flag in self.flags] and self.owner)
         except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError, RecursionError):
             usable = False
         if not usable:

@@ -99,7 +99,9 @@ class KubeadmProcedure(Procedure):
         done = await self._in_cluster(found.after, others, self._planned_id)
         if pending := [name for name in others if name not in done]:
             has_quorum = 2 * (len(done) + 1) > len(job.plan.hosts)
-            return instructions.on_other_hosts(pending, job.command, has_quorum=has_quorum)
+            first = next(host for host in job.plan.hosts if host.node == pending[0])
+            lines = instructions.on_other_hosts(pending, job.command, has_quorum=has_quorum)
+            return lines + instructions.if_done_already(first)
         return instructions.after_apply(job.plan, found, await inspection.still_running(job, found))
 
     @property
