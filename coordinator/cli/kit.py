@@ -48,7 +48,7 @@ def kit_ls(configuration: Configuration, output: str, reading: Reading = EVERYTH
             answers = await ask_for_kits(stores)
             found = [one for kits in answers.results.values() for one in kits]
             if not (found or answers.errors):
-                complain(str(no_kits(stores)), "warning")
+                complain(str(await no_kits(stores)), "warning")
             return found, [f"{name}: {error}" for name, error in answers.errors.items()]
 
     found, errors = run_until_signal(work)
@@ -65,24 +65,22 @@ def kit_ls(configuration: Configuration, output: str, reading: Reading = EVERYTH
 
 
 def _document(copies: list["StoredKit"]) -> dict[str, Any]:
-    from coordinator.restore.kits import has_note
-
     first = copies[0]
     return {
         "name": first.label,
         **first.note.model_dump(mode="json", include=_FROM_NOTE),
-        "has_note": has_note(first),
-        "copies": [{"store": one.store.name, "location": one.location} for one in copies],
+        "has_note": first.has_note,
+        "copies": [
+            {"store": one.store.name, "location": one.location, "damage": one.damage} for one in copies
+        ],
     }
 
 
 def _row(copies: list["StoredKit"]) -> tuple[str, ...]:
-    from coordinator.restore.kits import has_note
-
     note = copies[0].note
-    missing = "; ".join(note.missing) if has_note(copies[0]) else "not known, since its note is lost"
+    missing = "; ".join(note.missing) if copies[0].has_note else "not known, since its note is lost"
     version = note.distribution_version or note.kubernetes_version
-    stores = ",".join(one.store.name for one in copies)
+    stores = ",".join(one.store.name + "(damaged)" * bool(one.damage) for one in copies)
     cells = (copies[0].label, note.node, format_time(note.time), note.cluster_kind, version, stores, missing)
     return tuple(cell or "-" for cell in cells)
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from coordinator.core.age import AgeKeys
 from coordinator.core.errors import NotFoundError, UsageError
@@ -10,21 +10,22 @@ from coordinator.host.kit import Kit
 from coordinator.repository.copies import Copy
 from coordinator.repository.kits import StoredKit
 from coordinator.restore.find import find
+from coordinator.restore.folders import other_folders
 from coordinator.restore.kits import all_kits, kits_for, named, open_first
 from coordinator.restore.sources import Stores
 
 LIST_REMEDY = "'coordinator kit ls' lists the kits"
 _KIT_NAME = re.compile(r"[a-z0-9.-]+-\d+-[0-9a-f]{8}")
 _NEWEST = datetime.max.replace(tzinfo=UTC)
+# A change of the host's files reaches a kit with some delay, so it may have come before the snapshot.
+_SOON = timedelta(minutes=5)
 
 
-def no_kits(stores: Stores) -> NotFoundError:
+async def no_kits(stores: Stores) -> NotFoundError:
     """Return the error for stores that have answered, and hold no kit."""
     places = " or ".join(store.location("") for store in stores.values())
-    return NotFoundError(
-        f"there is no recovery kit in {places}",
-        "a coordinator on a control-plane host writes one if recovery-kit-to is set",
-    )
+    remedy = "a coordinator on a control-plane host writes one if recovery-kit-to is set"
+    return NotFoundError(f"there is no recovery kit in {places}", await other_folders(stores) or remedy)
 
 
 async def choose_kit(
@@ -41,7 +42,7 @@ async def choose_kit(
     Without `node`, it is this host's kit if it has one, else that of the snapshot's node, else the newest.
     """
     if not (kits := await all_kits(stores)):
-        raise no_kits(stores)
+        raise await no_kits(stores)
     if wanted and (exact := named(kits, wanted)):
         if node and node[:63] != exact[0].note.node[:63]:
             raise UsageError(
@@ -78,7 +79,11 @@ async def choose_kit(
         node = next((name for name in usual if name in by_node), newest)
         if node != this_node and len(by_node) > 1:
             warn(f"each host has its own kit, and this is {node}'s; --node chooses among: {nodes}")
-    return await open_first(by_node[node], keys, warn, cluster_uid=cluster, token_hashes=tokens)
+    stored, kit = await open_first(by_node[node], keys, warn, cluster_uid=cluster, token_hashes=tokens)
+    soon = [one.label for one in by_node[node] if timedelta() < one.note.time - time <= _SOON]
+    if soon and stored.note.time <= time:
+        warn(f"the host's files changed around the snapshot's time; if a key is lacking, extract {soon[0]}")
+    return stored, kit
 
 
 async def _snapshot(text: str, stores: Stores) -> Copy:

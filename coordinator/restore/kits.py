@@ -29,11 +29,9 @@ log = structlog.get_logger()
 async def ask_for_kits(stores: Stores) -> Answers[list[StoredKit]]:
     """Return each store's kits, or its error. A kit whose note is lost gets that of another store."""
     answers = await ask_each(stores.values(), list_kits)
-    notes = {kit.label: kit.note for kits in answers.results.values() for kit in kits if has_note(kit)}
+    notes = {kit.label: kit.note for kits in answers.results.values() for kit in kits if kit.has_note}
     for kits in answers.results.values():
-        kits[:] = [
-            kit if has_note(kit) else replace(kit, note=notes.get(kit.label, kit.note)) for kit in kits
-        ]
+        kits[:] = [kit if kit.has_note else replace(kit, note=notes.get(kit.label, kit.note)) for kit in kits]
     return answers
 
 
@@ -56,7 +54,7 @@ async def all_kits(stores: Stores) -> list[StoredKit]:
 
 def has_note(kit: StoredKit) -> bool:
     """Whether the kit's note is intact. Without one, only what its name says is known of it."""
-    return kit.note.sha256.startswith(_hash_in_name(kit))
+    return kit.has_note
 
 
 def named(kits: Iterable[StoredKit], label: str) -> list[StoredKit]:
@@ -71,10 +69,10 @@ def kits_for(
 
     That is the last kit from before `time`, then the later ones, then the earlier ones. But if the next kit
     has something that this one lacks, and lacks nothing else, it comes first. The copies of one kit in
-    several stores follow each other.
+    several stores follow each other, the damaged ones last.
     """
     tokens, by_node = set(token_hashes), dict[str, dict[str, list[StoredKit]]]()
-    for kit in sorted(kits, key=lambda kit: kit.note.time):
+    for kit in sorted(kits, key=lambda kit: (kit.note.time, bool(kit.damage))):
         if _fits(kit.note.cluster_uid, kit.note.token_hash, cluster_uid, tokens):
             by_node.setdefault(kit.note.node, {}).setdefault(kit.label, []).append(kit)
 
@@ -96,11 +94,7 @@ def _fits(own_uid: str, own_token: str, cluster_uid: str, token_hashes: Collecti
 
 
 def _lacks_less(kit: StoredKit, other: StoredKit) -> bool:
-    return has_note(kit) and set(kit.note.missing) < set(other.note.missing)
-
-
-def _hash_in_name(kit: StoredKit) -> str:
-    return kit.label.rpartition("-")[2]
+    return kit.has_note and not kit.damage and set(kit.note.missing) < set(other.note.missing)
 
 
 async def open_kit(stored: StoredKit, keys: age.AgeKeys, sha256: str = "") -> Kit:
@@ -118,9 +112,8 @@ async def open_kit(stored: StoredKit, keys: age.AgeKeys, sha256: str = "") -> Ki
             f"give the private key{recipients} with --identity-file",
         )
     encrypted = await stored.read()
-    digest = hashlib.sha256(encrypted).hexdigest()
-    expected = sha256 or (note.sha256 if has_note(stored) else _hash_in_name(stored))
-    if not digest.startswith(expected) or not encrypted.startswith(age.AGE_MAGICS):
+    is_expected = stored.matches(encrypted) and sha256 in ("", hashlib.sha256(encrypted).hexdigest())
+    if not (is_expected and encrypted.startswith(age.AGE_MAGICS)):
         raise DamagedError(
             f"the recovery kit {location} is damaged or was replaced: its checksum does not match",
             "use another kit from 'coordinator kit ls', or an older version of the bucket with --as-of",

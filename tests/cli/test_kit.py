@@ -10,12 +10,15 @@ import pyrage
 import pytest
 
 from coordinator.core.names import token_hash
+from coordinator.core.times import format_time_ms
+from coordinator.repository.kits import archive_name
 from coordinator.repository.storage import open_storage
 from coordinator.rig import binaries
 from tests.support.hosts import TOKEN
 from tests.support.kits import CLUSTER_UID, collect, put, server_host, store_kit
 from tests.support.restores import YESTERDAY, Site, invoke
 from tests.support.services import loaded
+from tests.support.versions import mark, set_versioning
 
 TOKEN_FILE = "var/lib/rancher/k3s/server/token"
 KEY = pyrage.x25519.Identity.generate()
@@ -81,7 +84,8 @@ def test_kits_are_listed_without_a_key_and_the_one_that_fits_is_extracted(site):
         first,
         f"{TOKEN}\n",
     )
-    assert "--node chooses among: n1, n2" in old["log"]
+    assert "--node chooses among: n1, n2" in old["log"] and "if a key is lacking" not in old["log"]
+    assert f"if a key is lacking, extract {rotated}" in site.extract(site.plant(11, b"no token"))["log"]
     assert site.extract(snapshot(19, "rotated"))["name"] == rotated
     assert site.extract(snapshot(30, TOKEN), "--node", "N2")["name"] == of_n2
     assert site.extract("--node-name", "n2")["name"] == site.extract(of_n2)["name"] == of_n2
@@ -101,12 +105,29 @@ def test_kits_are_listed_without_a_key_and_the_one_that_fits_is_extracted(site):
     assert "there is no recovery kit" not in site.kit("ls", code=1).stderr + site.extract(code=1)
 
 
+def test_an_overwritten_kit_is_marked_and_opens_as_of_an_earlier_time(site, minio):
+    set_versioning(minio, site.bucket)
+    older, newer = site.plant_kit(0), site.plant_kit(1)
+    site.plant(2, b"unread")
+    intact = format_time_ms(mark())
+    site.write(f".metadata/{archive_name(newer)}", b"overwritten")
+
+    assert (
+        "s3(damaged)" in site.kit("ls").stdout and "damaged" not in site.kit("ls", "--as-of", intact).stdout
+    )
+    assert f"using an older kit instead: {older}" in site.extract("latest")["log"]
+    assert "--as-of" in site.extract(newer, code=1)
+    assert site.extract("--as-of", intact)["name"] == newer
+    assert f"these folders do: s3://{site.bucket}/f" in site.kit("ls", "--etcd-s3-folder", "typo").stderr
+
+
 def test_a_kit_opens_with_age_and_tar(site, minio):
     site.plant_kit(0)
-    bucket = site.settings["etcd-s3-bucket"]
-    [key] = (key for key in minio.keys(bucket) if key.endswith(".tar.age"))
+    [key] = (key for key in minio.keys(site.bucket) if key.endswith(".tar.age"))
     command = [binaries.find("age"), "--decrypt", "--identity", site.key]
-    archive = subprocess.run(command, input=minio.read(bucket, key), capture_output=True, check=True).stdout
+    archive = subprocess.run(
+        command, input=minio.read(site.bucket, key), capture_output=True, check=True
+    ).stdout
     done = subprocess.run(["tar", "x"], input=archive, cwd=site.out, capture_output=True, check=True)
 
     assert done.stderr == b"" and json.loads((site.out / "kit.json").read_text())["kind"] == "k3s"

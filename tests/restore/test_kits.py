@@ -116,3 +116,18 @@ async def test_only_the_key_that_opens_a_kit_is_proven_and_a_read_only_store_doe
     refuse(store)
     await open_kit(stored, [wrong, KEY])
     assert [proof.recipient for proof in (await store.notes.all(KeyProof)).values()] == [str(KEY.to_public())]
+
+
+async def test_a_kit_without_its_note_opens_but_not_for_another_cluster(stores):
+    ours, theirs = await plant(stores["first"], 1), await plant(stores["first"], 2, cluster="another")
+    await put_kit(stores["second"], ours.note, await ours.read())
+    objects = stores["first"].backend.objects
+    for key in [key for key in objects if not key.endswith(".age")]:
+        del objects[key]
+
+    kits, warnings = await all_kits(stores), []
+    assert [kit.note.cluster_uid for kit in kits] == ["uid", "", "uid"]
+    candidates = kits_for(kits, "uid", at(3))["n1"]
+    assert (await open_first(candidates, [KEY]))[0].label == theirs.label
+    assert (await open_first(candidates, [KEY], warnings.append, cluster_uid="uid"))[0].label == ours.label
+    assert "is of another cluster or token" in warnings[0]
