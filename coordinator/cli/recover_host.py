@@ -1,5 +1,7 @@
 """What `recover apply` and `recover undo` share: their options, their question and their exit codes."""
 
+import asyncio
+import contextlib
 import os
 import signal
 import sys
@@ -18,6 +20,8 @@ from coordinator.core.errors import CoordinatorError, UsageError
 
 if TYPE_CHECKING:
     from coordinator.recover.runner import Operator
+
+_LONGEST_ANSWER = 4096  # A terminal's line.
 
 
 def host_options(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,7 +45,7 @@ def run_on_host(
     operator = Operator(
         say=lambda text: print_lines(text.split("\n")),
         warn=lambda text: complain(text, "warning"),
-        confirm=(lambda: None) if yes else _ask,
+        confirm=lambda: _ask(yes),
         command=command_line(settings),
         dry_run=dry_run,
         wait=_duration(wait),
@@ -75,18 +79,20 @@ def _duration(text: str) -> timedelta:
         raise UsageError(f"--wait: {error.cause}", error.remedy) from None
 
 
-def _ask() -> None:
-    """Ask on the terminal. Nothing else is under way meanwhile, so this may block the event loop."""
+async def _ask(yes: bool) -> None:
+    """Raise unless --yes was given, or the answer on the terminal is yes."""
+    if yes:
+        return
     if not (sys.stdin and sys.stdin.isatty()):
         raise UsageError("there is no terminal to ask on, and nothing was changed", "add --yes to go on")
-    # The event loop's handlers would wait for the end of the read.
-    handlers = {n: signal.signal(n, signal.default_int_handler) for n in (signal.SIGINT, signal.SIGTERM)}
+    loop, typed, answer = asyncio.get_running_loop(), asyncio.Event(), b""
+    loop.add_reader(sys.stdin, typed.set)
     try:
-        agreed = click.confirm("Go on?")
-    except click.Abort:
-        agreed = False
+        click.echo("Go on? [y/N] ", nl=False, err=True)
+        with contextlib.suppress(asyncio.CancelledError, OSError):  # Ctrl-C or a lost terminal means no.
+            await typed.wait()
+            answer = os.read(sys.stdin.fileno(), _LONGEST_ANSWER)
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    if not agreed:
+        loop.remove_reader(sys.stdin)
+    if answer.strip().lower() not in (b"y", b"yes"):
         raise CoordinatorError("not confirmed, so nothing was changed")

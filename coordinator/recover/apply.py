@@ -98,7 +98,7 @@ class HostRecovery:
         if operator.dry_run:
             operator.say("All checks passed. This was a dry run, and nothing was changed.")
             return
-        operator.confirm()
+        await operator.confirm()
         for abandoned in unfinished:
             await in_thread(abandoned.undo)
             abandoned.record.phase = "undone"
@@ -118,7 +118,7 @@ class HostRecovery:
         if operator.dry_run:
             operator.say("This was a dry run, and nothing was changed.")
             return
-        operator.confirm()
+        await operator.confirm()
         await run_steps(procedure, steps, operator)
 
     async def _check(self, progress: Progress, host: PlannedHost) -> tuple[Procedure, HostState]:

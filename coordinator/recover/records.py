@@ -10,7 +10,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from coordinator.core.errors import BusyError, DamagedError, PermanentError, describe
+from coordinator.core.errors import BusyError, CoordinatorError, DamagedError, PermanentError, describe
 from coordinator.host.machine import Machine
 from coordinator.recover.plan import Plan, PlannedHost
 
@@ -71,6 +71,14 @@ def read_records(machine: Machine) -> dict[Path, Record]:
     """Return the host's records by their files, oldest first."""
     files = sorted(machine.path(RECORDS).glob("[0-9][0-9][0-9][0-9]-*.json"))
     return {file: _read(file) for file in files}
+
+
+def is_under_way() -> bool:
+    """Whether a recovery or its undo has stopped this host's services, and has not ended. It never raises."""
+    with contextlib.suppress(CoordinatorError, OSError):
+        records = read_records(Machine()).values()
+        return any(record.stopped and record.phase in ("applying", "undoing") for record in records)
+    return False
 
 
 def next_file(machine: Machine, earlier: dict[Path, Record], plan: Plan) -> Path:

@@ -1,7 +1,7 @@
 """Runs the steps of `apply` or `undo`, and records each, so that a later run goes on where this one ended."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -19,7 +19,7 @@ class Operator:
 
     say: Callable[[str], None]
     warn: Callable[[str], None]
-    confirm: Callable[[], None]  # Raises unless they agree.
+    confirm: Callable[[], Awaitable[None]]  # Raises unless they agree.
     command: str  # As they would type it again.
     dry_run: bool = False
     wait: timedelta = timedelta(minutes=15)  # For other hosts.

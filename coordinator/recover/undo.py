@@ -42,7 +42,7 @@ async def undo_recovery(settings: Settings, operator: Operator) -> None:
         if operator.dry_run:
             operator.say("This was a dry run, and nothing was changed.")
             return
-        operator.confirm()
+        await operator.confirm()
         await run_steps(procedure, steps, operator)
         if files[:-1]:
             operator.say(f"Another undo would take back the earlier plan {records[files[-2]].plan.id}.")
