@@ -146,12 +146,11 @@ class HostRecovery:
             checks.host_problems, procedure.job, state, data, replace_other=self._replace_other
         )
         warnings = [*state.warnings, *_warnings(plan, host, data, record)]
-        if kit_error and record.empty:
+        has_keys = bool(state.etcd_access or state.token_hash) and not checks.is_foreign(plan, data)
+        if kit_error and record.empty and (problems or not has_keys):
             problems.insert(0, kit_error)
         elif kit_error:
-            warnings.append(
-                f"going on without the recovery kit, which a running host needs less: {kit_error}"
-            )
+            warnings.append(f"going on without the recovery kit, with the host's own keys: {kit_error}")
         problems += await self._point_problems(host, in_full=self._operator.dry_run and not problems)
         for warning in warnings:
             self._operator.warn(warning)
@@ -222,6 +221,8 @@ def _warnings(plan: Plan, host: PlannedHost, data: HostData | None, record: Reco
     if data and not data.uid and plan.cluster_uid:
         why = f"is damaged ({data.damage})" if data.damage else "holds no readable kube-system namespace"
         found.append(f"this host's etcd database {why}, so it is not known whose data will be moved aside")
+    if checks.is_foreign(plan, data) and not host.kit:
+        found.append("the plan has no recovery kit for this host, so the other cluster's keys would be kept")
     if record.empty:
         found += [f"the recovery kit lacks {lack}" for lack in host.missing]
     if now() - plan.created > _OLD_PLAN:

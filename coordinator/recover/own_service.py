@@ -25,7 +25,7 @@ _POD_LABEL = f"app.kubernetes.io/name={OWN_NAME}"
 _RESTART_PODS = "kubectl -n kube-system rollout restart daemonset/coordinator"
 
 # The facts in the progress record.
-_HAD_UNIT = "coordinator-had-unit"  # "yes" if it was active or enabled, and "no" if not.
+_HAD_UNIT = "coordinator-had-unit"  # Set if a unit that is not the kit's was active or enabled.
 _FILES = "coordinator-files"  # The kit's files for it, as a JSON list, once all of them are staged.
 _SETTINGS = "coordinator-settings"  # The path of its settings file.
 
@@ -34,14 +34,14 @@ def stop_coordinator(job: Job) -> Step:
     """Return the step that stops the coordinator's unit. It comes before any other that stops something."""
 
     async def run() -> None:
-        facts = job.progress.record.facts
-        in_use = await _unit_is_in_use(job)
-        if _HAD_UNIT not in facts:
-            await in_thread(job.progress.remember, _HAD_UNIT, "yes" if in_use else "no")
-        if in_use:
-            await job.machine.systemctl("stop", OWN_NAME)
-            if job.progress.record.phase == "undoing" and _FILES in facts:
-                await job.machine.systemctl("disable", OWN_NAME)
+        record = job.progress.record
+        if not await _unit_is_in_use(job):
+            return
+        if _FILES not in record.facts:
+            await in_thread(job.progress.remember, _HAD_UNIT, "yes")
+        await job.machine.systemctl("stop", OWN_NAME)
+        if record.phase == "undoing" and _FILES in record.facts:
+            await job.machine.systemctl("disable", OWN_NAME)
 
     return Step(STOP_STEP, "Stop the coordinator, if systemd runs it.", run, until=START_STEP)
 
@@ -62,13 +62,13 @@ def start_coordinator(job: Job, kubeconfig: Path | None) -> Step:
             await job.machine.systemctl("daemon-reload")
         elif record.empty and (needs_no_kit(job.progress.record.facts) or _has_unit(job.kit)):
             await _install(job)
-        elif not record.empty:  # On an empty host, the pod starts anew anyway.
+        elif record.phase == "applying" or not record.empty:
             await _restart_pod(job, kubeconfig)
-        else:
-            job.say(
-                "This host has no systemd unit for the coordinator, and its kit has none. If the Helm chart "
-                "runs it, backups resume with its pod. If not, install it again."
-            )
+            if record.empty:
+                job.say(
+                    "Neither this host nor its kit has a systemd unit for the coordinator. Unless the Helm "
+                    "chart runs it, install it again, so that backups resume."
+                )
 
     return Step(START_STEP, "Start the coordinator, so that backups resume.", run)
 

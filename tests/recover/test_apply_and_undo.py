@@ -100,6 +100,10 @@ def test_an_empty_host_gets_its_files_and_its_coordinator_from_the_kit(host):
     assert (host.tree(), tree(host.store.parent), host.changing_calls()) == (before, store, [])
 
     before = host.state()
+    # The old host's settings name files that an empty one lacks.
+    host.settings |= {
+        name: host.path(f"/etc/toy/{name}") for name in ("etcd-cacert", "token-file", "kubeconfig")
+    }
     done = host.apply(plan, "--log-level", "debug")
     files = host.tree()
     assert files[TOKEN_FILE] == (0o100640, TOKEN.encode()) and files["/etc/toy"][0] == 0o40750
@@ -125,6 +129,14 @@ def test_a_host_that_has_only_lost_its_data_keeps_its_coordinators_settings(host
     host.unit(OWN_UNIT, enabled=True)
     host.here("apply", host.plan(toy_kit()), "--yes")
     assert host.path(OWN_CONFIG).read_text() == "newer: settings" and host.unit_is("active", OWN_UNIT)
+
+
+def test_undo_starts_a_coordinator_again_that_was_installed_since_the_recovery(host):
+    host.fill().unit(OWN_UNIT)
+    assert "rollout restart" in host.here("apply", host.plan(), "--yes")
+    host.unit(OWN_UNIT, active=True)
+    host.here("undo", "--yes")
+    assert f"systemctl stop {OWN_UNIT}" in host.calls() and host.unit_is("active", OWN_UNIT)
 
 
 def test_the_last_step_resumes_without_the_settings_that_it_has_replaced(host):

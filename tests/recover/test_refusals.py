@@ -89,6 +89,8 @@ def test_an_empty_host_needs_its_kit_and_the_key_to_it_but_a_running_one_does_no
     host.settings["identity-file"] = age_key(host.directory / "other.key")[0]
     assert "identity-file" in refusal(host, plan)
     assert "warning: going on without the recovery kit" in refusal(host.fill(), plan, "--dry-run", code=0)
+    host.path(DATABASE).unlink()  # It still has its keys.
+    assert "warning: going on without the recovery kit" in refusal(host, plan, "--dry-run", code=0)
 
 
 @pytest.mark.parametrize(
