@@ -142,7 +142,7 @@ def check_url(text: str) -> str:
 
 
 def split_recipients(items: Iterable[str]) -> tuple[str, ...]:
-    """Split the values of encrypt-to into single public keys, and validate each.
+    """Split the values of encrypt-to or recovery-kit-to into single public keys, and validate each.
 
     Commas and newlines separate keys. So do spaces, except within an SSH key.
     """

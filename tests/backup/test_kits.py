@@ -20,7 +20,7 @@ from tests.support.k3s_double import K3s
 from tests.support.kit_site import HOME, TIMEOUTS, archive_key, change_object, labels, plant_kit
 from tests.support.machines import KUBE_SYSTEM, give_uid
 from tests.support.metrics import metric
-from tests.support.services import coordinator_with, save
+from tests.support.services import NODE, coordinator_with, loaded, save
 from tests.support.stores import offsite_store
 from tests.support.waiting import async_wait_until
 
@@ -43,9 +43,7 @@ async def refresh(coordinator):
         await coordinator.kits.sync(replica)
 
 
-async def test_a_save_stores_the_kit_where_k3s_ignores_it_and_an_outage_of_kubernetes_changes_nothing(
-    rig, root
-):
+async def test_a_save_stores_the_kit_where_k3s_ignores_it_and_unknown_versions_change_nothing(rig, root):
     kits.server_host(root)
     key = pyrage.x25519.Identity.generate()
     settings = rig.instance("n1").settings | {"recovery-kit-to": key.to_public()}
@@ -144,7 +142,7 @@ async def test_the_service_follows_the_host_and_a_hung_or_refusing_store_holds_u
         return token_hash(token) in [kit.note.token_hash for kit in await list_kits(store)]
 
     hung.backend.intercept, denying.backend.intercept = hang, deny
-    async with site.open(serve=True, timeouts={"kit_listing": 0.2}) as coordinator:
+    async with site.open(serve=True, timeouts={"kit_listing": 0.2}, **NODE) as coordinator:
         await async_wait_until(lambda: has_token(far, TOKEN))
         assert (await save(coordinator)).status == "ok"
         site.rotate_token("rotated")
@@ -242,3 +240,15 @@ async def test_a_kit_is_listed_without_its_note_and_a_wrong_size_is_damage():
     [kit] = await list_kits(store)
     assert (kit.label, kit.note.node, kit.note.time) == (label, "a-node-1", intact.note.time)
     assert intact.has_note and not kit.has_note and not kit.matches(await kit.read())
+
+
+async def test_the_kit_follows_a_reload_of_the_settings_to_another_folder(kit_site, moto):
+    bucket = moto.create_bucket()
+
+    def has_kit(folder):
+        return len(moto.keys(bucket, f"{folder}/.metadata/coordinator.kit")) == 2
+
+    async with kit_site.open(serve=True, **moto.settings(bucket, "first")) as coordinator:
+        await async_wait_until(lambda: has_kit("first"))
+        await coordinator.storage.configure(loaded(kit_site.settings | moto.settings(bucket, "second")))
+        await async_wait_until(lambda: has_kit("second"))

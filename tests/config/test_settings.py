@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from importlib.resources import files
 from pathlib import Path
 
+import pyrage
 import pytest
 from click.testing import CliRunner
 
@@ -140,3 +141,14 @@ def test_an_unknown_zone_is_refused(monkeypatch, tmp_path, value):
     monkeypatch.setenv("TZ", value.format(tmp_path))
     with pytest.raises(UsageError, match="set TZ to a name"):
         system_zone()
+
+
+def test_recovery_kit_to_takes_public_keys_needs_no_bucket_and_never_shows_a_private_key():
+    keys = [pyrage.x25519.Identity.generate() for _ in range(2)]
+    public = ",".join(str(key.to_public()) for key in keys)
+    shown = CliRunner().invoke(main, ["config", "--recovery-kit-to", public])
+    assert shown.exit_code == 0 and public in shown.output
+    for value, cause in ((str(keys[0]), "this is a private key"), ("none", "expected public keys")):
+        with pytest.raises(UsageError, match=f"--recovery-kit-to: {cause}") as refused:
+            load({"recovery-kit-to": value}, {})
+        assert str(keys[0]) not in str(refused.value)

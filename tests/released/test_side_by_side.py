@@ -1,16 +1,36 @@
 """A cluster in the middle of an upgrade: the release on n1 and the present code on n2, on one bucket."""
 
+import asyncio
 import json
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
 
+from coordinator.repository.kits import KitNote, list_kits, put_kit
+from coordinator.repository.storage import open_storage
 from tests.released.sites import JOURNAL, TIMEOUT, body, names_in, wait_for_journal
 from tests.released.versions import PRESENT
-from tests.support.services import ask, run
+from tests.support.services import ask, loaded, run
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.released, pytest.mark.timeout(900)]
+
+
+def plant_kit(site):
+    """Store an old recovery kit on the release's disk and in S3. Return a function that reads both back."""
+    settings = loaded(site.rig.settings("n1"))
+
+    async def in_each_store(act):
+        async with open_storage(settings, make_state=False) as storage:
+            return [await act(store) for store in storage.stores.values()]
+
+    async def read(store):
+        return [(kit.has_note, await kit.read()) for kit in await list_kits(store)]
+
+    note = KitNote(node="n1", time=datetime(2020, 1, 1, tzinfo=UTC))
+    asyncio.run(in_each_store(lambda store: put_kit(store, note, b"encrypted")))
+    return lambda: asyncio.run(in_each_store(read))
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +49,13 @@ def cluster(old, make_site):
             encrypt_to=site.recipient,
             **JOURNAL,
         )
+    kits = plant_kit(site)
     # Alone at first, the present code starts the journal and takes its base.
     wait_for_journal(nodes["n2"].start())
     first_point = site.write()
     wait_for_journal(nodes["n2"], first_point[0])
     nodes["n1"].start()
-    yield SimpleNamespace(site=site, nodes=nodes, first_point=first_point)
+    yield SimpleNamespace(site=site, nodes=nodes, first_point=first_point, kits=kits)
     for instance in nodes.values():
         print(instance.log)
 
@@ -98,6 +119,16 @@ def test_hold_prune_release_and_delete_reach_the_peer(cluster, pair):
         body(pair.asking.request("DELETE", f"{path}/hold"))
         body(pair.asking.request("DELETE", path))
     assert stored(site, prefix) == newest
+
+
+def test_the_release_neither_removes_a_recovery_kit_nor_takes_it_for_a_snapshot(cluster):
+    old = cluster.nodes["n1"]
+    for request in ({}, {"scheduled": True}):
+        body(old.post("/v1/prune", request))
+    assert cluster.kits() == [[(True, b"encrypted")]] * 2
+    assert "coordinator.kit" not in old.get("/v1/snapshots").text + json.dumps(
+        cluster.site.rig.kube.records()
+    )
 
 
 def test_the_commands_of_each_work_through_the_service_of_the_other(cluster, pair):
