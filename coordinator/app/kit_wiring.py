@@ -13,6 +13,7 @@ from coordinator.core.times import from_milliseconds
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import Segment, runs
+from coordinator.recover.records import is_under_way
 from coordinator.repository.kit_needs import Need
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.repository import Repository
@@ -34,7 +35,7 @@ def build_kits(
     async def confirmed_cluster() -> Cluster:
         return await rosters.confirmed((await rosters.current()).cluster)
 
-    collector = KitCollector(settings, etcd, rosters, versions, lambda: False)
+    collector = KitCollector(settings, etcd, rosters, versions, is_under_way)
     service = KitService(collector, storage, needs_in, timeouts)
     pruner = KitPruner(storage, catalog, rosters.per_node, confirmed_cluster, needs_in)
     return service, pruner if service.enabled else None

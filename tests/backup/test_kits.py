@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 from datetime import timedelta
+from unittest import mock
 
 import pyrage
 import pytest
@@ -95,6 +96,8 @@ async def test_only_a_change_makes_a_new_kit_and_a_broken_host_makes_none(kit_si
     kits.put(site.root, "/etc/rancher/k3s/registries.yaml", {"mirrors": {}})
     await refused("no kube-system namespace")
     give_uid(site.etcd, kits.CLUSTER_UID)
+    with mock.patch("coordinator.app.kit_wiring.is_under_way", lambda: True):
+        await refused("a recovery of this host is unfinished")
 
     # A rotated token is stored even by a host that has lost a file, since new snapshots need it.
     authority.rename(aside)

@@ -1,5 +1,6 @@
 """Our own settings: their precedence, the errors for bad values, their page, and the system's time zone."""
 
+import json
 import os
 from datetime import UTC, datetime
 from importlib.resources import files
@@ -146,8 +147,8 @@ def test_an_unknown_zone_is_refused(monkeypatch, tmp_path, value):
 def test_recovery_kit_to_takes_public_keys_needs_no_bucket_and_never_shows_a_private_key():
     keys = [pyrage.x25519.Identity.generate() for _ in range(2)]
     public = ",".join(str(key.to_public()) for key in keys)
-    shown = CliRunner().invoke(main, ["config", "--recovery-kit-to", public])
-    assert shown.exit_code == 0 and public in shown.output
+    shown = CliRunner().invoke(main, ["config", "--recovery-kit-to", public, "-o", "json"])
+    assert json.loads(shown.stdout)["recovery-kit-to"]["value"] == public.split(",")
     for value, cause in ((str(keys[0]), "this is a private key"), ("none", "expected public keys")):
         with pytest.raises(UsageError, match=f"--recovery-kit-to: {cause}") as refused:
             load({"recovery-kit-to": value}, {})
