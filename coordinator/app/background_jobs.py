@@ -76,7 +76,7 @@ def periodic_jobs(coordinator: Coordinator) -> list[Coroutine[Any, Any, None]]:
         if interval > PROBE_SECONDS:
             loops.append(_probe_regularly(watch, coordinator))
     every(interval, "measure-keys", KeyProofGauge(storage.stores.values(), metrics).measure)
-    every(interval, "measure-stores", coordinator.store_gauges.measure, copies_lost)
+    every(interval, "measure-stores", coordinator.rebuild_gauges.measure, copies_lost)
     every(interval, "measure-history", partial(measure_history, coordinator.status, metrics))
     if (catalog := coordinator.catalog) and coordinator.reconciler:
         every(interval, "reconcile", ReconcileJob(coordinator.reconciler, metrics).run, catalog.overflowed)

@@ -40,11 +40,12 @@ from coordinator.repository.pending import Intents
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import Storage, open_storage
 from coordinator.retention.service import RetentionMetrics, RetentionService
+from coordinator.status.evidence import OwnKit
 from coordinator.status.heartbeat import Heartbeat
 from coordinator.status.listing import Listing, list_snapshots
 from coordinator.status.metrics import Metrics
 from coordinator.status.service import ReasonSource, StatusService
-from coordinator.status.store_metrics import StoreGauges
+from coordinator.status.store_metrics import RebuildGauges, StoreGauges
 
 log = structlog.get_logger()
 
@@ -165,6 +166,7 @@ class Coordinator:
             supervisor.reasons,
             timeouts,
             clock,
+            own_kit=lambda: OwnKit(self.kits.enabled, self.kits.is_starting(), self.kits.failures()),
         )
 
         # The journal. It records only once `background_jobs` runs it.
@@ -198,6 +200,7 @@ class Coordinator:
         self.store_gauges = StoreGauges(
             storage.stores.values(), self.status.reader, metrics, lambda: self.replicator.pending_by_store
         )
+        self.rebuild_gauges = RebuildGauges(self.status, self.store_gauges, metrics)
         metrics.tasks.set_function(lambda: len(asyncio.all_tasks(loop)))
         metrics.pending_uploads.set_function(lambda: self.replicator.pending_uploads)
         metrics.running_rounds.set_function(lambda: self.rounds.running)

@@ -18,7 +18,9 @@ def check(configuration: Configuration, output: str) -> int:
 
     It tests these settings as this user, and never asks a running service, so run it where the service runs.
     It saves no snapshot. In S3 and in each destination it writes one small object, and removes it unless the
-    store is append-only. The exit code is 1 if any test failed. Warnings leave it 0, and a destination that
+    store is append-only. With an identity file it opens the recovery kits, and notes that the key works.
+
+    The exit code is 1 if any test failed. Warnings leave it 0, and a destination that
     is not required gives only warnings.
     """
     from coordinator.api.checks import run_checks

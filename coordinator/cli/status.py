@@ -42,12 +42,16 @@ def _show(found: Status) -> None:
     }
     if found.journal and found.journal.lag_seconds is not None:
         facts["Journal lag"] = f"{found.journal.lag_seconds:.1f} s"
+    if found.rebuild:
+        facts["Can rebuild"] = found.rebuild.answer
     click.echo("".join(f"{name + ':':18}{value}\n" for name, value in facts.items()))
     columns = ("Store", "Copies", "Size", "Newest-Good", "State", "Last-Drill", "Journal-Lag", "Encryption")
     print_table(columns, map(_row, found.stores))
     protections = [f"{s.store}: {s.protection.summary}" for s in found.stores if s.protection]
     if protections:
         click.echo("\n" + "\n".join(map(printable, protections)))
+    if rebuilds := [line for store in found.stores for line in _rebuild_lines(store, found)]:
+        click.echo("\n" + "\n".join(map(printable, rebuilds)))
     for reason in found.reasons:
         click.echo(f"\n{reason.level}: {printable(reason.text)}")
         if reason.remedy:
@@ -66,6 +70,15 @@ def _row(store: StoreStatus) -> tuple[object, ...]:
         lag = "empty" if store.journal.lag_seconds is None else f"{store.journal.lag_seconds:.1f}s"
     details = (drill, lag) if store.state else ("?", "?")
     return store.store, store.copies, store.size, _time(store.newest_good), state, *details, encryption
+
+
+def _rebuild_lines(store: StoreStatus, found: Status) -> list[str]:
+    """Return a remote store's answer, with what it lacks unless a reason says that too."""
+    if not store.rebuild:
+        return []
+    answer = f"Would {store.store} and the age key alone rebuild the cluster? {store.rebuild.answer}"
+    said = " ".join(reason.text for reason in found.reasons)
+    return [answer, *(f"  {text}" for text in store.rebuild.missing if text not in said)]
 
 
 def _time(time: datetime | None) -> str:

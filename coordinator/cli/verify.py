@@ -39,6 +39,9 @@ def verify(
     SNAPSHOT is a name from 'ls', a path, a URL or 'latest'. Depth 'checksum' reads every byte, 'pages'
     also walks the whole database, and 'boot' also restores it into a temporary etcd. The result is recorded
     beside each copy. A copy is marked damaged only after a second read has found the same damage.
+
+    It also says whether each copy's store holds a recovery kit that fits, and opens that with an identity
+    file. A kit changes neither the copy's result nor the exit code.
     """
     from coordinator.api.verify import verify_snapshot
 
@@ -56,6 +59,9 @@ def verify(
         click.echo("\n\n".join("\n".join(map(printable, _lines(result))) for result in results))
     for detail, verdict in dict.fromkeys((each.detail, each.result) for each in results if each.detail):
         complain(detail, "note" if verdict == "good" else "error")
+    kits = (kit for result in results if result.recovery_kit for kit in result.recovery_kit.kits)
+    for kit in {kit.location: kit for kit in kits if kit.result != "good"}.values():
+        complain(f"the recovery kit {kit.location} is {kit.result}: {kit.detail}", "warning")
     return EXIT_CODES["ok" if good else "failed"]
 
 
@@ -76,4 +82,6 @@ def _lines(result: "VerifyResult") -> list[str]:
         facts["Suspect"] = result.suspicion
     if result.quota_backend_bytes:
         facts["Quota"] = result.quota_backend_bytes
+    if result.recovery_kit:
+        facts["Recovery kit"] = result.recovery_kit.summary
     return [f"{name + ':':14}{value}" for name, value in facts.items()]

@@ -1,6 +1,6 @@
 """Decides which copies a drill reads, and how deep a check this machine has room for. No I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 
 from coordinator.core import names
@@ -63,3 +63,12 @@ def affordable_depth(copy: Copy, free_disk: int, free_memory: int) -> tuple[Dept
         what, need, free = ("disk", disk, free_disk) if disk > free_disk else ("memory", memory, free_memory)
         why = f"{depth} needs {need // _MIB} MiB of {what}, and {max(free, 0) // _MIB} MiB are free"
     return "checksum", f"stepped down to checksum: {why}"
+
+
+def kit_is_of_cluster(kit_uid: str, kit_token: str, uid: str, tokens: Collection[str]) -> bool:
+    """Whether a recovery kit, by its cluster UID and token hash, is known to be of the cluster with `uid`.
+
+    Clusters can share a folder and their node names. So if only one side knows its UID, the kit must have one
+    of the cluster's `tokens`.
+    """
+    return kit_uid == uid or (not (kit_uid and uid) and bool(kit_token) and kit_token in tokens)

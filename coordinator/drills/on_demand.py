@@ -10,7 +10,10 @@ import structlog
 from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
+from coordinator.drills.kit_results import KitReport
+from coordinator.drills.kits import report_on_kits, usable_keys
 from coordinator.drills.verify import VerifyResult, verify_copy
+from coordinator.repository.asking import unless_hung
 from coordinator.repository.copies import Copy, of_different_clusters, same_snapshot
 from coordinator.repository.note_types import Depth
 from coordinator.repository.notes import record_drill
@@ -63,6 +66,7 @@ async def verify_copies(
                 recorded.append(replace(source.copy, drill=outcome.as_drill()))
             except CoordinatorError as error:
                 log.warning("the result could not be recorded", location=source.location, error=str(error))
+        outcome.recovery_kit = await _kits_beside(source, outcome, config, record=not as_of)
         return outcome
 
     outcomes: list[VerifyResult] = []
@@ -78,6 +82,23 @@ async def verify_copies(
                 if not (marked and all(outcome.result == "damaged" for outcome in outcomes)):
                     break
     return outcomes, recorded
+
+
+async def _kits_beside(
+    source: RestoreSource, outcome: VerifyResult, config: RestoreConfig, *, record: bool
+) -> KitReport | None:
+    """Check the recovery kits that fit a copy, in its own store. What its data says overrules its sidecar."""
+    if not (source.store and source.copy):
+        return None
+    keys = await usable_keys(config.identity_file)
+    copy, origin = source.copy, source.copy.origin
+    uid = (outcome.summary and outcome.summary.cluster_uid) or copy.stated_uid
+    tokens = outcome.token_hashes or ([origin.token_hash] if origin and origin.token_hash else [])
+    work = report_on_kits(source.store, copy, uid, tokens, keys, record=record)
+    try:
+        return await unless_hung(source.store, work)
+    except CoordinatorError as error:
+        return KitReport(fits=None, summary=f"not known: {error}")
 
 
 async def _mention_older_versions(

@@ -1,7 +1,8 @@
 """The scheduled restore drills of `serve`.
 
-In each store, a drill restores the newest copy, reads one older copy again, and replays the journal. This
-module picks the copies and records the results. The checks themselves run in a child process, one at a time.
+In each store, a drill restores the newest copy, reads one older copy again, replays the journal, and reads
+the recovery kits. This module picks the copies and records the results. The checks of copies and of the
+journal run in a child process, one at a time.
 The stores take turns, so one that hangs or is slow keeps no other from being drilled.
 """
 
@@ -32,6 +33,7 @@ from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.etcd.watch import connect_to_member
 from coordinator.drills import choice
 from coordinator.drills.child_process import DrillJob, verify_in, verify_in_subprocess
+from coordinator.drills.kits import drill_kits
 from coordinator.drills.verify import VerifyResult
 from coordinator.drills.verify_journal import JournalTarget, journal_location
 from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill, StoreWriting
@@ -188,6 +190,8 @@ class Drills:
                 await check(older, choice.rereading_depth(older))
             if store.name not in self._given_up and self.journal_state(store).state in ("writing", "failing"):
                 await self.drill_journal(store)
+            if store.name not in self._given_up and self.settings.recovery_kit_to:
+                await self._drill_kits(store, roster)
 
         async with task_group() as tasks:
             listings = {
@@ -225,6 +229,15 @@ class Drills:
         if self.publish:
             self.publish(replace(copy, drill=drill))
         return outcome
+
+    async def _drill_kits(self, store: Repository, roster: Roster) -> None:
+        """Read the cluster's recovery kits in a store. With scope node, each member reads its own."""
+        peers = set(roster.members) - {roster.own, self.settings.node} if self.rosters.per_node else ()
+        try:
+            await self._unless_hung(store, drill_kits(store, self.settings, roster.cluster.uid, peers))
+        except CoordinatorError as error:
+            log.warning("the recovery kits could not be drilled", store=store.name, error=str(error))
+            self._note_error(store, str(error))
 
     async def drill_journal(self, store: Repository | None = None) -> None:
         """Check that a store's journal replays to its end from a base in that store, and note the result.

@@ -20,6 +20,7 @@ from coordinator.backends.directory import drop_page_cache
 from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError, UsageError
 from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.datastores.bbolt.summary import Summary
+from coordinator.drills.kit_results import KitReport
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import Depth, Drill, NotBootedCause, Result
 from coordinator.repository.repository import Repository
@@ -57,6 +58,7 @@ class VerifyResult(BaseModel):
     sidecar_digest: str = Field("", description="A hash of the sidecar against which they were checked.")
     suspicion: str = Field("", description="Why its member's data is in doubt, even if the copy is good.")
     stopped_by: NotBootedCause | None = Field(None, description="What this machine lacked to go deeper.")
+    recovery_kit: KitReport | None = Field(None, description="Null for a file outside the stores.")
     undecrypted: bool = Field(False, exclude=True)  # It is encrypted, and only its checksum was checked.
 
     def as_drill(self, clock: Clock = SYSTEM_CLOCK) -> Drill:

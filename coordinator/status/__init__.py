@@ -6,6 +6,7 @@ finds the verdict and its reasons, and `assessment` fills in the rest of the `mo
 To add a status reason:
 
 - If it is about one store, add a rule to `store_rules`. `store_reader` gathers a store's facts.
+- If it is about the recovery kit, add a rule to `rebuild`. `check` and the metrics then have it too.
 - If it follows from the stored copies, the rounds or the schedule, add a rule to `verdict.reasons`.
 - If another part of the program knows it, give that part an `async def reasons()`, and add that to the
   list `reason_sources` in `app/coordinator.py`. `Replicator.reasons` is an example.

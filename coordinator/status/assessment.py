@@ -2,9 +2,9 @@
 
 from datetime import datetime
 
-from coordinator.config.repositories import StoreName
+from coordinator.config.repositories import StoreName, is_shared
 from coordinator.repository.sidecars import Trigger
-from coordinator.status import store_rules, verdict
+from coordinator.status import rebuild, store_rules, verdict
 from coordinator.status.evidence import Evidence
 from coordinator.status.models import CopyStatus, FailureStatus, RoundStatus, SizePoint, Status, StoreStatus
 
@@ -22,6 +22,7 @@ def assess(evidence: Evidence) -> Status:
     drills = (own.copy.drill for own in evidence.own if own.copy.drill)
     boots = [drill.proven_time for drill in drills if drill.proven == "boot" and drill.proven_time]
     lost = evidence.lineage.lost if evidence.lineage else None
+    stores = [_store(evidence, store, failures) for store in evidence.stores]
     return Status(
         verdict=verdict.verdict(evidence, reasons),
         reasons=reasons,
@@ -39,7 +40,8 @@ def assess(evidence: Evidence) -> Status:
         next_drill=drill_schedule.next_after(evidence.now) if drill_schedule and evidence.serving else None,
         running_rounds=evidence.running_rounds,
         pending_uploads=evidence.pending_uploads,
-        stores=[_store(evidence, store, failures) for store in evidence.stores],
+        stores=stores,
+        rebuild=rebuild.best_of([store.rebuild for store in stores if store.rebuild]),
         journal=evidence.journal,
         rounds=_rounds(evidence, failures),
         failures=failures[:MAX_FAILURES],
@@ -67,6 +69,7 @@ def _store(evidence: Evidence, store: StoreName, failures: list[FailureStatus]) 
         encryption=facts.encryption,
         protection=facts.protection,
         older_versions=facts.older_versions,
+        rebuild=rebuild.judge(evidence, store).document if is_shared(store) else None,
     )
 
 

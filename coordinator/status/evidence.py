@@ -17,7 +17,7 @@ from coordinator.repository.histories import HistoryStart, Lineage, lineage
 from coordinator.repository.note_types import Drill, NotBooted, last_not_booted
 from coordinator.repository.ownership import Cluster, why_not_ours
 from coordinator.repository.sidecars import Origin
-from coordinator.status.models import BucketProtection, CopyState, Encryption
+from coordinator.status.models import BucketProtection, CopyState, Encryption, KitStatus
 
 GRACE = timedelta(minutes=15)  # How long a scheduled round may take before its copies are overdue.
 UNSCHEDULED_LIFETIME = timedelta(hours=24)  # How long a copy stays current if there is no schedule.
@@ -43,6 +43,15 @@ class HiddenCopies:
 
 
 @dataclass(frozen=True)
+class KitListing:
+    """The recovery kits in one store."""
+
+    listed: Sequence[KitStatus] = ()  # Those of every cluster, oldest first.
+    proven_keys: frozenset[str] = frozenset()  # The recipients whose private key has opened something here.
+    error: str = ""  # Why they could not be listed.
+
+
+@dataclass(frozen=True)
 class StoreFacts:
     """What is known of one store, apart from its copies."""
 
@@ -57,6 +66,16 @@ class StoreFacts:
     older_versions: str = ""  # How to read them. Asked only of a store that is empty or damaged.
     hidden: HiddenCopies | None = None
     unsearched: bool = False  # It is versioned, and a search for hidden copies is due and has not ended.
+    kits: KitListing = KitListing()
+
+
+@dataclass(frozen=True)
+class OwnKit:
+    """What this instance knows about storing its own host's recovery kit."""
+
+    is_on: bool = False
+    is_starting: bool = False  # The service's first attempt to store it has not ended.
+    failures: Mapping[StoreName, str] = field(default_factory=dict)  # Why a store lacks the present kit.
 
 
 @dataclass(frozen=True)
@@ -84,6 +103,7 @@ class Evidence:
     drills_boot: bool = True  # False if drill-depth is pages.
     schedule_is_unusable: bool = False  # There is no schedule because the cluster's own cannot be used.
     facts: Mapping[StoreName, StoreFacts] = field(default_factory=dict)
+    kit: OwnKit = OwnKit()
 
     def about(self, store: StoreName) -> StoreFacts:
         """Return what is known of the store, apart from its copies."""

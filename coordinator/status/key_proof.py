@@ -14,6 +14,12 @@ from coordinator.repository.note_types import KeyProof, public_key
 from coordinator.repository.repository import Repository
 from coordinator.status.metrics import Metrics
 from coordinator.status.models import Encryption
+from coordinator.status.rebuild import short_key
+
+
+async def proven_keys(store: Repository) -> frozenset[str]:
+    """Return the recipients whose private key is noted to have opened a copy or a kit in the store."""
+    return frozenset(proof.recipient for proof in (await store.notes.all(KeyProof)).values())
 
 
 async def key_state(store: Repository) -> tuple[Encryption, list[Reason]]:
@@ -24,10 +30,10 @@ async def key_state(store: Repository) -> tuple[Encryption, list[Reason]]:
     """
     if not (recipients := store.config.recipients):
         return "off", []
-    proven = {proof.recipient for proof in (await store.notes.all(KeyProof)).values()}
+    proven = await proven_keys(store)
     if not (unproven := [key for key in map(public_key, recipients) if key not in proven]):
         return "proven", []
-    listed = ", ".join(key if len(key) <= 80 else f"{key[:12]}…{key[-24:]}" for key in unproven)
+    listed = ", ".join(map(short_key, unproven))
     command = f"'coordinator verify latest --store {store.name} --depth pages --identity-file KEY'"
     if len(unproven) < len(recipients):
         text = "The private keys of some recipients in encrypt-to have not opened a copy "

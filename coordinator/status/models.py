@@ -15,6 +15,7 @@ Protection = Literal["protected", "at-risk", "unprotected", "unknown"]
 CopyState = Literal["good", "damaged", "suspect", "no-quorum", "future", "unchecked", "failed"]
 StoreState = Literal["ok", "unreachable", "new", "empty", "damaged", "stale", "behind", "hiding", "unchecked"]
 Encryption = Literal["off", "unproven", "partly-proven", "proven", "unknown"]
+RebuildAnswer = Literal["yes", "unproven", "unknown", "no"]
 
 
 class CopyStatus(BaseModel):
@@ -53,6 +54,32 @@ class BucketProtection(BaseModel):
     summary: str = Field(description="The same in words, with what a stolen key could destroy.")
 
 
+class KitStatus(BaseModel):
+    """One stored recovery kit, as far as it is known without its key. Empty values were not known."""
+
+    name: str
+    node: str
+    time: datetime
+    cluster_uid: str = ""
+    token_hash: str = ""
+    recipients: list[str] = Field(default_factory=list)
+    missing: list[str] = Field(default_factory=list, description="What a recovery needs, and the kit lacks.")
+    damage: str = Field("", description="What is wrong with its stored bytes, if anything was found.")
+
+
+class Rebuild(BaseModel):
+    """Whether a remote store and the age key alone would bring the cluster back on empty hosts."""
+
+    answer: RebuildAnswer = Field(
+        description="unproven: nothing is missing, but a private key has never been shown to exist. unknown: "
+        "the store or etcd did not answer, or the stored kits may be out of date."
+    )
+    missing: list[str] = Field(
+        description="What is missing, in sentences. With yes, what only some members or older snapshots lack."
+    )
+    kits: list[KitStatus] = Field(default_factory=list, description="The newest kit of each present host.")
+
+
 class StoreStatus(BaseModel):
     """A summary of this cluster's copies in one store, and whether a restore from it would work."""
 
@@ -82,6 +109,7 @@ class StoreStatus(BaseModel):
     older_versions: str = Field(
         "", description="If it is empty or damaged, and holds older versions: how to read those."
     )
+    rebuild: Rebuild | None = Field(None, description="Null for the local store.")
 
 
 class FailureStatus(BaseModel):
@@ -131,6 +159,7 @@ class Status(BaseModel):
     running_rounds: int
     pending_uploads: int
     stores: list[StoreStatus]
+    rebuild: Rebuild | None = Field(None, description="That of the remote store with the best answer.")
     journal: JournalReport | None = Field(None, description="Null if the journal is off and none is stored.")
     rounds: list[RoundStatus] = Field(description="The latest rounds, newest first.")
     failures: list[FailureStatus] = Field(description="The latest failed saves, newest first.")

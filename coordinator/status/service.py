@@ -21,10 +21,11 @@ from coordinator.repository.histories import HistoryStart, Lineage, lineage
 from coordinator.repository.notes import list_with_notes, starts_in
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import Storage
+from coordinator.status import rebuild
 from coordinator.status.assessment import assess
-from coordinator.status.evidence import Evidence
+from coordinator.status.evidence import OwnKit
 from coordinator.status.models import Status
-from coordinator.status.store_reader import StoreReader
+from coordinator.status.store_reader import Reading, StoreReader, evidence_from
 
 # Reports what one part of the program knows to stand in the way of a restore.
 ReasonSource = Callable[[], Awaitable[list[Reason]]]
@@ -45,6 +46,7 @@ class StatusService:
     job_reasons: Callable[[], list[Reason]]  # The background jobs that keep failing. Needs no I/O.
     timeouts: Timeouts = TIMEOUTS
     clock: Clock = SYSTEM_CLOCK
+    own_kit: Callable[[], OwnKit] = OwnKit  # Needs no I/O.
 
     @cached_property
     def reader(self) -> StoreReader:
@@ -60,6 +62,7 @@ class StatusService:
         settings, stores = self.settings, self.storage.stores
         # Read before the stores are listed, so that the listing has the copies of every round that is known.
         history = [entry.round for entry in self.rounds.history.entries.values()]
+        kit = self.own_kit()  # Likewise.
         async with asyncio.TaskGroup() as group:
             reports = [group.create_task(self._ask(source)) for source in self.reason_sources]
             tasks = {
@@ -73,15 +76,9 @@ class StatusService:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_CONFIRM_SECONDS):
                 cluster = await self.rosters.confirmed(cluster)
-        evidence = Evidence(
-            now=self.clock.now().replace(microsecond=0),
-            node=settings.node,
-            cluster=cluster,
-            starts=[start for reading in readings.values() for start in reading.starts],
+        evidence = replace(
+            evidence_from(readings, self.clock.now(), settings.node, cluster, kit),
             serving=serving,
-            stores=list(stores),
-            copies=[copy for reading in readings.values() for copy in reading.copies],
-            unlisted={name: reading.error for name, reading in readings.items() if reading.error},
             history=history,
             scope=settings.scope,
             own_member=roster.own,
@@ -100,6 +97,14 @@ class StatusService:
             },
         )
         return await asyncio.to_thread(assess, evidence)
+
+    async def judge_rebuilds(
+        self, readings: Mapping[StoreName, Reading], kit: OwnKit
+    ) -> dict[StoreName, rebuild.Judgement]:
+        """Judge whether each of these remote stores would rebuild the cluster. `kit` is from before them."""
+        cluster = (await self._roster()).cluster
+        evidence = evidence_from(readings, self.clock.now(), self.settings.node, cluster, kit)
+        return await asyncio.to_thread(lambda: {name: rebuild.judge(evidence, name) for name in readings})
 
     async def present_lineage(self) -> Lineage | None:
         """Return the cluster's current and earlier histories, as the stores that answer show them."""

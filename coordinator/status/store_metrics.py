@@ -7,7 +7,8 @@ from functools import partial
 from coordinator.config.repositories import StoreName
 from coordinator.repository.repository import Repository
 from coordinator.status.metrics import Metrics
-from coordinator.status.store_reader import StoreReader
+from coordinator.status.service import StatusService
+from coordinator.status.store_reader import Reading, StoreReader
 
 POLL_SECONDS = 60.0  # For one store's answer to a background job.
 
@@ -47,14 +48,18 @@ class StoreGauges:
         for store in self._remotes:
             pending.labels(store.name).set_function(partial(waiting, store.name))
 
-    async def measure(self) -> bool:
-        """Ask all remote stores at once. One that does not answer keeps its values. Always returns True."""
-        await asyncio.gather(*map(self._measure, self._remotes))
-        return True
+    async def measure(self) -> dict[StoreName, Reading]:
+        """Ask all remote stores at once, and return their answers. One that gives none keeps its values."""
+        readings = await asyncio.gather(*map(self._measure, self._remotes))
+        return {store.name: reading for store, reading in zip(self._remotes, readings, strict=True)}
 
-    async def _measure(self, store: Repository) -> None:
+    async def _measure(self, store: Repository) -> Reading:
         # A whole reading, so that the slower answers are at hand when the status is asked for.
         reading = await self._reader.read(store, POLL_SECONDS)
+        self._export(store, reading)
+        return reading
+
+    def _export(self, store: Repository, reading: Reading) -> None:
         if reading.searched:
             hidden = reading.facts.hidden
             self._hidden.labels(store.name).set(hidden.count if hidden and hidden.sure else 0)
@@ -65,3 +70,27 @@ class StoreGauges:
             if value is not None or (gauge, store.name) in self._exported:
                 self._exported.add((gauge, store.name))
                 gauge.labels(store.name).set(bool(value))
+
+
+class RebuildGauges:
+    """Exports whether each remote store would rebuild the cluster, from the readings of `StoreGauges`."""
+
+    def __init__(self, status: StatusService, stores: StoreGauges, metrics: Metrics) -> None:
+        self._status, self._stores = status, stores
+        self._can = metrics.gauge(
+            "store_can_rebuild", "1 if the store and the age key are known to rebuild the cluster.", "store"
+        )
+        self._problems = metrics.gauge(
+            "store_kit_problems", "Number of problems with the recovery kits in the store.", "store"
+        )
+        for store in status.storage.remotes:
+            self._can.labels(store.name)
+            self._problems.labels(store.name)
+
+    async def measure(self) -> bool:
+        """Set these gauges and those of `StoreGauges`. Returns False, to be run again soon, after a start."""
+        kit = self._status.own_kit()
+        for name, found in (await self._status.judge_rebuilds(await self._stores.measure(), kit)).items():
+            self._can.labels(name).set(found.answer == "yes")
+            self._problems.labels(name).set(sum(gap.level == "problem" for gap in found.gaps))
+        return not kit.is_starting

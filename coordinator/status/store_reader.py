@@ -2,25 +2,29 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Generic, TypeVar
 
 from coordinator.backends.protection import Protection, describe_protection, lock_period
+from coordinator.config.repositories import StoreName
 from coordinator.core.errors import CoordinatorError, PermanentError
 from coordinator.core.scheduler import Clock
+from coordinator.core.tasks import task_group
 from coordinator.journal.models import JournalReport
 from coordinator.journal.segment_store import report_on
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import HistoryStart
 from coordinator.repository.notes import list_with_notes, starts_in
+from coordinator.repository.ownership import Cluster
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import Storage
 from coordinator.restore.older_versions import OlderVersions, older_versions
-from coordinator.status.evidence import StoreFacts
+from coordinator.status.evidence import Evidence, OwnKit, StoreFacts
 from coordinator.status.hidden_copies import HiddenCopyWatch, can_hide_copies
 from coordinator.status.key_proof import key_state
+from coordinator.status.kit_reader import read_kits
 from coordinator.status.models import BucketProtection
 
 T = TypeVar("T")
@@ -41,6 +45,23 @@ class Reading:
     error: str = ""  # Why the rest may be incomplete.
     told_protection: bool = False  # Whether `facts.protection` is the store's answer.
     searched: bool = False  # Whether `facts.hidden` is the result of a search.
+
+
+def evidence_from(
+    readings: Mapping[StoreName, Reading], now: datetime, node: str, cluster: Cluster, kit: OwnKit
+) -> Evidence:
+    """Return the evidence that the stores gave. What only a service knows keeps its default."""
+    return Evidence(
+        now=now.replace(microsecond=0),
+        node=node,
+        cluster=cluster,
+        stores=list(readings),
+        copies=[copy for reading in readings.values() for copy in reading.copies],
+        starts=[start for reading in readings.values() for start in reading.starts],
+        unlisted={name: reading.error for name, reading in readings.items() if reading.error},
+        facts={name: reading.facts for name, reading in readings.items()},
+        kit=kit,
+    )
 
 
 class _Remembered(Generic[T]):
@@ -106,10 +127,14 @@ class StoreReader:
             reading.error = str(error)
         if reading.error:
             store.on_listing(None)
-        elif store.shared:
-            with contextlib.suppress(TimeoutError):  # The copies count even if this stays unknown.
-                async with asyncio.timeout_at(deadline):
-                    await self._read_bucket(store, reading)
+        else:
+            async with task_group() as group:
+                kits = group.create_task(read_kits(store, deadline))
+                with contextlib.suppress(TimeoutError):  # The copies count even if this stays unknown.
+                    async with asyncio.timeout_at(deadline):
+                        if store.shared:
+                            await self._read_bucket(store, reading)
+            reading.facts = replace(reading.facts, kits=kits.result())
         if watch := self._hidden.get(store.name):  # A finding stays while the store does not answer.
             reading.facts, reading.searched = replace(reading.facts, hidden=watch.found), watch.searched
         return reading

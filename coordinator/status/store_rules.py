@@ -10,6 +10,7 @@ from typing import NamedTuple
 from coordinator.config.repositories import StoreName, is_shared, title, where
 from coordinator.core.models import Reason
 from coordinator.core.times import format_time
+from coordinator.status import rebuild
 from coordinator.status.evidence import Evidence, HiddenCopies
 from coordinator.status.models import FailureStatus, StoreState
 
@@ -36,6 +37,8 @@ def reasons(evidence: Evidence, failures: Sequence[FailureStatus]) -> list[Reaso
         faults = _faults(evidence, store, failures)
         ours = [Reason(level="problem", text=fault.text, remedy=fault.remedy) for fault in faults]
         ours += facts.key_reasons
+        if is_shared(store):
+            ours += rebuild.judge(evidence, store).reasons
         found += ours if facts.required else [_as_note(reason, store) for reason in ours]
         if facts.hidden and not facts.hidden.sure:
             text, remedy = _hidden(facts.hidden)

@@ -12,7 +12,7 @@ from coordinator.config.repositories import title, where
 from coordinator.core.models import Reason
 from coordinator.core.times import format_time, format_time_ms
 from coordinator.repository.histories import History
-from coordinator.status import store_rules
+from coordinator.status import rebuild, store_rules
 from coordinator.status.evidence import Evidence
 from coordinator.status.models import FailureStatus, Protection
 
@@ -144,5 +144,7 @@ def _notes(evidence: Evidence) -> _Reasons:
             f"or not made by the coordinator: {others}.",
             "'coordinator ls' shows them, and 'coordinator prune --former --dry-run' those that may go.",
         )
+    if not evidence.kit.is_on:
+        yield rebuild.KIT_IS_OFF, rebuild.TURN_KIT_ON
     if evidence.scope == "node":
         yield "With scope node, the other nodes' disks are not seen from here.", "Ask each instance."

@@ -205,7 +205,7 @@ groups:
           coordinator_background_job_failing == 1
           unless on (job, instance, name) (
             label_replace(coordinator_background_job_failing, "store", "$1", "name",
-              "(?:late-work|measure|sweep|cache|retention|journal-base|journal-tidy|journal|drills)-(.+)")
+              "(?:late-work|kit|measure|sweep|cache|retention|journal-base|journal-tidy|journal|drills)-(.+)")
             and on (job, instance, store) coordinator_store_required == 0
           )
         for: 15m
@@ -246,6 +246,16 @@ groups:
         annotations:
           summary: "Somebody overwrote or deleted copies in the {{ $labels.store }} store, and their old versions may expire."
           remedy: Run 'coordinator status', which gives the --as-of command. Find out who did it, and revoke that key.
+
+      - alert: EtcdRecoveryKitProblem
+        expr: |
+          coordinator_store_kit_problems > 0
+          unless on (job, instance, store) coordinator_store_required == 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The recovery kit in the {{ $labels.store }} store is absent, outdated, incomplete or damaged, or its key is unproven."
+          remedy: Run 'coordinator status', which says what is missing.
 
       - alert: EtcdJournalDestinationFailing  # The other journal rules cover local and s3.
         expr: |
@@ -296,6 +306,7 @@ groups:
             or increase(coordinator_drills_total{result!="good"}[1d]) > 0
             or coordinator_store_pending_uploads > 0
             or coordinator_store_key_unproven == 1
+            or coordinator_store_kit_problems > 0
             or coordinator_store_versioned < max_over_time(coordinator_store_versioned[1d])
             or coordinator_store_locked < max_over_time(coordinator_store_locked[1d])
             or (coordinator_journal_store_windows == 0 unless on (job, store) coordinator_journal_store_windows > 0)

@@ -24,6 +24,8 @@ STEADY, RISING, TICKING = f"+0x{STEPS}", f"0+1x{STEPS}", f"0+{STEP}x{STEPS}"
 LOST = f"1+0x{STEPS - 20} 0+0x20"
 HEALTHY = {
     'coordinator_store_up{store="s3"}': "1" + STEADY,
+    'coordinator_store_can_rebuild{store="s3"}': "0" + STEADY,  # The kit is off.
+    'coordinator_store_kit_problems{store="s3"}': "0" + STEADY,
     "up{}": "1" + STEADY,
     "coordinator_next_run_timestamp_seconds{}": TICKING,
     "coordinator_last_tick_timestamp_seconds{}": TICKING,
@@ -66,6 +68,7 @@ FAULTS = {
     "EtcdSnapshotJobFailing": {'coordinator_background_job_failing{name="journal"}': "1" + STEADY},
     "EtcdSnapshotStoreUnreachable": {'coordinator_store_up{store="s3"}': "0" + STEADY},
     "EtcdSnapshotCopiesHidden": {'coordinator_store_hidden_copies{store="s3"}': "57" + STEADY},
+    "EtcdRecoveryKitProblem": {'coordinator_store_kit_problems{store="s3"}': "1" + STEADY},
     "EtcdSnapshotStoreProtectionLost": {'coordinator_store_versioned{store="s3"}': LOST},
 }
 # The same for a destination: what goes wrong, and the alert if it is required and if it is not.
@@ -92,6 +95,7 @@ DESTINATION_FAULTS = [
     ({f"coordinator_snapshot_failures_total{{{FAR_COPY}}}": RISING}, "EtcdSnapshotFailed", FAILING),
     ({f"coordinator_delete_failures_total{{{FAR}}}": RISING}, "EtcdSnapshotPruningFails", FAILING),
     ({f"coordinator_store_hidden_copies{{{FAR}}}": "57" + STEADY}, "EtcdSnapshotCopiesHidden", AT_RISK),
+    ({f"coordinator_store_kit_problems{{{FAR}}}": "1" + STEADY}, "EtcdRecoveryKitProblem", FAILING),
     ({f"coordinator_store_locked{{{FAR}}}": LOST}, "EtcdSnapshotStoreProtectionLost", FAILING),
     ({f"coordinator_store_up{{{FAR}}}": "0" + STEADY}, "EtcdSnapshotStoreUnreachable", FAILING),
     (
@@ -120,6 +124,7 @@ DESTINATION_FAULTS = [
         "EtcdSnapshotJobFailing",
         None,
     ),
+    ({'coordinator_background_job_failing{name="kit-far"}': "1" + STEADY}, "EtcdSnapshotJobFailing", None),
     ({f"coordinator_journal_store_lag_seconds{{{FAR}}}": "600" + STEADY}, JOURNAL, FAILING),
     ({f'coordinator_journal_store_drills_total{{{FAR},result="damaged"}}': RISING}, JOURNAL, FAILING),
     ({f"coordinator_journal_store_windows{{{FAR}}}": "0" + STEADY}, JOURNAL, FAILING),

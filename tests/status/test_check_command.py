@@ -33,7 +33,7 @@ def test_a_correct_setup_passes_and_nothing_is_left_behind(rig, tmp_path):
     assert report["status"] == "ok"
     by_status = {(f["status"], f["check"]) for f in report["findings"]}
     warned = {check for status, check in by_status if status not in ("ok", "skipped")}
-    assert warned == {"snapshots cron", "running"}
+    assert warned == {"snapshots cron", "running", "recovery-kit-to"}
     of_s3 = ["multipart", "abort", "absent key"]
     tried = ["member n1", "member n3", *of_s3, "list nodes", "space", "restore tool"]
     assert {("ok", check) for check in tried} <= by_status

@@ -18,6 +18,7 @@ from coordinator.status.check.copies import check_copies
 from coordinator.status.check.destinations import check_remotes
 from coordinator.status.check.disk import DISK, check_directories, check_space
 from coordinator.status.check.findings import Finding
+from coordinator.status.check.kits import check_kits
 from coordinator.status.check.kubernetes import check_kubernetes, connect_to_kubernetes
 from coordinator.status.check.members import check_members
 from coordinator.status.check.schedule import check_schedules
@@ -49,8 +50,12 @@ async def run_all_checks(
         facts = ClusterFacts(api, settings.distribution) if api and settings.has_catalog else None
         etcd = EtcdCluster.of(settings, timeouts)
         async with asyncio.TaskGroup() as group:
+            roster = group.create_task(
+                Rosters(etcd, facts, settings.node, per_node=settings.scope == "node").current()
+            )
+            kits = group.create_task(check_kits(settings, roster))
             cluster = group.create_task(
-                _check_cluster(settings, etcd, facts, check_peers, peer_members, rounds_kept)
+                _check_cluster(settings, etcd, roster, check_peers, peer_members, rounds_kept)
             )
             service = group.create_task(check_service(settings))
             remotes = group.create_task(check_remotes(settings))
@@ -60,6 +65,7 @@ async def run_all_checks(
     return [
         *cluster.result(),
         *remote_findings,
+        *kits.result(),
         *(kubernetes.result() if kubernetes else not_connected),
         *schedules,
         *service.result(),
@@ -71,7 +77,7 @@ async def run_all_checks(
 async def _check_cluster(
     settings: Settings,
     etcd: EtcdCluster,
-    facts: ClusterFacts | None,
+    asked: Awaitable[Roster],
     check_peers: PeerCheck,
     peer_members: PeerMembers,
     kept: int | None,
@@ -80,7 +86,7 @@ async def _check_cluster(
 
     `kept` is the number of rounds that the local store keeps, or None if there is no limit.
     """
-    roster = await Rosters(etcd, facts, settings.node, per_node=settings.scope == "node").current()
+    roster = await asked
     (members, sources), peers, directories = await asyncio.gather(
         check_members(settings, etcd, roster, peer_members),
         check_peers(settings, roster),
