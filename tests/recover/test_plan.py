@@ -94,7 +94,7 @@ def test_hosts_without_a_usable_kit_are_named_with_the_way_out(site):
 
     report = site.report()
     assert hosts_in(report, "node") == [("cp2",), ("cp3",), ("cp1",)]
-    for expected in ("cp1: the stores have no recovery kit", "sa.key", "'--host cp2=10.0.0.2'", "join them"):
+    for expected in ("cp1: no recovery kit is stored", "sa.key", "'--host cp2=10.0.0.2'", "join them"):
         assert expected in warnings_in(report)
 
     alone = site.report("--host", "CP2=[fd00:0::7]")
@@ -148,7 +148,7 @@ def test_k3s_hosts_come_from_members_and_nodes_and_the_token_picks_the_kit(site)
         ("api", "", "10.0.0.3"),
     ]
     assert "new takes no part, since its member was still a learner" in warnings_in(report)
-    assert "live server" in " ".join(report["steps"]).replace(" # ", " ")
+    assert "has not run on a live k3s server" in " ".join(report["steps"])
 
     site.put_kit("a", -5, kind="k3s", token="rotated")
     assert "no kit of it has the snapshot's token" in warnings_in(site.report())
@@ -315,3 +315,14 @@ def test_snapshot_that_was_uploaded_under_another_name_is_found_on_other_hosts(s
     assert report["plan"]["point"]["other_names"] == [renamed]
     assert "no remote store" not in warnings_in(report)
     assert asyncio.run(write_point(site.loaded(), site.file, site.out / "x")).exists()
+
+
+def test_kits_that_cannot_be_listed_stop_no_rollback_and_are_not_called_absent(site, minio):
+    site.plant(0, snapshot(KUBEADM), **IDS)
+    site.put_kit("cp1")
+    with FaultProxy(minio.url) as proxy:
+        proxy.answer(
+            403, "AccessDenied", lambda request: "coordinator.kit" in request.query.get("prefix", "")
+        )
+        report = site.report("--etcd-s3-endpoint", proxy.url)
+    assert "the kits could not be listed" in warnings_in(report)

@@ -1,6 +1,7 @@
 """`recover plan` beside a running etcd and its journal, and the data that hosts then get from the plan."""
 
 import asyncio
+import contextlib
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -17,10 +18,12 @@ from coordinator.journal.segment_store import SegmentStore
 from coordinator.recover.plan_file import read_plan
 from coordinator.recover.planning.planner import PlanRequest, make_plan
 from coordinator.repository.storage import open_storage
+from coordinator.rig.process import RigError
 from tests.journal.helpers import Site, booted, state_of
 from tests.recover.planning import PlanSite, namespace, write_point
 from tests.support import kits, snapshots
 from tests.support.machines import KUBE_SYSTEM, QUICK, give_uid
+from tests.support.restores import invoke
 from tests.support.services import coordinator_with, loaded
 from tests.support.waiting import async_wait_until, wait_until
 
@@ -180,7 +183,12 @@ def test_one_lost_member_needs_no_restore_and_lost_quorum_does(make_etcd, minio,
     # This machine has no settings for etcd: the snapshot has the addresses, and the kit the certificate.
     site.put_kit("n1", change=with_client_certificate)
     etcd["n3"].kill()
-    wait_until(lambda: etcd.etcdctl("put", "/registry/leases/shop/x", "1", node="n1"))
+
+    def has_leader():
+        with contextlib.suppress(RigError):
+            return etcd.etcdctl("put", "/registry/leases/shop/x", "1", node="n1", timeout=2)
+
+    wait_until(has_leader, "a leader among the members that are left", 60)
 
     text = site.plan().stdout
     assert "No restore is needed" in text
@@ -197,3 +205,28 @@ def test_one_lost_member_needs_no_restore_and_lost_quorum_does(make_etcd, minio,
     assert report["restore_needed"]
     assert report["discards"]["live"]
     assert discarded(report) == {"created": ["shop/new"]}
+
+
+def test_hosts_and_versions_are_read_from_the_nodes_that_an_api_server_stored(rig, root):
+    node, address = "/api/v1/nodes/planned", {"type": "InternalIP", "address": "fd00::9"}
+    rig.kube.create_node("planned", ["control-plane"], {})
+    try:
+        status = {"addresses": [address], "nodeInfo": {"kubeletVersion": "v1.99.1+rke2r1"}}
+        rig.kube.call("PUT", f"{node}/status", rig.kube.call("GET", node) | {"status": status})
+        rig.etcd.etcdctl("snapshot", "save", root / "old.db", node="n1")
+    finally:
+        rig.kube.call("DELETE", node)
+
+    line = ("recover", "plan", root / "old.db", "--to", root / "plan.json", "--data-dir", root, "--no-boot")
+    invoke(*line, "--host=planned", "--host=n3")
+
+    plan = read_plan(root / "plan.json")
+    assert (plan.kind, plan.distribution_version, plan.kubernetes_version) == (
+        "rke2",
+        "v1.99.1+rke2r1",
+        "v1.99.1",
+    )
+    assert [(host.node, host.address, host.member) for host in plan.hosts] == [
+        ("n3", rig.etcd["n3"].host, rig.etcd["n3"].name),
+        ("planned", "fd00::9", ""),
+    ]

@@ -38,7 +38,7 @@ class KitChoices:
     """The choice for each node of which the stores have a kit."""
 
     by_node: Mapping[str, KitChoice]
-    why_none: str = "the stores have no recovery kit of it"  # For any other node.
+    why_none: str = "no recovery kit is stored"  # For any other node.
 
     def __getitem__(self, node: str) -> KitChoice:
         return self.by_node.get(node) or KitChoice([self.why_none])

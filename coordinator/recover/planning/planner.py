@@ -150,7 +150,7 @@ class _Planning:
         managed = in_kit or on_host or taken_under_rancher(self.point.copy)
         if managed and not self.request.without_rancher:
             raise PermanentError(
-                "Rancher manages this cluster, and would undo a recovery that it did not run itself",
+                "Rancher manages this cluster, and runs its restores itself",
                 "restore it through Rancher, as docs/restore-by-hand.md#under-rancher describes; "
                 "if Rancher is gone, add --without-rancher",
             )
