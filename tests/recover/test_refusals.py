@@ -187,7 +187,8 @@ def test_one_lost_member_of_a_real_cluster_needs_no_restore(host, monkeypatch):
         output = refusal(host, plan)
         assert "no restore is needed" in output and "toy replace" not in output
         etcd.members[0].kill()
-        wait_until(lambda: asyncio.run(probe_member(hosts[1].client_url, Credentials())).quorum)
+        survivor = hosts[1].client_url
+        wait_until(lambda: (state := asyncio.run(probe_member(survivor, Credentials()))) and state.quorum)
         output = refusal(host, plan)
         assert "no restore is needed" in output and "toy replace cp1\n" in output
 
