@@ -34,6 +34,7 @@ def test_each_command_names_the_folders_with_snapshots(site):
     for line in (["verify", "latest"], ["fetch", OLD, *out], ["restore", *out], ["recover", "plan", *out]):
         assert expected in invoke(*line, "--config", site.config, code=1).stderr
     assert expected in site.run("restore", "--at-time", "now", *out, "--etcd-s3-folder=", code=2).stderr
+    assert expected in invoke("kit", "ls", "--config", site.config).stderr
     listed = site.run("ls", "-o", "json")
     assert expected in listed.stderr
     assert json.loads(listed.stdout)["items"] == []
