@@ -219,6 +219,7 @@ async def test_a_new_destination_gets_the_kits_that_copies_need_and_none_of_anot
     both = {"members": ["n1", "gone"]}
     unneeded = await plant_kit(old, "gone", 40, **both)
     needed = [await plant_kit(old, node, 30, **both) for node in ("gone", "n1")]
+    needed += [await plant_kit(old, "gone", days, **both) for days in (10, 5)]
     foreign = await plant_kit(old, "n1", 20, cluster_uid="another")
     name = f"etcd-snapshot-gone-{int((now() - timedelta(days=25)).timestamp())}"
     await old.backend.put(name, b"made by k3s", PutOptions())

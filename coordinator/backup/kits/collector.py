@@ -120,7 +120,7 @@ class KitCollector:
             distribution_version=versions.distribution or last.distribution_version,
             etcd_version=await self._etcd_version(roster, last.etcd_version),
             members=members,
-            node_arguments=_arguments(roster.facts.node_arguments.get(self.settings.node, "")),
+            node_arguments=parse_node_arguments(roster.facts.node_arguments.get(self.settings.node, "")),
         )
 
     async def _etcd_version(self, roster: Roster, last: str) -> str:
@@ -135,7 +135,7 @@ class KitCollector:
         return last
 
 
-def _arguments(annotation: str) -> list[str] | None:
+def parse_node_arguments(annotation: str) -> list[str] | None:
     """Parse a Node's node-args annotation. Return None if it is absent or no list of strings."""
     with contextlib.suppress(ValueError):
         if isinstance(found := json.loads(annotation), list) and all(isinstance(one, str) for one in found):
