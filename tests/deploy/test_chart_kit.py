@@ -1,10 +1,12 @@
 """What the chart mounts for the recovery kit."""
 
+import shutil
 from pathlib import PurePath
 
 import pytest
 
 from tests.deploy.chart import CHART, helm, render
+from tests.support import kits
 
 KIT = {"recovery-kit-to": "age1recipient"}
 UNITS = {"/etc/systemd/system": "DirectoryOrCreate", "/etc/default": "DirectoryOrCreate"}
@@ -59,6 +61,32 @@ def test_a_servers_token_is_seen_through_its_directory_in_which_the_live_data_is
         "/etc/rancher/node": "DirectoryOrCreate",
         **UNITS,
     }
+
+
+@pytest.mark.parametrize("preset", ["k3s", "rke2", "kubeadm"])
+def test_a_pod_that_sees_only_its_mounts_makes_a_complete_kit(preset, tmp_path):
+    node = tmp_path / "node"
+    kits.kubeadm_host(node) if preset == "kubeadm" else kits.server_host(node, preset)
+
+    def kit_in_pod(name, **host):
+        for path, kind in mounts(preset=preset, settings=KIT, host=host).items():
+            source, target = node / path[1:], tmp_path / name / path[1:]
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if kind == "hidden":
+                shutil.rmtree(target)
+            elif kind.startswith("File"):
+                shutil.copy(source, target)
+            elif source.exists() or kind == "Directory":
+                shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
+        settings = {"distribution": "k3s", "cluster-config": "off"} if preset == "kubeadm" else {}
+        return kits.collect(tmp_path / name, settings=settings, in_pod=True, node_arguments=["server"])
+
+    if preset == "kubeadm":
+        [lacking] = kit_in_pod("plain").manifest.missing
+        assert lacking.startswith("/etc/enc/enc.yaml (not mounted in this pod")
+    kit = kit_in_pod("pod", kitMounts=[{"directory": "/etc/enc"}])
+    assert (kit.manifest.kind, kit.manifest.missing) == (preset, [])
+    assert kit.read_role("encryption-config") == kits.collect(node).read_role("encryption-config")
 
 
 @pytest.mark.parametrize(

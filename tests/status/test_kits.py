@@ -1,11 +1,18 @@
 """What the status, `check`, `verify`, drills and the metrics say of real kits, on a k3s host with MinIO."""
 
+import asyncio
 import json
+import re
 
 import pytest
 
+from coordinator.backup.members.roster import Roster
+from coordinator.config.settings import load
 from coordinator.core.timeouts import Timeouts
+from coordinator.datastores.etcd.members import Membership
+from coordinator.kube.facts import Facts
 from coordinator.rig.instance import write_config
+from coordinator.status.check.kits import check_kits
 from tests.support import kits
 from tests.support.drills import drill
 from tests.support.machines import age_key, give_uid
@@ -51,12 +58,12 @@ def test_the_commands_follow_a_kit_from_off_to_proven_to_damaged(settings, root,
         return {f["check"]: f"{f['status']}: {f['detail']}" for f in findings if f["check"] in about}
 
     def verify(*args):
-        done = run("verify", "latest", "--store=s3", "--depth=pages", "-o", "json", *args)
+        done = run("verify", "latest", "--store=s3", "--depth=checksum", "-o", "json", *args)
         [copy] = json.loads(done.stdout)["copies"]
         assert copy["result"] == "good"
         return copy["recovery_kit"]
 
-    off, with_key = {"recovery-kit-to": ""}, f"--identity-file={key[0]}"
+    off = {"recovery-kit-to": ""}
     ca_key = root / "var/lib/rancher/k3s/server/tls/server-ca.key"
     ca_key.rename(root / "aside")
     run("save", **off)
@@ -67,13 +74,17 @@ def test_the_commands_follow_a_kit_from_off_to_proven_to_damaged(settings, root,
     assert "Recovery kit: none" in run("verify", "latest", "--depth=checksum").stdout
     (root / "aside").rename(ca_key)
 
+    other_file, settings["encrypt-to"] = age_key(root / "other")
     run("save")
-    assert "Can rebuild:      unproven" in run("status", code=3).stdout
-    report = verify(f"--identity-file={age_key(root / 'other')[0]}")
-    assert (report["fits"], report["kits"][0]["opened"], folder.noted("key-proof")) == (True, False, set())
-    assert verify(with_key)["summary"] == "fits, and was opened (from n1)"
+    report = verify("--depth=pages", f"--identity-file={other_file}")
+    assert (report["fits"], report["kits"][0]["opened"]) == (True, False)
+    said = run("status", code=3).stdout
+    assert "Can rebuild:      unproven" in said and key[1] in said and settings["encrypt-to"] not in said
+    remedy = re.search("coordinator (verify [^']*) KEY", said)[1]
+    assert "Recovery kit: fits, and was opened (from n1)" in run(*remedy.split(), key[0]).stdout
     assert "alone rebuild the cluster? yes" in run("status").stdout
-    assert {text.partition(":")[0] for text in check(with_key).values()} == {"ok"}
+    (both := root / "both").write_text(key[0].read_text() + other_file.read_text())
+    assert [text[:3] for text in check(f"--identity-file={both}").values()] == ["ok:"] * 3
 
     name, intact = damage_archive(folder)
     assert check(code=1)["kit"].startswith("failed: The recovery kit of n1 in S3 is damaged")
@@ -133,3 +144,18 @@ async def test_a_service_tells_of_a_changed_kit_that_the_store_refuses(settings,
         kits.put(root, "/etc/rancher/k3s/registries.yaml", {"mirrors": {}})
         await async_wait_until(lambda: says("at-risk", "no", 0, 1))
         assert "could not be stored in S3" in (await coordinator.status.current()).rebuild.missing[0]
+
+
+async def test_check_takes_the_flags_from_the_node_where_the_unit_is_not_seen(root):
+    kits.server_host(root, "rke2")
+    (root / "usr/local/lib/systemd/system/rke2-server.service").unlink()
+    flags = {"node-name": "n1", "recovery-kit-to": age_key(root / "key")[1]}
+
+    async def findings(**node_arguments):
+        (roster := asyncio.Future()).set_result(
+            Roster(Facts(node_arguments=node_arguments), Membership("", ()), {})
+        )
+        return {f.check: f.status for f in await check_kits(load(flags, {}).settings, roster)}
+
+    assert await findings() == {"this host": "failed", "rebuild": "warning"}
+    assert await findings(n1='["server"]') == {"this host": "ok", "rebuild": "warning"}

@@ -4,15 +4,18 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 
+from coordinator.backup.kits.collector import parse_node_arguments
 from coordinator.backup.members.roster import Roster
 from coordinator.config.repositories import StoreName
+from coordinator.config.server import discovery
 from coordinator.config.settings import Settings
 from coordinator.core.age import AgeKeys
+from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.threads import in_thread
 from coordinator.core.times import now
 from coordinator.drills.kits import check_kit, usable_keys
-from coordinator.host.kit_files import collect_kit
+from coordinator.host.kit_files import ClusterFacts, collect_kit
 from coordinator.repository.kits import list_kits
 from coordinator.repository.notes import list_with_notes, starts_in
 from coordinator.repository.repository import Repository
@@ -30,7 +33,7 @@ KIT = Subject("kit")
 
 async def check_kits(settings: Settings, roster: Awaitable[Roster]) -> list[Finding]:
     """Return the findings on the kit. While it is off, none of them is a failure."""
-    host, stores = await asyncio.gather(_check_host(settings), _check_stores(settings, roster))
+    host, stores = await asyncio.gather(_check_host(settings, roster), _check_stores(settings, roster))
     if settings.recovery_kit_to:
         return [host, *stores]
     return [
@@ -39,19 +42,20 @@ async def check_kits(settings: Settings, roster: Awaitable[Roster]) -> list[Find
     ]
 
 
-async def _check_host(settings: Settings) -> Finding:
+async def _check_host(settings: Settings, roster: Awaitable[Roster]) -> Finding:
     """Collect this host's kit in memory, and say what it lacks."""
     check = "this host"
+    annotation = (await roster).facts.node_arguments.get(settings.node, "")
+    facts = ClusterFacts(node_arguments=parse_node_arguments(annotation))
     try:
         async with asyncio.timeout(CHECK_TIMEOUT_SECONDS):
-            kit = await in_thread(collect_kit, settings)
+            kit = await disk_at(discovery.ROOT / "etc").run(collect_kit, settings, facts)
     except (CoordinatorError, TimeoutError) as error:
         return KIT.error(check, error, "check this host's disks")
-    if kit is None and settings.recovery_kit_to:
-        detail = "no files of a k3s, RKE2 or kubeadm control-plane host are seen here, so it gets no kit"
-        return KIT.warning(check, detail, "run the coordinator on each control-plane host")
     if kit is None:
-        return KIT.skipped(check, "no files of a k3s, RKE2 or kubeadm control-plane host are seen here")
+        detail = "no files of a k3s, RKE2 or kubeadm control-plane host are seen here"
+        remedy = "set recovery-kit-to only where the coordinator runs on such a host"
+        return KIT.failed(check, detail, remedy) if settings.recovery_kit_to else KIT.skipped(check, detail)
     if not kit.manifest.missing:
         return KIT.ok(check, f"all that a kit of this {kit.manifest.kind} host needs can be read")
     if "KUBERNETES_SERVICE_HOST" in settings.sources.environment and not settings.recovery_kit_to:
