@@ -102,3 +102,12 @@ def test_a_pod_that_sees_only_its_mounts_makes_a_complete_kit(preset, tmp_path):
 def test_bad_values_for_the_kit_are_refused(values, message):
     done = helm("template", CHART, values={"settings": KIT} | values, check=False)
     assert (done.returncode, message in done.stderr, "HUNTER2" in done.stderr) == (1, True, False)
+
+
+def test_the_notes_say_how_to_turn_the_kit_on_and_then_how_to_prove_its_key():
+    def notes(**values):
+        return helm("install", "a", CHART, "--dry-run=client", values=values).stdout.partition("NOTES:")[2]
+
+    assert "Set settings.recovery-kit-to" in notes()
+    said = notes(settings=KIT, scope="cluster")
+    assert "--identity-file KEY" in said and "only the pod's own node" in said and "is off" not in said

@@ -9,6 +9,7 @@ from coordinator.status.models import KitStatus
 from tests.status.test_status import HOUR, LOCAL, NODES, TICK, copies, status
 
 KEY = "age1key"
+NONE = "no recovery kit of this cluster's hosts in S3"
 SAVED = copies(token_hash="t1")
 ROTATED = SAVED + copies(TICK + HOUR, token_hash="t2")
 
@@ -29,14 +30,14 @@ def with_kit_on(**changes):
 STARTING = {"kit": OwnKit(is_on=True, is_starting=True)}
 CASES = {
     "all well": ({}, "yes", "protected", ""),
-    "no kit": (holding(), "no", "at-risk", "no recovery kit of this cluster's hosts in S3"),
-    "no kit, and not required": (holding(required=False), "no", "protected", "no recovery kit"),
+    "no kit": (holding(), "no", "at-risk", NONE),
+    "no kit, and not required": (holding(required=False), "no", "protected", NONE),
     "just started": (holding() | STARTING, "unknown", "protected", "has just started"),
     "restarted, and the host may have changed": (STARTING, "unknown", "protected", "has just started"),
-    "another cluster's": (holding(kit(cluster_uid="other")), "no", "at-risk", "no recovery kit"),
-    "of no known cluster": (holding(kit(cluster_uid="", token_hash="")), "no", "at-risk", "no recovery kit"),
+    "another cluster's": (holding(kit(cluster_uid="other")), "no", "at-risk", NONE),
+    "of no known cluster": (holding(kit(cluster_uid="", token_hash="")), "no", "at-risk", NONE),
     "known by its token": (holding(kit(cluster_uid=""), kit("n2")), "yes", "protected", ""),
-    "only a former member's": (holding(kit("n9")), "no", "at-risk", "no recovery kit"),
+    "only a former member's": (holding(kit("n9")), "no", "at-risk", NONE),
     "a former member's flaw": (holding(kit("n9", missing=["a"]), kit(), kit("n2")), "yes", "protected", ""),
     "a member has none": (holding(kit()), "yes", "protected", "have no recovery kit in S3: n2"),
     "incomplete": (holding(kit(), kit(missing=["/etc/enc"])), "no", "at-risk", "of n1 in S3 lacks /etc/enc"),
