@@ -150,6 +150,9 @@ class Plan(_Strict):
     point: Point
     start_revision: _Revision = Field(description="The revision at which the recovered cluster starts.")
     hosts: list[PlannedHost] = Field(min_length=1, description="In the order in which they are recovered.")
+    left_out: dict[Annotated[str, AfterValidator(check_address)], _Name] = Field(
+        default_factory=dict, description="The nodes of the old hosts that take no part, by their addresses."
+    )
     kubernetes_version: _Version = ""
     distribution_version: _Version = ""
     etcd_version: _Version = Field("", description="The oldest minor version that can read the data.")

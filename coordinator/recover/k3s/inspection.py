@@ -98,7 +98,7 @@ def _left_out(server: Server, listed: Iterable[Member]) -> dict[str, str]:
     job, nodes = server.job, {m.hosts[0]: node_of_member(m.name) for m in listed if m.hosts and m.name}
     for member in job.kit.manifest.members if job.kit else ():
         nodes |= dict.fromkeys(map(address_in, usable_urls(member.peer_urls)), member.node)
-    nodes |= {host.old_address: host.node for host in job.plan.hosts if host.old_address}
+    nodes |= job.plan.left_out | {host.old_address: host.node for host in job.plan.hosts if host.old_address}
     planned = {host.address for host in job.plan.hosts}
     return {address: node for address, node in nodes.items() if address not in planned}
 
@@ -127,6 +127,11 @@ def _check_files(server: Server, setup: ServerSetup) -> HostState:
             warnings.append(f"RKE2 must pull its images, since {setup.data_directory}/agent/images has none")
     problems = [*_datastore_problems(server, setup), *_settings_problems(server, setup, lasting)]
     problems += _host_problems(server, setup)
+    try:
+        if encryption := server.own_encryption(setup):
+            warnings.append(f"{encryption[0]} gets {', '.join(encryption[2])} back, for reading only")
+    except PermanentError as error:
+        problems.append(error)
     if not token:
         problems.append(
             UsageError("neither this host nor its kit has the token", "give it with --token-file")

@@ -14,8 +14,8 @@ from coordinator.host.kit import KitEntry
 from coordinator.recover.k3s.setup import Flag, ServerSetup, Values, parse_flags
 from coordinator.recover.plan import PlannedHost
 
-# Drop-ins apply in the order of their names, and the last one wins. A kit leaves out zz-recover*.yaml.
-LASTING, TEMPORARY = "zz-after-recovery", "zz-recovery-in-progress"
+# Drop-ins apply in the order of their names, and the last one wins.
+LASTING, TEMPORARY = "zzz-recovered", "zzz-recovery-in-progress"
 _HEADERS = {
     LASTING: "# Written by 'coordinator recover apply'. It overrides the server's other settings.\n",
     TEMPORARY: "# Written by 'coordinator recover apply', which removes it when the server runs.\n",
@@ -40,10 +40,11 @@ def temporary_settings(setup: ServerSetup, token: str, join_url: str) -> Values:
 
 def lost_flags(setup: ServerSetup, arguments: Sequence[str]) -> Values:
     """Return those of the old server's flags that the settings lack. A kit from a pod may have no unit."""
-    lost: Values = {}
+    lost, present = Values(), setup.settings
     for flag in parse_flags(arguments):
-        if flag.key not in (*setup.settings, "config"):
-            lost.setdefault(flag.key, []).append(flag.value)
+        if flag.key != "config" and flag.value not in present.get(flag.key, []):
+            earlier = [] if flag.key == "data-dir" else present.get(flag.key, [])
+            lost.setdefault(flag.key, list(earlier)).append(flag.value)  # A flag extends a list.
     return lost
 
 

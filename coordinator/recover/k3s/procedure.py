@@ -116,6 +116,8 @@ class ServerProcedure(Procedure):
         await self._server.stop(facts["old-unit"], facts["old-data-dir"])
 
     async def _put_kit(self) -> None:
+        # The server deploys every file below it, also those that are moved aside into a hidden directory.
+        await in_thread(self.job.progress.claim, self._server.path("manifests"))
         await put_files(self.job, self._server.kit_files())
         await self.job.machine.systemctl("daemon-reload")
 
@@ -170,14 +172,16 @@ class ServerProcedure(Procedure):
 
         def move() -> None:
             setup = server.read_setup()
-            token = server.token(setup)
+            token, encryption = server.token(setup), server.own_encryption(setup)
             for name in (*DATABASE, *KEYS):
                 progress.claim(server.path(name))
             progress.put(server.path("token"), KitEntry("file", 0o600, content=f"{token}\n".encode()))
-            for path in server.own_key_files(setup):
-                if entry := server.own_key_file(path):
-                    target = self.job.machine.path(path)
-                    make_private_directory(target.parent)
+            files = {path: server.own_key_file(path) for path in server.own_key_files(setup)}
+            if encryption:
+                files[encryption[0]] = KitEntry("file", 0o600, content=encryption[1])
+            for path, entry in files.items():
+                if entry:
+                    make_private_directory((target := self.job.machine.path(path)).parent)
                     progress.put(target, entry)
 
         await in_thread(move)
@@ -216,10 +220,15 @@ class ServerProcedure(Procedure):
             await self._wait_here("the API server", partial(api_is_ready, server.kubeconfig))
 
     async def _tidy(self) -> None:
+        """Delete the temporary settings, which hold the token, and the restored file with every Secret."""
+        server, progress = self._server, self.job.progress
+
         def tidy() -> None:
             for path in map(self.job.machine.path, self._drop_ins(overrides.TEMPORARY)):
-                self.job.progress.undo(path)
-            self._remove_own_secrets()
+                progress.undo(path)
+                progress.beside(path, "recovery").unlink(missing_ok=True)
+            for path in (server.restored_file, server.reset_lock):
+                path.unlink(missing_ok=True)
 
         await in_thread(tidy)
         await self.job.machine.systemctl("daemon-reload")
@@ -281,13 +290,6 @@ class ServerProcedure(Procedure):
 
     def _drop_ins(self, name: str) -> tuple[str, str]:
         return overrides.drop_in_paths(self._server.facts["config"], self._unit, name)
-
-    def _remove_own_secrets(self) -> None:
-        """Delete the restored file, which holds every Secret, and the temporary settings."""
-        settings = self.job.machine.path(self._drop_ins(overrides.TEMPORARY)[0])
-        server = self._server
-        for path in (server.restored_file, server.reset_lock, self.job.progress.beside(settings, "recovery")):
-            path.unlink(missing_ok=True)
 
     async def _exists(self, path: str) -> bool:
         return await in_thread(self.job.machine.path(path).exists)

@@ -17,6 +17,7 @@ from coordinator.recover.k3s import overrides
 from coordinator.recover.k3s.instructions import distribution_of, install_command, server_url
 from coordinator.recover.k3s.peers import Peers, access_in
 from coordinator.recover.k3s.setup import FilesWithKit, ServerSetup, Values, find_service, read_setup
+from coordinator.recover.kubeadm.encryption import with_keys
 from coordinator.recover.procedure import Job
 
 _KILLALL, _KILLALL_SECONDS = "rke2-killall.sh", 300
@@ -145,6 +146,25 @@ class Server:
         kit = self.job.kit if self.is_empty else None
         content = kit.read(path) if kit else self.read(self.old_path(top).joinpath(*rest))
         return None if content is None else KitEntry("file", 0o600, content=content)
+
+    def own_encryption(self, setup: ServerSetup) -> tuple[str, bytes, list[str]] | None:
+        """If the operator's EncryptionConfiguration needs keys back, return its path, content and those.
+
+        The server's own one is in the snapshot, and an empty host gets the kit's. Raises `PermanentError` if
+        a key that the data needs cannot be had.
+        """
+        arguments = (text.lstrip("-").partition("=") for text in setup.settings.get("kube-apiserver-arg", []))
+        named = [value for name, _, value in arguments if name == "encryption-provider-config"]
+        if self.is_empty or not named or setup.is_on("secrets-encryption"):
+            return None
+        path, kit = os.path.normpath(os.path.join(self.directory, named[-1])), self.job.kit
+        moved = self.own_key_file(path) if path in self.own_key_files(setup) else None
+        aside = self.job.progress.beside(self.job.machine.path(path), "before-recovery")
+        if not (current := moved.content if moved else self.read(aside) or self.read(path)):
+            return None  # RKE2's API server may see it at another path than the host.
+        old, needed = kit.read_role("encryption-config") if kit else None, self.job.plan.at_rest_keys
+        content, added = with_keys(path, current, old, needed, has_kit=kit is not None)
+        return (path, content, added) if content and added else None
 
     def has_unit(self) -> bool:
         """Whether the host has the unit with which the recovered server starts."""

@@ -17,7 +17,7 @@ from coordinator.datastores.etcd.temporary import NeedsUserError
 from coordinator.drills.verify import boot_etcd
 from coordinator.host.installation import kubeadm_member, rancher_manages_host
 from coordinator.recover.live import etcd_accesses, find_live_cluster
-from coordinator.recover.plan import Plan, Point, usable_urls
+from coordinator.recover.plan import Plan, Point, is_name, usable_urls
 from coordinator.recover.plan_file import write_plan
 from coordinator.recover.planning import findings
 from coordinator.recover.planning.contents import Contents, read_contents
@@ -174,6 +174,8 @@ class _Planning:
         # The hosts that run now are those that a rollback must stop, even if they have joined since.
         known = known_hosts(live.best.members, evidence) if live and live.members else had
         hosts = planned_hosts(known, self.request.hosts, evidence)
+        planned = {host.node for host in hosts}
+        others = [host for host in known if host.address and host.node not in planned and is_name(host.node)]
         own_kits = [kits[host.node] for host in hosts if host.node in kits]
         software = replace(software_of(own_kits, origin, summary, self.contents, kind), kind=kind)
         plan = Plan(
@@ -183,6 +185,7 @@ class _Planning:
             point=await self._describe_point(),
             start_revision=summary.revision + 1,
             hosts=[findings.with_kit(host, self.choices[host.node]) for host in hosts],
+            left_out={host.address: host.node for host in others},
             token_hashes=summary.token_hashes,
             at_rest_keys=self.contents.at_rest_keys,
             under_rancher=under_rancher,
