@@ -272,7 +272,7 @@ def test_a_step_whose_variable_or_token_is_missing_changes_nothing(desk, tmp_pat
 def test_the_released_steps_fail_on_the_first_server(desk, tmp_path, kind, flags, config, is_new, refusal):
     server = Server(tmp_path, "10.0.0.1", kind).install(*flags, config=config)
     if not is_new:
-        server.was_running(TOKEN)
+        server.was_running(TOKEN).stop("coordinator")
     file, token = (shlex.quote(str(desk / name)) for name in (f"snapshots/{NAME}", "token"))
     unit = {"k3s": "k3s", "rke2": "rke2-server"}[kind]
     with pytest.raises(RefusedError, match=refusal):
