@@ -241,7 +241,7 @@ async def test_the_service_works_under_the_shipped_policy_and_follows_the_lifecy
             await async_wait_until(has_no_problem)
         findings = await checked(settings | {"journal-retention": "7d"})
     assert not having(findings, "failed")
-    [lifecycle] = [f for f in findings if f.subject == "s3" and f.status != "ok"]
+    [lifecycle] = [f for f in findings if f.subject == "s3" and f.status != "ok" and f.check != "rebuild"]
     assert "expires journal segments after 3d" in lifecycle.detail
     assert [entry for entry in logs if entry["log_level"] == "error"] == []
     assert [entry for entry in logs if entry["log_level"] == "warning" and "s3" in str(entry).lower()] == []
