@@ -229,11 +229,17 @@ class Recorder:
 
     async def run(self) -> None:
         """Record until cancelled, and reconnect with backoff after any failure."""
-        failures = 0
+
+        async def record() -> None:
+            async with connect_to_member(self._etcd) as member:
+                await self._follow(member)
+
+        failures, this_task = 0, asyncio.current_task()
+        assert this_task
         while True:
             try:
-                async with connect_to_member(self._etcd) as member:
-                    await self._follow(member)
+                # In a task of its own, since a task group that fails can leave its task marked as cancelled.
+                await asyncio.ensure_future(record())
             except (_TimelineEndedError, CompactedError) as reason:
                 log.warning(
                     "the journal cannot continue, so it starts a new timeline",
@@ -251,6 +257,8 @@ class Recorder:
                         error=str(error),
                     )
                 self.error = str(error)
+            if this_task.cancelling():  # An error that came at the same moment has taken its place.
+                raise asyncio.CancelledError
             failures = failures + 1 if self.error and not self.continuous else 0
             self.continuous = False
             await asyncio.sleep(_RECONNECT.pause(failures))
