@@ -118,6 +118,7 @@ class LiveServer(Server):
 
     def destroy(self):
         """End its processes and remove its disk."""
+        self.coordinator.kill()
         self.stop("coordinator", "service", "etcd")
         _close(self._programs)
         del self.owner.servers[self.address]
