@@ -13,7 +13,7 @@ from coordinator.backends.errors import DeniedError
 from coordinator.core.errors import PermanentError
 from coordinator.core.names import token_hash
 from coordinator.core.times import now
-from coordinator.repository.kits import KitDamage, KitNote, list_kits
+from coordinator.repository.kits import KitDamage, KitNote, list_kits, put_kit
 from coordinator.repository.note_types import note_name
 from tests.support import kits
 from tests.support.hosts import TOKEN
@@ -256,3 +256,57 @@ async def test_the_kit_follows_a_reload_of_the_settings_to_another_folder(kit_si
         await async_wait_until(lambda: has_kit("first"))
         await coordinator.storage.configure(loaded(kit_site.settings | moto.settings(bucket, "second")))
         await async_wait_until(lambda: has_kit("second"))
+
+
+async def test_the_hosts_kit_becomes_its_newest_again_after_an_undo_or_another_writer(kit_site):
+    site, far = kit_site, kit_site.add_store("far")
+    await site.save()
+    [first] = await list_kits(far)
+
+    async def plant_next(**facts):
+        time = (await list_kits(far))[-1].note.time + timedelta(seconds=1)
+        await put_kit(far, first.note.model_copy(update={"time": time, **facts}), b"other files")
+
+    async def newest_is_ours():
+        return (await list_kits(far))[-1].note.content_digest == first.note.content_digest
+
+    await plant_next(content_digest="of a rollback that was undone", etcd_cluster_id="restored")
+    async with site.open() as coordinator:
+        await refresh(coordinator)
+        assert await newest_is_ours()
+        await plant_next(content_digest="of a command with other settings")
+        for _ in range(2):  # The first one lists it.
+            await refresh(coordinator)
+        assert await newest_is_ours()
+
+        # A clone would answer each new kit with one of its own.
+        await plant_next(content_digest="of a clone", etcd_cluster_id="clone")
+        writes = kit_writes(far)
+        for _ in range(2):
+            await refresh(coordinator)
+        assert writes == []
+
+
+async def test_a_store_that_has_the_kit_is_not_said_to_lack_it_when_a_renewal_or_listing_fails(kit_site):
+    site, far = kit_site, kit_site.add_store("far")
+    await site.save()
+    archive = archive_key(far, *await labels(far))
+    change_object(far, archive, modified=now() - timedelta(hours=13))
+
+    async def fail(operation, _):
+        if operation in failing:
+            raise PermanentError("out of order")
+
+    async def failures():
+        with pytest.raises(PermanentError, match="out of order"):
+            await refresh(coordinator)
+        return coordinator.kits.failures()
+
+    async with site.open() as coordinator:
+        far.backend.intercept, failing = fail, ["put"]
+        assert await failures() == {}
+        failing = ["list"]
+        assert await failures() == {}
+        failing = ["put"]
+        del far.backend.objects[archive]
+        assert await failures() == {"far": "out of order"}

@@ -55,6 +55,13 @@ def is_unchanged(new: KitNote, last: KitNote) -> bool:
     return same_etcd and new.content_digest == last.content_digest and new.recipients == last.recipients
 
 
+def is_overtaken(last: KitNote, notes: Iterable[KitNote]) -> bool:
+    """Whether the node has a later kit of the same cluster, as from a rollback that was undone since."""
+    return any(
+        note.sha256 and note.time > last.time and note.cluster_uid == last.cluster_uid for note in notes
+    )
+
+
 def why_not_stored(new: KitNote, last: KitNote | None, cluster: Cluster) -> tuple[str, str] | None:
     """Return the cause and the remedy if `new` comes from a broken host, and must not follow `last`.
 

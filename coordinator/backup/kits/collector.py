@@ -50,25 +50,25 @@ class KitCollector:
         """Read the host, and return its kit. Raises if it has none, or is in no state to give one.
 
         `present` is the last result, and `stored` what the stores are known to hold. If the host has not
-        changed, the result is one of those.
+        changed, the result is one of those. Readers take a node's newest kit, so an older one is not reused.
         """
         roster = await self.rosters.current()
         cluster = await self._confirmed(roster)
         own = [kit for kit in stored if kit.note.node == self.settings.node]
-        last = changes.last_of([present.note] if present else [], cluster)
-        last = last or changes.last_of((kit.note for kit in own), cluster)
+        notes = [*([present.note] if present else []), *(kit.note for kit in own)]
+        # Without etcd's id, a clone's kit could not be told from ours.
+        last = changes.last_of(notes[:1] if present and not cluster.etcd_id else notes, cluster)
         facts = await self._facts(roster, cluster, last or KitNote())
         # Not earlier than any other kit of this node, even if the clock was set back.
-        earlier = [*(kit.note.time for kit in own), *([present.note.time] if present else [])]
-        time = max([now.replace(microsecond=0), *(time + _SECOND for time in earlier)])
+        time = max([now.replace(microsecond=0), *(note.time + _SECOND for note in notes)])
         etcd_id = cluster.etcd_id or (last.etcd_cluster_id if last else "")
         directory = discovery.ROOT / "etc"
         with explain_disk_errors("read the recovery kit from", directory):
             note, archive = await disk_at(directory).run(self._read, facts, etcd_id, time)
 
-        if last and changes.is_unchanged(note, last):
-            if present and present.note == last:
-                return present
+        if present and present.note == last and changes.is_unchanged(note, present.note):
+            return present
+        if last and changes.is_unchanged(note, last) and not changes.is_overtaken(last, notes):
             for kit in own:
                 with contextlib.suppress(CoordinatorError):
                     if kit.label == last.label:

@@ -32,9 +32,7 @@ class KitReplica:
         self.error = ""  # Why the present kit is not in the store.
         self.tried = False  # Whether an attempt to store the present kit has ended.
         self._place = store.location("")
-        self._checked: dict[
-            str, datetime
-        ] = {}  # By label: when the archive was last written or found intact.
+        self._checked: dict[str, datetime] = {}  # By label: when it was last written or found intact.
 
     @property
     def has_moved(self) -> bool:
@@ -61,6 +59,10 @@ class KitReplica:
             return
         if not await self._is_intact(label):
             await self._put(present.note, present.encrypted)
+
+    def holds(self, label: str) -> bool:
+        """Whether the store had this kit, with no known damage, when it last answered."""
+        return bool((kit := self._find(label)) and is_sound(kit))
 
     def lacking(self, sources: Sequence[StoredKit]) -> set[str]:
         """Return the labels of those `sources` that the store lacks, holds damaged, or has to check again."""
@@ -95,6 +97,7 @@ class KitReplica:
         if not self._is_due(label):
             return True
         if (found := await kit.fetch()) is None:
+            self.kits = [one for one in self.kits or () if one is not kit]
             return False
         if not kit.matches(found.content):
             self._record(replace(kit, damage=KitDamage().detail))

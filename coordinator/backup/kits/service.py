@@ -43,12 +43,8 @@ class KitService:
         self.present: SealedKit | None = None
         self.wake = asyncio.Event()  # Asks for a `refresh` soon.
         self.has_jobs = False  # Whether background jobs call `refresh` and `sync`.
-        self._collector, self._storage, self._needs_in, self._timeouts = (
-            collector,
-            storage,
-            needs_in,
-            timeouts,
-        )
+        self._collector, self._storage = collector, storage
+        self._needs_in, self._timeouts = needs_in, timeouts
         self._error = ""  # Why the host gave no kit the last time.
         self._refreshed = False
         self._round_began = False
@@ -110,8 +106,11 @@ class KitService:
                 await replica.store_present(present)
                 replica.error = ""
             except Exception as error:
-                event = "the recovery kit was not stored"
-                replica.error = _logged(error, replica.error, event, store=replica.store.name)
+                if replica.holds(present.note.label):  # Only its check or its renewal has failed.
+                    replica.error = ""
+                else:
+                    event = "the recovery kit was not stored"
+                    replica.error = _logged(error, replica.error, event, store=replica.store.name)
                 raise
             finally:
                 replica.tried = True
@@ -172,7 +171,7 @@ class KitService:
                 await work
             except CoordinatorError as error:
                 if replica and not replica.error:
-                    log.warning("an older recovery kit was not stored", error=str(error))
+                    log.warning("a recovery kit was not copied or renewed", error=str(error))
             except Exception:  # A snapshot must outlive a bug here.
                 log.exception("unexpected error in the work on recovery kits")
 
