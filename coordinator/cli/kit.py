@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _COLUMNS = ("Name", "Node", "Created", "Kind", "Version", "Stores", "Missing")
 _FROM_NOTE = {
     *("node", "time", "cluster_kind", "cluster_uid", "kubernetes_version", "distribution_version"),
-    *("etcd_version", "token_hash", "members", "recipients", "missing", "sha256", "size"),
+    *("etcd_version", "token_hash", "members", "recipients", "missing", "kms_providers", "sha256", "size"),
 }
 
 

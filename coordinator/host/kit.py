@@ -69,6 +69,7 @@ class KitManifest(BaseModel):
     under_rancher: bool = False
     coordinator_files: list[str] = Field(default_factory=list, description="Those that only it needs.")
     missing: list[str] = Field(default_factory=list, description="What a recovery needs, and the kit lacks.")
+    kms_providers: list[str] = Field(default_factory=list, description="Their keys can be in no kit.")
     left_out: list[str] = Field(default_factory=list, description="What else could not be taken.")
 
     @field_validator("paths", mode="before")

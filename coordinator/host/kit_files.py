@@ -12,6 +12,7 @@ from coordinator.config.settings import Settings
 from coordinator.host.kit import Kit, KitMember
 from coordinator.host.kit_kubeadm import collect_kubeadm, host_of, is_kubeadm_host
 from coordinator.host.kit_reader import HostReader
+from coordinator.host.kit_references import kms_providers_in
 from coordinator.host.kit_server import Server, collect_server, find_server, has_run_as_server
 from coordinator.host.kit_units import exclude_identities, take_coordinator
 
@@ -74,6 +75,7 @@ def _read_host(settings: Settings, facts: ClusterFacts, changing: Collection[str
     own_files = [p for p, one in reader.entries.items() if p not in of_cluster and one.type != "directory"]
     entries = reader.finish()
     peer_urls = next((one.peer_urls for one in facts.members if one.node == settings.node), [])
+    encryption = manifest.paths.get("encryption-config")
     known = {
         "address": host_of(",".join(peer_urls)) or manifest.address,
         "cluster_uid": facts.cluster_uid,
@@ -84,6 +86,7 @@ def _read_host(settings: Settings, facts: ClusterFacts, changing: Collection[str
         "paths": manifest.paths | own_paths,
         "coordinator_files": sorted(own_files),
         "missing": reader.missing,
+        "kms_providers": kms_providers_in(encryption and reader.document(encryption)) or [],
         "left_out": reader.left_out,
     }
     return Kit(manifest.model_copy(update=known), entries)

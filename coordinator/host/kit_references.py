@@ -105,19 +105,19 @@ def take_named_files(
 
 
 def take_encryption_config(reader: HostReader, path: str) -> None:
-    """Take the API server's EncryptionConfiguration, and note each KMS provider in it as lacking."""
+    """Take the API server's EncryptionConfiguration."""
     reader.take(path)
-    try:
-        resources = reader.document(path)["resources"]
-        providers = [provider for resource in resources for provider in resource["providers"]]
-        names = [str(provider["kms"].get("name", "")) for provider in providers if provider.get("kms")]
-    except (LookupError, TypeError, AttributeError):
+    if kms_providers_in(reader.document(path)) is None:
         reader.lacks(path, "it is not an EncryptionConfiguration")
-        return
-    for name in names:
-        reader.lacks(
-            f"the key of the KMS provider {name[:60]!r}", "it stays in the KMS, and no kit can hold it"
-        )
+
+
+def kms_providers_in(config: Any) -> list[str] | None:
+    """Return the names of an EncryptionConfiguration's KMS providers, or None if `config` is none."""
+    try:
+        providers = [provider for resource in config["resources"] for provider in resource["providers"]]
+        return sorted({str(one["kms"].get("name", ""))[:60] for one in providers if one.get("kms")})
+    except (LookupError, TypeError, AttributeError):
+        return None
 
 
 def last_value(settings: Iterable[Setting], name: str) -> str:

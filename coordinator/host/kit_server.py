@@ -37,8 +37,11 @@ _SHORT_FLAGS = {"t": "token", "c": "config", "d": "data-dir", "s": "server"}
 _RANCHER_DROP_IN = "50-rancher.yaml"
 # The temporary drop-ins of the runbook's steps, and of `recover apply`.
 _RESTORE_DROP_IN, _RECOVERY_DROP_IN = "zz-restore.yaml", "zzz-recovery-in-progress.yaml"
-# The server writes these anew by itself, some at each start.
-_VOLATILE_TLS = ("dynamic-cert.json", "temporary-certs", "kube-controller-manager", "kube-scheduler")
+# The server writes these anew by itself. The second is a marker from `certificate rotate` for its next start.
+_VOLATILE_TLS = (
+    *("dynamic-cert.json", "dynamic-cert-regenerate"),
+    *("temporary-certs", "kube-controller-manager", "kube-scheduler"),
+)
 _K3S_MANIFESTS = re.compile(
     r"(ccm|coredns|local-storage|rolebindings|runtimes|traefik|gateway-api-crd)\.yaml|metrics-server"
 )

@@ -30,6 +30,7 @@ class KitNote(Note):
     member_details: list[KitMember] = Field(default_factory=list)
     recipients: list[str] = Field(default_factory=list)
     missing: list[str] = Field(default_factory=list)
+    kms_providers: list[str] = Field(default_factory=list)
     content_digest: str = Field("", description="Changes when the kit's content does.")
     key_digests: list[str] = Field(default_factory=list, description="Of its token, CAs and at-rest keys.")
     sha256: str = Field("", description="Of the stored, encrypted archive.")

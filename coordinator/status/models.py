@@ -64,6 +64,7 @@ class KitStatus(BaseModel):
     token_hash: str = ""
     recipients: list[str] = Field(default_factory=list)
     missing: list[str] = Field(default_factory=list, description="What a recovery needs, and the kit lacks.")
+    kms_providers: list[str] = Field(default_factory=list, description="Their keys can be in no kit.")
     damage: str = Field("", description="What is wrong with its stored bytes, if anything was found.")
 
 

@@ -104,6 +104,9 @@ def _judge(evidence: Evidence, store: StoreName) -> Judgement:
     ours, anywhere = ours_in(store), [kit for name in evidence.stores for kit in ours_in(name)]
     newest = {kit.node: kit for kit in ours if kit.node in hosts}
     current = [newest[node] for node in sorted(newest)]
+    if evidence.scope == "cluster" and current:
+        kept_up = newest.get(evidence.node) or max(current, key=lambda kit: kit.time)
+        current = [kit for kit in current if kit is kept_up or _still_serves(kit, kept_up)]
     gaps = [*_copies(evidence, store, good), *_upkeep(evidence, store, current, anywhere)]
     if current:
         gaps += [
@@ -114,6 +117,11 @@ def _judge(evidence: Evidence, store: StoreName) -> Judgement:
             *_members(evidence, store, current),
         ]
     return Judgement(gaps, current)
+
+
+def _still_serves(kit: KitStatus, kept_up: KitStatus) -> bool:
+    """Whether the kit of a host that the one coordinator has moved away from counts. Nothing can mend it."""
+    return not (kit.damage or kit.missing or set(kit.recipients).isdisjoint(kept_up.recipients))
 
 
 def _copies(evidence: Evidence, store: StoreName, good: Sequence[OwnCopy]) -> Iterator[Gap]:
@@ -152,6 +160,11 @@ def _flaws(current: Sequence[KitStatus], store: StoreName) -> Iterator[Gap]:
             yield Gap("no", "problem", f"{subject} is damaged: {kit.damage}.", _STORE_AGAIN.format(kit.node))
         if kit.missing:
             yield Gap("no", "problem", f"{subject} lacks {'; '.join(kit.missing)}.", ADD_MISSING)
+    if providers := sorted({name for kit in current for name in kit.kms_providers}):
+        text = f"A rebuild also needs the KMS provider {', '.join(providers)}, whose key no kit can hold."
+        yield Gap(
+            "no", "note", text, "See to it that the KMS outlasts the hosts, and keep its plugin at hand."
+        )
 
 
 def _tokens(
@@ -202,6 +215,6 @@ def _keys(evidence: Evidence, store: StoreName, needed: Sequence[KitStatus]) -> 
 def _members(evidence: Evidence, store: StoreName, current: Sequence[KitStatus]) -> Iterator[Gap]:
     covered = {kit.node for kit in current}
     if without := sorted(evidence.cluster.nodes - covered):
-        text = f"These members have no recovery kit {where(store)}: {', '.join(without)}. "
+        text = f"These members have no usable recovery kit {where(store)}: {', '.join(without)}. "
         text += f"A rebuild would begin with {', '.join(sorted(covered))}, and they would have to join anew."
         yield Gap("yes", "note", text, "Run the coordinator on each control-plane host, with scope node.")

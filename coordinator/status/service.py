@@ -77,10 +77,9 @@ class StatusService:
             async with asyncio.timeout(_CONFIRM_SECONDS):
                 cluster = await self.rosters.confirmed(cluster)
         evidence = replace(
-            evidence_from(readings, self.clock.now(), settings.node, cluster, kit),
+            evidence_from(readings, self.clock.now(), settings, cluster, kit),
             serving=serving,
             history=history,
-            scope=settings.scope,
             own_member=roster.own,
             schedule=settings.schedule,
             schedule_is_unusable=settings.schedule_is_unusable,
@@ -103,7 +102,7 @@ class StatusService:
     ) -> dict[StoreName, rebuild.Judgement]:
         """Judge whether each of these remote stores would rebuild the cluster. `kit` is from before them."""
         cluster = (await self._roster()).cluster
-        evidence = evidence_from(readings, self.clock.now(), self.settings.node, cluster, kit)
+        evidence = evidence_from(readings, self.clock.now(), self.settings, cluster, kit)
         return await asyncio.to_thread(lambda: {name: rebuild.judge(evidence, name) for name in readings})
 
     async def present_lineage(self) -> Lineage | None:

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 from coordinator.backends.protection import Protection, describe_protection, lock_period
 from coordinator.config.repositories import StoreName
+from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, PermanentError
 from coordinator.core.scheduler import Clock
 from coordinator.core.tasks import task_group
@@ -48,12 +49,13 @@ class Reading:
 
 
 def evidence_from(
-    readings: Mapping[StoreName, Reading], now: datetime, node: str, cluster: Cluster, kit: OwnKit
+    readings: Mapping[StoreName, Reading], now: datetime, settings: Settings, cluster: Cluster, kit: OwnKit
 ) -> Evidence:
     """Return the evidence that the stores gave. What only a service knows keeps its default."""
     return Evidence(
         now=now.replace(microsecond=0),
-        node=node,
+        node=settings.node,
+        scope=settings.scope,
         cluster=cluster,
         stores=list(readings),
         copies=[copy for reading in readings.values() for copy in reading.copies],

@@ -8,7 +8,9 @@ import pyrage
 import pytest
 import yaml
 
+from coordinator.backup.kits.changes import note_for
 from coordinator.core.errors import TransientError
+from coordinator.core.times import now
 from coordinator.host import kit_reader
 from coordinator.host.kit import pack, unpack
 from tests.support.hosts import TOKEN
@@ -138,6 +140,7 @@ def test_only_a_change_that_matters_changes_the_kit(tmp_path):
     before = pack(collect(server_host(tmp_path)))
     for path in (
         "tls/dynamic-cert.json",
+        "tls/dynamic-cert-regenerate",
         "manifests/coredns.yaml",
         "manifests/metrics-server/a.yaml",
         "db/etcd/db",
@@ -276,11 +279,12 @@ def test_a_worker_or_an_agent_has_no_kit(tmp_path):
     assert collect(tmp_path) is None and collect(tmp_path, settings=OFF) is None
 
 
-def test_a_kms_key_is_named_as_missing(kubeadm):
+def test_a_kms_provider_is_named_in_the_note_and_leaves_the_kit_complete(kubeadm):
     config = encryption_config()
     config["resources"][0]["providers"].insert(0, {"kms": {"name": "vault", "endpoint": "unix:///run/kms"}})
     put(kubeadm, "/etc/enc/enc.yaml", config)
-    assert names(collect(kubeadm).manifest.missing) == ["the key of the KMS provider 'vault'"]
+    note = note_for(collect(kubeadm), b"", "", [], now())
+    assert (note.kms_providers, note.missing) == (["vault"], [])
 
 
 def test_a_host_in_the_middle_of_a_restore_gives_no_complete_kit(kubeadm):

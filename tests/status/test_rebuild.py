@@ -27,6 +27,7 @@ def with_kit_on(**changes):
     return status(**{"copies": SAVED, "kit": OwnKit(is_on=True)} | holding(kit(), kit("n2")) | changes)
 
 
+FLAWED = kit("n2", missing=["/etc/enc"])
 STARTING = {"kit": OwnKit(is_on=True, is_starting=True)}
 CASES = {
     "all well": ({}, "yes", "protected", ""),
@@ -39,8 +40,23 @@ CASES = {
     "known by its token": (holding(kit(cluster_uid=""), kit("n2")), "yes", "protected", ""),
     "only a former member's": (holding(kit("n9")), "no", "at-risk", NONE),
     "a former member's flaw": (holding(kit("n9", missing=["a"]), kit(), kit("n2")), "yes", "protected", ""),
-    "a member has none": (holding(kit()), "yes", "protected", "have no recovery kit in S3: n2"),
+    "a member has none": (holding(kit()), "yes", "protected", "no usable recovery kit in S3: n2"),
     "incomplete": (holding(kit(), kit(missing=["/etc/enc"])), "no", "at-risk", "of n1 in S3 lacks /etc/enc"),
+    "left behind by a pod that moved": (holding(kit(), FLAWED), "yes", "protected", "kit in S3: n2"),
+    "left behind, for a lost key": (
+        holding(kit(), kit("n2", recipients=["age1lost"])),
+        "yes",
+        "protected",
+        "kit in S3: n2",
+    ),
+    "a peer's flaw": (holding(kit(), FLAWED) | {"scope": "node"}, "no", "at-risk", "of n2 in S3 lacks"),
+    "the last kit's flaw, seen from elsewhere": (
+        holding(kit(time=TICK - HOUR), FLAWED) | {"node": "laptop"},
+        "no",
+        "at-risk",
+        "of n2 in S3 lacks",
+    ),
+    "a KMS": (holding(kit(kms_providers=["vault"]), kit("n2")), "no", "protected", "KMS provider vault"),
     "completed since": (holding(kit(missing=["/etc/enc"]), kit(), kit("n2")), "yes", "protected", ""),
     "damaged": (holding(kit(), kit(damage="cut short")), "no", "at-risk", "is damaged: cut short"),
     "new token": ({"copies": ROTATED}, "no", "at-risk", "token of the newest snapshot, p-n2-1013"),

@@ -34,6 +34,7 @@ def note_for(kit: Kit, archive: bytes, etcd_id: str, recipients: Sequence[str], 
         member_details=manifest.members,
         recipients=sorted(set(map(public_key, recipients))),
         missing=manifest.missing,
+        kms_providers=manifest.kms_providers,
         content_digest=hashlib.sha256(archive).hexdigest(),
         key_digests=sorted({hashlib.sha256(key).hexdigest()[:12] for key in keys if key}),
     )

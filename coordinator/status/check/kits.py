@@ -73,7 +73,7 @@ async def _check_stores(settings: Settings, roster: Awaitable[Roster]) -> list[F
             each = await asyncio.gather(*map(_read, storage.stores.values()))
             readings = dict(zip(storage.stores, each, strict=True))
             kit = OwnKit(is_on=bool(settings.recovery_kit_to))
-            evidence = evidence_from(readings, now(), settings.node, (await roster).cluster, kit)
+            evidence = evidence_from(readings, now(), settings, (await roster).cluster, kit)
             opened = await asyncio.gather(*(_open(store, evidence, readings, keys) for store in remotes))
     except CoordinatorError as error:
         return [KIT.skipped("rebuild", f"the stores cannot be opened: {describe(error)}")]
