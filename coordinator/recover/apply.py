@@ -77,22 +77,33 @@ class HostRecovery:
             if own and own.record.phase == "applied":
                 done = f"Plan {self._plan.id} is applied on {own.record.node} already, and is not repeated."
                 await say_done(self._procedure(own, None), self._operator, done)
-            elif own and own.record.phase == "applying":
+            elif own and own.record.phase == "applying" and own.record.stopped:
                 await self._resume(own)
+            elif own and own.record.phase == "applying":
+                # Its services were left running, so what the last run found may no longer hold.
+                own.record.steps, own.record.current, own.record.replaces_cluster = [], "", False
+                await self._begin(own, [])
             else:
-                await self._begin(records, [one for one in in_effect if one.record.phase != "applied"])
+                unfinished = [one for one in in_effect if one.record.phase != "applied"]
+                await self._begin(await self._new_progress(records), unfinished)
 
-    async def _begin(self, records: dict[Path, Record], unfinished: list[Progress]) -> None:
-        plan, operator = self._plan, self._operator
+    async def _new_progress(self, records: dict[Path, Record]) -> Progress:
+        plan = self._plan
         host = await in_thread(checks.find_host, plan, self._settings.node, self._machine)
         attempt = 1 + max((one.attempt for one in records.values() if one.plan.id == plan.id), default=0)
         record = Record(plan=plan, node=host.node, attempt=attempt)
-        progress = Progress(next_file(self._machine, records, plan), record, operator.warn)
-        # One that has stopped nothing, as when its download failed, gives way to this one.
-        if blocking := next((one.record for one in unfinished if one.record.stopped), None):
-            raise RefusedError([_unfinished(blocking)])
+        return Progress(next_file(self._machine, records, plan), record, self._operator.warn)
 
-        procedure, state = await self._check(progress, host)
+    async def _begin(self, progress: Progress, unfinished: list[Progress]) -> None:
+        operator = self._operator
+        # One that has stopped nothing, as when its download failed, gives way to this one. So does an undo
+        # that has put all back, since the earlier data may never start again.
+        for other in unfinished:
+            if other.record.stopped and not other.record.is_put_back:
+                raise RefusedError([_unfinished(other)])
+
+        procedure, state = await self._check(progress, progress.record.host)
+        await in_thread(progress.avoid_leftovers, state.disk)
         steps, paths = procedure.apply_steps(), checks.kit_paths(procedure.job, state)
         operator.say_all(reports.what_apply_does(procedure.job, steps, paths, in_full=operator.dry_run))
         if operator.dry_run:
@@ -218,7 +229,7 @@ async def _own_data(job: Job, state: HostState, answers: Sequence[MemberProbe]) 
 
 def _warnings(plan: Plan, host: PlannedHost, data: HostData | None, record: Record) -> list[str]:
     found = []
-    if data and not data.uid and plan.cluster_uid:
+    if data and not data.uid:
         why = f"is damaged ({data.damage})" if data.damage else "holds no readable kube-system namespace"
         found.append(f"this host's etcd database {why}, so it is not known whose data will be moved aside")
     if checks.is_foreign(plan, data) and not host.kit:
@@ -230,11 +241,13 @@ def _warnings(plan: Plan, host: PlannedHost, data: HostData | None, record: Reco
     return found
 
 
-def _unfinished(record: Record) -> CoordinatorError:
-    undo = "'coordinator recover undo'"
+def _unfinished(progress: Progress) -> CoordinatorError:
+    record, undo, or_else = progress.record, "'coordinator recover undo'", reports.giving_up(progress)
     if record.phase == "undoing":
-        return PermanentError(f"the undo of plan {record.plan.id} is unfinished here", f"run {undo} again")
+        return PermanentError(
+            f"the undo of plan {record.plan.id} is unfinished here", f"run {undo} again; {or_else}"
+        )
     return PermanentError(
         f"the recovery by plan {record.plan.id} is unfinished on this host",
-        f"finish it with that plan's file, or take it back with {undo}",
+        f"finish it with that plan's file, or take it back with {undo}; {or_else}",
     )

@@ -48,8 +48,8 @@ def require_root(machine: Machine) -> None:
 
 
 def is_foreign(plan: Plan, data: HostData | None) -> bool:
-    """Whether the host's database is known to be another cluster's."""
-    return bool(data and data.uid and plan.cluster_uid and data.uid != plan.cluster_uid)
+    """Whether the host's database has a UID that the plan's point does not have."""
+    return bool(data and data.uid and data.uid != plan.cluster_uid)
 
 
 def kit_paths(job: Job, state: HostState) -> Sequence[str]:
@@ -106,7 +106,7 @@ def _data(
         if not replace_other:
             yield PermanentError(
                 f"this host holds another cluster's data: kube-system has the UID {data.uid} here, and "
-                f"{plan.cluster_uid} in the plan",
+                f"{plan.cluster_uid or 'none that can be read'} in the plan",
                 "check that this is the right host and plan; if that cluster is newly installed, or began "
                 f"empty after the data was lost, add {REPLACE_FLAG} to move it aside",
             )

@@ -22,26 +22,20 @@ _KUBEADM_PKI = "/etc/kubernetes/pki/etcd"
 _SERVER_FILES = ("server-ca.crt", "client.crt", "client.key")
 
 
-async def find_live_cluster(
-    urls: Iterable[str], accesses: Sequence[Credentials], cluster_uid: str
-) -> LiveCluster | None:
+async def ask_members(urls: Iterable[str], accesses: Sequence[Credentials]) -> list[MemberProbe]:
     """Ask at all client URLs at once, and then at those of the members that the answers list.
 
-    Each URL is tried with each of the `accesses`. Returns None if nothing answers.
+    Each URL is tried with each of the `accesses`.
     """
-    asked: set[str] = set()
 
-    async def ask(wanted: Iterable[str]) -> list[MemberProbe]:
-        new = sorted(set(wanted) - asked)
-        asked.update(new)
-        calls = (probe_member(url, access) for url in new for access in _fitting(url, accesses))
+    async def ask(wanted: set[str]) -> list[MemberProbe]:
+        calls = (probe_member(url, access) for url in sorted(wanted) for access in _fitting(url, accesses))
         return list(filter(None, await asyncio.gather(*calls)))
 
-    answers = await ask(urls)
-    if first := LiveCluster.among(answers, cluster_uid):
-        silent = (member for member in first.members if member.id not in first.answering)
-        answers += await ask(url for member in silent for url in usable_urls(member.client_urls))
-    return LiveCluster.among(answers, cluster_uid)
+    answers = await ask(asked := set(urls))
+    heard = {answer.member_id for answer in answers}
+    silent = (member for answer in answers for member in answer.members if member.id not in heard)
+    return answers + await ask({url for member in silent for url in usable_urls(member.client_urls)} - asked)
 
 
 async def live_objects(

@@ -1,6 +1,5 @@
 """Asks the etcd members at a plan's addresses, and judges whether this host may go on."""
 
-import asyncio
 import contextlib
 from collections.abc import Sequence
 from urllib.parse import urlsplit
@@ -9,10 +8,9 @@ from coordinator.core.errors import CoordinatorError, PermanentError, UsageError
 from coordinator.core.threads import in_thread
 from coordinator.datastores.etcd.channels import Credentials
 from coordinator.datastores.etcd.members import MemberProbe
-from coordinator.datastores.etcd.probe import probe_member
 from coordinator.recover.common import etcd_url, is_recovered
-from coordinator.recover.live import etcd_accesses
-from coordinator.recover.plan import PlannedHost, address_in, usable_urls, with_address
+from coordinator.recover.live import ask_members, etcd_accesses
+from coordinator.recover.plan import PlannedHost, address_in, with_address
 from coordinator.recover.procedure import EtcdAccess, Job, Procedure, WaitingError
 from coordinator.recover.quorum import LiveCluster, lost_members
 
@@ -39,20 +37,7 @@ async def ask_peers(job: Job, access: EtcdAccess | None) -> list[MemberProbe]:
     accesses = await in_thread(etcd_accesses, job.settings, filter(None, [job.kit]))
     if access:
         accesses = list(dict.fromkeys([Credentials(access.ca, access.cert, access.key), *accesses]))
-
-    async def ask(urls: set[str]) -> list[MemberProbe]:
-        calls = (
-            probe_member(url, credentials)
-            for url in sorted(urls)
-            for credentials in (accesses if url.startswith("https://") else [Credentials()])
-        )
-        return list(filter(None, await asyncio.gather(*calls)))
-
-    urls = _known_urls(job)
-    answers = await ask(urls)
-    heard = {answer.member_id for answer in answers}
-    silent = (member for answer in answers for member in answer.members if member.id not in heard)
-    return answers + await ask({url for member in silent for url in usable_urls(member.client_urls)} - urls)
+    return await ask_members(_known_urls(job), accesses)
 
 
 def _known_urls(job: Job) -> set[str]:

@@ -8,10 +8,8 @@ from coordinator.restore.kits import all_kits, named, open_kit
 from coordinator.restore.sources import Stores
 
 
-async def open_planned_kit(host: PlannedHost, stores: Stores, keys: AgeKeys) -> Kit | None:
-    """Open the kit that the plan names for the host, from any store. Returns None if it names none."""
-    if not host.kit:
-        return None
+async def open_planned_kit(host: PlannedHost, stores: Stores, keys: AgeKeys) -> Kit:
+    """Open the kit that the plan names for the host, from any store."""
     errors: list[CoordinatorError] = []
     for stored in named(await all_kits(stores), host.kit):
         try:

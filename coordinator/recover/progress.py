@@ -45,6 +45,16 @@ class Progress:
         """Return a place for `path` in a hidden directory next to it, and so on the same file system."""
         return path.parent / f".{purpose}-{self.record.tag}" / path.name
 
+    def avoid_leftovers(self, directory: Path) -> None:
+        """Before the first change, take a tag that no hidden directory in `directory` has.
+
+        An attempt whose record is lost may have left data under this one, which staging would replace.
+        """
+        while not self.record.changes and any(
+            os.path.lexists(directory / f".{purpose}-{self.record.tag}") for purpose in (_BEFORE, _OURS)
+        ):
+            self.record.attempt += 1
+
     def move_aside(self, path: Path) -> None:
         """Move what the host had at `path`, if anything, out of the way. Once done, it does nothing."""
         change = self._find("aside", path)
@@ -63,10 +73,10 @@ class Progress:
         """Return where to build what `place` will move to `path`. Its parent exists."""
         self._make_directories(path.parent)
         staged = self.beside(path, _OURS)
-        with _explained("create", staged.parent):
-            make_private_directory(staged.parent)
         if not self._find("made", staged.parent):
             self._add("made", staged.parent, done=True)
+        with _explained("create", staged.parent):
+            make_private_directory(staged.parent)
         return staged
 
     def place(self, path: Path) -> None:

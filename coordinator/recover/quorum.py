@@ -37,6 +37,11 @@ class LiveCluster:
         return self.best.cluster_id
 
     @property
+    def uid(self) -> str | None:
+        """The UID of kube-system, or None if no member told it, as when all were slow to answer."""
+        return next((one.uid for one in (self.best, *self.answers) if one.uid is not None), None)
+
+    @property
     def quorum(self) -> bool:
         return self.best.quorum
 
@@ -57,9 +62,11 @@ class LiveCluster:
     def is_of(self, cluster_uid: str, etcd_cluster_id: str) -> bool:
         """Whether this is the cluster that a point with these ids was taken from.
 
-        The UID decides if there is one: a restore changes etcd's id, and a wiped etcd can have its old one.
+        The UID decides if both are known: a restore changes etcd's id, and a wiped etcd can have its old one.
         """
-        return self.best.uid == cluster_uid if cluster_uid else self.cluster_id == etcd_cluster_id
+        if cluster_uid and self.uid is not None:
+            return self.uid == cluster_uid
+        return self.cluster_id == etcd_cluster_id
 
 
 def lost_members(plan: Plan, live: LiveCluster | None) -> list[PlannedHost]:

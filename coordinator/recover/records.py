@@ -62,6 +62,12 @@ class Record(BaseModel):
         return next(host for host in self.plan.hosts if host.node == self.node)
 
     @property
+    def is_put_back(self) -> bool:
+        """Whether this is an undo that has no file left to move."""
+        moves = (change for change in self.changes if change.action in ("aside", "placed"))
+        return self.phase == "undoing" and all(change.undone for change in moves)
+
+    @property
     def tag(self) -> str:
         """The end of the names of this recovery's hidden directories."""
         return self.plan.id if self.attempt == 1 else f"{self.plan.id}-{self.attempt}"

@@ -67,7 +67,9 @@ def state_after_failure(record: Record, steps: Sequence[Step], command: str) -> 
     number = next((n for n, step in enumerate(steps, 1) if step.name == record.current), 1)
     where = f"stopped in step {number} of {len(steps)}"
     if record.phase == "undoing":
-        return [f"The undo {where}, so this host's services may be down.", f"To go on, run: {command}"]
+        back = " The earlier files are back. If they do not start, repair them or apply a plan."
+        state = f"The undo {where}, so this host's services may be down.{back if record.is_put_back else ''}"
+        return [state, f"To go on, run: {command}"]
     if not record.stopped:
         state = "No service was stopped, and the host's own files are as they were."
     else:
@@ -77,6 +79,11 @@ def state_after_failure(record: Record, steps: Sequence[Step], command: str) -> 
         f"To go on from there, run: {command}",
         "To put the host back as it was, run: coordinator recover undo",
     ]
+
+
+def giving_up(progress: Progress) -> str:
+    """Return the remedy for a recovery that can be neither finished nor undone."""
+    return f"if that cannot be done, move {progress.file} away, and apply a new plan to the host as it is"
 
 
 def _listed(steps: Sequence[Step], record: Record) -> list[str]:

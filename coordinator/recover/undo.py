@@ -30,7 +30,9 @@ async def undo_recovery(settings: Settings, operator: Operator) -> None:
         if lost := await in_thread(progress.lost):
             raise PermanentError(
                 f"plan {record.plan.id} cannot be undone: what it moved aside is gone: {', '.join(lost)}",
-                "put that back, or restore an earlier point with a new plan",
+                "put that back, or restore an earlier point with a new plan"
+                if record.phase == "applied"
+                else f"put that back; {reports.giving_up(progress)}",
             )
         if record.phase != "undoing":  # In memory only, until the first step begins.
             record.applied_steps = list(dict.fromkeys(filter(None, [*record.steps, record.current])))

@@ -6,10 +6,12 @@ import json
 import os
 import pty
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -236,6 +238,39 @@ def test_an_unfinished_undo_must_be_finished_first(host):
     assert "run 'coordinator recover undo' again" in host.here("apply", plan, "--yes", code=1)
     host.here("undo", "--yes")
     assert host.state() == before
+
+
+def test_an_undo_whose_old_data_does_not_start_gives_way_to_a_plan(host):
+    plan = host.fill().plan()
+    host.here("apply", plan, "--yes")
+    host.unit("toy", active=True, start="exit 1")
+    assert "or apply a plan" in host.here("undo", "--yes", code=1)
+    host.unit("toy", start="true")
+    host.here("apply", plan, "--yes")
+    assert host.revision() == START and not is_under_way()
+
+
+def test_a_recovery_that_can_be_neither_finished_nor_undone_names_the_way_out(host):
+    gate = kits.put(host.root, GATE, "closed")
+    host.here("apply", host.fill().plan(), "--yes", "--wait", "0", code=3)
+    shutil.rmtree(host.path("/var/lib/toy/.before-recovery-one"))
+    [record], other = host.path(RECORDS).iterdir(), host.plan(id="two", start_revision=START * 2)
+    for refused in (host.here("undo", "--yes", code=1), host.here("apply", other, "--yes", code=1)):
+        assert f"move {record} away" in refused
+    record.unlink()
+    gate.unlink()
+    host.here("apply", other, "--yes")
+    assert host.revision() == START * 2
+
+
+def test_what_an_undo_has_kept_survives_the_loss_of_its_record(host):
+    plan = host.fill().plan()
+    host.here("apply", plan, "--yes")
+    host.path(DATABASE).write_bytes(b"written since the recovery")
+    [kept] = removals(host.here("undo", "--yes"))
+    shutil.rmtree(host.path(RECORDS))
+    host.here("apply", plan, "--yes")
+    assert Path(kept, "member/snap/db").read_bytes() == b"written since the recovery"
 
 
 @pytest.mark.endurance

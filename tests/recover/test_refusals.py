@@ -12,14 +12,14 @@ from coordinator.datastores.etcd.members import Member, MemberProbe
 from coordinator.datastores.etcd.probe import probe_member
 from coordinator.host.kit import KitEntry
 from coordinator.host.machine import Machine
-from coordinator.recover import checks, peers
+from coordinator.recover import checks, live
 from coordinator.recover.plan import PlannedHost, address_in
 from coordinator.recover.records import RECORDS, only_recovery
 from coordinator.rig.etcd import LoopbackEtcd
 from tests.recover import toy
 from tests.recover.toy import ADDRESSES, DATABASE, START, TOKEN, TOKEN_FILE, ToyHost, database, toy_kit
-from tests.support import kits
-from tests.support.machines import QUICK, age_key, give_uid
+from tests.support import kits, snapshots
+from tests.support.machines import KUBE_SYSTEM, QUICK, age_key, give_uid
 from tests.support.recovery import tree
 from tests.support.waiting import wait_until
 
@@ -168,7 +168,7 @@ def test_the_flag_does_not_make_the_kit_replace_the_clusters_own_files(host):
 
 
 def test_one_lost_member_of_a_real_cluster_needs_no_restore(host, monkeypatch):
-    monkeypatch.setattr(peers, "probe_member", probe_member)
+    monkeypatch.setattr(live, "probe_member", probe_member)
     with LoopbackEtcd(host.directory / "etcd", tls=False, extra_args=QUICK) as etcd:
         give_uid(etcd, kits.CLUSTER_UID)
         etcd.etcdctl("put", "/later", "1")
@@ -234,3 +234,35 @@ def test_a_resumed_run_that_has_stopped_nothing_notices_that_quorum_is_back(host
     host.answers += [answer("cp2"), answer("cp3")]
     assert "no restore is needed" in refusal(host, plan)
     assert host.path(DATABASE).read_bytes() == database(state="restored", later="present")
+
+
+def test_a_run_that_has_stopped_nothing_checks_the_host_again(host):
+    plan, good = host.plan(toy_kit()), host.snapshot.read_bytes()
+    host.snapshot.write_bytes(snapshots.flipped(good))
+    assert "No service was stopped" in host.here("apply", plan, "--yes", code=1)
+    host.snapshot.write_bytes(good)
+
+    host.fill(database("installed-meanwhile"))
+    assert "another cluster's data" in refusal(host, plan)
+    before = host.fill().state()
+    assert "Its present data is moved aside" in host.here("apply", plan, "--yes")
+    assert not host.path("/etc/toy/link").exists(), "a running host takes nothing from the kit"
+    host.here("undo", "--yes")
+    assert host.state() == before
+
+
+def test_a_plan_without_a_uid_refuses_a_host_with_one_and_warns_of_any_other(host):
+    plan = host.fill().plan(cluster_uid="")
+    assert "none that can be read in the plan" in refusal(host, plan)
+    host.fill(snapshots.good({KUBE_SYSTEM.encode(): b"k8s:enc:aescbc:v1:key1:sealed"}))
+    assert "not known whose data" in refusal(host, plan, "--dry-run", code=0)
+
+
+@pytest.mark.parametrize(
+    "told", [[(None, "e1"), (None, "e1")], [(None, "new"), (kits.CLUSTER_UID, "new")]], ids=["none", "one"]
+)
+def test_quorum_counts_although_members_do_not_tell_their_uid(host, told):
+    for node, (uid, cluster) in zip(("cp2", "cp3"), told, strict=True):
+        host.answers.append(answer(node, uid=uid, cluster=cluster))
+    plan = host.fill().plan(point={"chosen": False, "etcd_cluster_id": "e1"})
+    assert "toy replace cp1" in refusal(host, plan)

@@ -10,7 +10,7 @@ from coordinator.core.threads import in_thread
 from coordinator.datastores.bbolt.digest import state_digest
 from coordinator.host.kit import Kit, KitEntry, KitManifest
 from coordinator.host.machine import Machine
-from coordinator.recover import apply, common, peers, undo
+from coordinator.recover import apply, common, live, undo
 from coordinator.recover.own_service import start_coordinator, stop_coordinator
 from coordinator.recover.plan import Plan, PlannedHost, Point
 from coordinator.recover.plan_file import write_plan
@@ -120,7 +120,7 @@ def install(setattr=setattr, answers=()):
 
     setattr(apply, "procedure_for", lambda _: ToyProcedure)
     setattr(undo, "procedure_for", lambda _: ToyProcedure)
-    setattr(peers, "probe_member", probe)
+    setattr(live, "probe_member", probe)
 
 
 def toy_kit(*, settings=b"journal: true\n", more=(), **manifest):

@@ -88,7 +88,7 @@ def live_warnings(plan: Plan, live: LiveCluster | None, is_same_cluster: bool) -
         return
     if not is_same_cluster:
         yield (
-            f"the etcd at {live.best.url} holds an empty or another cluster (UID {live.best.uid or 'none'}), "
+            f"the etcd at {live.best.url} holds an empty or another cluster (UID {live.uid or 'none'}), "
             f"and the point is of {plan.cluster_uid or 'one with no UID'}."
         )
     elif lost := lost_members(plan, live):

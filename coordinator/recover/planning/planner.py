@@ -16,7 +16,7 @@ from coordinator.datastores.etcd.channels import Credentials
 from coordinator.datastores.etcd.temporary import NeedsUserError
 from coordinator.drills.verify import boot_etcd
 from coordinator.host.installation import kubeadm_member, rancher_manages_host
-from coordinator.recover.live import etcd_accesses, find_live_cluster
+from coordinator.recover.live import ask_members, etcd_accesses
 from coordinator.recover.plan import Plan, Point, is_name, usable_urls
 from coordinator.recover.plan_file import write_plan
 from coordinator.recover.planning import findings
@@ -161,7 +161,7 @@ class _Planning:
         urls = usable_urls(url for member in summary.members for url in member.client_urls)
         if "etcd_endpoints" in settings.model_fields_set:
             urls += settings.etcd_urls
-        return await find_live_cluster(urls, self.accesses, summary.cluster_uid)
+        return LiveCluster.among(await ask_members(urls, self.accesses), summary.cluster_uid)
 
     async def _settle(self, live: LiveCluster | None, *, under_rancher: bool) -> Plan:
         """Build the plan, with a start revision that does not yet know of later states."""
