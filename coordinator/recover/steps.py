@@ -132,7 +132,13 @@ def _reset_steps(
     """Return steps 3 and 4, which reset one server to the restored file and start it."""
     variable, token = f"{distribution.upper()}_TOKEN", server / "token"
     # The reset ignores token-file, and the service that starts after it reads the file in the data directory.
-    give_token = [f'export {variable}="$(cat {_quote(token)})"'] if token_file else []
+    give_token = [f'export {variable}="$(cat {_quote(token)})"']
+    if not token_file:  # On a new host the reset would make up a token, and write it over that file.
+        give_token = [
+            f'if [ -z "${{{variable}:-}}" ] && [ -s {_quote(token)} ]; then',
+            f"  {give_token[0]}",
+            "fi",
+        ]
     if token_file and token_file.absolute() != token:
         give_token[:0] = [
             f"mkdir -p -m 700 {_quote(server)}",

@@ -52,11 +52,6 @@ async def all_kits(stores: Stores) -> list[StoredKit]:
     return found
 
 
-def has_note(kit: StoredKit) -> bool:
-    """Whether the kit's note is intact. Without one, only what its name says is known of it."""
-    return kit.has_note
-
-
 def named(kits: Iterable[StoredKit], label: str) -> list[StoredKit]:
     """Return the kit with this name, once for each store that holds it."""
     return [kit for kit in kits if kit.label == label]

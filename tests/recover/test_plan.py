@@ -87,6 +87,21 @@ def test_kit_is_chosen_by_whether_its_key_decrypts_the_values(site):
     assert report["serves_empty_hosts"]
 
 
+def test_a_kms_provider_is_named_and_its_keys_are_not_called_proven(site):
+    sealed = {b"/registry/secrets/shop/db": b"k8s:enc:kms:v2:vault:sealed"}
+    site.plant(0, snapshot(KUBEADM | sealed, {"cp1": "10.0.0.1"}), **IDS)
+    site.put_kit("cp1", -500)
+    assert hosts_in(site.report(), "missing") == [(["the at-rest key kms:vault"],)]
+
+    config = kits.encryption_config()
+    config["resources"][0]["providers"][0] = {"kms": {"name": "vault", "endpoint": "unix:///run/kms.sock"}}
+    site.put_kit("cp1", encryption=config)
+    report = site.report()
+    assert report["serves_empty_hosts"]
+    assert "the KMS provider vault" in warnings_in(report)
+    assert "decrypt" not in " ".join(report["proven"])
+
+
 def test_hosts_without_a_usable_kit_are_named_with_the_way_out(site):
     site.plant(0, snapshot(KUBEADM), **IDS)
     site.put_kit("cp2")

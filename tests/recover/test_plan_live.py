@@ -22,7 +22,7 @@ from coordinator.rig.process import RigError
 from tests.journal.helpers import Site, booted, state_of
 from tests.recover.planning import PlanSite, namespace, write_point
 from tests.support import kits, snapshots
-from tests.support.machines import KUBE_SYSTEM, QUICK, give_uid
+from tests.support.machines import KUBE_SYSTEM, QUICK, age_key, give_uid
 from tests.support.restores import invoke
 from tests.support.services import coordinator_with, loaded
 from tests.support.waiting import async_wait_until, wait_until
@@ -119,6 +119,45 @@ async def test_newest_point_is_a_later_snapshot_and_never_an_emptied_cluster(sit
     assert discarded(rollback)["created"] == ["shop/after-the-journal", "shop/b"]
 
 
+async def test_newest_point_is_the_journals_end_if_the_snapshot_after_it_is_damaged(site):
+    async with site.journaling() as coordinator:
+        end = await site.write(coordinator, b"/only-in-the-journal")
+    site.live.put(b"/after-the-journal")
+    await asyncio.sleep(1.1)  # Names have whole seconds.
+    async with coordinator_with(site.settings(journal=False)) as coordinator:
+        done = await coordinator.get_round((await coordinator.start_round(SaveRequest())).id, wait=60)
+    site.overwrite(f"f/{done.snapshots[0].name}", b"damaged")
+
+    report = await plan(site)
+
+    assert (report["plan"]["point"]["revision"], report["plan"]["point"]["from_journal"]) == (end, True)
+    assert done.snapshots[0].name in report["passed_over"][0]
+
+
+async def test_journals_end_has_the_members_of_a_later_kit_and_a_warning_of_lost_keys(site):
+    for number in range(4):
+        site.live.put(b"/many/%d" % number)
+    identity, recipient = age_key(site.directory / "age.key")
+    site.shared["identity-file"] = identity
+    kits.kubeadm_host(host := site.directory / "host", node="n1")
+    kit = kits.collect(host, "n1", members=kits.members_at(n1="10.0.0.1", joined="10.0.0.2"))
+    async with site.journaling() as coordinator:
+        before = await site.write(coordinator, b"/a")
+        await asyncio.sleep(1.1)  # A kit's time has whole seconds.
+        await kits.store_kit(coordinator.storage.journal_store, kit, recipient)
+        site.live.delete(b"/many/", b"/many0")
+        site.live.delete(b"/a")
+        await site.caught_up(coordinator)
+    site.etcd.stop()
+
+    newest, rollback = await plan(site), await plan(site, before)
+
+    assert [host["node"] for host in newest["plan"]["hosts"]] == ["n1", "joined"]
+    assert [host["node"] for host in rollback["plan"]["hosts"]] == ["n1"]
+    assert "the journal's end has 2 keys" in " ".join(newest["warnings"])
+    assert "the journal's end has" not in " ".join(rollback["warnings"])
+
+
 async def test_after_a_wipe_the_error_gives_the_last_time_before_it(site):
     async with site.journaling() as coordinator:
         last = await site.write(coordinator, b"/a")
@@ -205,6 +244,7 @@ def test_one_lost_member_needs_no_restore_and_lost_quorum_does(make_etcd, minio,
     assert report["restore_needed"]
     assert report["discards"]["live"]
     assert discarded(report) == {"created": ["shop/new"]}
+    assert "To keep them, run 'coordinator save'" in " ".join(report["warnings"])
 
 
 def test_hosts_and_versions_are_read_from_the_nodes_that_an_api_server_stored(rig, root):

@@ -241,10 +241,13 @@ def test_the_steps_work_on_new_empty_hosts(desk, tmp_path):
     assert first.cluster == second.cluster == restored_cluster(desk)
 
 
-def test_a_token_that_was_given_as_a_value_is_asked_for_and_not_printed(desk, tmp_path):
+@pytest.mark.parametrize("in_unit", [True, False])
+def test_a_token_that_was_given_as_a_value_is_asked_for_and_not_printed(desk, tmp_path, in_unit):
     text = printed(desk, "--token", TOKEN)
     assert "write the token to that file first" in text.replace("\n#", "")
-    follow(text, server := Server(tmp_path, "10.0.0.1").install(K3S_TOKEN=TOKEN))
+    server = Server(tmp_path, "10.0.0.1").install(**{"K3S_TOKEN": TOKEN} if in_unit else {})
+    write(server.data / "token", "an old one\n" if in_unit else f"{TOKEN}\n")
+    follow(text, server)
     assert server.cluster == restored_cluster(desk)
 
 

@@ -7,15 +7,12 @@ from coordinator.recover.planning.contents import Contents
 from coordinator.recover.planning.hosts import KnownHost
 from coordinator.recover.planning.kits import KitChoice, KitChoices, keys_come_with_snapshot, kms_providers
 from coordinator.recover.quorum import LiveCluster, lost_members
-from coordinator.restore.kits import has_note
 
 
 def with_kit(host: PlannedHost, choice: KitChoice) -> PlannedHost:
     """Return the host with its kit, and with what it lacks to be recovered as an empty host."""
     stored = choice.stored
-    kit = (
-        {"kit": stored.label, "kit_sha256": stored.note.sha256 if has_note(stored) else ""} if stored else {}
-    )
+    kit = {"kit": stored.label, "kit_sha256": stored.note.sha256 if stored.has_note else ""} if stored else {}
     return host.model_copy(update={**kit, "missing": list(choice.missing)})
 
 
@@ -100,4 +97,9 @@ def live_warnings(plan: Plan, live: LiveCluster | None, is_same_cluster: bool) -
         yield (
             "the cluster has quorum, and 'recover apply' refuses this plan while that is so. "
             "To take back a change, name a point before it."
+        )
+    elif live.revision > plan.point.revision and not plan.point.chosen:
+        yield (
+            f"the etcd at {live.best.url} has changes up to revision {live.revision}, which no backup has. "
+            "To keep them, run 'coordinator save' on that host, and make a plan that names that snapshot."
         )

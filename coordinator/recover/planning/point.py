@@ -93,14 +93,20 @@ class PointLoader:
                 raise
             known = (await Journals.open(self.stores)).windows
         assert copy
-        if not known or is_newer(copy, window_for(Moment(), known, now())):
-            return await self.named(LATEST, None, draft)
+        window, passed_over = window_for(Moment(), known, now()) if known else None, []
+        if not window or is_newer(copy, window):
+            point = await self.named(LATEST, None, draft)
+            # A damaged snapshot gives way to an older one, which the journal may go beyond.
+            if not (window and point.copy) or is_newer(point.copy, window):
+                return point
+            copy, passed_over = point.copy, point.loaded.passed_over
         try:
             point = await self.named(LATEST, Moment(), draft)
         except CoordinatorError as error:
             instead = f"to do without the journal's changes, name the snapshot {copy.name}"
             CoordinatorError.__init__(error, error.cause, "; ".join(filter(None, [error.remedy, instead])))
             raise
+        point.loaded.passed_over[:0] = passed_over
         base = point.loaded.rolled_from
         assert base and point.copy
         if base.revision > point.summary.revision:  # It holds more than its sidecar could know.

@@ -50,7 +50,10 @@ class PlanReport(BaseModel):
             ["Checked:", *(f"  {line}" for line in self.proven), *held],
             list(_discard_lines(plan, self.discards)),
             [f"Warning: {warning}" for warning in self.warnings],
-            [f"Wrote {self.path}, which holds no secret. Copy it to each host."],
+            [
+                f"Wrote {self.path}, which holds no secret. Copy it to each host.",
+                "Apply it with --dry-run on all hosts first, so that none refuses it once others are down.",
+            ],
             self.steps,
         ]
         return [line for section in sections if section for line in ("", *section)][1:]
