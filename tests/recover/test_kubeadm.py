@@ -1,6 +1,8 @@
 """`recover apply` and `undo` on fake kubeadm hosts, whose stand-in kubelet runs real etcd."""
 
+import asyncio
 import json
+import os
 import random
 import shutil
 import signal
@@ -10,6 +12,7 @@ import subprocess
 import pytest
 import yaml
 
+from coordinator.recover.kubeadm.peer_port import is_open
 from coordinator.recover.plan_file import read_plan
 from coordinator.rig import binaries, process
 from tests.recover.planning import PlanSite, namespace, secret, snapshot
@@ -20,6 +23,10 @@ from tests.support.recovery import finish
 KILLED = -signal.SIGKILL
 APPLY_STEPS, UNDO_STEPS = 10, 6
 COMPONENTS = {"etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"}
+IMPATIENT_AFTER_START = """
+from tests.support.on_fake_host import after
+after(procedure.KubeadmProcedure, "_start_as_before", lambda _: setattr(waits, "HOST_SECONDS", 0))
+"""
 
 
 class Cluster:
@@ -90,6 +97,12 @@ def said(done):
     return " ".join((done.stdout + done.stderr).replace("# ", "").split())
 
 
+def stop_etcd(host):
+    host.systemctl("stop", "kubelet")
+    os.kill(host.pids()["etcd"], signal.SIGKILL)
+    wait_until(lambda: "etcd" not in host.pids(), "etcd to end")
+
+
 def running_host(cluster):
     """Return the only host of a cluster that has changed since its snapshot."""
     cluster.back_up("cp1")
@@ -133,12 +146,14 @@ def test_three_empty_hosts_come_back_in_turn_and_roll_back_at_once_and_undo(clus
 @pytest.mark.etcd_versions
 def test_one_new_host_at_a_new_address_takes_over_and_is_emptied_again(cluster):
     cluster.back_up("cp1", "cp2", "cp3")
-    left_out = cluster.host("cp3")
-    kits.kubeadm_host(left_out.root, node="cp3", address=left_out.address, pki=cluster.site.pki)
-    left_out.systemctl("start", "kubelet")
+    old = [cluster.host(name) for name in ("cp1", "cp3")]
+    for one in old:
+        kits.kubeadm_host(one.root, node=one.node, address=one.address, pki=cluster.site.pki)
     host = cluster.host("cp1", f"{cluster.network}.111")
     plan, empty = cluster.plan("--host", f"cp1={host.address}"), host.files()
-    etcdctl(left_out, "put", "k", "stale")
+    for one in old:
+        one.systemctl("start", "kubelet")
+        etcdctl(one, "put", "k", "stale")
 
     host.program("kubelet", "echo Kubernetes v1.35.0")
     with socket.create_server((host.address, 2380)):
@@ -147,9 +162,14 @@ def test_one_new_host_at_a_new_address_takes_over_and_is_emptied_again(cluster):
     assert host.files() == empty and not [call for call in host.calls() if " stop " in call]
 
     host.program("kubelet", "echo Kubernetes v1.34.0")
+    text = said(host.apply(plan, "--wait", "0", code=3))
+    assert f"cp3 ({old[1].address}) is not in the plan" in text and "cp2 (" not in text
+    assert "manifests.left-out' on cp3, the old cp1 now" in text and not host.pids()
+
+    for one in old:
+        one.path("/etc/kubernetes/manifests").rename(one.path("/etc/kubernetes/manifests.left-out"))
     text = said(host.apply(plan))
     assert value(host) == "saved"  # etcdctl checks the certificate against the new address.
-    assert text.count(f"cp3 ({left_out.address}) is not in the plan") >= 2 and "cp2 (" not in text
     assert "delete node --ignore-not-found cp2 cp3" in text
     assert f"has moved from {cluster.addresses['cp1']}:6443 to {host.address}:6443" in text
 
@@ -199,6 +219,39 @@ def test_undo_takes_a_rollback_back_from_each_step(cluster):
 
 
 @pytest.mark.endurance
+def test_undo_ends_although_what_it_brings_back_is_broken(cluster):
+    host = running_host(cluster)
+    host.apply(cluster.plan())
+    (kept,) = host.path("/var/lib/etcd").glob(".before-recovery-*/member")
+    shutil.rmtree(kept / "wal")
+    quick, host.patch = host.patch, host.patch + IMPATIENT_AFTER_START
+    assert "are back, but are not healthy: waited" in said(host.undo())
+
+    host.patch = quick
+    host.apply(cluster.plan())
+    assert value(host) == "saved"
+
+
+@pytest.mark.endurance
+def test_a_hardened_host_whose_kubelet_keeps_failing_is_rolled_back_and_started_again_by_undo(cluster):
+    host = running_host(cluster)
+    host.systemctl("stop", "kubelet")
+    for pid in host.pids().values():
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not host.pids(), "the control plane to end")
+    plain = (host.bin / "systemctl").rename(host.bin / "plain")
+    failing = f'[ "$*" = "is-active kubelet" ] && echo activating && exit 3; exec {plain} "$@"'
+    host.program("systemctl", failing)
+    owner = os.geteuid() or 1234
+    os.chown(host.path("/var/lib/etcd"), owner, -1)
+
+    host.apply(cluster.plan())
+    assert value(host) == "saved" and host.path("/var/lib/etcd/member/snap/db").stat().st_uid == owner
+    host.undo()
+    assert host.unit_is("active", "kubelet")
+
+
+@pytest.mark.endurance
 def test_an_empty_host_comes_back_through_kills_in_the_middle_of_steps(cluster):
     cluster.back_up("cp1")
     host = cluster.host("cp1", f"{cluster.network}.111")
@@ -234,12 +287,31 @@ def test_hosts_whose_api_servers_call_every_member_all_stop_before_one_starts(cl
     assert "run Kubernetes v1.34.9, but the data is from v1.34.3" in texts[0]
     etcdctl(cp1, "put", "k", "later")
 
+    # cp2's API server goes on running without its own member.
     plan = cluster.plan()
+    stop_etcd(cp2)
     assert "on cp2 now" in said(cp1.apply(plan, "--wait", "0", code=3)) and not cp1.pids()
     cp2.apply(plan)
     cp1.apply(plan)
     assert value(cp1) == "saved"
 
-    # Its member has voted in the recovered cluster, and must not return with an empty log.
+    assert "undo' on cp1 now" in said(cp2.undo("--wait", "0", code=3)) and not cp2.pids()
+    cp1.undo()
+    cp2.undo()
+    assert value(cp2) == "later"
+
+
+@pytest.mark.endurance
+def test_a_member_that_has_voted_does_not_return_with_an_empty_log(cluster):
+    cluster.back_up("cp1", "cp2")
+    hosts = cp1, cp2 = [cluster.host(name) for name in cluster.addresses]
+    at_once(hosts, "apply", plan := cluster.plan())
+    assert value(cp1) == value(cp2) == "saved"
     cp2.undo()
     assert "would not make this host a member" in said(cp2.apply(plan, code=1))
+
+    # After a restart without quorum, cp1's member serves no clients.
+    stop_etcd(cp1)
+    cp1.systemctl("start", "kubelet")
+    wait_until(lambda: asyncio.run(is_open(f"https://{cp1.address}:2380")), "etcd's peer port")
+    assert "the cluster that this plan started, which cp1 still runs" in said(cp2.apply(plan, code=1))

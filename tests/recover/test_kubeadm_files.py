@@ -20,6 +20,7 @@ from coordinator.recover.plan import Plan, PlannedHost, Point
 from coordinator.recover.procedure import Job
 from coordinator.recover.progress import Progress, Record
 from tests.support import kits
+from tests.support.hosts import write_script
 
 OLD = {"cp1": "10.0.0.1", "cp2": "10.0.0.11", "cp3": "10.0.0.12"}
 MANIFESTS, PKI = "/etc/kubernetes/manifests", "/etc/kubernetes/pki"
@@ -134,6 +135,13 @@ def test_a_manifest_changes_in_its_flags_probes_and_annotations_but_not_its_imag
     assert b"- old" not in pod.content()
 
 
+def test_paths_and_the_names_in_tokens_keep_their_address():
+    kept = ["--service-account-issuer=https://10.0.0.1:6443", "--log=/logs/10.0.0.1", "/logs/10.0.0.1"]
+    words = [*kept, "--url=https://10.0.0.1/x"]
+    addresses.replace_in_document(words, {"10.0.0.1": "10.9.9.9"})
+    assert words == [*kept, "--url=https://10.9.9.9/x"]
+
+
 def test_a_rollback_changes_only_the_flags_that_could_start_another_cluster(site):
     kits.put(site.old, f"{MANIFESTS}/since-removed.yaml", {"kind": "Pod"})
     site.collect()
@@ -188,6 +196,29 @@ def test_a_new_address_reaches_every_file_and_certificate(site):
         old, new, ca = map(x509.load_pem_x509_certificate, (old, new, site.pki.authority(authority)[0]))
         new.verify_directly_issued_by(ca)
         assert (new.subject, new.public_key()) == (old.subject, old.public_key())
+
+
+def test_a_rollback_to_before_an_earlier_move_names_the_endpoint_that_returns(site):
+    site.edit("/etc/kubernetes/admin.conf", "10.0.0.1:", "10.9.0.1:")
+    changes = site.changes(site.old, plan_for({"cp1": "10.9.0.1"}))
+    assert (changes.endpoint, changes.new_endpoint) == ("https://10.0.0.1:6443", "https://10.9.0.1:6443")
+
+
+def test_without_a_kit_the_first_host_learns_from_the_plan_who_is_left_out(site):
+    kits.kubeadm_host(site.old, endpoint=OLD["cp2"])  # Its --initial-cluster names only itself.
+    site.kit = None
+    changes = site.changes(site.old, plan_for({"cp1": OLD["cp1"]}, left_out={OLD["cp2"]: "cp2"}))
+    assert changes.old_members == {"cp2": "https://10.0.0.11:2380"}
+    assert server_of(changes, "admin") == "https://10.0.0.1:6443"
+
+
+def test_the_empty_file_that_a_pod_leaves_for_a_lost_one_is_replaced(site):
+    path = "/etc/kubernetes/scheduler.conf"
+    kits.put(site.old, path, "")
+    assert site.changes(site.old).entries[path].content == site.kit.read(path)
+    site.kit = None
+    with pytest.raises(PermanentError, match=f"lacks {path}"):
+        site.changes(site.old)
 
 
 def test_a_half_changed_host_gives_the_same_decisions(site):
@@ -371,30 +402,42 @@ def test_the_printed_commands_move_the_endpoint_and_nothing_like_it(site):
         *configmap*) echo "a: https://10.0.0.1:6443 b: 10.0.0.1:6443 c: 110.0.0.1:6443 d: 10.0.0.1:64430";;
             *replace*) cat;;
         esac; }
-        kubeadm() { :; }; systemctl() { :; }
+        kubeadm() { if [ $1 = init ]; then echo KEY; else echo join; fi; }; systemctl() { :; }
     """
     worker = kits.put(site.new, "/kubelet.conf", "server: https://10.0.0.1:6443\n")
     script = stand_ins + script.replace("/etc/kubernetes/kubelet.conf", str(worker))
     done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, check=True)
-    assert (
-        done.stdout == "a: https://10.9.0.1:6443 b: 10.9.0.1:6443 c: 110.0.0.1:6443 d: 10.0.0.1:64430\n" * 2
-    )
+    assert done.stdout.splitlines() == [
+        *["a: https://10.9.0.1:6443 b: 10.9.0.1:6443 c: 110.0.0.1:6443 d: 10.0.0.1:64430"] * 2,
+        "join --control-plane --certificate-key KEY",
+    ]
     assert worker.read_text() == "server: https://10.9.0.1:6443\n"
 
+    found.before = found.after
+    kits.put(site.new, f"{MANIFESTS}/etcd.yaml", "a pod")
+    lines = [stand_ins, instructions.STOP_CONTROL_PLANE, *instructions.after_undo(found, [], "")]
+    subprocess.run(["bash", "-ec", "\n".join(lines).replace("/etc/", f"{site.new}/etc/")], check=True)
+    assert (site.new / f"{MANIFESTS[1:]}/etcd.yaml").exists()
 
-def test_the_steps_that_replace_a_member_remove_only_that_one():
+
+def test_the_steps_that_replace_a_member_remove_only_that_one(tmp_path):
     plan = plan_for()
-    stand_ins = """
-        etcdctl() { case $* in
-            *10.0.0.11:2379*list) printf '%s, started, %s, url, url, false\\n' a1 cp1 b2 cp11 c3 cp2;;
-            *) echo "${@: -3}";;
-        esac; }
-        kubectl() { echo "$@"; }
-        kubeadm() { if [ $1 = init ]; then printf 'Using the key:\\nKEY\\n'; else echo "join ${@: -2}"; fi; }
+    etcdctl = """case $* in
+        *10.0.0.11:2379*list) printf '%s, started, %s, url, url, false\\n' a1 cp1 b2 cp11 c3 cp2;;
+        *) shift 4; echo "$@";;
+    esac"""
+    write_script(tmp_path / "etcd-snapshot-coordinator/bin/etcdctl", etcdctl)  # Only the bundle has it.
+    (tools := tmp_path / "tools").mkdir()
+    for name in ("grep", "cut", "tail"):
+        (tools / name).symlink_to(shutil.which(name))
+    stand_ins = f"""
+        PATH={tools}
+        kubectl() {{ echo "$@"; }}
+        kubeadm() {{ case $* in *KEY*) exit 1;; init*) printf 'The key:\\nKEY\\n';; *) echo join;; esac; }}
     """
-    script = stand_ins + "\n".join(instructions.replacing_steps(plan, plan.hosts[:1]))
-    assert subprocess.check_output(["bash", "-ec", script], text=True).splitlines() == [
+    script = "\n".join(instructions.replacing_steps(plan, plan.hosts[:1])).replace("/opt/", f"{tmp_path}/")
+    assert subprocess.check_output(["bash", "-ec", stand_ins + script], text=True).splitlines() == [
         "member remove a1",
         "delete node cp1 --ignore-not-found",
-        "join --certificate-key KEY --node-name=cp1 --apiserver-advertise-address=10.0.0.1",
+        "join --control-plane --certificate-key KEY --node-name=cp1 --apiserver-advertise-address=10.0.0.1",
     ]

@@ -2,6 +2,6 @@
 
 `host_files` reads the host and its kit, and `changes` decides from them which files the host needs, with the
 help of `pods`, `addresses`, `renewal` and `encryption`. `inspection` checks the host. `procedure` has the
-steps, which stop and watch the control plane through `control_plane`.
+steps, which stop the control plane through `control_plane`, and watch etcd through `peer_port`.
 `instructions` has the text for the operator.
 """

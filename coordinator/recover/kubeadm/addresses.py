@@ -12,6 +12,8 @@ _ADDRESS = re.compile(
     r"(?![\w-]|\.\w|/\d)",
     re.IGNORECASE,
 )
+# A path, or a name that tokens carry: they would all be refused if it changed.
+_STAYS = re.compile(r"(.*=)?/[^=]*$|--(service-account-issuer|api-audiences|oidc-issuer-url)=")
 
 
 def as_address(text: str) -> str:
@@ -52,12 +54,12 @@ def replace_in_text(text: str, moves: Mapping[str, str]) -> str:
 
 
 def replace_in_document(document: dict[str, Any] | list[Any], moves: Mapping[str, str]) -> None:
-    """Replace addresses in all values of a manifest, except in the names of images and in paths."""
+    """Replace addresses in all values of a manifest, except in images, paths and the names in tokens."""
     pairs: list[tuple[Any, Any]] = list(
         document.items() if isinstance(document, dict) else enumerate(document)
     )
     for key, value in pairs:
         if isinstance(value, dict | list):
             replace_in_document(value, moves)
-        elif isinstance(value, str) and key != "image" and not value.rpartition("=")[2].startswith("/"):
+        elif isinstance(value, str) and key != "image" and not _STAYS.match(value):
             document[key] = replace_in_text(value, moves)

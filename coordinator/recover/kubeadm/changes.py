@@ -20,6 +20,7 @@ from coordinator.recover.kubeadm.layout import (
 )
 from coordinator.recover.kubeadm.pods import API_SERVER, COMPONENTS, ETCD, StaticPod, manifest_path
 from coordinator.recover.kubeadm.renewal import renew_certificates
+from coordinator.recover.plan import with_address
 from coordinator.recover.procedure import Job
 
 _KUBELET_FLAGS, _KUBELET_CONFIG = "/var/lib/kubelet/kubeadm-flags.env", "/var/lib/kubelet/config.yaml"
@@ -68,7 +69,7 @@ def plan_changes(job: Job, host_name: str, kubelet_active: bool, now: datetime) 
     needed = _needed_files(pods)
     if job.replaces_cluster and not job.kit:
         raise _lacks(job, ["the cluster's keys"])
-    if lacking := [path for path in needed if files.read(path) is None]:
+    if lacking := [path for path in needed if not files.read(path)]:
         raise _lacks(job, lacking)
     member = files.before(f"{old.data_directory}/member")
     changes = Changes(
@@ -81,7 +82,7 @@ def plan_changes(job: Job, host_name: str, kubelet_active: bool, now: datetime) 
     )
     if job.kit and not kit_first and job.kit.read(ca):
         _compare_authority(changes, ca, own.read(ca), job.kit.read(ca))
-    changes.old_members = _old_members(job, pods[ETCD])
+    changes.old_members = _old_members(job)
     moves = _moves(job, old)
     _edit_pods(job, changes, moves)
     _edit_kubeconfigs(job, changes, moves)
@@ -173,12 +174,11 @@ def _compare_authority(changes: Changes, path: str, own: bytes | None, kits: byt
     )
 
 
-def _old_members(job: Job, etcd: StaticPod) -> dict[str, str]:
-    """Return the members that the kit knew or, without a kit, that the host knew when it joined."""
-    if job.kit and job.kit.manifest.members:
-        return {m.node or m.name: m.peer_urls[0] for m in job.kit.manifest.members if m.peer_urls}
-    pairs = (pair.partition("=") for pair in etcd.flags.get("--initial-cluster", "").split(","))
-    return {name: url for name, _, url in pairs if url}
+def _old_members(job: Job) -> dict[str, str]:
+    """Return the peer URLs of the hosts that the plan leaves out, and of the members that the kit knew."""
+    in_kit = job.kit.manifest.members if job.kit else ()
+    members = {m.node or m.name: m.peer_urls[0] for m in in_kit if m.peer_urls}
+    return members | {node: with_address(job.host.peer_url, at) for at, node in job.plan.left_out.items()}
 
 
 def _moves(job: Job, old: Layout) -> dict[str, str]:
@@ -237,6 +237,12 @@ def _edit_kubeconfigs(job: Job, changes: Changes, moves: dict[str, str]) -> None
             if path == ADMIN_KUBECONFIG and (found := server.search(text)):
                 changes.endpoint = f"https://{with_port(*endpoint_of(found[1]))}"
                 changes.new_endpoint = addresses.replace_in_text(changes.endpoint, moves)
+    # If an earlier recovery has moved the endpoint, the data names the old one again, as its kit does.
+    in_kit = changes.files.kit_entries.get(ADMIN_KUBECONFIG)
+    if in_kit and (found := server.search(in_kit.content.decode(errors="replace"))):
+        then = f"https://{with_port(*endpoint_of(found[1]))}"
+        if changes.endpoint == changes.new_endpoint == addresses.replace_in_text(then, moves):
+            changes.endpoint = then
 
 
 def _edit_kubelet(job: Job, changes: Changes, moves: dict[str, str], host_name: str) -> None:

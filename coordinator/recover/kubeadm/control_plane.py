@@ -1,27 +1,22 @@
-"""Stops a host's control plane, and asks etcd members which cluster they belong to."""
+"""Finds and stops the processes of a host's control plane."""
 
-import asyncio
 import contextlib
-import http.client
-import json
 import os
 import signal
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from coordinator.core.network import client_context
 from coordinator.core.threads import in_thread
 from coordinator.host.machine import Machine
-from coordinator.recover.kubeadm.addresses import as_address, endpoint_of, host_of
+from coordinator.recover.kubeadm.addresses import host_of
 from coordinator.recover.kubeadm.layout import Layout
+from coordinator.recover.kubeadm.peer_port import is_open
 from coordinator.recover.kubeadm.pods import ETCD, flags_of
 from coordinator.recover.procedure import Job
 
 KUBELET = "kubelet"
 _GRACE_SECONDS = 10  # An API server would wait a minute for its watchers, and a leader for a successor.
 _QUIET_SECONDS = 1  # The runtime may still start a container that the kubelet asked for as it stopped.
-_PROBE_SECONDS = 3
 
 
 def processes(machine: Machine, layouts: Sequence[Layout]) -> dict[int, str]:
@@ -86,56 +81,4 @@ async def stop(job: Job, layouts: Sequence[Layout]) -> None:
 async def etcd_listens(machine: Machine, layouts: Sequence[Layout]) -> bool:
     """Whether this host's peer port is open, as it also is if etcd's process is hidden from us."""
     urls = {layout.peer_url for layout in layouts}
-    return any([await is_open(url) for url in urls if machine.has_address(host_of(url))])
-
-
-async def is_open(url: str) -> bool:
-    """Whether something accepts connections at a URL's host and port."""
-    try:
-        async with asyncio.timeout(_PROBE_SECONDS):
-            _, writer = await asyncio.open_connection(*endpoint_of(url))
-    except OSError:
-        return False
-    writer.close()
-    return True
-
-
-@dataclass(frozen=True)
-class Membership:
-    """The cluster that an etcd member belongs to."""
-
-    cluster_id: int
-    voters: dict[str, str]  # Peer URLs by name.
-
-
-async def membership(machine: Machine, own: Layout, peer_url: str) -> Membership | None:
-    """Ask a member on its peer port, as this host's member would. Return None if it does not answer.
-
-    A member that has never had quorum serves no clients, but it answers there.
-    """
-
-    def ask() -> Membership:
-        context = client_context(machine.path(own.etcd_ca))
-        certificate, key = map(machine.path, own.peer_certificate)
-        context.load_cert_chain(certificate, key)
-        # etcd compares the caller's address with its certificate.
-        source = as_address(host_of(own.peer_url))
-        connection = http.client.HTTPSConnection(
-            *endpoint_of(peer_url),
-            timeout=_PROBE_SECONDS,
-            source_address=(source, 0) if source else None,
-            context=context,
-        )
-        with contextlib.closing(connection):
-            connection.request("GET", "/members")
-            reply = connection.getresponse()
-            members = [member for member in json.loads(reply.read(1 << 20)) if not member.get("isLearner")]
-            return Membership(
-                int(reply.headers["X-Etcd-Cluster-ID"], 16),
-                {member.get("name") or f"{member['id']:x}": member["peerURLs"][0] for member in members},
-            )
-
-    try:
-        return await in_thread(ask)
-    except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError):
-        return None
+    return any([await is_open(url) for url in urls if await in_thread(machine.has_address, host_of(url))])

@@ -63,7 +63,10 @@ class HostFiles:
         return live if "placed" not in changes and os.path.lexists(live) else None
 
     def own(self, path: str) -> KitEntry | None:
-        """Return what the host itself had at `path`."""
+        """Return what the host itself had at `path`.
+
+        An empty file counts as none, since the kubelet makes one where a pod mounts a file that is missing.
+        """
         if (found := self.before(path)) is None:
             return None
         status = found.lstat()
@@ -73,7 +76,8 @@ class HostFiles:
         if stat.S_ISDIR(status.st_mode):
             return dataclasses.replace(entry, type="directory")
         with explain_disk_errors("read", found):
-            return dataclasses.replace(entry, content=read_small_file(found))
+            content = read_small_file(found)
+        return dataclasses.replace(entry, content=content) if content else None
 
     def entry(self, path: str) -> KitEntry | None:
         """Return what the host will have at `path`."""
@@ -102,7 +106,7 @@ class HostFiles:
 
     def host_has(self, path: str) -> bool:
         """Whether the host itself had the file, and not only a link to it."""
-        return bool(self.before(path) and self.before(self.resolve(path)))
+        return bool(self.own(path) and self.own(self.resolve(path)))
 
     def write(self, path: str, content: bytes) -> None:
         """Note a file's new content. It keeps its mode and its owner, and a link to it stays a link."""

@@ -1,18 +1,20 @@
 """Looks at a kubeadm host before a recovery changes it, and says what stands in the way."""
 
-import asyncio
 import re
 import socket
 
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError
 from coordinator.core.threads import in_thread
 from coordinator.core.times import now
+from coordinator.recover.common import planned_cluster_id
 from coordinator.recover.kubeadm import control_plane, instructions
 from coordinator.recover.kubeadm.addresses import endpoint_of, host_of
 from coordinator.recover.kubeadm.changes import Changes, is_planned, plan_changes
 from coordinator.recover.kubeadm.control_plane import KUBELET
 from coordinator.recover.kubeadm.layout import Findings
+from coordinator.recover.kubeadm.peer_port import Caller, open_among
 from coordinator.recover.kubeadm.pods import API_SERVER, ETCD, version_in
+from coordinator.recover.plan import with_address
 from coordinator.recover.procedure import EtcdAccess, HostState, Job
 
 _KUBELET_SKEW = 3  # The minor versions by which a kubelet may be older than the API server.
@@ -21,14 +23,14 @@ _KUBELET_SKEW = 3  # The minor versions by which a kubelet may be older than the
 async def inspect(job: Job) -> tuple[HostState, Findings]:
     """Return the host's state, and what the steps must remember. Raises `PermanentError` if it is unfit."""
     machine = job.machine
-    active = await machine.unit_is("active", KUBELET)
+    kubelet = (await machine.run(["systemctl", "is-active", KUBELET], timeout=60)).output.split()
+    active = "active" in kubelet
     host_name = socket.gethostname().lower()
     changes = await in_thread(plan_changes, job, host_name, active, now())
     before, after = changes.before, changes.after
-    members = changes.old_members
-    if before and machine.has_address(host_of(before.peer_url)):
-        running = await control_plane.membership(machine, before, before.peer_url)
-        members = members | (running.voters if running else {})
+    caller, members = Caller(after, changes.files.read), changes.old_members
+    if before and (running := await caller.ask(before.peer_url)):
+        members = members | running.voters
     layouts = [after, *filter(None, [before])]
     # Asked before and after the look at the processes, since etcd may be restarting.
     listens = await control_plane.etcd_listens(machine, layouts)
@@ -38,6 +40,7 @@ async def inspect(job: Job) -> tuple[HostState, Findings]:
         had_data=changes.database is not None,
         ran=sorted(set((await in_thread(control_plane.processes, machine, layouts)).values())),
         kubelet_active=active,
+        kubelet_restarting="activating" in kubelet,
         kubelet_enabled=await machine.unit_is("enabled", KUBELET),
         host_name=host_name,
         endpoint=changes.endpoint,
@@ -45,8 +48,9 @@ async def inspect(job: Job) -> tuple[HostState, Findings]:
         left_out={name: url for name, url in members.items() if not is_planned(job, name)},
     )
     warnings = changes.warnings + _version_warnings(job, changes)
-    warnings += [instructions.left_out_warning(*pair) for pair in (await still_running(job, found)).items()]
-    problems: list[CoordinatorError] = []
+    still_running = await open_among(await outside_plan(job, found))
+    warnings += [instructions.left_out_warning(*pair) for pair in still_running.items()]
+    problems = await _earlier_attempt(job, caller)
     if listens and ETCD not in found.ran and await control_plane.etcd_listens(machine, layouts):
         problems.append(
             PermanentError(
@@ -74,12 +78,42 @@ async def inspect(job: Job) -> tuple[HostState, Findings]:
     return state, found
 
 
-async def still_running(job: Job, found: Findings) -> dict[str, str]:
-    """Return the peer URLs, by name, of the hosts that the plan leaves out and that still run etcd."""
-    taken = {host.address for host in job.plan.hosts}
-    others = {name: url for name, url in found.left_out.items() if host_of(url) not in taken}
-    answers = await asyncio.gather(*map(control_plane.is_open, others.values()))
-    return {name: url for (name, url), answer in zip(others.items(), answers, strict=True) if answer}
+def other_hosts(job: Job) -> dict[str, str]:
+    """Return the peer URLs of the plan's other hosts, by name."""
+    return {host.node: host.peer_url for host in job.plan.hosts if host != job.host}
+
+
+async def outside_plan(job: Job, found: Findings) -> dict[str, str]:
+    """Return the peer URLs, by name, of the old hosts that the plan leaves out or replaces with new ones."""
+    hosts = job.plan.hosts
+    old = {f"the old {h.node}": with_address(h.peer_url, h.old_address) for h in hosts if h.old_address}
+    taken = {host.address for host in hosts}
+    return {
+        name: url
+        for name, url in (found.left_out | old).items()
+        if host_of(url) not in taken and not await in_thread(job.machine.has_address, host_of(url))
+    }
+
+
+async def _earlier_attempt(job: Job, caller: Caller) -> list[CoordinatorError]:
+    """Refuse to bring a member back with an empty raft log, to a cluster in which it has voted.
+
+    Each attempt at a plan has the same cluster id, so etcd would not notice two histories.
+    """
+    planned = int(planned_cluster_id(job.plan), 16)
+    answers = await caller.ask_each(other_hosts(job))
+    names = [
+        n for n, one in answers.items() if one.cluster_id == planned and job.host.peer_url in one.have_run
+    ]
+    if not names:
+        return []
+    return [
+        PermanentError(
+            f"this host has been a member of the cluster that this plan started, which {names[0]} still runs",
+            f"make a new plan for all hosts, or first run '{instructions.undo_command(job.command)}' on "
+            f"{', '.join(names)}",
+        )
+    ]
 
 
 def _version_warnings(job: Job, changes: Changes) -> list[str]:

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from coordinator.recover.common import etcd_url
+from coordinator.recover.common import OWN_NAME, etcd_url
 from coordinator.recover.kubeadm.addresses import endpoint_of, host_of, with_port
 from coordinator.recover.kubeadm.layout import ADMIN_KUBECONFIG, Findings
 from coordinator.recover.kubeadm.pods import MANIFESTS
@@ -12,9 +12,11 @@ from coordinator.recover.plan import Plan, PlannedHost
 from coordinator.recover.steps import comment
 
 _ETCD_PKI = "/etc/kubernetes/pki/etcd"
+STOP_CONTROL_PLANE = f"mv {MANIFESTS} {MANIFESTS}.left-out"
+# The key is given to no program here, so that it shows in no list of processes.
 _JOIN = (
-    "kubeadm token create --print-join-command --certificate-key "
-    '"$(kubeadm init phase upload-certs --upload-certs | tail -n 1)"'
+    f'"$(kubeadm token create --kubeconfig={ADMIN_KUBECONFIG} --print-join-command)" --control-plane \\',
+    '  --certificate-key "$(kubeadm init phase upload-certs --upload-certs | tail -n 1)"',
 )
 _BEFORE_JOINING = (
     "The host needs kubeadm, the kubelet and a container runtime, and no files of an earlier cluster. If the "
@@ -59,9 +61,10 @@ def replacing_steps(plan: Plan, lost: Sequence[PlannedHost]) -> list[str]:
     names = ", ".join(host.node for host in lost)
     lines = [
         *comment(
-            f"1. On {healthy.node}, as root, remove {names} from etcd and from Kubernetes. etcdctl is in the "
-            "bundle's bin directory."
+            f"1. On {healthy.node}, as root, remove {names} from etcd and from Kubernetes. If the cluster's "
+            f"endpoint leads to {names}, first make it lead to a host that runs."
         ),
+        f"PATH=$PATH:/opt/{OWN_NAME}/bin  # The bundle has etcdctl.",
         f"export KUBECONFIG={ADMIN_KUBECONFIG}",
         f"ETCDCTL=(etcdctl --endpoints={shlex.quote(etcd_url(healthy.address))} --cacert={_ETCD_PKI}/ca.crt",
         f"  --cert={_ETCD_PKI}/healthcheck-client.crt --key={_ETCD_PKI}/healthcheck-client.key)",
@@ -73,7 +76,8 @@ def replacing_steps(plan: Plan, lost: Sequence[PlannedHost]) -> list[str]:
     lines += [
         "",
         *comment(f"2. On {healthy.node}, print the command that joins a host. It works for two hours."),
-        f"JOIN=$({_JOIN})",
+        f"JOIN=$(echo {_JOIN[0]}",
+        f"{_JOIN[1]})",
         *(f'echo "$JOIN" --node-name={h.node} --apiserver-advertise-address={h.address}' for h in lost),
     ]
     return [
@@ -90,7 +94,7 @@ def left_out_warning(name: str, peer_url: str) -> str:
     """Return the warning about a host that the plan leaves out, and that still runs etcd."""
     return (
         f"{name} ({host_of(peer_url)}) is not in the plan, and still runs etcd. Its API server would go on "
-        f"serving the old data. Stop its control plane there: mv {MANIFESTS} {MANIFESTS}.left-out"
+        f"serving the old data. Stop its control plane there: {STOP_CONTROL_PLANE}"
     )
 
 
@@ -136,7 +140,7 @@ def after_apply(plan: Plan, found: Findings, still_running: Mapping[str, str]) -
             "To add a control-plane host, run the command that this prints on it. The cluster needs a "
             f"controlPlaneEndpoint in the ConfigMap kube-system/kubeadm-config for that. {_BEFORE_JOINING}"
         )
-        lines.append(_JOIN)
+        lines += [f"echo {_JOIN[0]}", _JOIN[1]]
     return [
         *lines,
         *comment("On each worker, restart the kubelet:"),
@@ -179,6 +183,9 @@ def after_undo(found: Findings, pending: Sequence[str], command: str) -> list[st
         return lines + on_other_hosts(pending, undo_command(command), has_quorum=True)
     if found.before is None:
         return lines
+    if found.left_out:
+        lines += comment(f"If you stopped the control plane on {', '.join(found.left_out)}, start it there:")
+        lines.append(f"mv -T {MANIFESTS}.left-out {MANIFESTS}")
     return [
         *lines,
         *comment(f"No host of the plan answers with the recovered data. {_BACKOFF} On each worker, run:"),

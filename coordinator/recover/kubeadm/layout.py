@@ -82,6 +82,7 @@ class Findings(BaseModel):
     had_data: bool
     ran: list[str] = Field(description="The components that had a process.")
     kubelet_active: bool
+    kubelet_restarting: bool = Field(False, description="Whether systemd kept starting it, as it failed.")
     kubelet_enabled: bool
     host_name: str
     endpoint: str = Field(description="The URL of the API server in the old admin.conf.")

@@ -5,22 +5,25 @@ import contextlib
 import os
 import tempfile
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 
 import yaml
 
+from coordinator.core.errors import TransientError
 from coordinator.core.threads import entered_in_thread, in_thread
 from coordinator.core.times import now
 from coordinator.datastores.etcd.members import MemberProbe
 from coordinator.host.kit import KitEntry
 from coordinator.recover import common
 from coordinator.recover.kubeadm import control_plane, inspection, instructions
+from coordinator.recover.kubeadm.addresses import endpoint_of, with_port
 from coordinator.recover.kubeadm.changes import plan_changes
 from coordinator.recover.kubeadm.control_plane import KUBELET
 from coordinator.recover.kubeadm.host_files import in_order
 from coordinator.recover.kubeadm.layout import ADMIN_KUBECONFIG, Findings, Layout
+from coordinator.recover.kubeadm.peer_port import Caller, open_among
 from coordinator.recover.kubeadm.pods import API_SERVER, COMPONENTS, ETCD, MANIFESTS, manifest_path
 from coordinator.recover.own_service import start_coordinator, stop_coordinator
 from coordinator.recover.plan import Plan, PlannedHost
@@ -29,7 +32,8 @@ from coordinator.recover.procedure import EtcdAccess, HostState, Procedure, Step
 # How long a host waits for others that may be running `apply` at the same time, before it goes on alone.
 BRIEF_WAIT_SECONDS = 10.0
 _FINDINGS, _STOPPED = "kubeadm", "kubeadm-stopped"
-_LOOK = "read 'journalctl -u kubelet' and /var/log/pods/kube-system_{}-*, and then run this command again"
+_LOOK = "read 'journalctl -u kubelet' and /var/log/pods/kube-system_{}-*"
+_SHARED = "whose API server calls every etcd member, to stop"
 
 
 class KubeadmProcedure(Procedure):
@@ -87,13 +91,13 @@ class KubeadmProcedure(Procedure):
 
     async def next_steps(self) -> list[str]:
         job, found = self.job, self._found
-        others = {host.node: host.peer_url for host in job.plan.hosts if host != job.host}
+        others = inspection.other_hosts(job)
         if job.progress.record.phase in ("undoing", "undone"):
             # An empty host has no certificate left with which to ask, so an open port must do.
             pending = (
                 await self._in_cluster(found.before, others, self._planned_id)
                 if found.before
-                else [name for name, url in others.items() if await control_plane.is_open(url)]
+                else list(await open_among(others))
             )
             return instructions.after_undo(found, pending, job.command)
         done = await self._in_cluster(found.after, others, self._planned_id)
@@ -102,7 +106,10 @@ class KubeadmProcedure(Procedure):
             first = next(host for host in job.plan.hosts if host.node == pending[0])
             lines = instructions.on_other_hosts(pending, job.command, has_quorum=has_quorum)
             return lines + instructions.if_done_already(first)
-        return instructions.after_apply(job.plan, found, await inspection.still_running(job, found))
+        if own := await self._caller(found.after).ask(job.host.peer_url):  # A host may have joined again.
+            found.left_out = {name: url for name, url in found.left_out.items() if name not in own.voters}
+        still_running = await open_among(await inspection.outside_plan(job, found))
+        return instructions.after_apply(job.plan, found, still_running)
 
     @property
     def _found(self) -> Findings:
@@ -153,6 +160,7 @@ class KubeadmProcedure(Procedure):
 
     async def _start_etcd(self) -> None:
         job, found = self.job, self._found
+        await self._wait_for_left_out_hosts_to_stop()
         if found.after.shares_etcd:
             await self._wait_for_old_members_to_stop()
         later = set(map(manifest_path, COMPONENTS)) - {manifest_path(ETCD)}
@@ -173,21 +181,39 @@ class KubeadmProcedure(Procedure):
             f"see that the container runtime runs and has etcd's image, {_LOOK.format(ETCD)}",
         )
 
+    async def _wait_for_left_out_hosts_to_stop(self) -> None:
+        """They would go on serving the old data, and with a majority they would take writes too."""
+        caller, old = self._caller(self._found.after), await inspection.outside_plan(self.job, self._found)
+
+        async def running() -> list[str]:
+            answers = await caller.ask_each(old)
+            return [name for name, answer in answers.items() if answer.cluster_id != self._planned_id]
+
+        why = "which the plan leaves out, to stop serving the old data"
+        await self._wait_while(running, why, instructions.STOP_CONTROL_PLANE)
+
     async def _wait_for_old_members_to_stop(self) -> None:
         """An API server that calls every member must never reach the old cluster and the new one in turn."""
         job, layout = self.job, self._found.after
-        others = [host for host in job.plan.hosts if host != job.host]
+        port, others = endpoint_of(layout.api_url)[1], inspection.other_hosts(job)
+        apis = {h.node: f"https://{with_port(h.address, port)}" for h in job.plan.hosts if h.node in others}
+
+        async def running() -> list[str]:
+            # An API server outlives its own member, so both ports count.
+            listening = await open_among(apis) | await open_among(others)
+            recovered = await self._in_cluster(layout, others, self._planned_id)
+            return sorted(listening.keys() - recovered)
+
+        await self._wait_while(running, _SHARED, job.command)
+
+    async def _wait_while(self, running: Callable[[], Awaitable[list[str]]], why: str, command: str) -> None:
+        """Wait until `running` names no host. `command` stops one."""
 
         async def stopped() -> bool:
-            answers = [await control_plane.membership(job.machine, layout, host.peer_url) for host in others]
-            return all(answer is None or answer.cluster_id == self._planned_id for answer in answers)
+            return not await running()
 
-        if not await stopped():
-            await job.waits.for_others(
-                "the other hosts to stop, since each API server calls every etcd member",
-                stopped,
-                f"run '{job.command}' on {', '.join(host.node for host in others)} now",
-            )
+        if names := ", ".join(await running()):
+            await self.job.waits.for_others(f"{names}, {why}", stopped, f"run '{command}' on {names} now")
 
     async def _await_others(self) -> None:
         await self._wait_for_quorum(BRIEF_WAIT_SECONDS)
@@ -241,9 +267,13 @@ class KubeadmProcedure(Procedure):
             await self._end_processes()
 
     async def _put_back(self) -> None:
-        job = self.job
+        job, found = self.job, self._found
         await self._stop_for_undo()  # A reboot since the last step would have started the kubelet.
-        if not self._found.kubelet_enabled and await job.machine.unit_is("enabled", KUBELET):
+        if found.before and found.before.shares_etcd and _STOPPED in job.progress.record.facts:
+            # The API servers of both clusters would reach both.
+            recovered = partial(self._in_cluster, found.after, inspection.other_hosts(job), self._planned_id)
+            await self._wait_while(recovered, _SHARED, job.command)
+        if not found.kubelet_enabled and await job.machine.unit_is("enabled", KUBELET):
             await job.machine.systemctl("disable", KUBELET)
         await in_thread(job.progress.undo)
         await job.machine.systemctl("daemon-reload")
@@ -254,31 +284,39 @@ class KubeadmProcedure(Procedure):
         if (
             _STOPPED in self.job.progress.record.facts
             and found.before
-            and (found.kubelet_active or found.ran)
+            and (found.kubelet_active or found.kubelet_restarting or found.ran)
         ):
             await self.job.machine.systemctl("start", KUBELET)
 
     async def _wait_as_before(self) -> None:
-        job, found, layout = self.job, self._found, self._found.before
-        if not (layout and ETCD in found.ran and _STOPPED in job.progress.record.facts):
+        found = self._found
+        if _STOPPED not in self.job.progress.record.facts:
             return
         await self._start_as_before()
-        old = None
+        try:
+            if found.before and ETCD in found.ran:
+                await self._wait_for_old_cluster(found.before)
+        except TransientError as error:
+            # It may have been broken before. An undo that could not end would bar every later plan.
+            self.job.progress.warn(f"the earlier data and files are back, but are not healthy: {error}")
+
+    async def _wait_for_old_cluster(self, layout: Layout) -> None:
+        job, old = self.job, None
 
         async def answers() -> bool:
             nonlocal old
-            old = await control_plane.membership(job.machine, layout, layout.peer_url)
+            old = await self._caller(layout).ask(layout.peer_url)
             return old is not None and old.cluster_id != self._planned_id
 
         async def serves() -> bool:
             member = await self._ask_own_member(layout)
             return bool(member and member.quorum)
 
-        remedy = f"the earlier data and files are back; {_LOOK.format(ETCD)}"
+        remedy = _LOOK.format(ETCD)
         await job.waits.for_host("etcd to start on its earlier data", answers, remedy)
         if old and await self._can_have_quorum(layout, old.voters, old.cluster_id):
             await job.waits.for_host("etcd to have quorum", serves, remedy)
-            if API_SERVER in found.ran:
+            if API_SERVER in self._found.ran:
                 await self._wait_for_api(layout)
 
     def _start_coordinator(self, layout: Layout | None) -> Step:
@@ -291,9 +329,11 @@ class KubeadmProcedure(Procedure):
 
     async def _in_cluster(self, own: Layout, peers: Mapping[str, str], cluster_id: int) -> list[str]:
         """Return the names of the peers whose etcd answers as a member of the given cluster."""
-        asked = (control_plane.membership(self.job.machine, own, url) for url in peers.values())
-        answers = zip(peers, await asyncio.gather(*asked), strict=True)
-        return [name for name, answer in answers if answer and answer.cluster_id == cluster_id]
+        answers = await self._caller(own).ask_each(peers)
+        return [name for name, answer in answers.items() if answer.cluster_id == cluster_id]
+
+    def _caller(self, own: Layout) -> Caller:
+        return Caller(own, lambda path: self.job.machine.path(path).read_bytes())
 
     async def _can_have_quorum(self, own: Layout, voters: Mapping[str, str], cluster_id: int) -> bool:
         """Whether enough members run. This host's always counts, so that its failure is reported."""
