@@ -9,7 +9,7 @@ from pathlib import Path
 
 from coordinator.config.server import discovery
 from coordinator.config.settings import Settings
-from coordinator.host.kit import Kit, KitMember
+from coordinator.host.kit import Kit, KitMember, is_valid_path
 from coordinator.host.kit_kubeadm import collect_kubeadm, host_of, is_kubeadm_host
 from coordinator.host.kit_reader import HostReader
 from coordinator.host.kit_references import kms_providers_in
@@ -77,13 +77,13 @@ def _read_host(settings: Settings, facts: ClusterFacts, changing: Collection[str
     peer_urls = next((one.peer_urls for one in facts.members if one.node == settings.node), [])
     encryption = manifest.paths.get("encryption-config")
     known = {
-        "address": host_of(",".join(peer_urls)) or manifest.address,
+        "address": host_of(",".join(peer_urls)) or manifest.address.encode(errors="replace").decode(),
         "cluster_uid": facts.cluster_uid,
         "kubernetes_version": facts.kubernetes_version,
         "distribution_version": facts.distribution_version,
         "etcd_version": facts.etcd_version,
         "members": sorted(facts.members, key=lambda member: (member.node, member.name)),
-        "paths": manifest.paths | own_paths,
+        "paths": {role: path for role, path in (manifest.paths | own_paths).items() if is_valid_path(path)},
         "coordinator_files": sorted(own_files),
         "missing": reader.missing,
         "kms_providers": kms_providers_in(encryption and reader.document(encryption)) or [],

@@ -20,6 +20,7 @@ from coordinator.host.kit import Kit, unpack
 from coordinator.repository.asking import Answers, ask_each, unless_hung
 from coordinator.repository.copies import Copy
 from coordinator.repository.kits import StoredKit, list_kits
+from coordinator.repository.repository import Repository
 from coordinator.restore.decryption import NoKeyError, record_proof
 from coordinator.restore.sources import RestoreSource, Stores
 
@@ -92,12 +93,14 @@ def _lacks_less(kit: StoredKit, other: StoredKit) -> bool:
     return kit.has_note and not kit.damage and set(kit.note.missing) < set(other.note.missing)
 
 
-async def open_kit(stored: StoredKit, keys: age.AgeKeys, sha256: str = "") -> Kit:
+async def open_kit(
+    stored: StoredKit, keys: age.AgeKeys, sha256: str = "", *, proof_in: Repository | None = None
+) -> Kit:
     """Download, check, decrypt and parse a kit, and note in its store which keys have opened it.
 
     `sha256` is the hash that the encrypted archive must have, if the caller knows one. Raises `NoKeyError`
     if no key opens it, `DamagedError` if it is not what was stored, and `UnsupportedFormatError` if a later
-    release wrote it.
+    release wrote it. `proof_in` is another store to take that note.
     """
     location, note = stored.location, stored.note
     recipients = f" of {' or '.join(one[:80] for one in note.recipients[:5])}" if note.recipients else ""
@@ -125,7 +128,7 @@ async def open_kit(stored: StoredKit, keys: age.AgeKeys, sha256: str = "") -> Ki
         raise type(error)(f"cannot use {location}: {error.cause}", error.remedy) from None
     opened_by = await in_thread(age.recipients_that_open, encrypted[: age.AGE_HEAD_BYTES], keys)
     as_copy = Copy(stored.store.name, stored.label, location, len(encrypted), note.time, note.node)
-    await record_proof(RestoreSource.of(as_copy, stored.store), opened_by)
+    await record_proof(RestoreSource.of(as_copy, proof_in or stored.store), opened_by)
     return kit
 
 
@@ -148,8 +151,10 @@ async def open_first(
     failures: list[tuple[StoredKit, CoordinatorError]] = []
     for index, stored in enumerate(candidates):
         has_other = any(other.store is not stored.store for other in candidates[index + 1 :])
+        # Only a shared store keeps proofs, and the local copy comes first.
+        shared = (one.store for one in named(candidates[index:], stored.label) if one.store.shared)
         try:
-            opening = open_kit(stored, keys)
+            opening = open_kit(stored, keys, proof_in=next(shared, None))
             kit = await (unless_hung(stored.store, opening) if has_other else opening)
             # The note may be lost, and then told neither.
             token = (kit.read_role("token") or b"").decode(errors="replace")

@@ -136,6 +136,13 @@ def test_a_k3s_kit_has_the_keys_the_settings_and_the_files_that_they_name(tmp_pa
     assert unpack(pack(kit)) == kit
 
 
+def test_flags_that_no_manifest_can_hold_leave_a_kit_that_opens(tmp_path):
+    server_host(tmp_path, config={"kube-apiserver-arg": ["encryption-provider-config=/"]})
+    unit = tmp_path / "etc/systemd/system/k3s.service"
+    unit.write_bytes(unit.read_bytes().replace(b"10.0.0.1", b"\xff"))
+    assert names(unpack(pack(collect(tmp_path))).manifest.missing) == ["/"]
+
+
 def test_only_a_change_that_matters_changes_the_kit(tmp_path):
     before = pack(collect(server_host(tmp_path)))
     for path in (
