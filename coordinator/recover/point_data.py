@@ -56,19 +56,11 @@ class PointData:
     A target that exists is replaced, once the new one is complete. Its parent must exist.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        host: PlannedHost,
-        stores: Stores,
-        config: RestoreConfig,
-        on_progress: loading.OnProgress | None = None,
-    ) -> None:
+    def __init__(self, plan: Plan, host: PlannedHost, stores: Stores, config: RestoreConfig) -> None:
         self._plan, self._point = plan, plan.point
         self._host = host
         self._stores = stores
         self._config = config
-        self._on_progress = on_progress
 
     async def require_tools(self) -> None:
         """Raise `NoToolError` unless this host has the etcdutl that `to_directory` needs."""
@@ -121,7 +113,7 @@ class PointData:
         keys, problems = await self._config.keys(), list[CoordinatorError]()
         async for attempt in self._candidates(problems):
             try:
-                loaded = await attempt(keys, draft, self._on_progress, holds.before_reading)
+                loaded = await attempt(keys, draft, None, holds.before_reading)
                 if await in_thread(lambda: state_digest(Database(draft.descriptor))) == self._point.digest:
                     return loaded
                 raise DamagedError(f"{loaded.source.location} gives other data than the plan was made from")

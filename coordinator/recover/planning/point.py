@@ -1,7 +1,7 @@
 """Chooses the point of a recovery, and loads it."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
@@ -91,8 +91,9 @@ class PointLoader:
                         error.cause, f"{error.remedy}: --at-time {format_time_ms(end)}"
                     ) from error
                 raise
-            known = (await Journals.open(self.stores)).windows
-        assert copy
+            assert copy
+            with _offering_instead(copy):
+                known = (await Journals.open(self.stores)).windows
         window, passed_over = window_for(Moment(), known, now()) if known else None, []
         if not window or is_newer(copy, window):
             point = await self.named(LATEST, None, draft)
@@ -100,12 +101,8 @@ class PointLoader:
             if not (window and point.copy) or is_newer(point.copy, window):
                 return point
             copy, passed_over = point.copy, point.loaded.passed_over
-        try:
+        with _offering_instead(copy):
             point = await self.named(LATEST, Moment(), draft)
-        except CoordinatorError as error:
-            instead = f"to do without the journal's changes, name the snapshot {copy.name}"
-            CoordinatorError.__init__(error, error.cause, "; ".join(filter(None, [error.remedy, instead])))
-            raise
         point.loaded.passed_over[:0] = passed_over
         base = point.loaded.rolled_from
         assert base and point.copy
@@ -142,6 +139,17 @@ class PointLoader:
                 [revision] = await replay(loaded.journal, window.segments, first, last, self.keys, list)
                 return from_milliseconds(revision.seen)
         return taken
+
+
+@contextlib.contextmanager
+def _offering_instead(copy: Copy) -> Iterator[None]:
+    """Add to an error about the journal that the user may name the snapshot, which lacks its changes."""
+    try:
+        yield
+    except CoordinatorError as error:
+        instead = f"to do without the journal's changes, name the snapshot {copy.name}"
+        CoordinatorError.__init__(error, error.cause, "; ".join(filter(None, [error.remedy, instead])))
+        raise
 
 
 def members_at(point: LoadedPoint, kits: Iterable[tuple[datetime, Kit]]) -> list[Member]:
