@@ -17,6 +17,8 @@ from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.repository.histories import HistoryStart, Lineage, lineage
 from coordinator.repository.ownership import Cluster
 
+_RESTORE_JUMP = 500_000_000  # Half of the least by which a restore raises the revision.
+
 
 def best_first(
     copies: Sequence[Copy],
@@ -117,10 +119,10 @@ def require_one_cluster(copies: Sequence[Copy]) -> list[str]:
             by_etcd[copy.origin.etcd_cluster_id].append(copy)
         if copy.stated_uid:
             by_uid[copy.stated_uid].append(copy)
-    groups = list(by_etcd.values())
-    all_have_uid = all(any(copy.stated_uid for copy in group) for group in groups)
+    groups = _lasting(list(by_etcd.values()))
+    all_have_uid = all(any(copy.stated_uid for copy in group) for group in by_etcd.values())
     consecutive = all(old[-1].created < new[0].created for old, new in itertools.pairwise(groups))
-    if len(by_uid) > 1 or (len(groups) > 1 and not (all_have_uid and consecutive)):
+    if len(by_uid) > 1 or (len(by_etcd) > 1 and not (all_have_uid and consecutive)):
         clusters = by_uid if len(by_uid) > 1 else by_etcd
         choices = ", ".join(
             f"{group[-1].name} (cluster {key})" for key, group in list(clusters.items())[-10:]
@@ -133,3 +135,25 @@ def require_one_cluster(copies: Sequence[Copy]) -> list[str]:
         before = groups[-2][-1].name
         return [f"the cluster was restored or cloned after {before!r}; 'latest' takes what came since"]
     return []
+
+
+def _lasting(groups: Sequence[list[Copy]]) -> list[list[Copy]]:
+    """Return the copies of each etcd id that show when it served the cluster, in the order of their start.
+
+    A host that is restored before or after the others saves without quorum while those run with another id.
+    And a recovery that was undone has its id only during a pause of the earlier one.
+    """
+    served = [kept for group in groups if (kept := [copy for copy in group if copy.quorum])]
+    served = sorted(served or groups, key=lambda group: group[0].created)
+    return [group for group in served if not any(_was_undone(group, other) for other in served)]
+
+
+def _was_undone(restored: Sequence[Copy], original: Sequence[Copy]) -> bool:
+    """Whether all of `restored` lies between two copies of `original`, at the revisions of a restore."""
+
+    def revisions(copies: Sequence[Copy]) -> list[int]:
+        return [copy.origin.revision_at_least for copy in copies if copy.origin]
+
+    began, ended = restored[0].created, restored[-1].created
+    in_a_pause = any(old.created < began and ended < new.created for old, new in itertools.pairwise(original))
+    return in_a_pause and min(revisions(restored)) - max(revisions(original)) >= _RESTORE_JUMP

@@ -47,6 +47,45 @@ def test_a_member_that_still_saves_the_old_data_without_quorum_hides_no_wipe():
         best_first(copies, NOW)
 
 
+def saved_in_turn(*states):
+    """One copy an hour in the bucket, for each etcd id and revision. An id in capitals had no quorum."""
+    return [
+        copy(len(states) - i, revision, store="s3", etcd=etcd.lower(), quorum=etcd.islower())
+        for i, (etcd, revision) in enumerate(states)
+    ]
+
+
+BUMPED = 10**14
+
+
+@pytest.mark.parametrize(
+    "states",
+    [
+        pytest.param([("a", 5), ("b", BUMPED), ("b", BUMPED + 1), ("a", 6)], id="undone"),
+        pytest.param([("a", 5), ("b", BUMPED), ("a", 6), ("c", 2 * BUMPED)], id="undone, then another plan"),
+        pytest.param([("a", 5), ("b", BUMPED), ("c", 2 * BUMPED), ("b", BUMPED), ("a", 6)], id="two undone"),
+        pytest.param([("a", 5), ("B", BUMPED), ("a", 6), ("b", BUMPED)], id="one host was restored early"),
+        pytest.param([("a", 5), ("b", BUMPED), ("A", 6), ("b", BUMPED)], id="one host was restored late"),
+    ],
+)
+def test_latest_is_the_newest_copy_after_recoveries_of_one_cluster(states):
+    copies = saved_in_turn(*states)
+    assert best_first(copies, NOW)[0][0] == copies[-1]
+
+
+@pytest.mark.parametrize(
+    "states",
+    [
+        pytest.param([("a", 5), ("b", BUMPED), ("a", 6), ("b", BUMPED + 1)], id="in turns"),
+        pytest.param([("b", BUMPED), ("a", 6), ("b", BUMPED + 1)], id="the clone saves more often"),
+        pytest.param([("b", 5), ("a", 900), ("b", 6)], id="the clone kept its revision"),
+    ],
+)
+def test_latest_is_refused_while_a_clone_saves_beside_the_original(states):
+    with pytest.raises(UsageError, match="2 clusters"):
+        best_first(saved_in_turn(*states), NOW)
+
+
 def test_a_node_that_rejoins_late_after_a_restore_begins_no_further_history():
     on_its_disk = [copy(9, 900, "n3"), copy(1, 530, "n3")]
     note = plan(on_its_disk, Policy(5), Situation(NOW, US)).start
