@@ -9,6 +9,7 @@ import hashlib
 import ipaddress
 import re
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Annotated, Self
 from urllib.parse import urlsplit
 
@@ -86,6 +87,13 @@ def _version(text: str) -> str:
     return text
 
 
+def _time(time: datetime) -> datetime:
+    if not 1 < time.year < 9999:  # In UTC it might have no date.
+        raise UsageError(f"the year {time.year} is out of range")
+    return time
+
+
+_Time = Annotated[AwareDatetime, AfterValidator(_time)]
 _Name = Annotated[str, AfterValidator(_name_or_empty)]
 _Version = Annotated[str, AfterValidator(_version)]
 _Revision = Annotated[int, Field(ge=1, le=2**62)]
@@ -129,8 +137,8 @@ class Point(_Strict):
     revision: _Revision = Field(description="The last revision that is kept.")
     from_journal: bool = Field(description="Whether the journal is replayed up to `revision`.")
     etcd_cluster_id: str = Field("", description="Of the cluster that it was taken from, in hex.")
-    time: AwareDatetime
-    as_of: AwareDatetime | None = Field(None, description="The time at which the bucket is read.")
+    time: _Time
+    as_of: _Time | None = Field(None, description="The time at which the bucket is read.")
     chosen: bool = Field(description="Whether the user named it. If not, it is the newest one.")
     keys: int = Field(ge=0)
     size: int = Field(ge=0, description="The database's size in bytes.")
@@ -144,7 +152,7 @@ class Plan(_Strict):
 
     version: int = PLAN_VERSION
     id: str = Field(pattern=r"^[0-9a-z-]{1,40}$")
-    created: AwareDatetime
+    created: _Time
     kind: ClusterKind
     cluster_uid: str
     point: Point

@@ -341,3 +341,11 @@ def test_kits_that_cannot_be_listed_stop_no_rollback_and_are_not_called_absent(s
         )
         report = site.report("--etcd-s3-endpoint", proxy.url)
     assert "the kits could not be listed" in warnings_in(report)
+
+
+def test_a_bucket_that_is_down_may_hold_later_changes_so_the_local_snapshot_must_be_named(site, minio):
+    name = site.plant(0, snapshot(KUBEADM), store="local", **IDS)
+    with FaultProxy(minio.url) as proxy:
+        proxy.answer(403, "AccessDenied", lambda _: True)
+        assert f"name the snapshot {name}" in site.plan("--etcd-s3-endpoint", proxy.url, code=1).stderr
+        assert site.report(name, "--etcd-s3-endpoint", proxy.url)["plan"]["point"]["snapshot"] == name

@@ -58,6 +58,7 @@ def test_encodings_and_layouts_give_the_same_plan(file):
         ("10.0.0.2", "10.0.0.222222", "not the IP address"),
         (":2380", ":2380,evil=http://x:1", "is not a URL"),
         ('"kit": ""', '"kit": "../x"', "is not a name"),
+        ('"as_of": null', '"as_of": "0001-01-01T00:00:00+14:00"', "the year 1 is out of range"),
         ("]", "", "its JSON breaks off or is wrong in line"),
     ],
 )
