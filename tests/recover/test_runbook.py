@@ -285,12 +285,13 @@ def test_the_released_steps_fail_on_the_first_server(desk, tmp_path, kind, flags
 def test_the_released_steps_fail_on_the_other_servers(desk, tmp_path):
     first, founder, joiner = (Server(tmp_path, f"10.0.0.{number}") for number in (1, 2, 3))
     first.install(config={"token": TOKEN}).start()
-    founder.install(config={"cluster-init": True}).was_running(TOKEN)
+    founder.install(config={"cluster-init": True}).was_running(TOKEN).stop("coordinator")
     write(founder.data / KEPT[0], "kept")
     founder.shell(RELEASED[1])
     assert founder.cluster == "empty" and not (founder.data / KEPT[0]).exists()
 
     joiner.install(config={"server": "https://10.0.0.1:6443", "token": TOKEN}).was_running(TOKEN)
+    joiner.stop("coordinator")
     with pytest.raises(RefusedError, match="newer than datastore"):
         joiner.shell(RELEASED[1])
 

@@ -85,6 +85,7 @@ class LiveServer(Server):
         )
         self.inverts_exit_code = False  # Of the reset.
         self.before_reset = lambda pid: None  # Called while the reset holds etcd's port.
+        self.readiness = []  # The statuses with which /readyz has answered since the API server started.
         self.coordinator = _Coordinator(self)
         self._etcd = self._api = self._supervisor = self._starting = self._resetting = None
         self._stopping = threading.Event()
@@ -220,6 +221,7 @@ class LiveServer(Server):
         store = joined if settings.get("disable-etcd") else self
         self._register(store, settings)
         if not (settings.get("disable-apiserver") or self._api):
+            self.readiness.clear()
             self._api = _serve(_Api((self.address, self.owner.api_port), self, store), self)
         if not (self._api and self.kind == "k3s"):
             self._supervisor = _serve(
@@ -350,7 +352,7 @@ class LiveServer(Server):
                     return 1, ""
             code, output = 0, self.command(*words, environment=environment)
         except (RefusedError, process.RigError) as error:
-            code, output = 1, f'level=fatal msg="{error}"'
+            code, output = 1, f'level=fatal msg="{error}"' if is_reset else str(error)
         if is_reset:
             settings = self.settings(words[2:], environment)
             # As a server might, in debug mode.
@@ -422,8 +424,13 @@ class _ApiCall(http.server.BaseHTTPRequestHandler):
             with_etcd = [
                 node for node in nodes if "node-role.kubernetes.io/etcd" in node["metadata"]["labels"]
             ]
-            body = {"metadata": {}, "items": with_etcd}
-        elif path != "/readyz":
+            kind = "NodeList" if path.endswith("nodes") else "PodList"
+            body = {"apiVersion": "v1", "kind": kind, "metadata": {}, "items": with_etcd}
+        elif path == "/readyz":
+            server = self.server.owner  # After a reset, it listens before it is ready.
+            status = 503 if server._resetting and not server.readiness else 200
+            server.readiness.append(status)
+        else:
             status, body = 404, {"kind": "Status", "reason": "NotFound", "code": 404}
         content = json.dumps(body).encode()
         self.send_response(status)

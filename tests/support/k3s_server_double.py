@@ -22,6 +22,8 @@ import yaml
 
 UNITS = {"k3s": "k3s", "rke2": "rke2-server"}
 COORDINATOR = "etcd-snapshot-coordinator"
+RANCHER = "rancher-system-agent"
+HAS_ETCD_3_6 = {"k3s": (1, 33, 13), "rke2": (1, 33, 11)}
 VERSIONS = {"k3s": "v1.34.3+k3s1", "rke2": "v1.34.3+rke2r1"}
 RESET_DONE = "Managed etcd cluster membership has been reset, restart without --cluster-reset flag now."
 SWITCHES = ("cluster-init", "cluster-reset", "etcd-s3", "disable-etcd", "disable-apiserver", "debug")
@@ -46,8 +48,8 @@ def fingerprint(token):
     return hashlib.sha256(token.rpartition(":")[2].encode()).hexdigest()[:12]
 
 
-def minor(version):
-    return int(version.split(".")[1])
+def numbers(version):
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 class Server:
@@ -69,15 +71,19 @@ class Server:
     def install(self, *flags, config=None, version=None, **variables):
         """As the installer does, without starting it. `flags` and `variables` go into the unit."""
         words = "".join(f" \\\n\t'{word}'" for word in flags)
-        environment = f"EnvironmentFile=-/{self.environment_file.relative_to(self.root)}"
+        own = str(self.environment_file.relative_to(self.root)).replace("rke2-server", "%N")
+        environment = f"EnvironmentFile=-/etc/default/%N\nEnvironmentFile=-/{own}"
         command = f"ExecStart=/usr/local/bin/{self.kind} server{words}"
         write(self._unit_file, f"[Service]\nType=notify\n{environment}\n{command}\n")
         write(self.environment_file, "".join(f"{key}='{value}'\n" for key, value in variables.items()))
-        write(self._state / "version", version or VERSIONS[self.kind])
+        self.upgrade(version or VERSIONS[self.kind])
         if config:
             write(self.config, yaml.safe_dump(config))
         self._reload()
         return self
+
+    def upgrade(self, version):
+        write(self._state / "version", version)
 
     def was_running(self, token):
         """Give it the files of a running server whose certificates have changed since the snapshot."""
@@ -88,7 +94,7 @@ class Server:
         return self
 
     def set(self, *states):
-        """Besides the processes, there are "no-images", "enabled" and "learner"."""
+        """Besides the processes, there are "no-images", "enabled", "activating" and "learner"."""
         for state in states:
             write(self._state / state, "yes")
 
@@ -157,7 +163,7 @@ class Server:
         found |= {SHORT.get(k, k): value.lower() == "true" if k in SWITCHES else value for k, value in given}
         # A list: flags add to the files' addresses, and the first is the node's.
         if addresses := [value for key, value in given if SHORT.get(key, key) == "node-ip"]:
-            found["node-ip"] = addresses[0].split(",")[0]
+            found |= {"node-ip": addresses[0].split(",")[0], "node-ips": len(",".join(addresses).split(","))}
         return found
 
     def service_settings(self):
@@ -194,7 +200,11 @@ class Server:
             raise RefusedError(f"{running[0].address} still runs, and would go on with the old data")
         if self.runs("coordinator"):
             raise RefusedError("the coordinator still runs, and would record the reset")
+        if any(server.runs(RANCHER) for server in (self, *self._others())):
+            raise RefusedError("Rancher manages these servers, and would start them again")
         self._require_host(settings)
+        if not (settings["token"] or settings["token-file"] or (self.data / "cred/passwd").exists()):
+            write(self.data / "token", secrets.token_hex(16))  # A new server makes itself one first.
         if (etcd := self.data / "db/etcd").exists():
             etcd.rename(etcd.with_name(f"etcd-old-{len(list(etcd.parent.glob('etcd-old-*'))) + 1}"))
         path = self.path(name)
@@ -215,6 +225,9 @@ class Server:
     def start(self):
         settings = self.service_settings()
         self._require_host(settings)
+        for path in (self.data / "manifests").rglob(".*/**/[!.]*"):
+            if path.suffix in (".yaml", ".yml", ".json"):
+                raise RefusedError(f"this would deploy {path}")
         is_new, other = not (self.data / "db/etcd/cluster").exists(), None
         if settings.get("disable-etcd") and not settings["server"]:
             raise RefusedError("invalid flag use; --server is required with --disable-etcd")
@@ -247,6 +260,11 @@ class Server:
             raise RefusedError("failed to pull the runtime image")
         if settings.get("profile") and "\netcd:" not in "\n" + read(self.root / "etc/passwd"):
             raise RefusedError("missing required: user: unknown user etcd")
+        is_hardened = settings.get("profile") == "cis" or settings.get("protect-kernel-defaults") == "True"
+        if is_hardened and read(self.root / "proc/sys/kernel/panic") not in ("", "10"):
+            raise RefusedError("invalid kernel parameter value kernel.panic")
+        if "," in settings.get("cluster-cidr", "") and settings.get("node-ips") == 1:
+            raise RefusedError("cluster-cidr and node-ip must share the same IP version")
 
     def _find_server(self, settings):
         address, _, port = settings["server"].removeprefix("https://").partition(":")
@@ -264,7 +282,8 @@ class Server:
     def _take_keys(self, bootstrap, settings, *, overwrite=False):
         if fingerprint(self._token(settings)) != bootstrap["token"]:
             raise RefusedError("bootstrap data already found and encrypted with different token")
-        if minor(self.version) < minor(bootstrap["version"]):
+        own, data = numbers(self.version), numbers(bootstrap["version"])
+        if own[:2] < data[:2] or own < HAS_ETCD_3_6[self.kind] <= data:
             raise RefusedError(f"the data is from {bootstrap['version']}, which {self.version} cannot read")
         for name, content in bootstrap["files"].items():
             if not overwrite and read(self.data / name) not in ("", content.strip()):
@@ -282,7 +301,8 @@ class Server:
         return settings["node-name"] or self.hostname
 
     def _identity(self, settings):
-        return f"{self._node(settings)}=https://{settings.get('node-ip', 'default-route')}:2380"
+        address = settings.get("node-ip") or settings.get("flannel-iface", "default-route")
+        return f"{self._node(settings)}=https://{address}:2380"
 
     def _new_name(self, settings):
         return f"{self._node(settings)}-{secrets.token_hex(4)}"
@@ -342,6 +362,8 @@ class Server:
     def _systemctl(self, *words):
         verb, *names = (word.removesuffix(".service") for word in words if not word.startswith("-"))
         is_server = names == [self.unit]
+        if (verb, names) == ("is-active", [RANCHER]) and self.runs(RANCHER):
+            return "active"
         if names and not (is_server or names == [COORDINATOR]):
             raise RefusedError(f"Unit {names[0]}.service not found.")
         process, enabled = ("service", "enabled") if is_server else ("coordinator", "coordinator-enabled")
@@ -350,6 +372,8 @@ class Server:
                 return f"ExecStart={shlex.join(self.exec_start)}"
             case "daemon-reload":
                 self._reload()
+            case "is-active" if is_server and self.runs("activating"):
+                raise RefusedError("activating")
             case "is-active" | "is-enabled":
                 if not self.runs(process if verb == "is-active" else enabled):
                     raise RefusedError("no")
@@ -357,10 +381,12 @@ class Server:
                 self.set(enabled)
             case "disable":
                 self.stop(enabled)
+            case "stop" if is_server:
+                if self.runs("coordinator"):
+                    raise RefusedError("the coordinator still runs, and must stop first")
+                self.stop(process, "activating", *["etcd"] * (self.kind == "k3s"))  # RKE2's etcd is a pod.
             case "stop":
-                self.stop(
-                    process, *(["etcd"] if is_server and self.kind == "k3s" else [])
-                )  # RKE2's is a pod.
+                self.stop(process)
             case "start" if is_server:
                 if not self.runs("service"):
                     self._start_unit(block="--no-block" not in words)

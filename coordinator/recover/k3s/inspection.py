@@ -16,21 +16,30 @@ from coordinator.datastores.etcd.members import Member
 from coordinator.recover.common import api_is_ready, is_below
 from coordinator.recover.k3s import overrides
 from coordinator.recover.k3s.instructions import install_command, not_tried, version_in
-from coordinator.recover.k3s.server import DATABASE, KEYS, Server
-from coordinator.recover.k3s.setup import ServerSetup, Values
+from coordinator.recover.k3s.server import DATABASE, KEYS, MANIFESTS, Server
+from coordinator.recover.k3s.setup import ServerSetup, Values, items_in
 from coordinator.recover.plan import address_in, usable_urls
 from coordinator.recover.procedure import HostState
 from coordinator.recover.steps import JOIN_PORTS
 
 _VERSION_SECONDS = 120  # k3s unpacks itself when it first runs.
-_FIRST_RKE2_WITH_ETCD_3_6 = (1, 33, 11)
+# k3s 1.33.7 has etcd 3.5. Which release up to 1.33.13 was the first with 3.6 is not known.
+_KNOWN_TO_HAVE_ETCD_3_6 = {"k3s": (1, 33, 13), "rke2": (1, 33, 11)}
+_RANCHER_AGENT = "rancher-system-agent"
+# A hardened server exits unless the kernel has these.
+_KERNEL_SETTINGS = {
+    "vm.overcommit_memory": "1",
+    "vm.panic_on_oom": "0",
+    "kernel.panic": "10",
+    "kernel.panic_on_oops": "1",
+}
 
 
 async def inspect(server: Server) -> HostState:
     """Check the host and fill in the facts. An error that leaves nothing else to check is raised."""
     job, facts = server.job, server.facts
     setup = await in_thread(_find_server, server)
-    facts["was-active"] = "yes" * await job.machine.unit_is("active", facts["old-unit"])
+    facts["was-active"] = "yes" * await server.is_started(facts["old-unit"])
     facts["was-enabled"] = "yes" * await job.machine.unit_is("enabled", facts["old-unit"])
     peers = await in_thread(server.peers)
     own = None if server.is_empty else await peers.ask(job.host.address)
@@ -53,6 +62,13 @@ async def inspect(server: Server) -> HostState:
             PermanentError(
                 "neither this host nor its kit has a client certificate for etcd in tls/etcd",
                 "leave it out of the plan with --host, and join it as a new server afterwards",
+            )
+        )
+    if job.plan.without_rancher and await server.is_started(_RANCHER_AGENT):
+        problems.append(
+            PermanentError(
+                f"{_RANCHER_AGENT} runs here, and could start {server.kind} in the middle of the recovery",
+                f"run on every node: systemctl disable --now {_RANCHER_AGENT}",
             )
         )
     etcd_version = ""
@@ -126,7 +142,7 @@ def _check_files(server: Server, setup: ServerSetup) -> HostState:
         if not (archives.is_dir() and any(archives.iterdir())):
             warnings.append(f"RKE2 must pull its images, since {setup.data_directory}/agent/images has none")
     problems = [*_datastore_problems(server, setup), *_settings_problems(server, setup, lasting)]
-    problems += _host_problems(server, setup)
+    problems += [*_address_problems(server, setup, lasting), *_host_problems(server, setup)]
     try:
         if encryption := server.own_encryption(setup):
             warnings.append(f"{encryption[0]} gets {', '.join(encryption[2])} back, for reading only")
@@ -145,7 +161,7 @@ def _check_files(server: Server, setup: ServerSetup) -> HostState:
         problems=problems,
         warnings=warnings,
         kit_paths=list(server.kit_files()) if server.is_empty else [],
-        moves=[server.path(name) for name in (*DATABASE, *KEYS, "token")],
+        moves=[server.path(name) for name in (*DATABASE, *KEYS, "token", *[MANIFESTS] * server.is_empty)],
     )
 
 
@@ -186,11 +202,21 @@ def _settings_problems(server: Server, setup: ServerSetup, lasting: Values) -> I
             f"the old server read {kit_config}, but the unit here reads {setup.config}",
             f"add '--config {kit_config}' to the unit's ExecStart",
         )
-    node_ip = ",".join(lasting.get("node-ip") or setup.settings.get("node-ip", [])).split(",")[0].strip()
-    if job.host.member and node_ip and (node_ip != job.host.address or not _is_ip(node_ip)):
+
+
+def _address_problems(server: Server, setup: ServerSetup, lasting: Values) -> Iterator[CoordinatorError]:
+    host, setup = server.job.host, setup.with_settings(server.lost_flags(setup))
+    addresses = items_in(lasting.get("node-ip") or setup.settings.get("node-ip", []))
+    if host.member and addresses and (addresses[0] != host.address or not _is_ip(addresses[0])):
         yield UsageError(
-            f"the server's node-ip would be {node_ip}, but the plan has it at {job.host.address}",
-            f"correct node-ip, or plan again with --host {job.host.node}=IP",
+            f"the server's node-ip would be {addresses[0]}, but the plan has it at {host.address}",
+            f"correct node-ip, or plan again with --host {host.node}=IP",
+        )
+    is_dual_stack = len({":" in network for network in items_in(setup.settings.get("cluster-cidr", []))}) > 1
+    if is_dual_stack and "node-ip" in lasting and not any(map(server.job.machine.has_address, addresses[1:])):
+        yield UsageError(
+            f"the cluster is dual-stack, and node-ip would have no address of this host but {host.address}",
+            f"write 'node-ip: {host.address},<the other address>' into {setup.config}.d/zz-node-ip.yaml",
         )
 
 
@@ -205,12 +231,20 @@ def _host_problems(server: Server, setup: ServerSetup) -> Iterator[CoordinatorEr
     if server.kind == "rke2" and setup.value("profile") and not _has_user(server, "etcd"):
         yield PermanentError(
             f"RKE2's profile {setup.value('profile')} needs the user etcd, which this host lacks",
-            "run: useradd -r -c 'etcd user' -s /sbin/nologin -M etcd -U; and apply rke2-cis-sysctl.conf",
+            "run: useradd -r -c 'etcd user' -s /sbin/nologin -M etcd -U",
         )
+    if setup.value("profile").startswith("cis") or setup.is_on("protect-kernel-defaults"):
+        found = {name: server.read(f"/proc/sys/{name.replace('.', '/')}") for name in _KERNEL_SETTINGS}
+        wrong = [f"{k}={v}" for k, v in _KERNEL_SETTINGS.items() if found[k] not in (None, f"{v}\n".encode())]
+        if wrong:
+            yield PermanentError(
+                f"this {server.kind} is hardened, and does not start with this host's kernel settings",
+                f"run 'sysctl -w {' '.join(wrong)}', and keep them in /etc/sysctl.d",
+            )
 
 
 async def _check_version(server: Server, setup: ServerSetup, warnings: list[str]) -> str:
-    """Refuse a server that is missing or too old. Return its etcd's version, if that is known to be old.
+    """Refuse a server that is missing or too old. Return its etcd's version, if that may be too old.
 
     `--version` does not name the embedded etcd. A release that is not older than the cluster's has no older
     one.
@@ -228,12 +262,11 @@ async def _check_version(server: Server, setup: ServerSetup, warnings: list[str]
             f"this host has {server.kind} {have}, and the data is from {name}",
             f"install the same minor version or a later one: {install_command(plan)}",
         )
-    if installed >= cluster:
+    if cluster and installed >= cluster:
         return ""
-    warnings.append(
-        WarningText(f"{server.kind} {have} is older than the cluster's {name}, and so may its etcd be")
-    )
-    return "3.5" if server.kind == "rke2" and installed < _FIRST_RKE2_WITH_ETCD_3_6 else ""
+    if cluster:
+        warnings.append(f"{server.kind} {have} is older than the cluster's {name}, and so may its etcd be")
+    return "3.5" if installed < _KNOWN_TO_HAVE_ETCD_3_6[server.kind] else ""
 
 
 def _has_user(server: Server, name: str) -> bool:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import yaml
 
 from coordinator.host.kit import KitEntry
-from coordinator.recover.k3s.setup import Flag, ServerSetup, Values, parse_flags
+from coordinator.recover.k3s.setup import Flag, ServerSetup, Values, items_in, parse_flags
 from coordinator.recover.plan import PlannedHost
 
 # Drop-ins apply in the order of their names, and the last one wins.
@@ -58,7 +58,11 @@ def for_new_address(setup: ServerSetup, host: PlannedHost) -> Values:
         for key, values in setup.settings.items()
         if key not in ("server", "tls-san", "node-name") and any(map(old.search, values))
     }
-    if not (setup.value("node-ip") or setup.value("flannel-iface")):
+    if addresses := items_in(moved.get("node-ip", [])):
+        # One of each IP version. A drop-in's come before those of the unit's flags, and so replace them.
+        other = [address for address in addresses if (":" in address) != (":" in addresses[0])]
+        moved["node-ip"] = [",".join([addresses[0], *other[:1]])]
+    elif not (setup.value("node-ip") or setup.value("flannel-iface")):
         moved["node-ip"] = [host.address]
     return moved | {"tls-san": list(dict.fromkeys([*setup.settings.get("tls-san", []), host.address]))}
 

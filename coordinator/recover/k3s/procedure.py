@@ -13,7 +13,7 @@ from coordinator.core.threads import in_thread
 from coordinator.host.kit import KitEntry
 from coordinator.recover.common import api_is_ready, is_recovered, put_files
 from coordinator.recover.k3s import inspection, instructions, overrides, reset
-from coordinator.recover.k3s.server import DATABASE, KEYS, Server
+from coordinator.recover.k3s.server import DATABASE, KEYS, MANIFESTS, Server
 from coordinator.recover.k3s.setup import Values
 from coordinator.recover.own_service import start_coordinator, stop_coordinator
 from coordinator.recover.plan import Plan, PlannedHost
@@ -116,8 +116,7 @@ class ServerProcedure(Procedure):
         await self._server.stop(facts["old-unit"], facts["old-data-dir"])
 
     async def _put_kit(self) -> None:
-        # The server deploys every file below it, also those that are moved aside into a hidden directory.
-        await in_thread(self.job.progress.claim, self._server.path("manifests"))
+        await in_thread(self.job.progress.claim, self._server.path(MANIFESTS))
         await put_files(self.job, self._server.kit_files())
         await self.job.machine.systemctl("daemon-reload")
 

@@ -20,11 +20,13 @@ from coordinator.recover.k3s.setup import FilesWithKit, ServerSetup, Values, fin
 from coordinator.recover.kubeadm.encryption import with_keys
 from coordinator.recover.procedure import Job
 
-_KILLALL, _KILLALL_SECONDS = "rke2-killall.sh", 300
+_KILLALL, _KILLALL_SECONDS, _STATE_SECONDS = "rke2-killall.sh", 300, 60
 # What the server keeps in its directory, apart from the token. All else in `db` stays where it is, which
 # covers local snapshots, the coordinator's state, and a `db` that is a mount point.
 DATABASE = ("db/etcd", "db/etcd-tmp", "db/reset-flag", "db/state.db", "db/state.db-wal", "db/state.db-shm")
 KEYS = ("tls", "cred")
+# The server deploys every YAML file below it, also in hidden directories. So it is only ever moved whole.
+MANIFESTS = "manifests"
 
 
 class Server:
@@ -130,13 +132,13 @@ class Server:
         return overrides.lost_flags(setup, manifest.server_arguments)
 
     def own_key_files(self, setup: ServerSetup) -> list[str]:
-        """Return the paths in `tls` and `cred` that the settings name, and that the snapshot lacks."""
+        """Return the paths among the server's keys that its settings name, and that the snapshot lacks."""
         directory = f"{setup.data_directory}/server"
         from_snapshot = [f"{directory}/cred/encryption-config.json"] * setup.is_on("secrets-encryption")
         return sorted(
             path
             for path in setup.named_paths - set(from_snapshot)
-            if is_below(path, [f"{directory}/{name}" for name in KEYS])
+            if is_below(path, [f"{directory}/{name}" for name in (*KEYS, "agent-token")])
             and not path.endswith(("-ca.crt", "-ca.key", "/service.key"))
         )
 
@@ -233,6 +235,11 @@ class Server:
         """Return the path of RKE2's script that stops its pods. The installers put it beside the program."""
         beside = self.job.machine.path(program).with_name(_KILLALL)
         return str(beside) if os.access(beside, os.X_OK) else shutil.which(_KILLALL)
+
+    async def is_started(self, unit: str) -> bool:
+        """Whether systemd runs a unit or tries to. A server without quorum never gets past "activating"."""
+        done = await self.job.machine.run(["systemctl", "is-active", unit], timeout=_STATE_SECONDS)
+        return done.code == 0 or "activating" in done.output.split()
 
     async def stop(self, unit: str, data_directory: str) -> None:
         """Stop a server and its etcd, and keep a reboot from starting it on half-changed files."""

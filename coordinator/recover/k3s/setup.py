@@ -183,6 +183,11 @@ def read_setup(files: UnitFiles, kind: Distribution, service: ServiceDefinition)
     return ServerSetup(kind, service.name, tuple(command[:end]), flags, variables, config, parsed)
 
 
+def items_in(values: Sequence[str]) -> list[str]:
+    """Return the items of a list setting, whose values may each have several, with commas between them."""
+    return [item.strip() for value in values for item in value.split(",") if item.strip()]
+
+
 def parse_flags(words: Sequence[str]) -> Iterator[Flag]:
     """Split the arguments after "server" into flags. The command has no other arguments."""
     remaining = list(reversed(words))

@@ -176,14 +176,12 @@ def site_of(kind, minio, directory):
 
 def files_of(server):
     """Return what `undo` must put back. A running server and the coordinator write the rest."""
-    found = {}
-    for top in (
-        "etc",
-        "usr",
-        f"{server.data.relative_to(server.root)}/tls",
-        f"{server.data.relative_to(server.root)}/cred",
-    ):
-        found[top] = tree(server.root / top, leftovers=False)
+    tops = (
+        server.root / "etc",
+        server.root / "usr",
+        *(server.data / n for n in ("tls", "cred", "manifests")),
+    )
+    found = {top.name: tree(top, leftovers=False) for top in tops}
     names = ("token", "db/etcd/name", "db/etcd/cluster")
     return found | {
         name: (server.data / name).exists() and (server.data / name).read_text() for name in names

@@ -2,14 +2,15 @@
 
 import contextlib
 import itertools
+import json
 import re
 
 import pytest
 import yaml
 
 from tests.recover.k3s.sites import KILLED, ROTATED, TOKEN, files_of, leftovers_of, site_of
-from tests.support.k3s_cluster import lives
-from tests.support.k3s_server_double import RefusedError, read, write
+from tests.support.k3s_cluster import COORDINATOR_CONFIG, lives
+from tests.support.k3s_server_double import COORDINATOR, RANCHER, VERSIONS, RefusedError, read, write
 from tests.support.kits import encryption_config
 from tests.support.waiting import wait_until
 
@@ -73,6 +74,7 @@ def test_three_empty_hosts_come_back_from_the_bucket_and_the_key(site, kind):
         "cp2",
         "cp3",
     }
+    site.write_and_wait_for_journal(servers[0], "/data/afterwards")
     site.assert_no_secret_has_leaked(since)
     for server in servers:
         server.restart()
@@ -90,12 +92,18 @@ def test_a_single_host_with_a_new_address_and_another_name_replaces_the_cluster(
     said = site.run(server, site.plan("--host", f"cp3={server.address}"))
 
     assert_recovered([server], SAVED)
+    assert server.readiness == [503, 200]
     assert lasting_settings(server) == {
         **dict.fromkeys(("node-ip", "advertise-address", "tls-san"), server.address),
         "node-name": "cp3",
         "server": "",
     }
     assert "kubectl delete node cp1 cp2" in said and "zzz-recovered.yaml" in said
+    assert f"{COORDINATOR_CONFIG} names this host's old address" in said
+    settings = server.host.path(COORDINATOR_CONFIG)
+    write(settings, read(settings).replace(f"{third.address}:", f"{server.address}:"))
+    server.command("systemctl", "restart", COORDINATOR)
+    site.save(server)
     server.restart()
     site.assert_no_secret_has_leaked(since)
 
@@ -120,6 +128,7 @@ def test_a_rollback_across_a_token_rotation_and_its_undo(site, kind):
     said = site.run(first, plan, "--wait", "0", code=3)
     assert "to stop on cp2, cp3" in said and "goes back to the snapshot's" in said
     assert not first.runs("etcd") and not first.runs("enabled") and files_of(first) == before[0]
+    second.set("activating")  # As a server is that has lost its quorum, and was restarted by systemd.
     site.on_all(servers, plan)
 
     assert_recovered(servers, SAVED)
@@ -171,7 +180,7 @@ def test_a_rollback_and_its_undo_are_killed_at_each_step(site, kind):
 
 @K3S_IN_CI
 def test_the_recovery_of_an_empty_host_is_killed_at_each_step_and_undone(site, kind):
-    (old,) = site.build(1)
+    (old,) = site.build(1, files={f"/var/lib/rancher/{kind}/server/manifests/own.yaml": "of: the kit"})
     site.save(old)
     server = site.replace(old, 9)
     before, plan = files_of(server), site.plan("--host", f"cp1={server.address}")
@@ -188,7 +197,7 @@ def test_the_recovery_of_an_empty_host_is_killed_at_each_step_and_undone(site, k
 @BOTH
 @pytest.mark.exhaustive
 def test_a_recovery_is_killed_after_every_few_changes(site, kind):
-    (old,) = site.build(1)
+    (old,) = site.build(1, files={f"/var/lib/rancher/{kind}/server/manifests/own.yaml": "of: the kit"})
     site.save(old)
     server, since = site.replace(old, 9), len(site.cluster.arguments)
     before, plan = files_of(server), site.plan("--host", f"cp1={server.address}")
@@ -268,35 +277,70 @@ def test_a_server_without_etcd_follows_and_one_that_is_left_out_must_stop(site, 
     second.restart()
 
 
+def refusal(site, server, plan, *args):
+    """Return why `apply` refuses, and check that it has stopped and changed nothing."""
+    before, calls = files_of(server), len(site.cluster.arguments)
+    said = " ".join(site.run(server, plan, *args, code=1).split())
+    assert files_of(server) == before and not server.host.record() and not leftovers_of(server)
+    asking = {"is-active", "is-enabled", "--version"}
+    assert [words for words in site.cluster.arguments[calls:] if not asking & set(words)] == []
+    return said
+
+
+@BOTH
+def test_a_wrong_token_an_older_etcd_and_rancher_are_refused_before_anything_stops(site, kind, tmp_path):
+    (server,) = site.build(1)
+    plan = site.plan(snapshot := site.save(server))
+    server.etcdctl("put", "/data/later", "2")
+    write(tmp_path / "token", ROTATED)
+    write(server.config.with_name("config.yaml.d") / "50-rancher.yaml", json.dumps({"token": TOKEN}))
+    server.set(RANCHER)
+    server.upgrade(f"v1.33.7+{kind}")
+    newer = {"distribution_version": f"v1.33.13+{kind}", "etcd_version": "3.6"}  # Whichever etcd runs here.
+    edited = json.loads(plan.read_text()) | newer
+    del edited["checksum"]
+    write(plan, json.dumps(edited))
+
+    said = refusal(site, server, plan, "--token-file", tmp_path / "token")
+    assert "the given token does not open" in said and "restore it in Rancher" in said
+    assert "would run etcd 3.5, and the data needs 3.6" in said
+
+    server.upgrade(VERSIONS[kind])
+    plan = site.plan(snapshot, "--without-rancher")
+    assert f"systemctl disable --now {RANCHER}" in refusal(site, server, plan)
+    assert_recovered([server], SAVED | {"/data/later": "2"})
+    server.stop(RANCHER)
+    site.run(server, plan)
+    assert_recovered([server], SAVED)
+
+
 @BOTH
 def test_an_empty_host_is_refused_until_it_fits_also_if_it_was_started_by_mistake(site, kind):
     own_key = f"/var/lib/rancher/{kind}/server/cred/own-encryption.yaml"
     config = {"kube-apiserver-arg": [f"encryption-provider-config={own_key}"]}
-    (old,) = site.build(1, config=config, files={own_key: yaml.safe_dump(encryption_config())})
+    manifest = f"/var/lib/rancher/{kind}/server/manifests/apps/own.yaml"
+    files = {own_key: yaml.safe_dump(encryption_config()), manifest: "of: the kit"}
+    (old,) = site.build(1, config=config, files=files)
     site.save(old)
     old.destroy()
     server, plan = site.cluster.add(1, "cp1", site.for_recovery).install_coordinator(), site.plan()
     install = re.search(r"curl -sfL .* sh -", site.said[-1])[0]
 
-    def refusal():
-        before, calls = server.host.tree(leftovers=False), len(site.cluster.arguments)
-        said = " ".join(site.run(server, plan, code=1).split())
-        assert server.host.tree(leftovers=False) == before
-        assert not any("stop" in words for words in site.cluster.arguments[calls:])
-        return said
-
-    assert install in refusal()
+    assert install in refusal(site, server, plan)
     server.install(version=f"v1.33.9+{kind}")
-    assert f"has {kind} 1.33.9" in (said := refusal()) and install in said
+    assert f"has {kind} 1.33.9" in (said := refusal(site, server, plan)) and install in said
     server.install(version=f"v1.35.0+{kind}")
     with pytest.raises(RefusedError, match="on SQLite") if kind == "k3s" else contextlib.nullcontext():
         server.boot()
     assert "--replace-other-cluster" in site.run(server, plan, code=1)
+    write(server.host.path(manifest), "of: the mistake")
     mistake = files_of(server)
 
     site.run(server, plan, "--replace-other-cluster")
     assert_recovered([server], SAVED)
     assert not (server.data / "db/state.db").exists()
     assert yaml.safe_load(read(server.host.path(own_key))) == encryption_config()
+    assert list(map(read, (server.data / "manifests").rglob("*.yaml"))) == ["of: the kit"]
     site.run(server)
     assert files_of(server) == mistake
+    assert list(map(read, (server.data / "manifests").rglob("*.yaml"))) == ["of: the mistake"]

@@ -129,11 +129,63 @@ def test_openrc_is_refused_and_so_is_a_directory_that_would_be_moved(root, host)
     assert "OpenRC starts k3s" in (said := problems(host())) and "restore by hand" in said
 
 
-def test_an_older_release_of_the_same_minor_version_gives_a_warning_and_its_etcd(root, host):
-    kits.server_host(root, "rke2")
-    server = host("rke2", version="v1.33.5", distribution_version="v1.33.12+rke2r1")
-    state = asyncio.run(inspection.inspect(server))
-    assert state.etcd_version == "3.5" and "1.33.5 is older" in " ".join(state.warnings)
+@pytest.mark.parametrize(
+    ("kind", "installed", "cluster", "etcd"),
+    [
+        ("k3s", "v1.33.7", "v1.33.13", "3.5"),
+        ("k3s", "v1.33.7", "", "3.5"),
+        ("k3s", "v1.33.12", "v1.33.12", ""),
+        ("rke2", "v1.33.5", "v1.33.12", "3.5"),
+        ("rke2", "v1.33.11", "v1.33.12", ""),
+    ],
+)
+def test_an_older_release_of_the_same_minor_version_gives_a_warning_and_its_etcd(
+    root, host, kind, installed, cluster, etcd
+):
+    kits.server_host(root, kind)
+    state = asyncio.run(inspection.inspect(host(kind, version=installed, distribution_version=cluster)))
+    assert state.etcd_version == etcd
+    assert ("is older" in " ".join(state.warnings)) == (cluster not in ("", installed))
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"), [("k3s", {"protect-kernel-defaults": True}), ("rke2", {"profile": "cis"})]
+)
+def test_a_hardened_server_needs_its_kernel_settings(root, host, kind, config):
+    write(root / "etc/passwd", "etcd:x:999:999::/:/sbin/nologin\n")
+    write(root / "proc/sys/kernel/panic", "0\n")
+    write(root / "proc/sys/vm/overcommit_memory", "1\n")
+    kits.server_host(root, kind)
+    assert not problems(host(kind))
+    kits.server_host(root, kind, config=config)
+    assert "'sysctl -w kernel.panic=10'" in problems(host(kind))
+    write(root / "proc/sys/kernel/panic", "10\n")
+    assert not problems(host(kind))
+
+
+@pytest.mark.parametrize("flags", [(), ("--node-ip", f"{OLD},fd00::1")])
+def test_a_dual_stack_server_at_a_new_address_must_be_given_its_other_one(root, host, monkeypatch, flags):
+    monkeypatch.setattr(Machine, "has_address", lambda _, address: address == "fd00::7")
+    kits.server_host(root, config={"cluster-cidr": "10.42.0.0/16,fd00:42::/56"})
+    write(
+        root / "etc/systemd/system/k3s.service",
+        f"[Service]\nExecStart=/usr/local/bin/k3s server {' '.join(flags)}",
+    )
+    assert not problems(host())
+    file = re.search(r"into /(\S+)", problems(host(address=NEW)))[1]
+    write(root / file, f"node-ip: {NEW},fd00::7")
+    take_steps(server := host(address=NEW), "settings")
+    assert server.read_setup().value("node-ip") == f"{NEW},fd00::7"
+
+
+def test_an_empty_host_gets_the_agents_token_if_its_settings_name_the_file(root, host, tmp_path_factory):
+    path = "/var/lib/rancher/k3s/server/agent-token"
+    old = kits.server_host(tmp_path_factory.mktemp("old"), config={"agent-token-file": path})
+    (old / path[1:]).unlink()  # A link to the server's token, unless the agents have their own.
+    kits.put(old, path, "the-agents-token")
+    install(root)
+    take_steps(host(kit=kits.collect(old, "n1")), "kit", "settings", "aside")
+    assert (root / path[1:]).read_text() == "the-agents-token"
 
 
 def test_the_given_token_is_used_if_the_hosts_was_rotated(root, host):
@@ -177,6 +229,7 @@ def test_an_empty_host_gets_the_flags_and_data_dir_of_a_kit_that_has_no_unit(roo
     install(root)
     write(root / "data/server/manifests/of-another-cluster.yaml", "kind: Pod")
 
+    assert root / "data/server/manifests" in asyncio.run(inspection.inspect(host(kit=kit))).moves
     take_steps(server := host(kit=kit), "kit", "settings", "aside", "tidy")
 
     setup = server.read_setup()

@@ -8,7 +8,16 @@ import shlex
 import pytest
 
 from tests.support import snapshots
-from tests.support.k3s_server_double import RESET_DONE, RefusedError, Server, fingerprint, read, write
+from tests.support.k3s_server_double import (
+    RANCHER,
+    RESET_DONE,
+    VERSIONS,
+    RefusedError,
+    Server,
+    fingerprint,
+    read,
+    write,
+)
 
 TOKEN = "the-token"
 SNAPSHOT = snapshots.good(token_hash=fingerprint(TOKEN))
@@ -61,17 +70,43 @@ def test_a_reset_with_wrong_settings_is_refused(tmp_path, flags, config, environ
 
 def test_a_reset_is_refused_until_the_coordinator_and_every_server_have_stopped(tmp_path):
     first, second = (host(tmp_path, number, kind="rke2").was_running(TOKEN) for number in (1, 2))
+    with pytest.raises(RefusedError, match="must stop first"):
+        first.command("systemctl", "stop", "rke2-server")
+    first.stop("coordinator")
+    second.stop("coordinator")
+    second.set(RANCHER)
     for server, command, refusal in (
         (first, "systemctl stop rke2-server", "etcd is still running"),
         (first, "rke2-killall.sh", "10.0.0.2 still runs"),
         (second, "systemctl stop rke2-server", "10.0.0.2 still runs"),
-        (second, "rke2-killall.sh", "the coordinator still runs"),
+        (second, "rke2-killall.sh", "Rancher manages"),
     ):
         server.command(*command.split())
         with pytest.raises(RefusedError, match=refusal):
             reset(first)
+    second.stop(RANCHER)
+    first.set("coordinator")
+    with pytest.raises(RefusedError, match="the coordinator still runs"):
+        reset(first)
     first.stop("coordinator")
     assert reset(first) == RESET_DONE
+
+
+def test_a_blank_url_in_the_last_drop_in_allows_the_reset(tmp_path):
+    server = host(tmp_path, 1, config={"server": URL})
+    write(server.config.with_name("config.yaml.d") / "zz.yaml", 'server: ""')
+    assert reset(server, K3S_URL=URL) == RESET_DONE
+
+
+def test_the_token_may_be_a_flag_or_a_setting_or_the_file_of_a_server_that_has_run(tmp_path):
+    assert reset(host(tmp_path, 1), f"{RESET} --token {TOKEN}", K3S_TOKEN="") == RESET_DONE
+    server = host(tmp_path, 2, config={"token": TOKEN})
+    assert reset(server, K3S_TOKEN="") == RESET_DONE
+    server.config.unlink()
+    assert reset(server, K3S_TOKEN="") == RESET_DONE
+    write((new := host(tmp_path, 3)).data / "token", TOKEN)
+    with pytest.raises(RefusedError, match="different token"):
+        reset(new, K3S_TOKEN="")
 
 
 def test_a_reset_moves_the_database_before_it_checks_the_file_and_then_rewrites_the_keys(tmp_path):
@@ -89,7 +124,8 @@ def test_a_reset_moves_the_database_before_it_checks_the_file_and_then_rewrites_
 
 
 @pytest.mark.parametrize(
-    ("flags", "variables"), [(("--node-ip", "10.0.0.1"), {}), ((), {"K3S_NODE_NAME": "cp1"})]
+    ("flags", "variables"),
+    [(("--node-ip", "10.0.0.1"), {}), (("--flannel-iface", "eth1"), {}), ((), {"K3S_NODE_NAME": "cp1"})],
 )
 def test_a_reset_without_the_units_flags_or_variables_leaves_no_member(tmp_path, flags, variables):
     reset(server := host(tmp_path, 1, *flags, **variables))
@@ -103,7 +139,29 @@ def test_an_older_minor_version_is_refused_and_a_newer_one_restores(tmp_path):
     assert reset(host(tmp_path, 2, version="v1.35.0+k3s1")) == RESET_DONE
 
 
-def test_rke2_needs_its_images_and_when_hardened_the_user_etcd(tmp_path):
+@pytest.mark.parametrize("kind", ["k3s", "rke2"])
+def test_an_older_etcd_in_the_same_minor_version_is_refused(tmp_path, monkeypatch, kind):
+    monkeypatch.setitem(VERSIONS, kind, "v1.33.13")
+    with pytest.raises(RefusedError, match="cannot read"):
+        reset(host(tmp_path, 1, kind=kind, version="v1.33.7"))
+
+
+def test_a_dual_stack_server_needs_both_its_addresses(tmp_path):
+    config = {"cluster-cidr": "10.42.0.0/16,fd00:42::/56"}
+    with pytest.raises(RefusedError, match="same IP version"):
+        reset(host(tmp_path, 1, config=config | {"node-ip": "10.0.0.1"}))
+    assert reset(host(tmp_path, 2, config=config | {"node-ip": "10.0.0.2,fd00::2"})) == RESET_DONE
+
+
+def test_a_server_does_not_start_with_manifests_in_a_hidden_directory(tmp_path):
+    write((server := restored(tmp_path)).data / "manifests/apps/own.yaml", "")
+    server.start()
+    write(server.data / "manifests/apps/.aside/own.yaml", "")
+    with pytest.raises(RefusedError, match="would deploy"):
+        server.start()
+
+
+def test_rke2_needs_its_images_and_when_hardened_the_user_etcd_and_kernel_settings(tmp_path):
     server = host(tmp_path, 1, kind="rke2", config={"profile": "cis"})
     server.set("no-images")
     with pytest.raises(RefusedError, match="image"):
@@ -112,6 +170,10 @@ def test_rke2_needs_its_images_and_when_hardened_the_user_etcd(tmp_path):
     with pytest.raises(RefusedError, match="unknown user etcd"):
         reset(server)
     write(server.root / "etc/passwd", "etcd:x:999:999::/:/sbin/nologin")
+    write(server.root / "proc/sys/kernel/panic", "0")
+    with pytest.raises(RefusedError, match="kernel parameter"):
+        reset(server)
+    write(server.root / "proc/sys/kernel/panic", "10")
     assert reset(server) == RESET_DONE
 
 
