@@ -52,7 +52,11 @@ class Site(Folder):
             server.hostname, url = server.node, self.cluster.url(servers[0])
             own = {"etcd-disable-snapshots": True, **(config or {})}
             if number == 1:
-                flags = ["--node-ip", server.address, "--token", TOKEN, f"--etcd-s3-secret-key={S3_KEY}"]
+                flags = ["--node-ip", server.address, f"--etcd-s3-secret-key={S3_KEY}"]
+                if count > 1:
+                    flags += ["--token", TOKEN]
+                else:  # As if it had made its token itself.
+                    write(server.data / "token", TOKEN)
                 flags += ["--node-label=note=100% of $x".replace("%", "%%").replace("$", "$$")]
                 server.install(*flags, *(["--cluster-init"] * (self.kind == "k3s")), config=own)
             elif number == 2:

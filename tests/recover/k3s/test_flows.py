@@ -30,7 +30,7 @@ def site(kind, minio, tmp_path):
 
 def assert_recovered(servers, data):
     members = [server for server in servers if server.runs("etcd")]
-    assert members[0].voters() == [server.node for server in members]
+    assert members[0].voters() == sorted(server.node for server in members)
     for server in servers:
         assert server.runs("service") and server.runs("enabled") and server.runs("coordinator")
         assert not leftovers_of(server) and not server.journal
@@ -110,11 +110,11 @@ def test_a_single_host_with_a_new_address_and_another_name_replaces_the_cluster(
 
 @BOTH
 def test_a_rollback_across_a_token_rotation_and_its_undo(site, kind):
-    servers = first, second, _ = site.build(3)
-    snapshot = site.save(first)
+    founder, first, last = site.build(3)  # The first has a server URL, and the founder none to join at.
+    servers, snapshot = [first, founder, last], site.save(first)
     first.etcdctl("put", "/data/later", "2")
     first.rotate_token(ROTATED)
-    write(second.data / "db/mine/notes", "kept")
+    write(founder.data / "db/mine/notes", "kept")
     kept = [
         (path, path.read_bytes())
         for server in servers
@@ -123,12 +123,13 @@ def test_a_rollback_across_a_token_rotation_and_its_undo(site, kind):
         if "on-demand" in path.name or top == "mine"
     ]
     state = [(path := server.data / "db/.coordinator", path.stat().st_ino) for server in servers]
-    before, since, plan = list(map(files_of, servers)), len(site.cluster.arguments), site.plan(snapshot)
+    before, since = list(map(files_of, servers)), len(site.cluster.arguments)
+    plan = site.plan(snapshot, *(f"--host={server.node}" for server in servers))
 
     said = site.run(first, plan, "--wait", "0", code=3)
-    assert "to stop on cp2, cp3" in said and "goes back to the snapshot's" in said
+    assert "to stop on cp1, cp3" in said and "goes back to the snapshot's" in said
     assert not first.runs("etcd") and not first.runs("enabled") and files_of(first) == before[0]
-    second.set("activating")  # As a server is that has lost its quorum, and was restarted by systemd.
+    founder.set("activating")  # As a server is that has lost its quorum, and was restarted by systemd.
     site.on_all(servers, plan)
 
     assert_recovered(servers, SAVED)
@@ -139,7 +140,7 @@ def test_a_rollback_across_a_token_rotation_and_its_undo(site, kind):
     for server in servers:  # Their own settings still have the rotated token.
         server.restart()
 
-    assert "to stop on cp2, cp3" in site.run(first, None, "--wait", "0", code=3)
+    assert "to stop on cp1, cp3" in site.run(first, None, "--wait", "0", code=3)
     site.on_all(servers)
     wait_until_started(servers)
     assert_recovered(servers, SAVED | {"/data/later": "2"})
@@ -236,8 +237,9 @@ def test_undo_follows_an_apply_that_was_killed(site, kind, steps):
 
 @K3S_IN_CI
 def test_a_reset_that_fails_or_outlives_apply_is_run_again(site, kind):
-    (server,) = site.build(1, config={"log": "/var/log/k3s.log", "etcd-s3": False})
+    (server,) = site.build(1, config={"log": "/var/log/k3s.log"})
     plan, since = site.plan(site.save(server)), len(site.cluster.arguments)
+    write(server.config.with_name("config.yaml.d") / "s3.yaml", "etcd-s3: true")
 
     def refuse(_):
         raise RefusedError(f"no space left on device, with token {TOKEN}")
