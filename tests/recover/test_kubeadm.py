@@ -23,9 +23,9 @@ from tests.support.recovery import finish
 KILLED = -signal.SIGKILL
 APPLY_STEPS, UNDO_STEPS = 10, 6
 COMPONENTS = {"etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"}
-IMPATIENT_AFTER_START = """
+NO_WAIT_FOR_API = """
 from tests.support.on_fake_host import after
-after(procedure.KubeadmProcedure, "_start_as_before", lambda _: setattr(waits, "HOST_SECONDS", 0))
+after(procedure.KubeadmProcedure, "_wait_for_api", lambda *_: setattr(waits, "HOST_SECONDS", 0))
 """
 
 
@@ -103,6 +103,14 @@ def stop_etcd(host):
     wait_until(lambda: "etcd" not in host.pids(), "etcd to end")
 
 
+def restart_api_server(host, flag):
+    manifest = host.path("/etc/kubernetes/manifests/kube-apiserver.yaml")
+    old = host.pids()["kube-apiserver"]
+    text = manifest.read_text().replace("- --secure-port", f"- {flag}\n    - --secure-port")
+    kits.put(host.root, "/new.yaml", text).rename(manifest)
+    wait_until(lambda: host.pids().get("kube-apiserver", old) != old, f"an API server with {flag}")
+
+
 def running_host(cluster):
     """Return the only host of a cluster that has changed since its snapshot."""
     cluster.back_up("cp1")
@@ -161,7 +169,10 @@ def test_one_new_host_at_a_new_address_takes_over_and_is_emptied_again(cluster):
     assert "install the kubelet of v1.34.3" in text and "no process here is the etcd" in text
     assert host.files() == empty and not [call for call in host.calls() if " stop " in call]
 
-    host.program("kubelet", "echo Kubernetes v1.34.0")
+    host.program("kubelet", "echo Kubernetes v1.30.9")
+    assert "which Kubernetes does not support" in said(host.apply(plan, code=1))
+
+    host.program("kubelet", "echo Kubernetes v1.31.0")
     text = said(host.apply(plan, "--wait", "0", code=3))
     assert f"cp3 ({old[1].address}) is not in the plan" in text and "cp2 (" not in text
     assert "manifests.left-out' on cp3, the old cp1 now" in text and not host.pids()
@@ -181,19 +192,14 @@ def test_one_new_host_at_a_new_address_takes_over_and_is_emptied_again(cluster):
 @pytest.mark.endurance
 def test_a_rollback_and_its_undo_go_on_after_a_kill_at_each_step(cluster):
     host = running_host(cluster)
-    manifest = host.path("/etc/kubernetes/manifests/kube-apiserver.yaml")
-    old = host.pids()["kube-apiserver"]
-    kits.put(
-        host.root,
-        "/new.yaml",
-        manifest.read_text().replace("- --secure-port", "- --ignore-sigterm=1\n    - --secure-port"),
-    ).rename(manifest)
-    wait_until(lambda: host.pids().get("kube-apiserver", old) != old, "an API server that ignores SIGTERM")
+    restart_api_server(host, "--ignore-sigterm=1")
     kits.put(host.root, "/etc/enc/enc.yaml", kits.encryption_config(("key2", kits.AT_REST_KEY)))
     before, plan = host.files(), cluster.plan()
 
     for step in range(1, APPLY_STEPS + 1):
         host.apply(plan, at_step=step, code=KILLED)
+        if step in (4, 5, 6):  # Nothing is left that a reboot would start.
+            assert not host.pids() and not list(host.path("/etc/kubernetes/manifests").glob("*.yaml"))
         if step in (4, 8):  # A reboot.
             host.systemctl("restart", "kubelet")
     host.apply(plan)
@@ -219,17 +225,13 @@ def test_undo_takes_a_rollback_back_from_each_step(cluster):
 
 
 @pytest.mark.endurance
-def test_undo_ends_although_what_it_brings_back_is_broken(cluster):
+def test_an_api_server_that_is_never_ready_fails_apply_but_not_undo(cluster):
     host = running_host(cluster)
-    host.apply(cluster.plan())
-    (kept,) = host.path("/var/lib/etcd").glob(".before-recovery-*/member")
-    shutil.rmtree(kept / "wal")
-    quick, host.patch = host.patch, host.patch + IMPATIENT_AFTER_START
+    restart_api_server(host, "--never-ready=1")
+    host.patch += NO_WAIT_FOR_API
+    assert "for the API server to be ready" in said(host.apply(cluster.plan(), code=1))
     assert "are back, but are not healthy: waited" in said(host.undo())
-
-    host.patch = quick
-    host.apply(cluster.plan())
-    assert value(host) == "saved"
+    host.apply(cluster.plan(), "--dry-run")
 
 
 @pytest.mark.endurance

@@ -263,6 +263,15 @@ def test_expired_certificates_are_issued_anew_with_their_keys(site, monkeypatch)
         site.changes(site.new, days=4000)
 
 
+@pytest.mark.parametrize(("days", "renewed"), [(357, False), (359, True)])
+def test_a_certificate_is_issued_anew_in_its_last_week(site, days, renewed):
+    assert (f"{PKI}/apiserver.crt" in site.changes(site.old, days=days).entries) == renewed
+
+
+def test_a_kubelet_that_runs_keeps_its_flags_whatever_the_host_is_called(site):
+    assert not beyond_manifests(plan_changes(site.job(site.old), "other", True, datetime.now(UTC)))
+
+
 def test_a_missing_kubelet_certificate_is_issued_for_the_node(site):
     shutil.rmtree(site.old / "var/lib/kubelet/pki")
     site.collect()
@@ -324,6 +333,13 @@ def test_another_ca_is_kept_on_a_running_host_and_refused_on_one_without_data(si
 
 
 def test_hosts_that_cannot_take_part_are_refused_with_the_reason(site):
+    plan = plan_for()
+    plan.hosts[0].address = "fd00::1"
+    with pytest.raises(PermanentError, match="between IPv4 and IPv6"):
+        site.changes(site.new, plan)
+    site.edit(f"{MANIFESTS}/etcd.yaml", "--name=cp1", "--config-file=/etc/etcd.yaml")
+    with pytest.raises(PermanentError, match="takes its settings from --config-file"):
+        site.changes(site.old)
     site.kit = None
     with pytest.raises(PermanentError, match=r"lacks .*etcd\.yaml.* no recovery kit"):
         site.changes(site.new)

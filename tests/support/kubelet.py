@@ -29,7 +29,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         try:
             member = http.client.HTTPSConnection(flags["advertise-address"], 2379, timeout=3, context=etcd)
             member.request("GET", "/health")
-            ready = b'"true"' in member.getresponse().read()
+            ready = b'"true"' in member.getresponse().read() and "never-ready" not in flags
         except OSError:
             ready = False
         self.send_response(200 if ready else 500)
