@@ -32,6 +32,16 @@ KUBELET = {
     "imageGCHighThresholdPercent": 100,  # No image could be pulled again.
     "evictionHard": {"nodefs.available": "0%", "imagefs.available": "0%"},
 }
+# Gives a node its own copy of containerd's databases, and links to the layers. An import takes far longer.
+LINK_IMAGES = """
+cd /images
+mkdir -p /var/lib/containerd
+tar -c --exclude='*/snapshots/*' --exclude='*/sha256/*' . | tar -x -C /var/lib/containerd
+for layers in *.overlayfs/snapshots *.content/blobs/sha256; do
+    ln -s -t "/var/lib/containerd/$layers" "/images/$layers"/*
+done
+systemctl start containerd
+"""
 
 
 def document(kind, **fields):
@@ -54,7 +64,7 @@ class KubeadmCluster(Started):
     def start(self):
         self._create_network()
         self._start_workstation()
-        self._save_images()
+        self._unpack_images()
         self.add_empty_hosts({name: self.address(number) for number, name in enumerate(NODES, 11)})
         self._run_kubeadm()
         self.kubectl("wait --for=condition=Ready nodes --all --timeout=240s")
@@ -80,7 +90,7 @@ class KubeadmCluster(Started):
             image = self.images.hosts["node"]
             host = Host(self.docker, image, name, *network, f"--volume={self.network}:/images:ro")
             self.nodes.append(host)
-            host.start().sh(self._import_images)
+            host.start().sh(LINK_IMAGES)
             return host
 
         self.addresses |= addresses
@@ -123,16 +133,19 @@ class KubeadmCluster(Started):
             *("run", "--detach", "--init", f"--name={self.workstation.container}"),
             *(f"--network={self.network}", "--network-alias=s3"),
             *("--env=MINIO_ROOT_USER", "--env=MINIO_ROOT_PASSWORD", "--env=MINIO_UPDATE=off"),
-            *("--volume=/data", f"--volume={self.network}:/images", self.images.hosts["workstation"]),
+            *("--volume=/data", self.images.hosts["workstation"]),
             *("sh", "-c", f"mkdir /data/{BUCKET} && exec minio server /data"),
             env={"MINIO_ROOT_USER": self.access_key, "MINIO_ROOT_PASSWORD": self.secret_key},
         )
 
-    def _save_images(self):
-        """Put the pods' images on the volume that stands in for a registry."""
+    def _unpack_images(self):
+        """Fill one containerd's store with the pods' images, on the volume that all nodes read."""
         stages = self.images.hosts
-        client = json.loads(self.workstation.sh("kubectl version --client --output=json"))["clientVersion"]
-        self.version = client["gitVersion"].partition("-")[0].partition("+")[0]
+        host = Host(
+            self.docker, stages["node"], "images", "--network=none", f"--volume={self.network}:/images"
+        )
+        host.start()
+        self.version = host.sh("kubeadm version --output=short").partition("-")[0].partition("+")[0]
         names = {
             f"{REGISTRY}/kube-{part}:{self.version}"
             for part in ("apiserver", "controller-manager", "scheduler")
@@ -141,13 +154,15 @@ class KubeadmCluster(Started):
         sources |= {PAUSE: stages["pause"], **self.pod_images}
         archive = self.images.directory / "images.tar"
         self.docker("save", "--output", archive, *set(sources.values()))
-        self.workstation.copy_in(archive, "/images/")
+        host.copy_in(archive, "/var/")
         archive.unlink()
-        script = ["systemctl start containerd", "ctr -n k8s.io images import /images/images.tar"]
+        script = ["mkdir -p /var/lib/containerd", "mount --bind /images /var/lib/containerd"]
+        script += ["systemctl start containerd", "ctr -n k8s.io images import /var/images.tar"]
         script += [
             f"ctr -n k8s.io images tag docker.io/library/{old}:latest {new}" for new, old in sources.items()
         ]
-        self._import_images = "\n".join(script)
+        host.sh("\n".join([*script, "systemctl stop containerd"]))
+        host.remove()
 
     def _encryption_configuration(self):
         provider = {"aescbc": {"keys": [{"name": "key1", "secret": self.at_rest_key}]}}

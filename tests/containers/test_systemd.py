@@ -2,6 +2,7 @@
 
 import json
 
+import pyrage
 import pytest
 import yaml
 
@@ -15,6 +16,7 @@ pytestmark = [pytest.mark.containers, pytest.mark.timeout(1800)]
 UNIT = "etcd-snapshot-coordinator"
 SERVER = "/var/lib/rancher/k3s/server"
 TLS = f"{SERVER}/tls/etcd"
+K3S_UNIT = "/etc/systemd/system/k3s.service"
 NAME = "s1-0a1b2c3d"
 ETCD = {
     "name": NAME,
@@ -45,11 +47,12 @@ def host(images, bundle, tmp_path):
         host.write(f"{SERVER}/token", "the-server-token\n")
         host.write(f"{SERVER}/db/etcd/name", NAME)
         host.write(f"{SERVER}/db/etcd/config", yaml.safe_dump(ETCD))
+        host.write(K3S_UNIT, "[Service]\nExecStart=/usr/local/bin/k3s server\n")
         host.write("/etc/rancher/k3s/config.yaml", "etcd-disable-snapshots: true\n")
         install_bundle(host, bundle)
         host.sh(
             f"ln -s /opt/{UNIT}/deploy deploy\n"
-            f"systemd-run --unit=k3s /opt/{UNIT}/bin/etcd --config-file {SERVER}/db/etcd/config"
+            f"systemd-run --unit=etcd /opt/{UNIT}/bin/etcd --config-file {SERVER}/db/etcd/config"
         )
         yield host
         print(host.sh(f"journalctl --unit={UNIT} --lines=80"))  # pytest shows this only for a failed test.
@@ -57,10 +60,13 @@ def host(images, bundle, tmp_path):
         host.remove()
 
 
-def test_the_unit_saves_drills_restarts_and_cannot_write_to_etcds_data(host):
+def test_the_unit_saves_drills_keeps_a_kit_restarts_and_cannot_write_to_etcds_data(host):
     settings = yaml.safe_load(block("deploy.md", "api-listen: 0.0.0.0:9579"))
     settings |= {"catalog": "off", "disk-reserve": 0}
     settings |= {"etcd-snapshot-schedule-cron": "@every 10s", "drill-schedule-cron": "@every 10s"}
+    key = pyrage.x25519.Identity.generate()
+    settings["recovery-kit-to"] = str(key.to_public())
+    host.write("age.key", f"{key}\n")
     host.write("config.yaml", yaml.safe_dump(settings))
     host.sh(block("deploy.md", "openssl rand"))
     host.sh(block("deploy.md", "systemctl enable --now"))
@@ -77,8 +83,18 @@ def test_the_unit_saves_drills_restarts_and_cannot_write_to_etcds_data(host):
     wait_until(
         lambda: ("good", "boot") in drill_results(), "a drill that boots a copy", timeout=180, interval=1
     )
-    status = json.loads(host.run(f"coordinator status --config /etc/{UNIT}/config.yaml -o json").stdout)
-    assert (status["verdict"], status["serving"]) == ("protected", True), status["reasons"]
+    config = f"--config /etc/{UNIT}/config.yaml"
+    extract = f"coordinator kit extract {config} --identity-file age.key --to kit"
+    wait_until(lambda: host.run(extract).returncode == 0, "a recovery kit", timeout=120, interval=1)
+    for path in (f"{SERVER}/token", K3S_UNIT, f"/etc/{UNIT}/tls.key", f"/etc/systemd/system/{UNIT}.service"):
+        assert host.sh(f"cat kit{path}") == host.sh(f"cat {path}")
+
+    def protected():
+        status = json.loads(host.run(f"coordinator status {config} -o json").stdout)
+        print(status["reasons"])
+        return (status["verdict"], status["serving"]) == ("protected", True)
+
+    wait_until(protected, "the status protected", timeout=120, interval=2)
 
     first = show("MainPID")
     for path in (f"{SERVER}/db/etcd", f"{SERVER}/tls", "/etc"):
