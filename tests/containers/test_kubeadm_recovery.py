@@ -58,6 +58,7 @@ def test_a_rollback_survives_a_kill_at_each_step_and_can_be_undone(operator, req
     time.sleep(60 if really_waits else 2)  # "10 minutes ago" counts from whenever the command has started.
     operator.kubectl("delete configmap deleted-by-mistake --ignore-not-found")
     operator.kubectl("create configmap made-by-mistake")
+    operator.wait_for_journal()
     command = documented("--at-time '10 minutes ago'")
     if really_waits:
         time.sleep(point + 600 - time.time())
