@@ -1,4 +1,4 @@
-"""The bundle, away from any container. test_recovery.py runs it on hosts that have no Python."""
+"""The bundle, away from any container. test_kubeadm_recovery.py runs it on hosts that have no Python."""
 
 import hashlib
 import json

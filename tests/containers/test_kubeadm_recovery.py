@@ -27,7 +27,7 @@ SIGNS = {
     "pod logs": "snapshot saved",
     "plan files": "start_revision",
     "progress records": "start_revision",
-    "process arguments": "recover\0apply",
+    "process arguments": "apply\0",
 }
 
 
@@ -108,9 +108,7 @@ def test_one_lost_member_needs_no_restore_and_the_printed_steps_replace_it(opera
     (new,) = operator.empty_hosts({lost.name: address})
     operator.prepare(new)
     steps = output[output.index("# 1. ") :]
-    join = first.sh(f"PATH=$PATH:/opt/etcd-snapshot-coordinator/bin\n{steps}", timeout=DEADLINE).splitlines()[
-        -1
-    ]
+    join = first.sh(steps, timeout=DEADLINE).splitlines()[-1]
     new.write(f"{ENCRYPTION}/enc.yaml", first.sh(f"cat {ENCRYPTION}/enc.yaml"))
     new.sh(f"systemctl enable kubelet\n{join} --skip-phases=preflight", timeout=DEADLINE)
     operator.assert_recovered()
@@ -243,5 +241,6 @@ def test_no_token_or_key_is_in_the_bucket_a_log_a_plan_or_a_command_line(operato
     operator.succeed(host, "cat leak.json")
     search.read(host)
     search.add_text("bucket", desk.sh(f"dump-bucket {BUCKET} {operator.password}"))
+    search.secrets = {operator.password: "the workload's password"}
     for place in SIGNS:
         assert "the workload's password" in search.found_in(search.texts[place]), place
