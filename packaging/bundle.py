@@ -101,8 +101,29 @@ def add_programs(bundle: Path) -> None:
     Path(shutil.copy(ROOT / "packaging" / "coordinator.sh", bundle / "bin" / "coordinator")).chmod(0o755)
     for version in etcd_builds.VERSIONS:
         shutil.copytree(etcd_builds.built(version), bundle / "etcd" / version)
+        add_go_licences(bundle, etcd_builds.MODULES / version)
     for program in ("etcd", "etcdctl", "etcdutl"):
         (bundle / "bin" / program).symlink_to(f"../etcd/{DEFAULT_ETCD}/{program}")
+
+
+def add_go_licences(bundle: Path, module: Path) -> None:
+    """Add the licences of the Go modules that this module's programs are built from."""
+    command = [
+        "go",
+        "list",
+        "-mod=readonly",
+        "-deps",
+        "-f",
+        "{{with .Module}}{{.Path}} {{.Dir}}{{end}}",
+        "tool",
+    ]
+    listed = subprocess.check_output(
+        command, cwd=module, env=binaries.download_environment() | {"GOWORK": "off"}, text=True, timeout=1800
+    )
+    for name, directory in (line.split(" ", 1) for line in set(listed.splitlines())):
+        for file in (*Path(directory).glob("LICEN[CS]E*"), *Path(directory).glob("NOTICE*")):
+            (bundle / "licenses" / name).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, bundle / "licenses" / name / file.name)
 
 
 def owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -63,8 +63,8 @@ def start_coordinator(job: Job, kubeconfig: Path | None) -> Step:
         elif record.empty and (needs_no_kit(job.progress.record.facts) or _has_unit(job.kit)):
             await _install(job)
         elif record.phase == "applying" or not record.empty:
-            await _restart_pod(job, kubeconfig)
-            if record.empty:
+            has_pod = await _restart_pod(job, kubeconfig)
+            if record.empty and not has_pod:
                 job.say(
                     "Neither this host nor its kit has a systemd unit for the coordinator. Unless the Helm "
                     "chart runs it, install it again, so that backups resume."
@@ -151,8 +151,12 @@ async def _start(job: Job) -> None:
         job.progress.warn(f"backups have not resumed: {error.cause}; see 'journalctl -u {OWN_NAME}'")
 
 
-async def _restart_pod(job: Job, kubeconfig: Path | None) -> None:
-    """Delete the chart's pod on this node, whose mounts may lead to directories that were moved."""
+async def _restart_pod(job: Job, kubeconfig: Path | None) -> bool:
+    """Delete the chart's pod on this node, and return whether it has one.
+
+    Its mounts may lead to directories that were moved.
+    """
+    found = False
     with contextlib.suppress(CoordinatorError):
         if kubeconfig:
             async with open_api(kubeconfig, API_TIMEOUTS) as api:
@@ -162,5 +166,7 @@ async def _restart_pod(job: Job, kubeconfig: Path | None) -> None:
                         with contextlib.suppress(NotFoundError):
                             await api.request("DELETE", f"/api/v1/namespaces/{namespace}/pods/{name}")
                         job.say(f"Deleted the pod {namespace}/{name}, so that it starts anew.")
-            return
+                        found = True
+            return found
     job.say(f"If the Helm chart runs the coordinator, restart it once the cluster is up: {_RESTART_PODS}")
+    return found

@@ -34,8 +34,9 @@ def unpacked(bundle, tmp_path_factory):
     shutil.rmtree(directory)
 
 
-def test_it_belongs_to_root_and_has_a_checksum(bundle):
+def test_it_belongs_to_root_and_has_licences_and_a_checksum(bundle):
     with tarfile.open(bundle) as tar:
+        assert "etcd-snapshot-coordinator/licenses/go.etcd.io/etcd/server/v3/LICENSE" in tar.getnames()
         assert {(one.uid, one.gid, one.mode) for one in tar} == {(0, 0, 0o644), (0, 0, 0o755)}
     digest = hashlib.sha256(bundle.read_bytes()).hexdigest()
     assert Path(f"{bundle}.sha256").read_text().split() == [digest, bundle.name]

@@ -344,9 +344,9 @@ def test_the_charts_pod_on_this_node_is_restarted(rig):
         rig.kube.call("POST", path, {"metadata": metadata, "spec": spec})
     try:
         job = SimpleNamespace(host=SimpleNamespace(node="n1"), say=said.append)
-        asyncio.run(own_service._restart_pod(job, rig.kube.kubeconfig))
+        assert asyncio.run(own_service._restart_pod(job, rig.kube.kubeconfig))
         assert [name for name, pod in pods().items() if "deletionTimestamp" in pod["metadata"]] == ["ours"]
-        asyncio.run(own_service._restart_pod(job, rig.kube.kubeconfig.with_name("missing")))
+        assert not asyncio.run(own_service._restart_pod(job, rig.kube.kubeconfig.with_name("missing")))
         assert "kube-system/ours" in said[0] and "rollout restart" in said[1]
     finally:
         rig.kube.call("DELETE", f"{path}?gracePeriodSeconds=0")
