@@ -174,7 +174,7 @@ class Server:
         """systemd reads a unit and its drop-ins only when it is told to."""
         drop_ins = sorted(self.root.glob(f"etc/systemd/system/{self.unit}.service.d/*.conf"))
         text = "\n".join(map(read, (self._unit_file, *drop_ins))).replace("\\\n", " ")
-        words = shlex.split(re.findall("^ExecStart=(.*)", text, re.MULTILINE)[-1])
+        words = shlex.split(["", *re.findall("^ExecStart=(.*)", text, re.MULTILINE)][-1])
         unescaped = (re.sub(r"\\x(..)", lambda match: chr(int(match[1], 16)), word) for word in words)
         write(self._state / "command", json.dumps([re.sub(r"([$%])\1", r"\1", word) for word in unescaped]))
 

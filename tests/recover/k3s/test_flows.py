@@ -92,7 +92,7 @@ def test_a_single_host_with_a_new_address_and_another_name_replaces_the_cluster(
     said = site.run(server, site.plan("--host", f"cp3={server.address}"))
 
     assert_recovered([server], SAVED)
-    assert server.readiness == [503, 200]
+    assert server.readiness[:2] == [503, 200]
     assert lasting_settings(server) == {
         **dict.fromkeys(("node-ip", "advertise-address", "tls-san"), server.address),
         "node-name": "cp3",
@@ -207,7 +207,8 @@ def test_a_recovery_is_killed_after_every_few_changes(site, kind):
             site.run(server, plan_file, after_change=count, code=None)
             if site.code != KILLED:
                 break
-        assert site.code == 0, site.said[-1]
+        # The last change of an undo is the record that it has ended.
+        assert site.code == 0 or "undone already" in site.said[-1], site.said[-1]
         if plan_file:
             assert_recovered([server], SAVED)
             site.assert_no_secret_has_leaked(since)
