@@ -114,7 +114,8 @@ def _data(
         yield PermanentError(
             f"this host's etcd is at revision {data.revision}, and the plan would start it at "
             f"{plan.start_revision}, so the cluster has been restored since the plan was made",
-            "make a new plan for all hosts",
+            "make a new plan for all hosts; or if only this host has applied another plan, run 'coordinator "
+            "recover undo' here alone, and then this command again",
         )
     if not (state.database or job.host.kit or state.etcd_access or state.token_hash or state.problems):
         yield PermanentError(

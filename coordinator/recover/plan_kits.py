@@ -20,6 +20,14 @@ async def open_planned_kit(host: PlannedHost, stores: Stores, keys: AgeKeys) -> 
         iter(errors),
         NotFoundError(
             f"no store that answers has {host.node}'s recovery kit {host.kit}",
-            "use the settings with which the plan was made, or make a new plan",
+            settings_remedy(stores),
         ),
     )
+
+
+def settings_remedy(stores: Stores) -> str:
+    """Return the remedy for stores that lack something of the plan's."""
+    remedy = "use the settings with which the plan was made"
+    if any(store.shared for store in stores.values()):
+        return f"{remedy}, or make a new plan for all hosts"
+    return f"{remedy}; the present ones name no remote store, so check --config or COORDINATOR_CONFIG"

@@ -28,6 +28,7 @@ from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import Segment
 from coordinator.journal.windows import Window, revision_of, windows
 from coordinator.recover.plan import Plan, PlannedHost
+from coordinator.recover.plan_kits import settings_remedy
 from coordinator.repository.asking import ask_each
 from coordinator.repository.copies import Copy
 from coordinator.repository.repository import Repository, copies_of
@@ -130,7 +131,7 @@ class PointData:
         what = f"revision {point.revision} of the journal" if point.from_journal else point.snapshot
         places = " or ".join(store.location("") for store in self._stores.values())
         reason = f": {problems[0].cause}" if problems else ""
-        remedy = "use the settings with which the plan was made, or make a new plan for all hosts"
+        remedy = settings_remedy(self._stores)
         if point.location.startswith("file://") and not point.from_journal:
             remedy = f"copy the file to {point.location.removeprefix('file://')} on this host, or {remedy}"
         return NotFoundError(

@@ -38,10 +38,10 @@ def what_undo_does(progress: Progress, steps: Sequence[Step]) -> list[str]:
     moved = [change for change in progress.pending() if change.action == "aside" and not change.absent]
     lines = [f"This takes back plan {record.plan.id} on {record.node}."]
     if record.stopped:
-        lines.append(
-            "The host returns to the data that it had before, without the changes since the recovery. "
-            "Undo it on every host that has applied the plan."
-        )
+        result = "returns to the data that it had before, without the changes since the recovery"
+        if record.empty:
+            result = "had none of this cluster's data before, so it will no longer serve the cluster"
+        lines.append(f"The host {result}. Undo it on every host that has applied the plan.")
     return [*lines, *_listed(steps, record), *(f"It puts back {change.path}" for change in moved)]
 
 

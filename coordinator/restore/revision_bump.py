@@ -38,7 +38,9 @@ def bumped_revision(summary: Summary) -> int:
     if (by_clock := revision_by_clock()) > summary.revision:
         return by_clock
     log.warning(
-        "the snapshot's revision is ahead of this machine's clock; check the date", revision=summary.revision
+        "the snapshot's revision is ahead of this machine's clock; check the date, unless the cluster was "
+        "restored more than once in the last hours",
+        revision=summary.revision,
     )
     return summary.revision + _FALLBACK_BUMP
 

@@ -15,7 +15,10 @@ from coordinator.repository.note_types import public_key
 from coordinator.status.evidence import Evidence, OwnCopy
 from coordinator.status.models import KitStatus, Rebuild, RebuildAnswer
 
-KIT_IS_OFF = "The recovery kit is off, and the cluster's token, CAs and encryption keys are in no snapshot."
+KIT_IS_OFF = (
+    "The recovery kit is off in this machine's settings, and the cluster's token, CAs and encryption keys "
+    "are in no snapshot."
+)
 TURN_KIT_ON = "Set recovery-kit-to to an age public key, so that the bucket alone would rebuild the cluster."
 ADD_MISSING = "Let the coordinator on that host read it. In the chart, add its path to host.kitMounts."
 NO_REMOTE = "There is no remote store, so the snapshots and the recovery kits would be lost with the hosts."

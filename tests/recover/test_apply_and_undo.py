@@ -89,8 +89,11 @@ def test_several_recoveries_are_undone_newest_first(host):
     before = host.fill().state()
     host.here("apply", host.plan(id="z-first"), "--yes")
     host.here("apply", host.plan(id="a-second", start_revision=START * 2), "--yes")
-    assert "the earlier plan z-first" in host.here("undo", "--yes") and host.revision() == START
-    host.here("undo", "--yes")
+    assert "is a-second, not z-first" in host.here("undo", "--yes", "--plan", "z-first", code=1)
+    assert "run 'coordinator save'" in host.here("undo", "--yes") and host.revision() == START
+    # A repeated command takes back nothing more.
+    assert "add --plan z-first" in host.here("undo", "--yes", code=1) and host.revision() == START
+    host.here("undo", "--yes", "--plan", "z-first")
     assert host.state() == before
 
 
@@ -115,7 +118,7 @@ def test_an_empty_host_gets_its_files_and_its_coordinator_from_the_kit(host):
     assert TOKEN not in shown + done.stdout + done.stderr + host.record().model_dump_json() + str(
         host.calls()
     )
-    host.here("undo", "--yes")
+    assert "will no longer serve the cluster" in host.here("undo", "--yes")
     assert host.state() == before
 
 
@@ -208,7 +211,8 @@ def test_a_failed_download_stops_nothing_and_gives_way_to_another_plan(host):
     host.here("apply", plan, "--yes", code=1)
     host.snapshot.write_bytes(good)
     host.here("apply", host.plan(id="two"), "--yes")
-    assert "earlier plan" not in host.here("undo", "--yes") and host.state() == before
+    host.here("undo", "--yes")
+    assert host.state() == before and "nothing to undo" in host.here("undo", "--yes", code=1)
 
 
 def test_undo_refuses_without_a_usable_record_or_what_was_moved_aside(host):

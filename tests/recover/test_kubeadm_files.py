@@ -343,6 +343,10 @@ def test_hosts_that_cannot_take_part_are_refused_with_the_reason(site):
     site.kit = None
     with pytest.raises(PermanentError, match=r"lacks .*etcd\.yaml.* no recovery kit"):
         site.changes(site.new)
+    plan = plan_for()
+    plan.hosts[0] = plan.hosts[0].model_copy(update={"kit": "cp1-1-0a1b2c3d"})
+    with pytest.raises(PermanentError, match=r"its recovery kit could not be opened$"):
+        site.changes(site.new, plan)
     site.edit(f"{MANIFESTS}/kube-apiserver.yaml", "https://127.0.0.1:2379", "https://etcd.example:2379")
     kits.put(site.old, f"{MANIFESTS}/etcd.yaml", "spec: [")
     with pytest.raises(PermanentError, match=r"etcd\.yaml is not a static pod"):

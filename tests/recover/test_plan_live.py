@@ -158,6 +158,14 @@ async def test_journals_end_has_the_members_of_a_later_kit_and_a_warning_of_lost
     assert "the journal's end has" not in " ".join(rollback["warnings"])
 
 
+async def test_without_the_key_no_snapshot_is_offered_in_place_of_the_journal(site):
+    async with site.journaling(encrypt_to=age_key(site.directory / "age.key")[1]) as coordinator:
+        await site.write(coordinator, b"/a")
+
+    with pytest.raises(UsageError, match=r"--identity-file$"):
+        await plan(site)
+
+
 async def test_after_a_wipe_the_error_gives_the_last_time_before_it(site):
     async with site.journaling() as coordinator:
         last = await site.write(coordinator, b"/a")

@@ -109,7 +109,7 @@ def test_a_store_must_have_the_point_and_a_dry_run_reads_it(host):
     host.snapshot.write_bytes(database("another-uid"))
     assert "other data than the plan" in refusal(host, plan, "--dry-run")
     host.snapshot.unlink()
-    assert "use the settings with which the plan was made" in refusal(host, plan)
+    assert "the plan was made; the present ones name no remote store" in refusal(host, plan)
 
 
 def test_a_host_that_is_past_the_start_revision_needs_a_new_plan(host):

@@ -144,6 +144,8 @@ def _require_pods(job: Job, files: HostFiles) -> _Pods:
 
 
 def _lacks(job: Job, paths: list[str]) -> PermanentError:
+    if job.host.kit and not job.kit:
+        return PermanentError(f"this host lacks {', '.join(paths)}, and its recovery kit could not be opened")
     kit = "and so does its recovery kit" if job.kit else "and the plan has no recovery kit for it"
     remedy = "put the files back, or make a plan whose --host flags leave this host out"
     if manifest_path(ETCD) in paths:

@@ -112,7 +112,7 @@ def if_done_already(host: PlannedHost) -> list[str]:
     """Return what to check if a host has done its part, and its etcd does not answer."""
     return comment(
         f"If it has run on {host.node} already, restart the kubelet there, and see that this host can reach "
-        f"{host.peer_url}."
+        f"{host.peer_url}. If it has applied another plan, undo that there, and apply this one."
     )
 
 

@@ -16,6 +16,7 @@ from coordinator.journal.segment_store import replay
 from coordinator.journal.windows import Window, revision_of, window_for
 from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.restore import loading
+from coordinator.restore.decryption import NoKeyError
 from coordinator.restore.find import LATEST, find
 from coordinator.restore.older_versions import naming_older_versions
 from coordinator.restore.output_files import DraftFile
@@ -146,6 +147,8 @@ def _offering_instead(copy: Copy) -> Iterator[None]:
     """Add to an error about the journal that the user may name the snapshot, which lacks its changes."""
     try:
         yield
+    except NoKeyError:
+        raise  # The snapshot needs a key too.
     except CoordinatorError as error:
         instead = f"to do without the journal's changes, name the snapshot {copy.name}"
         CoordinatorError.__init__(error, error.cause, "; ".join(filter(None, [error.remedy, instead])))
