@@ -219,11 +219,18 @@ def test_the_kit_brings_the_coordinators_own_unit_back(operator):
     operator.assert_recovered()
 
 
+def texts_in_bucket(cluster, planted=""):
+    """Every run of text in the bucket that is long enough to be a secret. Most other bytes are ciphertext."""
+    return cluster.workstation.sh(
+        f"set -o pipefail; dump-bucket {BUCKET} {planted} | LC_ALL=C grep -aoE '[ -~]{{12,}}'"
+    )
+
+
 def test_no_token_or_key_is_in_the_bucket_a_log_a_plan_or_a_command_line(operator):
     cluster, search = operator.cluster, operator.search
-    host, desk = cluster.nodes[0], cluster.workstation
+    host = cluster.nodes[0]
     on_each(cluster.nodes, search.read)
-    search.add_text("bucket", desk.sh(f"dump-bucket {BUCKET}"))
+    search.add_text("bucket", texts_in_bucket(cluster))
     for place, sign in SIGNS.items():
         assert sign in search.texts[place], f"the search did not read the {place}"
         assert search.found_in(search.texts[place]) == set(), f"in the {place}"
@@ -240,7 +247,7 @@ def test_no_token_or_key_is_in_the_bucket_a_log_a_plan_or_a_command_line(operato
     )
     operator.succeed(host, "cat leak.json")
     search.read(host)
-    search.add_text("bucket", desk.sh(f"dump-bucket {BUCKET} {operator.password}"))
+    search.add_text("bucket", texts_in_bucket(cluster, operator.password))
     search.secrets = {operator.password: "the workload's password"}
     for place in SIGNS:
         assert "the workload's password" in search.found_in(search.texts[place]), place

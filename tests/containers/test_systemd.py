@@ -44,7 +44,9 @@ def host(images, bundle, tmp_path):
             (identity.key, "client.key"),
         ):
             host.write(f"{TLS}/{name}", file.read_text())
-        host.write(f"{SERVER}/token", "the-server-token\n")
+        for name in ("token", "tls/server-ca.crt", "tls/server-ca.key", "cred/passwd"):
+            host.write(f"{SERVER}/{name}", f"the server's {name}\n")
+        host.write("/etc/rancher/node/password", "the node's password\n")
         host.write(f"{SERVER}/db/etcd/name", NAME)
         host.write(f"{SERVER}/db/etcd/config", yaml.safe_dump(ETCD))
         host.write(K3S_UNIT, "[Service]\nExecStart=/usr/local/bin/k3s server\n")
