@@ -117,15 +117,16 @@ def test_the_schedule_keeps_its_time_all_three_catch_up_and_none_sees_plaintext(
         # The pruned rounds are not on the disk, so the one that was down gets them from another.
         owed = {max(ticks)} | held_by("slow")
         wait_until(lambda: all(owed <= held_by(name) for name in names), "all to catch up", timeout=120)
-        written = json.loads(etcd.etcdctl("put", "after", SECRET.decode(), "--write-out=json"))
 
-        def has_journal(name):
+        def has_journal(name, revision=0):
             segments = [key for key in minio.keys(buckets[name]) if "coordinator.journal.v1." in key]
-            return any(
-                int(key.split(".")[-2].split("-")[1]) >= written["header"]["revision"] for key in segments
-            )
+            return any(int(key.split(".")[-2].split("-")[1]) >= revision for key in segments)
 
-        wait_until(lambda: all(map(has_journal, names)), "every journal to catch up", timeout=120)
+        # A journal that began after the next write would have it in its base, and in no frame.
+        wait_until(lambda: all(map(has_journal, names)), "every journal to begin", timeout=120)
+        written = json.loads(etcd.etcdctl("put", "after", SECRET.decode(), "--write-out=json"))
+        revision = written["header"]["revision"]
+        wait_until(lambda: all(has_journal(n, revision) for n in names), "every journal to catch up", 120)
         wait_until(
             lambda: len(on_disk()) <= LOCAL_ROUNDS + 1, "the disk to be back at its policy", timeout=60
         )
