@@ -121,7 +121,8 @@ class Fields(S3Fields, _LeadingFields):
 
     journal: Switch = setting(False, "Record every change in etcd, for point-in-time recovery.")
     journal_interval: Duration = setting(
-        timedelta(seconds=5), "How often the journal is stored: the most that a disaster can lose (RPO)."
+        timedelta(seconds=5),
+        "How often the journal is stored. A disaster loses up to this, plus the time of one upload (RPO).",
     )
     journal_retention: Duration = setting(timedelta(hours=48), "How far back point-in-time recovery reaches.")
     encryption_config: FilePath | None = setting(
