@@ -1,5 +1,6 @@
 """What the procedures of all kinds of cluster need: health probes, and putting a kit's files back."""
 
+import asyncio
 import contextlib
 import hashlib
 from collections.abc import Collection
@@ -9,28 +10,27 @@ from pathlib import Path, PurePosixPath
 from coordinator.core.errors import CoordinatorError
 from coordinator.core.threads import in_thread
 from coordinator.core.timeouts import TIMEOUTS
-from coordinator.datastores.etcd.channels import Credentials
 from coordinator.datastores.etcd.members import MemberProbe
-from coordinator.datastores.etcd.probe import probe_member
 from coordinator.host.kit import Kit, KitEntry
 from coordinator.kube.api import open_api
 from coordinator.recover.plan import Plan
-from coordinator.recover.procedure import ETCD_PORT, EtcdAccess, Job
+from coordinator.recover.procedure import Job
 
 OWN_NAME = "etcd-snapshot-coordinator"  # Of the systemd unit and of the Helm chart.
 # A probe is repeated, so it gives up early.
+PROBE_SECONDS = 3
 API_TIMEOUTS = replace(TIMEOUTS, kube_request=5.0)
 
 
-def etcd_url(address: str, port: int = ETCD_PORT) -> str:
-    """Return the client URL of the etcd member at an IP address."""
-    return f"https://[{address}]:{port}" if ":" in address else f"https://{address}:{port}"
-
-
-async def ask_member(url: str, access: EtcdAccess | None) -> MemberProbe | None:
-    """Ask the etcd member at a client URL for its state. Return None if none answers within a few seconds."""
-    credentials = Credentials(access.ca, access.cert, access.key) if access else Credentials()
-    return await probe_member(url, credentials)
+async def listens(address: str, port: int) -> bool:
+    """Whether something accepts connections at a port."""
+    try:
+        async with asyncio.timeout(PROBE_SECONDS):
+            _, writer = await asyncio.open_connection(address, port)
+    except OSError:  # A timeout too: that host is down.
+        return False
+    writer.close()
+    return True
 
 
 def is_recovered(plan: Plan, member: MemberProbe | None) -> bool:

@@ -80,7 +80,12 @@ def _fitting(url: str, accesses: Sequence[Credentials]) -> Sequence[Credentials]
 def _access_in(kit: Kit) -> Credentials | None:
     if kit.manifest.kind == "kubeadm":
         return _access(kit.read, _KUBEADM_PKI, _KUBEADM_FILES)
-    return _access(kit.read, f"{kit.manifest.paths.get('server-data', '')}/server/tls/etcd", _SERVER_FILES)
+    return server_access(kit.read, f"{kit.manifest.paths.get('server-data', '')}/server/tls")
+
+
+def server_access(read: Callable[[str], bytes | None], tls: str) -> Credentials | None:
+    """Return the client certificate for etcd in a k3s or RKE2 server's `tls`, whose files `read` gives."""
+    return _access(read, f"{tls}/etcd", _SERVER_FILES)
 
 
 def _access(read: Callable[[str], bytes | None], directory: str, files: Sequence[str]) -> Credentials | None:

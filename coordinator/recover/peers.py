@@ -8,10 +8,10 @@ from coordinator.core.errors import CoordinatorError, PermanentError, UsageError
 from coordinator.core.threads import in_thread
 from coordinator.datastores.etcd.channels import Credentials
 from coordinator.datastores.etcd.members import MemberProbe
-from coordinator.recover.common import etcd_url, is_recovered
+from coordinator.recover.common import is_recovered
 from coordinator.recover.live import ask_members, etcd_accesses
-from coordinator.recover.plan import PlannedHost, address_in, with_address
-from coordinator.recover.procedure import EtcdAccess, Job, Procedure, WaitingError
+from coordinator.recover.plan import PlannedHost, address_in, https_url, with_address
+from coordinator.recover.procedure import Job, Procedure, WaitingError
 from coordinator.recover.quorum import LiveCluster, lost_members
 
 
@@ -29,14 +29,14 @@ def own_url(job: Job) -> str:
 
 
 def _client_url(job: Job, host: PlannedHost) -> str:
-    return host.client_url or etcd_url(host.address, job.progress.record.etcd_port)
+    return host.client_url or https_url(host.address, job.progress.record.etcd_port)
 
 
-async def ask_peers(job: Job, access: EtcdAccess | None) -> list[MemberProbe]:
+async def ask_peers(job: Job, access: Credentials | None) -> list[MemberProbe]:
     """Ask at the planned and the old addresses, and then at those of the members that the answers list."""
     accesses = await in_thread(etcd_accesses, job.settings, filter(None, [job.kit]))
     if access:
-        accesses = list(dict.fromkeys([Credentials(access.ca, access.cert, access.key), *accesses]))
+        accesses = list(dict.fromkeys([access, *accesses]))
     return await ask_members(_known_urls(job), accesses)
 
 

@@ -59,10 +59,20 @@ def usable_urls(urls: Iterable[str]) -> list[str]:
     return usable
 
 
+def with_port(host: str, port: int | None) -> str:
+    """Join a host and a port as a URL does."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def https_url(host: str, port: int) -> str:
+    """Return the URL of a server with TLS at a name or an IP address."""
+    return f"https://{with_port(host, port)}"
+
+
 def with_address(url: str, address: str) -> str:
     """Return the URL with another host in it. An empty URL stays empty."""
-    parts, host = urlsplit(url), f"[{address}]" if ":" in address else address
-    return url and f"{parts.scheme}://{host}:{parts.port}"
+    parts = urlsplit(url)
+    return url and f"{parts.scheme}://{with_port(address, parts.port)}"
 
 
 def is_name(text: str) -> bool:

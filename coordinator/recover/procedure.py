@@ -8,6 +8,7 @@ from typing import Protocol
 
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
+from coordinator.datastores.etcd.channels import Credentials
 from coordinator.datastores.etcd.members import MemberProbe
 from coordinator.host.kit import Kit
 from coordinator.host.machine import Machine
@@ -33,18 +34,6 @@ class Step:
 
 
 @dataclass(frozen=True)
-class EtcdAccess:
-    """A client certificate for the cluster's etcd, and the CA of its servers, as PEM."""
-
-    ca: bytes
-    cert: bytes
-    key: bytes
-
-    def __repr__(self) -> str:
-        return "EtcdAccess()"
-
-
-@dataclass(frozen=True)
 class HostState:
     """What a host has before a recovery changes it. Empty values are not known."""
 
@@ -52,7 +41,7 @@ class HostState:
     disk: Path  # The restored data will lie on this directory's file system. It need not exist yet.
     etcd_version: str = ""  # Of the etcd that will run on the restored data.
     token_hash: str = ""  # Of the token that the server will use.
-    etcd_access: EtcdAccess | None = None
+    etcd_access: Credentials | None = None
     problems: Sequence[CoordinatorError] = ()  # What else stands in the way, such as a missing program.
     warnings: Sequence[str] = ()
     etcd_port: int = ETCD_PORT  # At which the members serve clients.

@@ -1,7 +1,5 @@
 """Looks at a k3s or RKE2 host before a recovery changes it, and records what the steps must know of it."""
 
-import contextlib
-import ipaddress
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -18,6 +16,7 @@ from coordinator.recover.k3s import overrides
 from coordinator.recover.k3s.instructions import install_command, not_tried, version_in
 from coordinator.recover.k3s.server import DATABASE, KEYS, MANIFESTS, Server
 from coordinator.recover.k3s.setup import ServerSetup, Values, items_in
+from coordinator.recover.kubeadm.addresses import as_address
 from coordinator.recover.plan import address_in, usable_urls
 from coordinator.recover.procedure import HostState
 from coordinator.recover.steps import JOIN_PORTS
@@ -207,7 +206,7 @@ def _settings_problems(server: Server, setup: ServerSetup, lasting: Values) -> I
 def _address_problems(server: Server, setup: ServerSetup, lasting: Values) -> Iterator[CoordinatorError]:
     host, setup = server.job.host, setup.with_settings(server.lost_flags(setup))
     addresses = items_in(lasting.get("node-ip") or setup.settings.get("node-ip", []))
-    if host.member and addresses and (addresses[0] != host.address or not _is_ip(addresses[0])):
+    if host.member and addresses and (addresses[0] != host.address or not as_address(addresses[0])):
         yield UsageError(
             f"the server's node-ip would be {addresses[0]}, but the plan has it at {host.address}",
             f"correct node-ip, or plan again with --host {host.node}=IP",
@@ -274,9 +273,3 @@ def _has_user(server: Server, name: str) -> bool:
     return any(
         line.startswith(f"{name}:".encode()) for line in (server.read("/etc/passwd") or b"").split(b"\n")
     )
-
-
-def _is_ip(text: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return bool(ipaddress.ip_address(text))
-    return False

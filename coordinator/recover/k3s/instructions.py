@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 from coordinator.core.names import Distribution
-from coordinator.recover.plan import Plan, PlannedHost
+from coordinator.recover.plan import Plan, PlannedHost, https_url
 from coordinator.recover.steps import JOIN_PORTS, UNITS, step, stopping_at_failure
 
 NAMES = {"k3s": "k3s", "rke2": "RKE2"}
@@ -21,11 +21,6 @@ def version_in(text: str) -> tuple[int, ...]:
     """Return the major, minor and patch number of the first version in the text, or nothing."""
     found = re.search(r"\bv?(\d{1,4})\.(\d{1,4})\.(\d{1,4})", text)
     return tuple(map(int, found.groups())) if found else ()
-
-
-def server_url(address: str, port: int) -> str:
-    """Return the URL at which a server lets others join."""
-    return f"https://[{address}]:{port}" if ":" in address else f"https://{address}:{port}"
 
 
 def install_command(plan: Plan) -> str:
@@ -99,7 +94,7 @@ def replacing_steps(plan: Plan, lost: Sequence[PlannedHost]) -> list[str]:
         ),
         *step(
             f"3. Give it the settings of the other servers in {config}, with 'server: "
-            f"{server_url(alive.address, JOIN_PORTS[kind])}', without cluster-init, and with 'token:' set to "
+            f"{https_url(alive.address, JOIN_PORTS[kind])}', without cluster-init, and with 'token:' set to "
             f"the content of {server}/token on {alive.node}. Start it, and wait until its Node is Ready "
             "before you replace another."
         ),
@@ -114,7 +109,7 @@ def after_recovery(plan: Plan, left_out: Mapping[str, str], port: int) -> list[s
     if left_out:
         lines.append(
             f"An agent, load balancer or kubeconfig that names {', '.join(left_out)} must now name "
-            f"{plan.hosts[0].address}. Agents join at {server_url(plan.hosts[0].address, port)}."
+            f"{plan.hosts[0].address}. Agents join at {https_url(plan.hosts[0].address, port)}."
         )
     if gone := sorted(set(left_out.values()) - planned):
         lines += [

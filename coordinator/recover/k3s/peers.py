@@ -1,36 +1,29 @@
 """Asks the servers of a k3s or RKE2 cluster whether they have stopped, and which data they serve."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
+from coordinator.datastores.etcd.channels import Credentials
 from coordinator.datastores.etcd.members import MemberProbe
-from coordinator.recover.common import ask_member, etcd_url, is_recovered
-from coordinator.recover.plan import Plan, PlannedHost
-from coordinator.recover.procedure import ETCD_PORT, EtcdAccess
-
-_CONNECT_SECONDS = 3
-_ACCESS_FILES = ("server-ca.crt", "client.crt", "client.key")
-
-
-def access_in(read: Callable[[str], bytes | None], tls: str) -> EtcdAccess | None:
-    """Return the client certificate for etcd in a server's `tls` directory, whose files `read` gives."""
-    contents = [content for name in _ACCESS_FILES if (content := read(f"{tls}/etcd/{name}"))]
-    return EtcdAccess(*contents) if len(contents) == len(_ACCESS_FILES) else None
+from coordinator.datastores.etcd.probe import probe_member
+from coordinator.recover.common import is_recovered, listens
+from coordinator.recover.plan import Plan, PlannedHost, https_url
+from coordinator.recover.procedure import ETCD_PORT
 
 
 class Peers:
     """The servers of a plan. Each of the `accesses` is tried, since the CAs may have changed over time."""
 
-    def __init__(self, plan: Plan, accesses: Iterable[EtcdAccess | None], join_port: int) -> None:
+    def __init__(self, plan: Plan, accesses: Iterable[Credentials | None], join_port: int) -> None:
         self._plan, self._join_port = plan, join_port
         self.accesses = list(dict.fromkeys(filter(None, accesses)))
         self.etcd_port = urlsplit(plan.hosts[0].client_url).port or ETCD_PORT
 
     async def ask(self, address: str) -> MemberProbe | None:
         """Return the state of this cluster's etcd member at an address, or None if none answers."""
-        url = etcd_url(address, self.etcd_port)
-        answers = await asyncio.gather(*(ask_member(url, access) for access in self.accesses))
+        url = https_url(address, self.etcd_port)
+        answers = await asyncio.gather(*(probe_member(url, access) for access in self.accesses))
         return next(filter(None, answers), None)
 
     async def answering(self, addresses: Iterable[str]) -> dict[str, MemberProbe]:
@@ -44,7 +37,7 @@ class Peers:
 
         async def runs(host: PlannedHost) -> bool:
             ports = filter(None, (self._join_port, urlsplit(host.peer_url).port))
-            return any(await asyncio.gather(*(_listens(host.address, port) for port in ports)))
+            return any(await asyncio.gather(*(listens(host.address, port) for port in ports)))
 
         found = await asyncio.gather(*map(runs, hosts))
         return [host for host, is_running in zip(hosts, found, strict=True) if is_running]
@@ -57,14 +50,4 @@ class Peers:
             return False
         voting = {address for m in member.members if m.name and not m.is_learner for address in m.hosts}
         all_vote = all(host.address in voting for host in hosts if host.member)
-        return all_vote and await _listens(first.address, self._join_port)
-
-
-async def _listens(address: str, port: int) -> bool:
-    try:
-        async with asyncio.timeout(_CONNECT_SECONDS):
-            _, writer = await asyncio.open_connection(address, port)
-    except OSError:  # A timeout too: that host is down.
-        return False
-    writer.close()
-    return True
+        return all_vote and await listens(first.address, self._join_port)

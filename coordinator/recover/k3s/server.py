@@ -14,10 +14,12 @@ from coordinator.core.names import token_hash
 from coordinator.host.kit import Kit, KitEntry
 from coordinator.recover.common import cluster_files, is_below
 from coordinator.recover.k3s import overrides
-from coordinator.recover.k3s.instructions import distribution_of, install_command, server_url
-from coordinator.recover.k3s.peers import Peers, access_in
+from coordinator.recover.k3s.instructions import distribution_of, install_command
+from coordinator.recover.k3s.peers import Peers
 from coordinator.recover.k3s.setup import FilesWithKit, ServerSetup, Values, find_service, read_setup
 from coordinator.recover.kubeadm.encryption import with_keys
+from coordinator.recover.live import server_access
+from coordinator.recover.plan import https_url
 from coordinator.recover.procedure import Job
 
 _KILLALL, _KILLALL_SECONDS, _STATE_SECONDS = "rke2-killall.sh", 300, 60
@@ -60,7 +62,7 @@ class Server:
     @property
     def join_url(self) -> str:
         """The URL at which this server joins the first. Empty on the first."""
-        return "" if self.is_first else server_url(self.job.plan.hosts[0].address, self.join_port)
+        return "" if self.is_first else https_url(self.job.plan.hosts[0].address, self.join_port)
 
     @property
     def left_out(self) -> dict[str, str]:
@@ -225,9 +227,9 @@ class Server:
     def peers(self) -> Peers:
         """Return the cluster's servers, to be asked with the certificates of this host and of its kit."""
         places = (self.path("tls"), self.old_path("tls"))
-        accesses = [access_in(self.read, str(place)) for place in places]
+        accesses = [server_access(self.read, str(place)) for place in places]
         if kit := self.job.kit:
-            from_kit = access_in(kit.read, f"{self._in_kit(kit)}/tls")
+            from_kit = server_access(kit.read, f"{self._in_kit(kit)}/tls")
             accesses.insert(0 if self.is_empty else len(accesses), from_kit)
         return Peers(self.job.plan, accesses, self.join_port)
 

@@ -38,11 +38,6 @@ def host_of(url: str) -> str:
     return endpoint_of(url)[0]
 
 
-def with_port(host: str, port: int) -> str:
-    """Join a host and a port as a URL does."""
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def replace_in_text(text: str, moves: Mapping[str, str]) -> str:
     """Replace each address that is a key of `moves`. One pass does all, so hosts may swap addresses."""
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from coordinator.core.errors import PermanentError
 from coordinator.host.kit import KitEntry
 from coordinator.recover.kubeadm import addresses, certificates, encryption
-from coordinator.recover.kubeadm.addresses import endpoint_of, host_of, with_port
+from coordinator.recover.kubeadm.addresses import endpoint_of, host_of
 from coordinator.recover.kubeadm.host_files import STOPPED_MANIFESTS, HostFiles
 from coordinator.recover.kubeadm.layout import (
     ADMIN_KUBECONFIG,
@@ -20,7 +20,7 @@ from coordinator.recover.kubeadm.layout import (
 )
 from coordinator.recover.kubeadm.pods import API_SERVER, COMPONENTS, ETCD, StaticPod, manifest_path
 from coordinator.recover.kubeadm.renewal import renew_certificates
-from coordinator.recover.plan import with_address
+from coordinator.recover.plan import https_url, with_address
 from coordinator.recover.procedure import Job
 
 _KUBELET_FLAGS, _KUBELET_CONFIG = "/var/lib/kubelet/kubeadm-flags.env", "/var/lib/kubelet/config.yaml"
@@ -237,12 +237,12 @@ def _edit_kubeconfigs(job: Job, changes: Changes, moves: dict[str, str]) -> None
             new = server.sub(lambda found: addresses.replace_in_text(found[0], moves), text)
             changes.files.write_text(path, new)
             if path == ADMIN_KUBECONFIG and (found := server.search(text)):
-                changes.endpoint = f"https://{with_port(*endpoint_of(found[1]))}"
+                changes.endpoint = https_url(*endpoint_of(found[1]))
                 changes.new_endpoint = addresses.replace_in_text(changes.endpoint, moves)
     # If an earlier recovery has moved the endpoint, the data names the old one again, as its kit does.
     in_kit = changes.files.kit_entries.get(ADMIN_KUBECONFIG)
     if in_kit and (found := server.search(in_kit.content.decode(errors="replace"))):
-        then = f"https://{with_port(*endpoint_of(found[1]))}"
+        then = https_url(*endpoint_of(found[1]))
         if changes.endpoint == changes.new_endpoint == addresses.replace_in_text(then, moves):
             changes.endpoint = then
 

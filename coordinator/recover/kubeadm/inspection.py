@@ -6,6 +6,7 @@ import socket
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError
 from coordinator.core.threads import in_thread
 from coordinator.core.times import now
+from coordinator.datastores.etcd.channels import Credentials
 from coordinator.recover.common import planned_cluster_id
 from coordinator.recover.kubeadm import control_plane, instructions
 from coordinator.recover.kubeadm.addresses import endpoint_of, host_of
@@ -15,7 +16,7 @@ from coordinator.recover.kubeadm.layout import Findings
 from coordinator.recover.kubeadm.peer_port import Caller, open_among
 from coordinator.recover.kubeadm.pods import API_SERVER, ETCD, version_in
 from coordinator.recover.plan import with_address
-from coordinator.recover.procedure import EtcdAccess, HostState, Job
+from coordinator.recover.procedure import HostState, Job
 
 _KUBELET_SKEW = 3  # The minor versions by which a kubelet may be older than the API server.
 
@@ -68,7 +69,7 @@ async def inspect(job: Job) -> tuple[HostState, Findings]:
         database=changes.database,
         disk=machine.path(after.data_directory),
         etcd_version=changes.pods[ETCD].version,
-        etcd_access=EtcdAccess(*(part or b"" for part in pem)),
+        etcd_access=Credentials(*(part or b"" for part in pem)),
         problems=problems,
         warnings=warnings,
         etcd_port=endpoint_of(after.client_url)[1],

@@ -4,11 +4,12 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from coordinator.recover.common import OWN_NAME, etcd_url
-from coordinator.recover.kubeadm.addresses import endpoint_of, host_of, with_port
+from coordinator.recover.common import OWN_NAME
+from coordinator.recover.kubeadm.addresses import endpoint_of, host_of
 from coordinator.recover.kubeadm.layout import ADMIN_KUBECONFIG, Findings
 from coordinator.recover.kubeadm.pods import MANIFESTS
-from coordinator.recover.plan import Plan, PlannedHost
+from coordinator.recover.plan import Plan, PlannedHost, https_url, with_port
+from coordinator.recover.procedure import ETCD_PORT
 from coordinator.recover.steps import comment
 
 _ETCD_PKI = "/etc/kubernetes/pki/etcd"
@@ -59,6 +60,7 @@ def replacing_steps(plan: Plan, lost: Sequence[PlannedHost]) -> list[str]:
     """Return the steps that remove lost members from a cluster with quorum, and join new hosts."""
     healthy = next((host for host in plan.hosts if host.node not in {h.node for h in lost}), plan.hosts[0])
     names = ", ".join(host.node for host in lost)
+    endpoint = shlex.quote(https_url(healthy.address, ETCD_PORT))
     lines = [
         *comment(
             f"1. On {healthy.node}, as root, remove {names} from etcd and from Kubernetes. If the cluster's "
@@ -66,7 +68,7 @@ def replacing_steps(plan: Plan, lost: Sequence[PlannedHost]) -> list[str]:
         ),
         f"PATH=$PATH:/opt/{OWN_NAME}/bin  # The bundle has etcdctl.",
         f"export KUBECONFIG={ADMIN_KUBECONFIG}",
-        f"ETCDCTL=(etcdctl --endpoints={shlex.quote(etcd_url(healthy.address))} --cacert={_ETCD_PKI}/ca.crt",
+        f"ETCDCTL=(etcdctl --endpoints={endpoint} --cacert={_ETCD_PKI}/ca.crt",
         f"  --cert={_ETCD_PKI}/healthcheck-client.crt --key={_ETCD_PKI}/healthcheck-client.key)",
     ]
     for host in lost:

@@ -6,8 +6,9 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from coordinator.core.errors import PermanentError
-from coordinator.recover.kubeadm.addresses import as_address, host_of, with_port
+from coordinator.recover.kubeadm.addresses import as_address, host_of
 from coordinator.recover.kubeadm.pods import API_SERVER, ETCD, StaticPod, manifest_path
+from coordinator.recover.plan import https_url
 
 ADMIN_KUBECONFIG = "/etc/kubernetes/admin.conf"
 PKI = "/etc/kubernetes/pki"
@@ -55,7 +56,7 @@ def layout_of(pods: Mapping[str, StaticPod]) -> Layout:
         etcd_owner=etcd.owner,
         client_url=client_url,
         peer_url=peer_url,
-        api_url=f"https://{with_port(api_host, int(port) if port.isdecimal() else 6443)}",
+        api_url=https_url(api_host, int(port) if port.isdecimal() else 6443),
         etcd_ca=etcd.host_path("--trusted-ca-file", f"{PKI}/etcd/ca.crt"),
         client_certificate=(
             api.host_path("--etcd-certfile", f"{PKI}/apiserver-etcd-client.crt"),

@@ -13,21 +13,14 @@ from dataclasses import dataclass
 
 from coordinator.core.network import client_context
 from coordinator.core.threads import in_thread
+from coordinator.recover.common import PROBE_SECONDS, listens
 from coordinator.recover.kubeadm.addresses import as_address, endpoint_of, host_of
 from coordinator.recover.kubeadm.layout import Layout
-
-_PROBE_SECONDS = 3
 
 
 async def is_open(url: str) -> bool:
     """Whether something accepts connections at a URL's host and port."""
-    try:
-        async with asyncio.timeout(_PROBE_SECONDS):
-            _, writer = await asyncio.open_connection(*endpoint_of(url))
-    except OSError:
-        return False
-    writer.close()
-    return True
+    return await listens(*endpoint_of(url))
 
 
 async def open_among(urls: Mapping[str, str]) -> dict[str, str]:
@@ -78,7 +71,7 @@ class Caller:
         source = as_address(host_of(self.own.peer_url))
         connection = http.client.HTTPSConnection(
             *endpoint_of(peer_url),
-            timeout=_PROBE_SECONDS,
+            timeout=PROBE_SECONDS,
             source_address=(source, 0) if source else None,
             context=context,
         )

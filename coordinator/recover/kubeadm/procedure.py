@@ -14,11 +14,13 @@ import yaml
 from coordinator.core.errors import TransientError
 from coordinator.core.threads import entered_in_thread, in_thread
 from coordinator.core.times import now
+from coordinator.datastores.etcd.channels import Credentials
 from coordinator.datastores.etcd.members import MemberProbe
+from coordinator.datastores.etcd.probe import probe_member
 from coordinator.host.kit import KitEntry
 from coordinator.recover import common
 from coordinator.recover.kubeadm import control_plane, inspection, instructions
-from coordinator.recover.kubeadm.addresses import endpoint_of, with_port
+from coordinator.recover.kubeadm.addresses import endpoint_of
 from coordinator.recover.kubeadm.changes import plan_changes
 from coordinator.recover.kubeadm.control_plane import KUBELET
 from coordinator.recover.kubeadm.host_files import in_order
@@ -26,8 +28,8 @@ from coordinator.recover.kubeadm.layout import ADMIN_KUBECONFIG, Findings, Layou
 from coordinator.recover.kubeadm.peer_port import Caller, open_among
 from coordinator.recover.kubeadm.pods import API_SERVER, COMPONENTS, ETCD, MANIFESTS, manifest_path
 from coordinator.recover.own_service import start_coordinator, stop_coordinator
-from coordinator.recover.plan import Plan, PlannedHost
-from coordinator.recover.procedure import EtcdAccess, HostState, Procedure, Step
+from coordinator.recover.plan import Plan, PlannedHost, https_url
+from coordinator.recover.procedure import HostState, Procedure, Step
 
 # How long a host waits for others that may be running `apply` at the same time, before it goes on alone.
 BRIEF_WAIT_SECONDS = 10.0
@@ -196,7 +198,7 @@ class KubeadmProcedure(Procedure):
         """An API server that calls every member must never reach the old cluster and the new one in turn."""
         job, layout = self.job, self._found.after
         port, others = endpoint_of(layout.api_url)[1], inspection.other_hosts(job)
-        apis = {h.node: f"https://{with_port(h.address, port)}" for h in job.plan.hosts if h.node in others}
+        apis = {h.node: https_url(h.address, port) for h in job.plan.hosts if h.node in others}
 
         async def running() -> list[str]:
             # An API server outlives its own member, so both ports count.
@@ -342,8 +344,8 @@ class KubeadmProcedure(Procedure):
 
     async def _ask_own_member(self, layout: Layout) -> MemberProbe | None:
         paths = map(self.job.machine.path, (layout.etcd_ca, *layout.client_certificate))
-        access = EtcdAccess(*[await in_thread(path.read_bytes) for path in paths])
-        return await common.ask_member(layout.client_url, access)
+        access = Credentials(*[await in_thread(path.read_bytes) for path in paths])
+        return await probe_member(layout.client_url, access)
 
     @contextlib.asynccontextmanager
     async def _kubeconfig(self, layout: Layout | None) -> AsyncIterator[Path | None]:
