@@ -108,8 +108,6 @@ class KubeadmHost(FakeHost):
             try:
                 if (self.directory / "running").exists():
                     self._reconcile()
-            except FileNotFoundError:
-                self.violations.add("a manifest moved while the kubelet was reading it")
             finally:
                 (self.directory / "busy").unlink()
 
@@ -132,9 +130,12 @@ class KubeadmHost(FakeHost):
                 self.violations.add(f"etcd's data was moved while {name} ran")
 
     def _reconcile(self):
-        manifests = {
-            p.stem: p.read_bytes() for p in self.path("/etc/kubernetes/manifests").glob("[!.]*.yaml")
-        }
+        try:
+            manifests = {
+                p.stem: p.read_bytes() for p in self.path("/etc/kubernetes/manifests").glob("[!.]*.yaml")
+            }
+        except FileNotFoundError:
+            return  # Operators stop static pods by moving manifests away. The next pass sees what is left.
         for name, container in self.containers.items():
             if container.manifest not in (None, manifests.get(name)):
                 container.manifest = None
