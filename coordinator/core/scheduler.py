@@ -49,7 +49,9 @@ class Scheduler:
         last_run: Callable[[], Awaitable[datetime | None]] | None = None,
         on_skip: Callable[[int], None] = lambda count: None,
         clock: Clock = SYSTEM_CLOCK,
+        name: str = "snapshots",
     ) -> None:
+        self._log = log.bind(schedule=name)  # The drills have a schedule too.
         self._schedule = schedule
         self._job = job
         self._last_run = last_run
@@ -88,12 +90,14 @@ class Scheduler:
         if moved < -_BACKWARD_LIMIT:
             self._latest_reading, self._next, self._due = now, self._schedule.next_after(now), None
             seconds, next_run = round(-moved.total_seconds()), self._next.isoformat()
-            log.warning("the clock went back; the schedule follows it", seconds=seconds, next_run=next_run)
+            self._log.warning(
+                "the clock went back; the schedule follows it", seconds=seconds, next_run=next_run
+            )
         elif now < self._next:
             return
         elif moved > _FORWARD_JUMP:
             self._make_latest_tick_due(now)
-            log.info("the clock jumped past a tick; running once", seconds=round(moved.total_seconds()))
+            self._log.info("the clock jumped past a tick; running once", seconds=round(moved.total_seconds()))
         elif self._busy:
             self._skip_until(now)
         else:
@@ -108,7 +112,7 @@ class Scheduler:
             self._next = self._schedule.next_after(self._next)
             count += 1
         next_run = self._next.isoformat()
-        log.warning("skipped a tick: the previous run has not ended", count=count, next_run=next_run)
+        self._log.warning("skipped a tick: the previous run has not ended", count=count, next_run=next_run)
         self._on_skip(count)
 
     async def _catch_up(self, tasks: asyncio.TaskGroup) -> None:
@@ -126,7 +130,7 @@ class Scheduler:
         missed = self._schedule.latest_until(self._clock.now())
         overtaken = self._job_task is not None or missed >= self._next
         if last is not None and last < missed and not overtaken:
-            log.info("catching up on a missed tick", tick=missed.isoformat(), last_run=last.isoformat())
+            self._log.info("catching up on a missed tick", tick=missed.isoformat(), last_run=last.isoformat())
             self._job_task = tasks.create_task(self._run_job(missed))
 
     async def _run_job(self, tick: datetime) -> None:

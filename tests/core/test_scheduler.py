@@ -121,7 +121,7 @@ async def test_ticks_during_a_run_are_skipped_and_counted_as_they_pass(world):
         assert (world.skips, scheduler.next_run) == ([1, 1], at(40))
         await world.advance(10)
     assert world.runs == [(10, 10), (40, 40)]
-    assert [entry["log_level"] for entry in world.logs] == ["warning", "warning"]
+    assert [(entry["log_level"], entry["schedule"]) for entry in world.logs] == [("warning", "snapshots")] * 2
 
 
 async def test_a_short_stall_counts_every_skipped_tick(world):
