@@ -17,7 +17,7 @@ CHART := deploy/helm/etcd-snapshot-coordinator
 DIST ?= dist
 UV := $(or $(shell command -v uv),$(BIN)/uv)
 
-.PHONY: help demo servers etcd-builds emulators test test-fast test-endurance test-providers test-browser test-alerts $(ETCD_TESTS) test-released test-containers bundle packages soak bench lint lint-containers lint-release lock docs kube-schema
+.PHONY: help demo servers etcd-builds kine emulators test test-fast test-endurance test-providers test-browser test-alerts $(ETCD_TESTS) test-released test-containers bundle packages soak bench lint lint-containers lint-release lock docs kube-schema
 
 help:
 	@echo "make demo             real servers and a short tour (ARGS: --once, --scope node)"
@@ -54,6 +54,9 @@ servers: $(READY)
 etcd-builds:
 	$(PYTHON) -m coordinator.rig.etcd_builds $(ETCD_VERSIONS)
 
+kine: $(READY)
+	$(BIN)/python -m coordinator.rig.kine
+
 # SeaweedFS, Azurite and the GCS emulator. Node, for Azurite, comes from conda-forge.
 emulators: $(READY)
 	$(FIND) weed
@@ -67,8 +70,8 @@ test-fast: WORKERS = 2
 test-fast: $(READY)
 	$(PYTEST) --no-servers $(ARGS)
 
-# Some of these move data between versions of etcd.
-test-endurance: servers etcd-builds
+# Some of these move data between versions of etcd, or run k3s's SQLite datastore.
+test-endurance: servers etcd-builds kine
 	$(PYTEST) -m endurance $(ARGS)
 
 test-providers: WORKERS = 2

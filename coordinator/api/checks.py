@@ -16,6 +16,7 @@ from coordinator.core.errors import CoordinatorError, UsageError, fields_of
 from coordinator.core.threads import in_thread
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.datastores.etcd.members import Membership
+from coordinator.datastores.kinds import TRAITS
 from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, Subject
 from coordinator.status.check.run import run_all_checks
 from coordinator.status.heartbeat import heartbeat_url
@@ -77,7 +78,7 @@ def _check_setting(check: str, read: Callable[[], object]) -> Finding:
 
 async def check_peers(settings: Settings, roster: Roster) -> list[Finding]:
     """With scope node, check that each other node's instance answers and accepts this instance's token."""
-    if settings.scope != "node":
+    if settings.scope != "node" or not TRAITS[settings.datastore].has_members:
         return []
     if not isinstance(roster.membership, Membership):
         return [PEERS.skipped("peers", "they are not known while etcd does not answer")]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from functools import partial
@@ -13,7 +14,7 @@ import aiohttp
 from pydantic import BaseModel
 
 from coordinator.api import routes
-from coordinator.app.service_lock import socket_path
+from coordinator.app.service_lock import StartingOverError, socket_path
 from coordinator.backup.models import Round, SaveRequest
 from coordinator.config.repositories import StoreName
 from coordinator.core.errors import (
@@ -39,6 +40,7 @@ CONNECT_SECONDS = 5.0
 ANSWER_SECONDS = 20.0  # For what the service can answer by itself.
 STORE_SECONDS = 600.0  # For what waits on S3, where the service has timeouts of its own.
 START_RETRY_SECONDS = 2.0  # Short, since a peer that is down holds up the reply for this long.
+STARTING_OVER_SECONDS = 60.0  # For the service's running rounds to end, and for its start.
 POLL_RETRY_SECONDS = 10.0
 _RETRY_PAUSE = 0.25
 # A certificate that is made before the nodes' addresses are known, as the Helm chart's is, holds this name
@@ -118,11 +120,17 @@ class ApiClient:
     async def start_round(self, request: SaveRequest, key: str = "") -> Round:
         """Start a round, and return without waiting for its end. `key` is an idempotency key."""
         body = request.model_dump(exclude_defaults=True) | {"wait": False}
-        headers = {routes.KEY_HEADER: key} if key else {}
-        start = partial(self._request, routes.SAVE, json=body, headers=headers)
+
+        def start(key: str = key) -> Awaitable[Document]:
+            return self._request(routes.SAVE, json=body, headers={routes.KEY_HEADER: key} if key else {})
+
         # With a key or a round id, asking again gives the same round and starts no second one.
         retry = key or request.round
-        return self._parse(Round, await (_retried(start, START_RETRY_SECONDS) if retry else start()))
+        try:
+            document = await (_retried(start, START_RETRY_SECONDS) if retry else start())
+        except StartingOverError:
+            document = await _retried(partial(start, key or secrets.token_hex(16)), STARTING_OVER_SECONDS)
+        return self._parse(Round, document)
 
     async def get_round(self, round_id: str, wait: float) -> Round:
         """Return the round once it has ended, or as it stands after `wait` seconds."""
@@ -194,6 +202,8 @@ class ApiClient:
             raise UnavailableError(f"{self.name}: {page.cause}", page.remedy) from None
         if response.status >= 300 and response.status not in accept:
             detail = document.get("detail") or f"HTTP {response.status}"
+            if document.get("type") == routes.STARTING_OVER:
+                raise StartingOverError(detail)
             raise _ERRORS.get(response.status, CoordinatorError)(detail)
         return document
 
@@ -234,7 +244,8 @@ class ApiClient:
 async def _retried(request: Callable[[], Awaitable[Document]], seconds: float) -> Document:
     """Call `request`, and retry it while the service is unavailable, for `seconds` after the first failure.
 
-    A request that was sent and then timed out (`UnansweredError`) is not retried.
+    A request that was sent and then timed out (`UnansweredError`) is not retried. A `StartingOverError` is
+    raised if `seconds` would be too few for that.
     """
     deadline = None
     while True:
@@ -242,9 +253,10 @@ async def _retried(request: Callable[[], Awaitable[Document]], seconds: float) -
             return await request()
         except UnansweredError:
             raise
-        except UnavailableError:
+        except UnavailableError as error:
             deadline = deadline or time.monotonic() + seconds
-            if time.monotonic() >= deadline:
+            takes_longer = isinstance(error, StartingOverError) and seconds < STARTING_OVER_SECONDS
+            if takes_longer or time.monotonic() >= deadline:
                 raise
         await asyncio.sleep(_RETRY_PAUSE)
 

@@ -14,6 +14,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from coordinator.api import routes
 from coordinator.api.connections import REUSE_BYTES, Connection, ConnectionPool
+from coordinator.app.service_lock import StartingOverError
 from coordinator.core.errors import BusyError, CoordinatorError, NotFoundError, UnavailableError, UsageError
 
 log = structlog.get_logger()
@@ -102,10 +103,12 @@ async def _refuse_large_body(request: web.Request, handler: Handler) -> web.Stre
     return await handler(request)
 
 
-def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> web.Response:
-    """Return an error reply. `detail` gives the cause and the remedy."""
+def problem(
+    status: int, detail: str, headers: Mapping[str, str] | None = None, kind: str = "about:blank"
+) -> web.Response:
+    """Return an error reply. `detail` gives the cause and the remedy, and `kind` is its `type`."""
     return web.json_response(
-        routes.problem_document(status, detail),
+        routes.problem_document(status, detail, kind),
         status=status,
         headers=headers,
         content_type=routes.PROBLEM_TYPE,
@@ -120,6 +123,8 @@ async def report_problems(request: web.Request, handler: Handler) -> web.StreamR
     except web.HTTPError as error:
         allow = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
         return problem(error.status, _DETAIL.get(error.status, error.reason), allow)
+    except StartingOverError as error:
+        return problem(503, str(error), {"Retry-After": "5"}, routes.STARTING_OVER)
     except CoordinatorError as error:
         status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
         return problem(status, str(error), {"Retry-After": "5"} if status in (429, 503) else None)

@@ -11,6 +11,7 @@ from importlib.resources import files
 import jinja2
 
 from coordinator.config.repositories import is_shared, title
+from coordinator.datastores.kinds import TRAITS
 from coordinator.status.models import SizePoint, Status
 
 _STYLE, _SCRIPT = (
@@ -45,7 +46,12 @@ def render(status: Status) -> bytes:
     """Return the page for the status, as UTF-8. Send it with `HEADERS`."""
     nodes = sorted({*status.nodes, *(copy.node for round_ in status.rounds for copy in round_.copies)})
     text = _TEMPLATES.get_template("status.html").render(
-        status=status, nodes=nodes, plot=lay_out(status.sizes), style=_STYLE, script=_SCRIPT
+        status=status,
+        datastore=TRAITS[status.datastore].title,
+        nodes=nodes,
+        plot=lay_out(status.sizes),
+        style=_STYLE,
+        script=_SCRIPT,
     )
     return text.encode(errors="replace")
 

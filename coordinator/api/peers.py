@@ -12,6 +12,7 @@ from coordinator.config.settings import Settings
 from coordinator.config.values import split_address
 from coordinator.core.errors import CoordinatorError, NotFoundError, UnavailableError, UsageError
 from coordinator.datastores.etcd.members import THIS_HOST, Member, MemberHash, MemberState
+from coordinator.datastores.kinds import TRAITS
 from coordinator.retention.models import Report
 
 _POLL_SECONDS = 1.0
@@ -95,7 +96,7 @@ class Peers:
 async def require_reachable(settings: Settings, rosters: Rosters) -> None:
     """Raise `UsageError` if api-listen is not an address at which the peers will call this instance."""
     host, port = split_address(settings.api_listen)
-    if host in ("0.0.0.0", "::") and port:
+    if (host in ("0.0.0.0", "::") and port) or not TRAITS[settings.datastore].has_members:
         return
     roster = await rosters.current()
     called = roster.members[roster.own].hosts[:1] if roster.own else ()

@@ -30,6 +30,9 @@ KEY_HEADER = "Idempotency-Key"
 Reply = type[BaseModel] | str  # A model, or the media type of a text.
 
 
+STARTING_OVER = "/problems/starting-over"  # The type of a 503 after which the service is back in seconds.
+
+
 class Problem(BaseModel):
     """An error, in the form of RFC 9457."""
 
@@ -39,9 +42,9 @@ class Problem(BaseModel):
     detail: str = Field(description="The cause and the remedy.")
 
 
-def problem_document(status: int, detail: str) -> dict[str, Any]:
+def problem_document(status: int, detail: str, kind: str = "about:blank") -> dict[str, Any]:
     """Return the JSON body of an error reply with this HTTP status."""
-    return Problem(title=HTTPStatus(status).phrase, status=status, detail=detail).model_dump()
+    return Problem(type=kind, title=HTTPStatus(status).phrase, status=status, detail=detail).model_dump()
 
 
 class SnapshotList(BaseModel):

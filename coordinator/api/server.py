@@ -29,10 +29,24 @@ from coordinator.core.timeouts import TIMEOUTS, Timeouts
 log = structlog.get_logger()
 
 
-async def serve(settings: Settings, timeouts: Timeouts = TIMEOUTS) -> None:
-    """Run the API and the background jobs until SIGTERM or SIGINT. A second signal aborts running rounds."""
+async def serve(settings: Settings, timeouts: Timeouts = TIMEOUTS) -> bool:
+    """Run the API and the background jobs until SIGTERM or SIGINT. A second signal aborts running rounds.
+
+    Returns True if it has ended because the datastore changed. Then call `serve_again` with new settings.
+    """
+    return await _serve(settings, timeouts, save_first=False)
+
+
+async def serve_again(settings: Settings) -> bool:
+    """Serve as `serve` does, after a change of datastore. The schedule begins with a round."""
+    return await _serve(settings, TIMEOUTS, save_first=True)
+
+
+async def _serve(settings: Settings, timeouts: Timeouts, *, save_first: bool) -> bool:
     listen = partial(_listening, tls=certificate_of(settings))
-    await run_service(settings, open_coordinator(settings, serving=True, timeouts=timeouts), listen)
+    return await run_service(
+        settings, open_coordinator(settings, serving=True, timeouts=timeouts), listen, save_first
+    )
 
 
 @contextlib.asynccontextmanager
@@ -95,7 +109,8 @@ async def _listening(
             url=f"{'https' if tls else 'http'}://{address}:{listeners[-1].getsockname()[1]}",
             node=settings.node,
             stores=",".join(coordinator.storage.stores),
-            catalog="on" if coordinator.catalog else "off",
+            catalog="on" if coordinator.reconciler else "off",
+            datastore=settings.datastore,
         )
         if tls:
             supervisor, name = coordinator.supervisor, "certificate"

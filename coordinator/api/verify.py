@@ -28,11 +28,13 @@ async def verify_snapshot(
     results, recorded = await verify_copies(settings, snapshot, depth, only, on_progress, as_of, command)
     if recorded and settings.has_catalog:
         from coordinator.api.in_process import open_coordinator  # Slow to import, and not always needed.
+        from coordinator.catalog.writer import catalog_state
 
         try:
             async with open_coordinator(settings) as coordinator:
                 catalog = coordinator.catalog
-                if catalog and not await catalog.published(list(map(catalog.changed, recorded))):
+                receipts = list(map(catalog.changed, recorded)) if catalog else []
+                if await catalog_state(catalog, receipts) == "pending":
                     log.warning(
                         "Kubernetes does not show the result yet; 'serve' adds it at its next reconcile"
                     )

@@ -21,8 +21,11 @@ _SWEEP_SECONDS = 3600.0
 
 
 @contextlib.asynccontextmanager
-async def background_jobs(coordinator: Coordinator) -> AsyncIterator[None]:
-    """Run every job that the settings turn on, for the length of the block."""
+async def background_jobs(coordinator: Coordinator, *, save_first: bool = False) -> AsyncIterator[None]:
+    """Run every job that the settings turn on, for the length of the block.
+
+    With `save_first`, the schedule begins with a round, since no copy is of this datastore yet.
+    """
     settings, supervised = coordinator.settings, coordinator.supervisor.supervised
     work = periodic_jobs(coordinator)
     if schedule := settings.schedule:
@@ -35,6 +38,7 @@ async def background_jobs(coordinator: Coordinator) -> AsyncIterator[None]:
             coordinator.metrics,
             coordinator.supervisor,
             coordinator.clock,
+            save_first,
         )
         work.append(supervised("schedule", partial(snapshots.run, schedule)))
     if schedule := settings.drill_schedule:

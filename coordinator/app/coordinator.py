@@ -11,10 +11,12 @@ from functools import partial
 
 import structlog
 
+from coordinator.app.datastore_change import DatastoreWatch
 from coordinator.app.kit_wiring import build_kits
 from coordinator.app.peer_client import PeerClient
 from coordinator.app.retention_after_rounds import RetentionAfterRounds
 from coordinator.app.round_wiring import build_backup
+from coordinator.app.service_lock import StartingOverError
 from coordinator.app.settings_reload import RELOAD_JOB, SettingsReloader
 from coordinator.app.supervisor import Supervisor
 from coordinator.backup.members.roster import Rosters
@@ -31,6 +33,8 @@ from coordinator.core.scheduler import Clock
 from coordinator.core.tasks import background
 from coordinator.core.timeouts import Timeouts
 from coordinator.datastores.etcd.cluster import EtcdCluster
+from coordinator.datastores.kinds import TRAITS
+from coordinator.datastores.live import open_datastore
 from coordinator.journal.bases import BaseSaver
 from coordinator.journal.segment_store import pinned_bases
 from coordinator.journal.service import JournalService
@@ -75,6 +79,7 @@ class Coordinator:
         self._interrupted = False
         self.metrics = metrics = Metrics()
         self.supervisor = supervisor = Supervisor(metrics)
+        self.watch = DatastoreWatch(settings)  # It looks only in a service.
         self.reloader = SettingsReloader(settings, storage, supervisor)
 
         # The catalog in Kubernetes, if there is one.
@@ -84,19 +89,20 @@ class Coordinator:
         if kube:
             self.facts = facts = ClusterFacts(kube, settings.distribution)
             api = CatalogApi(kube, settings.distribution, settings.node)
-            scope = RecordScope(storage.stores, settings.node, facts)
+            scope = RecordScope(storage.stores, settings.node, facts, settings.datastore)
             self.catalog = catalog = Catalog(api, scope, metrics.catalog_errors.inc)
-            self.reconciler = Reconciler(catalog, facts)
+            self.reconciler = Reconciler(catalog, facts) if catalog.has_records else None
             metrics.queue_depth.set_function(lambda: catalog.queue.depth)
 
-        # etcd, and which node runs each of its members.
-        self.etcd = EtcdCluster.of(settings, timeouts)
-        self.rosters = Rosters(self.etcd, self.facts, settings.node, per_node=settings.scope == "node")
+        # The datastore, and which node runs each of its members. Only the journal needs it to be etcd.
+        self.datastore = datastore = open_datastore(settings, timeouts)
+        self.etcd = datastore if isinstance(datastore, EtcdCluster) else EtcdCluster((), timeouts=timeouts)
+        self.rosters = Rosters(datastore, self.facts, settings.node, per_node=settings.scope == "node")
 
         # The recovery kit of this host.
         versions = KnownVersions(settings.state_directory)
         self.kits, kit_pruner = build_kits(
-            settings, storage, self.etcd, self.rosters, versions, self.catalog, timeouts
+            settings, storage, datastore, self.rosters, versions, self.catalog, timeouts
         )
 
         # Removing copies. It comes before saving, since a save on a full disk asks it for room.
@@ -133,7 +139,7 @@ class Coordinator:
         self.rounds, self.replicator = build_backup(
             settings,
             storage,
-            self.etcd,
+            datastore,
             self.rosters,
             self.intents,
             self.catalog,
@@ -144,16 +150,17 @@ class Coordinator:
             timeouts,
             versions,
             on_round=self.kits.on_round,
-            reload_settings=self.reloader.refresh,
+            reload_settings=self._before_round,
             heartbeat=self.heartbeat.after,
             serving=serving,
         )
 
         # The status. A part that can know of something in the way of a restore adds its reasons here.
         reason_sources: list[ReasonSource] = [
+            self.watch.reasons,
             self.replicator.reasons,
             self.reloader.reasons,
-            self.rounds.members.reasons,
+            *([self.rounds.members.reasons] if TRAITS[datastore.kind].has_members else []),
             self.rounds.notes.reasons,
         ]
         self.status = StatusService(
@@ -201,9 +208,19 @@ class Coordinator:
             storage.stores.values(), self.status.reader, metrics, lambda: self.replicator.pending_by_store
         )
         self.rebuild_gauges = RebuildGauges(self.status, self.store_gauges, metrics)
+        metrics.datastore.labels(datastore.kind).set(1)
         metrics.tasks.set_function(lambda: len(asyncio.all_tasks(loop)))
         metrics.pending_uploads.set_function(lambda: self.replicator.pending_uploads)
         metrics.running_rounds.set_function(lambda: self.rounds.running)
+
+    async def _before_round(self) -> None:
+        """Read the settings again. Refuse the round if it would save a datastore that k3s has left."""
+        if await self.watch.look():
+            raise StartingOverError(
+                "the cluster's datastore has changed, so the service is starting over",
+                "try again in a moment",
+            )
+        await self.reloader.refresh()
 
     async def start_round(self, request: SaveRequest, key: str = "") -> Round:
         """Start a round, and return without waiting for its end. `key` is an idempotency key."""
@@ -238,9 +255,8 @@ class Coordinator:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.catalog.queue.flush(), FLUSH_SECONDS)
             if unwritten := self.catalog.queue.depth:
-                log.warning(
-                    "catalog writes are left undone; 'serve' records copies when it starts", count=unwritten
-                )
+                text = "catalog writes are left undone; 'serve' records copies when it starts"
+                log.warning(text if self.catalog.has_records else "Events were not sent", count=unwritten)
 
 
 @contextlib.asynccontextmanager
@@ -270,13 +286,15 @@ async def assemble(
         await round_log.load()
         coordinator = Coordinator(settings, storage, kube, peers, round_log, timeouts, clock, serving=serving)
         # Read the credentials now, so that unusable ones stop the start.
-        await coordinator.etcd.credentials()
+        if not (serving and await coordinator.watch.start()):
+            await coordinator.datastore.check_settings()
         await asyncio.to_thread(settings.secret, "token")
         supervised = coordinator.supervisor.supervised
         if coordinator.catalog:
             await stack.enter_async_context(background(supervised("catalog", coordinator.catalog.queue.run)))
         await stack.enter_async_context(coordinator.heartbeat.running())
         if serving:
-            await stack.enter_async_context(background(supervised(RELOAD_JOB, coordinator.reloader.run)))
+            reload = partial(coordinator.reloader.run, also=coordinator.watch.look)
+            await stack.enter_async_context(background(supervised(RELOAD_JOB, reload)))
         stack.push_async_callback(coordinator.finish)
         yield coordinator

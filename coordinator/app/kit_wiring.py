@@ -6,11 +6,11 @@ from coordinator.backup.kits.collector import KitCollector
 from coordinator.backup.kits.service import KitService
 from coordinator.backup.members.roster import Rosters
 from coordinator.backup.versions import KnownVersions
-from coordinator.catalog.writer import Catalog
+from coordinator.catalog.writer import Catalog, with_records
 from coordinator.config.settings import Settings
 from coordinator.core.timeouts import Timeouts
 from coordinator.core.times import from_milliseconds
-from coordinator.datastores.etcd.cluster import EtcdCluster
+from coordinator.datastores.live import Datastore
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import Segment, runs
 from coordinator.recover.records import is_under_way
@@ -24,7 +24,7 @@ from coordinator.retention.kits import KitPruner
 def build_kits(
     settings: Settings,
     storage: Storage,
-    etcd: EtcdCluster,
+    datastore: Datastore,
     rosters: Rosters,
     versions: KnownVersions,
     catalog: Catalog | None,
@@ -35,9 +35,9 @@ def build_kits(
     async def confirmed_cluster() -> Cluster:
         return await rosters.confirmed((await rosters.current()).cluster)
 
-    collector = KitCollector(settings, etcd, rosters, versions, is_under_way)
+    collector = KitCollector(settings, datastore, rosters, versions, is_under_way)
     service = KitService(collector, storage, needs_in, timeouts)
-    pruner = KitPruner(storage, catalog, rosters.per_node, confirmed_cluster, needs_in)
+    pruner = KitPruner(storage, with_records(catalog), rosters.per_node, confirmed_cluster, needs_in)
     return service, pruner if service.enabled else None
 
 

@@ -35,14 +35,15 @@ from coordinator.config.settings import Settings
 from coordinator.core import names
 from coordinator.core.errors import UsageError
 from coordinator.core.timeouts import Timeouts
-from coordinator.datastores.etcd.cluster import EtcdCluster
+from coordinator.datastores.kinds import TRAITS
+from coordinator.datastores.live import Datastore
 from coordinator.repository.copies import Copy
 from coordinator.repository.pending import Intents
 from coordinator.repository.storage import Storage
 from coordinator.restore.decryption import load_identities
 from coordinator.retention.policy import Situation, plan
 from coordinator.retention.service import RetentionService
-from coordinator.status.metrics import MemberMetrics, Metrics
+from coordinator.status.metrics import MemberMetrics, Metrics, SqliteMetrics
 
 log = structlog.get_logger()
 
@@ -52,7 +53,7 @@ _TICK_REFRESH_SECONDS = 3.0  # As long as a round waits for Kubernetes anyway.
 def build_backup(
     settings: Settings,
     storage: Storage,
-    etcd: EtcdCluster,
+    datastore: Datastore,
     rosters: Rosters,
     intents: Intents,
     catalog: Catalog | None,
@@ -89,9 +90,18 @@ def build_backup(
     space = SpaceBudget(storage.local.directory, retention.make_room)
     spare_paths = dict.fromkeys([state, Path(os.environ.get("TMPDIR") or "/tmp")])
     spares = [SpareDirectory(path, storage.local.disk_reserve) for path in spare_paths]
-    saver = Saver(etcd, storage, claims, intents, encryption, space, spares, settings.etcd_snapshot_compress)
-    surveyor, observer = MemberSurveyor(settings, etcd, peers), MemberMetrics(metrics)
-    members = MemberMonitor(etcd, rosters, surveyor, state, observer, saver.is_streaming, serving, timeouts)
+    saver = Saver(
+        datastore, storage, claims, intents, encryption, space, spares, settings.etcd_snapshot_compress
+    )
+    surveyor = MemberSurveyor(settings, datastore, peers)
+    observer = (
+        MemberMetrics(metrics)
+        if TRAITS[datastore.kind].has_members
+        else SqliteMetrics(metrics, rosters.node, is_foreign=lambda: rosters.last_seen().is_not_served)
+    )
+    members = MemberMonitor(
+        datastore, rosters, surveyor, state, observer, saver.is_streaming, serving, timeouts
+    )
     token_hash = partial(_token_hash, settings)
     runner = RoundRunner(
         rosters,

@@ -9,9 +9,10 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from functools import partial
+from typing import Any
 
 import structlog
 
@@ -35,8 +36,12 @@ async def run_service(
     settings: Settings,
     opening: AbstractAsyncContextManager[Coordinator],
     listen: Callable[[Coordinator, socket.socket], AbstractAsyncContextManager[None]],
-) -> None:
-    """Run the coordinator and its background jobs until SIGTERM or SIGINT.
+    save_first: bool = False,
+) -> bool:
+    """Run the coordinator and its background jobs until SIGTERM or SIGINT, or until the datastore changes.
+
+    Returns True after such a change. The caller then reads the settings again, and starts over with
+    `save_first`, which is as for `background_jobs`.
 
     `opening` is a context manager that gives the coordinator, and is entered once the state directory is
     locked. `listen` returns a context manager that serves the HTTP API. It gets the coordinator, and the Unix
@@ -48,28 +53,42 @@ async def run_service(
     if settings.identity_file:
         load_identities(settings.identity_file)  # A bad one should stop the start, not spoil the drills.
     grace = settings.shutdown_grace.total_seconds()
-    signals: asyncio.Queue[None] = asyncio.Queue(2)
-    with (
-        on_stop_signal(lambda: None if signals.full() else signals.put_nowait(None)),
-        hold_state_directory(settings) as private_socket,
-    ):
+    told_to_stop, told_again = asyncio.Event(), asyncio.Event()
+
+    def on_signal() -> None:
+        if not told_to_stop.is_set():
+            told_to_stop.set()
+            _exit_if_hung_after(grace + _STOP_SECONDS)
+        else:
+            told_again.set()
+
+    with on_stop_signal(on_signal), hold_state_directory(settings) as private_socket:
         async with opening as coordinator, listen(coordinator, private_socket):
             lost = coordinator.metrics.counter("lost_log_lines", "Log lines that stderr did not accept.")
             never_wait_for_stderr(lost.inc)
             gc.freeze()  # What start-up made stays, so no collection need stop the loop to look at it.
             supervisor = coordinator.supervisor
             trim = partial(_trim_memory, supervisor, coordinator.timeouts.memory_trim)
-            async with background(supervisor.supervised("memory", trim)), background_jobs(coordinator):
-                await signals.get()
-                _exit_if_hung_after(grace + _STOP_SECONDS)
+            async with (
+                background(supervisor.supervised("memory", trim)),
+                background_jobs(coordinator, save_first=save_first),
+            ):
+                await _first_of(told_to_stop.wait(), coordinator.watch.changed.wait())
             log.info("stopping", running_rounds=coordinator.rounds.running)
-            async with asyncio.TaskGroup() as group:
-                rounds_end = coordinator.rounds.drain(optional_uploads=False)
-                ends = [group.create_task(end) for end in (rounds_end, signals.get())]
-                await asyncio.wait(ends, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
-                for end in ends:
-                    end.cancel()
+            await _first_of(
+                coordinator.rounds.drain(optional_uploads=False), told_again.wait(), seconds=grace
+            )
             await coordinator.end_rounds()  # While still listening, so that callers learn how theirs ended.
+    return not told_to_stop.is_set()
+
+
+async def _first_of(*waits: Coroutine[Any, Any, object], seconds: float | None = None) -> None:
+    """Wait until one of `waits` has ended, or `seconds` have passed, and cancel the rest."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(wait) for wait in waits]
+        await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
 
 
 async def _trim_memory(supervisor: Supervisor, interval: float) -> None:

@@ -21,7 +21,7 @@ from pydantic import SecretStr
 from coordinator.config.files import read_small_file
 from coordinator.config.settings import Settings
 from coordinator.core.disks import BRIEF_SECONDS, DiskCall, DiskHungError, disk_at
-from coordinator.core.errors import UsageError, describe
+from coordinator.core.errors import UnavailableError, UsageError, describe
 from coordinator.core.files import make_private_directory, write_file
 
 log = structlog.get_logger()
@@ -29,6 +29,10 @@ log = structlog.get_logger()
 FORMAT_VERSION = 1  # Of the JSON in the lock file.
 _LOCK = "service.lock"
 _SOCKET = "api.sock"
+
+
+class StartingOverError(UnavailableError):
+    """The service did nothing, since it is starting over with another datastore. It is back in seconds."""
 
 
 def fingerprints(settings: Settings) -> dict[str, str]:

@@ -6,7 +6,7 @@ store is read by itself, so one whose settings are broken holds back no other.
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,10 +40,12 @@ class SettingsReloader:
         self._flags = self._remembered_flags = settings.sources.node_args
         self._running: asyncio.Event | None = None
 
-    async def run(self) -> None:
-        """Refresh the settings at intervals, until cancelled."""
+    async def run(self, also: Callable[[], Awaitable[object]] | None = None) -> None:
+        """Refresh the settings at intervals, until cancelled. `also` shares those wake-ups."""
         while True:
             await asyncio.sleep(INTERVAL_SECONDS)
+            if also:
+                await also()
             await self.refresh()
 
     async def refresh(self) -> None:

@@ -13,6 +13,7 @@ from functools import partial
 
 import structlog
 
+from coordinator.app.service_lock import StartingOverError
 from coordinator.app.supervisor import Supervisor
 from coordinator.backup.members.roster import Roster, Rosters
 from coordinator.backup.models import Round, SaveRequest
@@ -58,6 +59,7 @@ class SnapshotSchedule:
     metrics: Metrics
     supervisor: Supervisor
     clock: Clock
+    save_first: bool = False  # Whether to begin with a round, whatever the schedule says.
     _pending: dict[StoreName, _PendingPrune] = field(default_factory=dict, init=False)
     _ticks: int = field(default=0, init=False)
     _newest_round_id: str = field(default="", init=False)
@@ -76,6 +78,9 @@ class SnapshotSchedule:
             log.info("schedule set", cron=schedule.text, zone=schedule.zone_name, next=first)
             if schedule.warning:
                 log.warning("the schedule may not mean what you intend", detail=schedule.warning)
+            if self.save_first:
+                self.save_first = False
+                await tick(self.clock.now().replace(microsecond=0))
             await scheduler.run()
 
     async def _tick(self, tasks: asyncio.TaskGroup, tick: datetime) -> None:
@@ -86,7 +91,7 @@ class SnapshotSchedule:
         """
         try:
             round_ = await self.rounds.start(SaveRequest(name=self.prefix), tick=tick)
-        except NothingToSaveError as error:
+        except (NothingToSaveError, StartingOverError) as error:
             log.info("the tick is skipped", reason=str(error))
         except CoordinatorError as error:
             log.error("the scheduled round could not start", error=str(error))

@@ -15,7 +15,7 @@ from coordinator.backends.protection import Protection
 from coordinator.backends.spool import Seal, Spool
 from coordinator.config.addresses import Address
 from coordinator.config.s3 import S3Place
-from coordinator.core.names import METADATA_DIRECTORY
+from coordinator.core.names import METADATA_DIRECTORY, UNLISTED_DIRECTORY
 from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.core.threads import in_thread
 
@@ -101,6 +101,13 @@ class Backend(Protocol):
     def metadata_key(self, name: str) -> str:
         """Return the key of the object `name` in the metadata area, which is `.metadata` in k3s's layout."""
         return f"{self.prefix}{METADATA_DIRECTORY}/{name}"
+
+    def unlisted_key(self, name: str) -> str:
+        """Return the key of the object `name` in the part of the main area that k3s does not list.
+
+        All that is said of the main area holds for it too.
+        """
+        return f"{self.prefix}{UNLISTED_DIRECTORY}/{name}"
 
     def location(self, key: str) -> str:
         """Return the URL that an object with this key has or would have, without escaping."""

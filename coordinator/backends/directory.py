@@ -22,10 +22,11 @@ from coordinator.backends.deadlines import BlockingBackend, run_blocking, with_d
 from coordinator.backends.errors import ExistsError
 from coordinator.backends.spool import CHUNK, Seal, Spool, sweep_spool_files
 from coordinator.config.addresses import Address
+from coordinator.config.directory import unlisted_beside
 from coordinator.core import files
 from coordinator.core.disks import disk_at, explain_disk_errors
 from coordinator.core.errors import NotFoundError
-from coordinator.core.names import METADATA_DIRECTORY
+from coordinator.core.names import METADATA_DIRECTORY, UNLISTED_DIRECTORY
 from coordinator.core.threads import checkpoint
 
 SLOWEST_FLUSH = 1 << 18  # Bytes a second. An fsync shows no progress, so its deadline grows with the file.
@@ -37,7 +38,9 @@ class DirectoryBackend(BlockingBackend):
     """Keeps each object as a private file.
 
     By default the metadata area is the sibling directory `.metadata`, which directories that stand side by
-    side share. `disk_reserve` is the percentage of the disk to leave free.
+    side share, and the unlisted area is the sibling `<directory>-sqlite`. With `metadata` inside the
+    directory, the layout is that of a remote store. `disk_reserve` is the percentage of the disk to leave
+    free.
     """
 
     keeps_labels = False
@@ -50,6 +53,8 @@ class DirectoryBackend(BlockingBackend):
         self.metadata = metadata or self.directory.parent / METADATA_DIRECTORY
         self.disk, self.disk_reserve = disk_at(self.directory), disk_reserve
         self.prefix, self._metadata_prefix = os.path.join(self.directory, ""), os.path.join(self.metadata, "")
+        is_inside = self.metadata.parent == self.directory
+        self.unlisted = self.directory / UNLISTED_DIRECTORY if is_inside else unlisted_beside(self.directory)
 
     @property
     def address(self) -> Address:
@@ -57,6 +62,9 @@ class DirectoryBackend(BlockingBackend):
 
     def metadata_key(self, name: str) -> str:
         return self._metadata_prefix + name
+
+    def unlisted_key(self, name: str) -> str:
+        return os.path.join(self.unlisted, name)
 
     def location(self, key: str) -> str:
         return f"file://{key}"
@@ -171,9 +179,11 @@ class DirectoryBackend(BlockingBackend):
                 raise ExistsError(f"{key} exists already", "save again") from error
             return etag
 
-        files.make_private_directory(self.directory)
+        if not (directory := Path(key).parent).is_dir():
+            files.make_private_directory(directory)
+            files.sync_directory(directory.parent)
         result = run_blocking(partial(publish, seal, commit))
-        files.sync_directory(self.directory)
+        files.sync_directory(directory)
         return result
 
     @with_deadline("delete", changes=True)
@@ -181,7 +191,7 @@ class DirectoryBackend(BlockingBackend):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._path(key))
             if not self._is_metadata(key):
-                files.sync_directory_if_supported(Path(self._path(self.prefix)))
+                files.sync_directory_if_supported(Path(self._path(key)).parent)
 
     @with_deadline("clean up", changes=True)
     async def clear_unfinished(self, prefix: str, is_abandoned: Callable[[str, datetime], bool]) -> None:

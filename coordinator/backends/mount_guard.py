@@ -21,7 +21,7 @@ from pathlib import Path
 import structlog
 
 from coordinator.backends.backend import T
-from coordinator.config.directory import DirectoryOptions
+from coordinator.config.directory import DirectoryOptions, unlisted_beside
 from coordinator.core import files, mounts
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import PermanentError, TransientError, describe
@@ -195,7 +195,7 @@ def _overlaps_snapshots(directory: Path, snapshots: Path) -> bool:
 
     The directory above that one counts too, since its `.metadata` holds the sidecars of the local copies.
     """
-    areas = (snapshots, snapshots.parent / METADATA_DIRECTORY)
+    areas = (snapshots, unlisted_beside(snapshots), snapshots.parent / METADATA_DIRECTORY)
     return directory == snapshots.parent or any(map(directory.is_relative_to, areas))
 
 

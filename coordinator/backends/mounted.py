@@ -26,7 +26,7 @@ from coordinator.config.directory import DirectoryOptions
 from coordinator.core import files, mounts
 from coordinator.core.disks import DiskHungError, OpenFile, explain_disk_errors
 from coordinator.core.errors import PermanentError, TransientError, describe
-from coordinator.core.names import METADATA_DIRECTORY
+from coordinator.core.names import METADATA_DIRECTORY, UNLISTED_DIRECTORY
 from coordinator.core.threads import checkpoint
 
 _FLUSH_BYTES = 16 << 20  # Bounds the unwritten data that a slow or dead share keeps in memory.
@@ -101,7 +101,7 @@ class MountedBackend(DirectoryBackend):
 
         async def publish_durably() -> T:
             result = await publish(seal, commit)
-            files.sync_directory_if_supported(self._root)
+            files.sync_directory_if_supported(Path(self._path(key)).parent)
             return result
 
         async with contextlib.AsyncExitStack() as stack:
@@ -117,10 +117,11 @@ class MountedBackend(DirectoryBackend):
 
         Locks do not work on every share, so only its age shows that another machine has abandoned a file.
         """
-        name = prefix.removeprefix(self.prefix)
+        name = os.path.basename(prefix)
         if not name or is_abandoned(prefix, self.now()):
             with contextlib.suppress(PermissionError):
-                remove_abandoned(self._root / METADATA_DIRECTORY, self._root, name)
+                targets = self._root, self._root / UNLISTED_DIRECTORY
+                remove_abandoned(self._root / METADATA_DIRECTORY, targets, name)
 
     async def protection(self) -> Protection:
         return Protection(versioned=False, locked=False, configurable=False)
@@ -156,10 +157,12 @@ class MountedBackend(DirectoryBackend):
 
     def _new_part(self, root: Path, key: str) -> PartFile:
         self._guard.mark(str(root))
-        metadata = root / METADATA_DIRECTORY
-        with contextlib.suppress(FileExistsError):
-            metadata.mkdir(mode=0o700)
-            files.sync_directory_if_supported(root)
+        metadata, unlisted = root / METADATA_DIRECTORY, root / UNLISTED_DIRECTORY
+        is_unlisted = key.startswith(self.unlisted_key(""))
+        for directory in (metadata, unlisted.parent, unlisted) if is_unlisted else (metadata,):
+            with contextlib.suppress(FileExistsError):
+                directory.mkdir(mode=0o700)
+                files.sync_directory_if_supported(directory.parent)
         return PartFile(metadata, os.path.basename(key))
 
     def _publish(self, part: PartFile, key: str, *, exclusive: bool) -> str:

@@ -9,6 +9,7 @@ import hashlib
 import os
 import secrets
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -75,17 +76,17 @@ def publish_new(part: Path, target: Path) -> None:
             raise
 
 
-def remove_abandoned(directory: Path, targets: Path, name: str = "") -> None:
+def remove_abandoned(directory: Path, targets: Sequence[Path], name: str = "") -> None:
     """Remove the part files in `directory` that are for the object `name`, or without one, all old ones.
 
-    The empty file by which one of them had reserved its name, here or in `targets`, is removed too.
+    The empty file by which one of them had reserved its name, here or in one of `targets`, is removed too.
     """
     for part in list(directory.glob(f"{_prefix_for(name) if name else PREFIX}*")):
         checkpoint()
         with contextlib.suppress(FileNotFoundError):
             if name or time.time() - part.lstat().st_mtime > ABANDONED_SECONDS:
                 part.unlink()  # First, so that a writer that is alive after all can no longer publish it.
-                for path in (*targets.iterdir(), *directory.iterdir()):
+                for path in [path for place in (*targets, directory) for path in place.glob("*")]:
                     if part.name.startswith(_prefix_for(path.name)):
                         _remove_if_empty(path)
 

@@ -1,4 +1,4 @@
-"""Reads a snapshot from etcd in one pass: check it, zip it if asked, and write it to the spool."""
+"""Reads a snapshot from the datastore in one pass: check it, zip it if asked, and write it to the spool."""
 
 import hashlib
 
@@ -11,11 +11,12 @@ from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import CoordinatorError, PermanentError, describe
 from coordinator.core.times import now
 from coordinator.datastores.etcd.cluster import SnapshotSource
-from coordinator.datastores.etcd.stream import CheckedStream, read_snapshot
+from coordinator.datastores.etcd.stream import read_snapshot
+from coordinator.datastores.live import Datastore, SnapshotStream
 
 
 class SpoolError(PermanentError):
-    """The snapshot could not be written to its spool. etcd is not at fault."""
+    """The snapshot could not be written to its spool. The datastore is not at fault."""
 
     def __init__(self, cause: str, remedy: str = "", *, hung: bool = False) -> None:
         super().__init__(cause, remedy)
@@ -28,14 +29,17 @@ class SpoolError(PermanentError):
         return cls(describe(error))
 
 
-async def capture(source: SnapshotSource, name: str, spool: Spool, progress: Progress) -> None:
-    """Stream a snapshot into the spool, and seal the spool once the snapshot's checksum has matched.
+async def capture(
+    source: SnapshotSource, name: str, spool: Spool, progress: Progress, datastore: Datastore | None = None
+) -> None:
+    """Stream a snapshot into the spool, and seal the spool once the snapshot is known to be whole.
 
-    It is zipped if `name` ends in `.zip`. Raises `SpoolError` if the spool's disk is at fault, and not etcd.
+    It is zipped if `name` ends in `.zip`. Raises `SpoolError` if the spool's disk is at fault.
+    Without a `datastore`, the source is a member of etcd.
     """
     writer = SpoolWriter(spool)
 
-    def write(stream: CheckedStream) -> str:
+    def write(stream: SnapshotStream) -> str:
         if not names.is_compressed(name):
             for batch in stream:
                 writer.write(batch)
@@ -52,9 +56,12 @@ async def capture(source: SnapshotSource, name: str, spool: Spool, progress: Pro
         progress.received, progress.stored = received, spool.size
 
     try:
-        spool.seal(await read_snapshot(source, write, report))
+        if datastore:
+            spool.seal(await datastore.read_snapshot(source, spool.file.disk, write, report))
+        else:
+            spool.seal(await read_snapshot(source, write, report))
     except CoordinatorError as error:
-        if error is writer.error:
+        if error is writer.error or isinstance(error, DiskHungError):
             raise SpoolError.caused_by(error) from error
         raise
     except OSError as error:

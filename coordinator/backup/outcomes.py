@@ -6,7 +6,7 @@ import structlog
 
 from coordinator.backup.models import CopyResult
 from coordinator.catalog.queue import Receipt
-from coordinator.catalog.writer import Catalog
+from coordinator.catalog.writer import Catalog, catalog_state, with_records
 from coordinator.config.repositories import StoreName
 from coordinator.core.models import CatalogState
 from coordinator.core.names import time_in_name
@@ -29,7 +29,8 @@ class Outcomes:
         observe: Callable[[CopyResult], None],
         stores: Mapping[StoreName, Repository],
     ) -> None:
-        self.catalog = catalog
+        self.catalog = with_records(catalog)
+        self._reports = catalog  # Without records, it still turns a failure into an Event.
         self._stores = stores
         self._observe = observe
         self._suspects: dict[str, str] = {}  # Reasons by label, for a late upload of the same snapshot.
@@ -69,7 +70,7 @@ class Outcomes:
             self._observe(result)
         elif compared:
             self.confirm(result)
-        if catalog := self.catalog:
+        if catalog := self._reports:
             receipts.append(catalog.stored(outcome) if isinstance(outcome, Copy) else catalog.failed(outcome))
         return result
 
@@ -90,11 +91,9 @@ class Outcomes:
     async def catalog_state(self, receipts: list[Receipt]) -> CatalogState:
         """Wait for the catalog writes in `receipts`, and return "published" if all are done, else "pending".
 
-        Returns "off" if there is no catalog.
+        Returns "off" if copies get no records.
         """
-        if self.catalog is None:
-            return "off"
-        return "published" if await self.catalog.published(receipts) else "pending"
+        return await catalog_state(self.catalog, receipts)
 
 
 def failed_copy(store: Repository, name: str, node: str, metadata: Mapping[str, str], error: str) -> Failure:

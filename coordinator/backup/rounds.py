@@ -30,6 +30,7 @@ from coordinator.core import names
 from coordinator.core.errors import BusyError, CoordinatorError, NothingToSaveError, UsageError, describe
 from coordinator.core.tasks import AbandonedError, task_group
 from coordinator.datastores.etcd.members import SMALL_DATABASE, Member
+from coordinator.datastores.kinds import TRAITS
 from coordinator.repository.copies import Copy, Failure
 from coordinator.repository.note_types import Suspicion
 from coordinator.repository.sidecars import Origin, Stamp
@@ -158,18 +159,18 @@ class RoundRunner:
 
     def _admit(self, roster: Roster, request: SaveRequest, *, scheduled: bool) -> list[str]:
         """Return the nodes to save, or raise why the round is refused."""
-        here = self.rosters.node
+        here, has_members = self.rosters.node, TRAITS[self.saver.datastore.kind].has_members
         if not roster.members:
             if roster.learning:
                 raise NothingToSaveError(
                     f"the member on {here} is still a learner", "ask the coordinator on another node"
                 )
             etcd_nodes = roster.facts.etcd_nodes
-            if self.rosters.per_node and etcd_nodes and here not in etcd_nodes:
+            if has_members and self.rosters.per_node and etcd_nodes and here not in etcd_nodes:
                 raise NothingToSaveError(
                     f"etcd does not answer, and {here} is no etcd node", "ask the coordinator on one that is"
                 )
-            names.check_prefix(request.name, here)
+            names.check_prefix(request.name, here, self.saver.datastore.kind)
             # Without a member list, this node's save is reported as failed.
             return [here] if isinstance(roster.membership, CoordinatorError) else []
         wanted = {node.lower() for node in request.nodes}
@@ -179,12 +180,13 @@ class RoundRunner:
                 raise NothingToSaveError(f"no voting etcd member runs on {here}", hint)
             wanted = {roster.own}
         if unknown := sorted(wanted - roster.members.keys()):
+            what = "voting etcd member" if has_members else "server of this cluster"
             raise UsageError(
-                f"no voting etcd member runs on {unknown[0]!r}", f"the nodes are {', '.join(roster.members)}"
+                f"no {what} runs on {unknown[0]!r}", f"the nodes are {', '.join(roster.members)}"
             )
         members = {node: member for node, member in roster.members.items() if not wanted or node in wanted}
         for node, member in members.items():
-            names.check_prefix(request.name, node)
+            names.check_prefix(request.name, node, self.saver.datastore.kind)
             # Requests must not crowd out the schedule.
             if self.saver.queues[member.id].full and not scheduled:
                 raise BusyError(

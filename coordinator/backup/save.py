@@ -25,9 +25,12 @@ from coordinator.core import names
 from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import CoordinatorError, TransientError, describe
 from coordinator.core.tasks import AbandonedError, Interrupter, task_group
-from coordinator.datastores.etcd.cluster import EtcdCluster, SnapshotSource, UnreachableError
+from coordinator.datastores.etcd.cluster import SnapshotSource, UnreachableError
 from coordinator.datastores.etcd.members import Member, Membership
+from coordinator.datastores.kinds import TRAITS
+from coordinator.datastores.live import Datastore
 from coordinator.repository.copies import Copy, Failure
+from coordinator.repository.objects import copy_key
 from coordinator.repository.pending import Intent, Intents
 from coordinator.repository.pending_records import Task
 from coordinator.repository.repository import Repository
@@ -110,9 +113,9 @@ _Uploads = dict[StoreName, asyncio.Task[DiskHungError | None]]
 
 @dataclass
 class Saver:
-    """Streams a member's snapshot from etcd into the local store and every remote."""
+    """Streams a member's snapshot from the datastore into the local store and every remote."""
 
-    etcd: EtcdCluster
+    datastore: Datastore
     storage: Storage
     claims: NameClaims
     intents: Intents
@@ -179,8 +182,10 @@ class Saver:
     async def _prepare(self, save: Save, member: Member, membership: Membership) -> SnapshotSource:
         """Check the member, and add what it says about itself to the save's sidecar."""
         try:
-            source = await self.etcd.prepare(member, membership)
+            source = await self.datastore.prepare(member, membership)
         except UnreachableError as error:
+            if not TRAITS[self.datastore.kind].has_members:
+                raise
             raise _with_rescue_hint(error) from error
         save.stamp, save.progress.total = _stamped(save.stamp, source), source.size
         return source
@@ -190,9 +195,11 @@ class Saver:
         origin, second = save.stamp.origin, int(self.local.now().timestamp())
         while True:
             second = await self.claims.next_free(origin.node, second)
-            name = names.snapshot_name(origin.prefix, origin.node, second, compressed=self.compress)
+            name = names.snapshot_name(
+                origin.prefix, origin.node, second, compressed=self.compress, datastore=self.datastore.kind
+            )
             with suppress(DiskHungError):  # The stores refuse a name that is taken.
-                if await self.local.disk.run_briefly(os.path.lexists, self.local.directory / name):
+                if await self.local.disk.run_briefly(os.path.lexists, copy_key(self.local.backend, name)):
                     continue
             return name
 
@@ -200,10 +207,15 @@ class Saver:
         """Open a spool in the snapshot directory, and reserve space for it. Raises `SpoolError`."""
         encrypted, origin = self.encryption.count(self.remotes), save.stamp.origin
         try:
-            spool = await stack.enter_async_context(self.local.open_spool())
+            spool = await stack.enter_async_context(self.local.open_spool(save.name))
             save.device = (await spool.file.run(os.fstat, spool.descriptor)).st_dev
             reservation = self.space.reserve(
-                spool, source.size, compressed=self.compress, encrypted=encrypted, origin=origin
+                spool,
+                source.size,
+                compressed=self.compress,
+                encrypted=encrypted,
+                origin=origin,
+                scratch=self.datastore.needs_scratch,
             )
             await stack.enter_async_context(reservation)
         except (CoordinatorError, OSError) as error:
@@ -229,7 +241,7 @@ class Saver:
     async def _stream(self, save: Save, source: SnapshotSource, spool: Spool) -> None:
         save.streamed = True
         try:
-            await capture(source, save.name, spool, save.progress)
+            await capture(source, save.name, spool, save.progress, self.datastore)
         except TransientError as error:
             if source.quorum:
                 raise
@@ -353,7 +365,13 @@ class Saver:
         failed_device, refusals = None if cause.hung else save.device, []
         for spare in self.spares:
             try:
-                reservation = spare.reserve(source.size, self.compress, encrypted, not_on=failed_device)
+                reservation = spare.reserve(
+                    source.size,
+                    self.compress,
+                    encrypted,
+                    not_on=failed_device,
+                    scratch=self.datastore.needs_scratch,
+                )
                 save.spare = spare
                 return await stack.enter_async_context(reservation)
             except (CoordinatorError, OSError) as error:

@@ -46,16 +46,18 @@ class SpaceBudget:
         compressed: bool,
         encrypted: int,
         origin: Origin | None = None,
+        scratch: bool = False,
     ) -> AsyncIterator[None]:
         """Reserve disk space for a save's spools while the block runs. Raises `PermanentError` if it lacks.
 
         The need is estimated from `database_size`, from whether the snapshot is `compressed`, and from
         `encrypted`, the number of encrypted spools that will lie beside the plain one. If space may run short
         and `origin`, the new snapshot's sidecar data, is given, `make_room` is first asked to prune old
-        copies.
+        copies. With `scratch`, an uncompressed temporary file lies beside the spools.
         """
-        most = database_size * (1 + encrypted)
-        needed = int(most * ZIP_SHARE) if compressed else most
+        spools, temporary = database_size * (1 + encrypted), database_size if scratch else 0
+        most = spools + temporary
+        needed = (int(spools * ZIP_SHARE) if compressed else spools) + temporary
 
         async def shortage() -> int:
             return needed - await self._spare(spool)
@@ -96,11 +98,11 @@ class SpareDirectory:
 
     @contextlib.asynccontextmanager
     async def reserve(
-        self, size: int, compressed: bool, encrypted: int, *, not_on: int | None
+        self, size: int, compressed: bool, encrypted: int, *, not_on: int | None, scratch: bool = False
     ) -> AsyncIterator[Spool]:
         """Open a spool here and reserve space for a database of `size` bytes, or raise `PermanentError`.
 
-        `compressed` and `encrypted` are as in `SpaceBudget.reserve`. `not_on` is the device number of a file
+        The other arguments are as in `SpaceBudget.reserve`. `not_on` is the device number of a file
         system that has already failed this save; a directory on it is refused. So is one in a tmpfs if too
         little memory is free.
         """
@@ -109,12 +111,14 @@ class SpareDirectory:
             if device == not_on:
                 raise PermanentError("it is on the same file system")
             # A file in a tmpfs counts toward the memory limit, and passing that would kill the process.
-            memory = size * (1 + encrypted) if await in_thread(is_in_memory, device) else 0
+            memory = size * (1 + encrypted + scratch) if await in_thread(is_in_memory, device) else 0
             if memory and await in_thread(spare_memory) * _MEMORY_SHARE < memory + self._in_memory:
                 raise PermanentError("it is held in memory, and too little of that is free")
             self._in_memory += memory
             try:
-                async with self._space.reserve(spool, size, compressed=compressed, encrypted=encrypted):
+                async with self._space.reserve(
+                    spool, size, compressed=compressed, encrypted=encrypted, scratch=scratch
+                ):
                     yield spool
             finally:
                 self._in_memory -= memory

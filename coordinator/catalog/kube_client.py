@@ -31,8 +31,8 @@ DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 class Event:
     """A Kubernetes Event about a record. `record_uid` is empty if the sender does not know it.
 
-    A copy in a destination has no record. Its Event has `kind` "Node", and the node's name as name and UID,
-    which is how `kubectl describe node` looks Events up.
+    A copy in a destination, or of SQLite, has no record. Its Event has `kind` "Node", and the node's name as
+    name and UID, which is how `kubectl describe node` looks Events up.
     """
 
     record_name: str

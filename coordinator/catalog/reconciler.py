@@ -56,7 +56,7 @@ class Reconciler:
 
         async def check_store(store: Repository) -> None:
             nonlocal differences
-            copies = await list_with_notes(store)
+            copies = list(filter(self._scope.kind_of, await list_with_notes(store)))
             gets_records = await self._scope.keeps_records_of(store.name)
             differing = await asyncio.to_thread(self._differences, store.name, copies, records, gets_records)
             differences += len(differing)

@@ -6,9 +6,10 @@ k3s, the other nodes' instances and instances with other S3 settings all write t
 from collections.abc import Iterable, Mapping
 
 from coordinator.catalog.snapshot_file import Record, expired_failures, is_at
-from coordinator.config.repositories import StoreName
-from coordinator.core.names import is_snapshot_name
+from coordinator.config.repositories import RecordKind, StoreName
+from coordinator.core.names import DatastoreKind, is_snapshot_name
 from coordinator.core.times import now
+from coordinator.datastores.kinds import TRAITS
 from coordinator.kube.facts import ClusterFacts
 from coordinator.repository.copies import Copy
 from coordinator.repository.repository import Repository
@@ -19,15 +20,30 @@ class RecordScope:
     """The part of the catalog that this process is responsible for.
 
     `stores` holds only the stores whose copies get records. `kinds` maps the name of each to its kind of
-    record, "local" or "s3". k3s's formats allow only one store of each kind.
+    record, "local" or "s3". k3s's formats allow only one store of each kind. Both are empty if k3s knows
+    no snapshots of the running `datastore`.
     """
 
-    def __init__(self, stores: Mapping[StoreName, Repository], node: str, facts: ClusterFacts) -> None:
+    def __init__(
+        self,
+        stores: Mapping[StoreName, Repository],
+        node: str,
+        facts: ClusterFacts,
+        datastore: DatastoreKind = "etcd",
+    ) -> None:
+        stores = stores if TRAITS[datastore].known_to_k3s else {}
         self.kinds = {name: kind for name, store in stores.items() if (kind := store.config.record_kind)}
         self.stores = {name: stores[name] for name in self.kinds}
         self.store_by_kind = {kind: stores[name] for name, kind in self.kinds.items()}
         self._node = node
         self._facts = facts
+
+    def kind_of(self, copy: Copy) -> RecordKind | None:
+        """Return the kind of a copy's record, or None if it gets none.
+
+        A copy of SQLite gets none even after a move to etcd, or Rancher would offer to restore etcd from it.
+        """
+        return self.kinds.get(copy.store) if TRAITS[copy.datastore].known_to_k3s else None
 
     def owns(self, record: Record) -> bool:
         """Whether a record is about one of our stores, so that we may correct or remove it."""

@@ -15,6 +15,7 @@ from coordinator.config.s3 import S3Place
 from coordinator.core import names
 from coordinator.core.names import Distribution
 from coordinator.core.times import format_time, parse_time
+from coordinator.datastores.kinds import TRAITS
 from coordinator.kube.documents import Document
 from coordinator.repository.copies import Copy, Failure
 
@@ -193,6 +194,8 @@ def _why_not_ready(copy: Copy) -> str:
     if copy.damaged:
         drilled = copy.drill and copy.drill.result == "damaged"
         return "a drill found it damaged" if drilled else _WRONG_SIZE_REASON
+    if not (traits := TRAITS[copy.datastore]).known_to_k3s:
+        return f"it is a copy of {traits.title}, which k3s cannot restore; use 'coordinator restore'"
     if copy.name.endswith(names.AGE_SUFFIX):
         return "it is encrypted, and k3s cannot read that; use 'coordinator restore' with the age key"
     return ""

@@ -53,8 +53,8 @@ _ATTEMPTS = 8
 class Catalog:
     """The catalog as the rest of the program sees it: report a copy or a failure, and go on.
 
-    No report blocks. Each returns a receipt, for `published`. Of the reports about a store that gets no
-    records, failures and warnings become Events, and the rest are ignored. `overflowed` is set when the
+    No report blocks. Each returns a receipt, for `published`. Of the reports about a copy that gets no
+    record, failures and warnings become Events, and the rest are ignored. `overflowed` is set when the
     queue has dropped an item, and asks for a reconcile.
     """
 
@@ -67,6 +67,11 @@ class Catalog:
         self._config_map = ConfigMapWriter(
             api, scope, lambda: self.queue.pause(group_of(Project()), PATCH_INTERVAL)
         )
+
+    @property
+    def has_records(self) -> bool:
+        """Whether any copy gets a record. If not, only Events are written."""
+        return bool(self.scope.kinds)
 
     def stored(self, copy: Copy) -> Receipt:
         """Create the record of a new copy."""
@@ -86,7 +91,7 @@ class Catalog:
     def changed(self, copy: Copy) -> Receipt:
         """Update a copy's record, after a drill, or after a failed removal that may have taken effect.
 
-        If its store gets no records, a `copy.drill` that is not good gives an Event, as it would on a record.
+        If it gets no record, a `copy.drill` that is not good gives an Event, as it would on a record.
         """
         if (drill := copy.drill) and drill.result != "good":
             found = f"was {drill.result} at depth {drill.depth} at {format_time(drill.time)}: {drill.detail}"
@@ -95,7 +100,7 @@ class Catalog:
         return self._put(copy, lambda record: Sync(copy.store, copy.name, frozenset({record})))
 
     def warn(self, copy: Copy, reason: str, message: str) -> Receipt:
-        """Create a warning Event on a copy's record, or on this Node if its store gets no records."""
+        """Create a warning Event on a copy's record, or on this Node if it gets no record."""
         self._warn_without_record(copy, reason, f"{message} (store {copy.store})")
         return self._put(copy, lambda record: Announce(Event(record, "", reason, message, warning=True)))
 
@@ -107,6 +112,8 @@ class Catalog:
         The receipts for `published` are appended to `receipts`. Returns each record with the name of its
         store.
         """
+        if not self.has_records:
+            return []
         failures = [
             (store, record)
             for record in await self.api.list_records()
@@ -131,17 +138,17 @@ class Catalog:
         return False
 
     def _warn_without_record(self, copy: Copy, reason: str, message: str) -> None:
-        """If the copy's store gets no records, queue a warning Event on this Node. No reply waits for it."""
-        if copy.store not in self.scope.kinds:
+        """If the copy gets no record, queue a warning Event on this Node. No reply waits for it."""
+        if not self.scope.kind_of(copy):
             node = self.api.node
             self.queue.put(Announce(Event(node, node, reason, message, warning=True, kind="Node")))
 
     def _put(self, copy: Copy, work_on: Callable[[str], Work]) -> Receipt:
         """Queue `work_on(name)`, where `name` is that of the copy's record, and return the receipt.
 
-        If the copy's store gets no records, nothing is queued and the receipt is already done.
+        If the copy gets no record, nothing is queued and the receipt is already done.
         """
-        if kind := self.scope.kinds.get(copy.store):
+        if kind := self.scope.kind_of(copy):
             return self.queue.put(work_on(name_of_record(copy, kind)))
         nothing_to_do = Receipt()
         nothing_to_do.set_result(True)
@@ -166,9 +173,14 @@ class Catalog:
         self.queue.put(work, delay=GATHER_SECONDS if isinstance(work, Project | Expire) else 0)
 
 
+def with_records(catalog: Catalog | None) -> Catalog | None:
+    """Return the catalog if copies get records in it, and None if there is none or it takes only Events."""
+    return catalog if catalog and catalog.has_records else None
+
+
 async def catalog_state(catalog: Catalog | None, receipts: Iterable[Receipt]) -> CatalogState:
     """Wait for queued catalog writes, and return the `catalog` field of a reply."""
-    if catalog is None:
+    if (catalog := with_records(catalog)) is None:
         return "off"
     return "published" if await catalog.published(receipts) else "pending"
 
@@ -192,6 +204,7 @@ class RecordWriter:
             found = await asyncio.gather(*map(self._api.get_record, names))
             records = {record.name: record for record in found if record}
             copy = await self._read_copy(work)
+            copy = copy if copy and self._scope.kind_of(copy) else None
             wanted = None
             if copy and await self._scope.keeps_records_of(copy.store):
                 wanted = record_of(copy, self._api.distribution, kind)

@@ -29,7 +29,7 @@ _FROM_NOTE = {
 
 @click.group
 def kit() -> None:
-    """List and extract recovery kits: the keys and settings that a host needs and etcd lacks."""
+    """List and extract recovery kits: the keys and settings that a host needs and snapshots lack."""
 
 
 @command

@@ -21,7 +21,9 @@ from coordinator.cli.reading import EVERYTHING, Reading, command_line, open_stor
 from coordinator.cli.settings import command
 from coordinator.config.repositories import NO_NODE, S3, where
 from coordinator.config.settings import Configuration, Settings
+from coordinator.core.names import datastore_of, folder_of
 from coordinator.core.times import format_time, format_time_ms
+from coordinator.datastores.kinds import TRAITS
 from coordinator.journal.models import JournalReport
 from coordinator.repository.sidecars import Origin
 
@@ -98,7 +100,7 @@ async def _older_versions(settings: Settings, reading: Reading, records: list[Re
     """Return advice for each bucket that lists no copy, or a damaged one, and holds older versions."""
 
     def looks_wrong(folder: str) -> bool:
-        own = [record for record in records if record.location.rpartition("/")[0] == folder.rstrip("/")]
+        own = [record for record in records if folder_of(record.location) == folder.rstrip("/")]
         return not own or any(map(_is_damaged, own))
 
     # From the settings alone, since opening a store is slow.
@@ -184,4 +186,6 @@ def _wide_row(record: Record) -> tuple[str, ...]:
     )
     if (origin := Origin.from_metadata(record.metadata)) is None:
         return record.node, "-", "-", held, drill
-    return origin.node, f">={origin.revision_at_least}", "yes" if origin.quorum else "no", held, drill
+    has_members = TRAITS[datastore_of(record.snapshot_name)].has_members
+    quorum = ("yes" if origin.quorum else "no") if has_members else "-"
+    return origin.node, f">={origin.revision_at_least}", quorum, held, drill

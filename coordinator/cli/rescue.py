@@ -1,10 +1,12 @@
 """`coordinator rescue`: makes a snapshot from a stopped member's data directory."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 import click
 
+from coordinator.app.unsupported import require_etcd
 from coordinator.cli.options import absolute_path, output_option
 from coordinator.cli.output import print_json, print_lines
 from coordinator.cli.running import run_until_signal
@@ -43,6 +45,10 @@ def rescue(
     from coordinator.restore.revision_bump import revision_by_clock
 
     settings = configuration.settings
+    # A host on SQLite may be given the data of another host's etcd.
+    if not any(os.path.isdir(source / part) for part in ("member", "etcd/member", "snap")):
+        is_sqlite = source.name == "state.db" or os.path.exists(source / "state.db")
+        require_etcd("rescue", "sqlite" if is_sqlite else settings.datastore)
     # By default the work is done beside the result, as that disk was chosen to hold a database.
     config = replace(RestoreConfig.of(settings), work_directory=settings.drill_dir or target.parent)
     rescued = run_until_signal(

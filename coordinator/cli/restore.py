@@ -93,21 +93,9 @@ def restore(
         skip_hash_check=skip_hash_check,
     )
     layout = DataDirectoryLayout.of(directory, **member) if directory else None
-    if layout and not (member["cluster"] or member["peer_urls"]):
-        complain(
-            "the member gets etcd's default peer URL, http://localhost:2380, so no other member can join it; "
-            "for a real cluster, give --name and --initial-cluster",
-            "warning",
-        )
 
     if file:
         require_outside_etcd_data(file, settings.server_directory)
-        if configuration.cluster and configuration.cluster.external_datastore:
-            complain(
-                f"this {settings.distribution} uses an external etcd, which --cluster-reset does not "
-                "restore; use --to-data-dir on etcd's own hosts, and ignore the steps below",
-                "warning",
-            )
 
     async def work() -> RestoreResult:
         async with restorer(settings, reading) as recovery:
@@ -117,11 +105,26 @@ def restore(
             return await recovery.to_file(snapshot, file, options)
 
     written = run_until_signal(work)
+    assert written.snapshot
+    if layout and not (member["cluster"] or member["peer_urls"]):
+        complain(
+            "the member gets etcd's default peer URL, http://localhost:2380, so no other member can join it; "
+            "for a real cluster, give --name and --initial-cluster",
+            "warning",
+        )
+    if file and (cluster := configuration.cluster) and cluster.external_datastore:
+        if cluster.no_etcd or written.snapshot.datastore != "etcd":
+            text = "has a datastore-endpoint, and the steps below work only once that is removed"
+        else:
+            text = (
+                "uses an external etcd, which --cluster-reset does not restore; use --to-data-dir on etcd's "
+                "own hosts, and ignore the steps below"
+            )
+        complain(f"this {settings.distribution} {text}", "warning")
     add_next_steps(written, settings, layout, has_token=bool(token), without_rancher=without_rancher)
     if output == "json":
         print_json(written)
         return
-    assert written.snapshot
     lines = [
         *passed_over_lines(written.passed_over),
         f"Wrote {written.path} from {written.source}.",

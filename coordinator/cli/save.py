@@ -1,4 +1,4 @@
-"""`coordinator save`: takes a snapshot of every etcd member now."""
+"""`coordinator save`: takes a snapshot of every etcd member, or of the SQLite database, now."""
 
 import asyncio
 
@@ -23,7 +23,7 @@ from coordinator.core.times import format_time
 )
 @output_option("table", "json")
 def save(configuration: Configuration, name: str, nodes: tuple[str, ...], output: str) -> int:
-    """Take a snapshot of every etcd member now.
+    """Take a snapshot of every etcd member, or of k3s's SQLite database, now.
 
     Each is stored on disk and, if they are configured, in S3 and in every destination.
     """

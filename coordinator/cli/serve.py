@@ -2,7 +2,7 @@
 
 import asyncio
 
-from coordinator.cli.settings import command
+from coordinator.cli.settings import command, reloaded
 from coordinator.config.settings import Configuration
 
 
@@ -11,8 +11,11 @@ def serve(configuration: Configuration) -> None:
     """Run the service: scheduled snapshots and the HTTP API.
 
     It also applies retention and, if they are turned on, runs restore drills and records the journal. It
-    stops on SIGTERM or SIGINT.
+    stops on SIGTERM or SIGINT. If k3s changes its datastore, as from SQLite to etcd, it follows by itself.
     """
     from coordinator.api import server
 
-    asyncio.run(server.serve(configuration.settings))
+    changed = asyncio.run(server.serve(configuration.settings))
+    while changed:
+        configuration = reloaded(configuration, "serve")
+        changed = asyncio.run(server.serve_again(configuration.settings))

@@ -4,18 +4,19 @@ import asyncio
 import functools
 import os
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import click
 import structlog
 
+from coordinator.app.unsupported import fatal_problem, refuse_unsupported
 from coordinator.cli.output import complain
 from coordinator.cli.times import refuse_split_flags
 from coordinator.config import destination_rules
 from coordinator.config.fields import SETTING_NAMES, check_certificate_files
-from coordinator.config.problems import Part, log_problems
+from coordinator.config.problems import log_problems
 from coordinator.config.settings import (
     CONFIG_VARIABLE,
     Configuration,
@@ -44,12 +45,6 @@ _ONLY_READING = (
 _SETTINGS_AMONG_OPTIONS = {
     **dict.fromkeys(("get", "diff", "history"), ("identity_file", "encryption_config")),
     **dict.fromkeys(("revert", "undelete"), ("identity_file", "encryption_config", "kubeconfig")),
-}
-# The commands that refuse to run when a setting for that part is unusable. Without the right etcd or the
-# right directory, they would save or delete the wrong thing.
-_STOPPED_COMMANDS: Mapping[Part | None, tuple[str, ...]] = {
-    "saves": ("save", "serve", "prune"),
-    "directory": ("save", "serve", "prune", "delete"),
 }
 # The flags that `k3s etcd-snapshot` takes, so that scripts carry over. Help leaves these out.
 _K3S_FLAGS = {
@@ -153,6 +148,11 @@ def command(function: Callable[..., int | None]) -> click.Command:
     return made
 
 
+def reloaded(configuration: Configuration, name: str) -> Configuration:
+    """Return the configuration for the command `name`, with the cluster's own settings as they are now."""
+    return _with_cluster(configuration.settings.sources.resolve(), name, asks_service=False)
+
+
 def _with_cluster(configuration: Configuration, name: str, *, asks_service: bool) -> Configuration:
     """Return the configuration for the command `name`, with the settings that come from the API server.
 
@@ -169,8 +169,7 @@ def _with_cluster(configuration: Configuration, name: str, *, asks_service: bool
         from coordinator.app.cluster_settings import complete
 
         configuration = asyncio.run(complete(configuration, make_state=saves))
-    if (saves or name == "check") and configuration.cluster and configuration.cluster.no_etcd:
-        raise UsageError(configuration.cluster.no_etcd)
+    refuse_unsupported(configuration, name)
     if (
         name == "serve"
         and "journal" not in configuration.given
@@ -180,8 +179,8 @@ def _with_cluster(configuration: Configuration, name: str, *, asks_service: bool
     if name in _READERS:
         _warn_of_other_destinations(configuration.settings)
     problems = configuration.settings.problems
-    if fatal := [problem for problem in problems if name in _STOPPED_COMMANDS.get(problem.stops, ())]:
-        raise UsageError(str(fatal[0]))
+    if fatal := fatal_problem(configuration.settings, name):
+        raise UsageError(str(fatal))
     needless = destination_rules.warnings(configuration.settings) if name in _ONLY_READING else []
     for warning in configuration.warnings:
         if warning not in needless:

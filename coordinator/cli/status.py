@@ -10,6 +10,7 @@ from coordinator.cli.running import run_until_signal
 from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 from coordinator.core.times import format_time
+from coordinator.datastores.kinds import TRAITS
 from coordinator.status.models import Status, StoreStatus
 
 _EXIT_CODES = {"protected": EXIT_CODES["ok"], "at-risk": EXIT_CODES["partial"]}
@@ -34,10 +35,12 @@ def status(configuration: Configuration, output: str) -> int:
 
 
 def _show(found: Status) -> None:
+    traits = TRAITS[found.datastore]
     facts = {
         "Status": found.verdict,
+        "Datastore": traits.title,
         "Newest good copy": _time(found.newest_good),
-        "Last boot drill": _time(found.last_good_drill),
+        f"Last {traits.full_depth} drill": _time(found.last_good_drill),
         "Next run": _time(found.next_run),
     }
     if found.journal and found.journal.lag_seconds is not None:
@@ -78,7 +81,10 @@ def _rebuild_lines(store: StoreStatus, found: Status) -> list[str]:
         return []
     answer = f"Would {store.store} and the age key alone rebuild the cluster? {store.rebuild.answer}"
     said = " ".join(reason.text for reason in found.reasons)
-    return [answer, *(f"  {text}" for text in store.rebuild.missing if text not in said)]
+    lines = [f"  {text}" for text in store.rebuild.missing if text not in said]
+    if store.rebuild.answer != "yes" and store.rebuild.missing and not lines:
+        lines = ["  The reasons are below."]
+    return [answer, *lines]
 
 
 def _time(time: datetime | None) -> str:

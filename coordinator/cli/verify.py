@@ -12,6 +12,7 @@ from coordinator.cli.running import run_until_signal
 from coordinator.cli.settings import command
 from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Configuration
+from coordinator.datastores.kinds import TRAITS
 from coordinator.repository.note_types import DEPTHS, Depth
 
 if TYPE_CHECKING:
@@ -37,8 +38,9 @@ def verify(
     """Check that a snapshot's copies are intact.
 
     SNAPSHOT is a name from 'ls', a path, a URL or 'latest'. Depth 'checksum' reads every byte, 'pages'
-    also walks the whole database, and 'boot' also restores it into a temporary etcd. The result is recorded
-    beside each copy. A copy is marked damaged only after a second read has found the same damage.
+    also walks the whole database, and 'boot' also restores it into a temporary etcd. For a copy of SQLite,
+    'pages' is the full check. The result is recorded beside each copy. A copy is marked damaged only after a
+    second read has found the same damage.
 
     It also says whether each copy's store holds a recovery kit that fits, and opens that with an identity
     file. A kit changes neither the copy's result nor the exit code.
@@ -70,13 +72,12 @@ def _lines(result: "VerifyResult") -> list[str]:
     if result.result == "good" and result.undecrypted:
         facts["Result"] = "Checksum matches. Not decrypted: give --identity-file to prove the key."
     if summary := result.summary:
-        facts |= {
-            "Revision": summary.revision,
-            "Keys": summary.keys,
-            "Size": summary.size,
-            "etcd version": summary.etcd_version or "unknown",
-            "Members": ", ".join(member.name or member.id for member in summary.members) or "none",
-        }
+        facts |= {"Revision": summary.revision, "Keys": summary.keys, "Size": summary.size}
+        if (traits := TRAITS[summary.datastore]).has_members:
+            facts["etcd version"] = summary.etcd_version or "unknown"
+            facts["Members"] = ", ".join(member.name or member.id for member in summary.members) or "none"
+        else:
+            facts["Datastore"] = traits.title
     facts["Token hash"] = ", ".join(result.token_hashes) or "none"
     if result.suspicion:
         facts["Suspect"] = result.suspicion

@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from coordinator.config.destinations import NO_ENCRYPTION, Destination, key_of
+from coordinator.config.directory import unlisted_beside
 from coordinator.config.fields import Fields
 from coordinator.config.layers import Layer
 from coordinator.config.model import validation_messages
@@ -25,6 +26,7 @@ def check_directories(destinations: Iterable[Destination], snapshots: Path, stat
     ours = {
         "etcd-snapshot-dir": snapshots,
         f"the {METADATA_DIRECTORY} beside etcd-snapshot-dir": snapshots.parent / METADATA_DIRECTORY,
+        f"{unlisted_beside(snapshots)}, which is for local copies of SQLite": unlisted_beside(snapshots),
         "state-dir": state,
     }
     for destination in destinations:

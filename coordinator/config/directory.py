@@ -72,3 +72,8 @@ def directory_in(url: str) -> Path:
     if directory == directory.parent:
         raise UsageError("url: expected a directory below /, like file:///mnt/nfs/prod")
     return directory
+
+
+def unlisted_beside(snapshot_directory: Path) -> Path:
+    """Return the directory for local copies of SQLite. k3s takes any file below its own for a snapshot."""
+    return Path(f"{snapshot_directory}-sqlite")

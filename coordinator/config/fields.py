@@ -68,6 +68,10 @@ class _LeadingFields(SettingsModel):
     etcd_cert: FilePath | None = setting(None, "The client certificate for etcd.")
     etcd_key: FilePath | None = setting(None, "The private key of etcd-cert.")
 
+    sqlite_file: FilePath | None = setting(
+        None, "The SQLite database of a k3s server without etcd, to back up in its place. Default: detected."
+    )
+
     etcd_snapshot_dir: FilePath | None = setting(
         None, "The directory for local copies. Default: <data-dir>/server/db/snapshots."
     )

@@ -6,6 +6,7 @@ from datetime import datetime
 from urllib.parse import urlsplit
 
 from coordinator.core.errors import UsageError
+from coordinator.core.names import folder_of
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def settings_in_url(url: str) -> dict[str, str]:
     Nothing is unescaped, since the locations that this program prints are not escaped.
     """
     bucket, _, key = url.removeprefix("s3://").partition("/")
-    folder, _, name = key.rpartition("/")
+    folder, name = folder_of(f"/{key}")[1:], key.rpartition("/")[2]
     if not (bucket and name):
         raise UsageError("expected a URL like s3://bucket/folder/name, as 'coordinator ls' shows them")
     return {"etcd-s3": "true", "etcd-s3-bucket": bucket, "etcd-s3-folder": folder}

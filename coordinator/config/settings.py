@@ -18,7 +18,7 @@ from coordinator.config import destination_rules
 from coordinator.config.addresses import RemoteOptions
 from coordinator.config.destination_entries import parse_destinations
 from coordinator.config.destinations import Destination
-from coordinator.config.directory import LocalSnapshots
+from coordinator.config.directory import LocalSnapshots, unlisted_beside
 from coordinator.config.fields import SETTING_NAMES, Fields, schedule_of
 from coordinator.config.layers import S3_KEYS, Layer, RawValue, apply_layer
 from coordinator.config.model import validation_messages
@@ -33,6 +33,7 @@ from coordinator.config.values import split_address
 from coordinator.config.yamlfile import read_settings_file
 from coordinator.core.cron import Schedule
 from coordinator.core.errors import UsageError, WarningText
+from coordinator.core.names import DatastoreKind, folder_of
 
 # A user who sets one of these expects uploads, so it is an error to have no bucket.
 _IMPLY_S3 = frozenset(
@@ -80,6 +81,10 @@ class Settings(Fields):
     @property
     def state_directory(self) -> Path:
         return self.state_dir or self.snapshot_directory.parent / ".coordinator"
+
+    @property
+    def datastore(self) -> DatastoreKind:
+        return "sqlite" if self.sqlite_file else "etcd"
 
     @property
     def etcd_urls(self) -> tuple[str, ...]:
@@ -235,6 +240,8 @@ class Settings(Fields):
         if path and path.is_relative_to(self.snapshot_directory):
             cause = f"{setting} is inside etcd-snapshot-dir, where k3s takes any file for a snapshot"
             raise UsageError(cause, "move it")
+        if path and path.is_relative_to(unlisted := unlisted_beside(self.snapshot_directory)):
+            raise UsageError(f"{setting} is inside {unlisted}, which is for copies of SQLite", "move it")
 
 
 @dataclass(frozen=True)
@@ -268,6 +275,9 @@ class Sources:
 
         Blocking, since it reads the server's files.
         """
+        if "sqlite-file" in self.own and "etcd-endpoints" in self.own:
+            both = (f"{name} ({self.own[name].origin})" for name in ("sqlite-file", "etcd-endpoints"))
+            raise UsageError(f"{' and '.join(both)} name two datastores", "remove one")
         cluster, given = self._cluster()
         warnings = list(cluster.warnings if cluster else ())
         named = self.own.get("etcd-s3-config-secret") or given.get("etcd-s3-config-secret")
@@ -373,7 +383,7 @@ def misspelled_variables(environment: Mapping[str, str]) -> dict[str, str]:
 def _is_in_a_destination(url: str, given: Layer) -> bool:
     written = given.get("destinations")
     destinations = parse_destinations(written.value, written.origin) if written else ()
-    return any(one.url == url.rpartition("/")[0] for one in destinations)
+    return any(one.url == folder_of(url) for one in destinations)
 
 
 def _with_cluster_config_hint(error: UsageError) -> UsageError:

@@ -23,6 +23,7 @@ def shown_settings(configuration: Configuration) -> list[tuple[str, Any, str]]:
         "data-dir": settings.server_directory.parent,
         "node-name": settings.node,
         "state-dir": settings.state_directory,
+        "etcd-endpoints": () if settings.sqlite_file else settings.etcd_endpoints,
         "etcd-snapshot-dir": settings.snapshot_directory,
         "etcd-s3": settings.uses_s3,
         "etcd-s3-retention": settings.retention("s3").rounds,

@@ -1,6 +1,6 @@
 """Builds and parses the names of snapshots and their records. They must match k3s's names exactly.
 
-A snapshot is named `<prefix>-<node>-<unix time>[.zip][.age]`.
+A snapshot is named `<prefix>-<node>-<unix time>[.sqlite][.zip][.age]`.
 """
 
 import hashlib
@@ -12,26 +12,44 @@ from coordinator.core.errors import UsageError
 
 Distribution = Literal["k3s", "rke2"]
 ClusterKind = Literal["k3s", "rke2", "kubeadm"]  # The kinds of cluster that can be recovered.
+DatastoreKind = Literal["etcd", "sqlite"]  # Where a cluster keeps its data.
 
+SQLITE_SUFFIX = ".sqlite"
 ZIP_SUFFIX = ".zip"
 AGE_SUFFIX = ".age"
 ON_DEMAND_PREFIX = "on-demand"
 NOTE_PREFIX = "coordinator."  # In the sidecars' directory, a name with this prefix is a note.
 METADATA_DIRECTORY = ".metadata"  # Where k3s keeps the sidecars.
+# k3s takes every object below its S3 folder for an etcd snapshot, unless it lies directly in a `.metadata`.
+UNLISTED_FOLDER = "coordinator-sqlite"
+UNLISTED_DIRECTORY = f"{UNLISTED_FOLDER}/{METADATA_DIRECTORY}"
 MARKER = "coordinator-format"  # The label that tells the objects of this program from those of k3s.
 
 MAX_KEY_LENGTH = 253
 MAX_FILE_NAME_BYTES = 255
 _MAX_RECORD_BASE = 240  # Leaves room for the store before it and the digest after it.
 
-_SNAPSHOT = re.compile(r"[^./\0][^/\0]*-([0-9]{9,11})(\.zip)?(\.age)?")
+_SNAPSHOT = re.compile(r"[^./\0][^/\0]*-([0-9]{9,11})(\.sqlite)?(\.zip)?(\.age)?")
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = re.compile(rf"{_LABEL}(\.{_LABEL})*")
 _K3S_MEMBER = re.compile(r"(.+)-[0-9a-f]{8}")
 
 
-def snapshot_name(prefix: str, node: str, unix: int, *, compressed: bool) -> str:
-    return f"{prefix}-{node}-{unix}{ZIP_SUFFIX if compressed else ''}"
+def snapshot_name(
+    prefix: str, node: str, unix: int, *, compressed: bool, datastore: DatastoreKind = "etcd"
+) -> str:
+    kind = SQLITE_SUFFIX if datastore == "sqlite" else ""
+    return f"{prefix}-{node}-{unix}{kind}{ZIP_SUFFIX if compressed else ''}"
+
+
+def datastore_of(name: str) -> DatastoreKind:
+    """Return the kind of datastore that the snapshot with this name was taken from."""
+    return "sqlite" if snapshot_of(name).removesuffix(ZIP_SUFFIX).endswith(SQLITE_SUFFIX) else "etcd"
+
+
+def folder_of(url: str) -> str:
+    """Return the URL of the remote store's folder to which the copy at `url` belongs, with no last slash."""
+    return url.rpartition("/")[0].removesuffix(f"/{UNLISTED_DIRECTORY}")
 
 
 def is_snapshot_name(name: str) -> bool:
@@ -51,7 +69,7 @@ def check_snapshot_name(name: str) -> str:
     """
     if not is_snapshot_name(name) or len(name.encode(errors="replace")) > MAX_FILE_NAME_BYTES:
         raise UsageError(
-            f"{name[:80]!r} is not the name of a snapshot (<prefix>-<node>-<unix time>[.zip])",
+            f"{name[:80]!r} is not the name of a snapshot (<prefix>-<node>-<unix time>[.sqlite][.zip])",
             "use a name that 'coordinator ls' shows",
         )
     return name
@@ -110,7 +128,7 @@ def configmap_key(store: str, name: str) -> str:
     return f"{store}-{re.sub(r'[^-._a-zA-Z0-9]', '_', name)}"
 
 
-def check_prefix(prefix: str, node: str = "n") -> str:
+def check_prefix(prefix: str, node: str = "n", datastore: DatastoreKind = "etcd") -> str:
     """Validate the prefix of a snapshot's name and return it, or raise `UsageError`.
 
     The full name must be usable as a file name and in a ConfigMap key. `node` is the node name that will
@@ -124,7 +142,7 @@ def check_prefix(prefix: str, node: str = "n") -> str:
         raise UsageError(f"{subject} holds a slash or a control character", example)
     if prefix.startswith(NOTE_PREFIX):
         raise UsageError(f"{subject} starts with {NOTE_PREFIX!r}, which is reserved", "use a hyphen")
-    longest = snapshot_name(prefix, node, 10**9, compressed=True) + AGE_SUFFIX
+    longest = snapshot_name(prefix, node, 10**9, compressed=True, datastore=datastore) + AGE_SUFFIX
     key = configmap_key("local", longest)  # The longer of k3s's two forms.
     excess = max(len(key) - MAX_KEY_LENGTH, len(longest.encode()) - MAX_FILE_NAME_BYTES)
     if excess > 0:

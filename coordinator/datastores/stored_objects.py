@@ -16,6 +16,7 @@ PROTOBUF = b"k8s\0"
 _CBOR = b"\xd9\xd9\xf7"
 # The kube-system namespace's key, under the API server's default --etcd-prefix and under OpenShift's.
 KUBE_SYSTEM_KEYS = (b"/registry/namespaces/kube-system", b"/kubernetes.io/namespaces/kube-system")
+_MAX_UID_LENGTH = 64
 
 # Field numbers in Kubernetes' protobuf schemas, which never change.
 _TYPE, _RAW = 1, 2
@@ -217,3 +218,11 @@ def is_terminating(value: bytes) -> bool:
         return decode(value).terminating
     except PermanentError:
         return False
+
+
+def cluster_uid_in(namespace: bytes) -> str | None:
+    """Return the UID in the stored value of kube-system. None if it is encrypted, or fits no S3 header."""
+    with contextlib.suppress(PermanentError):
+        uid = decode(namespace).uid
+        return uid if 0 < len(uid) <= _MAX_UID_LENGTH and uid.isascii() and uid.isprintable() else None
+    return None

@@ -5,8 +5,9 @@ from datetime import datetime
 
 from coordinator.core import names
 from coordinator.core.times import CLOCK_TOLERANCE
+from coordinator.datastores.kinds import TRAITS
 from coordinator.repository.copies import Copy
-from coordinator.repository.note_types import Depth
+from coordinator.repository.note_types import DEPTHS, Depth
 
 _MIB = 1 << 20
 _ZIP_RATIO = 10  # A cautious guess, for copies whose sidecar does not give the database's size.
@@ -42,9 +43,16 @@ def rereading_depth(copy: Copy) -> Depth:
     """Return the depth at which a drill checks an older copy again.
 
     That is "checksum", unless the last drill found the copy damaged. Then it is the depth of that drill,
-    since a shallower check could not show that the damage is gone.
+    since a shallower check could not show that the damage is gone. A copy with no checksum gets "pages".
     """
+    if not copy.has_checksum:
+        return "pages"
     return copy.drill.depth if copy.drill and copy.drill.result == "damaged" else "checksum"
+
+
+def possible_depth(copy: Copy, wanted: Depth) -> Depth:
+    """Return `wanted`, or the full depth for the copy's datastore if that is less."""
+    return min(wanted, TRAITS[copy.datastore].full_depth, key=DEPTHS.index)
 
 
 def affordable_depth(copy: Copy, free_disk: int, free_memory: int) -> tuple[Depth, str]:

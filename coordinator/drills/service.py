@@ -98,7 +98,7 @@ class Drills:
         if self.settings.drill_depth == "boot":
             self.metrics.expect_boot_drills()
         on_tick = partial(self.on_tick, schedule)
-        await Scheduler(schedule, on_tick, last_run=self._last_run, clock=self.clock).run()
+        await Scheduler(schedule, on_tick, last_run=self._last_run, clock=self.clock, name="drills").run()
 
     async def _last_run(self) -> datetime | None:
         """Return when one of this instance's copies was last drilled, or None if there are no copies.
@@ -162,7 +162,7 @@ class Drills:
             if copy.store in self._given_up or (copy.store, copy.name) in checked:
                 return None
             checked.add((copy.store, copy.name))
-            return await self._drill_copy(copy, depth)
+            return await self._drill_copy(copy, choice.possible_depth(copy, depth))
 
         async def prove_newest(store: Repository) -> bool:
             for copy in choice.newest_first(await unread_in(store), self.clock.now())[:_MAX_TRIES]:

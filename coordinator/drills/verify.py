@@ -2,7 +2,7 @@
 
 - checksum: every byte matches the sidecar's hash and the snapshot's trailer.
 - pages: the database's structure is intact too.
-- boot: a temporary etcd also serves it.
+- boot: a temporary etcd also serves it. A copy of SQLite cannot be booted, and is complete at pages.
 
 A bad network, disk or memory on this machine can make a good copy look damaged. So a copy is called damaged
 only if a second read gives the same bytes, and they fail the same check again.
@@ -18,11 +18,14 @@ from pydantic import BaseModel, Field
 
 from coordinator.backends.directory import drop_page_cache
 from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError, UsageError
+from coordinator.core.names import DatastoreKind
 from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.datastores.bbolt.summary import Summary
+from coordinator.datastores.kinds import TRAITS
+from coordinator.datastores.sqlite import header
 from coordinator.drills.kit_results import KitReport
 from coordinator.repository.copies import Copy
-from coordinator.repository.note_types import Depth, Drill, NotBootedCause, Result
+from coordinator.repository.note_types import DEPTHS, Depth, Drill, NotBootedCause, Result
 from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import MAX_SIDECAR_BYTES, decode_sidecar
 from coordinator.restore import consistency, loading, revision_bump
@@ -40,6 +43,8 @@ if TYPE_CHECKING:
 
 
 _DIFFERENT = "two reads of it gave different bytes"
+
+_NO_CHECKSUM = "it has no checksum, so only its structure was checked"
 
 _NOT_THE_ETAG = "the bytes that arrive do not match the MD5 in the store's ETag"
 
@@ -93,7 +98,8 @@ async def verify_copy(
     async def check_again() -> VerifyResult:
         await confirm_source(source, first)
         # The bytes are right, but this machine's memory or its work directory may have spoiled them.
-        return await verify_once(source, outcome.depth, toolkit, insist, None)
+        again = "pages" if outcome.depth == "checksum" and not await _has_checksum(source) else outcome.depth
+        return await verify_once(source, again, toolkit, insist, None)
 
     return await confirm_damage(outcome, check_again)
 
@@ -111,12 +117,14 @@ async def verify_once(
         outcome.copy_version, outcome.token_hashes = copy.version, list(filter(None, [copy.token_hash]))
         outcome.sidecar_digest = copy.sidecar_digest
     try:
+        if copy and insist:  # Before a long download. A file's datastore is known only once it is read.
+            _require_possible(depth, copy.datastore, source)
         await _require_matching_name(source)
         if depth == "checksum":
             await _checksum(source, config, outcome)
         else:
             try:
-                await _open_and_check(source, depth, config, outcome, on_progress)
+                await _open_and_check(source, depth, config, outcome, on_progress, insist=insist)
             except (NoKeyError, NoToolError) as error:
                 # A key that does not open the copy is what a drill is there to find.
                 if insist or (isinstance(error, NoKeyError) and config.identity_file):
@@ -138,6 +146,23 @@ async def verify_once(
     return outcome
 
 
+def _require_possible(depth: Depth, datastore: DatastoreKind, source: RestoreSource) -> None:
+    traits = TRAITS[datastore]
+    if DEPTHS.index(depth) > DEPTHS.index(traits.full_depth):
+        raise UsageError(
+            f"{source.location} is a copy of {traits.title}, which cannot be booted",
+            f"use --depth {traits.full_depth}, which is its full check",
+        )
+
+
+async def _has_checksum(source: RestoreSource) -> bool:
+    """Whether a hash covers its bytes. Only a plain SQLite database without a sidecar has none."""
+    if source.copy and source.copy.has_checksum:
+        return True
+    async with contextlib.aclosing(replace(source, reading=None).read()) as chunks:
+        return not (await anext(chunks, b"")).startswith(header.MAGIC)
+
+
 async def _require_matching_name(source: RestoreSource) -> None:
     if source.copy and (
         mismatch := await loading.wrong_name_reason(source) or consistency.time_mismatch(source.copy)
@@ -154,6 +179,8 @@ def _require_matching_content(copy: Copy, summary: Summary, outcome: VerifyResul
 
 
 async def _checksum(source: RestoreSource, config: RestoreConfig, outcome: VerifyResult) -> None:
+    if not await _has_checksum(source):
+        raise PermanentError(f"{source.location} has no sidecar, and so no checksum", "use --depth pages")
     keys = await config.keys()
     try:
         decrypted = await loading.read_checked(source, keys, None)
@@ -172,23 +199,30 @@ async def _open_and_check(
     config: RestoreConfig,
     outcome: VerifyResult,
     on_progress: loading.OnProgress | None,
+    *,
+    insist: bool,
 ) -> None:
-    """Unpack the copy and check its pages. At depth "boot", also start a temporary etcd from it.
+    """Unpack the copy and check its pages. At depth "boot", also start a temporary etcd if it is etcd's.
 
     A failed check raises. `outcome` is updated along the way, so the caller can see which depth was reached.
     """
-    keys = await config.keys()
+    keys, has_checksum = await config.keys(), await _has_checksum(source)
     async with (
         workspace(config.work_directory) as space,
         open_draft_file(space.directory, named=True) as draft,
     ):
         await loading.load(source, keys, draft, on_progress)
         outcome.depth = "pages"
-        summary = outcome.summary = await loading.check_pages(draft, source.location)
+        summary = await loading.check_pages(draft, source.location, hash_checked=has_checksum)
+        outcome.summary = summary
         outcome.token_hashes = summary.token_hashes or outcome.token_hashes
         if source.copy:
             _require_matching_content(source.copy, summary, outcome)
-        if depth == "boot":
+        if not has_checksum:
+            outcome.detail = "; ".join(filter(None, (outcome.detail, _NO_CHECKSUM)))
+        if insist:
+            _require_possible(depth, summary.datastore, source)
+        if depth == "boot" and TRAITS[summary.datastore].full_depth == "boot":
             outcome.depth = "boot"
             async with boot_etcd(draft, summary, config, space, bump=True) as (etcd, _):
                 outcome.quota_backend_bytes = await etcd.quota()

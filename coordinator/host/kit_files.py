@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from coordinator.config.directory import unlisted_beside
 from coordinator.config.server import discovery
 from coordinator.config.settings import Settings
 from coordinator.host.kit import Kit, KitMember, is_valid_path
@@ -62,6 +63,9 @@ def _read_host(settings: Settings, facts: ClusterFacts, changing: Collection[str
         if path:
             reader.exclude(path)
     reader.exclude(settings.snapshot_directory.with_name(".metadata"))
+    reader.exclude(unlisted_beside(settings.snapshot_directory))
+    if settings.sqlite_file:
+        reader.exclude_database(settings.sqlite_file)
     if settings.identity_file:
         reader.exclude_identity(settings.identity_file)
     exclude_identities(reader)

@@ -4,6 +4,7 @@ Paths are text, as the host has them. A link to a directory is taken as a direct
 stays a link only if the kit has that file too. So a kit never depends on a place that it does not hold.
 """
 
+import contextlib
 import errno
 import os
 import posixpath
@@ -33,8 +34,11 @@ _NEVER = re.compile(
     r"|.*\.log([.-][\d-]+)?(\.gz)?|.*\.(lock|db)"
 )
 _AGE_IDENTITY = re.compile(rb"AGE-SECRET-KEY-(PQ-)?1[0-9A-Z]{58}")
+# How a SQLite database and its write-ahead log begin. One that is no longer in use has every Secret too.
+_SQLITE_STARTS = (b"SQLite format 3\0", b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83")
 
-# Errors that show a file in a directory to be none of the server's: a socket, a loop, a dump or an age key.
+# Errors that show a file in a directory to be none of the server's: a socket or a database, a loop, a dump or
+# an age key.
 _STRAY = (errno.ENXIO, errno.ELOOP, errno.EFBIG, errno.ENOKEY)
 
 Skip = Callable[[str], bool]
@@ -53,6 +57,7 @@ class HostReader:
         self._excluded: list[Skip] = []
         self._extras: dict[str, Skip] = {}
         self._identities: set[bytes] = set()
+        self._never_opened: list[Path] = []
         self._missing: dict[str, str] = {}  # The reason, by path or description.
         self._left_out: dict[str, str] = {}
         self._size = 0
@@ -79,6 +84,16 @@ class HostReader:
     def exclude(self, path: str | Path) -> None:
         """Never take this file or directory."""
         self._excluded.append(self.on_host(path).__eq__)
+
+    def exclude_database(self, path: Path) -> None:
+        """Never take a SQLite database or the files beside it, and never open them, under any name.
+
+        Closing a file drops all of this process's POSIX locks on it, also those that SQLite holds for a save.
+        """
+        for database in {path, Path(os.path.realpath(path))}:
+            for suffix in ("", "-wal", "-shm", "-journal"):
+                self.exclude(file := Path(f"{database}{suffix}"))
+                self._never_opened.append(file)
 
     def exclude_log(self, path: str) -> None:
         """Never take this log, nor its rotated files, such as audit-2026-01-01T00-00-00.000.json."""
@@ -219,8 +234,17 @@ class HostReader:
             raise OSError(errno.ENXIO, "it is not a regular file")
         if status.st_size > MAX_FILE_BYTES:
             raise OSError(errno.EFBIG, f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-        content = read_small_file(real, MAX_FILE_BYTES)
+        content = None if self._is_never_opened(status) else read_small_file(real, MAX_FILE_BYTES)
+        if content is None or content.startswith(_SQLITE_STARTS):
+            raise OSError(errno.ENXIO, "it is part of a SQLite database")
         return KitEntry("file", status.st_mode & 0o777, status.st_uid, status.st_gid, content)
+
+    def _is_never_opened(self, status: os.stat_result) -> bool:
+        for path in self._never_opened:
+            with contextlib.suppress(OSError):
+                if os.path.samestat(status, path.stat()):
+                    return True
+        return False
 
     def _link_at(self, path: str) -> KitEntry | None:
         try:

@@ -80,6 +80,14 @@ class ClusterFacts:
         )
         return frozenset(members)
 
+    async def revision(self) -> int:
+        """Return a revision that the API server's datastore has reached, or 0 if it does not tell in time."""
+        with contextlib.suppress(CoordinatorError, TimeoutError, KeyError, ValueError):
+            async with asyncio.timeout(FACTS_TIMEOUT_SECONDS):
+                page = await self._api.request("GET", "/api/v1/nodes", query={"limit": "1"})
+            return int(page["metadata"]["resourceVersion"])
+        return 0
+
     async def _read_version(self) -> None:
         # By default everybody may read it. Where that was changed, the Nodes give the version.
         with contextlib.suppress(CoordinatorError):

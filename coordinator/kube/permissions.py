@@ -30,11 +30,17 @@ LIST_NODES = Permission("list", "nodes", "match etcd's members to nodes, and rea
 
 
 def permissions(
-    distribution: Distribution, *, crd_missing: bool = False, s3_secret: str = "", s3_ca_configmap: str = ""
+    distribution: Distribution,
+    *,
+    crd_missing: bool = False,
+    s3_secret: str = "",
+    s3_ca_configmap: str = "",
+    with_records: bool = True,
 ) -> list[Permission]:
     """List the permissions that the service needs with the catalog on.
 
-    `s3_secret` is etcd-s3-config-secret; `s3_ca_configmap` is the etcd-s3-endpoint-ca-name in it.
+    `s3_secret` is etcd-s3-config-secret; `s3_ca_configmap` is the etcd-s3-endpoint-ca-name in it. Without
+    `with_records`, as on SQLite, those for the records, their CRD and their ConfigMap are left out.
     """
 
     def records(verb: str, purpose: str) -> Permission:
@@ -44,7 +50,7 @@ def permissions(
         return Permission(verb, "configmaps", purpose, namespace=SYSTEM, name=name)
 
     snapshots, extra = f"{distribution}-etcd-snapshots", f"{distribution}-etcd-snapshot-extra-metadata"
-    needed = [
+    for_records = [
         records("get", "read a copy's record"),
         records("list", "compare the records with the stores"),
         records("create", "record a copy"),
@@ -53,12 +59,15 @@ def permissions(
         configmap("get", "read the snapshot ConfigMap", snapshots),
         configmap("patch", "change entries of the snapshot ConfigMap", snapshots),
         configmap("create", "make the snapshot ConfigMap when it is missing"),
+    ]
+    needed = [
+        *(for_records if with_records else ()),
         configmap("get", "read the metadata that goes with each snapshot", extra),
         Permission("create", "events", "report saves and failures as Events", namespace="default"),
         Permission("get", "namespaces", "read the cluster's id", name=SYSTEM),
         LIST_NODES,
     ]
-    if crd_missing:
+    if crd_missing and with_records:
         group = "apiextensions.k8s.io"
         needed.append(Permission("create", "customresourcedefinitions", "install the missing CRD", group))
     return needed + secret_permissions(s3_secret, s3_ca_configmap)

@@ -1,12 +1,14 @@
 """The settings that a k3s or RKE2 server keeps in Kubernetes: its flags, and the S3 config Secret."""
 
 import base64
+import contextlib
 import json
 from collections.abc import Mapping
 
 from coordinator.config.server.config_yaml import read_flags
 from coordinator.config.server.s3 import CA_NAME, secret_values
 from coordinator.config.server.settings import NodeArgs
+from coordinator.config.server.unit import flags_in_variables
 from coordinator.core import names
 from coordinator.core.errors import PermanentError
 from coordinator.kube.api import KubeApi
@@ -15,18 +17,19 @@ _NAMESPACE = "/api/v1/namespaces/kube-system"
 
 
 async def read_node_args(api: KubeApi, kind: names.Distribution, node: str, member: str) -> NodeArgs | None:
-    """Read the flags of a k3s or RKE2 server from its Node's `node-args` annotation.
+    """Read the flags of a k3s or RKE2 server from its Node's `node-args` and `node-env` annotations.
 
     The Node is the one that runs the etcd member named `member`, or else the one named `node`. Returns None
     if no such Node is labelled as an etcd or control-plane node.
     """
-    listed = await api.list("/api/v1/nodes", "node-role.kubernetes.io/etcd=true")
-    # With an external datastore, no Node has that label.
-    listed = listed or await api.list("/api/v1/nodes", "node-role.kubernetes.io/control-plane=true")
-    nodes = {item["metadata"]["name"]: item["metadata"].get("annotations") or {} for item in listed}
     key = f"etcd.{kind}.cattle.io/node-name"
-    node = next((name for name, notes in nodes.items() if member and notes.get(key) == member), node)
-    if node not in nodes:
+    for role in ("etcd", "control-plane"):  # A server that runs no etcd has only the second label.
+        listed = await api.list("/api/v1/nodes", f"node-role.kubernetes.io/{role}=true")
+        nodes = {item["metadata"]["name"]: item["metadata"].get("annotations") or {} for item in listed}
+        node = next((name for name, notes in nodes.items() if member and notes.get(key) == member), node)
+        if node in nodes:
+            break
+    else:
         return None
     try:
         arguments = json.loads(nodes[node].get(f"{kind}.io/node-args", "[]"))
@@ -35,6 +38,9 @@ async def read_node_args(api: KubeApi, kind: names.Distribution, node: str, memb
     if not (isinstance(arguments, list) and all(isinstance(item, str) for item in arguments)):
         raise PermanentError(f"the annotation {kind}.io/node-args of Node {node} is not a list of flags")
     flags = read_flags(arguments)
+    with contextlib.suppress(ValueError):  # Few servers have a variable that counts here.
+        if isinstance(variables := json.loads(nodes[node].get(f"{kind}.io/node-env", "{}")), dict):
+            flags = flags_in_variables(kind, variables) | flags
     if key in nodes[node]:  # A server that runs embedded etcd ignores the flag.
         flags.pop("datastore-endpoint", None)
     return NodeArgs(node, flags)

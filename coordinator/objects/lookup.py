@@ -49,7 +49,7 @@ async def get_objects(
         selection, versions = await by_any_name(
             source, selection, [read], search, lambda _: resources, must_exist=True
         )
-    refs = await in_thread(_choose, selection, versions, all_namespaces, where)
+    refs = await in_thread(_choose, selection, versions, all_namespaces, where, source.advice_without_journal)
     chosen = {ref: versions[ref] for ref in refs}
     await source.gains_keys(at_rest, chosen.values())
     found = Found()
@@ -66,10 +66,12 @@ def _names_and_kinds(selection: Selection, all_namespaces: bool) -> tuple[Select
     )
 
 
-def _choose(selection: Selection, among: Collection[Ref], all_namespaces: bool, where: str) -> list[Ref]:
+def _choose(
+    selection: Selection, among: Collection[Ref], all_namespaces: bool, where: str, advice: str
+) -> list[Ref]:
     named, kinds = _names_and_kinds(selection, all_namespaces)
     chosen = [ref for item in kinds.items for ref in kinds.meant_by(item, among)]
     for item in named.items:
         everywhere = named.meant_by(item, among) if all_namespaces else []
-        chosen += everywhere or one_of_each(Selection(named.namespace, [item]), set(among), where)
+        chosen += everywhere or one_of_each(Selection(named.namespace, [item]), set(among), where, advice)
     return chosen

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from coordinator.core.threads import in_thread
 from coordinator.datastores.bbolt import mvcc
 from coordinator.datastores.bbolt.check import Visit
-from coordinator.datastores.bbolt.reader import Database
 from coordinator.objects.prefixes import KUBE_SYSTEM, USUAL_PREFIXES, PrefixFinder
 from coordinator.objects.selection import DEFAULT_PREFIX, OTHER, Ref, Selection
 from coordinator.restore.output_files import DraftFile
 
 if TYPE_CHECKING:
-    from coordinator.datastores.etcd.watch import MemberConnection
+    from coordinator.datastores.live import KeyReader
 
 T = TypeVar("T")
 
@@ -42,7 +41,7 @@ class Scan:
         if self._corrects_prefix():
             self._walk(draft)
 
-    async def read_member(self, member: "MemberConnection", revision: int | None = None) -> None:
+    async def read_member(self, member: "KeyReader", revision: int | None = None) -> None:
         """Read a live member, as its `entries` does."""
         for prefix in USUAL_PREFIXES:
             if await member.has_key(prefix + KUBE_SYSTEM):
@@ -53,11 +52,9 @@ class Scan:
             await self._follow(member.entries(revision))
 
     def _walk(self, draft: DraftFile) -> None:
-        visit, database = self.begin(), Database(draft.descriptor)
-        bucket = database.bucket(b"key")
-        for key, value, _ in database.items(bucket) if bucket else ():
-            if value:
-                visit(0, key, value, mvcc.decode(value))
+        visit = self.begin()
+        for key, value in draft.database().changes():
+            visit(0, key, value, mvcc.decode(value))
 
     async def _follow(self, pages: AsyncIterator[Sequence[Any]]) -> None:
         def add(page: Sequence[Any]) -> None:
@@ -147,9 +144,8 @@ class CountingScan(Scan):
 
 def prefix_of(draft: DraftFile) -> bytes:
     """Return the API server's prefix in the database in `draft`. Blocking."""
-    finder, database = PrefixFinder(), Database(draft.descriptor)
-    bucket = database.bucket(b"key")
-    for _, value, _ in database.items(bucket) if bucket else ():
+    finder = PrefixFinder()
+    for _, value in draft.database().changes():
         entry = mvcc.decode(value)
         finder.see(entry.key, entry)
         if finder.is_certain:

@@ -147,14 +147,17 @@ class Selection:
         return [ref for ref in matches if ("." in ref.resource) == custom] or matches
 
 
-def one_of_each(selection: Selection, found: set[Ref], where: str) -> set[Ref]:
+def one_of_each(selection: Selection, found: set[Ref], where: str, advice: str = "") -> set[Ref]:
     """Resolve each KIND/NAME of the selection to one object in `found`. With no KIND/NAME, return `found`.
 
     Raises `NotFoundError` if nothing matches, and `UsageError` if a name is ambiguous. `where` tells in the
-    error where the objects were looked for, like "at that point".
+    error where the objects were looked for, like "at that point". `advice` replaces the remedy that needs
+    the journal.
     """
 
     def remedy(*named: str) -> str:
+        if advice:
+            return advice
         namespace = ["-n", selection.namespace] if selection.namespace else []
         command = shlex.join(["coordinator", "history", *named, *namespace])
         return f"--from or --at-time take objects from an earlier point, and this shows deletions: {command}"

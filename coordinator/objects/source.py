@@ -5,7 +5,7 @@ import contextlib
 import os
 import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,10 +14,12 @@ import structlog
 from coordinator.config.settings import Settings
 from coordinator.core.durations import format_duration
 from coordinator.core.errors import UsageError
+from coordinator.core.names import DatastoreKind
 from coordinator.core.threads import in_thread
 from coordinator.core.timeouts import Timeouts
 from coordinator.core.times import Moment, format_time, format_time_ms, now
 from coordinator.core.typed_times import has_form_of_time
+from coordinator.datastores.kinds import TRAITS
 from coordinator.journal.windows import window_for
 from coordinator.objects.contents import ObjectVersion, load_objects, scratch_file
 from coordinator.objects.encryption_at_rest import AtRestDecryptor
@@ -26,6 +28,7 @@ from coordinator.objects.scans import ObjectScan, Scan
 from coordinator.objects.selection import Ref
 from coordinator.restore.config import RestoreConfig
 from coordinator.restore.find import LATEST
+from coordinator.restore.journal_reader import is_of_sqlite
 from coordinator.restore.older_versions import naming_older_versions
 from coordinator.restore.output_files import DraftFile
 from coordinator.restore.point_in_time import Journals
@@ -80,6 +83,14 @@ class ObjectSource:
     config: RestoreConfig
     timeouts: Timeouts
     command: str  # The user's, for the advice to run it again with --as-of.
+    _datastores: set[DatastoreKind] = field(default_factory=set, init=False)  # Of the snapshots read so far.
+
+    @property
+    def advice_without_journal(self) -> str:
+        """How to find an earlier point if the snapshot that was read can have no journal. Else empty."""
+        if all(TRAITS[kind].has_members for kind in self._datastores):
+            return ""
+        return "--from NAME takes objects from an earlier snapshot, and 'coordinator ls' shows the names"
 
     async def objects_at(
         self, point: RecoveryPoint, wanted: Callable[[Ref], bool], take: Callable[[Any], T]
@@ -107,10 +118,9 @@ class ObjectSource:
             yield OpenPoint(read)
 
     async def _read_live(self, scan: Scan) -> None:
-        from coordinator.datastores.etcd.cluster import EtcdCluster  # Slow to import, and only needed here.
-        from coordinator.datastores.etcd.watch import connect_to_member
+        from coordinator.datastores.live import open_datastore  # Slow to import, and only needed here.
 
-        async with connect_to_member(EtcdCluster.of(self.settings)) as member:
+        async with open_datastore(self.settings).connect() as member:
             await scan.read_member(member)
 
     async def _load(self, point: RecoveryPoint, draft: DraftFile, scan: Scan) -> None:
@@ -126,6 +136,8 @@ class ObjectSource:
                 skip_hash_check=point.skip_hash_check,
                 before_older=newer.before_older,
             )
+        if loaded.summary:
+            self._datastores.add(loaded.summary.datastore)
         if not moment and (copy := loaded.source.copy) and loaded.summary:
             revision = loaded.summary.revision
             log.info("using a snapshot", name=copy.name, time=format_time(copy.created), revision=revision)
@@ -141,7 +153,8 @@ class ObjectSource:
         """
         journal = await Journals.open(self.stores)
         if not journal.windows:
-            log.warning("there is no journal, so the objects come from the latest snapshot")
+            if not is_of_sqlite(journal.copies):
+                log.warning("there is no journal, so the objects come from the latest snapshot")
             return None
         end = window_for(Moment(), journal.windows, now()).end
         if journal.readers[0].taken_after(

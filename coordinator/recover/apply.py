@@ -185,7 +185,7 @@ class HostRecovery:
         config = replace(self._config, work_directory=Path(tempfile.gettempdir()))
         data = PointData(self._plan, host, self._stores, config)
         wanted = [data.require_tools] if self._plan.kind == "kubeadm" else []
-        if host.member and (self._plan.kind == "kubeadm" or host == self._plan.hosts[0]):
+        if host == self._plan.hosts[0] or (host.member and self._plan.kind == "kubeadm"):
             wanted.append(data.prove if in_full else data.require_source)
         problems = []
         for check in wanted:
@@ -213,13 +213,13 @@ class HostRecovery:
             command=self._for_others,
             replaces_cluster=progress.record.replaces_cluster,
         )
-        return procedure_for(plan.kind)(job)
+        return procedure_for(plan)(job)
 
 
 async def _own_data(job: Job, state: HostState, answers: Sequence[MemberProbe]) -> HostData | None:
     """Return whose data the host holds. A running member tells at once, while its file has to be read."""
     if state.database is None:
-        return None
+        return state.data
     own = next((answer for answer in answers if answer.url == peers.own_url(job) and answer.uid), None)
     is_here = await in_thread(job.machine.has_address, job.host.address)
     if own and own.uid and is_here:
@@ -231,7 +231,8 @@ def _warnings(plan: Plan, host: PlannedHost, data: HostData | None, record: Reco
     found = []
     if data and not data.uid:
         why = f"is damaged ({data.damage})" if data.damage else "holds no readable kube-system namespace"
-        found.append(f"this host's etcd database {why}, so it is not known whose data will be moved aside")
+        database = f"this host's {plan.datastore_name} database"
+        found.append(f"{database} {why}, so it is not known whose data will be moved aside")
     if checks.is_foreign(plan, data) and not host.kit:
         found.append("the plan has no recovery kit for this host, so the other cluster's keys would be kept")
     if record.empty:

@@ -112,14 +112,14 @@ def _data(
             )
     elif data and data.revision >= plan.start_revision:
         yield PermanentError(
-            f"this host's etcd is at revision {data.revision}, and the plan would start it at "
+            f"this host's data is at revision {data.revision}, and the plan would start it at "
             f"{plan.start_revision}, so the cluster has been restored since the plan was made",
             "make a new plan for all hosts; or if only this host has applied another plan, run 'coordinator "
             "recover undo' here alone, and then this command again",
         )
     if not (state.database or job.host.kit or state.etcd_access or state.token_hash or state.problems):
         yield PermanentError(
-            f"this host has neither etcd's data nor the cluster's keys, and the plan has no recovery kit for "
+            f"this host has neither the cluster's data nor its keys, and the plan has no recovery kit for "
             f"{job.host.node}",
             "put its keys and settings back from another backup, or make a new plan whose --host options "
             "leave it out, and join it to the cluster afterwards",

@@ -25,7 +25,7 @@ class HostData:
 
 
 async def read_host_data(database: Path) -> HostData:
-    """Read a database file, without a lock and without changing it."""
+    """Read etcd's database file, without a lock and without changing it."""
     stop = threading.Event()
 
     def read() -> HostData:

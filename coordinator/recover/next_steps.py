@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from coordinator.config.directory import unlisted_beside
 from coordinator.config.settings import Settings
 from coordinator.core.names import snapshot_name
 from coordinator.core.times import now
@@ -28,20 +29,28 @@ def add_next_steps(
     of a restore by hand.
     """
     result.under_rancher = not without_rancher and (result.under_rancher or rancher_manages_host(settings))
+    # The steps read the token's file again, which a pipe does not allow.
+    reusable = has_token and settings.token_file and os.path.isfile(settings.token_file)
+    server = (settings.distribution, settings.server_directory, settings.token_file if reusable else None)
+    path, sqlite_file = Path(result.path), settings.sqlite_file
+    if sqlite_file and sqlite_file.is_symlink():  # SQLite keeps its log beside the file to which that leads.
+        sqlite_file = Path(os.path.realpath(sqlite_file))
     if layout:
         result.next_steps = steps.steps_for_directories(layout, kubeadm_member())
+    elif result.snapshot and result.snapshot.datastore == "sqlite":
+        result.under_rancher = False  # It restores only etcd.
+        service = server_service(settings)
+        result.next_steps = steps.steps_for_sqlite(path, *server, service=service, sqlite_file=sqlite_file)
     elif result.under_rancher:
         name = snapshot_name("restored", settings.node, int(now().timestamp()), compressed=False)
-        result.next_steps = steps.steps_under_rancher(Path(result.path), settings.server_directory, name)
+        result.next_steps = steps.steps_under_rancher(path, settings.server_directory, name)
     else:
-        # The steps read the token's file again, which a pipe does not allow.
-        reusable = has_token and settings.token_file and os.path.isfile(settings.token_file)
+        snapshots = settings.snapshot_directory
         result.next_steps = steps.steps_for_file(
-            Path(result.path),
-            settings.distribution,
-            settings.server_directory,
-            settings.token_file if reusable else None,
+            path,
+            *server,
             config=server_config(settings),
-            own_directories=(settings.snapshot_directory, settings.state_directory),
+            own_directories=(snapshots, unlisted_beside(snapshots), settings.state_directory),
             service=server_service(settings),
+            sqlite_file=sqlite_file,
         )

@@ -10,13 +10,23 @@ import ipaddress
 import re
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from coordinator.core.errors import UsageError
-from coordinator.core.names import ClusterKind, is_subdomain
+from coordinator.core.names import ClusterKind, DatastoreKind, is_subdomain
+from coordinator.datastores.kinds import TRAITS
 
 PLAN_VERSION = 1
 
@@ -164,6 +174,7 @@ class Plan(_Strict):
     id: str = Field(pattern=r"^[0-9a-z-]{1,40}$")
     created: _Time
     kind: ClusterKind
+    datastore: DatastoreKind = Field("etcd", description="Of the point. It is left out if it is etcd.")
     cluster_uid: str
     point: Point
     start_revision: _Revision = Field(description="The revision at which the recovered cluster starts.")
@@ -185,13 +196,29 @@ class Plan(_Strict):
     def _check_together(self) -> Self:
         if self.start_revision <= self.point.revision:
             raise UsageError("start_revision is not above the point's revision")
-        if not self.hosts[0].member:
+        if self.datastore == "sqlite":
+            if self.kind != "k3s" or len(self.hosts) > 1 or self.hosts[0].member or self.point.from_journal:
+                raise UsageError("a plan for SQLite has one k3s server, and no etcd member or journal")
+        elif not self.hosts[0].member:
             raise UsageError(f"the first host, {self.hosts[0].node}, has no etcd member")
         for field in ("node", "member", "peer_url"):
             values = [value for host in self.hosts if (value := getattr(host, field))]
             if repeated := next((value for value in values if values.count(value) > 1), None):
                 raise UsageError(f"two hosts have the {field.replace('_url', ' URL')} {repeated}")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_usual_datastore(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """Keep a plan for etcd readable by the releases that know no other datastore, and refuse new keys."""
+        document = serialize(self)
+        if self.datastore == "etcd":
+            document.pop("datastore", None)
+        return document
+
+    @property
+    def datastore_name(self) -> str:
+        """The kind of database, for messages."""
+        return TRAITS[self.datastore].title
 
     @property
     def cluster_token(self) -> str:

@@ -22,8 +22,6 @@ from coordinator.core.errors import CoordinatorError, DamagedError, NotFoundErro
 from coordinator.core.files import sync_directory
 from coordinator.core.threads import in_thread
 from coordinator.core.times import Moment, format_time
-from coordinator.datastores.bbolt.digest import state_digest
-from coordinator.datastores.bbolt.reader import Database
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.segments import Segment
 from coordinator.journal.windows import Window, revision_of, windows
@@ -115,7 +113,7 @@ class PointData:
         async for attempt in self._candidates(problems):
             try:
                 loaded = await attempt(keys, draft, None, holds.before_reading)
-                if await in_thread(lambda: state_digest(Database(draft.descriptor))) == self._point.digest:
+                if await in_thread(lambda: draft.database().digest()) == self._point.digest:
                     return loaded
                 raise DamagedError(f"{loaded.source.location} gives other data than the plan was made from")
             except CoordinatorError as error:

@@ -12,6 +12,7 @@ from coordinator.datastores.etcd.channels import Credentials
 from coordinator.datastores.etcd.members import MemberProbe
 from coordinator.host.kit import Kit
 from coordinator.host.machine import Machine
+from coordinator.recover.host_data import HostData
 from coordinator.recover.plan import Plan, PlannedHost
 from coordinator.recover.progress import Progress
 
@@ -49,6 +50,7 @@ class HostState:
     kit_paths: Sequence[str] | None = None
     is_empty: bool | None = None  # For a server without etcd, of which `database` does not tell it.
     moves: Sequence[Path] = ()  # What else the steps will move aside. None may be a mount point.
+    data: HostData | None = None  # Of a database that is not etcd's, which the procedure has read itself.
 
 
 class Data(Protocol):

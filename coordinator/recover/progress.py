@@ -92,7 +92,7 @@ class Progress:
             change = self._add("placed", path, staged)
         if not change.done:
             if os.path.lexists(staged):
-                self._displace(path)
+                self.displace(path)
                 _rename(staged, path)
             self._label(path)
             self._finish(change)
@@ -131,6 +131,17 @@ class Progress:
         if self._find("made", path):  # A kit lists directories such as /etc too, whose modes are the host's.
             with _explained("set the mode of", path):
                 _set_mode(path, entry.mode, entry.uid, entry.gid)
+
+    def displace(self, path: Path) -> None:
+        """Move away what has appeared at a path that must be free, as when a reboot started a service."""
+        if os.path.lexists(path):
+            staged = self.beside(path, _OURS)
+            kept = _free(staged.with_name(f"{staged.name}.found"))
+            change = self._add("displaced", path, kept)
+            if not any(c.action == "made" and c.path == str(path) for c in self.record.changes):
+                self.warn(f"{path} has appeared since the recovery began, and is moved to {kept}")
+            _rename(path, kept)
+            self._finish(change)
 
     def undo(self, below: Path = Path("/")) -> None:
         """Take back the changes at or below a path, the last one first."""
@@ -193,27 +204,16 @@ class Progress:
 
     def _bring_back(self, change: Change, path: Path, other: Path) -> None:
         if change.absent:
-            self._displace(path)
+            self.displace(path)
         elif os.path.lexists(other):
             change.undoing = True
             self.save()
-            self._displace(path)
+            self.displace(path)
             _rename(other, path)
         elif change.done and not change.undoing:
             raise PermanentError(f"{other} is gone, so {path} cannot be put back", "put it there again")
         with contextlib.suppress(OSError):
             other.parent.rmdir()
-
-    def _displace(self, path: Path) -> None:
-        """Move away what has appeared at a path that must be free, as when a reboot started a service."""
-        if os.path.lexists(path):
-            staged = self.beside(path, _OURS)
-            kept = _free(staged.with_name(f"{staged.name}.found"))
-            change = self._add("displaced", path, kept)
-            if not any(c.action == "made" and c.path == str(path) for c in self.record.changes):
-                self.warn(f"{path} has appeared since the recovery began, and is moved to {kept}")
-            _rename(path, kept)
-            self._finish(change)
 
     def _make_directories(self, path: Path) -> None:
         for directory in reversed([one for one in (path, *path.parents) if not one.is_dir()]):

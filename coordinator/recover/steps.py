@@ -9,8 +9,10 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
+from coordinator.config.directory import unlisted_beside
 from coordinator.core.errors import UsageError
 from coordinator.core.names import Distribution
+from coordinator.datastores.sqlite.side_files import SUFFIXES
 from coordinator.host.installation import KUBEADM_MANIFESTS, KubeadmMember, ServerService
 from coordinator.restore.data_directory import DataDirectoryLayout
 
@@ -26,6 +28,11 @@ _OUR_UNIT = "etcd-snapshot-coordinator"
 _RESTART_COORDINATOR = (
     f"systemctl restart {_OUR_UNIT} || true",
     "# With the Helm chart, run: kubectl -n kube-system rollout restart daemonset/coordinator",
+)
+# Moves the SQLite database $db, and the files that SQLite keeps beside it, into a new directory.
+_MOVE_SQLITE_ASIDE = (
+    'old=$(mktemp -d "$db.before-restore-XXXXXX")',
+    f'for file in "$db"{{,{",".join(SUFFIXES)}}}; do if [ -e "$file" ]; then mv "$file" "$old"; fi; done',
 )
 
 
@@ -51,13 +58,14 @@ def steps_for_file(
     config: Path | None = None,
     own_directories: Sequence[Path] = (),
     service: ServerService | None = None,
+    sqlite_file: Path | None = None,
 ) -> list[str]:
-    """Return the shell lines that restore a k3s or RKE2 cluster from the snapshot file at `path`.
+    """Return the shell lines that restore a k3s or RKE2 cluster from the snapshot of etcd at `path`.
 
     `server_directory` is like /var/lib/rancher/k3s/server. `token_file` holds the server token, if such a
     file is known. `config` is the server's config.yaml, and `service` its systemd unit; the usual ones are
     assumed if they are None. `own_directories` hold the coordinator's snapshots and state, which must stay in
-    place when the steps move a server's old data away.
+    place when the steps move a server's old data away. `sqlite_file` is its database, if it is on SQLite.
     """
     service = service or ServerService(UNITS[distribution])
     unit, data = _quote(service.name), server_directory.parent
@@ -85,7 +93,7 @@ def steps_for_file(
         f"systemctl stop {unit}",
         *stop_pods,
         *_command_step(distribution, service),
-        *_reset_steps(path, distribution, service, server_directory, token_file, drop_in),
+        *_reset_steps(path, distribution, service, server_directory, token_file, drop_in, sqlite_file),
         *_join_steps(distribution, unit, server_directory, own_directories, drop_in),
         *step(
             "6. On every server, once all are Ready, remove the temporary settings and restart the "
@@ -128,6 +136,7 @@ def _reset_steps(
     server: Path,
     token_file: Path | None,
     drop_in: Path,
+    sqlite_file: Path | None,
 ) -> list[str]:
     """Return steps 3 and 4, which reset one server to the restored file and start it."""
     variable, token = f"{distribution.upper()}_TOKEN", server / "token"
@@ -139,11 +148,7 @@ def _reset_steps(
             f"  {give_token[0]}",
             "fi",
         ]
-    if token_file and token_file.absolute() != token:
-        give_token[:0] = [
-            f"mkdir -p -m 700 {_quote(server)}",
-            f"install -m 600 --backup=numbered {_quote(token_file.absolute())} {_quote(token)}",
-        ]
+    give_token[:0] = _install_token(token_file, server)
     reset = "3. On that server, restore the file. The reset refuses a server URL, so this blanks it."
     if not token_file:
         reset += (
@@ -154,6 +159,15 @@ def _reset_steps(
         reset += (
             " It starts etcd's pod, so RKE2's images must be at hand. A hardened profile needs the user etcd."
         )
+    leave_sqlite, no_endpoint = [], ""
+    if sqlite_file:
+        reset += (
+            " This server is on SQLite and the snapshot is of etcd, so this also moves the SQLite database "
+            "aside, which the server might copy over the restored data. Remove any datastore-endpoint from "
+            "its settings."
+        )
+        leave_sqlite = [f"db={_quote(sqlite_file)}", 'mkdir -p "${db%/*}"', *_MOVE_SQLITE_ASIDE]
+        no_endpoint = " --datastore-endpoint="
     return [
         *step(reset),
         *stopping_at_failure(
@@ -164,7 +178,8 @@ def _reset_steps(
             '  if [ -e "$file" ]; then set -a; . "$file"; set +a; fi',
             "done",
             *give_token,
-            '"${SERVER[@]}" --server= --cluster-reset --etcd-s3=false \\',
+            *leave_sqlite,
+            f'"${{SERVER[@]}}" --server={no_endpoint} --cluster-reset --etcd-s3=false \\',
             f"  --cluster-reset-restore-path={_quote(path.absolute())}",
         ),
         *step(
@@ -172,6 +187,16 @@ def _reset_steps(
             "tell. Start that server, and wait until 'kubectl get nodes' answers."
         ),
         f"systemctl start {_quote(service.name)}",
+    ]
+
+
+def _install_token(token_file: Path | None, server: Path) -> list[str]:
+    """Return the commands that put the token into the server's directory, unless it is there or not known."""
+    if not token_file or token_file.absolute() == server / "token":
+        return []
+    return [
+        f"mkdir -p -m 700 {_quote(server)}",
+        f"install -m 600 --backup=numbered {_quote(token_file.absolute())} {_quote(server / 'token')}",
     ]
 
 
@@ -196,9 +221,8 @@ def _join_steps(
     """Return step 5, in which each other server moves its old data away and joins the restored one."""
     database = server / "db"
     inside = [path.relative_to(database).parts[0] for path in own_directories if database in path.parents]
-    kept = [
-        name for name in dict.fromkeys(["snapshots", ".metadata", ".coordinator", *inside]) if name != "etcd"
-    ]
+    usual = ["snapshots", unlisted_beside(Path("snapshots")).name, ".metadata", ".coordinator"]
+    kept = [name for name in dict.fromkeys([*usual, *inside]) if name != "etcd"]
     settings = [
         f'"server: https://${{RESTORED:?set it as step 5 says}}:{JOIN_PORTS[distribution]}"',
         *(["'cluster-init: false'"] if distribution == "k3s" else []),
@@ -226,6 +250,73 @@ def _join_steps(
             "done",
             "systemctl daemon-reload",
             f"systemctl start {unit}",
+        ),
+    ]
+
+
+def steps_for_sqlite(
+    path: Path,
+    distribution: Distribution,
+    server_directory: Path,
+    token_file: Path | None,
+    *,
+    service: ServerService | None = None,
+    sqlite_file: Path | None = None,
+) -> list[str]:
+    """Return the shell lines that start a server on the copy of SQLite at `path`.
+
+    The arguments are those of `steps_for_file`. The server may be on etcd now, and then leaves it.
+    """
+    unit, token = _quote(service.name if service else UNITS[distribution]), server_directory / "token"
+    database = sqlite_file or server_directory / "db" / "state.db"
+    ask_for_token = (
+        f" First write the token of the snapshot's time to {_quote(token)}; on a new host, create that "
+        "directory with mode 700. If there is a recovery kit, 'coordinator kit extract' gives the token."
+    ) * (token_file is None)
+    return [
+        *comment(
+            f"This is a SQLite database. Run these steps on the server as root, in bash. A new host needs "
+            f"{distribution} installed but not started, in the cluster's minor version or a later one, with "
+            "the old host's name, configuration and /etc/rancher/node/password. Wherever the configuration, "
+            "the unit or an environment file gives a token, it must be the one from the time of the snapshot."
+        ),
+        *step(
+            f"1. Stop the coordinator and {distribution}. If the cluster has moved to etcd since, stop its "
+            "other servers too, and keep them from starting on their old data."
+        ),
+        f"systemctl stop {_OUR_UNIT} || true",
+        f"systemctl stop {unit}",
+        *step(
+            f"2. Remove cluster-init, server and {distribution.upper()}_URL from the configuration, the unit "
+            "and its environment files, or the server would use etcd. If it has a datastore-endpoint, that "
+            "must name the file that step 3 calls db."
+        ),
+        "systemctl daemon-reload",
+        *step(
+            "3. Move the old database aside together with its -wal and -shm, which would corrupt the "
+            "restored one, and put that in its place. This also moves any data of etcd, and the "
+            "certificates, which the server writes anew from the snapshot. Copy back any file of your own "
+            "in tls or cred."
+            f"{ask_for_token}"
+        ),
+        *stopping_at_failure(
+            *_install_token(token_file, server_directory),
+            f"[ -s {_quote(token)} ] || {{ echo 'write the token first' >&2; exit 1; }}",
+            f"db={_quote(database)}",
+            f'install -D -m 600 {_quote(path.absolute())} "$db.restored"',
+            *_MOVE_SQLITE_ASIDE,
+            'mv "$db.restored" "$db"',
+            f"cd {_quote(server_directory)}",
+            "old=$(mktemp -d before-restore-XXXXXX)",
+            'for name in db/etcd tls cred; do if [ -e "$name" ]; then mv "$name" "$old"; fi; done',
+        ),
+        *step("4. Start the server, and wait until 'kubectl get nodes' answers."),
+        f"systemctl start {unit}",
+        *step("5. Restart the coordinator, whose mounts may still lead to what was moved."),
+        *_RESTART_COORDINATOR,
+        *step(
+            f"6. Restart {distribution}-agent on each agent, and delete the Nodes that no longer exist."
+            + f" Remove {_quote(path)}, which holds every Secret." * (path.resolve() != database.resolve())
         ),
     ]
 

@@ -88,4 +88,4 @@ def _procedure(settings: Settings, machine: Machine, progress: Progress, operato
         command="coordinator recover undo",
         replaces_cluster=record.replaces_cluster,
     )
-    return procedure_for(record.plan.kind)(job)
+    return procedure_for(record.plan)(job)

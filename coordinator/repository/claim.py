@@ -15,7 +15,7 @@ from coordinator.backends.spool import Seal, Spool
 from coordinator.core.errors import CoordinatorError, NotFoundError, PermanentError, TransientError
 from coordinator.core.names import AGE_SUFFIX, MARKER, ZIP_SUFFIX
 from coordinator.repository.copies import name_taken, same_origin
-from coordinator.repository.objects import JSON, CopyObjects, Sidecar
+from coordinator.repository.objects import JSON, CopyObjects, Sidecar, copy_key
 from coordinator.repository.sidecars import SHA256_KEY, Origin, Stamp, decode_sidecar, encode_sidecar
 
 StoredCopy = tuple[ObjectInfo, Sidecar | None]
@@ -38,7 +38,7 @@ async def upload_copy(
     options = PutOptions(
         content_type, objects.labels(stamp.origin), on_progress=on_progress, locked_until=until
     )
-    return await objects.backend.upload(objects.backend.key(name), spool, options, publish)
+    return await objects.backend.upload(copy_key(objects.backend, name), spool, options, publish)
 
 
 class Claim:
@@ -53,7 +53,7 @@ class Claim:
     ) -> None:
         self._rules, self._origin, self._locked_until = objects.rules, stamp.origin, locked_until
         self._objects, self._backend, self._name, self._seal = objects, objects.backend, name, seal
-        self._key, self._sidecar_key = self._backend.key(name), self._backend.metadata_key(name)
+        self._key, self._sidecar_key = copy_key(self._backend, name), self._backend.metadata_key(name)
         self._content = encode_sidecar(stamp.metadata(seal.sha256, seal.size))
         self._labels = objects.labels(stamp.origin)
         self._written: Sidecar | None = None  # The sidecar, once this claim has written it.

@@ -9,7 +9,18 @@ from functools import cached_property
 from coordinator.config.repositories import StoreName, is_shared
 from coordinator.config.s3 import S3Place
 from coordinator.core.errors import NameTakenError
-from coordinator.core.names import AGE_SUFFIX, NOTE_PREFIX, ZIP_SUFFIX, check_snapshot_name, time_in_name
+from coordinator.core.names import (
+    AGE_SUFFIX,
+    NOTE_PREFIX,
+    SQLITE_SUFFIX,
+    ZIP_SUFFIX,
+    DatastoreKind,
+    check_snapshot_name,
+    datastore_of,
+    snapshot_of,
+    time_in_name,
+)
+from coordinator.datastores.kinds import TRAITS
 from coordinator.repository.note_types import Drill, Hold, Suspicion
 from coordinator.repository.sidecars import SHA256_KEY, SIZE_KEY, Origin, encode_sidecar
 
@@ -40,6 +51,15 @@ class Copy:
     def shared(self) -> bool:
         """Whether it is in a store that other nodes and clusters may write to, not on a node's own disk."""
         return is_shared(self.store)
+
+    @property
+    def datastore(self) -> DatastoreKind:
+        return datastore_of(self.name)
+
+    @property
+    def has_checksum(self) -> bool:
+        """Whether its sidecar has a hash, or it is of a kind that carries its own."""
+        return bool(self.sha256) or TRAITS[self.datastore].has_trailer
 
     @property
     def damaged(self) -> bool:
@@ -164,6 +184,14 @@ def same_origin(a: Origin, b: Origin) -> bool:
 def _alike(a: Copy, b: Copy) -> bool:
     tokens = {a.token_hash, b.token_hash} - {""}
     return a.name == b.name and a.size == b.size and len(tokens) <= 1
+
+
+def sqlite_names(name: str) -> list[str]:
+    """Return the names of SQLite copies that a user may mean, who has left `.sqlite` out of `name`."""
+    if datastore_of(name) == "sqlite":
+        return []
+    plain = snapshot_of(name).removesuffix(ZIP_SUFFIX) + SQLITE_SUFFIX
+    return [plain + ZIP_SUFFIX] if name.endswith(ZIP_SUFFIX) else [plain, plain + ZIP_SUFFIX]
 
 
 def checked_time(name: str) -> datetime:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from coordinator.core.names import DatastoreKind
 from coordinator.core.times import CLOCK_TOLERANCE, from_milliseconds, to_milliseconds
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import Note
@@ -60,6 +61,11 @@ class History:
     @property
     def began(self) -> datetime:
         return from_milliseconds(self.start.began)
+
+    @property
+    def datastore(self) -> DatastoreKind | None:
+        """The kind of datastore that held it. None while it has no copy."""
+        return self.copies[0].datastore if self.copies else None
 
     @property
     def was_saved_here(self) -> bool:

@@ -6,20 +6,24 @@ area. Notes and blobs lie among the sidecars, under names that k3s ignores.
 
 import contextlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
+from typing import TypeVar
 
 from coordinator.backends.backend import Backend, ObjectInfo, PutOptions, SmallObject
+from coordinator.backends.errors import DeniedError
 from coordinator.config.repositories import NO_NODE, S3, StoreName
 from coordinator.core.errors import DamagedError
-from coordinator.core.names import MARKER, Distribution
+from coordinator.core.names import MARKER, Distribution, datastore_of, is_snapshot_name
 from coordinator.repository import sidecars
 from coordinator.repository.copies import Copy, checked_time
 from coordinator.repository.note_types import N, Note, note_name
 from coordinator.repository.sidecars import MAX_SIDECAR_BYTES, Origin
 from coordinator.repository.write_rules import NO_RULES, WriteRules
+
+T = TypeVar("T")
 
 JSON = "application/json"
 
@@ -31,6 +35,33 @@ class Sidecar:
     etag: str
     metadata: Mapping[str, str]
     modified: datetime | None = None
+
+
+def copy_key(backend: Backend, name: str) -> str:
+    """Return the key of the snapshot `name`. One of SQLite lies where k3s cannot take it for etcd's."""
+    return backend.unlisted_key(name) if datastore_of(name) == "sqlite" else backend.key(name)
+
+
+async def list_areas(
+    backend: Backend, list_area: Callable[[str, Callable[[str], bool]], Awaitable[Mapping[str, T]]]
+) -> dict[str, T]:
+    """Call `list_area`, such as `backend.list`, for each place of `copy_key`, and join the results.
+
+    A key may be allowed to list only the places that etcd's snapshots need. That is no error, unless a
+    sidecar shows that the store has copies of SQLite too.
+    """
+
+    def belongs_in(prefix: str, name: str) -> bool:
+        return is_snapshot_name(name) and copy_key(backend, name) == prefix + name
+
+    main, unlisted = backend.key(""), backend.unlisted_key("")
+    found = dict(await list_area(main, partial(belongs_in, main)))
+    try:
+        found |= await list_area(unlisted, partial(belongs_in, unlisted))
+    except DeniedError:
+        if await list_area(backend.metadata_key(""), partial(belongs_in, unlisted)):
+            raise
+    return found
 
 
 class CopyObjects:
@@ -71,7 +102,7 @@ class CopyObjects:
         return Copy(
             store=self.store,
             name=name,
-            location=self.backend.location(self.backend.key(name)),
+            location=self.backend.location(copy_key(self.backend, name)),
             size=head.size,
             version=f"{head.size}-{head.etag}",
             created=checked_time(name),
@@ -87,7 +118,7 @@ class CopyObjects:
 
     async def head(self, name: str) -> ObjectInfo | None:
         """Describe the snapshot's object, or return None if it is absent."""
-        return await self.backend.stat(self.backend.key(name))
+        return await self.backend.stat(copy_key(self.backend, name))
 
     async def sidecar(self, name: str) -> Sidecar | None:
         """Read a copy's sidecar, or return None if it has none. One that is damaged or too large is empty."""

@@ -57,7 +57,7 @@ def why_not_ours(copy: Copy, node: str, cluster: Cluster, *, by_ids: bool = Fals
         return "from another cluster: the kube-system UID differs"
     if origin:
         if not cluster.etcd_id:
-            return "its cluster cannot be checked while etcd does not answer"
+            return "its cluster cannot be checked while the datastore does not answer"
         same = origin.etcd_cluster_id == cluster.etcd_id
         return None if same else "from another cluster: etcd's cluster id differs"
     if copy.cluster_uid:

@@ -18,7 +18,7 @@ from coordinator.core.threads import checkpoint
 from coordinator.repository.cache import Cache
 from coordinator.repository.claim import upload_copy
 from coordinator.repository.copies import Copy, may_be_stale, oldest_first, was_left_by
-from coordinator.repository.objects import Blobs, CopyObjects, Notes
+from coordinator.repository.objects import Blobs, CopyObjects, Notes, copy_key, list_areas
 from coordinator.repository.sidecars import Stamp
 from coordinator.repository.write_rules import WriteRules
 
@@ -84,7 +84,7 @@ class Repository:
 
     def location(self, name: str) -> str:
         """Return the URL that a copy of this name has or would have."""
-        return self.backend.location(self.backend.key(name))
+        return self.backend.location(copy_key(self.backend, name))
 
     async def list(self) -> list[Copy]:
         """List the objects that are named like snapshots, oldest first. The result may be stale."""
@@ -167,7 +167,7 @@ class Repository:
         await self._cache.close()
 
     def _key(self, name: str) -> str:
-        return self.backend.key(names.check_snapshot_name(name))
+        return copy_key(self.backend, names.check_snapshot_name(name))
 
 
 async def copies_of(store: Repository, name: str) -> list[Copy]:
@@ -187,7 +187,7 @@ async def list_copies(objects: CopyObjects, cache: Cache) -> list[Copy]:
     known_before = set(cache.entries)
     # In this order, because our sidecars come before their copies: no new copy is seen without its own.
     try:
-        listed = await backend.list(backend.key(""), names.is_snapshot_name)
+        listed = await list_areas(backend, backend.list)
     except DeniedError:
         cache.listing_denied()
         raise
@@ -265,7 +265,7 @@ async def stat_copy(objects: CopyObjects, cache: Cache, name: str) -> Copy | Non
 
 async def clear_leftovers_of(objects: CopyObjects, name: str, round_id: str) -> None:
     """Remove the orphaned sidecar and unfinished upload of one snapshot. See `Repository.clear_remains`."""
-    key = objects.backend.key(name)
+    key = copy_key(objects.backend, name)
     if round_id:  # A delete begins no upload.
         await objects.backend.clear_unfinished(key, lambda found, _: found == key)
     if not objects.rules.append_only:
@@ -278,14 +278,15 @@ async def clear_old_leftovers(objects: CopyObjects, before: datetime) -> None:
     backend, folder = objects.backend, objects.backend.key("")
 
     def is_abandoned(key: str, began: datetime) -> bool:
-        return began < before and (names.time_in_name(key.removeprefix(folder)) or before) < before
+        name = key.removeprefix(backend.unlisted_key("")).removeprefix(folder)
+        return began < before and (names.time_in_name(name) or before) < before
 
     if objects.rules.append_only:
         await backend.clear_unfinished(folder, is_abandoned)
         return
     if not backend.remote:  # First, so that an unreadable sidecar keeps no temporary file on the disk.
         await backend.clear_unfinished(folder, is_abandoned)
-    copies = await backend.list(folder, names.is_snapshot_name)
+    copies = await list_areas(backend, backend.list)
     for name in (await backend.list(backend.metadata_key(""), names.is_snapshot_name)).keys() - copies.keys():
         if may_be_stale(name, before):
             await _clear_sidecar(objects, name, "", before)

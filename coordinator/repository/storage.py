@@ -24,7 +24,7 @@ from coordinator.config.s3 import S3Options
 from coordinator.config.settings import Settings
 from coordinator.core.disks import DiskHungError, disk_at, explain_disk_errors
 from coordinator.core.errors import CoordinatorError, UsageError
-from coordinator.core.files import write_file
+from coordinator.core.files import make_private_directory, write_file
 from coordinator.core.names import NOTE_PREFIX, Distribution
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import Note
@@ -48,9 +48,15 @@ class LocalStore(Repository):
         super().__init__(DirectoryBackend(directory, disk_reserve), LOCAL, node=node)
         self.directory, self.disk, self.disk_reserve = self.backend.directory, self.backend.disk, disk_reserve
 
-    def open_spool(self) -> contextlib.AbstractAsyncContextManager[Spool]:
-        """Open an empty spool on this disk, which `put` can turn into a copy without moving a byte."""
-        return open_spool(self.directory, self.disk_reserve)
+    @contextlib.asynccontextmanager
+    async def open_spool(self, name: str = "") -> AsyncIterator[Spool]:
+        """Open an empty spool on this disk, which `put` can make the copy `name` without moving a byte."""
+        directory = Path(self._key(name)).parent if name else self.directory
+        if directory != self.directory:  # Locks and pending records still go by the snapshot directory.
+            with explain_disk_errors("create", self.directory):
+                await self.disk.run(make_private_directory, self.directory)
+        async with open_spool(directory, self.disk_reserve) as spool:
+            yield spool
 
     def reopen(self, copy: Copy) -> contextlib.AbstractAsyncContextManager[Spool]:
         """Open a copy as a spool for a late upload. It is sealed once it has matched its sidecar's hash."""

@@ -15,18 +15,19 @@ from pathlib import Path
 import structlog
 
 from coordinator.backends.directory import DirectoryBackend
+from coordinator.config.repositories import LOCAL
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, NotFoundError, UsageError
 from coordinator.core.files import absolute
 from coordinator.core.threads import in_thread
 from coordinator.core.times import now
+from coordinator.datastores.sqlite.side_files import write_ahead_log_size
 from coordinator.repository.asking import ask_each, unless_hung
-from coordinator.repository.copies import Copy, of_different_clusters, same_snapshot
+from coordinator.repository.copies import Copy, of_different_clusters, same_snapshot, sqlite_names
 from coordinator.repository.histories import HistoryStart
 from coordinator.repository.notes import history_starts, list_with_notes, with_known_suspicion
 from coordinator.repository.repository import Repository, copies_of
 from coordinator.repository.sidecars import decode_sidecar
-from coordinator.repository.storage import LocalStore
 from coordinator.restore.latest import best_first
 from coordinator.restore.sources import RestoreSource, Stores, time_of
 
@@ -78,7 +79,7 @@ def stores_at(url: str, stores: Stores) -> Stores:
     """Return the shared stores in whose folder the URL lies. Two endpoints can have buckets of one name."""
 
     def folder(location: str) -> list[str]:
-        return [part for part in location.split("/")[:-1] if part not in ("", ".")]
+        return [part for part in names.folder_of(location).split("/") if part not in ("", ".")]
 
     return {
         name: one for name, one in stores.items() if one.shared and folder(one.location("")) == folder(url)
@@ -129,15 +130,23 @@ async def _find_file(path: Path, stores: Stores) -> RestoreSource:
     """Return the source for a file, with its sidecar if it has one, and its store if it lies in one."""
     if not await in_thread(os.path.isfile, path):
         raise NotFoundError(f"{path} is not a file", "give a snapshot's name, a path, a URL or 'latest'")
+    if await in_thread(write_ahead_log_size, path):
+        real = await in_thread(path.resolve)
+        raise UsageError(
+            f"{path} is a SQLite database whose latest writes are in {real.name}-wal, which is not read",
+            "take a snapshot with 'coordinator save', or join the two with sqlite3's VACUUM INTO",
+        )
     location = f"file://{path}"
     if names.is_snapshot_name(path.name):
         for store in stores.values():
             if store.location(path.name) == location and (copy := await store.stat(path.name)):
                 return RestoreSource.of(await with_known_suspicion(store, copy), store)
-        elsewhere: Repository = LocalStore(path.parent, "")
         # A directory destination keeps its sidecars inside, and a snapshot directory beside itself.
-        if await in_thread(os.path.isfile, (inside := path.parent / names.METADATA_DIRECTORY) / path.name):
-            elsewhere = Repository(DirectoryBackend(path.parent, metadata=inside), elsewhere.config)
+        root = Path(names.folder_of(str(path)))
+        is_inside = await in_thread(os.path.isfile, (inside := root / names.METADATA_DIRECTORY) / path.name)
+        backend = DirectoryBackend(root, metadata=inside if is_inside else None)
+        backend.unlisted = path.parent
+        elsewhere = Repository(backend, LOCAL, node="")
         with contextlib.suppress(CoordinatorError):
             if copy := await elsewhere.stat(path.name):
                 return RestoreSource(location, await with_known_suspicion(elsewhere, copy))
@@ -173,6 +182,9 @@ async def look_up(name: str, stores: Stores) -> NameMatches:
     answers = await ask_each(stores.values(), copies_in)
     found = [copy for copies in answers.results.values() for copy in copies]
     readable = [stores[store] for store in answers.results]
+    if not found and (fuller := sqlite_names(name)):  # Only now, so that etcd's users ask no more.
+        with contextlib.suppress(CoordinatorError):
+            return await look_up(fuller[0], {store.name: store for store in readable})
     if answers.errors and not found:
         raise _one_error(answers.errors.values())
     for store, problem in answers.errors.items():

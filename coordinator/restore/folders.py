@@ -82,8 +82,14 @@ class _Search:
         self.is_unfinished = bool(waiting) or is_cut
 
     async def _list(self, prefix: str) -> FolderPage | None:
+        """List a folder. The copies of SQLite, which lie further down, count as its own objects."""
         with contextlib.suppress(CoordinatorError):
-            return await self.backend.first_page(prefix)
+            page = await self.backend.first_page(prefix)
+            if names.UNLISTED_FOLDER not in page.folders:
+                return page
+            unlisted = await self.backend.first_page(f"{prefix}{names.UNLISTED_DIRECTORY}/")
+            folders = [name for name in page.folders if name != names.UNLISTED_FOLDER]
+            return FolderPage([*page.objects, *unlisted.objects], folders, page.has_more or unlisted.has_more)
         return None
 
     def _note(self, prefix: str, page: FolderPage) -> None:

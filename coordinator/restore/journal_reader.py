@@ -298,10 +298,25 @@ async def open_readers(
         if not (by_time and histories and histories.earlier and not histories.others):
             require_one_cluster(without_emptied(bases, histories))
     elif named:
+        refuse_sqlite(named)
         raise UsageError(
             f"the journal does not continue {snapshot}", "leave it out, and one that fits is picked"
         )
     return readers
+
+
+def is_of_sqlite(copies: Sequence[Copy]) -> bool:
+    """Whether the newest of these copies is of a SQLite database, for which there is never a journal."""
+    return bool(copies) and max(copies, key=lambda copy: copy.created).datastore == "sqlite"
+
+
+def refuse_sqlite(copies: Sequence[Copy]) -> None:
+    """Raise UsageError if `is_of_sqlite`, since turning the journal on would be no remedy then."""
+    if is_of_sqlite(copies):
+        raise UsageError(
+            "this needs the journal, which k3s on SQLite does not have",
+            "use a snapshot, and 'coordinator diff' to compare two",
+        )
 
 
 async def _copies_named(snapshot: str, stores: Stores) -> list[Copy]:

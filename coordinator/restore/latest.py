@@ -13,6 +13,7 @@ from datetime import datetime
 from coordinator.config.repositories import LOCAL, S3, StoreName, is_shared, place_settings
 from coordinator.core.errors import NotFoundError, UsageError
 from coordinator.core.times import CLOCK_TOLERANCE
+from coordinator.datastores.kinds import TRAITS
 from coordinator.repository.copies import Copy, same_snapshot
 from coordinator.repository.histories import HistoryStart, Lineage, lineage
 from coordinator.repository.ownership import Cluster
@@ -78,12 +79,16 @@ def with_shared_suspicion(copy: Copy, others: Iterable[Copy]) -> Copy:
 def refuse_emptied(histories: Lineage | None) -> None:
     """Raise UsageError if the newest copies are of a cluster that looks emptied, as after a wipe of etcd."""
     if histories and (lost := histories.lost):
+        journal = (
+            ". If the journal was on, --at-time with a time before the wipe also brings back the changes "
+            "after that snapshot"
+        )
         raise UsageError(
             "the cluster looks emptied, so the snapshots are like those of 2 clusters, and 'latest' would be "
             "a guess",
             f"name one. The last from before: {lost.last_copy.name}. "
-            f"The newest of the emptied cluster: {histories.current.last_copy.name}. If the journal was on, "
-            "--at-time with a time before the wipe also brings back the changes after that snapshot",
+            f"The newest of the emptied cluster: {histories.current.last_copy.name}"
+            + (journal if TRAITS[lost.last_copy.datastore].has_members else ""),
         )
 
 
@@ -132,8 +137,9 @@ def require_one_cluster(copies: Sequence[Copy]) -> list[str]:
             f"name one. The newest of each: {choices}",
         )
     if len(groups) > 1:
-        before = groups[-2][-1].name
-        return [f"the cluster was restored or cloned after {before!r}; 'latest' takes what came since"]
+        before, since = groups[-2][-1], groups[-1][-1]
+        event = "was restored or cloned" if before.datastore == since.datastore else "changed its datastore"
+        return [f"the cluster {event} after {before.name!r}; 'latest' takes what came since"]
     return []
 
 
@@ -149,11 +155,12 @@ def _lasting(groups: Sequence[list[Copy]]) -> list[list[Copy]]:
 
 
 def _was_undone(restored: Sequence[Copy], original: Sequence[Copy]) -> bool:
-    """Whether all of `restored` lies between two copies of `original`, at the revisions of a restore."""
+    """Whether all of `restored` lies between two copies of `original`, and is a restore or a move of it."""
 
     def revisions(copies: Sequence[Copy]) -> list[int]:
         return [copy.origin.revision_at_least for copy in copies if copy.origin]
 
     began, ended = restored[0].created, restored[-1].created
     in_a_pause = any(old.created < began and ended < new.created for old, new in itertools.pairwise(original))
-    return in_a_pause and min(revisions(restored)) - max(revisions(original)) >= _RESTORE_JUMP
+    is_move = restored[0].datastore != original[0].datastore
+    return in_a_pause and (is_move or min(revisions(restored)) - max(revisions(original)) >= _RESTORE_JUMP)

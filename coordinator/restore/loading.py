@@ -15,9 +15,10 @@ import structlog
 from coordinator.core.age import AgeKeys
 from coordinator.core.errors import CoordinatorError, DamagedError, NotFoundError
 from coordinator.core.threads import in_own_thread, in_thread
-from coordinator.datastores.bbolt.check import Visit, check_database
-from coordinator.datastores.bbolt.reader import Database
+from coordinator.datastores.bbolt.check import Visit
 from coordinator.datastores.bbolt.summary import Summary
+from coordinator.datastores.files import datastore_in
+from coordinator.datastores.kinds import TRAITS
 from coordinator.journal.segment_store import SegmentStore
 from coordinator.journal.windows import Window
 from coordinator.repository.asking import NoAnswerError, unless_hung
@@ -70,7 +71,7 @@ async def load_first_intact(
 ) -> LoadedSnapshot:
     """Write the first of `sources` that passes its checks into `draft`, as a plain snapshot.
 
-    The hashes are always checked, and with `pages` also the structure of the bbolt database. Earlier drill
+    The hashes are always checked, and with `pages` also the structure of the database. Earlier drill
     results are ignored, and none is written. `before_reading` is awaited before each source is read, and
     `before_older` whenever a failure leads on to an older snapshot.
 
@@ -86,9 +87,9 @@ async def load_first_intact(
         summary = None
         if pages or source.skip_hash_check:
             visit = visitor() if visitor else None
-            summary = await check_pages(
-                draft, source.location, visit, hash_checked=not source.skip_hash_check
-            )
+            has_trailer = TRAITS[await in_thread(datastore_in, draft.descriptor)].has_trailer
+            has_hash = not source.skip_hash_check if has_trailer else bool(source.copy and source.copy.sha256)
+            summary = await check_pages(draft, source.location, visit, hash_checked=has_hash)
         if source.copy and summary:
             _refuse_unless_exact(source, consistency.content_mismatch(source.copy, summary))
         return summary
@@ -199,9 +200,7 @@ async def check_pages(
     stop = threading.Event()
     try:
         with writing_in(draft.directory):
-            return await in_own_thread(
-                lambda: check_database(Database(draft.descriptor), stop, visit), interrupt=stop.set
-            )
+            return await in_own_thread(lambda: draft.database().check(stop, visit), interrupt=stop.set)
     except DamagedError as error:
         verdict = "matches its checksum, but" if hash_checked else "fails the page check:"
         raise PagesDamagedError(f"{location} {verdict} {error.cause}", error.remedy) from error

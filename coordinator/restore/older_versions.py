@@ -30,10 +30,10 @@ from coordinator.core.times import Moment, format_time_ms, from_milliseconds, no
 from coordinator.journal.segments import SEGMENT_PREFIX
 from coordinator.journal.windows import NoJournalError, window_for, windows
 from coordinator.repository.asking import ask_each, unless_hung
-from coordinator.repository.copies import Copy, checked_time
+from coordinator.repository.copies import Copy, checked_time, sqlite_names
 from coordinator.repository.kits import KitNote
 from coordinator.repository.note_types import Removal, note_name
-from coordinator.repository.objects import Sidecar
+from coordinator.repository.objects import Sidecar, list_areas
 from coordinator.repository.repository import Repository
 from coordinator.repository.sidecars import MAX_SIDECAR_BYTES, decode_sidecar
 from coordinator.restore import version_history
@@ -206,7 +206,7 @@ class _Search:
 
     async def run(self, name: str | None, moment: Moment | None) -> OlderVersions | None:
         backend = self._backend
-        listed = await backend.versions_by_name(backend.key(""), names.is_snapshot_name)
+        listed = await list_areas(backend, backend.versions_by_name)
         if not listed:
             return None
         sidecars = await backend.versions_by_name(backend.metadata_key(""), listed.__contains__)
@@ -331,6 +331,7 @@ def _is_named(stored: str, name: str) -> bool:
     return names.snapshot_of(stored) in (
         names.snapshot_of(name),
         names.snapshot_of(names.with_zip_suffix(name)),
+        *sqlite_names(name),
     )
 
 

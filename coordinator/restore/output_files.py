@@ -3,6 +3,9 @@
 import contextlib
 import errno
 import os
+import secrets
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +13,12 @@ from pathlib import Path
 from coordinator.core.errors import PermanentError, UsageError, describe
 from coordinator.core.files import TEMPORARY_PREFIX, link_open_file, spare_bytes, sync_directory, write_at
 from coordinator.core.threads import entered_in_thread
+from coordinator.datastores.files import DatabaseFile, open_database
+from coordinator.datastores.sqlite.side_files import side_files
 
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # As on a USB stick or a network share.
+# Removes a file once its stdin closes, as it does even if we are killed.
+_REMOVER = "import os, sys; sys.stdin.buffer.read(); os.unlink(sys.argv[1])"
 
 
 class DraftFile:
@@ -25,6 +32,7 @@ class DraftFile:
         self.path: Path | None = None
         self.writes_back = True  # Turn it off for a file that is only read again, and never published.
         self._size = 0
+        self._remover: subprocess.Popen[bytes] | None = None
         with writing_in(directory):
             if not named and os.path.isdir("/proc/self/fd"):
                 with contextlib.suppress(OSError):  # With no name, not even SIGKILL leaves it behind.
@@ -45,6 +53,10 @@ class DraftFile:
                 os.posix_fadvise(self.descriptor, self._size, len(data), os.POSIX_FADV_DONTNEED)
             self._size += len(data)
 
+    def database(self) -> DatabaseFile:
+        """Open the database that the file holds."""
+        return open_database(self.descriptor, self._named)
+
     def clear(self) -> None:
         if os.fstat(self.descriptor).st_size:  # ext4 writes a file to disk on closing once it was truncated.
             os.ftruncate(self.descriptor, 0)
@@ -64,6 +76,26 @@ class DraftFile:
         if self.path:
             self.path.unlink(missing_ok=True)
         os.close(self.descriptor)
+        if self._remover:
+            self._remover.kill()
+            self._remover.communicate()
+
+    def _named(self) -> Path:
+        """Give the file a name, without which SQLite cannot open it. The name ends with this process."""
+        if not self.path:
+            path = self.directory / f"{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
+            with writing_in(self.directory):
+                self._remover = subprocess.Popen(
+                    [sys.executable, "-I", "-S", "-c", _REMOVER, path],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    env={},
+                    start_new_session=True,
+                )
+                link_open_file(self.descriptor, None, path)
+            self.path = path
+        return self.path
 
     def _link(self, target: Path) -> None:
         try:
@@ -90,6 +122,11 @@ def require_free_name(target: Path) -> None:
             f"{target} would be a plain snapshot, but k3s goes by the suffix", "use a name like snapshot.db"
         )
     require_unused(target)
+    if stale := side_files(target):
+        raise UsageError(
+            f"{stale[0]} is left from another SQLite database, and would corrupt {target.name}",
+            f"stop the server, and move {' and '.join(path.name for path in stale)} aside",
+        )
 
 
 def require_unused(target: Path) -> None:

@@ -17,10 +17,16 @@ from coordinator.core.errors import CoordinatorError, DamagedError
 from coordinator.core.times import Moment, format_time_ms, from_milliseconds, now
 from coordinator.journal.windows import Window, window_for
 from coordinator.repository.asking import ask_each, unless_hung
+from coordinator.repository.copies import Copy
 from coordinator.repository.repository import Repository
 from coordinator.restore import loading
 from coordinator.restore.find import LATEST, find
-from coordinator.restore.journal_reader import JournalReader, open_readers, skipping_damaged_segments
+from coordinator.restore.journal_reader import (
+    JournalReader,
+    open_readers,
+    refuse_sqlite,
+    skipping_damaged_segments,
+)
 from coordinator.restore.output_files import DraftFile
 from coordinator.restore.sources import Stores
 
@@ -111,6 +117,11 @@ class Journals:
     def windows(self) -> list[Window]:
         """The windows of all stores."""
         return [window for reader in self.readers for window in reader.windows]
+
+    @property
+    def copies(self) -> Sequence[Copy]:
+        """The copies of all stores."""
+        return self.readers[0].copies if self.readers else ()
 
     async def points(self, moment: Moment, keys: AgeKeys) -> tuple[list[_Point], list[CoordinatorError]]:
         """Return the moment's place in each journal that has it, best first, and the others' errors.
@@ -203,6 +214,8 @@ class Journals:
         single store has both. For the newest point, a journal that stopped well before another is left out,
         since using it would lose changes without being asked to.
         """
+        if not self.windows:
+            refuse_sqlite(self.copies)
         best = window_for(moment, self.windows, now())
         since = best.span.stretch.started  # A window that ended earlier may be of another history.
         if moment == _NEWEST:

@@ -12,6 +12,7 @@ import structlog
 from pydantic import BaseModel, Field
 
 from coordinator.core.errors import CoordinatorError, PermanentError, UsageError
+from coordinator.core.names import DatastoreKind, datastore_of
 from coordinator.core.threads import in_thread
 from coordinator.core.times import Moment
 from coordinator.datastores.bbolt.summary import TESTED_ETCD_VERSIONS, Summary
@@ -25,7 +26,7 @@ from coordinator.restore.older_versions import naming_older_versions
 from coordinator.restore.output_files import DraftFile, open_draft_file, require_free_name
 from coordinator.restore.point_in_time import load_point, locate_point
 from coordinator.restore.sources import RestoreSource, Stores
-from coordinator.restore.temporary_etcd.programs import find_restore_tool
+from coordinator.restore.temporary_etcd.programs import NoToolError, find_restore_tool
 from coordinator.restore.temporary_etcd.workspace import workspace
 
 log = structlog.get_logger()
@@ -116,9 +117,14 @@ class Restorer:
             workspace(parent) as space,
             open_draft_file(space.directory, named=True) as draft,
         ):
-            await find_restore_tool(self._config.etcd_binary, space, "")  # Before a long download.
+            try:
+                await find_restore_tool(self._config.etcd_binary, space, "")  # Before a long download.
+            except NoToolError:
+                await self._require_of_etcd(snapshot)  # Or installing the tool would be in vain.
+                raise
             source, result = await self._prepare(snapshot, draft, layout.directory, choices, holds)
             assert result.snapshot and draft.path
+            _require_etcd(source, result.snapshot.datastore)
             tool = await find_restore_tool(self._config.etcd_binary, space, result.snapshot.etcd_version)
             built = space.directory / "built"
             for subdirectory, member in layout.members.items():
@@ -126,6 +132,13 @@ class Restorer:
             result.held = await holds.extend(source)
             await in_thread(layout.publish, built)
         return result
+
+    async def _require_of_etcd(self, snapshot: str) -> None:
+        sources = []
+        with contextlib.suppress(CoordinatorError):
+            sources = await find(snapshot, self._stores)
+        if sources:
+            _require_etcd(sources[0], datastore_of(sources[0].location))
 
     def _holds(self, options: RestoreOptions) -> RestoreHolds:
         return RestoreHolds(self._stores if options.hold else {})
@@ -196,6 +209,13 @@ class Restorer:
                 f"pass --bump-to {revision_bump.revision_by_clock()} on each host, "
                 "or leave out --name to make all the directories here",
             )
+
+
+def _require_etcd(source: RestoreSource, datastore: DatastoreKind) -> None:
+    if datastore != "etcd":
+        raise UsageError(
+            f"{source.location} is a SQLite database, and gives no etcd data directory", "use --to FILE"
+        )
 
 
 def _check_token(source: RestoreSource, summary: Summary, ours: str) -> None:

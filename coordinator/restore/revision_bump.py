@@ -10,7 +10,7 @@ import time
 import structlog
 
 from coordinator.core.threads import in_thread
-from coordinator.datastores.bbolt.edits import prepare_for_restore, write_compacted
+from coordinator.datastores.bbolt.edits import write_compacted
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.summary import Summary
 from coordinator.restore.loading import LoadedSnapshot
@@ -59,7 +59,7 @@ async def make_restorable(draft: DraftFile, revision: int | None) -> None:
     With a `revision`, also raise the database's revision to it, and mark the history compacted.
     """
     with writing_in(draft.directory):
-        await in_thread(lambda: prepare_for_restore(Database(draft.descriptor), revision))
+        await in_thread(lambda: draft.database().prepare_for_restore(revision))
 
 
 async def shed_history(draft: DraftFile, loaded: LoadedSnapshot) -> None:

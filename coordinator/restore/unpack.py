@@ -1,8 +1,8 @@
 """Turns stored bytes into a plain, checked snapshot in one streaming pass.
 
 The bytes pass through the SHA-256 that the sidecar states, then age, then up to two layers of zip or gzip,
-and last the SHA-256 trailer that etcd appends to a snapshot. Each format is recognised by its first bytes,
-never by the file's name.
+and last the SHA-256 trailer that etcd appends to a snapshot. A SQLite database has no trailer, so its size is
+checked instead. Each format is recognised by its first bytes, never by the file's name.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from coordinator.core.age import AGE_HEAD_BYTES, AGE_MAGICS, AgeKeys, decrypt, r
 from coordinator.core.errors import DamagedError, UnsupportedFormatError
 from coordinator.core.threads import BackgroundWriter, ChunkReader
 from coordinator.datastores.bbolt.pages import META_BYTES, starts_like_a_database
+from coordinator.datastores.sqlite import header
 from coordinator.repository.note_types import public_key
 from coordinator.restore.decompression import GZIP_MAGIC, ZIP_MAGIC, Gunzipper, Unzipper, gunzip_head
 from coordinator.restore.decryption import NoKeyError
@@ -63,19 +64,31 @@ async def unpack(
 
     def work(reader: ChunkReader) -> bool:
         snapshot = _TrailerCheck(write, add_trailer=source.skip_hash_check)
+        encrypted = reader.peek(64).startswith(AGE_MAGICS)
         with contextlib.closing(_Decompressor(snapshot)) as content:
-            opened = check(reader, content)
+            opened = check(reader, content, encrypted)
         if snapshot.trailer_added:
             log.warning(
                 "this file has no checksum, so only its pages are checked; damage inside a value would go "
                 "unnoticed, and writes that etcd had only in its write-ahead log are missing",
                 location=source.location,
             )
+        if snapshot.is_sqlite and content.is_plain and not expected and not encrypted:
+            log.warning(
+                "this SQLite database has no sidecar with a checksum, so damage inside a value would go "
+                "unnoticed",
+                location=source.location,
+            )
+        if snapshot.had_write_ahead_log:
+            log.warning(
+                "if this SQLite database was copied as a file while k3s ran, it lacks the latest writes, "
+                "which were in state.db-wal; a copy by sqlite3's .backup has them",
+                location=source.location,
+            )
         return opened
 
-    def check(reader: ChunkReader, content: _Decompressor) -> bool:
+    def check(reader: ChunkReader, content: _Decompressor, encrypted: bool) -> bool:
         stored = _HashingReader(reader)
-        encrypted = reader.peek(64).startswith(AGE_MAGICS)
         if encrypted and not keys and (write or not expected):
             raise NoKeyError(f"{source.location} is encrypted", "give its age key with --identity-file")
         head = reader.peek(AGE_HEAD_BYTES) if encrypted and keys and on_opened else b""
@@ -143,6 +156,11 @@ class _Decompressor:
         self._decoder: Unzipper | Gunzipper | None = None
         self._inner: _Decompressor | None = None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has found no zip or gzip, which have a checksum of their own."""
+        return self._decoder is None
+
     def write(self, data: bytes) -> None:
         if self._write:
             self._write(data)
@@ -184,13 +202,17 @@ class _Decompressor:
 
 def _is_snapshot(head: bytes) -> bool:
     """Whether a file in a zip begins like a snapshot, plain or gzipped."""
-    return starts_like_a_database(head) or starts_like_a_database(gunzip_head(head, META_BYTES))
+    return _is_database(head) or _is_database(gunzip_head(head, META_BYTES))
+
+
+def _is_database(head: bytes) -> bool:
+    return starts_like_a_database(head) or head.startswith(header.MAGIC)
 
 
 def _refuse_other_formats(head: bytes) -> None:
     """Raise UnsupportedFormatError for a known other format, since the snapshot inside may be intact."""
     for name, (offset, magic) in _OTHER_FORMATS.items():
-        if head.startswith(magic, offset) and not starts_like_a_database(head):
+        if head.startswith(magic, offset) and not _is_database(head):
             raise UnsupportedFormatError(
                 f"the file is or holds {name}, which is not unpacked here",
                 "unpack it, and name the snapshot inside",
@@ -200,7 +222,7 @@ def _refuse_other_formats(head: bytes) -> None:
 class _TrailerCheck:
     """Passes a plain snapshot on, and checks its trailer.
 
-    With `add_trailer`, a database without one gets one.
+    With `add_trailer`, a database of etcd without one gets one. One of SQLite has none, and gets none.
     """
 
     def __init__(self, write: Write | None, *, add_trailer: bool) -> None:
@@ -211,11 +233,19 @@ class _TrailerCheck:
         self._head = self._last = b""
         self._size = 0
 
+    @property
+    def is_sqlite(self) -> bool:
+        return self._head.startswith(header.MAGIC)
+
+    @property
+    def had_write_ahead_log(self) -> bool:
+        return header.had_write_ahead_log(self._head)
+
     def write(self, data: bytes) -> None:
-        if len(self._head) < META_BYTES:
-            self._head += data[:META_BYTES]
-            if len(self._head) >= META_BYTES and not starts_like_a_database(self._head):
-                raise DamagedError("it does not begin like an etcd snapshot")
+        if len(self._head) < _FORMAT_BYTES:
+            self._head += data[:_FORMAT_BYTES]
+            if len(self._head) >= META_BYTES and not _is_database(self._head):
+                raise DamagedError("it does not begin like an etcd snapshot or a SQLite database")
         self._size += len(data)
         if self._size > MAX_SNAPSHOT_BYTES:
             limit = MAX_SNAPSHOT_BYTES >> 30
@@ -232,7 +262,10 @@ class _TrailerCheck:
     def finish(self) -> None:
         # A database is a whole number of pages, so its size tells whether a trailer follows.
         no_trailer = self._size > 0 and self._size % 512 == 0
-        if no_trailer and self._add_trailer:
+        if self.is_sqlite:
+            if not no_trailer or self._size < (header.stated_size(self._head) or 0):
+                raise DamagedError(f"its SQLite database ends too early, after {self._size} bytes")
+        elif no_trailer and self._add_trailer:
             self._digest.update(self._last)
             self.trailer_added = True
             if self._write:

@@ -79,7 +79,7 @@ class KitPruner:
     async def _all_needs(self, cluster: Cluster, listings: Sequence[Sequence[StoredKit]]) -> list[Need]:
         """Return the needs of all stores, and of the other nodes' disks. Raises if any is not known."""
         if not cluster.revision:
-            raise TransientError("no etcd member answers with quorum")
+            raise TransientError("the datastore does not answer or lacks quorum")
         answers = await ask_each(self.storage.stores.values(), self.needs_in, lambda _: True)
         for error in answers.errors.values():
             raise error

@@ -316,13 +316,15 @@ def _expired(
 
     A copy from before a restore expires `FORMER_LOCAL_LIFETIME` after that restore, unless an hourly, daily,
     weekly or monthly tier would keep it. Nothing expires while the cluster looks emptied, or before the
-    present history has a good copy. `former` is the result of `_of_former_histories`.
+    present history has a good copy. A move from SQLite to etcd is no restore. `former` is the result of
+    `_of_former_histories`.
     """
     if histories is None or histories.lost or not any(_counts(c) for c in ours if c.name not in former):
         return set()
     # The days count from the restore, and not from a wipe before it.
     same = [h for h in (*histories.earlier, histories.current) if h.uid and h.uid == histories.current.uid]
-    over = [old for old, new in itertools.pairwise(same) if now - new.began > FORMER_LOCAL_LIFETIME]
+    restores = [(old, new) for old, new in itertools.pairwise(same) if old.datastore == new.datastore]
+    over = [old for old, new in restores if now - new.began > FORMER_LOCAL_LIFETIME]
     # A clock that jumps back looks like a restore, and must not cost what the tiers would have kept.
     same_data = [c for c in ours if c.name not in former or former[c.name] in over]
     rounds = _rounds((c for c in same_data if c.quorum and not _is_base(c)), nodes)

@@ -103,7 +103,9 @@ class Pruner:
     ) -> tuple[list[Copy], Situation]:
         """Read a store's copies, and all else that its plan depends on. Raises if any of it is unknown."""
         if store.shared and not cluster.etcd_id:
-            raise TransientError("etcd does not answer, so this cluster's copies cannot be told from others'")
+            raise TransientError(
+                "the datastore does not answer, so this cluster's copies cannot be told from others'"
+            )
         await self.flush_suspect_notes(store.name)
         stores = self.remover.stores
         copies = await list_with_notes(store, stores.values())
@@ -128,8 +130,9 @@ class Pruner:
         cluster = await self.confirm_cluster(cluster)
         if request.former and not cluster.revision:
             raise TransientError(
-                "no etcd member answers with quorum, so the present history cannot be told from former ones",
-                "repair etcd first, or name the copies to 'coordinator delete'",
+                "the datastore does not answer or lacks quorum, so the present history cannot be told from "
+                "former ones",
+                "repair it first, or name the copies to 'coordinator delete'",
             )
         situation = Situation(store.now(), cluster, request.prefix, just_saved, pinned, starts, elsewhere)
         return copies, situation

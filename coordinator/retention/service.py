@@ -14,11 +14,12 @@ from typing import Any, Protocol
 
 import structlog
 
-from coordinator.catalog.writer import Catalog
+from coordinator.catalog.writer import Catalog, with_records
 from coordinator.config.repositories import StoreName, require_store
 from coordinator.core import names
 from coordinator.core.durations import parse_duration
 from coordinator.core.errors import CoordinatorError, NotFoundError
+from coordinator.repository.copies import sqlite_names
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.pending import Intents
 from coordinator.repository.repository import Repository
@@ -194,7 +195,7 @@ class RetentionService:
             named = await self._lookup.named(exact, Report.joined(peers).snapshot)
             return [await holds.hold(stores, exact, duration, expected=expected, named=named), *peers]
 
-        return await self._with_or_without_zip(name, request.fan_out, hold)
+        return await self._with_or_without_suffixes(name, request.fan_out, hold)
 
     async def release(self, name: str, fan_out: bool = True) -> Report:
         """End the holds on a snapshot's copies."""
@@ -204,39 +205,46 @@ class RetentionService:
             named = await self._lookup.named(exact, Report.joined(peers).snapshot)
             return [await holds.release(self._stores(fan_out), exact, self._members.node, named), *peers]
 
-        return await self._with_or_without_zip(name, fan_out, release)
+        return await self._with_or_without_suffixes(name, fan_out, release)
 
-    async def _with_or_without_zip(
+    async def _with_or_without_suffixes(
         self, name: str, fan_out: bool, act: Callable[[str], Awaitable[list[Report]]]
     ) -> Report:
-        """Run `act` on the name as given and, if that finds no copy, again with `.zip` added.
+        """Run `act` on the name as given and, if that finds no copy, again with `.zip` or `.sqlite` added.
 
         A forwarded request (`fan_out` false) gets no second try. The coordinator that the user asked chooses
         the name, so that all nodes act on the same snapshot.
         """
         name = names.check_snapshot_name(name)
-        if fan_out and await self._is_only_zipped_here(
-            name
-        ):  # A first try would wait for any store that hangs.
-            return self._reply(name, await act(names.with_zip_suffix(name)))
+        if not fan_out:
+            return self._reply(name, await act(name))
+        zipped = [] if names.is_compressed(name) else [names.with_zip_suffix(name)]
+        fuller_names = [*zipped, *sqlite_names(name)]
+        # A first try would wait for any store that hangs.
+        if (here := await self._first_here([name, *fuller_names])) != name:
+            return self._reply(name, await act(here))
         reports = await act(name)
-        if fan_out and not (names.is_compressed(name) or any(report.copies for report in reports)):
-            zipped = await act(names.with_zip_suffix(name))
-            reports = zipped if any(report.copies for report in zipped) else reports
+        has_failed = any(report.errors for report in reports)
+        for fuller in zipped if has_failed else fuller_names:
+            if not any(report.copies for report in reports):
+                others = await act(fuller)
+                reports = others if any(report.copies for report in others) else reports
         return self._reply(name, reports)
 
-    async def _is_only_zipped_here(self, name: str) -> bool:
-        """Whether this node's disk has a copy of that name with `.zip` added, and none without."""
-        local = self._storage.local
+    async def _first_here(self, forms: list[str]) -> str:
+        """Return the first of these names that this node's disk has a copy of, or else the very first."""
         with contextlib.suppress(CoordinatorError):  # The work on the local store reports it.
-            if not names.is_compressed(name) and not await local.stat(name):
-                return bool(await local.stat(names.with_zip_suffix(name)))
-        return False
+            for form in forms:
+                if await self._storage.local.stat(form):
+                    return form
+        return forms[0]
 
     def _reply(self, name: str, reports: list[Report]) -> Report:
         """Join the nodes' reports. Raises `NotFoundError` if none of them knows the name."""
         # A hold or a refusal leaves no record to write.
-        report = Report.joined([Report(catalog="published" if self._catalog else "off"), *reports])
+        report = Report.joined(
+            [Report(catalog="published" if with_records(self._catalog) else "off"), *reports]
+        )
         if not (report.copies or report.errors):
             raise NotFoundError(f"there is no snapshot named {name!r}", "'coordinator ls' shows the names")
         return report

@@ -19,8 +19,7 @@ def assess(evidence: Evidence) -> Status:
     reasons = [*verdict.reasons(evidence, failures), *evidence.reported]
     reasons.sort(key=lambda reason: reason.level != "problem")
     schedule, drill_schedule = evidence.schedule, evidence.drill_schedule
-    drills = (own.copy.drill for own in evidence.own if own.copy.drill)
-    boots = [drill.proven_time for drill in drills if drill.proven == "boot" and drill.proven_time]
+    proofs = [drill.proven_time for drill in evidence.full_drills if drill.proven_time]
     lost = evidence.lineage.lost if evidence.lineage else None
     stores = [_store(evidence, store, failures) for store in evidence.stores]
     return Status(
@@ -29,11 +28,12 @@ def assess(evidence: Evidence) -> Status:
         time=evidence.now,
         node=evidence.node,
         scope=evidence.scope,
+        datastore=evidence.datastore,
         serving=evidence.serving,
         emptied_after=lost.last_copy.name if lost else None,
         nodes=sorted(evidence.cluster.nodes),
         newest_good=max(evidence.newest_good.values(), default=None),
-        last_good_drill=max(boots, default=None),
+        last_good_drill=max(proofs, default=None),
         not_booted=evidence.not_booted,
         schedule=schedule.text if schedule else None,
         next_run=schedule.next_after(evidence.now) if schedule and evidence.serving else None,

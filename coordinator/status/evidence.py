@@ -10,7 +10,9 @@ from coordinator.backup.models import Round
 from coordinator.config.repositories import StoreName, is_shared
 from coordinator.core.cron import Schedule
 from coordinator.core.models import Reason
+from coordinator.core.names import DatastoreKind
 from coordinator.core.times import CLOCK_TOLERANCE
+from coordinator.datastores.kinds import TRAITS, Traits
 from coordinator.journal.models import JournalReport
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import HistoryStart, Lineage, lineage
@@ -104,6 +106,18 @@ class Evidence:
     schedule_is_unusable: bool = False  # There is no schedule because the cluster's own cannot be used.
     facts: Mapping[StoreName, StoreFacts] = field(default_factory=dict)
     kit: OwnKit = OwnKit()
+    datastore: DatastoreKind = "etcd"
+    is_foreign_datastore: bool = False  # It is not the API server's, so its copies do not protect that.
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS[self.datastore]
+
+    @cached_property
+    def full_drills(self) -> list[Drill]:
+        """The drills of those of `own` that are of this datastore, and have passed its deepest check."""
+        copies = (own.copy for own in self.own if own.copy.datastore == self.datastore)
+        return [c.drill for c in copies if c.drill and c.drill.proven == self.traits.full_depth]
 
     def about(self, store: StoreName) -> StoreFacts:
         """Return what is known of the store, apart from its copies."""

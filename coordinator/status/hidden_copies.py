@@ -15,7 +15,6 @@ import structlog
 from coordinator.backends.object_versions import Version, VersionsByName
 from coordinator.backends.protection import Lifecycle, Protection
 from coordinator.config.s3 import S3Options
-from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, PermanentError
 from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.core.tasks import task_group
@@ -23,6 +22,7 @@ from coordinator.core.threads import in_thread
 from coordinator.core.times import format_time, format_time_ms
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import Deletion, Removal, SnapshotId, note_name
+from coordinator.repository.objects import list_areas
 from coordinator.repository.repository import Repository
 from coordinator.restore.older_versions import original_copy
 from coordinator.restore.version_history import Changes, Lifetime, announced, lifetimes
@@ -96,7 +96,7 @@ class HiddenCopyWatch:
 
     async def _search(self, present: Sequence[Copy], rules: Lifecycle | None) -> HiddenCopies | None:
         store, backend = self._store, cast("S3Backend", self._store.backend)
-        if not (listed := await backend.versions_by_name(backend.key(""), names.is_snapshot_name)):
+        if not (listed := await list_areas(backend, backend.versions_by_name)):
             return None
         sidecars = await backend.versions_by_name(backend.metadata_key(""), listed.__contains__)
         # Listed last, since an announcement is written before its deletes.

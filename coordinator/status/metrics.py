@@ -69,7 +69,7 @@ class Metrics:
             "suspect_copies", "Number of copies from an etcd member that disagreed or was corrupt.", "store"
         )
         self.looks_emptied = gauge(
-            "cluster_looks_emptied", "1 while etcd lacks the data of the earlier snapshots, else 0."
+            "cluster_looks_emptied", "1 while the cluster lacks the data of the earlier snapshots, else 0."
         )
 
         # Retention
@@ -114,6 +114,15 @@ class Metrics:
         self.journal_drills = counter("journal_drills", "Number of drills of the journal.", "result")
         for result in get_args(Result):
             self.journal_drills.labels(result)
+
+        # The datastore. `MemberMetrics` has etcd's.
+        self.datastore = gauge("datastore_info", "1 for the kind of datastore that is saved.", "datastore")
+        self.sqlite_up = gauge(
+            "sqlite_up", "1 if the SQLite database can be read and is the API server's, else 0.", "node"
+        )
+        self.sqlite_size = gauge(
+            "sqlite_database_bytes", "Size in bytes of the SQLite database, without its free pages.", "node"
+        )
 
         self.tasks = gauge("tasks", "Number of tasks in the event loop. Steady growth is a leak.")
 
@@ -329,3 +338,21 @@ class MemberMetrics:
         self._nodes[gauge] = set(by_node)
         for node, value in by_node.items():
             gauge.labels(node).set(value)
+
+
+class SqliteMetrics:
+    """What takes the place of `MemberMetrics` on SQLite. `is_foreign` tells that it is another cluster's."""
+
+    def __init__(self, metrics: Metrics, node: str, is_foreign: Callable[[], bool]) -> None:
+        self._node, self._is_foreign = node, is_foreign
+        self._up, self._size = metrics.sqlite_up, metrics.sqlite_size
+
+    def count(self, comparison: Comparison) -> None:
+        """Count nothing, since there is nothing to compare it with."""
+
+    def observe(self, survey: Survey, dissenting_ids: Collection[str]) -> None:
+        self._up.labels(self._node).set(bool(survey.answering) and not self._is_foreign())
+        if survey.answering:
+            self._size.labels(self._node).set(survey.largest_size)
+        else:
+            self._size.clear()

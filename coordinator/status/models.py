@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from coordinator.config.repositories import StoreName
 from coordinator.core.models import Reason
+from coordinator.core.names import DatastoreKind
 from coordinator.journal.models import JournalReport
 from coordinator.repository.note_types import Drill, Hold, NotBooted
 from coordinator.repository.sidecars import Trigger
@@ -144,13 +145,16 @@ class Status(BaseModel):
     time: datetime
     node: str = Field(description="The node of the instance that answers.")
     scope: Literal["cluster", "node"]
+    datastore: DatastoreKind = Field("etcd", description="Where the cluster keeps its data now.")
     serving: bool = Field(True, description="False if no service runs, and a command read the stores itself.")
     emptied_after: str | None = Field(
         None, description="While the cluster looks emptied: the last snapshot from before that."
     )
-    nodes: list[str] = Field(description="The nodes of etcd's voting members.")
+    nodes: list[str] = Field(description="The nodes of etcd's voting members, or that of SQLite.")
     newest_good: datetime | None = Field(description="When the newest good copy was taken, even if overdue.")
-    last_good_drill: datetime | None
+    last_good_drill: datetime | None = Field(
+        description="When a copy last passed its full check: boot for etcd, and pages for SQLite."
+    )
     not_booted: list[NotBooted] = Field(
         default_factory=list, description="Each instance's last drill, if it could not boot a copy."
     )

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from coordinator.backup.members.problems import sentence
 from coordinator.config.repositories import StoreName, where
 from coordinator.core.models import Reason
 from coordinator.drills.choice import kit_is_of_cluster
@@ -20,7 +21,10 @@ KIT_IS_OFF = (
     "are in no snapshot."
 )
 TURN_KIT_ON = "Set recovery-kit-to to an age public key, so that the bucket alone would rebuild the cluster."
-ADD_MISSING = "Let the coordinator on that host read it. In the chart, add its path to host.kitMounts."
+ADD_MISSING = (
+    "If that host lacks it, start its server or put the file back. If it is there, let the coordinator "
+    "read it: in the chart, add its path to host.kitMounts."
+)
 NO_REMOTE = "There is no remote store, so the snapshots and the recovery kits would be lost with the hosts."
 
 _BEST_FIRST: tuple[RebuildAnswer, ...] = ("yes", "unproven", "unknown", "no")
@@ -89,7 +93,9 @@ def _judge(evidence: Evidence, store: StoreName) -> Judgement:
         text = f"The recovery kits {place} cannot be listed: {error}."
         return Judgement([Gap("unknown", "problem", text, "Run 'coordinator check'.")])
     if not evidence.cluster.etcd_id:
-        text = f"etcd does not answer, so no recovery kit {place} can be matched to this cluster."
+        text = sentence(
+            f"{evidence.traits.silent}, so no recovery kit {place} can be matched to this cluster"
+        )
         return Judgement([Gap("unknown", None, text)])
     if evidence.lineage and evidence.lineage.lost:
         text = "The cluster looks emptied. 'coordinator recover plan' tells whether it can be brought back."

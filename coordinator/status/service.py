@@ -6,15 +6,18 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from coordinator.backup.members.database import database_problem
 from coordinator.backup.members.roster import Roster, Rosters
+from coordinator.backup.members.server_datastore import missing_datastore
 from coordinator.backup.replication import Replicator
 from coordinator.backup.round_manager import RoundManager
 from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
-from coordinator.core.errors import CoordinatorError, describe
+from coordinator.core.errors import CoordinatorError, UnavailableError, describe
 from coordinator.core.models import Reason
 from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
+from coordinator.datastores.kinds import TRAITS
 from coordinator.repository.asking import unless_hung
 from coordinator.repository.copies import Copy
 from coordinator.repository.histories import HistoryStart, Lineage, lineage
@@ -51,7 +54,10 @@ class StatusService:
     @cached_property
     def reader(self) -> StoreReader:
         """The reader of the stores, which remembers the answers that are costly to get."""
-        return StoreReader(self.storage, self.clock, journal_is_on=self.settings.journal)
+        settings = self.settings
+        return StoreReader(
+            self.storage, self.clock, journal_is_on=settings.journal, datastore=settings.datastore
+        )
 
     async def current(self, *, serving: bool = True) -> Status:
         """Compute the present status from the stores, etcd and the `reason_sources`.
@@ -72,7 +78,14 @@ class StatusService:
             roster = await self._roster()
         readings = {name: task.result() for name, task in tasks.items()}
         pending, pending_by_store = await self._pending_uploads(serving=serving)
-        cluster = roster.cluster
+        cluster, has_members = roster.cluster, TRAITS[settings.datastore].has_members
+        reported = [reason for report in reports for reason in report.result()]
+        if has_members:
+            problem = await missing_datastore(settings) if roster.error else None
+        else:
+            problem = database_problem(settings, roster)
+        if problem:
+            reported.insert(0, problem.reason)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_CONFIRM_SECONDS):
                 cluster = await self.rosters.confirmed(cluster)
@@ -89,7 +102,8 @@ class StatusService:
             running_rounds=self.rounds.running,
             journal=readings[self.storage.journal_store.name].facts.journal,
             journal_interval=settings.journal_interval if settings.journal else None,
-            reported=[*(reason for report in reports for reason in report.result()), *self.job_reasons()],
+            reported=[*reported, *self.job_reasons()],
+            is_foreign_datastore=not has_members and roster.is_not_served,
             facts={
                 name: replace(reading.facts, pending_uploads=pending_by_store.get(name, 0))
                 for name, reading in readings.items()
@@ -137,8 +151,10 @@ class StatusService:
         try:
             async with asyncio.timeout(self.timeouts.status):
                 return await self.rosters.current()
-        except TimeoutError:
-            return self.rosters.last_seen()
+        except TimeoutError:  # The API server gets less time than this, so it is the datastore that hangs.
+            noun = TRAITS[self.settings.datastore].noun
+            error = UnavailableError(f"{noun} gives no answer within {self.timeouts.status:g} s")
+            return replace(self.rosters.last_seen(), error=error)
 
     async def _pending_uploads(self, *, serving: bool) -> tuple[int, Mapping[StoreName, int]]:
         """Return the number of waiting uploads: in all, and for each remote store that is configured."""

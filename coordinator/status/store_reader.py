@@ -11,6 +11,7 @@ from coordinator.backends.protection import Protection, describe_protection, loc
 from coordinator.config.repositories import StoreName
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, PermanentError
+from coordinator.core.names import DatastoreKind, snapshot_name
 from coordinator.core.scheduler import Clock
 from coordinator.core.tasks import task_group
 from coordinator.journal.models import JournalReport
@@ -63,6 +64,7 @@ def evidence_from(
         unlisted={name: reading.error for name, reading in readings.items() if reading.error},
         facts={name: reading.facts for name, reading in readings.items()},
         kit=kit,
+        datastore=settings.datastore,
     )
 
 
@@ -97,8 +99,11 @@ class _Remembered(Generic[T]):
 class StoreReader:
     """Reads the stores of one process for the status and the metrics."""
 
-    def __init__(self, storage: Storage, clock: Clock, *, journal_is_on: bool) -> None:
+    def __init__(
+        self, storage: Storage, clock: Clock, *, journal_is_on: bool, datastore: DatastoreKind = "etcd"
+    ) -> None:
         self._storage, self._journal_is_on = storage, journal_is_on
+        self._any_name = snapshot_name("a", "b", 10**9, compressed=False, datastore=datastore)
         self._protections = {
             store.name: _Remembered[Protection](store, clock, PROTECTION_LIFETIME)
             for store in storage.remotes
@@ -112,9 +117,10 @@ class StoreReader:
     async def read(self, store: Repository, seconds: float) -> Reading:
         """Read a store for at most `seconds`. A failure is not raised, but kept in `Reading.error`."""
         config = store.config
+        name = "" if store.shared else self._any_name  # Local copies of SQLite have their own directory.
         facts = StoreFacts(
             required=config.required,
-            location=store.location(""),
+            location=store.location(name).removesuffix(name),
             append_only=config.append_only,
             encryption="unknown" if config.recipients else "off",
             protection=_summarize(store, Protection()) if store.shared else None,

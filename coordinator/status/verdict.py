@@ -8,9 +8,11 @@ The rules that judge one store are in `store_rules`.
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from coordinator.backup.members.problems import sentence
 from coordinator.config.repositories import title, where
 from coordinator.core.models import Reason
 from coordinator.core.times import format_time, format_time_ms
+from coordinator.datastores.kinds import TRAITS
 from coordinator.repository.histories import History
 from coordinator.status import rebuild, store_rules
 from coordinator.status.evidence import Evidence
@@ -35,6 +37,8 @@ def verdict(evidence: Evidence, reasons: Sequence[Reason]) -> Protection:
     Otherwise it is "unprotected", or "unknown" if such a copy may exist where this instance could not see or
     check it.
     """
+    if evidence.is_foreign_datastore:
+        return "unprotected"
     if any(time >= evidence.due for time in evidence.newest_good.values()):
         return "at-risk" if any(reason.level == "problem" for reason in reasons) else "protected"
     unchecked = any(own.state == "unchecked" and own.copy.created >= evidence.due for own in evidence.own)
@@ -63,8 +67,8 @@ def _emptied(evidence: Evidence) -> _Reasons:
         last = lost.last_copy
         assert last.origin
         yield (
-            f"The cluster looks emptied: etcd no longer holds the data of the earlier snapshots. "
-            f"The last round from before is {last.origin.round}, of {format_time(last.created)}, "
+            f"The cluster looks emptied: {evidence.traits.noun} no longer holds the data of the earlier "
+            f"snapshots. The last round from before is {last.origin.round}, of {format_time(last.created)}, "
             f"with {last.name}.",
             f"To get the data back, run {_restore_command(evidence, lost)}. If the cluster "
             "was emptied on purpose, 'coordinator prune --former' removes the earlier snapshots.",
@@ -98,8 +102,11 @@ def _no_service(evidence: Evidence) -> _Reasons:
 
 def _no_etcd(evidence: Evidence) -> _Reasons:
     if not evidence.cluster.etcd_id:
-        text = "etcd does not answer, so no copy can be matched to this cluster."
-        yield text, "Run 'coordinator check'. 'coordinator ls' and 'restore' work without etcd."
+        text = sentence(f"{evidence.traits.silent}, so no copy can be matched to this cluster")
+        remedy = (
+            f"Run 'coordinator check'. 'coordinator ls' and 'restore' work without {evidence.traits.noun}."
+        )
+        yield text, remedy
 
 
 def _other_uploads(evidence: Evidence) -> _Reasons:
@@ -131,20 +138,26 @@ def _notes(evidence: Evidence) -> _Reasons:
     for store, drill in inconclusive.items():
         text = f"The last drill was inconclusive {where(store)}: {drill.detail}"
         yield text, f"Run 'coordinator verify latest --store {store}'."
-    booted = any(copy.drill and copy.drill.proven == "boot" for copy in copies)
-    if evidence.drill_schedule and not evidence.drills_boot:
+    depth = evidence.traits.full_depth
+    if copies and (kind := copies[-1].datastore) != evidence.datastore:  # As after the loss of the host.
+        text = f"The newest copy is of {TRAITS[kind].title}, which this machine is not seen to run."
+        yield text, "'coordinator verify', 'restore' and 'recover' read it all the same."
+    elif evidence.drill_schedule and not evidence.drills_boot and depth == "boot":
         text = "Drills check a copy's pages, but do not boot it, because drill-depth is pages."
         yield text, "Run 'coordinator verify latest --depth boot' now and then on a machine that has etcd."
-    elif copies and not (booted or inconclusive or evidence.not_booted):
-        text = "No stored copy has been restored in a drill yet."
-        yield text, "Run 'coordinator verify latest --depth boot'."
+    elif copies and not (evidence.full_drills or inconclusive or evidence.not_booted):
+        text = f"No stored copy has been {'restored' if depth == 'boot' else 'fully checked'} in a drill yet."
+        if sum(bool(copy.drill) for copy in evidence.copies) > sum(bool(copy.drill) for copy in copies):
+            text += " Copies from before a restore, or of another cluster, do not count."
+        yield text, f"Run 'coordinator verify latest --depth {depth}'."
     if others := len(evidence.copies) - len(evidence.own):
+        moved = ", a change of datastore" * any(c.datastore != evidence.datastore for c in evidence.copies)
         yield (
-            f"Copies that do not count, being from another cluster, from before a restore or a wipe, "
+            f"Copies that do not count, being from another cluster, from before a restore{moved} or a wipe, "
             f"or not made by the coordinator: {others}.",
             "'coordinator ls' shows them, and 'coordinator prune --former --dry-run' those that may go.",
         )
     if not evidence.kit.is_on:
         yield rebuild.KIT_IS_OFF, rebuild.TURN_KIT_ON
-    if evidence.scope == "node":
+    if evidence.scope == "node" and evidence.traits.has_members:
         yield "With scope node, the other nodes' disks are not seen from here.", "Ask each instance."

@@ -97,7 +97,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: No drill has opened a snapshot for days.
-          remedy: Run 'coordinator verify latest', and check drill-schedule-cron and etcd-binary.
+          remedy: Run 'coordinator verify latest', and check drill-schedule-cron and, with etcd, etcd-binary.
 
       - alert: EtcdSnapshotPruningFails
         expr: |
@@ -120,7 +120,7 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: The ETCDSnapshotFile records cannot be kept up to date. Saving goes on.
+          summary: The ETCDSnapshotFile records or the Events cannot be kept up to date. Saving goes on.
           remedy: Run 'coordinator check', which names a missing permission.
 
       - alert: EtcdJournalBehind
@@ -150,7 +150,7 @@ groups:
         expr: coordinator_cluster_looks_emptied == 1
         labels: {severity: critical}
         annotations:
-          summary: etcd no longer holds the data of the earlier snapshots, which are kept.
+          summary: The cluster no longer holds the data of the earlier snapshots, which are kept.
           remedy: Run 'coordinator status', which names the last round from before.
 
       - alert: EtcdMemberDisagrees
@@ -174,6 +174,14 @@ groups:
         annotations:
           summary: "The etcd member on {{ $labels.node }} does not answer, or has no quorum."
           remedy: Bring it back. Until then it gives no good copy.
+
+      - alert: SqliteDatabaseUnavailable
+        expr: coordinator_sqlite_up == 0
+        for: 5m
+        labels: {severity: critical}  # No other member gives a copy meanwhile.
+        annotations:
+          summary: "The SQLite database on {{ $labels.node }} cannot be read, or is not the one that the cluster uses."
+          remedy: Run 'coordinator status', which gives the cause. Until it is fixed there is no good copy.
 
       - alert: EtcdQuotaNearlyFull
         expr: coordinator_etcd_database_bytes / coordinator_etcd_quota_bytes >= 0.8

@@ -26,17 +26,18 @@ async def commit_at_once(_seal, commit):
 
 @pytest.fixture
 def upload(backend, open_spool):
-    async def upload(content, publish=commit_at_once):
+    async def upload(content, publish=commit_at_once, key=None):
         async with open_spool() as spool:
             spool.write(content)
             spool.seal(sha256(content))
-            return await backend.upload(backend.key("a"), spool, PutOptions(labels={"by": "us"}), publish)
+            options = PutOptions(labels={"by": "us"})
+            return await backend.upload(key or backend.key("a"), spool, options, publish)
 
     return upload
 
 
 async def test_an_absent_object_is_absent_in_every_way(backend):
-    for key in (backend.key("a"), backend.metadata_key("a")):
+    for key in (backend.key("a"), backend.metadata_key("a"), backend.unlisted_key("a")):
         assert await backend.list(key) == {}
         assert (await backend.stat(key), await backend.get(key, 9)) == (None, None)
         await backend.delete(key)
@@ -86,6 +87,24 @@ async def test_an_upload_appears_at_its_commit_and_replaces_nothing(backend, sit
     assert site.files() == {"a": content} and await backend.sha256(key) == sha256(content)
     assert await backend.read_again(key, chunks.append)
     assert b"".join(chunks) == await backend.read(key) == content
+
+
+async def test_the_unlisted_area_works_like_the_main_one_and_is_apart_from_the_others(backend, site, upload):
+    key, area = backend.unlisted_key("a"), backend.unlisted_key("")
+    assert await backend.list(area) == {}
+    etag = await upload(SMALL, key=key)
+    with pytest.raises(ExistsError):
+        await upload(other_bytes(SMALL), key=key)
+    await backend.clear_unfinished(backend.key(""), lambda *_: True)
+    assert await backend.list(area) == {"a": (etag, len(SMALL))}
+    place = "coordinator-sqlite/.metadata" if site.open().shared else "snapshots-sqlite"
+    assert site.files() == {f"{place}/a": SMALL}
+    for other in (backend.key(""), backend.metadata_key("")):
+        assert await backend.list(other, "a".__eq__) == {}
+    await upload(b"main")
+    assert ((await backend.stat(key)).etag, await backend.read(key)) == (etag, SMALL)
+    await backend.delete(key)
+    assert site.files() == {"a": b"main"}
 
 
 @pytest.mark.parametrize("ending", [DamagedError, asyncio.CancelledError])

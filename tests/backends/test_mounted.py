@@ -220,7 +220,9 @@ async def test_a_declared_mount_point_must_be_mounted_at_first_use(share, put, t
     assert (await store.backend.facts()).mount == mounts.Mount(share.path, "nfs4")
 
 
-@pytest.mark.parametrize("target", ["db", "db/snapshots", "db/snapshots/inner", "db/.metadata"])
+@pytest.mark.parametrize(
+    "target", ["db", "db/snapshots", "db/snapshots/inner", "db/snapshots-sqlite", "db/.metadata"]
+)
 async def test_a_link_to_the_local_snapshots_is_refused(tmp_path, put, target):
     (tmp_path / target).mkdir(parents=True)
     (tmp_path / "link").symlink_to(target)
@@ -285,18 +287,20 @@ async def test_of_nodes_that_race_for_a_new_directory_and_one_name_one_wins(shar
     assert sha256(await read(nodes[0])) == winner.sha256 and len(files_in(share.path)) == 2
 
 
-async def test_leftovers_go_by_name_or_by_age_and_a_live_upload_stays(share, put):
-    await put(store := share.open())
+@pytest.mark.parametrize(("folder", "suffix"), [("", ""), ("coordinator-sqlite/.metadata", ".sqlite")])
+async def test_leftovers_go_by_name_or_by_age_and_a_live_upload_stays(share, put, folder, suffix):
+    whole, other = NAME + suffix, OTHER + suffix
+    await put(store := share.open(), name=whole)
     kept = files_in(share.path)
-    parts = [part_files.PartFile(share.path / ".metadata", name) for name in (NAME, OTHER, "live")]
+    parts = [part_files.PartFile(share.path / ".metadata", name) for name in (whole, other, "live")]
     for part in parts:
         part.finish()
-    (share.path / OTHER).touch()  # A writer without hard links died after it had reserved the name.
+    (share.path / folder / other).touch()  # A writer without hard links died after it had reserved the name.
     os.utime(parts[0].path, (0, 0))
 
     await store.sweep(store.now())
     assert [part.path.exists() for part in parts] == [False, True, True]
-    await store.clear_remains(OTHER, "round-1")
+    await store.clear_remains(other, "round-1")
     assert files_in(share.path) == kept | {f".metadata/{parts[2].path.name}": b""}
 
 

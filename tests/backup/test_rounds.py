@@ -16,7 +16,6 @@ import pytest
 from aetcd import rpc
 
 from coordinator.backends.spool import Spool
-from coordinator.backup import capture
 from coordinator.backup.members.roster import members_by_node
 from coordinator.backup.models import CopyResult, Progress, Round, SaveRequest
 from coordinator.backup.naming import NameClaims
@@ -102,13 +101,13 @@ async def test_one_endpoint_finds_every_member_and_is_then_not_needed(etcd, tmp_
 
 
 async def test_members_stream_at_the_same_time(etcd, tmp_path, monkeypatch):
-    everyone, read = asyncio.Barrier(3), capture.read_snapshot
+    everyone, read = asyncio.Barrier(3), stream.read_snapshot
 
     async def read_together(*args):
         await asyncio.wait_for(everyone.wait(), 20)
         return await read(*args)
 
-    monkeypatch.setattr(capture, "read_snapshot", read_together)
+    monkeypatch.setattr(stream, "read_snapshot", read_together)
     async with coordinator_with(local_only(etcd, tmp_path)) as coordinator:
         assert (await save(coordinator)).status == "ok"
 

@@ -173,8 +173,8 @@ async def test_a_pass_with_no_change_only_lists(rig, k3s, start, monkeypatch, pr
     proxy.requests.clear()
     assert await reconcile(coordinator) == 0
     assert sorted(sent) == [("GET", CONFIGMAP), ("GET", "/api/v1/nodes"), ("GET", RECORDS)]
-    # Copies, sidecars, drill results, holds and suspect notes.
-    assert [request.query.get("list-type") for request in proxy.requests] == ["2"] * 5
+    # Copies of etcd and of SQLite, sidecars, drill results, holds and suspect notes.
+    assert [request.query.get("list-type") for request in proxy.requests] == ["2"] * 6
 
 
 async def test_failures_are_bounded_by_count_and_age_while_s3_is_down(rig, k3s, start, proxy):

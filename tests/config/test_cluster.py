@@ -230,13 +230,6 @@ def test_the_token_comes_from_the_first_source_that_has_one(host, tmp_path):
     assert load({}, {}).settings.secret("token") == "from-config"
 
 
-def test_sqlite_is_told_plainly(host):
-    write(host.server / "db/state.db", "")
-    write(host.server / "db/etcd/name", "n1-0123abcd")
-    # Were the refusal to break, the missing certificates would still stop this before any connection.
-    assert "SQLite" in invoke("save", code=2).stderr
-
-
 def test_config_shows_origins_and_no_secrets_and_takes_k3s_spellings(host):
     write(host.config, f"token: {SECRET}\netcd-s3-access-key: {SECRET}\netcd-s3-secret-key: {SECRET}")
     places = ("--s3", "--s3-bucket=b", "--dir", host.snapshots)

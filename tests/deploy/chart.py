@@ -6,7 +6,7 @@ import json
 import re
 import secrets
 import ssl
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import yaml
 
@@ -29,6 +29,22 @@ def helm(*args, values, kubeconfig="/dev/null", check=True):
 def render(namespace="backup", **values):
     text = helm("template", NAME, CHART, f"--namespace={namespace}", values=values).stdout
     return list(filter(None, yaml.safe_load_all(text)))
+
+
+def mounts(**values):
+    """Return the source of each of the pod's mounts that shows or hides a part of the node, by path."""
+    (pod,) = [o["spec"]["template"]["spec"] for o in render(**values) if o["kind"] == "DaemonSet"]
+    volumes, found = {volume["name"]: volume for volume in pod["volumes"]}, {}
+    for mount in pod["containers"][0]["volumeMounts"]:
+        path, source = mount["mountPath"], volumes.pop(mount["name"])
+        assert not [earlier for earlier in found if PurePath(earlier).is_relative_to(path)]
+        if "hostPath" in source:
+            assert source["hostPath"]["path"] == path
+            found[path] = source["hostPath"]["type"] + ("" if mount["readOnly"] else ", writable")
+        elif "emptyDir" in source and path != "/tmp":
+            found[path] = "hidden"
+    assert volumes == {}
+    return found
 
 
 class Release:
@@ -139,7 +155,8 @@ class Pod(Server):
 
     def assert_wrote_only_to_writable_mounts(self):
         outside = [p for p in self.root.rglob("*") if not any(map(p.is_relative_to, self.writable))]
-        assert {path: path.read_text() for path in outside if path.is_file()} == self.read_only
+        files = [path for path in (*outside, *self.read_only) if path.is_file()]  # Mounts can be nested.
+        assert {path: path.read_text() for path in files} == self.read_only
         mounted = [*self.read_only, *self.writable]
         assert [path for path in outside if not any(mount.is_relative_to(path) for mount in mounted)] == []
 

@@ -71,6 +71,19 @@ FAULTS = {
     "EtcdRecoveryKitProblem": {'coordinator_store_kit_problems{store="s3"}': "1" + STEADY},
     "EtcdSnapshotStoreProtectionLost": {'coordinator_store_versioned{store="s3"}': LOST},
 }
+# On SQLite there are no members, and a drill's full depth is pages.
+HEALTHY_SQLITE = {
+    **{name.replace('"boot"', '"pages"'): values for name, values in HEALTHY.items() if "_etcd_" not in name},
+    'coordinator_sqlite_up{node="n1"}': "1" + STEADY,
+}
+SQLITE_FAULTS = {
+    None: {},
+    "SqliteDatabaseUnavailable": {'coordinator_sqlite_up{node="n1"}': "0" + STEADY},
+    "EtcdSnapshotMissed": FAULTS["EtcdSnapshotMissed"],
+    "EtcdSnapshotUnproven": {
+        f'coordinator_last_good_drill_timestamp_seconds{{{COPY},depth="pages"}}': "1" + STEADY
+    },
+}
 # The same for a destination: what goes wrong, and the alert if it is required and if it is not.
 FAR, FAR_COPY = 'store="far"', 'node="n1",store="far"'
 FAR_SUCCESS = f"coordinator_last_success_timestamp_seconds{{{FAR_COPY}}}"
@@ -146,16 +159,19 @@ def promtool(*args):
 @pytest.mark.promtool
 def test_each_fault_fires_its_own_alert_and_health_fires_none(tmp_path):
     """Each fault is simulated on an instance of its own."""
-    instances = {name: (fault, name) for name, fault in FAULTS.items()} | {"healthy": ({}, None)}
+    instances = {name: (HEALTHY | fault, name) for name, fault in FAULTS.items()} | {
+        "healthy": (HEALTHY, None)
+    }
+    instances |= {f"sqlite-{name}": (HEALTHY_SQLITE | fault, name) for name, fault in SQLITE_FAULTS.items()}
     for number, (fault, *alerts) in enumerate(DESTINATION_FAULTS):
         for required, alert in zip("10", alerts, strict=True):
             flag = {f"coordinator_store_required{{{FAR}}}": required + STEADY}
-            instances[f"far-{number}-{required}"] = (HEALTHY_DESTINATION | flag | fault, alert)
+            instances[f"far-{number}-{required}"] = (HEALTHY | HEALTHY_DESTINATION | flag | fault, alert)
     assert {alert for _, alert in instances.values() if alert} == {rule["alert"] for rule in RULES}
     series = [
         {"series": name.replace("{", f'{{job="c",instance="{instance}",'), "values": values}
-        for instance, (fault, _) in instances.items()
-        for name, values in (HEALTHY | fault).items()
+        for instance, (metrics, _) in instances.items()
+        for name, values in metrics.items()
     ]
     firing = {
         "expr": 'count by (alertname, instance) (ALERTS{alertstate="firing"})',

@@ -88,6 +88,7 @@ def test_by_default_a_daemonset_sees_no_live_data_and_writes_only_beside_the_sna
         path.removeprefix("/var/lib/rancher/k3s/server/"): m["readOnly"] for path, m in mounts.items()
     } == {
         "db/snapshots": False,
+        "db/snapshots-sqlite": False,
         "db/.metadata": False,
         "db/.coordinator": False,
         "tls/etcd": True,
@@ -104,6 +105,8 @@ def test_by_default_a_daemonset_sees_no_live_data_and_writes_only_beside_the_sna
     [
         ({"preset": "k4s"}, "preset"),
         ({"setings": {}}, "setings"),
+        ({"preset": "kubeadm", "datastore": "sqlite"}, "only k3s runs on SQLite"),
+        ({"datastore": "sqlite", "settings": {"etcd-endpoints": "a:1"}}, "etcd-endpoints is for etcd"),
         ({"settings": {"etcd-s3-secret-key": "hunter2"}}, "use secretSettings"),
         ({"settings": {"etcd-snapshot-dir": "/unmounted"}}, "use host.snapshotDir"),
     ],

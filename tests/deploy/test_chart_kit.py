@@ -1,31 +1,14 @@
 """What the chart mounts for the recovery kit."""
 
 import shutil
-from pathlib import PurePath
 
 import pytest
 
-from tests.deploy.chart import CHART, helm, render
+from tests.deploy.chart import CHART, helm, mounts
 from tests.support import kits
 
 KIT = {"recovery-kit-to": "age1recipient"}
 UNITS = {"/etc/systemd/system": "DirectoryOrCreate", "/etc/default": "DirectoryOrCreate"}
-
-
-def mounts(**values):
-    """Return the source of each of the pod's mounts that shows or hides a part of the node, by path."""
-    (pod,) = [o["spec"]["template"]["spec"] for o in render(**values) if o["kind"] == "DaemonSet"]
-    volumes, found = {volume["name"]: volume for volume in pod["volumes"]}, {}
-    for mount in pod["containers"][0]["volumeMounts"]:
-        path, source = mount["mountPath"], volumes.pop(mount["name"])
-        assert not [earlier for earlier in found if PurePath(earlier).is_relative_to(path)]
-        if "hostPath" in source:
-            assert source["hostPath"]["path"] == path
-            found[path] = source["hostPath"]["type"] + ("" if mount["readOnly"] else ", writable")
-        elif "emptyDir" in source and path != "/tmp":
-            found[path] = "hidden"
-    assert volumes == {}
-    return found
 
 
 def test_the_kit_adds_read_only_mounts_of_kubeadms_files_and_none_of_live_data():
@@ -50,7 +33,9 @@ def test_the_kit_adds_read_only_mounts_of_kubeadms_files_and_none_of_live_data()
     ],
 )
 def test_a_servers_token_is_seen_through_its_directory_in_which_the_live_data_is_hidden(values):
+    of_k3s = {"/data/server/db/snapshots-sqlite": "DirectoryOrCreate, writable"}
     assert mounts(**values, host={"dataDir": "/data"}) == {
+        **(of_k3s if values["preset"] == "k3s" else {}),
         "/data/server": "Directory",
         "/data/server/db": "hidden",
         "/data/server/db/snapshots": "DirectoryOrCreate, writable",

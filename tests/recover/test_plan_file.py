@@ -7,6 +7,7 @@ import pytest
 from coordinator.core.errors import UsageError
 from coordinator.recover.plan import Plan
 from coordinator.recover.plan_file import read_plan, write_plan
+from coordinator.recover.records import Record
 
 TIME = "2026-01-31T14:05:00Z"
 PLAN = Plan.model_validate(
@@ -51,6 +52,7 @@ def test_encodings_and_layouts_give_the_same_plan(file):
         ('"version": 1', '"version": 2, "new": 1', "a plan of version 2"),
         ('"version": 1,', "", "it has no version"),
         ('"kind"', '"id": "other", "kind"', "the key 'id' twice"),
+        ('"kind"', '"datastore": "sqlite", "kind"', "a plan for SQLite has one k3s server"),
         ('"old_address"', '"old_adress"', "hosts.0.old_address: Field required"),
         ('"cp2"', '"cp2; reboot"', "hosts.1.node: 'cp2; reboot' is not a name"),
         ('"cp2"', '"cp1"', "two hosts have the node cp1"),
@@ -66,6 +68,11 @@ def test_edits_and_damage_are_refused(file, old, new, message):
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises(UsageError, match=message):
         read_plan(file)
+
+
+def test_a_plan_for_etcd_has_no_key_that_earlier_releases_refuse(file):
+    assert "datastore" not in file.read_text() and read_plan(file).datastore == "etcd"
+    assert "datastore" not in Record(plan=PLAN, node="cp1").model_dump_json()
 
 
 def test_deliberate_edit_is_accepted_and_cannot_join_the_unedited_plan(file):

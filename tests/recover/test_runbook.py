@@ -174,6 +174,7 @@ def test_the_page_shows_the_steps_that_are_printed():
     layout = DataDirectoryLayout.of(Path("/var/lib/etcd.new"), "cp1", "", "", "")
     assert blocks("text") == [
         "\n".join([*steps.steps_for_file(Path("/root/restored.db"), "k3s", server, token), ""]),
+        "\n".join([*steps.steps_for_sqlite(Path("/root/restored.db"), "k3s", server, token), ""]),
         "\n".join([*steps.steps_for_directories(layout, KubeadmMember()), ""]),
     ]
 
@@ -181,7 +182,10 @@ def test_the_page_shows_the_steps_that_are_printed():
 SNAPSHOT = snapshots.good(token_hash=token_hash(TOKEN))
 NAME = "s-n1-1700000000"
 GONE = "https://10.0.0.9:6443"
-KEPT = ("db/snapshots/s-n2-1700000000", "db/.metadata/s-n2-1700000000", "db/.coordinator/token")
+KEPT = (
+    *("db/snapshots/s-n2-1700000000", "db/snapshots-sqlite/s-n2-1600000000.sqlite"),
+    *("db/.metadata/s-n2-1700000000", "db/.coordinator/token"),
+)
 
 # What the release printed, as its steps for the first server and for the others.
 RELEASED = (
@@ -304,7 +308,7 @@ def test_the_steps_name_the_directories_of_this_server(desk, tmp_path):
     assert f"RKE2_DATA_DIR='{data}' rke2-killall.sh" in text
     assert f"export RKE2_TOKEN=\"$(cat '{data}/server/token')\"" in text and "install -m" not in text
     assert f"rm {config}.d/zz-restore.yaml" in text
-    assert "for name in snapshots .metadata .coordinator mine;" in text
+    assert "for name in snapshots snapshots-sqlite .metadata .coordinator mine;" in text
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ async def test_listing_is_plain_and_reads_every_page(proxied, proxy, put, minio,
     copy = await put(proxied())
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: minio.client.put_object(Bucket=bucket, Key=f"prod/{n}"), range(1000)))
-    assert await cost(proxy, proxied().list()) == ([copy], ["GET", "HEAD", "LIST", "LIST", "LIST"])
+    assert await cost(proxy, proxied().list()) == ([copy], ["GET", "HEAD", "LIST", "LIST", "LIST", "LIST"])
     used = {name for r in proxy.requests for name in r.query}
     assert used == {"list-type", "prefix", "delimiter", "encoding-type", "continuation-token"}
 
@@ -47,12 +47,12 @@ async def test_listing_is_plain_and_reads_every_page(proxied, proxy, put, minio,
 async def test_known_copies_cost_no_lookups_even_after_a_restart(proxied, proxy, put, tmp_path):
     store = proxied(cache_dir=tmp_path)
     copies = [await put(store), await put(store, LARGE, f"x-{NAME}")]
-    assert await cost(proxy, store.list()) == (copies, ["LIST", "LIST"])
+    assert await cost(proxy, store.list()) == (copies, ["LIST", "LIST", "LIST"])
     written = (tmp_path / "s3-copies.jsonl").stat()
 
     restarted = proxied(cache_dir=tmp_path)
     assert await cost(proxy, restarted.stat(NAME)) == (copies[0], ["HEAD"])
-    assert await cost(proxy, restarted.list()) == (copies, ["LIST", "LIST"])
+    assert await cost(proxy, restarted.list()) == (copies, ["LIST", "LIST", "LIST"])
     assert (tmp_path / "s3-copies.jsonl").stat().st_mtime_ns == written.st_mtime_ns
 
 
@@ -74,7 +74,7 @@ async def test_a_passing_refusal_leaves_the_cache(proxied, proxy, put):
     proxy.answer(403, "AccessDenied", times=1)
     with pytest.raises(PermanentError):
         await store.list()
-    assert await cost(proxy, store.list()) == ([copy], ["LIST", "LIST"])
+    assert await cost(proxy, store.list()) == ([copy], ["LIST", "LIST", "LIST"])
 
 
 async def test_notes_that_were_read_before_a_failure_are_not_read_again(proxied, proxy):

@@ -102,6 +102,23 @@ def test_the_30_days_count_from_the_restore_and_not_from_the_wipe(restored_days_
     assert removed(plan(copies, Policy(5), Situation(NOW, US))) == [before] * goes
 
 
+def of_sqlite(days_ago, revision):
+    saved = copy(24 * days_ago, revision, etcd="sqlite")
+    return replace(saved, name=f"{saved.name}.sqlite")
+
+
+def test_latest_is_the_newest_copy_after_a_move_to_etcd_and_back():
+    copies = [of_sqlite(3, 900), copy(24 * 2, 300), of_sqlite(1, BUMPED)]
+    assert best_first(copies, NOW)[0][0] == copies[-1]
+
+
+def test_local_copies_from_before_a_move_to_etcd_do_not_expire():
+    before_a_restore, before_the_move = of_sqlite(90, 900), of_sqlite(80, BUMPED)
+    copies = [before_a_restore, before_the_move, copy(24 * 70, 300)]
+    assert removed(plan(copies, Policy(5), Situation(NOW, US))) == [before_a_restore]
+    assert removed(plan_former(copies, Situation(NOW, US))) == [before_a_restore, before_the_move]
+
+
 def test_two_clusters_that_share_a_directory_are_neighbours():
     ours = [copy(hours, 1000 - hours) for hours in (6, 4, 2)]
     theirs = [copy(hours, 50 - hours, uid="b", etcd="b") for hours in (5, 3, 1)]

@@ -136,7 +136,7 @@ async def test_an_overwrite_is_reported_for_a_week_and_versions_are_listed_seldo
         for _ in range(2):
             oldest, *_ = await save_rounds(coordinator, 1)
             await watch.update(await store.list(), NO_RULES)
-        assert (len(listings), watch.found) == (3, None)
+        assert (len(listings), watch.found) == (4, None)
         minio.client.put_object(Bucket=bucket, Key=oldest, Body=b"x" * len(minio.read(bucket, oldest)))
         await watch.update(await store.list(), NO_RULES)
         assert watch.found.sure

@@ -81,6 +81,7 @@ def test_the_commands_follow_a_kit_from_off_to_proven_to_damaged(settings, root,
     assert (report["fits"], report["kits"][0]["opened"]) == (True, False)
     said = run("status", code=3).stdout
     assert "Can rebuild:      unproven" in said and key[1] in said and settings["encrypt-to"] not in said
+    assert "the cluster? unproven\n  " in said
     remedy = re.search("coordinator (verify [^']*) KEY", said)[1]
     assert "Recovery kit: fits, and was opened (from n1)" in run(*remedy.split(), key[0]).stdout
     assert "alone rebuild the cluster? yes" in run("status").stdout

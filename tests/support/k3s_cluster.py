@@ -135,6 +135,9 @@ class LiveServer(Server):
         found = json.loads(self.etcdctl("get", "--prefix", prefix, "-w", "json")).get("kvs", [])
         return {_decoded(pair["key"]): _decoded(pair.get("value", "")) for pair in found}
 
+    def has_datastore(self):
+        return self.runs("etcd") and self._etcd.ready()
+
     def voters(self):
         members = json.loads(self.etcdctl("member", "list", "-w", "json"))["members"]
         return sorted(one["name"].rpartition("-")[0] for one in members if not one.get("isLearner"))
@@ -413,7 +416,7 @@ class _ApiCall(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         store, path = self.server.store, self.path.partition("?")[0]
         status, body = 200, {}
-        if not (store.runs("etcd") and store._etcd.ready()):
+        if not store.has_datastore():
             status = 503
         elif path == "/version":
             body = {"gitVersion": self.server.owner.version}

@@ -7,6 +7,7 @@ two can disagree. Where the real server would go on and do harm, as beside an ol
 Here a server's database is a few files. `k3s_cluster` has the same rules on a real etcd.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -14,6 +15,7 @@ import re
 import secrets
 import shlex
 import shutil
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -202,6 +204,10 @@ class Server:
             raise RefusedError("the coordinator still runs, and would record the reset")
         if any(server.runs(RANCHER) for server in (self, *self._others())):
             raise RefusedError("Rancher manages these servers, and would start them again")
+        if settings.get("datastore-endpoint") and not (self.data / "db/etcd").exists():
+            raise RefusedError("with a datastore-endpoint, this would restore nothing")
+        if (self.data / "db/state.db").exists():
+            raise RefusedError("older releases would copy state.db over the restored data")
         self._require_host(settings)
         if not (settings["token"] or settings["token-file"] or (self.data / "cred/passwd").exists()):
             write(self.data / "token", secrets.token_hex(16))  # A new server makes itself one first.
@@ -229,6 +235,9 @@ class Server:
             if path.suffix in (".yaml", ".yml", ".json"):
                 raise RefusedError(f"this would deploy {path}")
         is_new, other = not (self.data / "db/etcd/cluster").exists(), None
+        if is_new and (database := self.sqlite_file(settings)).exists():
+            self._start_on_sqlite(database, settings)
+            return
         if settings.get("disable-etcd") and not settings["server"]:
             raise RefusedError("invalid flag use; --server is required with --disable-etcd")
         if settings["server"] and is_new:
@@ -249,6 +258,25 @@ class Server:
                 raise RefusedError(f"{mixed[0].address} runs on other data, perhaps with the same cluster id")
         self._run(settings, other)
         (self.data / "db/reset-flag").unlink(missing_ok=True)
+
+    def sqlite_file(self, settings):
+        named = settings.get("datastore-endpoint", "").removeprefix("sqlite://").partition("?")[0]
+        return self.path(named or "db/state.db")
+
+    def _start_on_sqlite(self, database, settings):
+        """Open the database as kine does, which applies whatever write-ahead log lies beside it."""
+        if not settings.get("datastore-endpoint") and (settings.get("cluster-init") or settings["server"]):
+            raise RefusedError("this would leave SQLite for etcd")
+        try:
+            with contextlib.closing(sqlite3.connect(database)) as connection:
+                if connection.execute("PRAGMA integrity_check").fetchall() != [("ok",)]:
+                    raise RefusedError("database disk image is malformed")
+                query = "SELECT value, max(id) FROM kine WHERE name LIKE '/bootstrap/%'"
+                bootstrap = json.loads(connection.execute(query).fetchone()[0])
+        except sqlite3.Error as error:
+            raise RefusedError(str(error)) from error
+        self._take_keys(bootstrap, settings)
+        self._run_on_sqlite(database, settings)
 
     @property
     def bootstrap(self):
@@ -336,6 +364,9 @@ class Server:
 
     def _run(self, settings, joined):
         self.set("service", *([] if settings.get("disable-etcd") else ["etcd"]))
+
+    def _run_on_sqlite(self, database, settings):
+        self.set("service")
 
     def _start_unit(self, *, block):
         self.start()

@@ -62,7 +62,7 @@ def make(request, tmp_path, make_s3):
         refuse_links_and_locks(request.getfixturevalue("monkeypatch"))
 
     def plant(name, content):
-        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(content)
 
     return SimpleNamespace(open=lambda: directory_store(root), plant=plant, files=lambda: files_in(root))

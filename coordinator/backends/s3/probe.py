@@ -11,7 +11,7 @@ from coordinator.backends.s3.protection import lock_parameters
 from coordinator.backends.s3.transport import Body
 from coordinator.config.s3 import S3Options
 from coordinator.core.errors import PermanentError
-from coordinator.core.names import NOTE_PREFIX, ZIP_SUFFIX
+from coordinator.core.names import NOTE_PREFIX, ZIP_SUFFIX, DatastoreKind
 
 _CONTENT = b"Written by 'coordinator check'. It is safe to delete.\n"
 _LOCK_TIME = timedelta(minutes=20)  # Over the 15 minutes by which the clocks may differ unnoticed.
@@ -24,8 +24,12 @@ class Probe:
     nothing may be deleted. Each run then overwrites the object of the last.
     """
 
-    def __init__(self, options: S3Options, *, stays: bool = False) -> None:
+    def __init__(self, options: S3Options, *, stays: bool = False, datastore: DatastoreKind = "etcd") -> None:
         self.bucket, self.stays = S3Backend(options), stays
+        self._folders = [
+            self.bucket.key(""),
+            *([self.bucket.unlisted_key("")] if datastore == "sqlite" else []),
+        ]
         # The names end like those of compressed snapshots, since a CDN goes by the extension.
         stem = self.bucket.metadata_key(
             f"{NOTE_PREFIX}check.{'append-only' if stays else secrets.token_hex(8)}"
@@ -36,8 +40,9 @@ class Probe:
         self._parts: list[Answer] = []
 
     async def list(self) -> None:
-        """List the snapshot folder and the metadata folder, since a bucket policy may allow only one."""
-        await self.bucket.call("ListObjectsV2", Prefix=self.bucket.key(""), Delimiter="/", MaxKeys=1)
+        """List each folder of snapshots and the metadata folder, since a policy may allow only some."""
+        for folder in self._folders:
+            await self.bucket.call("ListObjectsV2", Prefix=folder, Delimiter="/", MaxKeys=1)
         await self.bucket.list(self.key)
 
     async def put(self) -> None:

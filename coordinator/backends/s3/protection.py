@@ -12,7 +12,7 @@ from coordinator.backends.errors import DeniedError
 from coordinator.backends.protection import Lifecycle, Protection
 from coordinator.backends.s3.errors import BadKeysError, NotConfiguredError
 from coordinator.core.errors import NotFoundError, PermanentError
-from coordinator.core.names import METADATA_DIRECTORY, NOTE_PREFIX
+from coordinator.core.names import METADATA_DIRECTORY, NOTE_PREFIX, UNLISTED_DIRECTORY
 
 Call = Callable[..., Awaitable[dict[str, Any]]]  # `Bucket.call`.
 Rule = dict[str, Any]  # A lifecycle rule, as botocore parses it.
@@ -109,7 +109,8 @@ def parse_lifecycle(rules: Iterable[Rule], prefix: str, now: datetime) -> Lifecy
                 found.append(rule)
         return found
 
-    metadata, copies = f"{prefix}{METADATA_DIRECTORY}/", matching(prefix, METADATA_DIRECTORY)
+    metadata = f"{prefix}{METADATA_DIRECTORY}/"
+    copies = matching(prefix, METADATA_DIRECTORY) + matching(f"{prefix}{UNLISTED_DIRECTORY}/")
     noncurrent = filter(None, (rule.get("NoncurrentVersionExpiration") for rule in copies))
     return Lifecycle(
         _soonest_expiry(copies, now),

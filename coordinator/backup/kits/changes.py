@@ -72,11 +72,12 @@ def why_not_stored(new: KitNote, last: KitNote | None, cluster: Cluster) -> tupl
     if last is None:
         return None
     if last.cluster_uid and cluster.uid_absent:
-        return "etcd holds no kube-system namespace", "restore the cluster, or start its API server"
+        return "the datastore holds no kube-system namespace", "restore the cluster, or start its API server"
     if not cluster.uid and not (
         cluster.etcd_id and (cluster.etcd_id == last.etcd_cluster_id or not last.cluster_uid)
     ):
-        return "neither etcd nor the API server says which cluster the host belongs to", "bring etcd back"
+        cause = "neither the datastore nor the API server says which cluster the host belongs to"
+        return cause, "bring the datastore back"
     lost = [item for item in new.missing if item not in last.missing]
     if lost and set(new.key_digests) <= set(last.key_digests) and new.recipients == last.recipients:
         more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""

@@ -15,8 +15,8 @@ from coordinator.config.settings import Settings
 from coordinator.core.age import encrypt_bytes, parse_recipient
 from coordinator.core.disks import disk_at, explain_disk_errors
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError
-from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.etcd.members import Membership
+from coordinator.datastores.live import Datastore
 from coordinator.host.kit import KitMember, pack
 from coordinator.host.kit_files import ClusterFacts, collect_kit
 from coordinator.repository.kits import KitNote, StoredKit, sealed_note
@@ -39,7 +39,7 @@ class KitCollector:
     """Says which kit describes this host now: one that exists already, or a new one."""
 
     settings: Settings
-    etcd: EtcdCluster
+    datastore: Datastore
     rosters: Rosters
     versions: KnownVersions
     is_recovering: Callable[[], bool]  # Whether a recovery of this host has begun and not ended. Blocking.
@@ -130,8 +130,7 @@ class KitCollector:
         for member in members[:1] if last else members:
             with contextlib.suppress(CoordinatorError):
                 assert isinstance(roster.membership, Membership)
-                _, status = await self.etcd.find(member, roster.membership, _STATUS_SECONDS, retry=False)
-                return str(status.version)
+                return await self.datastore.version(member, roster.membership, _STATUS_SECONDS)
         return last
 
 

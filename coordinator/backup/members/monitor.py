@@ -20,8 +20,8 @@ from coordinator.core.errors import CoordinatorError, NotFoundError, Unavailable
 from coordinator.core.files import write_file
 from coordinator.core.models import Reason
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
-from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.etcd.members import SMALL_DATABASE, MemberHash, Membership, MemberState, Survey
+from coordinator.datastores.live import Datastore
 
 log = structlog.get_logger()
 
@@ -45,7 +45,7 @@ class MemberObserver(Protocol):
 class MemberMonitor:
     """Compares the members, remembers which of them disagreed, and reports on their health."""
 
-    etcd: EtcdCluster
+    datastore: Datastore
     rosters: Rosters
     surveyor: MemberSurveyor
     state_directory: Path
@@ -100,7 +100,7 @@ class MemberMonitor:
             async with asyncio.timeout_at(deadline):
                 roster = await self._quick_roster()
         except TimeoutError:
-            endpoints = ", ".join(self.etcd.endpoints)
+            endpoints = ", ".join(self.datastore.endpoints)
             text = f"no etcd member answers within {self.timeouts.member_status:g} s ({endpoints})"
             return [problems.MemberProblem(text, "check that etcd runs, then run 'coordinator check'").reason]
         if not roster.members:  # The status says by itself that etcd does not answer.
@@ -140,7 +140,7 @@ class MemberMonitor:
         if roster.own is None or not isinstance(roster.membership, Membership):
             raise NotFoundError("this instance has no member of its own", "that takes scope node and a voter")
         member = roster.members[roster.own]
-        return await self.surveyor.health.state(member, roster.membership, PEER_STATE_SECONDS)
+        return await self.datastore.state(member, roster.membership, PEER_STATE_SECONDS)
 
     async def own_hash(self, revision: int) -> MemberHash:
         """Hash the data of the member on this node at a revision, for a peer that asks."""
@@ -150,7 +150,7 @@ class MemberMonitor:
         await self._wait_for_streams(state.size)
         async with self._hashing_for_peer:
             try:
-                return await self.surveyor.health.hash(state, revision)
+                return await self.datastore.hash(state, revision)
             except CoordinatorError as error:
                 raise UnavailableError(error.cause, error.remedy) from error
 
@@ -193,8 +193,8 @@ class MemberMonitor:
     async def _quick_roster(self) -> Roster:
         """Return the present members if they can be learned quickly, and else those last seen."""
         with contextlib.suppress(TimeoutError, CoordinatorError):
-            async with asyncio.timeout(_ROSTER_SECONDS if self.etcd.last_known else None):
-                await self.etcd.discover()
+            async with asyncio.timeout(_ROSTER_SECONDS if self.datastore.last_known else None):
+                await self.datastore.discover()
         if self.rosters.per_node and self.rosters.last_seen().own is None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_ROSTER_SECONDS):

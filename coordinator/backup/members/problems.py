@@ -21,7 +21,7 @@ class MemberProblem:
     @property
     def reason(self) -> Reason:
         level = "note" if self.warning else "problem"
-        return Reason(level=level, text=_sentence(self.text), remedy=_sentence(self.remedy))
+        return Reason(level=level, text=sentence(self.text), remedy=sentence(self.remedy))
 
 
 def availability_problems(survey: Survey) -> Iterator[MemberProblem]:
@@ -125,5 +125,6 @@ def _etcdctl(survey: Survey) -> str:
     return f"etcdctl --endpoints={','.join(state.url for state in survey.answering.values())}"
 
 
-def _sentence(clause: str) -> str:
-    return f"{clause if clause.startswith('etcd') else clause[0].upper() + clause[1:]}."
+def sentence(clause: str) -> str:
+    """Return a clause as a sentence. A name that is written in lower case stays so."""
+    return f"{clause if clause.startswith(('etcd', 'k3s', 'rke2')) else clause[0].upper() + clause[1:]}."

@@ -1,14 +1,18 @@
 """Maps etcd's members to their nodes, and finds the member that runs on this node."""
 
 import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, UnavailableError
-from coordinator.datastores.etcd.cluster import EtcdCluster, LearnerError
+from coordinator.datastores.etcd.cluster import LearnerError
 from coordinator.datastores.etcd.members import Member, Membership
+from coordinator.datastores.kinds import TRAITS
+from coordinator.datastores.live import Datastore
 from coordinator.kube.facts import ClusterFacts, Facts
 from coordinator.repository.ownership import Cluster
 
@@ -22,6 +26,8 @@ class Roster:
     members: Mapping[str, Member]  # The voters.
     own: str | None = None  # With scope node: the key of this node's member, if it is a voter.
     learning: bool = False  # With scope node: this node's member is still a learner.
+    error: CoordinatorError | None = None  # Why the datastore gave no answer, even if its members are known.
+    behind: tuple[int, int] | None = None  # The revisions of a file out of use, and of the API server.
 
     @property
     def cluster(self) -> Cluster:
@@ -32,6 +38,17 @@ class Roster:
         known = self.membership if isinstance(self.membership, Membership) else Membership("", ())
         uid = self.uid_given(known.uid)
         return Cluster(known.cluster_id, uid or "", frozenset(self.members), uid_absent=uid == "")
+
+    @property
+    def uids_differ(self) -> bool:
+        """Whether the datastore and the API server have both just answered, and are of different clusters."""
+        stored = self.membership.uid if isinstance(self.membership, Membership) and not self.error else None
+        return self.facts.uid_is_current and stored not in (None, self.facts.uid)
+
+    @property
+    def is_not_served(self) -> bool:
+        """Whether the API server is known to serve another datastore than this one."""
+        return self.uids_differ or self.behind is not None
 
     def uid_given(self, in_etcd: str | None) -> str | None:
         """Return the cluster's UID (that of the kube-system namespace), from etcd or else the API server.
@@ -50,21 +67,26 @@ class Rosters:
     coordinator, which saves only the member on that node.
     """
 
-    def __init__(self, etcd: EtcdCluster, facts: ClusterFacts | None, node: str, *, per_node: bool) -> None:
+    def __init__(self, etcd: Datastore, facts: ClusterFacts | None, node: str, *, per_node: bool) -> None:
         self.node = node
         self.per_node = per_node
-        self._etcd = etcd
+        self._datastore = etcd
+        self._traits = TRAITS[etcd.kind]
         self._facts = facts
         self._member_here: int | None = None
+        self._error: CoordinatorError | None = None
+        self._behind: tuple[int, int] | None = None
 
     async def current(self) -> Roster:
         """Ask for the roster. Never raises: a server that does not answer counts as it was last seen."""
-        membership, facts = await asyncio.gather(self._discover(), self._current_facts())
+        membership, facts, self._behind = await asyncio.gather(
+            self._discover(), self._current_facts(), self._lag_behind_api()
+        )
         roster = self._roster(membership, facts)
         if self.per_node and roster.own != self.node and not self._is_learner(membership, facts):
             # The node's name tells nothing, as when it is not the host's. A member on this host may.
             # It is remembered, or its death would pass for a node that has nothing to save.
-            self._member_here = await self._etcd.member_on_this_host() or self._member_here
+            self._member_here = await self._datastore.member_on_this_host() or self._member_here
             return self._roster(membership, facts)
         return roster
 
@@ -74,7 +96,7 @@ class Rosters:
         If no such member answers, `cluster` is returned unchanged.
         """
         try:
-            etcd_id, revision, in_etcd = await self._etcd.position()
+            etcd_id, revision, in_etcd = await self._datastore.position()
         except CoordinatorError:
             return cluster
         uid = self.last_seen().uid_given(in_etcd)
@@ -82,20 +104,21 @@ class Rosters:
 
     def last_seen(self) -> Roster:
         """Return the roster from the last answers, without asking any server."""
-        membership = self._etcd.last_known or UnavailableError("etcd does not answer")
+        membership = self._datastore.last_known or UnavailableError(self._traits.silent)
         return self._roster(membership, self._facts.known if self._facts else Facts())
 
     def _roster(self, membership: Membership | CoordinatorError, facts: Facts) -> Roster:
+        roster = partial(Roster, facts, membership, error=self._error, behind=self._behind)
         known = membership if isinstance(membership, Membership) else Membership("", ())
         members = members_by_node(known, facts.node_by_member)
         if not self.per_node:
-            return Roster(facts, membership, members)
+            return roster(members)
         if self.node in members:
-            return Roster(facts, membership, members, self.node)
+            return roster(members, self.node)
         if self._is_learner(membership, facts):
-            return Roster(facts, membership, members, learning=True)
+            return roster(members, learning=True)
         own = next((node for node, member in members.items() if member.id == self._member_here), None)
-        return Roster(facts, membership, members, own, isinstance(membership, LearnerError))
+        return roster(members, own, isinstance(membership, LearnerError))
 
     def _is_learner(self, membership: Membership | CoordinatorError, facts: Facts) -> bool:
         members = membership.members if isinstance(membership, Membership) else ()
@@ -103,10 +126,21 @@ class Rosters:
 
     async def _discover(self) -> Membership | CoordinatorError:
         try:
-            return await self._etcd.discover()
+            membership = await self._datastore.discover()
         except CoordinatorError as error:
+            self._error = error
             # With the members last seen, each gets its own try and its own failure.
-            return self._etcd.last_known or error
+            return self._datastore.last_known or error
+        self._error = None
+        return membership
+
+    async def _lag_behind_api(self) -> tuple[int, int] | None:
+        """Return both revisions if a file lacks what the API server has served, as an old copy of it does."""
+        if self._facts and not self._traits.has_members and (served := await self._facts.revision()):
+            with contextlib.suppress(CoordinatorError):
+                _, stored, _ = await self._datastore.position()  # Second, so the live file is never behind.
+                return (stored, served) if stored < served else None
+        return None
 
     async def _current_facts(self) -> Facts:
         return await self._facts.current() if self._facts else Facts()

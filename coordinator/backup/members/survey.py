@@ -8,9 +8,9 @@ from coordinator.backup.members.comparison import Comparison, compare
 from coordinator.backup.members.roster import Roster
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, NotFoundError, UnavailableError
-from coordinator.datastores.etcd.cluster import EtcdCluster
-from coordinator.datastores.etcd.health import MemberHealth, hash_seconds
+from coordinator.datastores.etcd.health import hash_seconds
 from coordinator.datastores.etcd.members import Member, MemberHash, Membership, MemberState, Survey
+from coordinator.datastores.live import Datastore
 
 STREAM_WAIT_SECONDS = 15.0  # How long the hashing of a large database waits for running snapshots.
 PEER_STATE_SECONDS = 1.5  # How long a peer waits for its member, so that its answer is in time for a status.
@@ -30,8 +30,8 @@ class PeerMembers(Protocol):
 class MemberSurveyor:
     """Reads the state of every voting member, and compares the hashes of their data."""
 
-    def __init__(self, settings: Settings, etcd: EtcdCluster, peers: PeerMembers) -> None:
-        self.health = MemberHealth(settings, etcd)
+    def __init__(self, settings: Settings, datastore: Datastore, peers: PeerMembers) -> None:
+        self._datastore = datastore
         self._peers = peers
         self._per_node = settings.scope == "node"
 
@@ -45,7 +45,7 @@ class MemberSurveyor:
 
         async def ask(node: str) -> MemberState | str:
             if self._is_direct(node, roster):
-                return await self.health.state(roster.members[node], membership, seconds)
+                return await self._datastore.state(roster.members[node], membership, seconds)
             try:
                 async with asyncio.timeout(seconds):
                     state = await self._peers.member_state(roster.members[node])
@@ -111,7 +111,7 @@ class MemberSurveyor:
 
     async def _hash(self, roster: Roster, node: str, state: MemberState, revision: int) -> MemberHash:
         if self._is_direct(node, roster):
-            answer = await self.health.hash(state, revision)
+            answer = await self._datastore.hash(state, revision)
         else:
             seconds = hash_seconds(state) + STREAM_WAIT_SECONDS
             answer = await self._peers.member_hash(roster.members[node], revision, seconds)

@@ -24,7 +24,7 @@ KEYS = (
     *("etcd-snapshot-reconcile-interval", "etcd-s3", "etcd-s3-retention", "etcd-s3-config-secret"),
     *S3_OPTIONS,
     *("datastore-endpoint", "datastore-cafile", "datastore-certfile", "datastore-keyfile"),
-    *("kube-apiserver-arg", "cluster-cidr", "service-cidr", "cluster-domain"),
+    *("server", "kube-apiserver-arg", "cluster-cidr", "service-cidr", "cluster-domain"),
 )
 # The spellings of `k3s etcd-snapshot`, which reads the same files. The server itself skips them.
 # Its `dir` and its retentions are left out: they are meant for manual snapshots, and would move or prune
@@ -40,7 +40,7 @@ _SWITCHES = (
     *("etcd-s3", "etcd-s3-skip-ssl-verify", "etcd-s3-insecure"),
 )
 _ENCRYPTION_ARGUMENT = "encryption-provider-config"
-_SHORT = {"d": "data-dir", "t": "token", "c": "config"}
+_SHORT = {"d": "data-dir", "t": "token", "c": "config", "s": "server"}
 
 
 def config_files(path: Path) -> list[Path]:

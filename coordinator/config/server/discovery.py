@@ -28,6 +28,12 @@ class Installation:
     config: Path  # It need not exist.
     unit: ServerUnit | None = None
 
+    @property
+    def root(self) -> Path:
+        """Where the host's root directory is, as in /host for /host/etc/rancher/k3s/config.yaml."""
+        config = absolute(self.config)
+        return config.parents[3] if config.parts[-4:-2] == ("etc", "rancher") else ROOT
+
 
 class DataDirectory:
     """A server's data directory, such as /var/lib/rancher/k3s. Its properties read the disk."""
@@ -36,6 +42,7 @@ class DataDirectory:
         self.path = path
         self.server = path / "server"
         self.etcd = self.server / "db" / "etcd"
+        self.sqlite = self.server / "db" / "state.db"
 
     @property
     def has_server_data(self) -> bool:
@@ -48,7 +55,16 @@ class DataDirectory:
 
     @property
     def has_only_sqlite(self) -> bool:
-        return os.path.exists(self.server / "db" / "state.db") and not self.has_etcd
+        return os.path.exists(self.sqlite) and not self.has_etcd
+
+    @property
+    def is_forbidden(self) -> bool:
+        """Whether this user may not look into `db`, so that what seems to be missing may be there."""
+        try:
+            os.stat(self.etcd / "member")
+        except OSError as error:
+            return isinstance(error, PermissionError)
+        return False
 
     @property
     def member_name(self) -> str:
@@ -171,7 +187,5 @@ def _with_config(kind: Distribution, config: Path) -> Installation:
     server's service unit is then looked up under that root. It is included only if it starts the server with
     this config file.
     """
-    config_path = absolute(config)
-    is_usual = config_path.parts[-4:-2] == ("etc", "rancher")
-    installed = _as_installed(kind, config_path.parents[3] if is_usual else ROOT)
-    return Installation(kind, config, installed.unit if installed.config == config_path else None)
+    installed = _as_installed(kind, Installation(kind, config).root)
+    return Installation(kind, config, installed.unit if installed.config == absolute(config) else None)

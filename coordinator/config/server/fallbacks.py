@@ -177,6 +177,8 @@ def _remedy(name: str, origin: str, value: Any) -> str:
         return f"give this program its own {name}: an http:// or https:// URL, or 'none' to connect directly"
     if name in S3_KEYS:
         return f"correct it {where}, or give this program {S3_KEYS[0]}-file and {S3_KEYS[1]}-file"
+    if name == "etcd-endpoints" and isinstance(value, Unreadable):
+        return "give this program its own etcd-endpoints, or sqlite-file if the server runs on SQLite"
     if isinstance(value, Unreadable) or name == "encryption-config":
         return f"give this program its own {name}"
     return f"correct it {where}, or give this program its own {name}"

@@ -15,7 +15,7 @@ from coordinator.config.fields import SETTING_NAMES, Fields
 from coordinator.config.files import read_small_file
 from coordinator.config.layers import S3_KEYS, Layer, RawValue, Unreadable
 from coordinator.config.problems import SettingProblem
-from coordinator.config.server import config_yaml, discovery
+from coordinator.config.server import config_yaml, discovery, sqlite
 from coordinator.config.server.config_yaml import S3_OPTIONS
 from coordinator.config.server.discovery import DataDirectory, Installation
 from coordinator.config.server.s3 import S3Variables
@@ -39,8 +39,6 @@ _OTHER_STORES = {
     "mysql": "MySQL",
     "postgres": "PostgreSQL",
     "postgresql": "PostgreSQL",
-    "sqlite": "SQLite",
-    "litestream": "SQLite",
     "nats": "NATS",
     "jetstream": "NATS",
 }
@@ -74,9 +72,9 @@ class ClusterSettings:
 
 @dataclass(frozen=True)
 class ServerDatastore:
-    """Where the server keeps its data: in its embedded etcd, in an external etcd, or in another database."""
+    """Where the server keeps its data: in its embedded etcd, an external one, SQLite or another database."""
 
-    settings: dict[str, RawValue]  # etcd's endpoints and certificates, under our names.
+    settings: dict[str, RawValue]  # etcd's endpoints and certificates, or SQLite's file, under our names.
     is_external: bool = False
     no_etcd: str = ""  # Why there is nothing to save.
 
@@ -138,19 +136,26 @@ def read_cluster(
             warnings.append(
                 WarningText(f"{kind} got {unknown[0]} as a flag, and hides it", "give it to this program too")
             )
-    if _is_on(server, "with-node-id"):  # The Node's name then has a suffix, as the member's has.
+    datastore = read_datastore(kind, server, data, own)
+    on_sqlite = "sqlite-file" in {*datastore.settings, *own}
+    detected = _from_data_directory(found, data)
+    if on_sqlite:
+        detected.pop("node-name", None)
+        if node := sqlite.node_name(found, server, with_id=_is_on(server, "with-node-id")):
+            layer["node-name"] = node
+    elif _is_on(server, "with-node-id"):  # The Node's name then has a suffix, as the member's has.
         layer.pop("node-name", None)
     layer = {key: item for key, item in layer.items() if key in SETTING_NAMES and not key.startswith("token")}
-    if snapshots_enabled:
-        layer["etcd-snapshot-name"] = RawValue(PREFIX_BESIDE_K3S, f"default while {kind} takes snapshots too")
+    if snapshots_enabled:  # On SQLite it takes none, but the prefix must outlast a move to etcd.
+        reason = f"default beside {kind}" if on_sqlite else f"default while {kind} takes snapshots too"
+        layer["etcd-snapshot-name"] = RawValue(PREFIX_BESIDE_K3S, reason)
     if node_args and ("node-name" not in layer or layer["node-name"].value != node_args.node):
         layer["node-name"] = RawValue(node_args.node, f"Node {node_args.node}")
 
-    datastore = read_datastore(kind, server, data, own)
-    layer = _from_data_directory(found, data) | datastore.settings | _token(server, data) | layer
+    layer = detected | datastore.settings | _token(server, data) | layer
     cluster = ClusterSettings(
         kind,
-        snapshots_enabled and not datastore.is_external,
+        snapshots_enabled and not datastore.is_external and not on_sqlite,
         values,
         data.member_name,
         datastore.no_etcd,
@@ -268,20 +273,18 @@ def _differs_from_default(server: Layer, key: str) -> bool:
 
 
 def read_datastore(kind: Distribution, server: Layer, data: DataDirectory, own: Layer) -> ServerDatastore:
-    """Work out the server's datastore and how to reach its etcd. Blocking.
+    """Work out the server's datastore and how to reach it. Blocking.
 
     No message repeats datastore-endpoint, which often holds a password.
     """
     endpoint, is_given = server.get("datastore-endpoint"), "etcd-endpoints" in own
+    if "sqlite-file" in own:
+        return ServerDatastore({})
+    if not is_given and (file := sqlite.database_file(kind, server, data)):
+        return ServerDatastore({"sqlite-file": file})
     # A server that finds its embedded etcd on disk ignores datastore-endpoint.
     if endpoint is None or data.has_etcd:
-        no_etcd = (
-            f"this {kind} keeps its data in SQLite ({data.server}/db/state.db), "
-            "so it has no etcd to back up; "
-            "restart it with 'cluster-init: true' to move to etcd, or back up that directory instead"
-        )
-        lacks_etcd = data.has_only_sqlite and not is_given
-        return ServerDatastore(_embedded_etcd(kind, data, is_given), no_etcd=no_etcd if lacks_etcd else "")
+        return ServerDatastore(_embedded_etcd(kind, data, is_given))
     files = {ours: server[key] for key, ours in TLS_FILES.items() if key in server}
     if is_given:
         # A pod does not see db/etcd, so the setting may be left over from before a move to embedded etcd.
@@ -290,8 +293,8 @@ def read_datastore(kind: Distribution, server: Layer, data: DataDirectory, own: 
     scheme = re.match(r"\s*(\w+)://", endpoint.value) if isinstance(endpoint.value, str) else None
     if store := _OTHER_STORES.get(scheme[1].lower() if scheme else ""):
         no_etcd = (
-            f"this {kind} keeps its data in {store} (datastore-endpoint in {endpoint.origin}), so it has no "
-            f"etcd to back up; back it up with the tools of {store}, together with {data.server}/token"
+            f"this {kind} keeps its data in {store} (datastore-endpoint in {endpoint.origin}), which is not "
+            f"backed up here; back it up with the tools of {store}, together with {data.server}/token"
         )
         return ServerDatastore(_embedded_etcd(kind, data, is_given), is_external=True, no_etcd=no_etcd)
     endpoints = RawValue(endpoint.value, f"{endpoint.origin} (as datastore-endpoint)")

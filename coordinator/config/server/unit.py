@@ -20,7 +20,7 @@ from coordinator.core.names import Distribution
 
 # The settings that also have a K3S_ or RKE2_ variable.
 _FROM_VARIABLES = (
-    *("data-dir", "node-name", "token", "token-file"),
+    *("data-dir", "node-name", "token", "token-file", "server"),
     *("datastore-endpoint", "datastore-cafile", "datastore-certfile", "datastore-keyfile"),
 )
 
@@ -195,7 +195,13 @@ def read_unit(kind: Distribution, root: Path) -> ServerUnit | None:
 
 def variable_of(kind: Distribution, key: str) -> str:
     """Return the server's environment variable for one of its settings, such as K3S_DATA_DIR."""
-    return f"{kind}_{key}".upper().replace("-", "_")
+    return f"{kind}_{'url' if key == 'server' else key}".upper().replace("-", "_")
+
+
+def flags_in_variables(kind: Distribution, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that choose the datastore, by name, from a Node's `node-env` annotation."""
+    values = {key: variables.get(variable_of(kind, key)) for key in ("server", "datastore-endpoint")}
+    return {key: value for key, value in values.items() if value and isinstance(value, str)}
 
 
 def may_hold_a_secret(word: str) -> bool:

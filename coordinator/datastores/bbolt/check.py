@@ -3,7 +3,7 @@
 import contextlib
 import json
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -74,31 +74,48 @@ def _read_history(
 ) -> tuple[int, int, list[str], str]:
     """Check the `items` of the bbolt bucket `key`, which holds etcd's MVCC history.
 
-    Return the last revision, the number of live keys, the hashes of the k3s server tokens that the bootstrap
-    keys are named after, and the UID of kube-system. `stop` and `visit` are as for `check_database`.
+    Return the last revision, and then what `tally_keys` does. `stop` and `visit` are as for `check_database`.
+    """
+    revision = 0
+
+    def checked() -> Iterator[tuple[Any, bool]]:
+        nonlocal revision
+        for key, value, flags in items:
+            if stop.is_set():
+                raise InterruptedError
+            revision = mvcc.main_revision(key)
+            try:
+                entry = mvcc.decode(value)
+            except DecodeError:
+                raise damaged(f"revision {revision} cannot be decoded") from None
+            is_deletion = mvcc.is_deletion(key)
+            if flags or (value and not (entry.key and (is_deletion or entry.mod_revision == revision))):
+                raise damaged(f"revision {revision} holds the entry of another")
+            if value:  # An empty one is the mark of a revision bump.
+                if visit:
+                    visit(revision, key, value, entry)
+                yield entry, is_deletion
+
+    tally = tally_keys(checked())
+    return revision, *tally
+
+
+def tally_keys(changes: Iterable[tuple[Any, bool]]) -> tuple[int, list[str], str]:
+    """Follow a history of changes, each a KeyValue and whether it is a deletion.
+
+    Return the number of live keys, the hashes of the k3s server tokens that the bootstrap keys are named
+    after, and the UID of kube-system.
     """
     live: set[int] = set()  # Hashes, since the keys themselves could take gigabytes.
     bootstrap: set[bytes] = set()
     namespaces: dict[bytes, bytes] = {}
-    revision = 0
-    for key, value, flags in items:
-        if stop.is_set():
-            raise InterruptedError
-        revision = mvcc.main_revision(key)
-        try:
-            entry = mvcc.decode(value)
-        except DecodeError:
-            raise damaged(f"revision {revision} cannot be decoded") from None
-        name, is_deletion = entry.key, mvcc.is_deletion(key)
-        if flags or (value and not (name and (is_deletion or entry.mod_revision == revision))):
-            raise damaged(f"revision {revision} holds the entry of another")
-        if visit and value:
-            visit(revision, key, value, entry)
+    for entry, is_deletion in changes:
+        name = entry.key
         if is_deletion:
             live.discard(hash(name))
             bootstrap.discard(name)
             namespaces.pop(name, None)
-        elif value:  # An empty one is the mark of a revision bump.
+        else:
             live.add(hash(name))
             if name.startswith(_BOOTSTRAP):
                 bootstrap.add(name)
@@ -106,7 +123,7 @@ def _read_history(
                 namespaces[name] = entry.value
     token_hashes = sorted(name.removeprefix(_BOOTSTRAP).decode(errors="replace") for name in bootstrap)
     uid = next((_uid(namespaces[key]) for key in KUBE_SYSTEM_KEYS if key in namespaces), "")
-    return revision, len(live), token_hashes, uid
+    return len(live), token_hashes, uid
 
 
 def _uid(namespace: bytes) -> str:

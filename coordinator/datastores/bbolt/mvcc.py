@@ -4,7 +4,7 @@ Each change is one item. Its key is the revision, and its value is a protobuf `K
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -31,6 +31,14 @@ def main_revision(key: bytes) -> int:
 
 def is_deletion(key: bytes) -> bool:
     return len(key) > _REVISION.size
+
+
+def changes(database: Database) -> Iterator[tuple[bytes, bytes]]:
+    """Yield the key and the value of each change, in order."""
+    bucket = database.bucket(b"key")
+    for key, value, _ in database.items(bucket) if bucket else ():
+        if value:  # An empty one is the mark of a revision bump.
+            yield key, value
 
 
 def compacted_revision(database: Database) -> int:

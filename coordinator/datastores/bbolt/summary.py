@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, Field
 
+from coordinator.core.names import DatastoreKind
+
 TESTED_ETCD_VERSIONS = ("3.4", "3.5", "3.6", "3.7")
 
 
@@ -18,6 +20,7 @@ class MemberSummary(BaseModel):
 class Summary(BaseModel):
     """What a snapshot holds, as read from the file itself."""
 
+    datastore: DatastoreKind = Field("etcd", description="The kind of database.")
     revision: int
     keys: int
     size: int = Field(description="The database's size in bytes.")

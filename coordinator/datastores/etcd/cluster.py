@@ -13,6 +13,7 @@ from aetcd import rpc
 
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, TransientError
+from coordinator.core.names import DatastoreKind
 from coordinator.core.network import either_loopback
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.core.times import now, to_milliseconds
@@ -63,6 +64,8 @@ class SnapshotSource:
 
 class EtcdCluster:
     """The live etcd cluster behind some endpoints. It only reads, and keeps no connection open."""
+
+    kind: DatastoreKind = "etcd"
 
     def __init__(
         self,

@@ -9,18 +9,14 @@ import aiohttp
 from aetcd import rpc
 from google.protobuf import text_format
 
-from coordinator.core.errors import PermanentError
 from coordinator.datastores.etcd.members import Alarm, Member
-from coordinator.datastores.stored_objects import KUBE_SYSTEM_KEYS, decode
+from coordinator.datastores.stored_objects import KUBE_SYSTEM_KEYS, cluster_uid_in
 
 DEFAULT_QUOTA = 2 << 30
 
 _ALARMS = {1: "NOSPACE", 2: "CORRUPT"}
 _QUOTA_METRIC = b"etcd_server_quota_backend_bytes "
 _QUOTA_ARGUMENT = re.compile(r"-*quota-backend-bytes\s*=\s*['\"]?([-+]?[0-9]{1,19})['\"]?")
-
-
-_MAX_UID_LENGTH = 64
 
 
 async def linearizable_read(channel: Any, seconds: float) -> tuple[str, int]:
@@ -36,13 +32,11 @@ async def read_uid(channel: Any, seconds: float) -> str | None:
     It is read from etcd, since the API server may be down, and it needs no quorum. It is empty if etcd holds
     no such namespace, and None if that cannot be told, as when it is encrypted at rest.
     """
-    with contextlib.suppress(rpc.AioRpcError, PermanentError):
+    with contextlib.suppress(rpc.AioRpcError):
         for key in KUBE_SYSTEM_KEYS:
             request = rpc.RangeRequest(key=key, serializable=True)
             if found := (await rpc.KVStub(channel).Range(request, timeout=seconds)).kvs:
-                uid = decode(found[0].value).uid
-                fits_s3_header = 0 < len(uid) <= _MAX_UID_LENGTH and uid.isascii() and uid.isprintable()
-                return uid if fits_s3_header else None
+                return cluster_uid_in(found[0].value)
         return ""
     return None
 

@@ -151,6 +151,8 @@ class Reverter:
                 "check the webhooks and the CRD's schema, or undo another edit with --edit REVISION",
             )
         step.reason = "nothing that a revert changes differs from that version"
+        if past.chosen and not self._commands.point:
+            step.reason += "; if the latest snapshot has the edit already, take an earlier one with --from"
 
     def _refuse_for_controller(self, ref: Ref, past: Past) -> None:
         """Raise `PermanentError` if a plain revert would undo only the work of a controller.

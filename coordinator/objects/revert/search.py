@@ -125,7 +125,7 @@ async def pasts_to_revert(
         refs = one_of_each(selection, set(versions), "at that point")
     except NotFoundError as error:
         remedy = "take a point at which it existed; 'coordinator history' shows when it was created"
-        raise NotFoundError(error.cause, remedy) from None
+        raise NotFoundError(error.cause, source.advice_without_journal or remedy) from None
     await source.gains_keys(at_rest, (versions[ref] for ref in refs))
     pasts = await _edits_if_recorded(source, refs.__contains__, at_rest) if point else {}
     for ref in refs:

@@ -107,7 +107,10 @@ class _Search:
             found: _Versions = dict(await read(self._wanted, ObjectVersion.of))
             self._origin.note_namespace(found.get(KUBE_SYSTEM), self._at_rest)
             chosen = one_of_each(
-                self._selection, set(filter(self._selection.includes, found)), "at that point"
+                self._selection,
+                set(filter(self._selection.includes, found)),
+                "at that point",
+                self._source.advice_without_journal,
             )
             if resources := set(filter(self._is_resource, found)):
                 found = dict(await read(self._around(resources), ObjectVersion.of))

@@ -14,7 +14,7 @@ from coordinator.datastores.etcd.members import Member
 from coordinator.recover.common import api_is_ready, is_below
 from coordinator.recover.k3s import overrides
 from coordinator.recover.k3s.instructions import install_command, not_tried, version_in
-from coordinator.recover.k3s.server import DATABASE, KEYS, MANIFESTS, Server
+from coordinator.recover.k3s.server import KEYS, MANIFESTS, Server
 from coordinator.recover.k3s.setup import ServerSetup, Values, items_in
 from coordinator.recover.kubeadm.addresses import as_address
 from coordinator.recover.plan import address_in, usable_urls
@@ -37,17 +37,15 @@ _KERNEL_SETTINGS = {
 async def inspect(server: Server) -> HostState:
     """Check the host and fill in the facts. An error that leaves nothing else to check is raised."""
     job, facts = server.job, server.facts
-    setup = await in_thread(_find_server, server)
-    facts["was-active"] = "yes" * await server.is_started(facts["old-unit"])
-    facts["was-enabled"] = "yes" * await job.machine.unit_is("enabled", facts["old-unit"])
+    setup = await find_server(server)
     peers = await in_thread(server.peers)
     own = None if server.is_empty else await peers.ask(job.host.address)
-    has_api = not server.is_empty and server.kubeconfig and await api_is_ready(server.kubeconfig)
-    facts["had-quorum"], facts["had-api"] = "yes" * bool(own and own.quorum), "yes" * bool(has_api)
-    facts["left-out"] = json.dumps(_left_out(server, own.members if own else ()))
+    facts["had-quorum"] = "yes" * bool(own and own.quorum)
+    facts["left-out"] = json.dumps(left_out(server, own.members if own else ()))
 
-    state = await in_thread(_check_files, server, setup)
-    problems, warnings = list(state.problems), [not_tried(job.plan), *state.warnings]
+    state = await check_host(server, setup)
+    problems = [*await in_thread(list, _datastore_problems(server, setup)), *state.problems]
+    warnings = list(state.warnings)
     if server.is_first:
         warnings += [
             WarningText(
@@ -63,7 +61,34 @@ async def inspect(server: Server) -> HostState:
                 "leave it out of the plan with --host, and join it as a new server afterwards",
             )
         )
-    if job.plan.without_rancher and await server.is_started(_RANCHER_AGENT):
+    database = server.path("db/etcd/member/snap/db")
+    return replace(
+        state,
+        database=database if await in_thread(database.exists) else None,
+        is_empty=None if job.host.member else state.is_empty,
+        etcd_access=next(iter(peers.accesses), None),
+        etcd_port=peers.etcd_port,
+        problems=problems,
+        warnings=warnings,
+    )
+
+
+async def find_server(server: Server) -> ServerSetup:
+    """Record where the server is and whether it runs, and return the settings that it will have."""
+    facts = server.facts
+    setup = await in_thread(_find_server, server)
+    facts["was-active"] = "yes" * await server.is_started(facts["old-unit"])
+    facts["was-enabled"] = "yes" * await server.job.machine.unit_is("enabled", facts["old-unit"])
+    has_api = not server.is_empty and server.kubeconfig and await api_is_ready(server.kubeconfig)
+    facts["had-api"] = "yes" * bool(has_api)
+    return setup
+
+
+async def check_host(server: Server, setup: ServerSetup) -> HostState:
+    """Run the checks that are the same for every datastore. The result tells nothing of the database."""
+    plan, state = server.job.plan, await in_thread(_check_files, server, setup)
+    problems, warnings = list(state.problems), [not_tried(plan), *state.warnings]
+    if plan.without_rancher and await server.is_started(_RANCHER_AGENT):
         problems.append(
             PermanentError(
                 f"{_RANCHER_AGENT} runs here, and could start {server.kind} in the middle of the recovery",
@@ -75,14 +100,7 @@ async def inspect(server: Server) -> HostState:
         etcd_version = await _check_version(server, setup, warnings)
     except CoordinatorError as error:
         problems.append(error)
-    return replace(
-        state,
-        etcd_version=etcd_version,
-        etcd_access=next(iter(peers.accesses), None),
-        etcd_port=peers.etcd_port,
-        problems=problems,
-        warnings=warnings,
-    )
+    return replace(state, etcd_version=etcd_version, problems=problems, warnings=warnings)
 
 
 def _find_server(server: Server) -> ServerSetup:
@@ -108,7 +126,7 @@ def _data_of(server: Server, setup: ServerSetup) -> DataDirectory:
     return DataDirectory(server.job.machine.path(setup.data_directory))
 
 
-def _left_out(server: Server, listed: Iterable[Member]) -> dict[str, str]:
+def left_out(server: Server, listed: Iterable[Member]) -> dict[str, str]:
     """Return the old servers' nodes by the addresses that the plan does not use. `listed` are the members."""
     job, nodes = server.job, {m.hosts[0]: node_of_member(m.name) for m in listed if m.hosts and m.name}
     for member in job.kit.manifest.members if job.kit else ():
@@ -140,8 +158,8 @@ def _check_files(server: Server, setup: ServerSetup) -> HostState:
         archives = job.machine.path(f"{setup.data_directory}/agent/images")
         if not (archives.is_dir() and any(archives.iterdir())):
             warnings.append(f"RKE2 must pull its images, since {setup.data_directory}/agent/images has none")
-    problems = [*_datastore_problems(server, setup), *_settings_problems(server, setup, lasting)]
-    problems += [*_address_problems(server, setup, lasting), *_host_problems(server, setup)]
+    problems = [*_settings_problems(server, setup, lasting), *_address_problems(server, setup, lasting)]
+    problems += _host_problems(server, setup)
     try:
         if encryption := server.own_encryption(setup):
             warnings.append(f"{encryption[0]} gets {', '.join(encryption[2])} back, for reading only")
@@ -151,16 +169,15 @@ def _check_files(server: Server, setup: ServerSetup) -> HostState:
         problems.append(
             UsageError("neither this host nor its kit has the token", "give it with --token-file")
         )
-    database = server.path("db/etcd/member/snap/db")
     return HostState(
-        database=database if database.exists() else None,
-        is_empty=None if job.host.member else not _data_of(server, setup).has_server_data,
+        database=None,
+        is_empty=not _data_of(server, setup).has_server_data,
         disk=server.path("db"),
         token_hash=token_hash(token) if token else "",
         problems=problems,
         warnings=warnings,
         kit_paths=list(server.kit_files()) if server.is_empty else [],
-        moves=[server.path(name) for name in (*DATABASE, *KEYS, "token", *[MANIFESTS] * server.is_empty)],
+        moves=[*server.database_paths, *map(server.path, (*KEYS, "token", *[MANIFESTS] * server.is_empty))],
     )
 
 
@@ -169,13 +186,13 @@ def _datastore_problems(server: Server, setup: ServerSetup) -> Iterator[Coordina
     # A server that finds its embedded etcd on disk ignores datastore-endpoint, but not once that has moved.
     if setup.value("datastore-endpoint"):
         yield PermanentError(
-            f"this {kind} has a datastore-endpoint, and only its embedded etcd can be recovered",
-            "remove that setting if it is left over, or else restore that database with its own tools",
+            f"this {kind} has a datastore-endpoint, and a snapshot of etcd fits only its embedded etcd",
+            "remove that setting if it is left over, or else restore that database from a backup of its own",
         )
     elif data.has_only_sqlite and not job.replaces_cluster:
         yield PermanentError(
-            f"this {kind} runs another cluster, on SQLite, as it does when a new installation is started",
-            "if that cluster is not needed, add --replace-other-cluster, which moves it aside",
+            f"the plan is for etcd, and this {kind} runs on SQLite, as a new installation does once started",
+            "if that data is not needed, add --replace-other-cluster, which moves it aside",
         )
     if bool(job.host.member) == setup.is_on("disable-etcd"):
         yield PermanentError(
@@ -221,7 +238,7 @@ def _address_problems(server: Server, setup: ServerSetup, lasting: Values) -> It
 
 def _host_problems(server: Server, setup: ServerSetup) -> Iterator[CoordinatorError]:
     settings = server.job.settings
-    moved = [server.path(name) for name in (*DATABASE, *KEYS)]
+    moved = [*server.database_paths, *map(server.path, KEYS)]
     for directory in (settings.snapshot_directory, settings.state_directory):
         if is_below(str(server.job.machine.path(directory)), moved):
             yield UsageError(f"{directory} is in a directory that must be moved aside", "move it elsewhere")
@@ -264,7 +281,8 @@ async def _check_version(server: Server, setup: ServerSetup, warnings: list[str]
     if cluster and installed >= cluster:
         return ""
     if cluster:
-        warnings.append(f"{server.kind} {have} is older than the cluster's {name}, and so may its etcd be")
+        its_etcd = ", and so may its etcd be" * (plan.datastore == "etcd")
+        warnings.append(f"{server.kind} {have} is older than the cluster's {name}{its_etcd}")
     return "3.5" if installed < _KNOWN_TO_HAVE_ETCD_3_6[server.kind] else ""
 
 

@@ -40,10 +40,10 @@ def install_command(plan: Plan) -> str:
 
 def not_tried(plan: Plan) -> str:
     """Return the statement that the procedure is unproven on the real program."""
-    name = NAMES[plan.kind]
+    name, database = NAMES[plan.kind], {"etcd": "etcd", "sqlite": "kine"}[plan.datastore]
     return (
         f"This procedure has not run on a live {name} server. It follows {name}'s source, and is tested "
-        "against stand-in programs with a real etcd."
+        f"against stand-in programs with a real {database}."
     )
 
 

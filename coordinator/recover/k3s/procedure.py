@@ -13,7 +13,7 @@ from coordinator.core.threads import in_thread
 from coordinator.host.kit import KitEntry
 from coordinator.recover.common import api_is_ready, is_recovered, put_files
 from coordinator.recover.k3s import inspection, instructions, overrides, reset
-from coordinator.recover.k3s.server import DATABASE, KEYS, MANIFESTS, Server
+from coordinator.recover.k3s.server import KEYS, MANIFESTS, Server
 from coordinator.recover.k3s.setup import Values
 from coordinator.recover.own_service import start_coordinator, stop_coordinator
 from coordinator.recover.plan import Plan, PlannedHost
@@ -25,9 +25,11 @@ _UNDO = "coordinator recover undo"
 class ServerProcedure(Procedure):
     """The recovery of one k3s or RKE2 server."""
 
+    _server_class = Server
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._server, self._name = Server(job), instructions.NAMES[job.plan.kind]
+        self._server, self._name = self._server_class(job), instructions.NAMES[job.plan.kind]
         self._others = [host for host in job.plan.hosts if host != job.host]
 
     @classmethod
@@ -70,12 +72,15 @@ class ServerProcedure(Procedure):
         steps = [
             stop_coordinator(self.job),
             was_stopped and Step("stop", f"Stop {name}.", self._stop_recovered),
-            restarts and Step("wait", "Wait until no server runs on restored data.", self._wait_for_undos),
+            restarts and self._undo_wait(),
             Step("files", "Put the old files back.", self._put_back),
             restarts and Step("start", f"Start {name} on its old data.", self._start_old),
             start_coordinator(self.job, server.kubeconfig if restarts else None),
         ]
         return [step for step in steps if step]
+
+    def _undo_wait(self) -> Step | None:
+        return Step("wait", "Wait until no server runs on restored data.", self._wait_for_undos)
 
     async def next_steps(self) -> list[str]:
         server, plan = self._server, self.job.plan
@@ -172,8 +177,8 @@ class ServerProcedure(Procedure):
         def move() -> None:
             setup = server.read_setup()
             token, encryption = server.token(setup), server.own_encryption(setup)
-            for name in (*DATABASE, *KEYS):
-                progress.claim(server.path(name))
+            for place in (*server.database_paths, *map(server.path, KEYS)):
+                progress.claim(place)
             progress.put(server.path("token"), KitEntry("file", 0o600, content=f"{token}\n".encode()))
             files = {path: server.own_key_file(path) for path in server.own_key_files(setup)}
             if encryption:

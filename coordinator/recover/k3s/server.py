@@ -25,7 +25,8 @@ from coordinator.recover.procedure import Job
 _KILLALL, _KILLALL_SECONDS, _STATE_SECONDS = "rke2-killall.sh", 300, 60
 # What the server keeps in its directory, apart from the token. All else in `db` stays where it is, which
 # covers local snapshots, the coordinator's state, and a `db` that is a mount point.
-DATABASE = ("db/etcd", "db/etcd-tmp", "db/reset-flag", "db/state.db", "db/state.db-wal", "db/state.db-shm")
+ETCD_FILES = ("db/etcd", "db/etcd-tmp", "db/reset-flag")
+DATABASE = (*ETCD_FILES, "db/state.db", "db/state.db-wal", "db/state.db-shm")
 KEYS = ("tls", "cred")
 # The server deploys every YAML file below it, also in hidden directories. So it is only ever moved whole.
 MANIFESTS = "manifests"
@@ -79,6 +80,11 @@ class Server:
         return self.job.progress.beside(self.path("db/restored.db"), "recovery")
 
     @property
+    def database_paths(self) -> list[Path]:
+        """All that must make way for the restored data."""
+        return [self.path(name) for name in DATABASE]
+
+    @property
     def reset_lock(self) -> Path:
         return self.restored_file.with_name("reset.lock")
 
@@ -96,10 +102,10 @@ class Server:
             return read_small_file(self.job.machine.path(path))
         return None
 
-    def read_setup(self, entries: dict[str, KitEntry] | None = None) -> ServerSetup:
+    def read_setup(self, entries: dict[str, KitEntry] | None = None, unit: str = "") -> ServerSetup:
         """Read the server's settings as they are, or as they will be with these entries of a kit."""
         files = FilesWithKit(self.job.machine.root, entries or {})
-        if (service := find_service(files, self.kind, self.facts.get("unit", ""))) is None:
+        if (service := find_service(files, self.kind, unit or self.facts.get("unit", ""))) is None:
             raise self.not_installed("this host has no systemd unit for it")
         return read_setup(files, self.kind, service)
 
@@ -216,10 +222,10 @@ class Server:
             settings |= overrides.for_node_name(setup, job.host.node, socket.gethostname())
         settings |= overrides.for_lost_server(setup, gone, self.join_url)
         own = self.configured_token(setup)
-        # Without a configured token, a member reads the one in its directory. So does this token-file.
-        reads_its_own = (own == "" and job.host.member) or setup.value(
-            "token-file"
-        ) == f"{self.directory}/token"
+        # Without a configured token, a server with a database reads the one in its directory. So does this
+        # token-file.
+        has_database, file = job.host.member or self.is_first, setup.value("token-file")
+        reads_its_own = (own == "" and has_database) or file == f"{self.directory}/token"
         if not (reads_its_own or (own and token_hash(own) == token_hash(token))):
             settings |= overrides.with_token(token)
         return settings

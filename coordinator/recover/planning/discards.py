@@ -10,7 +10,9 @@ from coordinator.core.errors import PermanentError
 from coordinator.core.threads import in_thread
 from coordinator.core.times import format_time
 from coordinator.datastores.etcd.channels import Credentials
+from coordinator.datastores.live import Datastore
 from coordinator.objects.contents import ObjectSummary, differences, read_objects
+from coordinator.objects.scans import ObjectScan
 from coordinator.objects.selection import OTHER, Ref
 from coordinator.recover.live import live_objects
 from coordinator.recover.planning.point import LoadedPoint, PointLoader
@@ -59,6 +61,17 @@ async def against_live(
     """Compare a point's objects with those of the running cluster."""
     kinds = await in_thread(changes_between, objects, await live_objects(live, accesses, matters))
     return Discards(compared_with="the running cluster", live=True, revision=live.best.revision, kinds=kinds)
+
+
+async def against_datastore(
+    objects: Mapping[Ref, ObjectSummary], datastore: Datastore, revision: int
+) -> Discards:
+    """Compare a point's objects with those in this host's own database at `revision`."""
+    scan = ObjectScan(matters, ObjectSummary.at)
+    async with datastore.connect() as reader:
+        await scan.read_member(reader, revision)
+    kinds = await in_thread(changes_between, objects, scan.found)
+    return Discards(compared_with="this host's database", live=True, revision=revision, kinds=kinds)
 
 
 async def against_backups(

@@ -115,6 +115,21 @@ def planned_hosts(
     return hosts
 
 
+def only_host(wanted: Mapping[str, str], evidence: HostEvidence) -> PlannedHost:
+    """Return the one server of a cluster on SQLite. Kits of other nodes are from after a move to etcd."""
+    servers = [name for name, node in evidence.nodes.items() if node.is_server]
+    known = {name.lower(): name for name in evidence.voters or servers or evidence.kits or wanted}
+    chosen = list(wanted or known)
+    if len(chosen) != 1:
+        raise UsageError("a cluster on SQLite has exactly one server", "name it with --host NODE=ADDRESS")
+    if (node := known.get(chosen[0])) is None:
+        raise UsageError(
+            f"--host: the cluster had no server {chosen[0]}",
+            f"a new host takes the name of the old one: {', '.join(known)}",
+        )
+    return _plan_host(KnownHost(node, _other_address(node, evidence)), wanted.get(chosen[0], ""), evidence)
+
+
 def _require_distinct(hosts: Sequence[PlannedHost], given: set[str]) -> None:
     for index, host in enumerate(hosts):
         for other in hosts[:index]:

@@ -5,24 +5,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from coordinator.backup.members.server_datastore import data_directory
 from coordinator.config.settings import Configuration
 from coordinator.core import names
-from coordinator.core.errors import CoordinatorError, PermanentError, describe
+from coordinator.core.errors import CoordinatorError, PermanentError, UsageError, describe
 from coordinator.core.threads import in_thread
 from coordinator.core.times import Moment, now
-from coordinator.datastores.bbolt.digest import state_digest
-from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.etcd.channels import Credentials
 from coordinator.datastores.etcd.temporary import NeedsUserError
+from coordinator.datastores.live import open_datastore
 from coordinator.drills.verify import boot_etcd
 from coordinator.host.installation import kubeadm_member, rancher_manages_host
+from coordinator.recover.k3s.setup import BY_HAND
 from coordinator.recover.live import ask_members, etcd_accesses
-from coordinator.recover.plan import Plan, Point, is_name, usable_urls
+from coordinator.recover.plan import Plan, PlannedHost, Point, is_name, usable_urls
 from coordinator.recover.plan_file import write_plan
 from coordinator.recover.planning import findings
 from coordinator.recover.planning.contents import Contents, read_contents
-from coordinator.recover.planning.discards import Discards, against_backups, against_live
-from coordinator.recover.planning.hosts import HostEvidence, known_hosts, planned_hosts
+from coordinator.recover.planning.discards import Discards, against_backups, against_datastore, against_live
+from coordinator.recover.planning.hosts import HostEvidence, KnownHost, known_hosts, only_host, planned_hosts
 from coordinator.recover.planning.keeping import copies_elsewhere, hold_point
 from coordinator.recover.planning.kits import KitChoices, choose_kits
 from coordinator.recover.planning.point import LoadedPoint, PointLoader, members_at
@@ -39,6 +40,9 @@ from coordinator.restore.output_files import DraftFile, open_draft_file, require
 from coordinator.restore.sources import Stores, time_of
 from coordinator.restore.temporary_etcd.programs import NoToolError
 from coordinator.restore.temporary_etcd.workspace import Workspace, workspace
+
+# The hosts that take part, all that the cluster has now, and all that it had at the point.
+_Hosts = tuple[list[PlannedHost], Sequence[KnownHost], Sequence[KnownHost]]
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ async def make_plan(
         choices = await choose_kits(stores, keys, point, contents.encrypted)
         kits = [kit for _, kit in choices.opened().values()]
         accesses = await in_thread(etcd_accesses, configuration.settings, kits)
-        planning = _Planning(
+        planning = _PLANNINGS[point.summary.datastore](
             request, configuration, config, loader, space, draft, point, contents, choices, accesses
         )
         return await planning.finish(holds)
@@ -113,7 +117,7 @@ class _Planning:
         live = await self._find_live()
         same = live if live and live.is_of(summary.cluster_uid, self.point.etcd_cluster_id) else None
         plan = await self._settle(same, under_rancher=under_rancher)
-        procedure, lost = procedure_for(plan.kind), lost_members(plan, live)
+        procedure, lost = procedure_for(plan), lost_members(plan, live)
         report.lost = [host.node for host in lost]
         if lost and not request.names_a_point:
             holds.keep_none()
@@ -170,10 +174,7 @@ class _Planning:
         on_host = await in_thread(self._kind_on_host)
         kind = software_of(list(kits.values()), origin, summary, self.contents, on_host).kind
         evidence = HostEvidence(kind, kits, self.contents.nodes, origin.members if origin else ())
-        had = known_hosts(members_at(self.point, self.choices.opened().values()), evidence)
-        # The hosts that run now are those that a rollback must stop, even if they have joined since.
-        known = known_hosts(live.best.members, evidence) if live and live.members else had
-        hosts = planned_hosts(known, self.request.hosts, evidence)
+        hosts, known, had = self._hosts(live, evidence)
         planned = {host.node for host in hosts}
         others = [host for host in known if host.address and host.node not in planned and is_name(host.node)]
         own_kits = [kits[host.node] for host in hosts if host.node in kits]
@@ -181,6 +182,7 @@ class _Planning:
         plan = Plan(
             id=f"{now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}",
             created=now().replace(microsecond=0),
+            datastore=summary.datastore,
             cluster_uid=summary.cluster_uid,
             point=await self._describe_point(),
             start_revision=summary.revision + 1,
@@ -194,6 +196,12 @@ class _Planning:
         )
         self.report.warnings += findings.host_warnings(plan, known, had)
         return plan
+
+    def _hosts(self, live: LiveCluster | None, evidence: HostEvidence) -> _Hosts:
+        had = known_hosts(members_at(self.point, self.choices.opened().values()), evidence)
+        # The hosts that run now are those that a rollback must stop, even if they have joined since.
+        known = known_hosts(live.best.members, evidence) if live and live.members else had
+        return planned_hosts(known, self.request.hosts, evidence), known, had
 
     def _kind_on_host(self) -> names.ClusterKind | None:
         if self.configuration.cluster or "distribution" in self.configuration.given:
@@ -233,7 +241,7 @@ class _Planning:
             chosen=self.request.names_a_point,
             keys=summary.keys,
             size=summary.size,
-            digest=await in_thread(lambda: state_digest(Database(self.draft.descriptor))),
+            digest=await in_thread(lambda: self.draft.database().digest()),
         )
 
     async def _discards(self, live: LiveCluster | None) -> Discards | None:
@@ -270,3 +278,45 @@ class _Planning:
                 "name an earlier point, or add --no-boot if the cause lies with this machine",
             ) from error
         self.report.warnings.append(f"no etcd was started from this point, since {reason}.")
+
+
+class _SqlitePlanning(_Planning):
+    """The work on a copy of SQLite. It asks no etcd, and starts none."""
+
+    async def _find_live(self) -> None:
+        return None
+
+    def _hosts(self, live: LiveCluster | None, evidence: HostEvidence) -> _Hosts:
+        if evidence.kind != "k3s":
+            raise UsageError(f"on SQLite, only k3s can be recovered, and this is {evidence.kind}", BY_HAND)
+        return [only_host(self.request.hosts, evidence)], (), ()
+
+    def _kind_on_host(self) -> names.ClusterKind:
+        return "k3s"
+
+    async def _discards(self, live: LiveCluster | None) -> Discards | None:
+        """Compare the point with this host's database, or else with the newest state in the backups."""
+        settings, warnings = self.configuration.settings, self.report.warnings
+        if await in_thread(lambda: data_directory(settings).has_etcd):
+            warnings.append(
+                "this host's k3s runs on etcd. If that is this cluster, 'recover apply' refuses to take it "
+                f"back to SQLite, so {BY_HAND}."
+            )
+        elif settings.datastore == "sqlite":
+            try:
+                _, revision, uid = await (datastore := open_datastore(settings)).position()
+                if uid == self.point.summary.cluster_uid:
+                    return await against_datastore(self.contents.objects, datastore, revision)
+                warnings.append(
+                    f"this host's database holds an empty or another cluster (UID {uid or 'none'})."
+                )
+            except CoordinatorError as error:
+                warnings.append(f"this host's database could not be compared with the point: {error.cause}.")
+        return await super()._discards(None)
+
+    async def _boot(self) -> None:
+        """Start nothing. The server needs only the file, which was checked while it was loaded."""
+        self.report.proven.append("SQLite finds the file intact, and it has kine's table.")
+
+
+_PLANNINGS: dict[names.DatastoreKind, type[_Planning]] = {"etcd": _Planning, "sqlite": _SqlitePlanning}

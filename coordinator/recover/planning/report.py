@@ -46,14 +46,16 @@ class PlanReport(BaseModel):
             held.append(f"Held {len(more)} more; -o json names each.")
         sections = [
             [*passed_over_lines(self.passed_over), *_summary(plan)],
-            ["Hosts:", *(f"  {_host_line(host)}" for host in plan.hosts)],
+            ["Hosts:", *(f"  {_host_line(plan, host)}" for host in plan.hosts)],
             ["Checked:", *(f"  {line}" for line in self.proven), *held],
             list(_discard_lines(plan, self.discards)),
             [f"Warning: {warning}" for warning in self.warnings],
             [
                 f"Wrote {self.path}, which holds no secret. Copy it to each host.",
                 "Apply it with --dry-run on all hosts first, so that none refuses it once others are down.",
-            ],
+            ]
+            if plan.datastore == "etcd"
+            else [f"Wrote {self.path}, which holds no secret. Apply it on the server, with --dry-run first."],
             self.steps,
         ]
         return [line for section in sections if section for line in ("", *section)][1:]
@@ -71,9 +73,10 @@ def _summary(plan: Plan) -> Iterator[str]:
     yield f"Software: {f'{_KINDS[plan.kind]} {plan.distribution_version}'.strip()}{known}"
 
 
-def _host_line(host: PlannedHost) -> str:
+def _host_line(plan: Plan, host: PlannedHost) -> str:
     moved = f" (was {host.old_address})" if host.old_address not in ("", host.address) else ""
-    role = f"etcd member {host.member}" if host.member else "no etcd"
+    without_member = "no etcd" if plan.datastore == "etcd" else f"on {plan.datastore_name}"
+    role = f"etcd member {host.member}" if host.member else without_member
     kit = f"kit {host.kit}{' (incomplete)' if host.missing else ''}" if host.kit else "no kit"
     return f"{host.node} at {host.address}{moved}, {role}, {kit}"
 

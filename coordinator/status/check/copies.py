@@ -20,6 +20,7 @@ from coordinator.config.settings import Configuration
 from coordinator.core.errors import CoordinatorError, NotFoundError, UsageError
 from coordinator.core.names import AGE_SUFFIX, ON_DEMAND_PREFIX, ZIP_SUFFIX
 from coordinator.core.threads import in_thread
+from coordinator.datastores.kinds import TRAITS
 from coordinator.host.installation import rancher_manages_host
 from coordinator.kube.api import KubeApi
 from coordinator.kube.documents import Document
@@ -57,6 +58,8 @@ async def check_copies(configuration: Configuration, api: KubeApi | None) -> lis
     """
     if configuration.cluster and configuration.cluster.external_datastore:
         return []  # The server neither restores nor prunes snapshots of an external etcd.
+    if not TRAITS[configuration.settings.datastore].known_to_k3s:
+        return []
     version = await _newest_version(api) if api else ""
     if not (configuration.cluster or re.search(r"[+-](k3s|rke2)", version)):
         return []
@@ -96,7 +99,8 @@ async def _list_copies(configuration: Configuration) -> tuple[list[Copy], list[s
     except CoordinatorError:
         return [], ["the stores"]
     unlisted = [f"the {s.name} store" for s, found in zip(stores, listed, strict=True) if found is None]
-    return [copy for found in listed for copy in found or ()], unlisted
+    copies = (copy for found in listed for copy in found or ())
+    return [copy for copy in copies if TRAITS[copy.datastore].known_to_k3s], unlisted
 
 
 async def _if_answered(request: Awaitable[T]) -> T | None:

@@ -59,7 +59,14 @@ async def check_remote(
     if isinstance(address, S3Options):
         from coordinator.status.check.s3 import check_s3  # Slow to import, and not always needed.
 
-        findings = await check_s3(address, timeout, config=config, kept_for=kept_for, journal_for=journal_for)
+        findings = await check_s3(
+            address,
+            timeout,
+            config=config,
+            kept_for=kept_for,
+            journal_for=journal_for,
+            datastore=settings.datastore,
+        )
         if any(finding.check == "protection" for finding in findings):  # The bucket has answered.
             findings += await check_hidden_copies(store, timeout)
     else:

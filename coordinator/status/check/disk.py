@@ -11,21 +11,26 @@ from pathlib import Path
 
 from coordinator.backends.spool import spool_file
 from coordinator.backup.space import ZIP_SHARE
+from coordinator.config.directory import unlisted_beside
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.files import spare_bytes
 from coordinator.core.names import is_snapshot_name
+from coordinator.datastores.kinds import TRAITS
 from coordinator.repository.note_types import public_key
 from coordinator.status.check.findings import Finding, Subject, size_text
 
 DISK = Subject("disk")
 
+_BESIDE = "sqlite copies"  # The check of the directory beside etcd-snapshot-dir.
+
 
 def check_directories(settings: Settings) -> list[Finding]:
     """Check that each configured directory is writable or can be made. Blocking."""
-    findings = []
+    findings, copies = [], _copies_directory(settings)
     for setting, directory in (
         ("etcd-snapshot-dir", settings.snapshot_directory),
+        (_BESIDE, None if copies == settings.snapshot_directory else copies),
         ("state-dir", settings.state_directory),
         ("drill-dir", settings.drill_dir),
     ):
@@ -40,24 +45,34 @@ def check_directories(settings: Settings) -> list[Finding]:
                 _try_writing(existing)
         except (OSError, CoordinatorError) as error:
             detail = f"user {os.geteuid()} cannot write in {existing}: {describe(error)}"
-            remedy = f"make it a writable directory, or change {setting}"
-            findings.append(DISK.failed(setting, detail, remedy))
+            change = "etcd-snapshot-dir" if setting == _BESIDE else setting
+            findings.append(DISK.failed(setting, detail, f"make it a writable directory, or change {change}"))
+            continue
+        if setting == _BESIDE and _is_left_off_disk(directory, settings.snapshot_directory):
+            detail = f"the local copies go to {directory}, which is not on the disk of etcd-snapshot-dir"
+            remedy = (
+                f"set etcd-snapshot-dir to a directory on that disk, like {settings.snapshot_directory}/k3s"
+            )
+            findings.append(DISK.warning(setting, detail, remedy))
         else:
             state = "is writable" if existing == directory else "can be made"
             findings.append(DISK.ok(setting, f"{directory} {state}"))
     return findings
 
 
-def check_space(settings: Settings, sizes: Sequence[int], rounds_kept: int | None) -> Finding:
+def check_space(
+    settings: Settings, sizes: Sequence[int], rounds_kept: int | None, *, scratch: bool = False
+) -> Finding:
     """Check the free space in the snapshot directory. Blocking.
 
     The check fails if one round does not fit, and warns if the rounds that retention keeps would not. `sizes`
     are the database sizes, in bytes, of the members that this instance saves. `rounds_kept` is the number of
-    rounds that the local store keeps, or None if there is no limit.
+    rounds that the local store keeps, or None if there is no limit. With `scratch`, a save also needs an
+    uncompressed temporary file.
     """
     if not sizes:
-        return DISK.skipped("space", "no member told its database's size")
-    directory = settings.snapshot_directory
+        return DISK.skipped("space", "the database's size is not known")
+    directory = _copies_directory(settings)
     try:
         spare = spare_bytes(_nearest_existing(directory), settings.disk_reserve)
         used = _scheduled_bytes(settings)
@@ -67,11 +82,13 @@ def check_space(settings: Settings, sizes: Sequence[int], rounds_kept: int | Non
     # Each distinct set of recipients has a spool of its own.
     keys = {frozenset(map(public_key, store.recipients)) for store in settings.repositories}
     encrypted = len(keys - {frozenset()})
-    peak = one * (1 + encrypted)
+    temporary = sum(sizes) if scratch else 0
+    peak = one * (1 + encrypted) + temporary
     facts = f"{size_text(spare)} are free above the reserve, and a round takes about {size_text(one)}"
     if peak > spare:
         times = "twice" if encrypted == 1 else f"{encrypted + 1} times"
         more_room = f", {times} that while it is encrypted" if encrypted else ""
+        more_room += f", and {size_text(temporary)} more for a temporary file" if temporary else ""
         remedy = f"free space in {directory}, move etcd-snapshot-dir, or lower disk-reserve"
         return DISK.failed("space", facts + more_room, remedy)
     if rounds_kept is None:
@@ -87,6 +104,21 @@ def check_space(settings: Settings, sizes: Sequence[int], rounds_kept: int | Non
         return DISK.warning("space", detail, remedy)
     kept = f"{rounds_kept} rounds that are kept" + (", with the journal's bases," if settings.journal else "")
     return DISK.ok("space", facts + (f"; the {kept} fit" if rounds_kept else ""))
+
+
+def _copies_directory(settings: Settings) -> Path:
+    """Return the directory in which new local copies lie."""
+    directory = settings.snapshot_directory
+    return directory if TRAITS[settings.datastore].known_to_k3s else unlisted_beside(directory)
+
+
+def _is_left_off_disk(beside: Path, chosen: Path) -> bool:
+    """Whether `chosen` leads to a disk of its own, as a mount point or a link does, and `beside` does not."""
+
+    def device(path: Path) -> int:
+        return _nearest_existing(Path(os.path.realpath(path))).stat().st_dev
+
+    return device(chosen) != device(beside) == device(beside.parent)
 
 
 def _nearest_existing(path: Path) -> Path:
@@ -106,7 +138,7 @@ def _try_writing(directory: Path) -> None:
 def _scheduled_bytes(settings: Settings) -> int:
     """Return the total size of the scheduled copies, whose space retention will reuse."""
     total = 0
-    for path in settings.snapshot_directory.glob("*"):
+    for path in _copies_directory(settings).glob("*"):
         if path.name.startswith(f"{settings.etcd_snapshot_name}-") and is_snapshot_name(path.name):
             with contextlib.suppress(FileNotFoundError):  # Pruned just now.
                 total += path.stat().st_size

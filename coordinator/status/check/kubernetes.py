@@ -6,6 +6,7 @@ import contextlib
 from coordinator.catalog.kube_client import has_definition
 from coordinator.config.settings import Configuration, Settings
 from coordinator.core.errors import CoordinatorError
+from coordinator.datastores.kinds import TRAITS
 from coordinator.kube.api import KubeApi, open_api
 from coordinator.kube.permissions import LIST_NODES, Permission, is_allowed, permissions, secret_permissions
 from coordinator.kube.server_settings import read_s3_secret, s3_ca_configmap
@@ -39,7 +40,10 @@ async def check_kubernetes(configuration: Configuration, api: KubeApi) -> list[F
             secrets[name] = secret_permissions(name, await s3_ca_configmap(api, name))
     except CoordinatorError as error:
         return [KUBERNETES.error("connection", error, "check the API server and kubeconfig")]
-    if settings.has_catalog:
+    if settings.has_catalog and not (traits := TRAITS[settings.datastore]).known_to_k3s:
+        needed = permissions(settings.distribution, with_records=False)
+        state = f"copies of {traits.title} get no records"
+    elif settings.has_catalog:
         needed = permissions(
             settings.distribution, crd_missing=not defined, s3_secret=secret, s3_ca_configmap=ca
         )
@@ -98,5 +102,6 @@ def without_credentials(settings: Settings) -> Finding:
     if settings.catalog == "off":
         return KUBERNETES.skipped("connection", "catalog is off")
     report = KUBERNETES.failed if settings.catalog == "on" else KUBERNETES.warning
-    detail = "there are no credentials, so copies get no records"
+    lacking = "records" if TRAITS[settings.datastore].known_to_k3s else "versions, and failures no Events"
+    detail = f"there are no credentials, so copies get no {lacking}"
     return report("connection", detail, "set kubeconfig, or set catalog to off")

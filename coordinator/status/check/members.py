@@ -1,9 +1,10 @@
-"""Checks etcd's members: that each can be saved, that they agree, and their alarms and quota."""
+"""Checks that the datastore can be saved. Of etcd's members, also their agreement, alarms and quota."""
 
 import asyncio
 from collections.abc import Iterable
 
 from coordinator.backup.members.comparison import dissents
+from coordinator.backup.members.database import database_problem
 from coordinator.backup.members.monitor import DissentRecord
 from coordinator.backup.members.problems import (
     MemberProblem,
@@ -13,18 +14,35 @@ from coordinator.backup.members.problems import (
     quota_problems,
 )
 from coordinator.backup.members.roster import Roster
+from coordinator.backup.members.server_datastore import missing_datastore
 from coordinator.backup.members.survey import MemberSurveyor, PeerMembers
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
-from coordinator.datastores.etcd.cluster import EtcdCluster, SnapshotSource
+from coordinator.datastores.etcd.cluster import SnapshotSource
 from coordinator.datastores.etcd.members import Membership
+from coordinator.datastores.live import Datastore
 from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, Subject, size_text
 
-ETCD = Subject("etcd")
+ETCD, SQLITE = Subject("etcd"), Subject("sqlite")
+
+
+async def check_database(
+    settings: Settings, datastore: Datastore, roster: Roster
+) -> tuple[list[Finding], list[SnapshotSource]]:
+    """Check a datastore that is one file, as `check_members` checks one that has members."""
+    if problem := database_problem(settings, roster):
+        return [SQLITE.failed("database", problem.text, problem.remedy)], []
+    assert isinstance(roster.membership, Membership)
+    try:
+        source = await datastore.prepare(roster.membership.members[0], roster.membership)
+    except CoordinatorError as error:
+        return [SQLITE.error("database", error, "check that file and its disk")], []
+    detail = f"{source.url} can be read, {size_text(source.size)}, revision {source.revision}"
+    return [SQLITE.ok("database", detail)], [source]
 
 
 async def check_members(
-    settings: Settings, etcd: EtcdCluster, roster: Roster, peers: PeerMembers | None = None
+    settings: Settings, etcd: Datastore, roster: Roster, peers: PeerMembers | None = None
 ) -> tuple[list[Finding], list[SnapshotSource]]:
     """Check each member that this instance saves. Also return those of them that answered.
 
@@ -38,6 +56,8 @@ async def check_members(
             detail = f"{settings.node} has no voting member, so this instance saves nothing"
             remedy = "if etcd runs here, set node-name to its node's name"
             return [ETCD.warning("members", detail, remedy)], []
+    if roster.error and (missing := await missing_datastore(settings)):
+        return [Subject(settings.distribution).failed("datastore", missing.text, missing.remedy)], []
     if not isinstance(membership, Membership):
         return [ETCD.error("members", membership, "check etcd-endpoints")], []
     sources: list[SnapshotSource] = []
@@ -67,12 +87,12 @@ async def check_members(
 
 
 async def _check_data(
-    settings: Settings, etcd: EtcdCluster, peers: PeerMembers | None, roster: Roster
+    settings: Settings, datastore: Datastore, peers: PeerMembers | None, roster: Roster
 ) -> list[Finding]:
     """Compare the members, and read etcd's alarms and quota."""
     if peers is None:
         return []
-    surveyor, record = MemberSurveyor(settings, etcd, peers), DissentRecord(settings.state_directory)
+    surveyor, record = MemberSurveyor(settings, datastore, peers), DissentRecord(settings.state_directory)
     survey, _ = await asyncio.gather(surveyor.survey(roster, CHECK_TIMEOUT_SECONDS), record.load())
     if not survey.answering:
         return [ETCD.skipped(check, "no member answers") for check in ("comparison", "alarms", "quota")]

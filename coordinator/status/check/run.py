@@ -12,7 +12,8 @@ from coordinator.core.disks import DiskHungError, disk_at
 from coordinator.core.threads import in_thread
 from coordinator.core.timeouts import Timeouts
 from coordinator.core.times import now
-from coordinator.datastores.etcd.cluster import EtcdCluster
+from coordinator.datastores.kinds import TRAITS
+from coordinator.datastores.live import Datastore, open_datastore
 from coordinator.kube.facts import ClusterFacts
 from coordinator.status.check.copies import check_copies
 from coordinator.status.check.destinations import check_remotes
@@ -20,7 +21,7 @@ from coordinator.status.check.disk import DISK, check_directories, check_space
 from coordinator.status.check.findings import Finding
 from coordinator.status.check.kits import check_kits
 from coordinator.status.check.kubernetes import check_kubernetes, connect_to_kubernetes
-from coordinator.status.check.members import check_members
+from coordinator.status.check.members import check_database, check_members
 from coordinator.status.check.schedule import check_schedules
 from coordinator.status.check.server_settings import check_built_in
 from coordinator.status.check.tools import check_tools
@@ -48,14 +49,14 @@ async def run_all_checks(
     async with contextlib.AsyncExitStack() as stack:
         api, not_connected = await connect_to_kubernetes(configuration, stack)
         facts = ClusterFacts(api, settings.distribution) if api and settings.has_catalog else None
-        etcd = EtcdCluster.of(settings, timeouts)
+        datastore = open_datastore(settings, timeouts)
         async with asyncio.TaskGroup() as group:
             roster = group.create_task(
-                Rosters(etcd, facts, settings.node, per_node=settings.scope == "node").current()
+                Rosters(datastore, facts, settings.node, per_node=settings.scope == "node").current()
             )
             kits = group.create_task(check_kits(settings, roster))
             cluster = group.create_task(
-                _check_cluster(settings, etcd, roster, check_peers, peer_members, rounds_kept)
+                _check_cluster(settings, datastore, roster, check_peers, peer_members, rounds_kept)
             )
             service = group.create_task(check_service(settings))
             remotes = group.create_task(check_remotes(settings))
@@ -76,7 +77,7 @@ async def run_all_checks(
 
 async def _check_cluster(
     settings: Settings,
-    etcd: EtcdCluster,
+    datastore: Datastore,
     asked: Awaitable[Roster],
     check_peers: PeerCheck,
     peer_members: PeerMembers,
@@ -88,12 +89,15 @@ async def _check_cluster(
     """
     roster = await asked
     (members, sources), peers, directories = await asyncio.gather(
-        check_members(settings, etcd, roster, peer_members),
+        check_members(settings, datastore, roster, peer_members)
+        if TRAITS[datastore.kind].has_members
+        else check_database(settings, datastore, roster),
         check_peers(settings, roster),
         _on_disk(settings, "directories", lambda: check_directories(settings)),
     )
+    sizes, scratch = [source.size for source in sources], datastore.needs_scratch
     space, tools = await asyncio.gather(
-        _on_disk(settings, "space", lambda: [check_space(settings, [s.size for s in sources], kept)]),
+        _on_disk(settings, "space", lambda: [check_space(settings, sizes, kept, scratch=scratch)]),
         check_tools(settings, [source.version for source in sources]),
     )
     return [*members, *peers, *directories, *space, *tools]

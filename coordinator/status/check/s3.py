@@ -13,6 +13,7 @@ from coordinator.config import repositories
 from coordinator.config.repositories import RepositoryConfig
 from coordinator.config.s3 import S3Options, for_destination
 from coordinator.core.errors import CoordinatorError, TransientError, fields_of
+from coordinator.core.names import DatastoreKind
 from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, FindingStatus, Subject
 from coordinator.status.check.protection import check_protection
 
@@ -69,13 +70,14 @@ async def check_s3(
     config: RepositoryConfig = repositories.S3,
     kept_for: timedelta | None = None,
     journal_for: timedelta | None = None,
+    datastore: DatastoreKind = "etcd",
 ) -> list[Finding]:
     """Try each of the `REQUIREMENTS` on one small object, and say how the bucket protects its copies.
 
     The object is removed, unless the store is append-only. `timeout` is for each request. The findings'
     subject is the name in `config`. `kept_for` and `journal_for` are as in `check_protection`.
     """
-    probe = Probe(options, stays=config.append_only)
+    probe = Probe(options, stays=config.append_only, datastore=datastore)
     probe.bucket.retry_policy.max_wait = timeout / 2  # So that throttling is not taken for silence.
     check = _BucketCheck(probe, timeout, config)
     protection: list[Finding] = []

@@ -10,6 +10,7 @@ from coordinator.config.server.settings import ClusterSettings
 from coordinator.config.settings import Configuration, Settings
 from coordinator.core.errors import fields_of
 from coordinator.core.names import ON_DEMAND_PREFIX
+from coordinator.datastores.kinds import TRAITS
 from coordinator.status.check.findings import Finding, Subject
 
 SETTINGS = Subject("settings")
@@ -41,6 +42,8 @@ def check_built_in(configuration: Configuration, place: S3Place | None) -> list[
         subject.warning("settings", cause, remedy or "see 'coordinator config'")
         for cause, remedy in map(fields_of, configuration.warnings)
     ]
+    if not TRAITS[settings.datastore].known_to_k3s:
+        return findings
     if cluster is None:
         unread = Subject(settings.distribution).skipped("snapshots", "its settings are not read here")
         return [*findings, unread]

@@ -12,6 +12,7 @@ from coordinator.core.age import decrypt_bytes, encrypt_bytes, parse_recipient
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, describe, fields_of
 from coordinator.core.threads import in_thread
+from coordinator.datastores.kinds import TRAITS
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import open_storage
 from coordinator.restore.config import RestoreConfig
@@ -38,6 +39,18 @@ async def check_tools(settings: Settings, versions: Sequence[str]) -> list[Findi
     `versions` are the etcd versions of the members. The programs must suit the newest of them.
     """
     config = await asyncio.to_thread(RestoreConfig.of, settings)
+    needs_programs = TRAITS[settings.datastore].full_depth == "boot"
+    findings = await _check_programs(settings, config, versions) if needs_programs else []
+    if settings.identity_file:
+        findings += await _check_identity_file(settings, config)
+    if any(store.recipients for store in settings.repositories):
+        findings += await _check_key_proofs(settings)
+    return findings
+
+
+async def _check_programs(
+    settings: Settings, config: RestoreConfig, versions: Sequence[str]
+) -> list[Finding]:
     needed = ".".join(map(str, max(map(minor_version, versions), default=())))
     # A user who sets etcd-binary counts on that program.
     status: FindingStatus = "failed" if settings.etcd_binary else "warning"
@@ -62,10 +75,6 @@ async def check_tools(settings: Settings, versions: Sequence[str]) -> list[Findi
                 findings.append(missing("restore tool", error, "set etcd-binary"))
     except CoordinatorError as error:
         findings.append(missing("etcd", error, "set drill-dir to a writable directory"))
-    if settings.identity_file:
-        findings += await _check_identity_file(settings, config)
-    if any(store.recipients for store in settings.repositories):
-        findings += await _check_key_proofs(settings)
     return findings
 
 

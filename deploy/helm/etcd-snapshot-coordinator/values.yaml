@@ -1,5 +1,8 @@
 # k3s, rke2 or kubeadm. It picks the nodes and the host paths.
 preset: k3s
+# etcd, sqlite (k3s only) or auto, which looks at the cluster's Nodes during an install or upgrade. With helm template or
+# Argo CD, or with rbac.create off, it cannot, and means etcd. sqlite goes on working after a move to etcd.
+datastore: auto
 # node: a DaemonSet, where each pod saves its own member. cluster: one pod saves them all.
 scope: node
 

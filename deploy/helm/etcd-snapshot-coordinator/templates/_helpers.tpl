@@ -50,13 +50,24 @@ clusterConfig: {{ $config | default (printf "/etc/rancher/%s/config.yaml" .Value
 {{- end }}
 {{- end }}
 
-{{/* The snapshot directory's siblings are mounted one by one, because etcd's live data is one of them. */}}
+{{/*
+The snapshot directory's siblings are mounted one by one, because etcd's live data is one of them. Only SQLite needs all of
+server/db: its readers write to the -shm file, which the server makes anew at each start. Mounts are made in name order.
+*/}}
 {{- define "coordinator.hostMounts" -}}
 {{- $host := include "coordinator.host" . | fromYaml }}
 {{- $parent := dir $host.snapshotDir }}
 snapshots: {path: {{ $host.snapshotDir | quote }}, type: DirectoryOrCreate, readOnly: false}
 sidecars: {path: {{ printf "%s/.metadata" $parent | clean | quote }}, type: DirectoryOrCreate, readOnly: false}
 state: {path: {{ printf "%s/.coordinator" $parent | clean | quote }}, type: DirectoryOrCreate, readOnly: false}
+{{- /* Also with etcd, so that the copies from before a move to it stay listed. */}}
+{{- if eq .Values.preset "k3s" }}
+sqlite-copies: {path: {{ printf "%s-sqlite" $host.snapshotDir | quote }}, type: DirectoryOrCreate, readOnly: false}
+{{- end }}
+{{- if include "coordinator.onSqlite" . }}
+database: {path: {{ printf "%s/server/db" $host.dataDir | quote }}, type: Directory, readOnly: false}
+etcd-data: {path: {{ printf "%s/server/db/etcd" $host.dataDir | quote }}, type: DirectoryOrCreate, readOnly: true}
+{{- end }}
 etcd-tls: {path: {{ $host.etcdTlsDir | quote }}, type: Directory, readOnly: true}
 {{- /* The recovery kit mounts the directory that holds the token. */}}
 {{- if and $host.dataDir (not (include "coordinator.kitIsOn" .)) }}

@@ -17,6 +17,11 @@
   "api-tls-cert" (printf "%s/tls.crt" $secrets)
   "api-tls-key" (printf "%s/tls.key" $secrets)
   "api-tls-ca" (printf "%s/ca.crt" $secrets) }}
+{{- /* The coordinator then finds the datastore itself, and so follows a move to etcd. */}}
+{{- if include "coordinator.onSqlite" . }}
+  {{- $own = omit $own "etcd-endpoints" "catalog" }}
+  {{- if eq $host.clusterConfig "off" }}{{ $_ := set $own "sqlite-file" (printf "%s/server/db/state.db" $host.dataDir) }}{{ end }}
+{{- end }}
 {{- /* A kubelet with its default thresholds evicts pods when the disk of its images is 85% full. */}}
 {{- if eq .Values.preset "kubeadm" }}{{ $_ := set $own "disk-reserve" 15 }}{{ end }}
 {{- with $host.dataDir }}{{ $_ := set $own "data-dir" . }}{{ end }}

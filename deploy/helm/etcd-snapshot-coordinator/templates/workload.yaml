@@ -1,7 +1,8 @@
 {{- $host := include "coordinator.host" . | fromYaml }}
 {{- $mounts := include "coordinator.hostMounts" . | fromYaml }}
 {{- $kitMounts := include "coordinator.kitMounts" . | fromYaml }}
-{{- $hidesLiveData := and $host.dataDir (include "coordinator.kitIsOn" .) }}
+{{- $onSqlite := include "coordinator.onSqlite" . }}
+{{- $hidesLiveData := and $host.dataDir (include "coordinator.kitIsOn" .) (not $onSqlite) }}
 {{- $shares := include "coordinator.destinationVolumes" . | fromYaml }}
 apiVersion: apps/v1
 kind: {{ eq .Values.scope "node" | ternary "DaemonSet" "Deployment" }}
@@ -38,6 +39,10 @@ spec:
             nodeSelectorTerms:
               - matchExpressions:
                   - {key: {{ $host.nodeRole }}, operator: Exists}
+              {{- if $onSqlite }}
+              - matchExpressions:
+                  - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+              {{- end }}
       containers:
         - name: coordinator
           image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
