@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from coordinator.core import sqlite_files
 from coordinator.core.names import DatastoreKind
 from coordinator.datastores.bbolt import mvcc
 from coordinator.datastores.bbolt.check import Visit, check_database
@@ -14,7 +15,6 @@ from coordinator.datastores.bbolt.digest import state_digest
 from coordinator.datastores.bbolt.edits import prepare_for_restore
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.summary import Summary
-from coordinator.datastores.sqlite import header
 
 
 class DatabaseFile(Protocol):
@@ -35,7 +35,7 @@ class DatabaseFile(Protocol):
 
 def datastore_in(descriptor: int) -> DatastoreKind:
     """Return the kind of database in a file, by its first bytes."""
-    return "sqlite" if os.pread(descriptor, len(header.MAGIC), 0) == header.MAGIC else "etcd"
+    return "sqlite" if os.pread(descriptor, len(sqlite_files.MAGIC), 0) == sqlite_files.MAGIC else "etcd"
 
 
 def open_database(descriptor: int, path: Callable[[], Path]) -> DatabaseFile:

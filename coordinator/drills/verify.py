@@ -17,12 +17,12 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel, Field
 
 from coordinator.backends.directory import drop_page_cache
+from coordinator.core import sqlite_files
 from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError, UsageError
 from coordinator.core.names import DatastoreKind
 from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.datastores.bbolt.summary import Summary
 from coordinator.datastores.kinds import TRAITS
-from coordinator.datastores.sqlite import header
 from coordinator.drills.kit_results import KitReport
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import DEPTHS, Depth, Drill, NotBootedCause, Result
@@ -160,7 +160,7 @@ async def _has_checksum(source: RestoreSource) -> bool:
     if source.copy and source.copy.has_checksum:
         return True
     async with contextlib.aclosing(replace(source, reading=None).read()) as chunks:
-        return not (await anext(chunks, b"")).startswith(header.MAGIC)
+        return not (await anext(chunks, b"")).startswith(sqlite_files.MAGIC)
 
 
 async def _require_matching_name(source: RestoreSource) -> None:

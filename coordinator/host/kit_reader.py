@@ -18,6 +18,7 @@ import yaml
 
 from coordinator.config.files import read_small_file
 from coordinator.config.yamlfile import SERVER_LOADER
+from coordinator.core import sqlite_files
 from coordinator.core.errors import describe
 from coordinator.core.files import TEMPORARY_PREFIX
 from coordinator.core.threads import checkpoint
@@ -35,7 +36,7 @@ _NEVER = re.compile(
 )
 _AGE_IDENTITY = re.compile(rb"AGE-SECRET-KEY-(PQ-)?1[0-9A-Z]{58}")
 # How a SQLite database and its write-ahead log begin. One that is no longer in use has every Secret too.
-_SQLITE_STARTS = (b"SQLite format 3\0", b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83")
+_SQLITE_STARTS = (sqlite_files.MAGIC, b"\x37\x7f\x06\x82", b"\x37\x7f\x06\x83")
 
 # Errors that show a file in a directory to be none of the server's: a socket or a database, a loop, a dump or
 # an age key.
@@ -91,8 +92,8 @@ class HostReader:
         Closing a file drops all of this process's POSIX locks on it, also those that SQLite holds for a save.
         """
         for database in {path, Path(os.path.realpath(path))}:
-            for suffix in ("", "-wal", "-shm", "-journal"):
-                self.exclude(file := Path(f"{database}{suffix}"))
+            for file in (database, *sqlite_files.side_paths(database)):
+                self.exclude(file)
                 self._never_opened.append(file)
 
     def exclude_log(self, path: str) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from coordinator.config.directory import unlisted_beside
 from coordinator.core.errors import UsageError
 from coordinator.core.names import Distribution
-from coordinator.datastores.sqlite.side_files import SUFFIXES
+from coordinator.core.sqlite_files import SIDE_SUFFIXES
 from coordinator.host.installation import KUBEADM_MANIFESTS, KubeadmMember, ServerService
 from coordinator.restore.data_directory import DataDirectoryLayout
 
@@ -32,7 +32,8 @@ _RESTART_COORDINATOR = (
 # Moves the SQLite database $db, and the files that SQLite keeps beside it, into a new directory.
 _MOVE_SQLITE_ASIDE = (
     'old=$(mktemp -d "$db.before-restore-XXXXXX")',
-    f'for file in "$db"{{,{",".join(SUFFIXES)}}}; do if [ -e "$file" ]; then mv "$file" "$old"; fi; done',
+    f'for file in "$db"{{,{",".join(SIDE_SUFFIXES)}}}; '
+    'do if [ -e "$file" ]; then mv "$file" "$old"; fi; done',
 )
 
 

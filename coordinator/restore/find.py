@@ -19,9 +19,9 @@ from coordinator.config.repositories import LOCAL
 from coordinator.core import names
 from coordinator.core.errors import CoordinatorError, NotFoundError, UsageError
 from coordinator.core.files import absolute
+from coordinator.core.sqlite_files import write_ahead_log_size
 from coordinator.core.threads import in_thread
 from coordinator.core.times import now
-from coordinator.datastores.sqlite.side_files import write_ahead_log_size
 from coordinator.repository.asking import ask_each, unless_hung
 from coordinator.repository.copies import Copy, of_different_clusters, same_snapshot, sqlite_names
 from coordinator.repository.histories import HistoryStart

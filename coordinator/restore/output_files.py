@@ -12,9 +12,9 @@ from pathlib import Path
 
 from coordinator.core.errors import PermanentError, UsageError, describe
 from coordinator.core.files import TEMPORARY_PREFIX, link_open_file, spare_bytes, sync_directory, write_at
+from coordinator.core.sqlite_files import side_files
 from coordinator.core.threads import entered_in_thread
 from coordinator.datastores.files import DatabaseFile, open_database
-from coordinator.datastores.sqlite.side_files import side_files
 
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # As on a USB stick or a network share.
 # Removes a file once its stdin closes, as it does even if we are killed.

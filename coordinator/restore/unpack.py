@@ -11,11 +11,11 @@ from collections.abc import Callable
 
 import structlog
 
+from coordinator.core import sqlite_files
 from coordinator.core.age import AGE_HEAD_BYTES, AGE_MAGICS, AgeKeys, decrypt, recipients_that_open
 from coordinator.core.errors import DamagedError, UnsupportedFormatError
 from coordinator.core.threads import BackgroundWriter, ChunkReader
 from coordinator.datastores.bbolt.pages import META_BYTES, starts_like_a_database
-from coordinator.datastores.sqlite import header
 from coordinator.repository.note_types import public_key
 from coordinator.restore.decompression import GZIP_MAGIC, ZIP_MAGIC, Gunzipper, Unzipper, gunzip_head
 from coordinator.restore.decryption import NoKeyError
@@ -206,7 +206,7 @@ def _is_snapshot(head: bytes) -> bool:
 
 
 def _is_database(head: bytes) -> bool:
-    return starts_like_a_database(head) or head.startswith(header.MAGIC)
+    return starts_like_a_database(head) or head.startswith(sqlite_files.MAGIC)
 
 
 def _refuse_other_formats(head: bytes) -> None:
@@ -235,11 +235,11 @@ class _TrailerCheck:
 
     @property
     def is_sqlite(self) -> bool:
-        return self._head.startswith(header.MAGIC)
+        return self._head.startswith(sqlite_files.MAGIC)
 
     @property
     def had_write_ahead_log(self) -> bool:
-        return header.had_write_ahead_log(self._head)
+        return sqlite_files.had_write_ahead_log(self._head)
 
     def write(self, data: bytes) -> None:
         if len(self._head) < _FORMAT_BYTES:
@@ -263,7 +263,7 @@ class _TrailerCheck:
         # A database is a whole number of pages, so its size tells whether a trailer follows.
         no_trailer = self._size > 0 and self._size % 512 == 0
         if self.is_sqlite:
-            if not no_trailer or self._size < (header.stated_size(self._head) or 0):
+            if not no_trailer or self._size < (sqlite_files.stated_size(self._head) or 0):
                 raise DamagedError(f"its SQLite database ends too early, after {self._size} bytes")
         elif no_trailer and self._add_trailer:
             self._digest.update(self._last)

@@ -15,10 +15,10 @@ import pytest
 
 from coordinator.core.disks import disk_at
 from coordinator.core.errors import CoordinatorError, DamagedError, PermanentError, TransientError
+from coordinator.core.sqlite_files import side_files
 from coordinator.datastores.bbolt import mvcc
 from coordinator.datastores.sqlite import live, online_copy
 from coordinator.datastores.sqlite.file import SqliteFile
-from coordinator.datastores.sqlite.side_files import side_files
 from tests.support.sqlite import UID, KineTable, live_keys, query
 from tests.support.waiting import wait_until
 

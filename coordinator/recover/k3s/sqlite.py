@@ -15,9 +15,9 @@ from pathlib import Path
 from coordinator.config.server.discovery import DataDirectory
 from coordinator.config.server.sqlite import sqlite_file_in
 from coordinator.core.errors import CoordinatorError, PermanentError, WarningText, describe
+from coordinator.core.sqlite_files import side_paths
 from coordinator.core.threads import in_thread
 from coordinator.datastores.sqlite import table
-from coordinator.datastores.sqlite.side_files import SUFFIXES
 from coordinator.recover.checks import REPLACE_FLAG
 from coordinator.recover.host_data import HostData, read_host_data
 from coordinator.recover.k3s import inspection
@@ -38,7 +38,7 @@ class SqliteServer(Server):
     @property
     def side_files(self) -> list[Path]:
         """Where SQLite keeps its log. It would apply an old one to the restored file, and so corrupt that."""
-        return [Path(f"{self.database}{suffix}") for suffix in SUFFIXES]
+        return side_paths(self.database)
 
     @property
     def database_paths(self) -> list[Path]:
