@@ -17,6 +17,7 @@ from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ValidationError
 
 from coordinator.api import openapi, page, released_clients, routes
+from coordinator.api.page_query import PageQuery
 from coordinator.backup.models import Round, SaveRequest
 from coordinator.backup.round_manager import RoundManager
 from coordinator.core.errors import UnavailableError, UsageError
@@ -148,9 +149,8 @@ async def get_member_hash(parts: Parts, query: HashQuery) -> web.Response:
 
 
 @_handles(routes.PAGE)
-async def status_page(parts: Parts) -> web.Response:
-    body = await asyncio.to_thread(page.render, await parts.status.current())
-    return web.Response(body=body, headers=page.HEADERS)
+async def status_page(parts: Parts, query: PageQuery) -> web.Response:
+    return await page.respond(parts.status, query)
 
 
 @_register(routes.OPENAPI)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 
 from coordinator.api.peers import Peers
-from coordinator.app.coordinator import Coordinator, assemble
+from coordinator.app.assembly import assemble
+from coordinator.app.coordinator import Coordinator
 from coordinator.config.settings import Settings
 from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.core.timeouts import TIMEOUTS, Timeouts

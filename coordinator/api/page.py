@@ -1,5 +1,6 @@
 """Renders the status page: one HTML document, with its style, script and plot inside and nothing to fetch."""
 
+import asyncio
 import base64
 import hashlib
 import math
@@ -9,10 +10,13 @@ from datetime import UTC, datetime, timedelta
 from importlib.resources import files
 
 import jinja2
+from aiohttp import web
 
+from coordinator.api.page_query import PageQuery
 from coordinator.config.repositories import is_shared, title
 from coordinator.datastores.kinds import TRAITS
 from coordinator.status.models import SizePoint, Status
+from coordinator.status.service import StatusService
 
 _STYLE, _SCRIPT = (
     (files("coordinator.api") / "static" / name).read_text("utf-8") for name in ("status.css", "status.js")
@@ -40,6 +44,11 @@ HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+
+
+async def respond(service: StatusService, query: PageQuery) -> web.Response:
+    """Answer a request for the page."""
+    return web.Response(body=await asyncio.to_thread(render, await service.current()), headers=HEADERS)
 
 
 def render(status: Status) -> bytes:

@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
+from coordinator.api.page_query import PageQuery
 from coordinator.backup.models import Round, SaveRequest
 from coordinator.core.errors import UsageError
 from coordinator.datastores.etcd.members import HashQuery, MemberHash, MemberState
@@ -184,7 +185,7 @@ ROUTES = (
         {200: MemberHash, 400: Problem, 404: Problem, 503: Problem},
         HashQuery,
     ),
-    PAGE := _get("page", "/", "The status page.", {200: "text/html"}),
+    PAGE := _get("page", "/", "The status page.", {200: "text/html"}, PageQuery),
     HEALTH := _open("health", "/healthz", "Whether the process answers.", {200: "text/plain"}),
     READINESS := _open("readiness", "/readyz", "503 while stopping.", {200: "text/plain", 503: Problem}),
     METRICS := _open("metrics", "/metrics", "Prometheus metrics.", {200: "text/plain"}),

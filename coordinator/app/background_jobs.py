@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from coordinator.app.coordinator import Coordinator
+from coordinator.app.defrag_wiring import defrag_jobs
 from coordinator.app.maintenance import ReconcileJob, StoreMeter, Sweeper, measure_history
 from coordinator.app.snapshot_schedule import SnapshotSchedule
 from coordinator.core.tasks import PeriodicJob, background, repeat
@@ -27,7 +28,7 @@ async def background_jobs(coordinator: Coordinator, *, save_first: bool = False)
     With `save_first`, the schedule begins with a round, since no copy is of this datastore yet.
     """
     settings, supervised = coordinator.settings, coordinator.supervisor.supervised
-    work = periodic_jobs(coordinator)
+    work = [*periodic_jobs(coordinator), *defrag_jobs(coordinator)]
     if schedule := settings.schedule:
         snapshots = SnapshotSchedule(
             settings.etcd_snapshot_name,
@@ -107,4 +108,5 @@ def build_drills(coordinator: Coordinator) -> Drills:
         publish=coordinator.catalog.changed if coordinator.catalog else None,
         report_error=partial(coordinator.supervisor.failed, "drills"),
         report_success=partial(coordinator.supervisor.succeeded, "drills"),
+        on_ended=coordinator.drill_ended,
     )

@@ -6,7 +6,7 @@ their work. The parts of a round are built in `round_wiring.py`.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import structlog
@@ -17,7 +17,7 @@ from coordinator.app.peer_client import PeerClient
 from coordinator.app.retention_after_rounds import RetentionAfterRounds
 from coordinator.app.round_wiring import build_backup
 from coordinator.app.service_lock import StartingOverError
-from coordinator.app.settings_reload import RELOAD_JOB, SettingsReloader
+from coordinator.app.settings_reload import SettingsReloader
 from coordinator.app.supervisor import Supervisor
 from coordinator.backup.members.roster import Rosters
 from coordinator.backup.models import Round, SaveRequest
@@ -28,21 +28,19 @@ from coordinator.catalog.reconciler import Reconciler
 from coordinator.catalog.scope import RecordScope
 from coordinator.catalog.writer import Catalog
 from coordinator.config.settings import Settings
-from coordinator.core.errors import UsageError
 from coordinator.core.scheduler import Clock
-from coordinator.core.tasks import background
 from coordinator.core.timeouts import Timeouts
 from coordinator.datastores.etcd.cluster import EtcdCluster
 from coordinator.datastores.kinds import TRAITS
 from coordinator.datastores.live import open_datastore
+from coordinator.drills.models import EndedDrill
 from coordinator.journal.bases import BaseSaver
 from coordinator.journal.segment_store import pinned_bases
 from coordinator.journal.service import JournalService
-from coordinator.kube.api import KubeApi, open_api
+from coordinator.kube.api import KubeApi
 from coordinator.kube.facts import ClusterFacts
 from coordinator.repository.pending import Intents
-from coordinator.repository.repository import Repository
-from coordinator.repository.storage import Storage, open_storage
+from coordinator.repository.storage import Storage
 from coordinator.retention.service import RetentionMetrics, RetentionService
 from coordinator.status.evidence import OwnKit
 from coordinator.status.heartbeat import Heartbeat
@@ -76,7 +74,11 @@ class Coordinator:
         serving: bool,
     ) -> None:
         self.settings, self.storage, self.timeouts, self.clock = settings, storage, timeouts, clock
+        self.peers = peers
         self._interrupted = False
+        # Each is called with every round, and every drill, that has ended. None may block or raise.
+        self.after_round: list[Callable[[Round], None]] = []
+        self.after_drill: list[Callable[[EndedDrill], None]] = []
         self.metrics = metrics = Metrics()
         self.supervisor = supervisor = Supervisor(metrics)
         self.watch = DatastoreWatch(settings)  # It looks only in a service.
@@ -150,6 +152,7 @@ class Coordinator:
             timeouts,
             versions,
             on_round=self.kits.on_round,
+            on_ended=self.round_ended,
             reload_settings=self._before_round,
             heartbeat=self.heartbeat.after,
             serving=serving,
@@ -213,6 +216,16 @@ class Coordinator:
         metrics.pending_uploads.set_function(lambda: self.replicator.pending_uploads)
         metrics.running_rounds.set_function(lambda: self.rounds.running)
 
+    def round_ended(self, round_: Round) -> None:
+        """Tell the metrics and each of `after_round` that a round has ended."""
+        for observe in (self.metrics.observe_round, *self.after_round):
+            observe(round_)
+
+    def drill_ended(self, drill: EndedDrill) -> None:
+        """Tell each of `after_drill` that a drill has ended."""
+        for observe in self.after_drill:
+            observe(drill)
+
     async def _before_round(self) -> None:
         """Read the settings again. Refuse the round if it would save a datastore that k3s has left."""
         if await self.watch.look():
@@ -257,44 +270,3 @@ class Coordinator:
             if unwritten := self.catalog.queue.depth:
                 text = "catalog writes are left undone; 'serve' records copies when it starts"
                 log.warning(text if self.catalog.has_records else "Events were not sent", count=unwritten)
-
-
-@contextlib.asynccontextmanager
-async def assemble(
-    settings: Settings,
-    peers: PeerClient,
-    serving: bool,
-    make_state: bool,
-    timeouts: Timeouts,
-    clock: Clock,
-    extra: Sequence[Repository],
-) -> AsyncIterator[Coordinator]:
-    """Open the stores and the Kubernetes client, and yield a `Coordinator` that uses them.
-
-    During the block it runs the jobs that even a single command needs: the catalog's writer and the
-    heartbeat. `peers` calls the coordinators on other nodes. `api.in_process.open_coordinator` explains the
-    other options.
-    """
-    async with contextlib.AsyncExitStack() as stack:
-        storage = await stack.enter_async_context(open_storage(settings, make_state=make_state, extra=extra))
-        kube = None
-        if settings.catalog == "on" and not settings.has_catalog:
-            raise UsageError("catalog is on, but there are no Kubernetes credentials", "set kubeconfig")
-        if settings.has_catalog:
-            kube = await stack.enter_async_context(open_api(settings.kubeconfig, timeouts))
-        round_log = RoundLog(settings.state_directory / "rounds" if serving else None)
-        await round_log.load()
-        coordinator = Coordinator(settings, storage, kube, peers, round_log, timeouts, clock, serving=serving)
-        # Read the credentials now, so that unusable ones stop the start.
-        if not (serving and await coordinator.watch.start()):
-            await coordinator.datastore.check_settings()
-        await asyncio.to_thread(settings.secret, "token")
-        supervised = coordinator.supervisor.supervised
-        if coordinator.catalog:
-            await stack.enter_async_context(background(supervised("catalog", coordinator.catalog.queue.run)))
-        await stack.enter_async_context(coordinator.heartbeat.running())
-        if serving:
-            reload = partial(coordinator.reloader.run, also=coordinator.watch.look)
-            await stack.enter_async_context(background(supervised(RELOAD_JOB, reload)))
-        stack.push_async_callback(coordinator.finish)
-        yield coordinator

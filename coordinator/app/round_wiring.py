@@ -65,6 +65,7 @@ def build_backup(
     versions: KnownVersions,
     *,
     on_round: Callable[[], None],
+    on_ended: Callable[[Round], None],
     reload_settings: Callable[[], Awaitable[object]],
     heartbeat: Callable[[Round, SaveRequest], None],
     serving: bool,
@@ -73,8 +74,8 @@ def build_backup(
 
     They are built together since they share the claims on snapshot names, the encryption, and the reporting
     of results. `reload_settings` reads the S3 settings again for a round, and `on_round` is called
-    after it. `heartbeat` is told of each finished round. `serving` is True in `serve`, and False in a single
-    command.
+    after it. `on_ended` is told of each round that has ended, and `heartbeat` of each that was not cut short.
+    `serving` is True in `serve`, and False in a single command.
     """
 
     async def refresh_settings(round_: Round) -> None:
@@ -115,7 +116,7 @@ def build_backup(
         timeouts.optional_upload,
         versions,
     )
-    rounds = RoundManager(runner, history, observe=metrics.observe_round, heartbeat=heartbeat)
+    rounds = RoundManager(runner, history, observe=on_ended, heartbeat=heartbeat)
     given_up = UploadList(state / "given-up.json")
     identities = partial(load_identities, settings.identity_file) if settings.identity_file else None
     sources, remove = (

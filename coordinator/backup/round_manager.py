@@ -35,7 +35,7 @@ class RoundManager:
 
     runner: RoundRunner
     history: RoundLog
-    observe: Callable[[Round], None]  # Gets each admitted round at its end, for the metrics.
+    observe: Callable[[Round], None]  # Gets each admitted round at its end.
     heartbeat: Callable[[Round, SaveRequest], None]  # Gets each round that was not cut short.
 
     def __post_init__(self) -> None:

@@ -12,12 +12,12 @@ from coordinator.core.logs import is_debugging, summarize
 
 # Each is defined in the module of its name. Help lists them in this order.
 _COMMANDS = (
-    *("serve", "save", "status", "ls"),
+    *("serve", "save", "status", "ls", "report"),
     *("prune", "delete", "hold", "release"),
     *("verify", "restore", "fetch", "rescue"),
     *("recover", "kit"),
     *("objects", "get", "diff", "history", "revert", "undelete"),
-    *("check", "config", "demo"),
+    *("defrag", "check", "config", "demo"),
 )
 # The names that `k3s etcd-snapshot` uses, so that scripts carry over. Help leaves these out.
 _K3S_COMMANDS = {"list": "ls", "l": "ls"}

@@ -51,6 +51,9 @@ class _LeadingFields(SettingsModel):
     node_name: Text = setting(
         "", "The Kubernetes node that this runs on. Default: the server's node name, else the host name."
     )
+    cluster_name: Text = setting(
+        "", "The cluster's name in notifications, reports and metrics. Default: its folder in the bucket."
+    )
     token: Secret = setting(NO_SECRET, "The cluster's server token. Only its fingerprint is stored.")
     token_file: FilePath | None = setting(None, "A file that holds the server token.")
     state_dir: FilePath | None = setting(
@@ -123,6 +126,11 @@ class Fields(S3Fields, _LeadingFields):
     )
     etcd_arg: Lines = setting((), "A key=value flag for the etcd that drills and rescue start. Repeatable.")
 
+    defrag_schedule_cron: Text = setting("off", "When to defragment etcd: cron, or 'off'.")
+    defrag_threshold: int = setting(
+        25, "Defragment a member only if that frees at least this percent of its database.", ge=0, le=99
+    )
+
     journal: Switch = setting(False, "Record every change in etcd, for point-in-time recovery.")
     journal_interval: Duration = setting(
         timedelta(seconds=5),
@@ -158,6 +166,10 @@ class Fields(S3Fields, _LeadingFields):
 
     heartbeat_url: Secret = setting(NO_SECRET, "A URL to GET after each fully successful round of snapshots.")
     heartbeat_url_file: FilePath | None = setting(None, "A file that holds heartbeat-url.")
+    notify_url: Secret = setting(
+        NO_SECRET, "Apprise URLs to tell when the verdict changes, and when a round or a drill fails."
+    )
+    notify_url_file: FilePath | None = setting(None, "A file that holds notify-url.")
 
     log_format: Annotated[Literal["text", "json"], Choice] = setting("text", "The format of log lines.")
     shutdown_grace: Duration = setting(
@@ -183,7 +195,7 @@ class Fields(S3Fields, _LeadingFields):
             check_url(endpoint if "://" in endpoint else f"http://{endpoint}")
         return tuple(endpoint.rstrip("/") for endpoint in endpoints)
 
-    @field_validator("etcd_snapshot_schedule_cron", "drill_schedule_cron")
+    @field_validator("etcd_snapshot_schedule_cron", "drill_schedule_cron", "defrag_schedule_cron")
     @classmethod
     def _cron(cls, text: str) -> str:
         schedule_of(text)

@@ -105,6 +105,16 @@ class Settings(Fields):
         return schedule_of(self.drill_schedule_cron)
 
     @property
+    def defrag_schedule(self) -> Schedule | None:
+        return schedule_of(self.defrag_schedule_cron)
+
+    @property
+    def cluster_title(self) -> str:
+        """The name by which people know the cluster: cluster-name, its S3 folder or bucket, or the node."""
+        place = (self.etcd_s3_folder.strip("/") or self.etcd_s3_bucket) if self.uses_s3 else ""
+        return self.cluster_name or place or self.node
+
+    @property
     def has_credentials(self) -> bool:
         """Whether there are credentials for the Kubernetes API."""
         return self.kubeconfig is not None or in_cluster()

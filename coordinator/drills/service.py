@@ -34,6 +34,7 @@ from coordinator.datastores.etcd.watch import connect_to_member
 from coordinator.drills import choice
 from coordinator.drills.child_process import DrillJob, verify_in, verify_in_subprocess
 from coordinator.drills.kits import drill_kits
+from coordinator.drills.models import EndedDrill
 from coordinator.drills.verify import VerifyResult
 from coordinator.drills.verify_journal import JournalTarget, journal_location
 from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill, StoreWriting
@@ -87,6 +88,7 @@ class Drills:
     publish: Callable[[Copy], object] | None  # Queues an update of the copy's record in the catalog.
     report_error: Callable[[str], None]
     report_success: Callable[[], None]
+    on_ended: Callable[[EndedDrill], None] = lambda _: None
     verify: Callable[[DrillJob, str], Awaitable[VerifyResult | None]] = verify_in_subprocess
     free_resources: Callable[[Path, int], tuple[int, int]] = _free_resources
     _errors: list[str] = field(default_factory=list)  # What kept the present drill from a verdict.
@@ -220,6 +222,7 @@ class Drills:
                 time=drill.time, node=self.settings.node, cause=outcome.stopped_by, detail=outcome.detail
             )
         self.metrics.observe_drill(copy, drill)
+        self.on_ended(EndedDrill(copy.store, copy, drill))
         store = self.storage.stores[copy.store]
         try:
             await self._unless_hung(store, record_drill(store, copy.name, drill))
@@ -262,6 +265,7 @@ class Drills:
             assert outcome
             self.count_journal_drill(store.name, outcome.result)
             drill = JournalDrill(**outcome.as_drill(self.clock).model_dump())
+            self.on_ended(EndedDrill(store.name, None, drill))
             await self._unless_hung(store, store.notes.put(JOURNAL_DRILL_LABEL, drill))
         except CoordinatorError as error:
             log.warning("the journal could not be drilled", store=store.name, error=str(error))

@@ -1,0 +1,1 @@
+"""Defragments etcd, one member at a time. Start at `service.py`."""

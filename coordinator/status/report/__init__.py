@@ -1,0 +1,1 @@
+"""Turns the ledger into the evidence for an audit. `coordinator report` prints it."""
