@@ -32,6 +32,7 @@ from coordinator.core.names import token_hash
     metavar="REVISION",
     help="The revision at which the restored etcd starts. Default: Unix time times 100,000.",
 )
+@click.option("--compact", is_flag=True, help="Leave history and free pages out, as after a defragmentation.")
 @click.option("--ignore-token", is_flag=True, help="Go on even if --token does not match the snapshot.")
 @click.option("--no-hold", is_flag=True, help="Do not protect the snapshot from retention, as for a trial.")
 @skip_hash_check_option
@@ -60,6 +61,7 @@ def restore(
     output: str,
     skip_hash_check: bool = False,
     without_rancher: bool = False,
+    compact: bool = False,
     reading: Reading = EVERYTHING,
     **member: Any,
 ) -> None:
@@ -91,6 +93,7 @@ def restore(
         typed_times().moment(at_revision, at_time),
         hold=not no_hold,
         skip_hash_check=skip_hash_check,
+        compact=compact,
     )
     layout = DataDirectoryLayout.of(directory, **member) if directory else None
 
@@ -130,6 +133,7 @@ def restore(
         f"Wrote {written.path} from {written.source}.",
         f"It holds {written.snapshot.keys} keys from revision {written.snapshot.revision}, "
         f"and starts at {written.revision}.",
+        *([f"Compacted from {written.snapshot.size} to {written.size} bytes."] if compact else []),
         *(f"Held for at least a week: {location}" for location in written.held),
         "",
         *written.next_steps,

@@ -12,7 +12,7 @@ from coordinator.core.names import DatastoreKind
 from coordinator.datastores.bbolt import mvcc
 from coordinator.datastores.bbolt.check import Visit, check_database
 from coordinator.datastores.bbolt.digest import state_digest
-from coordinator.datastores.bbolt.edits import prepare_for_restore
+from coordinator.datastores.bbolt.edits import prepare_for_restore, write_compacted
 from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.summary import Summary
 
@@ -31,6 +31,12 @@ class DatabaseFile(Protocol):
 
     def prepare_for_restore(self, revision: int | None) -> None:
         """Edit it so that a new cluster can start from it, at `revision` if that is given."""
+
+    def write_compacted(self, descriptor: int, path: Callable[[], Path]) -> bool:
+        """Write the present data, without history or free pages, to an empty file. False if it cannot.
+
+        The result is valid only once `prepare_for_restore` has raised its revision. This file may be changed.
+        """
 
 
 def datastore_in(descriptor: int) -> DatastoreKind:
@@ -62,3 +68,6 @@ class _EtcdFile:
 
     def prepare_for_restore(self, revision: int | None) -> None:
         prepare_for_restore(self.database, revision)
+
+    def write_compacted(self, descriptor: int, path: Callable[[], Path]) -> bool:
+        return write_compacted(self.database, descriptor)

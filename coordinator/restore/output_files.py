@@ -16,6 +16,7 @@ from coordinator.core.sqlite_files import side_files
 from coordinator.core.threads import entered_in_thread
 from coordinator.datastores.files import DatabaseFile, open_database
 
+_COPY_BYTES = 4 << 20
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # As on a USB stick or a network share.
 # Removes a file once its stdin closes, as it does even if we are killed.
 _REMOVER = "import os, sys; sys.stdin.buffer.read(); os.unlink(sys.argv[1])"
@@ -56,6 +57,16 @@ class DraftFile:
     def database(self) -> DatabaseFile:
         """Open the database that the file holds."""
         return open_database(self.descriptor, self._named)
+
+    def compact(self, scratch: "DraftFile") -> bool:
+        """Drop the database's history and free pages, by way of the empty `scratch`. False if it cannot."""
+        with writing_in(self.directory):
+            if not self.database().write_compacted(scratch.descriptor, scratch._named):
+                return False
+            self.clear()
+            for offset in range(0, os.fstat(scratch.descriptor).st_size, _COPY_BYTES):
+                self.write(os.pread(scratch.descriptor, _COPY_BYTES, offset))
+        return True
 
     def clear(self) -> None:
         if os.fstat(self.descriptor).st_size:  # ext4 writes a file to disk on closing once it was truncated.

@@ -5,6 +5,7 @@ is ever deleted or overwritten.
 """
 
 import contextlib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +43,11 @@ class RestoreOptions:
     moment: Moment | None = None  # Apply the journal up to here. None takes the snapshot as it is.
     hold: bool = True  # Whether to protect the snapshots in use from retention.
     skip_hash_check: bool = False  # Accept a database without a SHA-256 trailer, given by path or URL.
+    compact: bool = False  # Leave history and free pages out of the result. Needs `bump`.
+
+    def __post_init__(self) -> None:
+        if self.compact and not self.bump:
+            raise UsageError("--compact drops the history that --no-bump keeps", "give one of them")
 
 
 class RestoreResult(BaseModel):
@@ -51,6 +57,7 @@ class RestoreResult(BaseModel):
     path: str
     revision: int | None = Field(None, description="The revision that the restored cluster starts at.")
     snapshot: Summary | None = Field(None, description="As it was saved, or at the chosen point.")
+    size: int | None = Field(None, description="The size in bytes of the restored database.")
     passed_over: list[str] = Field(default_factory=list, description="Why better copies were not used.")
     held: list[str] = Field(default_factory=list)
     next_steps: list[str] = Field(default_factory=list)
@@ -175,13 +182,17 @@ class Restorer:
         if revision is not None:
             if revision <= summary.revision:
                 raise UsageError(f"--bump-to must be above the snapshot's revision, {summary.revision}")
-            await revision_bump.shed_history(draft, loaded)
+            if not options.compact:
+                await revision_bump.shed_history(draft, loaded)
+            elif not await revision_bump.compact(draft):
+                log.warning("the result is not compacted, since the database has buckets that are not etcd's")
         await revision_bump.make_restorable(draft, revision)
         return source, RestoreResult(
             source=source.location,
             path=str(target),
             revision=revision or summary.revision,
             snapshot=summary,
+            size=(await in_thread(os.fstat, draft.descriptor)).st_size,
             passed_over=loaded.passed_over,
             under_rancher=taken_under_rancher(source.copy),
         )

@@ -4,14 +4,11 @@ Watchers and caches remember the old cluster's revision. If the restored cluster
 would silently miss its changes.
 """
 
-import os
 import time
 
 import structlog
 
 from coordinator.core.threads import in_thread
-from coordinator.datastores.bbolt.edits import write_compacted
-from coordinator.datastores.bbolt.reader import Database
 from coordinator.datastores.bbolt.summary import Summary
 from coordinator.restore.loading import LoadedSnapshot
 from coordinator.restore.output_files import DraftFile, open_draft_file, writing_in
@@ -22,7 +19,6 @@ REVISIONS_PER_SECOND = 100_000  # More than etcd can make, so a later restore al
 _FALLBACK_BUMP = 1_000_000_000
 _TOLERATED_GROWTH = 1.5
 _TOLERATED_SIZE = 1 << 30
-_COPY_BYTES = 4 << 20
 
 
 def revision_by_clock() -> int:
@@ -69,17 +65,15 @@ async def shed_history(draft: DraftFile, loaded: LoadedSnapshot) -> None:
     snapshot's size, or over `_TOLERATED_SIZE`. Call it only if `make_restorable` will raise the revision,
     since that marks all old revisions as compacted anyway.
     """
-    if not (loaded.rolled_from and loaded.summary):
-        return
-    if loaded.summary.size <= min(loaded.rolled_from.size * _TOLERATED_GROWTH, _TOLERATED_SIZE):
-        return
+    base, size = loaded.rolled_from, loaded.summary.size if loaded.summary else 0
+    if base and size > min(base.size * _TOLERATED_GROWTH, _TOLERATED_SIZE):
+        await compact(draft)
 
-    def compact(compacted: DraftFile) -> None:
-        with writing_in(draft.directory):
-            if write_compacted(Database(draft.descriptor), compacted.descriptor):
-                draft.clear()
-                for offset in range(0, os.fstat(compacted.descriptor).st_size, _COPY_BYTES):
-                    draft.write(os.pread(compacted.descriptor, _COPY_BYTES, offset))
 
-    async with open_draft_file(draft.directory) as compacted:
-        await in_thread(compact, compacted)
+async def compact(draft: DraftFile) -> bool:
+    """Drop the history and the free pages of the database in `draft`. Return False if that cannot be done.
+
+    `make_restorable` must raise the revision afterwards.
+    """
+    async with open_draft_file(draft.directory) as scratch:
+        return await in_thread(draft.compact, scratch)

@@ -150,7 +150,7 @@ def test_the_bucket_brings_the_objects_back_after_the_host_is_lost(cluster, fold
     assert "would corrupt" in run(laptop, "restore", "--to", host.database, code=2).stderr
     for path in side_files:
         path.rename(tmp_path / path.name)
-    ask(laptop, "restore", "--to", host.database)
+    ask(laptop, "restore", "--compact", "--to", host.database)
     cluster.start()
 
     assert values(kube) == saved

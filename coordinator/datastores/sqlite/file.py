@@ -3,7 +3,7 @@
 import contextlib
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from coordinator.datastores.sqlite import table
 _STEPS_PER_LOOK = 10_000  # At a request to stop.
 # These say that this machine failed, and nothing about the file.
 _OWN_FAULTS = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_NOMEM, sqlite3.SQLITE_FULL, sqlite3.SQLITE_CANTOPEN)
+_DROP_HISTORY = "DELETE FROM kine WHERE deleted OR id NOT IN (SELECT max(id) FROM kine GROUP BY name)"
 _MALFORMED_ROW = (
     "SELECT id FROM kine WHERE id < 1 OR typeof(name) != 'text' OR typeof(value) NOT IN ('blob', 'null') "
     "OR typeof(deleted) != 'integer' OR typeof(lease) NOT IN ('integer', 'null') "
@@ -76,12 +77,20 @@ class SqliteFile:
             return
         with _explained(), table.connect_to_draft(self.path) as connection, table.transaction(connection):
             execute = connection.execute
-            execute("DELETE FROM kine WHERE deleted OR id NOT IN (SELECT max(id) FROM kine GROUP BY name)")
+            execute(_DROP_HISTORY)
             insert = f"REPLACE INTO kine ({', '.join(table.COLUMNS)}) VALUES (?, ?, ?, ?, 0, ?, 0, NULL)"
             mark = "UPDATE kine SET prev_revision = ? WHERE name = ?"
             if not execute(mark, (revision - 1, table.COMPACTION_ROW)).rowcount:
                 execute(insert, (None, table.COMPACTION_ROW, 1, 0, revision - 1))
             execute(insert, (revision, f"{table.FILLER_PREFIX}{revision}", 0, 1, 0))
+
+    def write_compacted(self, descriptor: int, path: Callable[[], Path]) -> bool:
+        with _explained(), table.connect_to_draft(self.path) as connection:
+            with table.transaction(connection):
+                connection.execute(_DROP_HISTORY)
+                connection.execute("UPDATE kine SET old_value = NULL")  # Each row's previous version.
+            connection.execute("VACUUM INTO ?", (str(path()),))
+        return True
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection]:
