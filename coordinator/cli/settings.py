@@ -12,6 +12,7 @@ import click
 import structlog
 
 from coordinator.app.unsupported import fatal_problem, refuse_unsupported
+from coordinator.cli import api_url
 from coordinator.cli.output import complain
 from coordinator.cli.times import refuse_split_flags
 from coordinator.config import destination_rules
@@ -31,8 +32,6 @@ from coordinator.core.errors import UsageError
 from coordinator.core.logs import configure_logs
 from coordinator.core.streams import never_wait_for_stderr
 
-# The commands that hand their work to the service at api-url.
-_API_CLIENTS = ("save", "ls", "prune", "delete", "hold", "release", "status")
 _OBJECT_COMMANDS = ("objects", "get", "diff", "history", "revert", "undelete")
 # The commands that look at the stores by their own settings even while a service runs.
 _READERS = ("check", "config", "verify", "fetch", "restore", *_OBJECT_COMMANDS)
@@ -132,11 +131,9 @@ def command(function: Callable[..., int | None]) -> click.Command:
         configure_logs(settings.log_level, settings.log_format, tracebacks=name == "serve")
         if name == "serve":
             never_wait_for_stderr()
+        api_url.say_if_unused(name, options, flags, configuration)
         check_certificate_files(settings)
-        reads_itself = name == "ls" and (options["as_of"] or options["store"] is not None)
-        configuration = _with_cluster(
-            configuration, name, asks_service=name in _API_CLIENTS and not reads_itself
-        )
+        configuration = _with_cluster(configuration, name, asks_service=api_url.asks_service(name, options))
         click.get_current_context().exit(function(configuration, **options) or 0)
 
     made = click.command(function.__name__, cls=SettingsCommand)(run)
