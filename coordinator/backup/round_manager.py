@@ -49,7 +49,12 @@ class RoundManager:
 
     @property
     def running(self) -> int:
-        return sum(not live.ended.is_set() for live in self._running.values())
+        return len(self.running_ids)
+
+    @property
+    def running_ids(self) -> list[str]:
+        """The ids of the rounds that have not ended, oldest first."""
+        return [round_id for round_id, live in self._running.items() if not live.ended.is_set()]
 
     async def start(
         self, request: SaveRequest, *, key: str = "", tick: datetime | None = None, for_journal: bool = False

@@ -1,19 +1,41 @@
 """Builds the status document from the evidence, with no I/O. The verdict's rules are in `verdict`."""
 
+from dataclasses import dataclass
 from datetime import datetime
 
 from coordinator.config.repositories import StoreName, is_shared
 from coordinator.repository.sidecars import Trigger
-from coordinator.status import rebuild, store_rules, verdict
+from coordinator.status import rebuild, restore_commands, store_rules, verdict
 from coordinator.status.evidence import Evidence
 from coordinator.status.models import CopyStatus, FailureStatus, RoundStatus, SizePoint, Status, StoreStatus
 
 MAX_ROUNDS = 20
 MAX_FAILURES = 20
 MAX_SIZES = 400
+MAX_RESTORE_POINTS = 200
 
 
-def assess(evidence: Evidence) -> Status:
+@dataclass(frozen=True)
+class RoundRange:
+    """Which rounds the status lists: the newest `count` of those that started before `before`."""
+
+    before: datetime | None = None
+    count: int = MAX_ROUNDS
+
+    def of(self, rounds: list[RoundStatus]) -> tuple[list[RoundStatus], int]:
+        """Return the wanted ones of `rounds`, which has the newest first, and the number of older ones.
+
+        Rounds of one second stay together, so that the range before the last one's time misses none.
+        """
+        rounds = [round_ for round_ in rounds if self.before is None or round_.started < self.before]
+        wanted = [round_ for round_ in rounds if round_.started >= rounds[: self.count][-1].started]
+        return wanted, len(rounds) - len(wanted)
+
+
+LATEST_ROUNDS = RoundRange()
+
+
+def assess(evidence: Evidence, shown: RoundRange = LATEST_ROUNDS) -> Status:
     """Compute the whole status. Its reasons have the problems first."""
     failures = _failures(evidence)
     reasons = [*verdict.reasons(evidence, failures), *evidence.reported]
@@ -22,6 +44,7 @@ def assess(evidence: Evidence) -> Status:
     proofs = [drill.proven_time for drill in evidence.full_drills if drill.proven_time]
     lost = evidence.lineage.lost if evidence.lineage else None
     stores = [_store(evidence, store, failures) for store in evidence.stores]
+    rounds, older_rounds = shown.of(_rounds(evidence, failures))
     return Status(
         verdict=verdict.verdict(evidence, reasons),
         reasons=reasons,
@@ -43,7 +66,8 @@ def assess(evidence: Evidence) -> Status:
         stores=stores,
         rebuild=rebuild.best_of([store.rebuild for store in stores if store.rebuild]),
         journal=evidence.journal,
-        rounds=_rounds(evidence, failures),
+        rounds=rounds,
+        older_rounds=older_rounds,
         failures=failures[:MAX_FAILURES],
         sizes=_sizes(evidence),
     )
@@ -52,6 +76,8 @@ def assess(evidence: Evidence) -> Status:
 def _store(evidence: Evidence, store: StoreName, failures: list[FailureStatus]) -> StoreStatus:
     copies, facts = evidence.own_in(store), evidence.about(store)
     drills = [own.copy.drill for own in copies if own.copy.drill]
+    # While the datastore is down every copy is unchecked, and that is when one is needed.
+    restorable = {own.origin.round: own.copy.created for own in copies if own.state in ("good", "unchecked")}
     return StoreStatus(
         store=store,
         error=evidence.unlisted.get(store),
@@ -70,7 +96,18 @@ def _store(evidence: Evidence, store: StoreName, failures: list[FailureStatus]) 
         protection=facts.protection,
         older_versions=facts.older_versions,
         rebuild=rebuild.judge(evidence, store).document if is_shared(store) else None,
+        restorable_rounds=len(restorable),
+        restore_points=_thinned(sorted(restorable.values())),
     )
+
+
+def _thinned(times: list[datetime]) -> list[datetime]:
+    """Keep the first of the sorted times, and the last in each of `MAX_RESTORE_POINTS` equal periods."""
+    if len(times) <= MAX_RESTORE_POINTS:
+        return times
+    period = (times[-1] - times[0]) / MAX_RESTORE_POINTS
+    last_in_period = {(time - times[0]) // period if period else 0: time for time in times}
+    return sorted({times[0], *last_in_period.values()})
 
 
 def _failures(evidence: Evidence) -> list[FailureStatus]:
@@ -104,7 +141,7 @@ def _failures(evidence: Evidence) -> list[FailureStatus]:
 
 
 def _rounds(evidence: Evidence, failures: list[FailureStatus]) -> list[RoundStatus]:
-    """List the latest rounds with their stored copies and failed saves. Pruned copies are not shown."""
+    """List all rounds, newest first, with their stored copies and failed saves, but no pruned copies."""
     rounds: dict[str, RoundStatus] = {}
 
     def copies_of(id_: str, trigger: Trigger, prefix: str, started: datetime) -> list[CopyStatus]:
@@ -124,6 +161,8 @@ def _rounds(evidence: Evidence, failures: list[FailureStatus]) -> list[RoundStat
             drill=copy.drill,
             hold=copy.hold,
             flaw=copy.flaw,
+            location=copy.location,
+            restore_command=restore_commands.for_copy(copy),
         )
         copies_of(origin.round, origin.trigger, origin.prefix, copy.created).append(stored)
     triggers = {round_.id: round_.trigger for round_ in evidence.history}
@@ -133,7 +172,7 @@ def _rounds(evidence: Evidence, failures: list[FailureStatus]) -> list[RoundStat
         if not any((copy.node, copy.store) == (node, store) for copy in copies):
             failed = CopyStatus(name="", node=node, store=store, state="failed", created=time, error=cause)
             copies.append(failed)
-    return sorted(rounds.values(), key=lambda round_: round_.started, reverse=True)[:MAX_ROUNDS]
+    return sorted(rounds.values(), key=lambda round_: round_.started, reverse=True)
 
 
 def _sizes(evidence: Evidence) -> list[SizePoint]:

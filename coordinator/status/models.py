@@ -35,6 +35,8 @@ class CopyStatus(BaseModel):
     drill: Drill | None = None
     hold: Hold | None = None
     flaw: str = Field("", description="Why the copy is damaged or suspect.")
+    location: str = ""
+    restore_command: str = Field("", description="For a shell. Empty if it is damaged, suspect or failed.")
 
 
 class RoundStatus(BaseModel):
@@ -112,6 +114,11 @@ class StoreStatus(BaseModel):
         "", description="If it is empty or damaged, and holds older versions: how to read those."
     )
     rebuild: Rebuild | None = Field(None, description="Null for the local store.")
+    restorable_rounds: int = Field(0, description="The number of rounds with a good or unchecked copy here.")
+    restore_points: list[datetime] = Field(
+        default_factory=list,
+        description="Their times, oldest first. Of many, those that lie close to another are left out.",
+    )
 
 
 class FailureStatus(BaseModel):
@@ -131,6 +138,16 @@ class SizePoint(BaseModel):
     time: datetime
     store: StoreName
     size: int = Field(description="The size in bytes of the round's largest copy in the store.")
+
+
+class MemberQuota(BaseModel):
+    """How much of etcd's quota one member's database takes."""
+
+    node: str
+    size: int = Field(description="The size in bytes of its database file.")
+    quota: int = Field(description="In bytes; 0 if there is none.")
+    assumed: bool = Field(description="etcd did not report the quota; it is etcd-arg's or the default.")
+    alarm: bool = Field(description="Whether it has raised NOSPACE, so that etcd refuses writes.")
 
 
 class Status(BaseModel):
@@ -169,3 +186,7 @@ class Status(BaseModel):
     rounds: list[RoundStatus] = Field(description="The latest rounds, newest first.")
     failures: list[FailureStatus] = Field(description="The latest failed saves, newest first.")
     sizes: list[SizePoint] = Field(description="The sizes of the latest rounds, oldest first.")
+    cluster_name: str = Field("", description="cluster-name, or else the S3 folder, the bucket or the node.")
+    running: list[str] = Field(default_factory=list, description="The ids of the rounds that are running.")
+    older_rounds: int = Field(0, description="How many rounds are older than those in `rounds`.")
+    quotas: list[MemberQuota] = Field(default_factory=list, description="Of the etcd members that answered.")

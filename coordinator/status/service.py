@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,9 +26,9 @@ from coordinator.repository.notes import list_with_notes, starts_in
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import Storage
 from coordinator.status import rebuild
-from coordinator.status.assessment import assess
+from coordinator.status.assessment import LATEST_ROUNDS, RoundRange, assess
 from coordinator.status.evidence import OwnKit
-from coordinator.status.models import Status
+from coordinator.status.models import MemberQuota, Status
 from coordinator.status.store_reader import Reading, StoreReader, evidence_from
 
 # Reports what one part of the program knows to stand in the way of a restore.
@@ -59,13 +60,15 @@ class StatusService:
             self.storage, self.clock, journal_is_on=settings.journal, datastore=settings.datastore
         )
 
-    async def current(self, *, serving: bool = True) -> Status:
+    async def current(self, *, serving: bool = True, shown: RoundRange = LATEST_ROUNDS) -> Status:
         """Compute the present status from the stores, etcd and the `reason_sources`.
 
         Whatever fails or does not answer in time becomes a reason in the status. Pass `serving=False` when no
-        service is running, and a command computes the status in its own process.
+        service is running, and a command computes the status in its own process. `shown` chooses the
+        rounds that are listed, and does not change the verdict.
         """
         settings, stores = self.settings, self.storage.stores
+        began, running = time.monotonic(), self.rounds.running_ids
         # Read before the stores are listed, so that the listing has the copies of every round that is known.
         history = [entry.round for entry in self.rounds.history.entries.values()]
         kit = self.own_kit()  # Likewise.
@@ -109,7 +112,21 @@ class StatusService:
                 for name, reading in readings.items()
             },
         )
-        return await asyncio.to_thread(assess, evidence)
+        status = await asyncio.to_thread(assess, evidence, shown)
+        status.cluster_name, status.running = settings.cluster_title, running
+        status.quotas = self._quotas(began) if has_members else []
+        return status
+
+    def _quotas(self, since: float) -> list[MemberQuota]:
+        """Return the quotas that members have reported since a monotonic time, as to a reason source."""
+        survey = self.rounds.members.survey_since(since)
+        full = survey.alarmed("NOSPACE")
+        return [
+            MemberQuota(
+                node=node, size=one.size, quota=one.quota, assumed=one.quota_assumed, alarm=one.id in full
+            )
+            for node, one in sorted(survey.answering.items())
+        ]
 
     async def judge_rebuilds(
         self, readings: Mapping[StoreName, Reading], kit: OwnKit

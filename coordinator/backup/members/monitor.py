@@ -58,7 +58,7 @@ class MemberMonitor:
         self._record = DissentRecord(self.state_directory)
         self._comparing = asyncio.Lock()
         self._hashing_for_peer = asyncio.Lock()
-        self._last = Comparison()
+        self._last, self._survey = Comparison(), Survey()
         self._last_began = self._observed = float("-inf")
         self._refresh: asyncio.Task[None] | None = None
         self._saving: asyncio.Task[None] | None = None
@@ -123,6 +123,10 @@ class MemberMonitor:
             *problems.quota_problems(survey),
         ]
         return [problem.reason for problem in found]
+
+    def survey_since(self, began: float) -> Survey:
+        """Return the latest survey if it ended after the monotonic time `began`, and else an empty one."""
+        return self._survey if self._observed >= began else Survey()
 
     def refresh_metrics(self) -> None:
         """Update the metrics in the background if they are over 30 s old. Nothing is hashed."""
@@ -206,7 +210,7 @@ class MemberMonitor:
         self._observe(await self.surveyor.survey(await self.rosters.current(), SURVEY_SECONDS))
 
     def _observe(self, survey: Survey) -> None:
-        self._observed = time.monotonic()
+        self._survey, self._observed = survey, time.monotonic()
         self.metrics.observe(survey, dissents(survey, Comparison(), self._record.dissenting).keys())
 
 
