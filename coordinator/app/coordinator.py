@@ -39,6 +39,7 @@ from coordinator.journal.segment_store import pinned_bases
 from coordinator.journal.service import JournalService
 from coordinator.kube.api import KubeApi
 from coordinator.kube.facts import ClusterFacts
+from coordinator.repository.ledger import Ledger
 from coordinator.repository.pending import Intents
 from coordinator.repository.storage import Storage
 from coordinator.retention.service import RetentionMetrics, RetentionService
@@ -100,6 +101,11 @@ class Coordinator:
         self.datastore = datastore = open_datastore(settings, timeouts)
         self.etcd = datastore if isinstance(datastore, EtcdCluster) else EtcdCluster((), timeouts=timeouts)
         self.rosters = Rosters(datastore, self.facts, settings.node, per_node=settings.scope == "node")
+
+        # The record of what happened. `ledger_wiring.py` connects it, and writes it to the stores.
+        self.ledger = Ledger(
+            settings, storage.stores.values(), lambda: self.rosters.last_seen().cluster, clock, timeouts
+        )
 
         # The recovery kit of this host.
         versions = KnownVersions(settings.state_directory)

@@ -1,11 +1,97 @@
 """Connects the ledger to the parts whose work it records."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
+from functools import partial
 
 from coordinator.app.coordinator import Coordinator
+from coordinator.backup.models import CopyResult, Round
+from coordinator.core.cron import Schedule
+from coordinator.core.tasks import background
+from coordinator.repository.copies import Copy
+from coordinator.repository.ledger import Ledger
+from coordinator.repository.ledger_entries import (
+    NO_QUORUM,
+    Entry,
+    LedgerCopy,
+    cluster_of,
+    drill_entry,
+    problem_of,
+)
+from coordinator.retention.models import Verdict
+
+_COPIES_PER_ENTRY = 200
 
 
 @contextlib.asynccontextmanager
 async def recording(coordinator: Coordinator, *, serving: bool) -> AsyncIterator[None]:
-    yield
+    """Record rounds, drills, deletions and holds during the block, and write what is left at its end."""
+    ledger, retention = coordinator.ledger, coordinator.retention
+    schedule = coordinator.settings.schedule if serving else None
+    coordinator.after_round.append(lambda round_: ledger.add(_round_entry(round_, schedule)))
+    coordinator.after_drill.append(
+        lambda ended: ledger.add(drill_entry(ended.store, ended.copy, ended.drill, "scheduled"))
+    )
+    retention.remover.after_removal.append(partial(_add_deletions, ledger))
+    retention.after_hold.append(partial(_add_holds, ledger))
+    supervised = coordinator.supervisor.supervised
+    writers = (
+        supervised(f"ledger-{store}", partial(ledger.run, store, serving=serving))
+        for store in coordinator.storage.stores
+    )
+    try:
+        async with background(*writers):
+            yield
+    finally:
+        await ledger.flush()
+
+
+def _round_entry(round_: Round, schedule: Schedule | None) -> Entry:
+    return Entry(
+        kind="round",
+        time=round_.started,
+        round=round_.id,
+        trigger=round_.trigger,
+        result=round_.status,
+        overdue=_overdue(schedule, round_.started) if schedule else None,
+        copies=[
+            LedgerCopy(store=copy.store, name=copy.name, node=copy.node, problem=_problem(copy))
+            for copy in round_.snapshots
+        ],
+    )
+
+
+def _overdue(schedule: Schedule, started: datetime) -> datetime:
+    """Return the time by which the next tick counts as missed: halfway to the one after it."""
+    due = schedule.next_after(started)
+    return due + (schedule.next_after(due) - due) / 2
+
+
+def _problem(copy: CopyResult) -> str:
+    if copy.error:
+        return f"failed: {copy.error}"
+    if copy.suspect:
+        return f"suspect, because {copy.suspect}"
+    return "" if copy.quorum else NO_QUORUM
+
+
+def _add_deletions(ledger: Ledger, removed: Sequence[tuple[Copy, Verdict]]) -> None:
+    """Add one entry for each cluster and reason. A copy's problem is kept, since its notes go with it."""
+    groups: dict[tuple[str, ...], list[Copy]] = {}
+    for copy, verdict in removed:
+        groups.setdefault((verdict.reason, *cluster_of(copy).values()), []).append(copy)
+    for (reason, uid, etcd_id), copies in groups.items():
+        listed = [LedgerCopy(store=copy.store, name=copy.name, problem=problem_of(copy)) for copy in copies]
+        for start in range(0, len(listed), _COPIES_PER_ENTRY):
+            part = listed[start : start + _COPIES_PER_ENTRY]
+            ledger.add(
+                Entry(kind="deletion", detail=reason, copies=part, cluster_uid=uid, etcd_cluster_id=etcd_id)
+            )
+
+
+def _add_holds(ledger: Ledger, verdicts: Sequence[Verdict]) -> None:
+    for action, kind in (("held", "hold"), ("released", "release")):
+        if done := [verdict for verdict in verdicts if verdict.action == action]:
+            copies = [LedgerCopy(store=verdict.store, name=verdict.name) for verdict in done]
+            ledger.add(Entry(kind=kind, detail=done[0].reason, copies=copies))

@@ -1,5 +1,7 @@
 """`coordinator restore`: turns a snapshot into the start of a new cluster."""
 
+import asyncio
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +9,12 @@ import click
 
 from coordinator.cli.options import absolute_path, moment_options, output_option, skip_hash_check_option
 from coordinator.cli.output import complain, print_json, print_lines
-from coordinator.cli.reading import EVERYTHING, Reading, reading_options
+from coordinator.cli.reading import EVERYTHING, Reading, open_stores, reading_options
 from coordinator.cli.running import restorer, run_until_signal
 from coordinator.cli.settings import command
 from coordinator.cli.times import typed_times
 from coordinator.config.settings import Configuration
-from coordinator.core.errors import UsageError
+from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.core.names import token_hash
 
 
@@ -74,6 +76,8 @@ def restore(
     """
     from coordinator.recover.next_steps import add_next_steps
     from coordinator.recover.steps import require_outside_etcd_data
+    from coordinator.repository.ledger import record_entries
+    from coordinator.repository.ledger_entries import Entry
     from coordinator.restore.data_directory import DataDirectoryLayout
     from coordinator.restore.loading import passed_over_lines
     from coordinator.restore.restorer import RestoreOptions, RestoreResult
@@ -100,12 +104,24 @@ def restore(
     if file:
         require_outside_etcd_data(file, settings.server_directory)
 
-    async def work() -> RestoreResult:
+    async def write() -> RestoreResult:
         async with restorer(settings, reading) as recovery:
             if layout:
                 return await recovery.to_data_directories(snapshot, layout, options)
             assert file
             return await recovery.to_file(snapshot, file, options)
+
+    async def work() -> RestoreResult:
+        result = await write()
+        if result.snapshot and not reading.as_of:
+            detail = f"revision {result.snapshot.revision} from {result.source} to {result.path}"
+            uid = result.snapshot.cluster_uid
+            entry = Entry(kind="restore", trigger="restore", result="ok", detail=detail, cluster_uid=uid)
+            # The result is written, so neither an error nor a signal may keep the next steps from the user.
+            with contextlib.suppress(CoordinatorError, asyncio.CancelledError):
+                async with open_stores(settings, reading) as stores:
+                    await record_entries(settings, stores, [entry])
+        return result
 
     written = run_until_signal(work)
     assert written.snapshot

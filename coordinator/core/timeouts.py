@@ -40,6 +40,10 @@ class Timeouts:
     status: float = 4.0  # For each store and each source of reasons, while the status is gathered.
     heartbeat_pauses: tuple[float, ...] = (0, 1, 5)  # Before each attempt to call the heartbeat URL.
 
+    # The ledger
+    ledger_delay: float = 5.0  # From an entry to the write to a remote, which takes later entries along.
+    ledger_flush: float = 3.0  # For the last write to each store, when a process ends.
+
     # Background jobs
     memory_trim: float = 60.0  # Between returns of freed memory to the operating system.
     first_retry: float = 1.0  # After a periodic job fails. It doubles with each further failure.

@@ -15,6 +15,8 @@ from coordinator.drills.kits import report_on_kits, usable_keys
 from coordinator.drills.verify import VerifyResult, verify_copy
 from coordinator.repository.asking import unless_hung
 from coordinator.repository.copies import Copy, of_different_clusters, same_snapshot
+from coordinator.repository.ledger import record_entries
+from coordinator.repository.ledger_entries import Entry, drill_entry
 from coordinator.repository.note_types import Depth
 from coordinator.repository.notes import record_drill
 from coordinator.repository.repository import Repository
@@ -50,6 +52,7 @@ async def verify_copies(
     """
     config = await asyncio.to_thread(RestoreConfig.of, settings)
     recorded: list[Copy] = []
+    entries: list[Entry] = []
 
     async def check(source: RestoreSource, group: Sequence[RestoreSource]) -> VerifyResult:
         own = config  # With a `depth`, the error has to say that the given key does not fit.
@@ -61,6 +64,7 @@ async def verify_copies(
         outcome.suspicion = suspect_reason(source, group)
         warn_if_suspect(source, outcome.suspicion)
         if source.store and source.copy and not as_of:
+            entries.append(drill_entry(source.store.name, source.copy, outcome.as_drill(), "verify"))
             try:
                 await record_drill(source.store, source.copy.name, outcome.as_drill())
                 recorded.append(replace(source.copy, drill=outcome.as_drill()))
@@ -81,6 +85,7 @@ async def verify_copies(
                 marked = all(source.copy and source.copy.damaged for source in group)
                 if not (marked and all(outcome.result == "damaged" for outcome in outcomes)):
                     break
+        await record_entries(settings, chosen, entries)
     return outcomes, recorded
 
 

@@ -67,6 +67,8 @@ class Remover:
         self._catalog = catalog
         self._observe = observe
         self._announcer = Announcer()
+        # Each is told of the copies that one call has removed. None may block or raise.
+        self.after_removal: list[Callable[[Sequence[tuple[Copy, Verdict]]], None]] = []
 
     async def mark_deleted(
         self, store: Repository, snapshots: Iterable[str], ids: Mapping[str, SnapshotId] | None = None
@@ -112,8 +114,12 @@ class Remover:
         async with self._intents.begin(
             Task(names={store.name: [copy.name for copy, _ in to_remove]})
         ) as intent:
-            while waiting and not run.outage:
-                await self._remove_batch(run, waiting)
+            try:
+                while waiting and not run.outage:
+                    await self._remove_batch(run, waiting)
+            finally:
+                for observe in self.after_removal:
+                    observe(run.removed)
             for copy, _ in waiting:
                 self._record(run, verdict_on(copy, "failed", f"not tried, after: {run.outage}"))
             intent.done = not run.outage
@@ -142,6 +148,8 @@ class Remover:
             finally:  # A delete that fails may have taken the copy all the same.
                 if self._catalog:
                     self._catalog.removed(copy)
+        for observe in self.after_removal:
+            observe([(copy, verdict_on(copy, "removed", "its snapshot was deleted during the upload"))])
         await remove_notes(store, [copy])
 
     async def _remove_batch(self, run: _Progress, waiting: deque[tuple[Copy, str]]) -> None:

@@ -114,6 +114,8 @@ class RetentionService:
         self.kits = kits
         self._warnings: dict[StoreName, list[str]] = {}
         self._making_room = asyncio.Lock()
+        # Each is told what a hold or a release did on this node. None may block or raise.
+        self.after_hold: list[Callable[[list[Verdict]], None]] = []
         self.remover = Remover(storage.stores, intents, catalog, metrics.observe_removal)
         self._pruner = Pruner(self.remover, catalog, journal_bases, members.confirmed, flush_suspect_notes)
         self._lookup = NameLookup(storage.local, self._cluster)
@@ -193,7 +195,8 @@ class RetentionService:
             peers = await self._ask_peers(request.fan_out, lambda peer: peer.hold(exact, forwarded))
             expected = any(copy.action == "held" for peer in peers for copy in peer.copies)
             named = await self._lookup.named(exact, Report.joined(peers).snapshot)
-            return [await holds.hold(stores, exact, duration, expected=expected, named=named), *peers]
+            ours = await holds.hold(stores, exact, duration, expected=expected, named=named)
+            return [self._observed(ours), *peers]
 
         return await self._with_or_without_suffixes(name, request.fan_out, hold)
 
@@ -203,9 +206,15 @@ class RetentionService:
         async def release(exact: str) -> list[Report]:
             peers = await self._ask_peers(fan_out, lambda peer: peer.release(exact, False))
             named = await self._lookup.named(exact, Report.joined(peers).snapshot)
-            return [await holds.release(self._stores(fan_out), exact, self._members.node, named), *peers]
+            ours = await holds.release(self._stores(fan_out), exact, self._members.node, named)
+            return [self._observed(ours), *peers]
 
         return await self._with_or_without_suffixes(name, fan_out, release)
+
+    def _observed(self, report: Report) -> Report:
+        for observe in self.after_hold:
+            observe(report.copies)
+        return report
 
     async def _with_or_without_suffixes(
         self, name: str, fan_out: bool, act: Callable[[str], Awaitable[list[Report]]]

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from coordinator.repository.ledger_entries import PREFIX as LEDGER_PREFIX
 from coordinator.rig import binaries
 from coordinator.rig.certificates import Authority, Identity
 from coordinator.rig.network import Subnet, answers
@@ -61,8 +62,10 @@ class S3Server(Server):
         return name
 
     def keys(self, bucket: str, prefix: str = "") -> list[str]:
+        """Return the keys. The ledger's appear in the background, so they count only if `prefix` names it."""
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
-        return [entry["Key"] for page in pages for entry in page.get("Contents", [])]
+        keys = [entry["Key"] for page in pages for entry in page.get("Contents", [])]
+        return [key for key in keys if LEDGER_PREFIX in prefix or LEDGER_PREFIX not in key]
 
     def versions(self, bucket: str, prefix: str = "") -> list[dict[str, Any]]:
         """Return all versions and delete markers, as S3 lists them. A delete marker has no "Size"."""

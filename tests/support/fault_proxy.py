@@ -8,6 +8,9 @@
         hold.release()
 
 Requests pass unchanged, Host included, so signatures hold. The oldest matching fault applies.
+
+The ledger is written in the background, at moments that no test chooses. So its requests are listed apart, in
+`ledger_requests`. Lasting faults apply to them, but they count as no `hits` and use up no `times`.
 """
 
 import asyncio
@@ -16,6 +19,7 @@ import threading
 from dataclasses import dataclass, field, replace
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from coordinator.repository.ledger_entries import PREFIX as LEDGER_PREFIX
 from tests.support.tcp_proxy import TcpProxy
 
 BLOCK = 1 << 16
@@ -80,7 +84,7 @@ class FaultProxy(TcpProxy):
 
     def __init__(self, target):
         super().__init__(target)
-        self.requests = []
+        self.requests, self.ledger_requests = [], []
         self._faults = []
         self._cdn = False
 
@@ -138,8 +142,13 @@ class FaultProxy(TcpProxy):
             method, target, _ = line.split(" ")
             url = urlsplit(target)
             request = Request(method, unquote(url.path), dict(parse_qsl(url.query, True)), headers)
-            self.requests.append(request)
-            fault = next((fault for fault in self._faults if fault.claims(request)), None)
+            if LEDGER_PREFIX in request.path + request.query.get("prefix", ""):
+                self.ledger_requests.append(request)
+                faults = [replace(fault) for fault in self._faults if fault.times is None]
+            else:
+                self.requests.append(request)
+                faults = self._faults
+            fault = next((fault for fault in faults if fault.claims(request)), None)
             if not await self._exchange(request, head, fault, reader, writer):
                 return
 

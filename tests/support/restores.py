@@ -15,6 +15,7 @@ from click.testing import CliRunner
 
 from coordinator.cli.program import main
 from coordinator.core.names import token_hash
+from coordinator.repository.ledger_entries import PREFIX as LEDGER_PREFIX
 from coordinator.repository.sidecars import Origin, Stamp
 from coordinator.rig.etcd import LoopbackEtcd
 from coordinator.rig.instance import write_config
@@ -75,8 +76,12 @@ def with_broken_pages(content):
 
 
 def tree(directory):
-    """Return all paths below a directory with the files' contents, to compare before and after."""
-    return {path: path.is_file() and path.read_bytes() for path in directory.rglob("*")}
+    """Return all paths below a directory with the files' contents, to compare before and after.
+
+    The ledger is left out, since even a command that changes nothing else adds to it.
+    """
+    paths = (path for path in directory.rglob("*") if not path.name.startswith(LEDGER_PREFIX))
+    return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
 class Site(Folder):
