@@ -30,6 +30,8 @@ _HARMLESS = (
     "catalog",
     "reconcile",
     "heartbeat",
+    "notifications",
+    "notifications-send",
     "rotation",
     "late-work",
     "journal-tidy",

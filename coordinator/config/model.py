@@ -32,19 +32,23 @@ class SettingsModel(BaseModel):
         If the setting `<name>-file` is given, that file is read on each call, so a rotated secret is picked
         up.
         """
+        value, path = self.secret_text(name), getattr(self, f"{name.replace('-', '_')}_file")
+        if path is not None and not (value and value.isprintable()):
+            raise UsageError(f"{name}-file: {path} must hold the secret alone, on one line")
+        return value
+
+    def secret_text(self, name: str) -> str:
+        """Like `secret`, but the file may be empty, or have several lines. Blocking."""
         field = name.replace("-", "_")
         path: Path | None = getattr(self, f"{field}_file")
         if path is None:
             return str(getattr(self, field).get_secret_value())
         try:
-            value = read_small_file(path).decode("utf-8-sig").strip()
+            return read_small_file(path).decode("utf-8-sig").strip()
         except (OSError, UnicodeError) as error:
             reason = error.strerror if isinstance(error, OSError) else "not UTF-8 text"
             cause = f"{name}-file: cannot read {path}: {reason}"
             raise UsageError(cause, "fix the path or the file") from None
-        if not value or not value.isprintable():
-            raise UsageError(f"{name}-file: {path} must hold the secret alone, on one line")
-        return value
 
 
 def validation_messages(invalid: ValidationError) -> list[tuple[str, str]]:

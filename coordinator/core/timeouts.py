@@ -39,6 +39,14 @@ class Timeouts:
     # The status and notifications
     status: float = 4.0  # For each store and each source of reasons, while the status is gathered.
     heartbeat_pauses: tuple[float, ...] = (0, 1, 5)  # Before each attempt to call the heartbeat URL.
+    notify_settle: float = 1.0  # From the end of a round or drill until the status is read for notifications.
+    notify_confirm: float = 30.0  # For which a change of the verdict must last, if nothing has failed.
+    notify_attempt: float = 30.0  # For one attempt to send a notification to one receiver.
+    notify_retry: float = 2.0  # After a failed attempt. It doubles with each further failure.
+    notify_at_exit: float = 10.0  # For a command's notification to be sent, before the command exits.
+    notify_at_stop: float = 2.0  # For a notification that is being sent when the service stops.
+    notify_peers: float = 30.0  # With scope node: between exchanges with the peers on notifications.
+    notify_peer_answer: float = 5.0  # For a peer's answer in such an exchange.
 
     # The ledger
     ledger_delay: float = 5.0  # From an entry to the write to a remote, which takes later entries along.

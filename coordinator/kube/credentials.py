@@ -218,11 +218,12 @@ async def _run_plugin(plugin: dict[str, Any], seconds: float) -> tuple[dict[str,
         "spec": {"interactive": interactive},
     }
     variables = {item["name"]: str(item["value"]) for item in plugin.get("env") or []}
+    inherited = {key: value for key, value in os.environ.items() if key != "COORDINATOR_NOTIFY_URL"}
     try:
         process = await asyncio.create_subprocess_exec(
             plugin["command"],
             *map(str, plugin.get("args") or []),
-            env={**os.environ, **variables, "KUBERNETES_EXEC_INFO": json.dumps(request)},
+            env={**inherited, **variables, "KUBERNETES_EXEC_INFO": json.dumps(request)},
             stdin=None if interactive else asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=None if interactive else asyncio.subprocess.PIPE,

@@ -53,6 +53,16 @@ class Metrics:
         self.pending_uploads = gauge("pending_uploads", "Number of local copies that wait to be uploaded.")
         self.given_up_uploads = counter("given_up_uploads", "Number of uploads that will never be retried.")
         self.heartbeat_failures = counter("heartbeat_failures", "Number of heartbeats that were not sent.")
+        self.notifications = counter(
+            "notifications",
+            "Number of notifications sent, of failed attempts, and of those dropped.",
+            "result",
+        )
+        for result in ("sent", "failed", "dropped"):
+            self.notifications.labels(result)
+        self.failing_receivers = gauge(
+            "notification_receivers_failing", "Number of notify-url's URLs that are invalid or fail."
+        )
 
         # What the stores hold
         self.last_success = gauge(

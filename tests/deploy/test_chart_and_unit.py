@@ -64,6 +64,20 @@ def test_pods_are_told_where_their_nodes_api_server_listens(values, port):
     assert {"name": "KUBERNETES_LOCAL_PORT", "value": port} in pod["containers"][0]["env"]
 
 
+def test_notifications_and_defragmentation_are_set_like_other_settings():
+    objects = render(
+        settings={"cluster-name": 'prod: "eu"', "defrag-schedule-cron": False, "defrag-threshold": 40},
+        secretSettings={"notify-url": {"name": "chat", "key": "urls"}},
+    )
+    by_kind = {o["kind"]: o for o in objects}
+    (file,) = map(yaml.safe_load, by_kind["ConfigMap"]["data"].values())
+    names = ("cluster-name", "defrag-schedule-cron", "defrag-threshold", "notify-url-file")
+    assert [file[name] for name in names] == ['prod: "eu"', "off", 40, "/etc/coordinator/secrets/notify-url"]
+    (volume,) = [v for v in by_kind["DaemonSet"]["spec"]["template"]["spec"]["volumes"] if "projected" in v]
+    source = {"secret": {"name": "chat", "items": [{"key": "urls", "path": "notify-url"}]}}
+    assert source in volume["projected"]["sources"]
+
+
 def test_the_pod_monitor_picks_the_pods_and_trusts_their_ca():
     objects = render(podMonitor={"create": True, "labels": {"release": "prometheus"}})
     by_kind = {o["kind"]: o for o in objects}
@@ -108,6 +122,7 @@ def test_by_default_a_daemonset_sees_no_live_data_and_writes_only_beside_the_sna
         ({"preset": "kubeadm", "datastore": "sqlite"}, "only k3s runs on SQLite"),
         ({"datastore": "sqlite", "settings": {"etcd-endpoints": "a:1"}}, "etcd-endpoints is for etcd"),
         ({"settings": {"etcd-s3-secret-key": "hunter2"}}, "use secretSettings"),
+        ({"settings": {"notify-url": "json://127.0.0.1/hunter2"}}, "use secretSettings"),
         ({"settings": {"etcd-snapshot-dir": "/unmounted"}}, "use host.snapshotDir"),
     ],
 )

@@ -28,11 +28,15 @@ host:
   #   - {file: /etc/sysconfig/kubelet}  # It must exist on every node. Restart the pod if the node replaces it.
   kitMounts: []
 
-# The coordinator's settings by name, such as etcd-s3-bucket. They go into a ConfigMap, so no secrets.
+# The coordinator's settings by name, such as etcd-s3-bucket. They go into a ConfigMap, so no secrets. For example:
+#   cluster-name: prod-eu  # In notifications, reports and metrics.
+#   defrag-schedule-cron: "30 3 * * 0"
+#   defrag-threshold: 50
 settings: {}
 # Secret settings, each from a key of an existing Secret. They reach the pod as files. They are
-# etcd-s3-access-key, etcd-s3-secret-key, etcd-s3-session-token, heartbeat-url, and identity (the age key):
+# etcd-s3-access-key, etcd-s3-secret-key, etcd-s3-session-token, heartbeat-url, notify-url, and identity (the age key):
 #   etcd-s3-access-key: {name: s3-keys, key: access-key}
+#   notify-url: {name: notifications, key: urls}  # Apprise URLs, one on each line.
 secretSettings: {}
 
 # Further places for copies. An entry has the keys of docs/destinations.md, but no secret, and may have these:

@@ -39,7 +39,7 @@
   "etcd-snapshot-dir" "host.snapshotDir" "state-dir" "host.snapshotDir" "api-listen" "api.address and api.port"
   "node-name" "nodeSelector" "api-token" "api.tokenSecret" "api-save-token" "api.tokenSecret"
   "token" "host.dataDir" "etcd-s3-access-key" "secretSettings" "etcd-s3-secret-key" "secretSettings"
-  "etcd-s3-session-token" "secretSettings" "heartbeat-url" "secretSettings"
+  "etcd-s3-session-token" "secretSettings" "heartbeat-url" "secretSettings" "notify-url" "secretSettings"
   "destinations" "the top-level value destinations" }}
 {{- range $name, $value := .Values.settings }}
   {{- with get $elsewhere $name }}
