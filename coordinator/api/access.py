@@ -11,6 +11,7 @@ import hmac
 import socket
 import ssl
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import Literal
 
@@ -24,6 +25,7 @@ from coordinator.app.service_lock import api_token
 from coordinator.config.fields import check_certificate_file
 from coordinator.config.files import read_small_file, require_small_file
 from coordinator.config.settings import Settings
+from coordinator.core.durations import format_duration, parse_duration
 from coordinator.core.errors import UsageError, describe
 
 log = structlog.get_logger()
@@ -31,6 +33,8 @@ log = structlog.get_logger()
 WRONG_TOKEN = "the token is wrong"
 
 Rights = Literal["all", "save"]  # Of api-token, and of api-save-token.
+LONGEST_SAVE_TOKEN_HOLD = timedelta(days=30)
+_RIGHTS = "coordinator.rights"  # The key under which a request keeps its caller's `Rights`.
 SCRIPT_HEADER = "X-Requested-With"
 CERTIFICATE_POLL_SECONDS = 1.0
 _REREAD_SECONDS = 2.0
@@ -90,6 +94,20 @@ def save_token_may(method: str, path: str) -> bool:
     return access != "api-token" if access else method in _READING
 
 
+def hold_refusal(request: web.Request, hold: str | None) -> web.Response | None:
+    """Return a 403 if the caller has only api-save-token, and wants its new copies held for too long.
+
+    An upgrade job needs that hold, and should not need a token that can delete.
+    """
+    if hold and request.get(_RIGHTS) == "save" and parse_duration(hold) > LONGEST_SAVE_TOKEN_HOLD:
+        return problem(
+            403,
+            "this is api-save-token, which may hold the copies that it saves for at most "
+            f"{format_duration(LONGEST_SAVE_TOKEN_HOLD)}; ask for less, or send api-token",
+        )
+    return None
+
+
 def require_token(tokens: Tokens) -> Middleware:
     """Return the middleware that answers 401 or 403 to a caller who may not call the route."""
 
@@ -111,6 +129,7 @@ def require_token(tokens: Tokens) -> Middleware:
                 "this is api-save-token, which may only save and read; "
                 "to delete, prune, hold or release, send api-token, which must differ from it",
             )
+        request[_RIGHTS] = rights
         return await handler(request)
 
     return check

@@ -73,6 +73,10 @@ _ERRORS: Mapping[int, type[CoordinatorError]] = {
 }
 
 
+class NoGateError(UsageError):
+    """The service is of a version that can neither verify nor hold as part of a save."""
+
+
 class UnansweredError(UnavailableError):
     """A request was sent, but no answer came before its timeout."""
 
@@ -130,7 +134,22 @@ class ApiClient:
             document = await (_retried(start, START_RETRY_SECONDS) if retry else start())
         except StartingOverError:
             document = await _retried(partial(start, key or secrets.token_hex(16)), STARTING_OVER_SECONDS)
+        except UsageError:
+            if request.has_gate and await self._lacks_gate():
+                raise NoGateError(
+                    f"{self.name} is too old for --verify and --hold, and has saved nothing",
+                    "upgrade it, or run 'save', 'hold' and 'verify' one after the other",
+                ) from None
+            raise
         return self._parse(Round, document)
+
+    async def _lacks_gate(self) -> bool:
+        """Whether the service's OpenAPI document shows that it does not know `verify` in a save."""
+        try:
+            schemas = (await self._request(routes.OPENAPI))["components"]["schemas"]
+            return "verify" not in schemas["SaveRequest"]["properties"]
+        except (CoordinatorError, LookupError, TypeError):
+            return False
 
     async def get_round(self, round_id: str, wait: float) -> Round:
         """Return the round once it has ended, or as it stands after `wait` seconds."""

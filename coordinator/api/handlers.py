@@ -16,7 +16,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ValidationError
 
-from coordinator.api import openapi, page, released_clients, routes
+from coordinator.api import access, openapi, page, released_clients, routes
 from coordinator.api.page_query import PageQuery
 from coordinator.backup.models import Round, SaveRequest
 from coordinator.backup.round_manager import RoundManager
@@ -68,6 +68,12 @@ def _handles(route: routes.ApiRoute) -> Callable[[Callable[..., Awaitable[web.Re
     def register(respond: Callable[..., Awaitable[web.Response]]) -> object:
         async def handler(request: web.Request) -> web.Response:
             parsed: dict[str, object] = {**request.match_info, **await _parse(request, route)}
+            body = parsed.get("body")
+            if (
+                isinstance(body, SaveRequest)
+                and (refusal := access.hold_refusal(request, body.hold)) is not None
+            ):
+                return refusal
             if {Round, Report} & set(route.replies.values()):
                 parsed["released"] = released_clients.may_be_released(request)
             return await respond(request.app[PARTS], **parsed)
@@ -83,7 +89,7 @@ async def save(parts: Parts, body: SaveRequest, headers: routes.SaveHeaders, rel
     status = 202
     if body.wait:
         round_ = await parts.rounds.reply(round_.id, wait=None)
-        status = 201 if round_.protects else 500
+        status = 201 if round_.protects and not round_.gate_failed else 500
     elif released:  # That client never waits here, but polls.
         round_ = released_clients.adapt_round(round_)
     return _reply(round_, status, {"Location": routes.ROUND.path_with(id=round_.id)})

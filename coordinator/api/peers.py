@@ -5,7 +5,7 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from coordinator.api.client import ApiClient, connect_to_url
+from coordinator.api.client import ApiClient, NoGateError, connect_to_url
 from coordinator.backup.members.roster import Roster, Rosters
 from coordinator.backup.models import Progress, Round, SaveRequest
 from coordinator.config.settings import Settings
@@ -30,7 +30,10 @@ class Peers:
     async def save(self, member: Member, request: SaveRequest, progress: Progress) -> Round:
         """Have the peer save its member, and return its finished round. `progress` is updated meanwhile."""
         async with self._connect(member) as peer:
-            part = await peer.start_round(request)
+            try:
+                part = await peer.start_round(request)
+            except NoGateError:  # The asking instance then drills and holds what it can.
+                part = await peer.start_round(request.model_copy(update={"verify": False, "hold": None}))
             while part.status == "running":
                 for theirs in part.progress:
                     for field in ("total", "received", "stored", "uploaded"):

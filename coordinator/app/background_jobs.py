@@ -109,4 +109,5 @@ def build_drills(coordinator: Coordinator) -> Drills:
         report_error=partial(coordinator.supervisor.failed, "drills"),
         report_success=partial(coordinator.supervisor.succeeded, "drills"),
         on_ended=coordinator.drill_ended,
+        turn=coordinator.drill_turn,
     )

@@ -80,6 +80,7 @@ class Coordinator:
         # Each is called with every round, and every drill, that has ended. None may block or raise.
         self.after_round: list[Callable[[Round], None]] = []
         self.after_drill: list[Callable[[EndedDrill], None]] = []
+        self.drill_turn = asyncio.Lock()  # Scheduled drills and those of `save --verify` take turns.
         self.metrics = metrics = Metrics()
         self.supervisor = supervisor = Supervisor(metrics)
         self.watch = DatastoreWatch(settings)  # It looks only in a service.

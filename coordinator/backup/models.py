@@ -4,12 +4,13 @@ import secrets
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from coordinator.backup.members.comparison import ComparisonResult
 from coordinator.config.repositories import StoreName
-from coordinator.core.models import FAN_OUT, CatalogState, Outcome, Prefix
+from coordinator.core.models import FAN_OUT, CatalogState, Outcome, Prefix, check_hold_duration
 from coordinator.core.names import ON_DEMAND_PREFIX
+from coordinator.repository.note_types import Depth, Result
 from coordinator.repository.sidecars import Trigger
 
 SCHEDULED_ROUND_PREFIX = "scheduled-"
@@ -44,6 +45,37 @@ class SaveRequest(BaseModel):
         None, pattern=ROUND_ID_PATTERN, description="The round's id, as peers pass it on."
     )
     fan_out: bool = FAN_OUT
+    verify: bool = Field(False, description="Drill a stored copy before the round ends. See `gate`.")
+    hold: Annotated[str, AfterValidator(check_hold_duration)] | None = Field(
+        None, description="Hold each copy for so long, like 7d. See `gate`."
+    )
+
+    @property
+    def has_gate(self) -> bool:
+        return self.verify or self.hold is not None
+
+
+class CopyDrill(BaseModel):
+    """The drill of a copy that its round's gate asked for."""
+
+    result: Result
+    depth: Depth = Field(description="The depth that was passed, or at which it failed.")
+    detail: str = Field("", description="What is wrong, or why it went no deeper.")
+
+    @property
+    def proves(self) -> bool:
+        """Whether the copy was opened and found good. A checksum alone says nothing of the database."""
+        return self.result == "good" and self.depth != "checksum"
+
+
+class Gate(BaseModel):
+    """Whether a round's copies are proven and held, as far as its request asked for that."""
+
+    status: Literal["running", "passed", "failed"] = "running"
+    verify: bool = Field(description="As in the request.")
+    hold: str | None = Field(description="As in the request.")
+    errors: list[str] = Field(default_factory=list, description="Why it failed.")
+    warnings: list[str] = Field(default_factory=list)
 
 
 class CopyResult(BaseModel):
@@ -60,6 +92,8 @@ class CopyResult(BaseModel):
     seconds: float = Field(0, description="From the start of the save until this copy was stored.")
     suspect: str | None = Field(None, description="Why its member may hold corrupt data, if it may.")
     required: bool = Field(True, description="False if a failure here leaves the round's status alone.")
+    drill: CopyDrill | None = Field(None, description="Null unless the round's gate drilled this copy.")
+    held_until: datetime | None = Field(None, description="Null unless the round's gate held this copy.")
 
     @property
     def good(self) -> bool:
@@ -102,6 +136,11 @@ class Round(BaseModel):
         description="Of the members' data. While it is running, a status of ok may still turn into partial.",
     )
     comparison_detail: str = Field("", description="Who agreed with whom, and who was left out and why.")
+    gate: Gate | None = Field(None, description="Null unless the request had `verify` or `hold`.")
+
+    @property
+    def gate_failed(self) -> bool:
+        return self.gate is not None and self.gate.status == "failed"
 
     @property
     def counted(self) -> list[CopyResult]:
@@ -110,10 +149,10 @@ class Round(BaseModel):
 
     @property
     def outcome(self) -> Outcome:
-        """The status that the copies so far amount to."""
+        """The status that the copies so far amount to. With a failed gate it is partial at best."""
         if all(copy.error for copy in self.snapshots):
             return "failed"
-        return "ok" if all(copy.good for copy in self.counted) else "partial"
+        return "ok" if all(copy.good for copy in self.counted) and not self.gate_failed else "partial"
 
     @property
     def protected_stores(self) -> set[StoreName]:

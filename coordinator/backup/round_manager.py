@@ -14,7 +14,8 @@ from functools import partial
 import structlog
 
 from coordinator.backup import models
-from coordinator.backup.models import SCHEDULED_ROUND_PREFIX, CopyResult, Round, SaveRequest
+from coordinator.backup.gate import Gatekeeper
+from coordinator.backup.models import SCHEDULED_ROUND_PREFIX, CopyResult, Gate, Round, SaveRequest
 from coordinator.backup.round_log import REMEMBERED_ROUNDS, RoundLog, RoundLogEntry
 from coordinator.backup.rounds import LiveRound, RoundRunner
 from coordinator.config.repositories import StoreName
@@ -41,6 +42,7 @@ class RoundManager:
     def __post_init__(self) -> None:
         self.members, self.notes = self.runner.members, self.runner.notes
         self.accepting = True
+        self.gatekeeper: Gatekeeper | None = None  # Set later, since it needs parts that need the rounds.
         self._running: dict[str, LiveRound] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         for entry in self.history.entries.values():
@@ -68,7 +70,10 @@ class RoundManager:
                 f"round ids that start with {SCHEDULED_ROUND_PREFIX} are the schedule's", "use another"
             )
         key_hash = hashlib.sha256(key.encode(errors="replace")).hexdigest() if key else ""
-        asked = request.model_dump_json(include={"name", "nodes"})
+        if request.has_gate and not self.gatekeeper:
+            raise UsageError("this coordinator cannot verify or hold in a save", "use 'open_coordinator'")
+        gate_fields = ("verify", "hold") if request.has_gate else ()  # Older entries have none.
+        asked = request.model_dump_json(include={"name", "nodes", *gate_fields})
         entry = self._by_key(key_hash) if key else None
         if request.round and entry is None:  # A peer that asks again gets the same part.
             known = self._running.get(request.round)
@@ -85,6 +90,7 @@ class RoundManager:
                 catalog="pending" if self.runner.outcomes.catalog else "off",
                 comparison="running",
                 started=now().replace(microsecond=0),
+                gate=Gate(verify=request.verify, hold=request.hold) if request.has_gate else None,
             )
             entry = RoundLogEntry(round=round_, key_hash=key_hash, request=asked)
             self._launch(LiveRound(entry, request, self.history, self.runner.saver.stores))
@@ -183,6 +189,7 @@ class RoundManager:
             raise UnavailableError(*_STOPPING)
         if len(self._running) >= MAX_RUNNING and live.round.trigger == "on-demand":
             raise BusyError(f"{MAX_RUNNING} rounds are running already", "try again when they are done")
+        live.gatekeeper = self.gatekeeper
         self._running[live.round.id] = live
         self._tasks[live.round.id] = asyncio.create_task(self._run(live))
 
@@ -221,6 +228,11 @@ class RoundManager:
         """Give a round its status, record it, and release those who wait for its end."""
         round_ = live.round
         _end_comparison(round_)
+        if (gate := round_.gate) and gate.status == "running":
+            gate.status = "failed"
+            gate.errors.append("the round was cut short before its copies were proven and held; save again")
+        if gate and gate.errors:
+            log.error("the round did not pass its gate", round=round_.id, error="; ".join(gate.errors))
         round_.status, round_.progress = round_.outcome, []
         try:
             if live.admitted.is_set():

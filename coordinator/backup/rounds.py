@@ -14,6 +14,7 @@ from functools import partial
 
 import structlog
 
+from coordinator.backup.gate import Gatekeeper, why_closed
 from coordinator.backup.members.comparison import Comparison
 from coordinator.backup.members.monitor import MemberMonitor
 from coordinator.backup.members.roster import Roster, Rosters
@@ -27,8 +28,10 @@ from coordinator.backup.versions import ClusterVersions, KnownVersions
 from coordinator.catalog.queue import Receipt
 from coordinator.config.repositories import StoreName, is_shared
 from coordinator.core import names
+from coordinator.core.durations import parse_duration
 from coordinator.core.errors import BusyError, CoordinatorError, NothingToSaveError, UsageError, describe
 from coordinator.core.tasks import AbandonedError, task_group
+from coordinator.core.times import now
 from coordinator.datastores.etcd.members import SMALL_DATABASE, Member
 from coordinator.datastores.kinds import TRAITS
 from coordinator.repository.copies import Copy, Failure
@@ -62,6 +65,7 @@ class LiveRound:
         self.ended = asyncio.Event()  # Only uploads to optional stores may still run.
         self.part_ended = {store: asyncio.Event() for store in stores}  # A store's copies are all marked.
         self.changed = asyncio.Event()  # Set at each new result, and when a save ends.
+        self.gatekeeper: Gatekeeper | None = None
         self.saves: list[Save] = []
         self.marked: set[tuple[str, StoreName]] = set()  # The results that the comparison was applied to.
         self.peer_is_publishing = False  # Whether a peer has yet to publish the records of its copies.
@@ -129,14 +133,30 @@ class RoundRunner:
                 event.set()
             catalog = await self.outcomes.catalog_state(live.receipts)
             round_.catalog = "pending" if live.peer_is_publishing else catalog
-            if round_.trigger == "on-demand":  # Other rounds are followed by retention, which must wait.
+            # Other rounds are followed by retention, which must wait. So must a gate.
+            if round_.trigger == "on-demand" and not round_.gate:
                 await self._reply_in_time(live, roster, comparing)
             live.reported.set()
+
+            # Prove and hold the copies, once it is known which of them are suspect.
+            if round_.gate:
+                await comparing
+                await self._run_gate(live)
 
             if goes_on:
                 await comparing
                 await end_early()
                 await self._mark_until(live, lambda: all(task.done() for task in saving))
+
+    async def _run_gate(self, live: LiveRound) -> None:
+        """Have the copies drilled and held, and judge the result. A gate that is left running fails."""
+        round_, gate = live.round, live.round.gate
+        assert gate and live.gatekeeper
+        with contextlib.suppress(AbandonedError):
+            async with self.saver.interrupter.scope():
+                await live.gatekeeper.run(round_, {n for n, _ in live.own}, fan_out=live.request.fan_out)
+            gate.errors += why_closed(round_, now())
+            gate.status = "failed" if gate.errors else "passed"
 
     async def _wait_for_saves(self, live: LiveRound, saving: Sequence[asyncio.Task[None]]) -> bool:
         """Wait for the tasks of the saves, but only briefly for their uploads to optional stores.
@@ -228,7 +248,10 @@ class RoundRunner:
         if self._is_saved_here(node, roster):
             live.streaming.add(node)
             self.saver.queues[roster.members[node].id].saves += 1
-        return Save(Stamp(origin, roster.facts.extra_metadata), progress, partial(self._publish, live))
+        save = Save(Stamp(origin, roster.facts.extra_metadata), progress, partial(self._publish, live))
+        if live.gatekeeper and live.request.hold:
+            save.holding = partial(live.gatekeeper.holding_ahead, duration=parse_duration(live.request.hold))
+        return save
 
     async def _save_member(self, live: LiveRound, roster: Roster, save: Save) -> None:
         """Save one member, here or on its peer."""
@@ -237,7 +260,7 @@ class RoundRunner:
             if isinstance(roster.membership, CoordinatorError):
                 await self.saver.fail(save, roster.membership)
             elif not self._is_saved_here(node, roster):
-                await self._save_on_peer(live, roster.members[node], save)
+                await self._save_on_peer(live, roster.members[node], save, roster.own)
             else:
                 try:
                     await self.saver.save(save, roster.members[node], roster.membership)
@@ -246,9 +269,18 @@ class RoundRunner:
         finally:
             save.required_ended.set()
 
-    async def _save_on_peer(self, live: LiveRound, member: Member, save: Save) -> None:
+    async def _save_on_peer(self, live: LiveRound, member: Member, save: Save, own: str | None) -> None:
         node = save.progress.node
-        request = SaveRequest(name=live.request.name, nodes=[node], round=live.round.id, fan_out=False)
+        # One drill is enough. It falls to a peer if no copy will be on this disk.
+        is_first = save is live.saves[0] and all(one.progress.node != own for one in live.saves)
+        request = SaveRequest(
+            name=live.request.name,
+            nodes=[node],
+            round=live.round.id,
+            fan_out=False,
+            verify=live.request.verify and is_first,
+            hold=live.request.hold,
+        )
         try:
             async with self.saver.interrupter.scope():
                 theirs = await self.ask_peer(member, request, save.progress)
@@ -257,6 +289,8 @@ class RoundRunner:
             return
         live.round.snapshots += theirs.snapshots
         live.round.uploading += theirs.uploading
+        if live.round.gate and theirs.gate:
+            live.round.gate.warnings += theirs.gate.warnings
         live.round.progress.remove(save.progress)
         live.peer_is_publishing |= theirs.catalog == "pending"
         live.changed.set()

@@ -8,7 +8,7 @@ import asyncio
 import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 
 import structlog
@@ -16,6 +16,7 @@ import structlog
 from coordinator.backends.spool import Spool
 from coordinator.backup.capture import SpoolError, capture
 from coordinator.backup.encryption import Encryption
+from coordinator.backup.gate import HoldName
 from coordinator.backup.models import CopyResult, Progress
 from coordinator.backup.naming import NameClaims, deliver
 from coordinator.backup.outcomes import failed_copy
@@ -55,6 +56,8 @@ class Save:
     progress: Progress
     # Publishes one store's outcome at once, so that the local copy is recorded while the uploads go on.
     on_outcome: Callable[[Copy | Failure], CopyResult]
+    # For a save with a hold: `Gatekeeper.holding_ahead`, with the duration filled in.
+    holding: Callable[[StoreName], AbstractAsyncContextManager[HoldName]] | None = None
     name: str = ""
     settled: set[StoreName] = field(default_factory=set)  # The stores that have an outcome.
     results: list[CopyResult] = field(default_factory=list)
@@ -266,11 +269,18 @@ class Saver:
             # The local copy is in every remote's pending record, and `deliver` updates only one.
             for other in others:
                 await other.rename(store.name, name)
+            if hold:
+                await hold(name)
             return name
 
         outcome: Copy | Failure
         try:
-            async with self.encryption.spool_for(store, spool, save.spare or self.local) as content:
+            async with (
+                save.holding(store.name) if save.holding else nullcontext() as hold,
+                self.encryption.spool_for(store, spool, save.spare or self.local) as content,
+            ):
+                if hold:  # Before the copy exists, so that no prune ever sees it without its hold.
+                    await hold(intent.name_in(store.name))
                 outcome = await deliver(store, content, save.stamp, intent, next_name, on_progress)
         except Exception as error:
             if isinstance(error, DiskHungError) and store.shared and not save.spare:

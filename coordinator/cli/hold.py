@@ -6,7 +6,8 @@ from coordinator.cli import reports
 from coordinator.cli.options import output_option
 from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
-from coordinator.retention.models import HoldRequest, check_hold_duration
+from coordinator.core.models import check_hold_duration
+from coordinator.retention.models import HoldRequest
 
 
 @command

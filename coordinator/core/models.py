@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
+from coordinator.core.durations import parse_duration
+from coordinator.core.errors import UsageError
 from coordinator.core.names import check_prefix
 
 # The overall result of an operation on several things.
@@ -19,6 +21,13 @@ FAN_OUT: Any = Field(
 
 # Whether the records of an operation are in Kubernetes yet.
 CatalogState = Literal["published", "pending", "off"]
+
+
+def check_hold_duration(text: str) -> str:
+    """Return the text if it is a duration above 0. Raises `UsageError` otherwise."""
+    if not parse_duration(text):
+        raise UsageError("a hold must last longer than 0", "use a duration like 30d")
+    return text
 
 
 class Reason(BaseModel):

@@ -91,9 +91,9 @@ class Drills:
     on_ended: Callable[[EndedDrill], None] = lambda _: None
     verify: Callable[[DrillJob, str], Awaitable[VerifyResult | None]] = verify_in_subprocess
     free_resources: Callable[[Path, int], tuple[int, int]] = _free_resources
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # Held by the check that runs.
     _errors: list[str] = field(default_factory=list)  # What kept the present drill from a verdict.
     _given_up: set[StoreName] = field(default_factory=set)  # The stores that the present drill leaves alone.
-    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def run(self, schedule: Schedule) -> None:
         """Drill at each tick of the schedule, until cancelled."""
@@ -164,7 +164,7 @@ class Drills:
             if copy.store in self._given_up or (copy.store, copy.name) in checked:
                 return None
             checked.add((copy.store, copy.name))
-            return await self._drill_copy(copy, choice.possible_depth(copy, depth))
+            return await self.drill_copy(copy, choice.possible_depth(copy, depth))
 
         async def prove_newest(store: Repository) -> bool:
             for copy in choice.newest_first(await unread_in(store), self.clock.now())[:_MAX_TRIES]:
@@ -211,7 +211,7 @@ class Drills:
         if store.config.required:
             self._errors.append(error)
 
-    async def _drill_copy(self, copy: Copy, depth: Depth) -> VerifyResult | None:
+    async def drill_copy(self, copy: Copy, depth: Depth) -> VerifyResult | None:
         """Check one copy and record the result. Return None if the copy has been pruned meanwhile."""
         if (outcome := await self._run_job(copy.name, copy.location, copy, depth)) is None:
             return None
@@ -319,12 +319,12 @@ class Drills:
     @contextlib.asynccontextmanager
     async def _taking_turn(self) -> AsyncIterator[asyncio.Event]:
         """Keep other checks waiting during the block, for at most `TURN_SECONDS`. Then the event is set."""
-        await self._turn.acquire()
+        await self.turn.acquire()
         ended = asyncio.Event()
 
         def end_turn() -> None:
             ended.set()
-            self._turn.release()
+            self.turn.release()
 
         timer = asyncio.get_running_loop().call_later(TURN_SECONDS, end_turn)
         try:
@@ -332,7 +332,7 @@ class Drills:
         finally:
             timer.cancel()
             if not ended.is_set():
-                self._turn.release()
+                self.turn.release()
 
 
 def stagger(own: str | None, nodes: Sequence[str], period: float) -> float:

@@ -6,21 +6,13 @@ from typing import Annotated, Literal, Protocol, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, computed_field, model_validator
 
 from coordinator.config.repositories import StoreName
-from coordinator.core.durations import parse_duration
 from coordinator.core.errors import UsageError
-from coordinator.core.models import FAN_OUT, CatalogState, Outcome, Prefix
+from coordinator.core.models import FAN_OUT, CatalogState, Outcome, Prefix, check_hold_duration
 from coordinator.core.names import ON_DEMAND_PREFIX
 from coordinator.repository.copies import Copy
 from coordinator.repository.note_types import SnapshotId
 
 Action = Literal["kept", "removed", "would-remove", "held", "released", "failed"]
-
-
-def check_hold_duration(text: str) -> str:
-    """Return the text if it is a duration above 0. Raises `UsageError` otherwise."""
-    if not parse_duration(text):
-        raise UsageError("a hold must last longer than 0", "use a duration like 30d")
-    return text
 
 
 class PruneRequest(BaseModel):

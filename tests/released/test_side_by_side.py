@@ -181,3 +181,19 @@ def test_the_release_works_with_a_service_that_has_a_destination(cluster):
     for round_ in (ask(laptop, "save", code=3), old.post().json()):
         assert round_["status"] == "partial"
         assert any("destination far" in (copy["error"] or "") for copy in round_["snapshots"])
+
+
+def test_a_gate_is_refused_by_the_release_and_works_with_it_as_a_peer(cluster):
+    site, (old, new) = cluster.site, cluster.nodes.values()
+    new.stop()
+    new.settings.pop("destinations", None)
+    new.start()
+    laptop = site.instance(PRESENT, "laptop", api_url=old.url, api_token=old.token)
+    refused = run(laptop, "save", "--name", "refused", "--verify", "--hold", "7d", code=2)
+    assert "too old for --verify and --hold" in refused.stderr and not stored(site, "refused")
+
+    round_ = body(new.post(body={"name": "gate", "verify": True, "hold": "7d"}), 201)
+    assert (round_["gate"]["status"], len(round_["snapshots"])) == ("passed", 4)
+    assert all(copy["held_until"] for copy in round_["snapshots"])
+    name = names_in(round_, "n1")["local"]
+    assert old.request("DELETE", f"/v1/snapshots/{name}?store=local").status == 409
