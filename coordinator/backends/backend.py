@@ -55,6 +55,15 @@ class FolderPage:
 
 
 @dataclass(frozen=True)
+class ListingPage:
+    """The answer to one request for a listing. The names are the keys without the listed prefix."""
+
+    objects: Children
+    folders: Sequence[str] = ()  # Without their slash.
+    token: str | None = None  # Asks for the next page. None on the last.
+
+
+@dataclass(frozen=True)
 class PutOptions:
     """How to write an object. A backend ignores a content type or labels that it cannot keep."""
 

@@ -1,6 +1,6 @@
 """`coordinator status`: says whether the cluster is protected."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import click
 
@@ -8,7 +8,9 @@ from coordinator.cli.options import output_option
 from coordinator.cli.output import EXIT_CODES, print_json, print_table, printable
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.settings import command
-from coordinator.config.settings import Configuration
+from coordinator.config.settings import Configuration, Settings
+from coordinator.core.durations import parse_duration
+from coordinator.core.errors import UsageError
 from coordinator.core.times import format_time
 from coordinator.datastores.kinds import TRAITS
 from coordinator.status.models import Status, StoreStatus
@@ -17,13 +19,25 @@ _EXIT_CODES = {"protected": EXIT_CODES["ok"], "at-risk": EXIT_CODES["partial"]}
 
 
 @command
+@click.option("--fleet", is_flag=True, help="Judge every cluster in the bucket, below etcd-s3-folder if set.")
+@click.option(
+    "--max-age",
+    metavar="DURATION",
+    help="With --fleet: a cluster is overdue if its copies are older, like 26h.",
+)
 @output_option("table", "json")
-def status(configuration: Configuration, output: str) -> int:
+def status(configuration: Configuration, fleet: bool, max_age: str | None, output: str) -> int:
     """Say whether a restore would work, and if not, why.
 
     It asks the running service, or else reads the stores itself. The exit code is 0 if the cluster is
     protected, 3 if it is at risk, and 1 if it is unprotected or the answer is unknown.
+
+    With --fleet it needs only a key that may read the bucket, and the worst verdict gives the exit code.
     """
+    if fleet:
+        return _fleet(configuration.settings, None if max_age is None else _max_age(max_age), output)
+    if max_age is not None:
+        raise UsageError("--max-age applies only to --fleet", "add --fleet, or leave it out")
     from coordinator.api import dispatch
 
     found = run_until_signal(lambda: dispatch.status(configuration))
@@ -32,6 +46,28 @@ def status(configuration: Configuration, output: str) -> int:
     else:
         _show(found)
     return _EXIT_CODES.get(found.verdict, EXIT_CODES["failed"])
+
+
+def _fleet(settings: Settings, max_age: timedelta | None, output: str) -> int:
+    from coordinator.cli.fleet import show_fleet
+    from coordinator.status.fleet.survey import fleet_status
+
+    found = run_until_signal(lambda: fleet_status(settings, max_age))
+    if output == "json":
+        print_json(found)
+    else:
+        show_fleet(found)
+    return _EXIT_CODES.get(found.verdict, EXIT_CODES["failed"])
+
+
+def _max_age(text: str) -> timedelta:
+    try:
+        age = parse_duration(text)
+    except UsageError as error:
+        raise UsageError(f"--max-age: {error.cause}", error.remedy) from None
+    if not age:
+        raise UsageError("--max-age is zero, so every copy would be overdue", "write one such as 26h")
+    return age
 
 
 def _show(found: Status) -> None:

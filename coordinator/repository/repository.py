@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from coordinator.core.threads import checkpoint
 from coordinator.repository.cache import Cache
 from coordinator.repository.claim import upload_copy
 from coordinator.repository.copies import Copy, may_be_stale, oldest_first, was_left_by
+from coordinator.repository.note_types import public_key
 from coordinator.repository.objects import Blobs, CopyObjects, Notes, copy_key, list_areas
 from coordinator.repository.sidecars import Stamp
 from coordinator.repository.write_rules import WriteRules
@@ -116,6 +118,8 @@ class Repository:
         """
         names.check_snapshot_name(name)
         cache = self._cache
+        if name.endswith(names.AGE_SUFFIX):
+            stamp = replace(stamp, recipients=tuple(map(public_key, self.config.recipients)))
         head, sidecar = await upload_copy(self.objects, name, spool, stamp, on_progress)
         if on_progress:
             on_progress(head.size)

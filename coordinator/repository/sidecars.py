@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Literal, get_args
 
 from coordinator.core.names import ClusterKind
@@ -11,9 +11,21 @@ FORMAT_VERSION = "1"
 NAMESPACE = "coordinator."
 SHA256_KEY = NAMESPACE + "sha256"
 SIZE_KEY = NAMESPACE + "size"
+RECIPIENTS_KEY = NAMESPACE + "recipients"
 MAX_SIDECAR_BYTES = 2 << 20  # Its source, a ConfigMap, holds 1 MiB; escaping can add to that.
 
 Trigger = Literal["scheduled", "on-demand", "journal"]
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """The settings that a reader of the store needs to judge the cluster. Empty values were not known."""
+
+    cluster_name: str = ""
+    schedule: str = ""  # With its time zone, or "off".
+    journal_interval: str = ""  # A duration, or "off".
+    recovery_kit: str = ""  # "on" or "off".
+    scope: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +53,7 @@ class Origin:
     kubernetes_version: str = ""  # Such as v1.31.4.
     distribution_version: str = ""  # The release of k3s, RKE2 or kubeadm, such as v1.31.4+k3s1.
     cluster_kind: ClusterKind | None = None
+    setup: Setup = Setup()
 
     @property
     def is_journal_base(self) -> bool:
@@ -73,6 +86,7 @@ class Origin:
             "kubernetes-version": self.kubernetes_version,
             "distribution-version": self.distribution_version,
             "cluster-kind": self.cluster_kind or "",
+            **{key.replace("_", "-"): value for key, value in asdict(self.setup).items()},
         }
         return {NAMESPACE + key: value for key, value in values.items() if value}
 
@@ -112,6 +126,7 @@ class Origin:
             kubernetes_version=value("kubernetes-version"),
             distribution_version=value("distribution-version"),
             cluster_kind=next((k for k in get_args(ClusterKind) if k == value("cluster-kind")), None),
+            setup=Setup(*(value(field.name.replace("_", "-")) for field in fields(Setup))),
         )
 
 
@@ -121,11 +136,12 @@ class Stamp:
 
     origin: Origin
     extra: Mapping[str, str]  # The data of the cluster's extra-metadata ConfigMap.
+    recipients: tuple[str, ...] = ()  # The public keys to which this store's copy is encrypted.
 
     def metadata(self, sha256: str = "", size: int = 0) -> dict[str, str]:
         """Return the whole sidecar. Extra keys in our own namespace are dropped."""
         extra = {key: value for key, value in self.extra.items() if not key.startswith(NAMESPACE)}
-        content = {SHA256_KEY: sha256, SIZE_KEY: str(size or "")}
+        content = {SHA256_KEY: sha256, SIZE_KEY: str(size or ""), RECIPIENTS_KEY: ",".join(self.recipients)}
         return extra | self.origin.to_metadata() | {key: value for key, value in content.items() if value}
 
 

@@ -11,6 +11,7 @@ from coordinator.backends.backend import (
     Backend,
     Children,
     FolderPage,
+    ListingPage,
     ObjectInfo,
     Publish,
     PutOptions,
@@ -25,6 +26,7 @@ from coordinator.backends.s3.bucket import (
     Bucket,
     etag_of,
     parse_folder_page,
+    parse_listing_page,
     parse_page,
     read_at_most,
 )
@@ -87,6 +89,19 @@ class S3Backend(Bucket, Backend):
             return await in_thread(parse_folder_page, answer.get("Document", b""), prefix)
         except (expat.ExpatError, ValueError) as error:
             raise PermanentError(f"S3 gave no usable listing of {self.location(prefix)}: {error}") from error
+
+    async def page(self, prefix: str, *, after: str = "", token: str = "") -> ListingPage:
+        """List one page: the one that `token` asks for, or else the names that sort after `after`."""
+        position: Answer = {"StartAfter": prefix + after} if after else {}
+        position = {"ContinuationToken": token} if token else position
+        answer = await self.call("ListObjectsV2", Prefix=prefix, Delimiter="/", **position)
+        try:
+            return await in_thread(parse_listing_page, answer.get("Document", b""), prefix)
+        except (expat.ExpatError, ValueError) as error:
+            raise PermanentError(
+                f"S3 gave no usable listing of {self.location(prefix)}: {error}",
+                "check that etcd-s3-endpoint names the S3 API, not a web console",
+            ) from error
 
     def versions(
         self, prefix: str, accept: Callable[[str], bool] = bool

@@ -12,7 +12,7 @@ from xml.parsers import expat
 from botocore import xform_name
 from botocore.exceptions import ClientError
 
-from coordinator.backends.backend import Children, FolderPage
+from coordinator.backends.backend import Children, FolderPage, ListingPage
 from coordinator.backends.errors import DeniedError, ExistsError
 from coordinator.backends.protection import Protection
 from coordinator.backends.retries import Retries, RetryPolicy
@@ -321,6 +321,15 @@ def parse_folder_page(document: bytes, prefix: str) -> FolderPage:
 
     truncated = page.fields.get("IsTruncated", "").lower() == "true"
     return FolderPage(names(page.objects), names(page.folders), truncated)
+
+
+def parse_listing_page(document: bytes, prefix: str) -> ListingPage:
+    """Parse a page of a ListObjectsV2 answer into its objects, its common prefixes and its token."""
+    objects, token = parse_page(document, prefix, bool)
+    if token == "":
+        raise ValueError("its pages do not advance")
+    folders = parse_folder_page(document, prefix).folders if b"CommonPrefixes" in document else ()
+    return ListingPage(objects, folders, token)
 
 
 def _parsed(document: bytes) -> "_Page":
