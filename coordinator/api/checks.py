@@ -5,6 +5,7 @@ All other checks, and the code that runs them, are in `coordinator.status.check`
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 from coordinator.api.access import WRONG_TOKEN, certificate_of, save_token
 from coordinator.api.client import TokenRefusedError, connect_to_state_directory, connect_to_url
@@ -18,6 +19,7 @@ from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.datastores.etcd.members import Membership
 from coordinator.datastores.kinds import TRAITS
 from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, Subject
+from coordinator.status.check.notifications import check_notifications
 from coordinator.status.check.run import run_all_checks
 from coordinator.status.heartbeat import heartbeat_url
 
@@ -25,15 +27,24 @@ SERVE, PEERS = Subject("serve"), Subject("peers")
 _START = "start 'coordinator serve' or, if it runs elsewhere, set api-url"
 
 
-async def run_checks(configuration: Configuration, timeouts: Timeouts = TIMEOUTS) -> list[Finding]:
-    """Run the checks of `coordinator check`, and return their findings in the order shown."""
+async def run_checks(
+    configuration: Configuration, timeouts: Timeouts = TIMEOUTS, *, notify: bool = False
+) -> list[Finding]:
+    """Run the checks of `coordinator check`, and return their findings in the order shown.
+
+    With `notify`, each receiver of notifications gets a test message.
+    """
+    check_service = partial(_check_service, notify=notify)
     return await run_all_checks(
-        configuration, _check_service, check_peers, Peers(configuration.settings), timeouts
+        configuration, check_service, check_peers, Peers(configuration.settings), timeouts
     )
 
 
-async def _check_service(settings: Settings) -> list[Finding]:
-    return [await _check_running(settings), *await in_thread(check_serving, settings)]
+async def _check_service(settings: Settings, *, notify: bool) -> list[Finding]:
+    running, notifications = await asyncio.gather(
+        _check_running(settings), check_notifications(settings, send_test=notify)
+    )
+    return [running, *await in_thread(check_serving, settings), *notifications]
 
 
 def check_serving(settings: Settings) -> list[Finding]:

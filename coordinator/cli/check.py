@@ -12,8 +12,9 @@ from coordinator.config.settings import Configuration
 
 
 @command
+@click.option("--notify", is_flag=True, help="Also send a test message to each URL of notify-url.")
 @output_option("table", "json")
-def check(configuration: Configuration, output: str) -> int:
+def check(configuration: Configuration, notify: bool, output: str) -> int:
     """Test all that backups depend on, and say how to fix it.
 
     It tests these settings as this user, and never asks a running service, so run it where the service runs.
@@ -26,7 +27,9 @@ def check(configuration: Configuration, output: str) -> int:
     from coordinator.api.checks import run_checks
     from coordinator.status.check.server_settings import check_settings
 
-    findings = check_settings(configuration.settings) + run_until_signal(lambda: run_checks(configuration))
+    findings = check_settings(configuration.settings) + run_until_signal(
+        lambda: run_checks(configuration, notify=notify)
+    )
     counts = Counter(finding.status for finding in findings)
     failed = counts["failed"] > 0
     if output == "json":

@@ -1,0 +1,112 @@
+"""Decides whether what the instances observe is news, and words the message. Nothing here does I/O."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime
+
+from coordinator.core.times import format_time
+from coordinator.status.models import Protection
+from coordinator.status.notifications.failures import DRILL
+from coordinator.status.notifications.models import Announced, Message, Observation
+
+# From the best to the worst.
+_VERDICTS: dict[Protection, str] = {
+    "protected": "protected",
+    "at-risk": "at risk",
+    "unknown": "of unknown protection",
+    "unprotected": "unprotected",
+}
+_MAX_CAUSES = 4
+_MAX_LINE = 700
+# What chat services would take for a call to a person or a channel.
+_MENTION = re.compile(r"(<(?=[!@#])|(?<!\w)@(?=\w))")
+
+
+def decide(
+    told: Announced,
+    observations: Mapping[str, Observation],
+    silent: Collection[str],
+    *,
+    cluster: str,
+    sender: str,
+    now: datetime,
+) -> tuple[Announced, Message | None]:
+    """Return what counts as announced from now on, and the message to send, if there is news.
+
+    `observations` are by node. `silent` are the peers that gave none: a failure that only they have reported
+    stays open, and keeps the verdict from improving.
+    """
+    seen = list(observations.values())
+    topics = {topic: nodes for topic, nodes in told.topics.items() if set(nodes) <= set(silent)}
+    verdicts = [one.verdict for one in seen] + [told.verdict] * bool(topics)
+    verdict = max(verdicts, key=list(_VERDICTS).index)
+    for topic in {topic for one in seen for topic in one.topics}:
+        topics[topic] = sorted(node for node, one in observations.items() if topic in one.topics)
+    new = topics.keys() - told.topics.keys() - set(told.expected)
+    healed = told.topics.keys() - topics.keys()
+    # The status may show the harm of a failure only after that failure was told.
+    follows = (told.verdict, verdict) == ("protected", "at-risk") and all(
+        one.explained for one in seen if one.verdict != "protected"
+    )
+    verdict_changed = verdict != told.verdict and not follows
+    is_news = bool(new or verdict_changed or (healed and not topics))
+    expected = sorted({topic for one in seen for topic in one.expected})
+    announced = told.model_copy(
+        update={"verdict": verdict, "topics": topics, "expected": expected if is_news else told.expected}
+    )
+    if announced != told:
+        announced.sequence, announced.sender = told.sequence + 1, sender
+    if not is_news:
+        return announced, None
+
+    state = f"{'' if verdict != told.verdict else 'still '}{_VERDICTS[verdict]}"
+    if new:
+        title = f"{cluster}: {_activities(new)} failed, and the cluster is {state}"
+    elif verdict == "protected" and verdict != told.verdict:
+        title = f"{cluster} is protected again"
+    elif healed and not topics:
+        title = f"{cluster}: {_activities(healed)} no longer fails, and the cluster is {state}"
+    else:
+        title = f"{cluster} is {state}"
+    lines = _causes(seen)
+    if not lines:
+        lines = ["A node that reported a failure does not answer." if topics else "No problem is left."]
+    was = f" (was {told.verdict})" if verdict != told.verdict else ""
+    lines.append(f"Cluster {cluster}, verdict {verdict}{was}, at {format_time(now)}, from node {sender}.")
+    message = Message(kind="warning", title=_as_text(title), body="\n".join(map(_as_text, lines)))
+    if new or verdict == "unprotected":
+        message.kind = "failure"
+    elif verdict == "protected" and not topics:
+        message.kind = "success"
+    return announced, message
+
+
+def trial_message(cluster: str, sender: str) -> Message:
+    """Return the message of `check --notify`."""
+    body = f"This is a test from 'coordinator check --notify' on node {sender}, for cluster {cluster}."
+    return Message(kind="info", title=_as_text(f"{cluster}: test notification"), body=_as_text(body))
+
+
+def _activities(topics: Iterable[str]) -> str:
+    return " and ".join(sorted({"a drill" if topic == DRILL else "a backup" for topic in topics}))
+
+
+def _causes(seen: Iterable[Observation]) -> list[str]:
+    """Return the lines that give each cause once, with its remedy. Failures come first."""
+    failures = [failure for one in seen for failure in one.failures]
+    remedies = {failure.text: failure.remedy for failure in failures}
+    for problem in (problem for one in seen for problem in one.problems):
+        if not any(failure.cause and failure.cause in problem.text for failure in failures):
+            remedies.setdefault(problem.text, problem.remedy)
+    lines = []
+    for text, remedy in list(remedies.items())[:_MAX_CAUSES]:
+        lines += [f"Cause: {text}", f"Remedy: {remedy}"] if remedy else [f"Cause: {text}"]
+    if len(remedies) > _MAX_CAUSES:
+        lines.append("There are more. 'coordinator status' shows them.")
+    return lines
+
+
+def _as_text(line: str) -> str:
+    """Keep a name or a server's words from starting a line, or from calling everyone in a channel."""
+    line = "".join(character if character.isprintable() else " " for character in line[:_MAX_LINE])
+    return _MENTION.sub("\\1\N{ZERO WIDTH SPACE}", line)
