@@ -418,7 +418,7 @@ OLD_NAMES = {
     "web.parsing": "api.handlers",
     "web.parsing:MAX_KEY_LENGTH": "api.routes:MAX_KEY_LENGTH",
     "web.parsing:MAX_WAIT_SECONDS": "api.routes:MAX_WAIT_SECONDS",
-    "web.plot": "api.page",
+    "web.plot": "api.page_plots",
     "web.problems": "api.middleware",
     "web.problems:MAX_BODY_BYTES": "api.routes:MAX_BODY_BYTES",
     "web.problems:PROBLEM_TYPE": "api.routes:PROBLEM_TYPE",

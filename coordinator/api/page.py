@@ -1,33 +1,36 @@
-"""Renders the status page: one HTML document, with its style, script and plot inside and nothing to fetch."""
+"""Renders the status page: one HTML document that has its style, script and plots inside."""
 
 import asyncio
 import base64
 import hashlib
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC
+from http import HTTPStatus
 from importlib.resources import files
 
 import jinja2
-from aiohttp import web
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
 
+from coordinator.api import routes
+from coordinator.api.page_plots import RestoreTimeline, lay_out
 from coordinator.api.page_query import PageQuery
+from coordinator.backup.members.problems import QUOTA_WARNING, sentence
 from coordinator.config.repositories import is_shared, title
+from coordinator.core.readable import readable_age, readable_size
+from coordinator.core.times import format_time
 from coordinator.datastores.kinds import TRAITS
-from coordinator.status.models import SizePoint, Status
+from coordinator.status import restore_commands
+from coordinator.status.assessment import RoundRange
+from coordinator.status.models import Status
 from coordinator.status.service import StatusService
+
+ROUNDS_PER_PAGE = 10
 
 _STYLE, _SCRIPT = (
     (files("coordinator.api") / "static" / name).read_text("utf-8") for name in ("status.css", "status.js")
 )
-_UNITS = ((86400 * 2, 86400, "days"), (3600 * 2, 3600, "hours"), (60, 60, "min"))
-# The size of the plot, and the edges of its drawing area, in SVG units.
-WIDTH, HEIGHT = 1000, 200
-
-LEFT, RIGHT, TOP, BOTTOM = 76, 985, 12, 172
-
-_STEPS = 4  # Between the labels on each axis.
+_SCRIPT_MARK = "X-Requested-With", "status-page"  # The header that the page's script sends.
+_NEWEST = PageQuery(before=None)
 
 
 def _allow(source: str) -> str:
@@ -48,38 +51,59 @@ HEADERS = {
 
 async def respond(service: StatusService, query: PageQuery) -> web.Response:
     """Answer a request for the page."""
-    return web.Response(body=await asyncio.to_thread(render, await service.current()), headers=HEADERS)
+    status = await service.current(shown=RoundRange(query.before, ROUNDS_PER_PAGE))
+    return web.Response(body=await asyncio.to_thread(render, status, query), headers=HEADERS)
 
 
-def render(status: Status) -> bytes:
+def render(status: Status, query: PageQuery = _NEWEST) -> bytes:
     """Return the page for the status, as UTF-8. Send it with `HEADERS`."""
-    nodes = sorted({*status.nodes, *(copy.node for round_ in status.rounds for copy in round_.copies)})
-    text = _TEMPLATES.get_template("status.html").render(
+    return _fill(
+        "status.html",
         status=status,
+        before=query.before,
         datastore=TRAITS[status.datastore].title,
-        nodes=nodes,
+        nodes=sorted({*status.nodes, *(copy.node for round_ in status.rounds for copy in round_.copies)}),
         plot=lay_out(status.sizes),
-        style=_STYLE,
+        timeline=RestoreTimeline.of(status),
         script=_SCRIPT,
     )
-    return text.encode(errors="replace")
 
 
-def _relative(time: datetime, now: datetime) -> str:
-    seconds = abs((time - now).total_seconds())
-    for least, length, unit in _UNITS:
-        if seconds >= least:
-            amount = f"{seconds // length:.0f} {unit}"
-            return f"in {amount}" if time > now else f"{amount} ago"
-    return "within a minute" if time > now else "just now"
+@web.middleware
+async def errors_for_browsers(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Turn an error reply into a page if a person has opened the address. Other clients keep the JSON."""
+    reply = await handler(request)
+    if not isinstance(reply, web.Response) or reply.content_type != routes.PROBLEM_TYPE:
+        return reply
+    name, value = _SCRIPT_MARK
+    if request.headers.get(name) == value and hdrs.AUTHORIZATION in request.headers:
+        # Or the browser would hold back the 401 behind a password dialog, until the script's timeout.
+        reply.headers.popall(hdrs.WWW_AUTHENTICATE, None)
+    reply.headers[hdrs.VARY] = hdrs.ACCEPT
+    if not _is_opened_by_a_person(request, reply.status):
+        return reply
+    detail = sentence(routes.Problem.model_validate_json(reply.text or "").detail)
+    reply.body = await asyncio.to_thread(_fill, "error.html", code=HTTPStatus(reply.status), detail=detail)
+    reply.headers.update(HEADERS)
+    return reply
 
 
-def _size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if size < 1024:
-            return f"{round(size, 1):g} {unit}"
-        size /= 1024
-    return f"{round(size, 2):g} GiB"
+def _is_opened_by_a_person(request: web.Request, code: int) -> bool:
+    accepted = request.headers.get(hdrs.ACCEPT, "")
+    if request.method != hdrs.METH_GET or "text/html" not in accepted:
+        return False
+    # Java's HTTP client accepts text/html by default too, but only browsers name XHTML.
+    is_browser = "application/xhtml+xml" in accepted
+    return request.path == routes.PAGE.path or (is_browser and code == HTTPStatus.UNAUTHORIZED)
+
+
+def _fill(template: str, **values: object) -> bytes:
+    return _TEMPLATES.get_template(template).render(style=_STYLE, **values).encode(errors="replace")
+
+
+def _element_id(*parts: str) -> str:
+    """Return an id that is the same at every refresh, and safe whatever the parts hold."""
+    return "x" + hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 _TEMPLATES = jinja2.Environment(
@@ -90,58 +114,16 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters |= {
-    "relative": _relative,
-    "size": _size,
-    "utc": lambda time: time.astimezone(UTC).strftime("%Y-%m-%d %H:%M"),
+    "relative": readable_age,
+    "size": readable_size,
+    "utc": lambda time: time.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S UTC"),
+    "iso": format_time,
+    "percent": lambda share: f"{round(share * 100, 2):g}%",
     "store": title,
     "sharing": lambda store: "shared" if is_shared(store) else "private",
 }
-
-
-@dataclass(frozen=True)
-class Plot:
-    """The coordinates of the marks in the plot of snapshot sizes over time. The template draws them."""
-
-    series: dict[str, list[tuple[float, float, SizePoint]]]  # For each store: a mark's x, y and data.
-    sizes: list[tuple[float, float]]  # A grid line's y, and its size.
-    times: list[tuple[float, str]]  # A label's x, and its text.
-    width: int = WIDTH
-    height: int = HEIGHT
-    left: int = LEFT
-    right: int = RIGHT
-
-
-def lay_out(points: Sequence[SizePoint]) -> Plot | None:
-    """Place the points, oldest first, on the plot. Return None if there are none.
-
-    The size axis starts at zero, so that growth is not overstated.
-    """
-    if not points:
-        return None
-    start, span = points[0].time.astimezone(UTC), points[-1].time - points[0].time
-    step = _round_up(max(_STEPS, *(point.size for point in points)) / _STEPS)
-
-    def x(share: float) -> float:
-        return round(LEFT + share * (RIGHT - LEFT), 1)
-
-    def y(size: float) -> float:
-        return round(BOTTOM - size / (step * _STEPS) * (BOTTOM - TOP), 1)
-
-    series: dict[str, list[tuple[float, float, SizePoint]]] = {}
-    for point in points:
-        share = (point.time - start) / span if span else 0.5
-        series.setdefault(point.store, []).append((x(share), y(point.size), point))
-    pattern = "%b %d" if span >= timedelta(days=_STEPS) else "%b %d %H:%M"
-    shares = [index / _STEPS for index in range(_STEPS + 1)] if span >= timedelta(minutes=_STEPS) else [0.5]
-    return Plot(
-        dict(sorted(series.items(), key=lambda item: (is_shared(item[0]), item[0]))),
-        [(y(step * index), step * index) for index in range(_STEPS + 1)],
-        [(x(share), (start + span * share).strftime(pattern)) for share in shares],
-    )
-
-
-def _round_up(size: float) -> float:
-    """Round a size up to a number that reads well in its binary unit."""
-    unit = 1024.0 ** math.floor(math.log(size, 1024))
-    decade = unit * 10.0 ** math.floor(math.log10(max(1, size / unit)))
-    return next(factor * decade for factor in (1, 1.5, 2, 3, 4, 5, 6, 8, 10, 20) if factor * decade >= size)
+_TEMPLATES.globals |= {
+    "element_id": _element_id,
+    "restore_commands": restore_commands,
+    "QUOTA_WARNING": QUOTA_WARNING,
+}

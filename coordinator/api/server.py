@@ -16,6 +16,7 @@ from coordinator.api.connections import ConnectionPool, DropReason, connection_l
 from coordinator.api.handlers import HANDLERS, PARTS, Parts
 from coordinator.api.in_process import open_coordinator
 from coordinator.api.middleware import RequestLimits, report_problems
+from coordinator.api.page import errors_for_browsers
 from coordinator.api.peers import require_reachable
 from coordinator.api.routes import MAX_BODY_BYTES
 from coordinator.app.coordinator import Coordinator
@@ -70,6 +71,7 @@ async def _listening(
     connections.set_function(lambda: len(public) + len(private))
 
     middlewares = RequestLimits([public, private]).around(report_problems, require_token(tokens))
+    middlewares.insert(middlewares.index(report_problems), errors_for_browsers)
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
     app[PARTS] = Parts(
         coordinator.rounds,

@@ -138,7 +138,8 @@ def test_rounds_show_drills_holds_and_failures_newest_first():
         (time, store) for time in (TICK - 12 * HOUR, TICK) for store in STORES
     ]
     html = page.render(result).decode()
-    assert (html.count(">restored<"), html.count(">held<"), html.count("<circle")) == (4, 4, 4)
+    assert (html.count(">drill passed<"), html.count(">held<"), html.count("<circle")) == (4, 4, 4)
+    assert ">restored<" not in html  # That would read as if the cluster had been.
 
 
 def test_markup_from_a_store_or_an_error_stays_text():
