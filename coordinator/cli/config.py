@@ -9,13 +9,19 @@ from coordinator.config.settings import Configuration
 from coordinator.config.shown import as_text, destination_rows, shown_settings
 
 _WIDEST_VALUE = 100
+_DEFAULT_ORIGIN = "default"
 
 
 @command
+@click.option("--set", "only_set", is_flag=True, help="Leave out the settings that nothing has set.")
 @output_option("table", "json")
-def config(configuration: Configuration, output: str) -> None:
+def config(configuration: Configuration, only_set: bool, output: str) -> None:
     """Show each setting's value and where it came from. Secrets are hidden."""
     shown = shown_settings(configuration)
+    if output != "json":
+        shown += destination_rows(configuration)
+    if only_set:
+        shown = [(name, value, origin) for name, value, origin in shown if origin != _DEFAULT_ORIGIN]
     if output == "json":
         document = {name: {"value": value, "origin": origin} for name, value, origin in shown}
         for problem in configuration.settings.problems:
@@ -23,7 +29,6 @@ def config(configuration: Configuration, output: str) -> None:
                 document[problem.setting]["problem"] = str(problem)
         print_json(document)
         return
-    shown += destination_rows(configuration)
     rows = [(name, _shorten(as_text(value)) or "-", origin) for name, value, origin in shown]
     print_table(("Setting", "Value", "Origin"), rows)
     if configuration.cluster and configuration.cluster.no_etcd:

@@ -18,11 +18,12 @@ from coordinator.catalog.snapshot_file import (
 from coordinator.cli.options import output_option
 from coordinator.cli.output import EXIT_CODES, complain, print_json, print_table, to_yaml
 from coordinator.cli.reading import EVERYTHING, Reading, command_line, open_stores, reading_options
+from coordinator.cli.rounds_view import print_rounds
 from coordinator.cli.settings import command
 from coordinator.config.repositories import NO_NODE, S3, where
 from coordinator.config.settings import Configuration, Settings
 from coordinator.core.names import datastore_of, folder_of
-from coordinator.core.times import format_time, format_time_ms
+from coordinator.core.times import format_time, format_time_ms, now
 from coordinator.datastores.kinds import TRAITS
 from coordinator.journal.models import JournalReport
 from coordinator.repository.sidecars import Origin
@@ -36,12 +37,13 @@ _WIDE_COLUMNS = ("Node", "Revision", "Quorum", "Hold", "Drill")
 
 @command
 @reading_options
-@output_option("table", "wide", "json", "yaml")
+@output_option("table", "wide", "rounds", "json", "yaml")
 def ls(configuration: Configuration, output: str, reading: Reading = EVERYTHING) -> int:
     """List the snapshots on this node's disk, in S3 and in every destination.
 
     Each copy is one row, oldest first. -o wide adds its node, revision, quorum, hold and last restore drill,
-    and the periods that each store's journal can restore.
+    and the periods that each store's journal can restore. -o rounds is easier to read: one row for each
+    round, with its age, size, stores, drill and hold.
     """
     from coordinator.api import dispatch
 
@@ -55,6 +57,8 @@ def ls(configuration: Configuration, output: str, reading: Reading = EVERYTHING)
         print_json(listing.document())
     elif output == "yaml":
         click.echo(to_yaml(listing.document()), nl=False)
+    elif output == "rounds":
+        print_rounds(records, now())
     elif output == "wide":
         _print_wide(records)
         if listing.journals:
@@ -81,9 +85,9 @@ async def _list(settings: Settings, reading: Reading, output: str) -> "Listing":
     from coordinator.status.listing import list_snapshots
 
     async with open_storage(settings, make_state=False, as_of=reading.as_of) as storage:
-        # The table does not show the journal, whose old versions can take minutes to list.
+        # These tables do not show the journal, whose old versions can take minutes to list.
         stores = only_store(storage.stores, reading.store)
-        return await list_snapshots(storage, stores, with_journal=output != "table")
+        return await list_snapshots(storage, stores, with_journal=output not in ("table", "rounds"))
 
 
 async def _other_folders(settings: Settings, reading: Reading, errors: Sequence[str]) -> list[str]:
