@@ -1,20 +1,26 @@
 """`coordinator check`: tests everything that backups depend on."""
 
 from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
 from coordinator.cli.options import output_option
-from coordinator.cli.output import EXIT_CODES, print_json, print_table
+from coordinator.cli.output import EXIT_CODES, print_json, print_lines, print_table
 from coordinator.cli.running import run_until_signal
 from coordinator.cli.settings import command
 from coordinator.config.settings import Configuration
 
+if TYPE_CHECKING:
+    from coordinator.status.check.findings import Finding
+
 
 @command
 @click.option("--notify", is_flag=True, help="Also send a test message to each URL of notify-url.")
+@click.option("--all", "show_all", is_flag=True, help="Also list each test that passed. JSON always does.")
 @output_option("table", "json")
-def check(configuration: Configuration, notify: bool, output: str) -> int:
+def check(configuration: Configuration, notify: bool, show_all: bool, output: str) -> int:
     """Test all that backups depend on, and say how to fix it.
 
     It tests these settings as this user, and never asks a running service, so run it where the service runs.
@@ -35,11 +41,22 @@ def check(configuration: Configuration, notify: bool, output: str) -> int:
     if output == "json":
         print_json({"status": "failed" if failed else "ok", "findings": findings})
     else:
-        rows = []
-        for finding in findings:
+        _print_findings(findings, show_all)
+        click.echo("\n" + ", ".join(f"{status}: {counts[status]}" for status in ("ok", "warning", "failed")))
+    return EXIT_CODES["failed" if failed else "ok"]
+
+
+def _print_findings(findings: Sequence["Finding"], show_all: bool) -> None:
+    """Print a row for each finding. Without `show_all`, those that passed share one line."""
+    rows = []
+    for finding in findings:
+        if show_all or finding.status != "ok":
             rows.append([finding.status, finding.subject, finding.check, finding.detail])
             if finding.remedy:
                 rows.append(["", "", "", f"remedy: {finding.remedy}"])
+    if rows:
         print_table(["Status", "Subject", "Check", "Detail"], rows)
-        click.echo("\n" + ", ".join(f"{status}: {counts[status]}" for status in ("ok", "warning", "failed")))
-    return EXIT_CODES["failed" if failed else "ok"]
+    passed = Counter(finding.subject for finding in findings if finding.status == "ok")
+    if passed and not show_all:
+        subjects = ", ".join(f"{subject} ({count})" for subject, count in passed.items())
+        print_lines([*([""] if rows else []), f"Passed: {subjects}. --all shows each."])

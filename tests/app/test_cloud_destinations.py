@@ -117,7 +117,7 @@ def test_an_append_only_container_needs_no_right_to_delete(azurite, lone_etcd, t
         names = [by_store(ask(node, "save"))["cloud"]["name"] for _ in range(2)]
         for command in (["hold", names[0]], ["release", names[0]], ["prune"]):
             run(node, *command)
-        report = run(node, "check").stdout
+        report = run(node, "check", "--all").stdout
         assert {request.status for request in proxy.requests} <= {200, 201, 404}
     assert {f"prod/{name}" for name in names} <= set(azurite.keys(bucket))
     assert "versioning unknown" in " ".join(report.split())

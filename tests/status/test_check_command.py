@@ -55,12 +55,23 @@ async def test_what_would_stop_serve_fails_the_check(etcd, tmp_path, settings, c
     assert "a-secret" not in str(findings)
 
 
+def test_what_passed_is_folded_into_one_line_and_the_rest_is_not(etcd, tmp_path):
+    config = write_config(tmp_path / "config.yaml", etcd.settings() | {"etcd-snapshot-dir": tmp_path / "s"})
+    findings = json.loads(invoke("check", "-o", "json", "-c", config).stdout)["findings"]
+    of_etcd = sum((f["subject"], f["status"]) == ("etcd", "ok") for f in findings)
+    lines = invoke("check", "-c", config).stdout.splitlines()
+    statuses = [word for line in lines if (word := line.partition(" ")[0]) in ("ok", "warning", "skipped")]
+    assert statuses == [f["status"] for f in findings if f["status"] != "ok"] != []
+    (passed,) = [line for line in lines if line.startswith("Passed: ")]
+    assert of_etcd >= 3 and f"etcd ({of_etcd})" in passed
+
+
 def test_dead_servers_fail_only_their_own_findings(rig, tmp_path):
     dead = f"{rig.subnet.host(1)}:{rig.subnet.port()}"
     kubeconfig = rig.kube.write_kubeconfig(tmp_path / "kubeconfig", url=f"https://{dead}")
     settings = rig.settings(etcd_s3_endpoint=dead, kubeconfig=str(kubeconfig))
     lines = invoke(
-        "check", "-c", write_config(tmp_path / "config.yaml", settings), code=1
+        "check", "--all", "-c", write_config(tmp_path / "config.yaml", settings), code=1
     ).stdout.splitlines()
     failed = [index for index, line in enumerate(lines) if line.startswith("failed ")]
     assert [lines[index].split()[1:3] for index in failed] == [
