@@ -16,6 +16,14 @@ from coordinator.rig.shop import undelete_tour
 
 Say = Callable[[str], object]
 
+# What the coordinators run with once the tour is over.
+_AFTER_THE_TOUR = {
+    "cluster-name": "demo",
+    "etcd-snapshot-schedule-cron": "*/5 * * * *",
+    "drill-schedule-cron": "1-59/5 * * * *",
+    "journal": True,
+}
+
 
 def tour(say: Say, *, once: bool, scope: str = "cluster") -> None:
     """Start a rig, show its features through `say`, and clean up.
@@ -26,7 +34,7 @@ def tour(say: Say, *, once: bool, scope: str = "cluster") -> None:
     say("Starting three etcd members with mutual TLS, a kube-apiserver and MinIO.")
     with tempfile.TemporaryDirectory(prefix="coordinator-demo-") as directory, Rig(Path(directory)) as rig:
         who = "a coordinator on each of n1, n2 and n3" if scope == "node" else "the coordinator as node n1"
-        say(f"Starting {who}, with a schedule that ticks once.")
+        say(f"Starting {who}, with a first scheduled round in a few seconds.")
         instances = serve_with_one_tick(rig, scope)
         nodes = [member.node for member in rig.etcd.members]
         try:
@@ -36,8 +44,9 @@ def tour(say: Say, *, once: bool, scope: str = "cluster") -> None:
         for command in ("get etcdsnapshotfile", "get configmap k3s-etcd-snapshots -n kube-system"):
             say(f"\n$ kubectl {command}\n{rig.kubectl(*command.split()).rstrip()}")
         undelete_tour(rig, say)
-        _suggest(rig, instances[0], say)
         if not once:
+            _keep_serving(instances, say)
+            _suggest(rig, instances[0], say)
             say("\nRunning until Ctrl-C.")
             while not (ended := [instance for instance in instances if not instance.running]):
                 time.sleep(0.5)
@@ -70,6 +79,19 @@ def serve_with_one_tick(rig: Rig, scope: str) -> list[Instance]:
                 raise
         lead *= 2
         rig.reset(rig.directory / f"nodes-{lead}")
+
+
+def _keep_serving(instances: list[Instance], say: Say) -> None:
+    """Restart the coordinators with an ordinary schedule, and say how to open the status page."""
+    for instance in instances:
+        instance.stop()
+    for instance in instances:
+        instance.settings |= _AFTER_THE_TOUR
+        instance.start(wait=False)
+    for instance in instances:
+        instance.wait_ready()
+    say("\nFrom now on there is a journal, a round every five minutes, and a drill a minute after each.")
+    say(f"\nStatus page: {instances[0].url}/\nUser name:   any\nPassword:    {instances[0].token}")
 
 
 def _log_excerpt(instance: Instance) -> str:

@@ -11,6 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.services import DAILY, coordinator_on, is_put, local_copies, s3_behind
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=60_000)
@@ -100,8 +101,9 @@ def test_a_good_a_failed_and_a_healed_save_on_every_screen(service, page, s3_pro
 
     s3_proxy.clear()
     assert service.post().status == 201  # Not from this tab, which learns of it only by refreshing.
-    while verdict.inner_text() != "Protected":  # The late uploads may take a few more seconds.
-        let_it_refresh(page)
+    wait_until(lambda: service.get("/v1/status").json()["verdict"] == "protected", "the late uploads", 120)
+    let_it_refresh(page)
+    expect(verdict).to_have_text("Protected")
     assert message.inner_text() == ""
     check_every_screen(page, "healed")
     assert not complaints
@@ -173,30 +175,29 @@ def test_a_save_from_elsewhere_shows_its_progress_and_older_rounds_are_a_link_aw
     assert len(newest | shown()) == 12 and shown() and not newest & shown()
 
 
-@pytest.mark.parametrize("noticed_by", ["saving", "waiting"])
-def test_an_open_tab_notices_a_dead_service(service, page, noticed_by):
+def test_an_open_tab_tells_a_dead_service_from_a_changed_password(service, page):
     assert service.post().status == 201
     page.goto(service.url)
-    expect(page.locator("#verdict")).to_have_text("Protected")
+    verdict, meaning = page.locator("#verdict"), page.locator("#meaning")
+    expect(verdict).to_have_text("Protected")
     service.kill()
-    if noticed_by == "saving":
-        page.get_by_role("button", name="Save now").click()
-        expect(page.get_by_role("status")).to_contain_text("The save is not confirmed")
-        assert page.locator("#verdict").inner_text() == "Cannot tell"  # At once, not at the next refresh.
-    else:
-        page.clock.fast_forward(61_000)
-    expect(page.locator("#meaning")).to_contain_text("does not answer")
+    page.get_by_role("button", name="Save now").click()
+    expect(page.get_by_role("status")).to_contain_text("The save is not confirmed")
+    assert verdict.inner_text() == "Cannot tell"  # At once, not at the next refresh.
+    expect(meaning).to_contain_text("does not answer")
     expect(page).to_have_title("Cannot tell · shop-berlin")
 
+    service.start()
+    let_it_refresh(page)
+    expect(verdict).to_have_text("Protected")
+    expect(page.locator("#message")).to_be_empty()
 
-def test_a_changed_password_is_named_as_such(service, page):
-    page.goto(service.url)
     service.stop()
     service.settings["api-token"] = "another-token-of-enough-length"
     service.start()
     page.clock.fast_forward(61_000)
-    expect(page.locator("#meaning")).to_contain_text("The password is no longer accepted")
-    expect(page.locator("#verdict")).to_have_text("Cannot tell")
+    expect(meaning).to_contain_text("The password is no longer accepted")
+    expect(verdict).to_have_text("Cannot tell")
 
 
 def test_another_origin_cannot_save_with_the_remembered_password(service, page):

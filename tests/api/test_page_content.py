@@ -36,7 +36,8 @@ def shown(result):
 
 
 def commands_in(text):
-    return [html.unescape(found) for found in re.findall(r"<code>(coordinator restore [^<]*)</code>", text)]
+    found = re.findall(r"<code>(coordinator restore [^<]*)</code>", re.sub("</?span>", "", text))
+    return list(map(html.unescape, found))
 
 
 def paste(command, service, directory):
@@ -127,7 +128,7 @@ def test_a_journal_window_is_drawn_and_offered_unless_it_is_damaged(drill, count
     window = WindowReport(**span, etcd_cluster_id="id", base="p-n1-1", segments=1, size=1)
     text = shown(status(facts={"s3": StoreFacts(journal=JournalReport(windows=[window], drill=drill))}))
     assert text.count('class="window" x="0%" width="50%"') == count
-    assert text.count("--at-time 2025-03-10T13:00:00.000Z --store s3") == count
+    assert str(commands_in(text)).count("--at-time 2025-03-10T13:00:00.000Z --store s3") == count
 
 
 def test_the_timeline_of_many_rounds_is_bounded_and_keeps_both_ends():

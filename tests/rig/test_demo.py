@@ -1,9 +1,12 @@
 """`coordinator demo`, and the acceptance scenario that it runs."""
 
+import re
 import shlex
 import signal
 import sys
+from base64 import b64encode
 from dataclasses import replace
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -64,6 +67,12 @@ def test_the_demo_shows_twelve_records_then_serves_until_interrupted(tmp_path):
     with demo:
         assert_shows_two_rounds(demo.log, {"n1": "n1", "n2": "n1", "n3": "n1"})
         assert_shows_the_shop_coming_back(demo.log)
+        address, password = re.search(r"Status page: (\S+)\n.*\nPassword: +(\S+)", demo.log).groups()
+        basic = {"Authorization": "Basic " + b64encode(f"any:{password}".encode()).decode()}
+        assert "<h1>demo</h1>" in network.request("GET", address, headers=basic).text
+        status = network.request("GET", f"{address}v1/status", headers=basic).json()
+        wait = datetime.fromisoformat(status["next_run"]) - datetime.fromisoformat(status["time"])
+        assert wait <= timedelta(minutes=5)
         (curl,) = [shlex.split(line) for line in demo.log.splitlines() if line.startswith("  curl")]
         method, url = curl[curl.index("-X") + 1], curl[-1]
         name, _, value = Path(curl[curl.index("-H") + 1].removeprefix("@")).read_text().partition(":")
