@@ -56,8 +56,6 @@ class Save:
     progress: Progress
     # Publishes one store's outcome at once, so that the local copy is recorded while the uploads go on.
     on_outcome: Callable[[Copy | Failure], CopyResult]
-    # For a save with a hold: `Gatekeeper.holding_ahead`, with the duration filled in.
-    holding: Callable[[StoreName], AbstractAsyncContextManager[HoldName]] | None = None
     name: str = ""
     settled: set[StoreName] = field(default_factory=set)  # The stores that have an outcome.
     results: list[CopyResult] = field(default_factory=list)
@@ -70,6 +68,8 @@ class Save:
     spare: SpareDirectory | None = None  # Holds its spool, if the snapshot directory cannot.
     streamed: bool = False  # Whether bytes may exist under its name.
     device: int | None = None  # Of the snapshot directory, once a spool was opened there.
+    # For a save with a hold: `Gatekeeper.holding_ahead`, with the duration filled in.
+    holding: Callable[[StoreName], AbstractAsyncContextManager[HoldName]] | None = None
 
     def settle(self, outcome: Copy | Failure) -> None:
         """Record one store's outcome."""
