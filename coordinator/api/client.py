@@ -27,7 +27,8 @@ from coordinator.core.errors import (
 )
 from coordinator.core.http_failures import WRONG_HOST, ConnectionHints, explain_connection, explain_page
 from coordinator.core.network import client_context
-from coordinator.datastores.etcd.members import MemberHash, MemberState
+from coordinator.datastores.etcd.members import MemberHash, MemberSpace, MemberState
+from coordinator.defrag.models import Defrag, DefragRequest, MemberRequest, MemberResult
 from coordinator.journal.models import JournalReport, Writing
 from coordinator.kube.documents import Document
 from coordinator.retention.models import HoldRequest, PruneRequest, Report
@@ -38,6 +39,7 @@ M = TypeVar("M", bound=BaseModel)
 
 CONNECT_SECONDS = 5.0
 ANSWER_SECONDS = 20.0  # For what the service can answer by itself.
+PLAN_SECONDS = 60.0  # For the plan of a defrag, which waits for members and peers that hang.
 STORE_SECONDS = 600.0  # For what waits on S3, where the service has timeouts of its own.
 START_RETRY_SECONDS = 2.0  # Short, since a peer that is down holds up the reply for this long.
 STARTING_OVER_SECONDS = 60.0  # For the service's running rounds to end, and for its start.
@@ -103,6 +105,11 @@ class ApiClient:
         """
         return self
 
+    @property
+    def defrag(self) -> "ApiClient":
+        """The object with `start_defrag` and `get_defrag`, as for `retention`."""
+        return self
+
     async def check_alive(self) -> None:
         """Raise unless the service answers and accepts the token."""
         with contextlib.suppress(NotFoundError):
@@ -163,6 +170,27 @@ class ApiClient:
     async def member_hash(self, revision: int, seconds: float) -> MemberHash:
         document = await self._request(routes.MEMBER_HASH, params={"revision": revision}, seconds=seconds)
         return self._parse(MemberHash, document)
+
+    async def start_defrag(self, request: DefragRequest) -> Defrag:
+        """Start a run and return without waiting for its end. For a dry run, return the plan."""
+        body = request.model_dump(exclude_defaults=True)
+        try:
+            return self._parse(Defrag, await self._request(routes.DEFRAG, json=body, seconds=PLAN_SECONDS))
+        except NotFoundError:
+            raise UnavailableError(f"{self.name} is too old for defrag", "upgrade it") from None
+
+    async def get_defrag(self, run_id: str, wait: float) -> Defrag:
+        """Return the run once it has ended, or as it stands after `wait` seconds."""
+        options: dict[str, Any] = {"params": {"wait": wait}, "seconds": wait + ANSWER_SECONDS}
+        poll = partial(self._request, routes.DEFRAG_RUN, {"id": run_id}, **options)
+        return self._parse(Defrag, await _retried(poll, POLL_RETRY_SECONDS))
+
+    async def member_space(self) -> MemberSpace:
+        return self._parse(MemberSpace, await self._request(routes.MEMBER_SPACE))
+
+    async def defrag_member(self, request: MemberRequest, seconds: float) -> MemberResult:
+        document = await self._request(routes.MEMBER_DEFRAG, json=request.model_dump(), seconds=seconds)
+        return self._parse(MemberResult, document)
 
     async def listing(self) -> Listing:
         """List the copies. A store that cannot be listed is among the listing's errors, and raises none."""

@@ -13,6 +13,7 @@ from coordinator.backup.models import Round, SaveRequest
 from coordinator.config.settings import Configuration
 from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.core.tasks import on_stop_signal
+from coordinator.defrag.models import DefragOperations
 from coordinator.repository.storage import open_storage
 from coordinator.retention.models import RetentionOperations
 from coordinator.status.listing import Listing, list_snapshots
@@ -43,6 +44,9 @@ class Operations(Protocol):
 
     @property
     def retention(self) -> RetentionOperations: ...
+
+    @property
+    def defrag(self) -> DefragOperations: ...
 
     async def start_round(self, request: SaveRequest, key: str = "") -> Round: ...
 

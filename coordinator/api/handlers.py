@@ -22,6 +22,8 @@ from coordinator.backup.models import Round, SaveRequest
 from coordinator.backup.round_manager import RoundManager
 from coordinator.core.errors import UnavailableError, UsageError
 from coordinator.datastores.etcd.members import HashQuery
+from coordinator.defrag.models import DefragRequest, MemberRequest
+from coordinator.defrag.service import DefragService
 from coordinator.journal.service import JournalService
 from coordinator.kube.documents import Document
 from coordinator.retention.models import DeleteOptions, HoldRequest, PruneRequest, ReleaseOptions, Report
@@ -45,6 +47,13 @@ class Parts:
     metrics: Metrics
     listing: Callable[[], Awaitable[Listing]]
     journal: JournalService
+    defrag: DefragService | None = None
+
+    @property
+    def defragmenter(self) -> DefragService:
+        if self.defrag is None:
+            raise UnavailableError("this server was built without defrag")
+        return self.defrag
 
 
 PARTS = web.AppKey("coordinator", Parts)
@@ -152,6 +161,29 @@ async def get_member(parts: Parts) -> web.Response:
 @_handles(routes.MEMBER_HASH)
 async def get_member_hash(parts: Parts, query: HashQuery) -> web.Response:
     return _reply(await parts.rounds.members.own_hash(query.revision))
+
+
+@_handles(routes.DEFRAG)
+async def start_defrag(parts: Parts, body: DefragRequest) -> web.Response:
+    run = await parts.defragmenter.start_defrag(body)
+    if run.status != "running":
+        return _reply(run)
+    return _reply(run, 202, {"Location": routes.DEFRAG_RUN.path_with(id=run.id)})
+
+
+@_handles(routes.DEFRAG_RUN)
+async def get_defrag(parts: Parts, id: str, query: routes.RoundQuery) -> web.Response:
+    return _reply(await parts.defragmenter.get_defrag(id, query.wait))
+
+
+@_handles(routes.MEMBER_SPACE)
+async def get_member_space(parts: Parts) -> web.Response:
+    return _reply(await parts.defragmenter.own_space())
+
+
+@_handles(routes.MEMBER_DEFRAG)
+async def defrag_member(parts: Parts, body: MemberRequest) -> web.Response:
+    return _reply(await parts.defragmenter.defragment_own(body))
 
 
 @_handles(routes.PAGE)

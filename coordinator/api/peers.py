@@ -11,8 +11,9 @@ from coordinator.backup.models import Progress, Round, SaveRequest
 from coordinator.config.settings import Settings
 from coordinator.config.values import split_address
 from coordinator.core.errors import CoordinatorError, NotFoundError, UnavailableError, UsageError
-from coordinator.datastores.etcd.members import THIS_HOST, Member, MemberHash, MemberState
+from coordinator.datastores.etcd.members import THIS_HOST, Member, MemberHash, MemberSpace, MemberState
 from coordinator.datastores.kinds import TRAITS
+from coordinator.defrag.models import Defrag, DefragRequest, MemberRequest, MemberResult
 from coordinator.retention.models import Report
 
 _POLL_SECONDS = 1.0
@@ -48,6 +49,22 @@ class Peers:
     async def member_hash(self, member: Member, revision: int, seconds: float) -> MemberHash:
         async with self._connect(member) as peer:
             return await peer.member_hash(revision, seconds)
+
+    async def member_space(self, member: Member) -> MemberSpace:
+        async with self._connect(member) as peer:
+            return await peer.member_space()
+
+    async def defrag_member(self, member: Member, request: MemberRequest, seconds: float) -> MemberResult:
+        async with self._connect(member) as peer:
+            return await peer.defrag_member(request, seconds)
+
+    async def start_defrag(self, member: Member, request: DefragRequest) -> Defrag:
+        async with self._connect(member) as peer:
+            return await peer.start_defrag(request)
+
+    async def get_defrag(self, member: Member, run_id: str, wait: float) -> Defrag:
+        async with self._connect(member) as peer:
+            return await peer.get_defrag(run_id, wait)
 
     async def check_alive(self, member: Member) -> None:
         async with self._connect(member) as peer:

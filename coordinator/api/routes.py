@@ -16,7 +16,8 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 from coordinator.api.page_query import PageQuery
 from coordinator.backup.models import Round, SaveRequest
 from coordinator.core.errors import UsageError
-from coordinator.datastores.etcd.members import HashQuery, MemberHash, MemberState
+from coordinator.datastores.etcd.members import HashQuery, MemberHash, MemberSpace, MemberState
+from coordinator.defrag.models import Defrag, DefragRequest, MemberRequest, MemberResult
 from coordinator.journal.models import JournalReport, Writing
 from coordinator.kube.documents import Document
 from coordinator.retention.models import DeleteOptions, HoldRequest, PruneRequest, ReleaseOptions, Report
@@ -184,6 +185,35 @@ ROUTES = (
         "With scope node: the hash of the keys of this node's etcd member.",
         {200: MemberHash, 400: Problem, 404: Problem, 503: Problem},
         HashQuery,
+    ),
+    DEFRAG := ApiRoute(
+        "defrag",
+        "POST",
+        "/v1/defrag",
+        "Start to defragment etcd, or return the plan.",
+        {200: Defrag, 202: Defrag, 400: Problem, 429: Problem},
+        DefragRequest,
+    ),
+    DEFRAG_RUN := _get(
+        "getDefrag",
+        "/v1/defrag/{id}",
+        "Follow a defrag.",
+        {200: Defrag, 400: Problem, 404: Problem},
+        RoundQuery,
+    ),
+    MEMBER_SPACE := _get(
+        "memberSpace",
+        "/v1/member/space",
+        "With scope node: how full this node's etcd member is, and what it is busy with.",
+        {200: MemberSpace, 400: Problem, 404: Problem, 503: Problem},
+    ),
+    MEMBER_DEFRAG := ApiRoute(
+        "memberDefrag",
+        "POST",
+        "/v1/member/defrag",
+        "With scope node: defragment this node's etcd member, as one step of a peer's run.",
+        {200: MemberResult, 400: Problem, 404: Problem, 503: Problem},
+        MemberRequest,
     ),
     PAGE := _get("page", "/", "The status page.", {200: "text/html"}, PageQuery),
     HEALTH := _open("health", "/healthz", "Whether the process answers.", {200: "text/plain"}),

@@ -12,6 +12,7 @@ from functools import partial
 import structlog
 
 from coordinator.app.datastore_change import DatastoreWatch
+from coordinator.app.defrag_parts import build_defrag
 from coordinator.app.kit_wiring import build_kits
 from coordinator.app.peer_client import PeerClient
 from coordinator.app.retention_after_rounds import RetentionAfterRounds
@@ -165,6 +166,11 @@ class Coordinator:
             serving=serving,
         )
 
+        # Defragmenting, which saves a round first.
+        self.defrag = build_defrag(
+            settings, storage, self.etcd, self.rosters, self.rounds, self.retention, peers, metrics
+        )
+
         # The status. A part that can know of something in the way of a restore adds its reasons here.
         reason_sources: list[ReasonSource] = [
             self.watch.reasons,
@@ -172,6 +178,7 @@ class Coordinator:
             self.reloader.reasons,
             *([self.rounds.members.reasons] if TRAITS[datastore.kind].has_members else []),
             self.rounds.notes.reasons,
+            self.defrag.reasons,
         ]
         self.status = StatusService(
             settings,
@@ -258,6 +265,7 @@ class Coordinator:
         """Abort the running saves. They report their failure and leave nothing behind."""
         self._interrupted = True
         self.rounds.abandon()
+        self.defrag.abandon()
 
     async def end_rounds(self) -> None:
         """Abort the running rounds, give them a few seconds to report that, and cancel what is left."""
@@ -265,6 +273,7 @@ class Coordinator:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.rounds.drain(), ABANDON_SECONDS)
         await self.rounds.cancel()
+        await self.defrag.close()
 
     async def finish(self) -> None:
         """End the running rounds, and let the recovery kit and the queued catalog writes be stored."""

@@ -7,10 +7,12 @@ from coordinator.backup.members.roster import Roster
 from coordinator.backup.members.survey import PeerMembers
 from coordinator.backup.models import Progress, Round, SaveRequest
 from coordinator.datastores.etcd.members import Member
+from coordinator.defrag.members import PeerUpkeep
+from coordinator.defrag.service import PeerRuns
 from coordinator.retention.models import Report
 
 
-class PeerClient(PeerMembers, Protocol):
+class PeerClient(PeerMembers, PeerUpkeep, PeerRuns, Protocol):
     """Calls the coordinators on the other etcd nodes. Only scope node has any."""
 
     async def save(self, member: Member, request: SaveRequest, progress: Progress) -> Round: ...

@@ -35,6 +35,7 @@ from coordinator.config.settings import Settings
 from coordinator.core import names
 from coordinator.core.errors import UsageError
 from coordinator.core.timeouts import Timeouts
+from coordinator.datastores.etcd.locks import MemberLocks
 from coordinator.datastores.kinds import TRAITS
 from coordinator.datastores.live import Datastore
 from coordinator.repository.copies import Copy
@@ -91,8 +92,9 @@ def build_backup(
     space = SpaceBudget(storage.local.directory, retention.make_room)
     spare_paths = dict.fromkeys([state, Path(os.environ.get("TMPDIR") or "/tmp")])
     spares = [SpareDirectory(path, storage.local.disk_reserve) for path in spare_paths]
+    locks = MemberLocks(state) if TRAITS[datastore.kind].has_members else None
     saver = Saver(
-        datastore, storage, claims, intents, encryption, space, spares, settings.etcd_snapshot_compress
+        datastore, storage, claims, intents, encryption, space, spares, settings.etcd_snapshot_compress, locks
     )
     surveyor = MemberSurveyor(settings, datastore, peers)
     observer = (

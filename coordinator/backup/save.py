@@ -27,6 +27,7 @@ from coordinator.core.disks import DiskHungError
 from coordinator.core.errors import CoordinatorError, TransientError, describe
 from coordinator.core.tasks import AbandonedError, Interrupter, task_group
 from coordinator.datastores.etcd.cluster import SnapshotSource, UnreachableError
+from coordinator.datastores.etcd.locks import MemberLocks
 from coordinator.datastores.etcd.members import Member, Membership
 from coordinator.datastores.kinds import TRAITS
 from coordinator.datastores.live import Datastore
@@ -126,6 +127,7 @@ class Saver:
     space: SpaceBudget  # Of the snapshot directory.
     spares: Sequence[SpareDirectory]  # The first that has room is used when the snapshot directory fails.
     compress: bool
+    locks: MemberLocks | None = None  # Keep a member's streams apart from its defragmentation.
 
     def __post_init__(self) -> None:
         self.stores, self.local, self.remotes = self.storage.stores, self.storage.local, self.storage.remotes
@@ -136,7 +138,8 @@ class Saver:
     async def save(self, save: Save, member: Member, membership: Membership) -> list[CopyResult]:
         """Save one member, and return one result for each store. A failure is a result, and is not raised."""
         queue = self.queues[member.id]
-        async with self._failures_as_results(save):
+        async with self._failures_as_results(save), AsyncExitStack() as reading:
+            await self._hold_off_defrag(reading, member)
             source = await self._prepare(save, member, membership)
             try:
                 async with AsyncExitStack() as stack:
@@ -145,12 +148,14 @@ class Saver:
                         spool = await self._open_spool(stack, save, source)
                         uploads = await self._start_uploads(stack, save, spool)
                         await self._stream(save, source, spool)
+                    await reading.aclose()
                     # The uploads outlive the turn, so that a slow remote delays no further local copy.
                     await self._store(save, self.local, spool)
                     self._fail_excess_uploads(save)
                     await self._finish_uploads(save, uploads)
             except SpoolError as error:
-                await self._upload_from_spare_directory(save, source, queue, error)
+                await reading.aclose()
+                await self._upload_from_spare_directory(save, source, member, error)
         return save.results
 
     async def fail(self, save: Save, error: Exception) -> list[CopyResult]:
@@ -181,6 +186,11 @@ class Saver:
             await self.fail(save, error)
         finally:
             self._running.remove(save)
+
+    async def _hold_off_defrag(self, reading: AsyncExitStack, member: Member) -> None:
+        """Wait until the member is not being defragmented, and keep it so until `reading` is closed."""
+        if self.locks:
+            await reading.enter_async_context(self.locks.streaming(member.id))
 
     async def _prepare(self, save: Save, member: Member, membership: Membership) -> SnapshotSource:
         """Check the member, and add what it says about itself to the save's sidecar."""
@@ -347,7 +357,7 @@ class Saver:
         await save.closers[store].aclose()
 
     async def _upload_from_spare_directory(
-        self, save: Save, source: SnapshotSource, queue: MemberQueue, cause: SpoolError
+        self, save: Save, source: SnapshotSource, member: Member, cause: SpoolError
     ) -> None:
         """Fail the local copy, and stream the member again for the remotes alone.
 
@@ -359,7 +369,9 @@ class Saver:
         if save.settled == self.stores.keys():
             return
         async with AsyncExitStack() as stack:
-            async with queue.turn():
+            async with AsyncExitStack() as reading:
+                await self._hold_off_defrag(reading, member)
+                await reading.enter_async_context(self.queues[member.id].turn())
                 spool = await self._open_spare_spool(stack, save, source, cause)
                 if save.streamed:  # The first try may still appear locally, with other bytes.
                     save.name = await self._claim_name(save)

@@ -157,7 +157,7 @@ def _with_cluster(configuration: Configuration, name: str, *, asks_service: bool
     API server is not asked for a command that only calls the service at api-url, nor for `rescue`, which
     works on files alone.
     """
-    saves, settings = name in ("save", "serve"), configuration.settings
+    saves, settings = name in ("save", "serve", "defrag"), configuration.settings
     if settings.api_url and asks_service:
         return configuration
     if name != "rescue" and (

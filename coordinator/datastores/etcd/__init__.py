@@ -1,8 +1,9 @@
 """Talks to running etcd members over gRPC. Only this package and the rig import aetcd and grpc.
 
 Start at `cluster`, which finds the members and prepares one for a snapshot, and `stream`, which reads that
-snapshot. `watch` follows changes for the journal, and `health` reads a member's state and hash. Only
-`temporary` writes, and it can reach only an etcd of our own.
+snapshot. `watch` follows changes for the journal, and `health` reads a member's state and hash. `upkeep`
+has the calls of `defrag`, and `locks` keeps them apart from snapshots. Only `temporary` writes keys, and it
+can reach only an etcd of our own.
 """
 
 import os

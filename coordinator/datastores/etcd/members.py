@@ -83,6 +83,16 @@ class MemberState(BaseModel):
     alarms: list[Alarm] = Field(default_factory=list, description="All alarms of the cluster.")
 
 
+class MemberSpace(MemberState):
+    """A member's state, with what `defrag` must know of it."""
+
+    in_use: int = Field(0, description="The bytes of its database that hold keys or their history.")
+    leader: bool = False
+    streams: int | None = Field(None, description="Snapshots that are being read. Null if that is not known.")
+    defragmenting: bool = Field(False, description="Whether etcd's metrics show a defragmentation.")
+    claimed: bool = Field(False, description="Whether its coordinator is about to defragment it, or at it.")
+
+
 class HashQuery(BaseModel):
     """A request for the hash of a member's keys."""
 
