@@ -59,7 +59,7 @@ _BY_MESSAGE = [
             r'User "system:anonymous"',
             "no credentials arrived, so check the user in kubeconfig, and any proxy",
         ),
-        (r"database space exceeded", "compact and defragment etcd, then run 'etcdctl alarm disarm'"),
+        (r"database space exceeded", "run 'coordinator defrag', or make room and run 'etcdctl alarm disarm'"),
         (r"request is too large|larger than max", "make the object smaller, or raise etcd's request limit"),
         (r"etcdserver: ", "check etcd's health and quorum"),
     ]

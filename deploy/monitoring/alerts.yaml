@@ -189,7 +189,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The etcd database on {{ $labels.node }} has reached 80% of its quota."
-          remedy: Compact and defragment it, or raise quota-backend-bytes, before etcd refuses writes.
+          remedy: Run 'coordinator defrag', or raise quota-backend-bytes, before etcd refuses writes.
 
       - alert: EtcdSnapshotKeyUnproven
         expr: |

@@ -175,7 +175,9 @@ def test_what_does_not_apply_is_refused_in_one_line_and_reading_goes_on(host, tm
     instance = host.coordinator(journal=True)
     run(instance, "save")
     rescue = ("rescue", "--from-data-dir", host.database.parent, "--to", tmp_path / "out")
-    for line, feature in ((["serve"], "the journal"), (["check"], "the journal"), (rescue, "rescue")):
+    refused = [(["serve"], "the journal"), (["check"], "the journal"), (rescue, "rescue")]
+    scheduled = ["serve", "--journal=false", "--defrag-schedule-cron=@daily"]
+    for line, feature in (*refused, (["defrag", "--yes"], "defrag"), (scheduled, "defrag")):
         [error] = run(instance, *line, code=2).stderr.splitlines()
         assert f"{feature} works only on etcd, and this cluster keeps its data in SQLite; " in error
 

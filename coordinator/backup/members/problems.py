@@ -91,7 +91,8 @@ def alarm_problems(survey: Survey) -> Iterator[MemberProblem]:
     if named := survey.alarmed("NOSPACE"):
         yield MemberProblem(
             f"etcd's NOSPACE alarm is raised for {_named(survey, named)}, so the cluster refuses writes",
-            f"{_make_room(survey)}, then run '{_etcdctl(survey)} alarm disarm'",
+            "run 'coordinator defrag', which clears the alarm once there is room; or raise etcd's "
+            f"quota-backend-bytes, then run '{_etcdctl(survey)} alarm disarm'",
         )
 
 
@@ -103,7 +104,7 @@ def quota_problems(survey: Survey) -> Iterator[MemberProblem]:
             yield MemberProblem(
                 f"the database on {node} takes {state.size / state.quota:.0%} of etcd's quota "
                 f"of {state.quota} bytes{assumed if state.quota_assumed else ''}",
-                _make_room(survey),
+                "run 'coordinator defrag', or raise etcd's quota-backend-bytes",
                 warning=True,
             )
 
@@ -111,14 +112,6 @@ def quota_problems(survey: Survey) -> Iterator[MemberProblem]:
 def _named(survey: Survey, ids: set[str]) -> str:
     nodes = survey.nodes_of(ids)
     return f"the member on {listed(nodes)}" if nodes else f"member {listed(sorted(ids))}"
-
-
-def _make_room(survey: Survey) -> str:
-    revision = min(state.revision for state in survey.answering.values())
-    return (
-        f"raise etcd's quota-backend-bytes, or run '{_etcdctl(survey)} compact {revision}' "
-        f"and '{_etcdctl(survey)} defrag'"
-    )
 
 
 def _etcdctl(survey: Survey) -> str:
