@@ -34,6 +34,7 @@ from coordinator.kube.documents import Document
 from coordinator.retention.models import HoldRequest, PruneRequest, Report
 from coordinator.status.listing import Listing
 from coordinator.status.models import Status
+from coordinator.status.notifications.models import PeerReport
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -191,6 +192,10 @@ class ApiClient:
     async def defrag_member(self, request: MemberRequest, seconds: float) -> MemberResult:
         document = await self._request(routes.MEMBER_DEFRAG, json=request.model_dump(), seconds=seconds)
         return self._parse(MemberResult, document)
+
+    async def exchange_notifications(self, own: PeerReport) -> PeerReport:
+        document = await self._request(routes.NOTIFICATIONS, json=own.model_dump(mode="json"))
+        return self._parse(PeerReport, document)
 
     async def listing(self) -> Listing:
         """List the copies. A store that cannot be listed is among the listing's errors, and raises none."""

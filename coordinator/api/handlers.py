@@ -30,6 +30,7 @@ from coordinator.retention.models import DeleteOptions, HoldRequest, PruneReques
 from coordinator.retention.service import RetentionService
 from coordinator.status.listing import Listing
 from coordinator.status.metrics import METRICS_CONTENT_TYPE, Metrics
+from coordinator.status.notifications.models import PeerReport
 from coordinator.status.service import StatusService
 
 M = TypeVar("M", bound=BaseModel)
@@ -47,6 +48,7 @@ class Parts:
     metrics: Metrics
     listing: Callable[[], Awaitable[Listing]]
     journal: JournalService
+    answer_notifying_peer: Callable[[PeerReport], PeerReport]
     defrag: DefragService | None = None
 
     @property
@@ -184,6 +186,11 @@ async def get_member_space(parts: Parts) -> web.Response:
 @_handles(routes.MEMBER_DEFRAG)
 async def defrag_member(parts: Parts, body: MemberRequest) -> web.Response:
     return _reply(await parts.defragmenter.defragment_own(body))
+
+
+@_handles(routes.NOTIFICATIONS)
+async def exchange_notifications(parts: Parts, body: PeerReport) -> web.Response:
+    return _reply(parts.answer_notifying_peer(body))
 
 
 @_handles(routes.PAGE)

@@ -15,6 +15,7 @@ from coordinator.datastores.etcd.members import THIS_HOST, Member, MemberHash, M
 from coordinator.datastores.kinds import TRAITS
 from coordinator.defrag.models import Defrag, DefragRequest, MemberRequest, MemberResult
 from coordinator.retention.models import Report
+from coordinator.status.notifications.models import PeerReport
 
 _POLL_SECONDS = 1.0
 
@@ -65,6 +66,10 @@ class Peers:
     async def get_defrag(self, member: Member, run_id: str, wait: float) -> Defrag:
         async with self._connect(member) as peer:
             return await peer.get_defrag(run_id, wait)
+
+    async def exchange_notifications(self, member: Member, own: PeerReport) -> PeerReport:
+        async with self._connect(member) as peer:
+            return await peer.exchange_notifications(own)
 
     async def check_alive(self, member: Member) -> None:
         async with self._connect(member) as peer:

@@ -22,6 +22,7 @@ from coordinator.journal.models import JournalReport, Writing
 from coordinator.kube.documents import Document
 from coordinator.retention.models import DeleteOptions, HoldRequest, PruneRequest, ReleaseOptions, Report
 from coordinator.status.models import Status
+from coordinator.status.notifications.models import PeerReport
 
 MAX_BODY_BYTES = 64 << 10
 MAX_KEY_LENGTH = 255
@@ -214,6 +215,14 @@ ROUTES = (
         "With scope node: defragment this node's etcd member, as one step of a peer's run.",
         {200: MemberResult, 400: Problem, 404: Problem, 503: Problem},
         MemberRequest,
+    ),
+    NOTIFICATIONS := ApiRoute(
+        "exchangeNotifications",
+        "POST",
+        "/v1/notifications/exchange",
+        "With scope node: peers exchange what they observe, so that one of them sends the notifications.",
+        {200: PeerReport, 400: Problem},
+        PeerReport,
     ),
     PAGE := _get("page", "/", "The status page.", {200: "text/html"}, PageQuery),
     HEALTH := _open("health", "/healthz", "Whether the process answers.", {200: "text/plain"}),

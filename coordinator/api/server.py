@@ -80,6 +80,7 @@ async def _listening(
         metrics,
         coordinator.listing,
         coordinator.journal,
+        coordinator.answer_notifying_peer,
     )
     app.add_routes(HANDLERS)
     # aiohttp logs a malformed request with a traceback and its bytes, which may hold a token.

@@ -48,6 +48,7 @@ from coordinator.status.evidence import OwnKit
 from coordinator.status.heartbeat import Heartbeat
 from coordinator.status.listing import Listing, list_snapshots
 from coordinator.status.metrics import Metrics
+from coordinator.status.notifications.models import PeerReport
 from coordinator.status.service import ReasonSource, StatusService
 from coordinator.status.store_metrics import RebuildGauges, StoreGauges
 
@@ -82,6 +83,9 @@ class Coordinator:
         self.after_round: list[Callable[[Round], None]] = []
         self.after_drill: list[Callable[[EndedDrill], None]] = []
         self.drill_turn = asyncio.Lock()  # Scheduled drills and those of `save --verify` take turns.
+        # Without notify-url, this instance tells its peers that it cannot send.
+        self.answer_notifying_peer: Callable[[PeerReport], PeerReport]
+        self.answer_notifying_peer = lambda _: PeerReport(node=settings.node)
         self.metrics = metrics = Metrics()
         self.supervisor = supervisor = Supervisor(metrics)
         self.watch = DatastoreWatch(settings)  # It looks only in a service.
@@ -180,6 +184,7 @@ class Coordinator:
             self.rounds.notes.reasons,
             self.defrag.reasons,
         ]
+        self.reason_sources = reason_sources  # What is wired later may add to it.
         self.status = StatusService(
             settings,
             storage,

@@ -10,6 +10,7 @@ from coordinator.datastores.etcd.members import Member
 from coordinator.defrag.members import PeerUpkeep
 from coordinator.defrag.service import PeerRuns
 from coordinator.retention.models import Report
+from coordinator.status.notifications.models import PeerReport
 
 
 class PeerClient(PeerMembers, PeerUpkeep, PeerRuns, Protocol):
@@ -18,5 +19,7 @@ class PeerClient(PeerMembers, PeerUpkeep, PeerRuns, Protocol):
     async def save(self, member: Member, request: SaveRequest, progress: Progress) -> Round: ...
 
     async def can_write_journal(self, member: Member, destination: str = "") -> bool: ...
+
+    async def exchange_notifications(self, member: Member, own: PeerReport) -> PeerReport: ...
 
     async def ask_all(self, roster: Roster, ask: Callable[[Any], Awaitable[Report]]) -> list[Report]: ...

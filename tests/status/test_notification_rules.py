@@ -108,6 +108,16 @@ def test_only_a_newer_copy_heals_a_failed_drill_and_a_known_bad_copy_is_no_news(
     assert [open_after(*drill) for drill in drills] == [1, 1, 0, 0, 1, 0]
 
 
+def test_the_round_that_made_a_damaged_copy_does_not_heal_it_but_the_next_does():
+    failures = OpenFailures(State())
+    copy = SimpleNamespace(name="a", created=NOW, origin=SimpleNamespace(node="n1", round="r"))
+    failures.after_drill(EndedDrill("s3", copy, Drill(result="damaged")))
+    failures.after_round(round_with())
+    assert (len(failures.take()), len(failures.take())) == (1, 1)
+    failures.after_round(round_with().model_copy(update={"id": "next"}))
+    assert failures.take() == []
+
+
 def look(observer, seen, seconds, running=0):
     status = SimpleNamespace(
         stores=[SimpleNamespace(newest_good=NOW)], running_rounds=running, pending_uploads=0

@@ -43,6 +43,7 @@ class OpenFailures:
             lambda one: (
                 one.source in ("save", "damage")
                 and (one.node, one.store) in good
+                and one.round != round_.id  # `save --verify` drills before its round ends.
                 and one.created <= max(copy.created for copy in round_.snapshots)
             )
         )
@@ -72,7 +73,7 @@ class OpenFailures:
     def after_status(self, status: Status, *, drills_are_on: bool, journal_is_on: bool) -> None:
         """Close the failures that a late upload has made up for, and those that nothing ever could."""
         resolved = {(one.round, one.node, one.store) for one in status.failures if one.resolved}
-        stores = {store.store for store in status.stores}
+        stores = {store.store: store.newest_good for store in status.stores}
 
         def is_over(one: Failure) -> bool:
             if one.store not in stores:
@@ -82,14 +83,20 @@ class OpenFailures:
                 # A round that found no member at all fails under this node's own name.
                 has_left = has_left and status.verdict == "protected"
                 return has_left or (one.round, one.node, one.store) in resolved
-            return not drills_are_on or (one.source == "journal" and not journal_is_on)
+            if one.source == "journal":
+                return not (drills_are_on and journal_is_on)
+            return not drills_are_on and (stores[one.store] or one.created) > one.created
 
         self._close(is_over)
 
     def leave_to(self, peers: set[str]) -> None:
         """Forget the failed saves of these peers' members, since each of them follows its own."""
-        self._close(lambda one: one.source == "save" and one.node in peers)
-        self._unseen = {key: one for key, one in self._unseen.items() if one.node not in peers}
+
+        def is_theirs(one: Failure) -> bool:
+            return one.source == "save" and one.node in peers
+
+        self._close(is_theirs)
+        self._unseen = {key: one for key, one in self._unseen.items() if not is_theirs(one)}
 
     def _open(self, failure: Failure) -> None:
         self._close(lambda one: _key(one) == _key(failure))
@@ -143,6 +150,7 @@ def _failed_drill(ended: EndedDrill) -> Failure:
         source="journal" if not copy else "damage" if damaged else "drill",
         node=copy.origin.node if copy and copy.origin else "",
         store=ended.store,
+        round=copy.origin.round if copy and copy.origin else "",
         created=copy.created if copy else drill.time,
         cause=drill.detail,
         text=f"{text}: {drill.detail.rstrip('.')}.",

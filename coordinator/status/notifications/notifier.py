@@ -127,8 +127,9 @@ class Notifier:
     async def _look(self) -> None:
         loop, state = asyncio.get_running_loop(), self._state
         self._look_at = loop.time() + _LONGEST_IDLE  # An event during the look brings this forward.
-        if self._peers:
-            self._failures.leave_to({node for node, peer in self._peers.items() if peer.observation})
+        if any(failure.node in self._other_members() for failure in state.failures):
+            await self._ask_peers(self._report())
+            self._failures.leave_to({node for node, peer in self._peers.items() if peer.can_send})
         # The status must be newer than the failures, or its verdict would follow in a second message.
         failures = self._failures.take()
         status, now = await self._status.current(), self._clock.now()

@@ -1,0 +1,223 @@
+"""Notifications from real services and commands, to receivers on loopback."""
+
+import contextlib
+import json
+import sys
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from coordinator.core.scheduler import SYSTEM_CLOCK
+from coordinator.core.timeouts import TIMEOUTS
+from coordinator.core.times import now
+from tests.support.metrics import metric
+from tests.support.receivers import Receiver, shows_a_secret
+from tests.support.services import (
+    coordinator_on,
+    coordinator_with,
+    is_put,
+    node_on,
+    run,
+    s3_behind,
+    save,
+    serving,
+    start_together,
+    unscheduled,
+)
+from tests.support.waiting import async_wait_until, wait_until
+
+QUICK = replace(TIMEOUTS, notify_settle=0.02, notify_confirm=1, notify_retry=0.05, notify_at_stop=30)
+FAILED, HEALED = "prod: a backup failed, and the cluster is at risk", "prod is protected again"
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture
+def settings(lone_etcd, tmp_path, minio, s3_proxy, receiver):
+    own = {"cluster-name": "prod", "notify-url": receiver.url}
+    return unscheduled(lone_etcd, tmp_path) | s3_behind(s3_proxy, minio) | own
+
+
+def service(settings, **timeouts):
+    return coordinator_with(settings, serving=True, timeouts=replace(QUICK, **timeouts))
+
+
+def refuse_uploads(proxy):
+    return proxy.answer(403, "AccessDenied", when=is_put)
+
+
+def state_of(settings):
+    path = settings["etcd-snapshot-dir"].parent / ".coordinator" / "notifications.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+async def notes(coordinator):
+    status = await coordinator.status.current()
+    found = [reason for reason in status.reasons if reason.text.startswith("Notifications")]
+    assert all(reason.level == "note" for reason in found)
+    return " ".join(f"{reason.text} {reason.remedy}" for reason in found)
+
+
+async def test_an_incident_is_one_message_and_its_healing_another_across_restarts(
+    settings, s3_proxy, receiver
+):
+    async def fail_again(coordinator):
+        round_ = await save(coordinator)
+        await async_wait_until(lambda: round_.id in json.dumps(state_of(settings)))
+
+    async with service(settings) as coordinator:
+        await async_wait_until(lambda: state_of(settings), "a look at the empty stores")
+        await save(coordinator)
+        fault = refuse_uploads(s3_proxy)
+        await save(coordinator)
+        await async_wait_until(lambda: receiver.messages)
+        await fail_again(coordinator)
+    async with service(settings) as coordinator:
+        await fail_again(coordinator)
+    fault.release()
+    async with serving(settings, serving=True, timeouts=QUICK) as coordinator:  # Late uploads heal it.
+        await async_wait_until(lambda: HEALED in receiver.titles)
+    assert receiver.titles == [FAILED, HEALED]
+    failed, healed = receiver.messages
+    assert (failed["type"], healed["type"]) == ("failure", "success")
+    assert "Cause: The save of n1 left no copy in S3" in failed["message"]
+    assert "s3:PutObject" in failed["message"]
+    assert "\nRemedy: " in failed["message"]
+    assert "apprise" not in sys.modules
+
+
+async def test_an_overdue_schedule_is_noticed_by_a_service_that_nobody_asks(settings, s3_proxy, receiver):
+    async with coordinator_with(settings) as coordinator:
+        saved = (await save(coordinator)).snapshots[0].created
+    ahead = saved + timedelta(hours=24, seconds=-2) - now()
+    clock = replace(SYSTEM_CLOCK, now=lambda: now() + ahead)
+    async with coordinator_with(settings, serving=True, timeouts=QUICK, clock=clock):
+        await async_wait_until(lambda: receiver.messages)
+    assert receiver.titles == ["prod is unprotected"]
+    assert "are overdue" in receiver.messages[0]["message"]
+
+
+@pytest.mark.endurance
+async def test_receivers_that_hang_fail_or_are_invalid_hold_up_no_other(
+    settings, s3_proxy, receiver, tmp_path
+):
+    with Receiver() as hanging, Receiver() as failing, Receiver() as later:
+        hanging.hangs, failing.status = True, 401
+        file = tmp_path / "urls"
+        lines = ["# chat", hanging.url, "", f"{failing.url}  # pager", "t0ken-in-the-path", receiver.url]
+        file.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+        settings = settings | {"notify-url-file": file}
+        del settings["notify-url"]
+        async with service(settings, notify_attempt=600, notify_at_stop=0.1) as coordinator:
+            fault = refuse_uploads(s3_proxy)
+            await save(coordinator)
+            await async_wait_until(lambda: receiver.messages and hanging.attempts and failing.attempts > 1)
+            await async_wait_until(lambda: metric(coordinator, "notification_receivers_failing") == 2)
+            told = await notes(coordinator)
+            assert "URL 2 of notify-url-file did not take the message: HTTP 401" in told
+            assert "URL 3 of notify-url-file is not a URL" in told
+            assert metric(coordinator, "notifications_total", result="failed") >= 1
+            assert not shows_a_secret(told + json.dumps(state_of(settings)))
+
+            failing.status = 200
+            await async_wait_until(lambda: failing.messages, timeout=60)
+            file.write_text("\n".join([hanging.url, failing.url, later.url]))
+            fault.release()
+            await save(coordinator)
+            await async_wait_until(lambda: later.messages)
+            assert await notes(coordinator) == ""
+        assert (receiver.titles, failing.titles[:1], later.titles[:1]) == ([FAILED],) * 3
+        assert hanging.attempts == 1
+
+
+@pytest.mark.endurance
+async def test_a_scheduled_drill_that_finds_damage_is_told_once(lone_etcd, tmp_path, receiver):
+    settings = unscheduled(lone_etcd, tmp_path) | {"cluster-name": "prod", "notify-url": receiver.url}
+    async with coordinator_with(settings) as coordinator:
+        await save(coordinator)
+        name = (await save(coordinator)).snapshots[0].name
+    with (settings["etcd-snapshot-dir"] / name).open("r+b") as file:
+        file.seek(5000)
+        file.write(b"damage")
+    drills = {"drill-schedule-cron": "@every 1s", "drill-depth": "pages"}
+    async with serving(settings | drills, serving=True, timeouts=QUICK) as coordinator:
+        await async_wait_until(lambda: metric(coordinator, "drills_total", result="good"), timeout=90)
+        await async_wait_until(lambda: receiver.messages)
+        await save(coordinator)
+        await async_wait_until(lambda: receiver.messages[-1]["type"] == "success", timeout=60)
+    assert [title.split(",")[0] for title in receiver.titles] == ["prod: a drill failed", HEALED]
+    assert f"A drill found {name} on disk damaged" in receiver.messages[0]["message"]
+
+
+@pytest.mark.endurance
+def test_saves_from_cron_notify_and_keep_the_url_out_of_their_output(
+    lone_etcd, tmp_path, minio, s3_proxy, receiver
+):
+    s3 = s3_behind(s3_proxy, minio)
+    instance = coordinator_on(lone_etcd, tmp_path, s3, cluster_name="prod", log_level="debug")
+    instance.env["COORDINATOR_NOTIFY_URL"] = receiver.url
+    outputs = [run(instance, "save"), run(instance, "config")]
+    assert receiver.attempts == 0
+    fault, receiver.status = refuse_uploads(s3_proxy), 500
+    outputs.append(run(instance, "save", code=3))
+    assert "HTTP 500" in outputs[-1].stderr
+    receiver.status = 200
+    outputs += [run(instance, "save", code=3), run(instance, "save", code=3)]
+    assert receiver.titles == [FAILED]
+    fault.release()
+    outputs.append(run(instance, "save"))
+    assert [title.split(",")[0] for title in receiver.titles[1:]] == ["prod: a backup no longer fails"]
+    assert not shows_a_secret("".join(done.stdout + done.stderr for done in outputs))
+
+
+async def test_a_command_does_not_wait_for_a_receiver_that_hangs(settings, s3_proxy, receiver):
+    receiver.hangs = True
+    refuse_uploads(s3_proxy)
+    async with coordinator_with(
+        settings, timeouts=replace(QUICK, notify_attempt=600, notify_at_exit=0.5)
+    ) as one:
+        await save(one)
+    assert [queued["message"]["title"] for queued in state_of(settings)["outbox"]] == [FAILED]
+
+
+@pytest.mark.endurance
+def test_check_reports_on_each_url_and_sends_only_when_asked(lone_etcd, tmp_path, receiver):
+    def findings(*flags, code):
+        done = run(instance, "check", "-o", "json", *flags, code=code)
+        assert not shows_a_secret(done.stdout + done.stderr)
+        return [f["status"] for f in json.loads(done.stdout)["findings"] if f["subject"] == "notifications"]
+
+    urls = f"{receiver.url}, nonesuch://t0ken-in-the-path"
+    instance = coordinator_on(lone_etcd, tmp_path, cluster_name="prod", notify_url=urls, log_level="debug")
+    assert (findings(code=1), receiver.attempts) == (["ok", "failed"], 0)
+    instance.settings["notify-url"] = receiver.url
+    assert (findings("--notify", code=0), receiver.titles) == (["ok"], ["prod: test notification"])
+
+
+@pytest.mark.endurance
+def test_with_scope_node_one_instance_sends_and_another_takes_over(etcd, tmp_path, minio, s3_proxy, receiver):
+    own = s3_behind(s3_proxy, minio) | {"cluster-name": "prod", "notify-url": receiver.url}
+    port = etcd.subnet.port()
+    with contextlib.ExitStack() as stack:
+        n1, n2, n3 = trio = [node_on(etcd, tmp_path, m.node, port, s3=own) for m in etcd.members]
+        for instance in trio:
+            stack.callback(instance.stop)
+        start_together(trio)
+        assert n3.post().json()["status"] == "ok"
+        fault = s3_proxy.answer(403, "AccessDenied", when=lambda r: is_put(r) and "-n3-" in r.path)
+        assert n3.post(body={"nodes": ["n3"]}).json()["status"] == "partial"
+        wait_until(lambda: receiver.messages, "n1 to tell of n3's failure")
+        wait_until(lambda: "n3" in json.dumps(state_of(n2.settings)["announced"]), "n2 to learn of that")
+        n1.kill()
+        fault.release()
+        assert n3.post(body={"nodes": ["n3"]}).json()["status"] == "ok"
+        wait_until(lambda: HEALED in receiver.titles, "n2 to take over", timeout=120)
+        n1.start()
+        wait_until(lambda: state_of(n1.settings)["announced"]["sender"] == "n2", "n1 to catch up")
+    assert receiver.titles == [FAILED, HEALED]
+    assert [message["message"].split()[-1] for message in receiver.messages] == ["n1.", "n2."]
