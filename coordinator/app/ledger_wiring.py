@@ -8,7 +8,9 @@ from functools import partial
 from coordinator.app.coordinator import Coordinator
 from coordinator.backup.models import CopyResult, Round
 from coordinator.core.cron import Schedule
+from coordinator.core.readable import readable_size
 from coordinator.core.tasks import background
+from coordinator.defrag.models import Defrag
 from coordinator.repository.copies import Copy
 from coordinator.repository.ledger import Ledger
 from coordinator.repository.ledger_entries import (
@@ -26,13 +28,14 @@ _COPIES_PER_ENTRY = 200
 
 @contextlib.asynccontextmanager
 async def recording(coordinator: Coordinator, *, serving: bool) -> AsyncIterator[None]:
-    """Record rounds, drills, deletions and holds during the block, and write what is left at its end."""
+    """Record rounds, drills, defrags, deletions and holds during the block, and write the rest at its end."""
     ledger, retention = coordinator.ledger, coordinator.retention
     schedule = coordinator.settings.schedule if serving else None
     coordinator.after_round.append(lambda round_: ledger.add(_round_entry(round_, schedule)))
     coordinator.after_drill.append(
         lambda ended: ledger.add(drill_entry(ended.store, ended.copy, ended.drill, "scheduled"))
     )
+    coordinator.defrag.after_run.append(lambda run: ledger.add(_defrag_entry(run)))
     retention.remover.after_removal.append(partial(_add_deletions, ledger))
     retention.after_hold.append(partial(_add_holds, ledger))
     supervised = coordinator.supervisor.supervised
@@ -60,6 +63,18 @@ def _round_entry(round_: Round, schedule: Schedule | None) -> Entry:
             for copy in round_.snapshots
         ],
     )
+
+
+def _defrag_entry(run: Defrag) -> Entry:
+    done = ", ".join(step.node for step in run.members if step.result)
+    facts = [
+        run.error,
+        f"defragmented {done}, which freed {readable_size(run.freed)}" if done else "",
+        f"compacted up to revision {run.compacted_to}" if run.compacted_to else "",
+        "cleared the NOSPACE alarm" if run.alarm_cleared else "",
+    ]
+    detail = "; ".join(filter(None, facts))
+    return Entry(kind="defrag", time=run.started, result=run.status, trigger=run.trigger, detail=detail)
 
 
 def _overdue(schedule: Schedule, started: datetime) -> datetime:

@@ -63,9 +63,8 @@ def fill(etcd, *, live=False):
     """Write until NOSPACE: one key again and again or, with `live`, ever new keys."""
     with etcd.channel() as channel, contextlib.suppress(grpc.RpcError):
         for number in itertools.count():
-            request = rpc.PutRequest(key=b"/filler/%d" % (number * live), value=os.urandom(PIECE))
+            request = rpc.PutRequest(key=b"/filler/%d" % (number * live), value=os.urandom(8000))
             rpc.KVStub(channel).Put(request, timeout=SECONDS)
-            time.sleep(0.01)  # The size that etcd holds against the quota is that of its last commit.
     wait_until(lambda: status(etcd).errors and not takes_writes(etcd), "the alarm")
 
 
