@@ -18,6 +18,7 @@ QUERIES = [
     for target in panel["targets"]
 ]
 
+GONE = "EtcdSnapshotClusterGone"
 STEP, STEPS = 300, 900  # A little over three days.
 COPY = 'node="n1",store="s3"'
 STEADY, RISING, TICKING = f"+0x{STEPS}", f"0+1x{STEPS}", f"0+{STEP}x{STEPS}"
@@ -167,7 +168,7 @@ def test_each_fault_fires_its_own_alert_and_health_fires_none(tmp_path):
         for required, alert in zip("10", alerts, strict=True):
             flag = {f"coordinator_store_required{{{FAR}}}": required + STEADY}
             instances[f"far-{number}-{required}"] = (HEALTHY | HEALTHY_DESTINATION | flag | fault, alert)
-    assert {alert for _, alert in instances.values() if alert} == {rule["alert"] for rule in RULES}
+    assert {GONE, *(alert for _, alert in instances.values() if alert)} == {rule["alert"] for rule in RULES}
     series = [
         {"series": name.replace("{", f'{{job="c",instance="{instance}",'), "values": values}
         for instance, (metrics, _) in instances.items()
@@ -197,6 +198,88 @@ def test_each_fault_fires_its_own_alert_and_health_fires_none(tmp_path):
     promtool("test", "rules", tmp_path / "cases.yaml")
 
 
+def in_cluster(name, labels, metrics, info="1" + STEADY):
+    """Return the input series of an instance in the cluster `name`, which has these target labels."""
+    metrics = metrics | {f'coordinator_cluster_info{{cluster_name="{name}"}}': info}
+    return [{"series": key.replace("{", f'{{job="c",{labels},'), "values": v} for key, v in metrics.items()]
+
+
+def run_cases(tmp_path, *tests):
+    cases = {"rule_files": [str(MONITORING / "alerts.yaml")], "evaluation_interval": f"{STEP}s"}
+    cases["tests"] = [{"interval": f"{STEP}s", **test} for test in tests]
+    (tmp_path / "cases.yaml").write_text(yaml.safe_dump(cases))
+    promtool("test", "rules", tmp_path / "cases.yaml")
+
+
+def expect(expr, *labels, at=f"{STEP * STEPS}s", value=1):
+    return {"expr": expr, "eval_time": at, "exp_samples": [{"labels": one, "value": value} for one in labels]}
+
+
+@pytest.mark.promtool
+def test_clusters_with_the_same_job_instance_and_name_do_not_mask_each_other(tmp_path):
+    """So it is when each cluster's Prometheus writes to a central one, with the external label `cluster`."""
+    journal = {
+        "coordinator_journal_windows{}": "1" + STEADY,
+        'coordinator_store_required{store="s3"}': "0" + STEADY,
+    }
+    series = in_cluster("etcd", 'instance="i",cluster="healthy"', HEALTHY | journal)
+    for name, fault in FAULTS.items():
+        info = "1 stale" if "up{}" in fault else "1" + STEADY
+        series += in_cluster("etcd", f'instance="i",cluster="{name}"', HEALTHY | fault, info)
+    firing = expect(
+        'count by (alertname, cluster) (ALERTS{alertstate="firing"})',
+        *(f'{{alertname="{name}",cluster="{name}"}}' for name in FAULTS),
+    )
+    run_cases(tmp_path, {"input_series": series, "promql_expr_test": [firing]})
+
+
+@pytest.mark.promtool
+def test_clusters_in_one_job_are_told_apart_by_their_names(tmp_path):
+    def journal(windows, required="1"):
+        metrics = {"coordinator_journal_enabled{}": "1", f"coordinator_store_required{{{FAR}}}": required}
+        metrics |= {
+            "coordinator_journal_windows{}": windows,
+            f"coordinator_journal_store_windows{{{FAR}}}": windows,
+        }
+        return HEALTHY | {name: value + STEADY for name, value in metrics.items()}
+
+    left = dict.fromkeys(HEALTHY, "1 stale")
+    series = [
+        *in_cluster("good", 'instance="writer"', journal("1")),
+        *in_cluster("good", 'instance="standby"', journal("0")),
+        *in_cluster("good", 'instance="replaced"', left, "1 stale"),
+        *in_cluster("bad", 'instance="bad"', journal("0")),
+        *in_cluster("optional", 'instance="optional"', journal("0", required="0")),
+        *in_cluster("gone", 'instance="gone"', left, "1 stale"),
+    ]
+    firing = expect(
+        'count by (alertname, instance) (ALERTS{alertstate="firing"})',
+        *(f'{{alertname="EtcdJournalNotRestorable",instance="{one}"}}' for one in ("bad", "optional")),
+        f'{{alertname="{JOURNAL}",instance="bad"}}',
+        f'{{alertname="{FAILING}",instance="optional"}}',
+        f'{{alertname="{GONE}"}}',
+        at="1h",
+    )
+    [rule] = [rule for rule in RULES if rule["alert"] == JOURNAL]
+    labels = {"job": "c", "instance": "bad", "store": "far", "cluster_name": "bad"}
+    texts = {"cluster_name": "bad", "summary": "The journal in far is empty, lags, or failed a drill."}
+    alert = {"exp_labels": rule["labels"] | labels, "exp_annotations": rule["annotations"] | texts}
+    named = {"eval_time": "1h", "alertname": JOURNAL, "exp_alerts": [alert]}
+    run_cases(tmp_path, {"input_series": series, "promql_expr_test": [firing], "alert_rule_test": [named]})
+
+
+@pytest.mark.promtool
+def test_the_dashboard_shows_only_the_chosen_cluster(tmp_path):
+    used = set(re.findall(r"coordinator_\w+", " ".join(QUERIES))) - {"coordinator_cluster_info"}
+    series = in_cluster("other", 'instance="i"', {f"{name}{{}}": RISING for name in used})
+
+    def counts(cluster, *labels):
+        chosen = (query.replace("$instance", ".+").replace("$cluster", cluster) for query in QUERIES)
+        return [expect(f"count({query})", *labels, at="1h") for query in chosen]
+
+    run_cases(tmp_path, {"input_series": series, "promql_expr_test": counts("mine") + counts("other", "{}")})
+
+
 @pytest.mark.promtool
 def test_the_dashboards_queries_are_valid(tmp_path):
     rules = [{"record": f"query:{number}", "expr": query} for number, query in enumerate(QUERIES)]
@@ -214,6 +297,7 @@ def test_the_metrics_follow_prometheus_conventions(exported):
 def test_rules_dashboard_and_docs_name_the_metrics_that_exist(exported):
     declared = set(re.findall(r"^# TYPE (coordinator_\w+)", exported, re.M))
     declared = {name for name in declared if not name.endswith("_created")}
+    assert 'coordinator_cluster_info{cluster_name="n1"} 1.0' in exported
     used = set(re.findall(r"coordinator_\w+", " ".join([*QUERIES, *(rule["expr"] for rule in RULES)])))
     assert {re.sub("_(sum|count)$", "", name) for name in used} <= declared
     docs = (MONITORING.parents[1] / "docs" / "monitoring.md").read_text()
