@@ -230,6 +230,7 @@ class Coordinator:
             storage.stores.values(), self.status.reader, metrics, lambda: self.replicator.pending_by_store
         )
         self.rebuild_gauges = RebuildGauges(self.status, self.store_gauges, metrics)
+        metrics.cluster.labels(settings.cluster_title).set(1)
         metrics.datastore.labels(datastore.kind).set(1)
         metrics.tasks.set_function(lambda: len(asyncio.all_tasks(loop)))
         metrics.pending_uploads.set_function(lambda: self.replicator.pending_uploads)

@@ -44,6 +44,7 @@ from coordinator.repository.storage import Storage
 from coordinator.restore.decryption import load_identities
 from coordinator.retention.policy import Situation, plan
 from coordinator.retention.service import RetentionService
+from coordinator.status.fleet.setup import setup_of
 from coordinator.status.metrics import MemberMetrics, Metrics, SqliteMetrics
 
 log = structlog.get_logger()
@@ -117,6 +118,7 @@ def build_backup(
         refresh_settings,
         timeouts.optional_upload,
         versions,
+        setup_of(settings, serving=serving),
     )
     rounds = RoundManager(runner, history, observe=on_ended, heartbeat=heartbeat)
     given_up = UploadList(state / "given-up.json")

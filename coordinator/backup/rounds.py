@@ -9,7 +9,7 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import structlog
@@ -36,7 +36,7 @@ from coordinator.datastores.etcd.members import SMALL_DATABASE, Member
 from coordinator.datastores.kinds import TRAITS
 from coordinator.repository.copies import Copy, Failure
 from coordinator.repository.note_types import Suspicion
-from coordinator.repository.sidecars import Origin, Stamp
+from coordinator.repository.sidecars import Origin, Setup, Stamp
 
 log = structlog.get_logger()
 
@@ -100,6 +100,7 @@ class RoundRunner:
     refresh_settings: Callable[[Round], Awaitable[None]]
     optional_wait: float  # The seconds that optional stores get once the other copies are made.
     versions: KnownVersions
+    setup: Setup = field(default_factory=Setup)
 
     async def run(self, live: LiveRound, end_early: Callable[[], Awaitable[None]]) -> None:
         """Run a round. Raises only to refuse it, before `live.admitted` is set.
@@ -242,6 +243,7 @@ class RoundRunner:
             kubernetes_version=versions.kubernetes,
             distribution_version=versions.distribution,
             cluster_kind=versions.kind,
+            setup=self.setup,
         )
         progress = Progress(node=node, uploaded=0 if self.saver.remotes else None)
         live.round.progress.append(progress)

@@ -134,6 +134,8 @@ class Metrics:
             "sqlite_database_bytes", "Size in bytes of the SQLite database, without its free pages.", "node"
         )
 
+        # The label is not `cluster`, which is what Prometheus setups usually add to every series.
+        self.cluster = gauge("cluster_info", "1 for the name of the cluster that is saved.", "cluster_name")
         self.tasks = gauge("tasks", "Number of tasks in the event loop. Steady growth is a leak.")
 
         self.events = 0  # Counts saves and drills, so that a caller can tell that its listing is out of date.

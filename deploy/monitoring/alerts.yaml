@@ -24,7 +24,8 @@ groups:
             last_over_time(coordinator_cluster_info[1d]) unless on (cluster, job, instance) up
           )
           unless on (cluster, job, cluster_name) (
-            last_over_time(coordinator_cluster_info[1d]) and on (cluster, job, instance) up
+            coordinator_cluster_info
+            or last_over_time(coordinator_cluster_info[1d]) and on (cluster, job, instance) up
           )
         for: 15m
         labels: {severity: critical}

@@ -250,6 +250,7 @@ def test_clusters_in_one_job_are_told_apart_by_their_names(tmp_path):
         *in_cluster("good", 'instance="replaced"', left, "1 stale"),
         *in_cluster("bad", 'instance="bad"', journal("0")),
         *in_cluster("optional", 'instance="optional"', journal("0", required="0")),
+        *in_cluster("federated", 'instance="federated"', {}),  # Its `up` is not passed on.
         *in_cluster("gone", 'instance="gone"', left, "1 stale"),
     ]
     firing = expect(
