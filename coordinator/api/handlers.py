@@ -49,13 +49,7 @@ class Parts:
     listing: Callable[[], Awaitable[Listing]]
     journal: JournalService
     answer_notifying_peer: Callable[[PeerReport], PeerReport]
-    defrag: DefragService | None = None
-
-    @property
-    def defragmenter(self) -> DefragService:
-        if self.defrag is None:
-            raise UnavailableError("this server was built without defrag")
-        return self.defrag
+    defrag: DefragService
 
 
 PARTS = web.AppKey("coordinator", Parts)
@@ -167,7 +161,7 @@ async def get_member_hash(parts: Parts, query: HashQuery) -> web.Response:
 
 @_handles(routes.DEFRAG)
 async def start_defrag(parts: Parts, body: DefragRequest) -> web.Response:
-    run = await parts.defragmenter.start_defrag(body)
+    run = await parts.defrag.start_defrag(body)
     if run.status != "running":
         return _reply(run)
     return _reply(run, 202, {"Location": routes.DEFRAG_RUN.path_with(id=run.id)})
@@ -175,17 +169,17 @@ async def start_defrag(parts: Parts, body: DefragRequest) -> web.Response:
 
 @_handles(routes.DEFRAG_RUN)
 async def get_defrag(parts: Parts, id: str, query: routes.RoundQuery) -> web.Response:
-    return _reply(await parts.defragmenter.get_defrag(id, query.wait))
+    return _reply(await parts.defrag.get_defrag(id, query.wait))
 
 
 @_handles(routes.MEMBER_SPACE)
 async def get_member_space(parts: Parts) -> web.Response:
-    return _reply(await parts.defragmenter.own_space())
+    return _reply(await parts.defrag.own_space())
 
 
 @_handles(routes.MEMBER_DEFRAG)
 async def defrag_member(parts: Parts, body: MemberRequest) -> web.Response:
-    return _reply(await parts.defragmenter.defragment_own(body))
+    return _reply(await parts.defrag.defragment_own(body))
 
 
 @_handles(routes.NOTIFICATIONS)

@@ -81,6 +81,7 @@ async def _listening(
         coordinator.listing,
         coordinator.journal,
         coordinator.answer_notifying_peer,
+        coordinator.defrag,
     )
     app.add_routes(HANDLERS)
     # aiohttp logs a malformed request with a traceback and its bytes, which may hold a token.

@@ -1,6 +1,5 @@
 """Fragments and fills etcd, and reads what a defragmentation has done to it."""
 
-import contextlib
 import itertools
 import os
 import threading
@@ -14,6 +13,9 @@ from tests.support.waiting import wait_until
 
 SECONDS = 60
 PIECE = 1 << 18
+QUOTA = 4 << 20
+# etcd holds the size at its last commit against the quota. Without commits, `fill` gets beyond it.
+SMALL = [f"--quota-backend-bytes={QUOTA}", "--backend-batch-interval=1h"]
 
 
 def status(etcd, node="n1"):
@@ -60,12 +62,13 @@ def fragment(etcd, megabytes=3):
 
 
 def fill(etcd, *, live=False):
-    """Write until NOSPACE: one key again and again or, with `live`, ever new keys."""
-    with etcd.channel() as channel, contextlib.suppress(grpc.RpcError):
-        for number in itertools.count():
-            request = rpc.PutRequest(key=b"/filler/%d" % (number * live), value=os.urandom(8000))
-            rpc.KVStub(channel).Put(request, timeout=SECONDS)
-    wait_until(lambda: status(etcd).errors and not takes_writes(etcd), "the alarm")
+    """Bring an etcd with the arguments `SMALL` to NOSPACE: by one key's history or, with `live`, by keys."""
+    for number in range(QUOTA // PIECE + 2):
+        put(etcd, b"/filler/%d" % (number * live), os.urandom(PIECE))
+    for member in etcd.members:
+        with etcd.channel(member.node) as channel:  # A snapshot makes etcd commit.
+            list(rpc.MaintenanceStub(channel).Snapshot(rpc.SnapshotRequest(), timeout=SECONDS))
+    wait_until(lambda: not takes_writes(etcd) and status(etcd).errors, "the alarm")
 
 
 async def defrag(coordinator, **request):
