@@ -80,14 +80,21 @@ def require_gain(spaces: Spaces) -> None:
             )
 
 
-def require_room(spaces: Spaces, *, compacted: bool) -> None:
-    """Raise unless every member has room, so that the NOSPACE alarm may be cleared."""
+def require_room(spaces: Spaces, *, compacted: bool, spared: bool) -> None:
+    """Raise unless every member has room, so that the NOSPACE alarm may be cleared.
+
+    `spared` says that a compaction leaves the last revision out, for the journal's sake.
+    """
+    remedy = "run 'coordinator defrag --compact', or raise quota-backend-bytes"
+    if compacted:
+        remedy = f"delete keys with etcdctl and {remedy}"
+    if compacted and spared:
+        remedy += ". If the last write was a large delete, add --allow-journal-gap to compact that too"
     for node, space in spaces.items():
         if not has_room(space.size, space.quota):
-            first = "delete keys with etcdctl and " if compacted else ""
             raise PermanentError(
                 f"the NOSPACE alarm stays, since the database on {node} takes {_fullness(space.size, space)}",
-                f"{first}run 'coordinator defrag --compact', or raise quota-backend-bytes",
+                remedy,
             )
 
 
@@ -107,7 +114,7 @@ def warnings(spaces: Spaces, request: DefragRequest, learners: int) -> list[str]
     if request.compact:
         found.append("compaction discards etcd's history, so watches that are behind must list again")
     if request.allow_journal_gap:
-        found.append("what the journal has not stored by then is lost to it, and it starts a new window")
+        found.append("the journal loses what it has not stored by then, and may start a new window")
     if blind := [node for node, space in spaces.items() if space.streams is None]:
         found.append(
             f"etcd's metrics cannot be read on {', '.join(blind)}, so a snapshot that another program takes "

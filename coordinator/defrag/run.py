@@ -55,15 +55,18 @@ class Runner:
                 await self.save(run)
                 if request.compact:
                     await self._wait_for_journal(run, revision, allow_gap=request.allow_journal_gap)
-                    # One less, since the journal reads its last revision again whenever it reconnects.
-                    compact_to = revision - 1
+                    compact_to = revision - self._spares_last_revision(request)
             cluster = await self.members.healthy()
             while run.pending:
                 await self._take_step(run, _next_step(run, cluster), cluster, compact_to)
                 cluster = await self.members.healthy()
             if plan.has_alarm(cluster.spaces, "NOSPACE"):
-                await self._clear_alarm(run, cluster)
+                await self._clear_alarm(run, request, cluster)
             return True
+
+    def _spares_last_revision(self, request: DefragRequest) -> bool:
+        """Whether the journal needs it. That reads it again when it reconnects, and etcd drops a delete."""
+        return self.journal is not None and not request.allow_journal_gap
 
     async def _take_step(self, run: Defrag, step: MemberStep, cluster: Cluster, compact_to: int) -> None:
         run.activity = f"defragmenting the member on {step.node}"
@@ -97,9 +100,11 @@ class Runner:
             )
         run.warnings.append(f"{cause}, so it gets a gap, and starts a new window")
 
-    async def _clear_alarm(self, run: Defrag, cluster: Cluster) -> None:
+    async def _clear_alarm(self, run: Defrag, request: DefragRequest, cluster: Cluster) -> None:
         run.activity = "clearing the NOSPACE alarm"
-        plan.require_room(cluster.spaces, compacted=run.compacted_to is not None)
+        plan.require_room(
+            cluster.spaces, compacted=request.compact, spared=self._spares_last_revision(request)
+        )
         node = next(node for node in cluster.spaces if self.members.is_direct(node, cluster.roster))
         await self.members.upkeep.clear_nospace(cluster.spaces[node].url)
         run.alarm_cleared = True

@@ -113,6 +113,7 @@ async def test_a_suspended_holder_keeps_saves_waiting_only_until_its_deadline(tm
         assert (tmp_path / "locks" / "1.defrag").read_text().isdigit()
 
 
+@pytest.mark.endurance
 async def test_the_leader_comes_last_even_if_it_changes(etcd, tmp_path):
     order, by_url = [], {member.client_url: member.node for member in etcd.members}
     async with opened(etcd, tmp_path) as coordinator:
@@ -130,6 +131,7 @@ async def test_the_leader_comes_last_even_if_it_changes(etcd, tmp_path):
     assert order == [first, third, second]
 
 
+@pytest.mark.endurance
 async def test_it_stops_at_the_first_unhealthy_member_and_does_not_start_with_one(etcd, tmp_path):
     async with opened(etcd, tmp_path) as coordinator:
         victim = (await defrag(coordinator, dry_run=True)).members[1].node
@@ -141,6 +143,7 @@ async def test_it_stops_at_the_first_unhealthy_member_and_does_not_start_with_on
         assert (again.status, again.round) == ("failed", None)
 
 
+@pytest.mark.endurance
 async def test_after_a_timeout_no_other_member_is_touched(etcd, tmp_path):
     async with opened(etcd, tmp_path) as coordinator:
         members = coordinator.defrag.members
@@ -185,4 +188,4 @@ async def test_history_that_the_journal_lacks_is_compacted_only_on_request(lone_
         assert "--allow-journal-gap" in (await defrag(coordinator, compact=True)).remedy
         assert lone_etcd.etcdctl("get", "/probe", f"--rev={first}")
         run = await defrag(coordinator, compact=True, allow_journal_gap=True)
-        assert (run.compacted_to, "so it gets a gap" in run.warnings[-1]) == (last - 1, True)
+        assert (run.compacted_to, "so it gets a gap" in run.warnings[-1]) == (last, True)
