@@ -159,7 +159,7 @@ function report(round) {
   const listed = main.querySelector(`[data-round="${CSS.escape(round.id)}"]`);
   if (!flawed.length) {
     if (round.status === "ok") say(done, "good");
-    else say(`${done} The round ended as ${round.status}.`, "bad");
+    else say(`${done} The round ended as ${round.status}: ${round.gate?.errors[0] ?? "see the log"}`, "bad");
   } else if (listed && isHealed(round.id) && flawed.every((copy) => copy.error)) {
     say(`${done} ${flawed.length} failed at first, and good copies have been stored since.`, "warn");
   } else if (round.status === "ok") {
