@@ -120,6 +120,13 @@ async def test_a_refused_token_makes_the_plugin_run_once_for_all_requests(server
         assert len(runs(tmp_path)) == 2
 
 
+async def test_a_plugin_does_not_inherit_the_url_for_notifications(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("COORDINATOR_NOTIFY_URL", "json://127.0.0.1/secret")
+    async with open_with_plugin(server, tmp_path, f"env > {tmp_path}/env; {printing('old')}") as api:
+        assert await api.get(NAMESPACE)
+    assert "COORDINATOR_NOTIFY_URL" not in (tmp_path / "env").read_text()
+
+
 async def test_a_token_that_stays_refused_does_not_run_the_plugin_for_each_request(server, tmp_path):
     async with open_with_plugin(server, tmp_path, printing("revoked"), kube_renewal=600) as api:
         for _ in range(3):

@@ -32,10 +32,10 @@ HEALTHY = Observation()
 AT_RISK = Observation(verdict="at-risk", problems=[Reason(level="problem", text="Bad.", remedy="Mend it.")])
 
 
-def round_with(*failing, required=True):
+def round_with(*failing, required=True, round_id="r"):
     copy = {"name": "a", "node": "n1", "location": "", "size": 0, "created": NOW, "required": required}
     copies = [CopyResult(store=s, error="denied" if s in failing else None, **copy) for s in ("local", "s3")]
-    return Round(id="r", started=NOW, snapshots=copies)
+    return Round(id=round_id, started=NOW, snapshots=copies)
 
 
 def failing(*stores, base=AT_RISK, **more):
@@ -63,6 +63,7 @@ def test_each_change_of_the_verdict_is_told_once():
 def test_a_failure_and_its_verdict_are_one_message_in_either_order():
     outage = AT_RISK.model_copy(update={"expected": ["save:s3"]})
     assert titles(outage, failing("s3")) == ["c is at risk", None]
+    assert titles(outage, AT_RISK, failing("s3"))[2], "the outage was over, so this failure is another"
     assert titles(failing("s3", base=HEALTHY), failing("s3", explained=True))[1] is None
 
 
@@ -92,7 +93,7 @@ def test_a_failure_that_is_over_before_the_next_look_is_still_seen_once():
     failures.after_round(round_with("s3", required=False))
     assert failures.take() == []
     failures.after_round(round_with("s3"))
-    failures.after_round(round_with())
+    failures.after_round(round_with(round_id="next"))
     assert (len(failures.take()), failures.take()) == (1, [])
 
 
@@ -114,7 +115,7 @@ def test_the_round_that_made_a_damaged_copy_does_not_heal_it_but_the_next_does()
     failures.after_drill(EndedDrill("s3", copy, Drill(result="damaged")))
     failures.after_round(round_with())
     assert (len(failures.take()), len(failures.take())) == (1, 1)
-    failures.after_round(round_with().model_copy(update={"id": "next"}))
+    failures.after_round(round_with(round_id="next"))
     assert failures.take() == []
 
 

@@ -25,6 +25,7 @@ from tests.support.services import (
     start_together,
     unscheduled,
 )
+from tests.support.sqlite import KineTable, SqliteHost
 from tests.support.waiting import async_wait_until, wait_until
 
 QUICK = replace(TIMEOUTS, notify_settle=0.02, notify_confirm=1, notify_retry=0.05, notify_at_stop=30)
@@ -91,6 +92,7 @@ async def test_an_incident_is_one_message_and_its_healing_another_across_restart
     assert "apprise" not in sys.modules
 
 
+@pytest.mark.endurance
 async def test_an_overdue_schedule_is_noticed_by_a_service_that_nobody_asks(settings, s3_proxy, receiver):
     async with coordinator_with(settings) as coordinator:
         saved = (await save(coordinator)).snapshots[0].created
@@ -175,6 +177,43 @@ def test_saves_from_cron_notify_and_keep_the_url_out_of_their_output(
     assert not shows_a_secret("".join(done.stdout + done.stderr for done in outputs))
 
 
+async def test_a_new_installation_is_quiet_until_its_first_round_is_overdue(settings, receiver):
+    timeouts = replace(QUICK, notify_confirm=0)
+    async with coordinator_with(settings, serving=True, timeouts=timeouts):
+        await async_wait_until(lambda: state_of(settings), "the first look")
+    assert state_of(settings)["announced"]["sequence"] == 0
+    tomorrow = replace(SYSTEM_CLOCK, now=lambda: now() + timedelta(hours=25))
+    async with coordinator_with(settings, serving=True, timeouts=timeouts, clock=tomorrow):
+        await async_wait_until(lambda: receiver.messages)
+    assert receiver.titles == ["prod is unprotected"]
+
+
+@pytest.mark.endurance
+async def test_a_save_that_finds_etcd_down_notifies(settings, lone_etcd, receiver):
+    lone_etcd["n1"].kill()
+    timeouts = replace(QUICK, discovery=0.2, quorum=0.2, notify_at_exit=60)
+    async with coordinator_with(settings, timeouts=timeouts) as coordinator:
+        await save(coordinator)
+    assert receiver.titles == ["prod: a backup failed, and the cluster is unprotected"]
+    assert "Cause: The save of n1 left no copy: " in receiver.messages[0]["message"]
+
+
+@pytest.mark.endurance
+async def test_a_server_on_sqlite_notifies_too(root, receiver):
+    host = SqliteHost(root)
+    KineTable(host.database).close()
+    settings = host.settings(cluster_name="prod", notify_url=receiver.url)
+    async with service(settings) as coordinator:
+        await save(coordinator)
+        away = host.database.rename(root / "away")
+        await save(coordinator)
+        await async_wait_until(lambda: receiver.messages)
+        away.rename(host.database)
+        await save(coordinator)
+        await async_wait_until(lambda: HEALED in receiver.titles)
+    assert [title.split(",")[0] for title in receiver.titles] == ["prod: a backup failed", HEALED]
+
+
 async def test_a_command_does_not_wait_for_a_receiver_that_hangs(settings, s3_proxy, receiver):
     receiver.hangs = True
     refuse_uploads(s3_proxy)
@@ -204,20 +243,19 @@ def test_with_scope_node_one_instance_sends_and_another_takes_over(etcd, tmp_pat
     own = s3_behind(s3_proxy, minio) | {"cluster-name": "prod", "notify-url": receiver.url}
     port = etcd.subnet.port()
     with contextlib.ExitStack() as stack:
-        n1, n2, n3 = trio = [node_on(etcd, tmp_path, m.node, port, s3=own) for m in etcd.members]
+        n1, _, n3 = trio = [node_on(etcd, tmp_path, m.node, port, s3=own) for m in etcd.members]
         for instance in trio:
             stack.callback(instance.stop)
         start_together(trio)
         assert n3.post().json()["status"] == "ok"
-        fault = s3_proxy.answer(403, "AccessDenied", when=lambda r: is_put(r) and "-n3-" in r.path)
-        assert n3.post(body={"nodes": ["n3"]}).json()["status"] == "partial"
-        wait_until(lambda: receiver.messages, "n1 to tell of n3's failure")
-        wait_until(lambda: "n3" in json.dumps(state_of(n2.settings)["announced"]), "n2 to learn of that")
         n1.kill()
+        fault = refuse_uploads(s3_proxy)
+        assert n3.post(body={"nodes": ["n3"]}).json()["status"] == "partial"
+        wait_until(lambda: receiver.messages, "n2 to tell of n3's failure", timeout=60)
+        n1.start()
+        wait_until(lambda: "n3" in json.dumps(state_of(n1.settings).get("announced")), "n1 to catch up")
         fault.release()
         assert n3.post(body={"nodes": ["n3"]}).json()["status"] == "ok"
-        wait_until(lambda: HEALED in receiver.titles, "n2 to take over", timeout=120)
-        n1.start()
-        wait_until(lambda: state_of(n1.settings)["announced"]["sender"] == "n2", "n1 to catch up")
+        wait_until(lambda: HEALED in receiver.titles, "the healing", timeout=90)
     assert receiver.titles == [FAILED, HEALED]
-    assert [message["message"].split()[-1] for message in receiver.messages] == ["n1.", "n2."]
+    assert [message["message"].split()[-1] for message in receiver.messages] == ["n2.", "n1."]

@@ -50,10 +50,10 @@ def decide(
     )
     verdict_changed = verdict != told.verdict and not follows
     is_news = bool(new or verdict_changed or (healed and not topics))
-    expected = sorted({topic for one in seen for topic in one.expected})
-    announced = told.model_copy(
-        update={"verdict": verdict, "topics": topics, "expected": expected if is_news else told.expected}
-    )
+    expected = {topic for one in seen for topic in one.expected}
+    if not is_news:  # Only what was told, and still holds, explains a later failure.
+        expected &= set(told.expected)
+    announced = told.model_copy(update={"verdict": verdict, "topics": topics, "expected": sorted(expected)})
     if announced != told:
         announced.sequence, announced.sender = told.sequence + 1, sender
     if not is_news:

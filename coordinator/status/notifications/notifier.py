@@ -188,7 +188,10 @@ class Notifier:
 
         members, state = self._other_members(), self._state
         answers = await asyncio.gather(*map(ask, members.values()))
-        self._peers = {node: answer for node, answer in zip(members, answers, strict=True) if answer}
+        answered = {node: answer for node, answer in zip(members, answers, strict=True) if answer}
+        if answered.keys() != self._peers.keys():  # A peer that does not answer is a problem in the status.
+            self._look_soon()
+        self._peers = answered
         for announced in (peer.announced for peer in self._peers.values()):
             mine = self._report().announced
             is_later = (announced.sequence, announced.sender) > (mine.sequence, mine.sender)
