@@ -5,7 +5,7 @@ All that it needs is in the bucket, so a restart forgets nothing. `docs/stolen-k
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, cast
@@ -43,7 +43,7 @@ _READS_IN_FLIGHT = 8
 
 
 @dataclass(frozen=True)
-class _Loss:
+class Loss:
     """A copy that was overwritten or deleted, and that neither this program nor a known rule removed."""
 
     lifetime: Lifetime
@@ -102,7 +102,10 @@ class HiddenCopyWatch:
         # Listed last, since an announcement is written before its deletes.
         announcements = await backend.versions_by_name(backend.metadata_key(note_name(Removal, "")))
         history, now = await in_thread(lifetimes, listed, sidecars), store.now()
-        losses = await in_thread(_losses, history, listed, present, announced(announcements), rules, now)
+        sound = {copy.name for copy in present if copy.origin and not copy.damaged}
+        losses = await in_thread(
+            unexplained_losses, history, listed, sound, announced(announcements), rules, now
+        )
         if not losses:
             return None
         losses = sorted(losses, key=lambda loss: loss.like_pruning)[:_MOST_SIDECARS]
@@ -153,7 +156,7 @@ class HiddenCopyWatch:
             copy.name for at in rounds_to_keep(rounds, self._store.config.retention) for copy in rounds[at]
         }
 
-    def _is_sure(self, loss: _Loss, copy: Copy, kept: bool, now: datetime) -> bool | None:
+    def _is_sure(self, loss: Loss, copy: Copy, kept: bool, now: datetime) -> bool | None:
         """Return whether nothing ordinary can explain the loss, or None if it is not to be reported."""
         config, recent = self._store.config, now - loss.time < REPORTED_FOR
         by_hand = copy.origin is not None and copy.origin.trigger == "on-demand"
@@ -164,7 +167,7 @@ class HiddenCopyWatch:
             return None
         return not loss.may_have_expired and (config.append_only or not loss.like_pruning)
 
-    def _describe(self, hidden: Sequence[_Loss], sure: bool, first: datetime, calm: datetime) -> HiddenCopies:
+    def _describe(self, hidden: Sequence[Loss], sure: bool, first: datetime, calm: datetime) -> HiddenCopies:
         store, count = self._store, len(hidden)
         how = " or ".join(sorted({"overwritten" if loss.overwritten else "deleted" for loss in hidden}))
         text = (
@@ -183,16 +186,18 @@ def _is_scheduled(copy: Copy) -> bool:
     return copy.origin is not None and copy.origin.trigger == "scheduled" and not copy.origin.is_journal_base
 
 
-def _losses(
+def unexplained_losses(
     history: Sequence[Lifetime],
     versions: VersionsByName,
-    present: Sequence[Copy],
+    sound: Collection[str],
     is_announced: Callable[[datetime], bool],
     rules: Lifecycle | None,
     now: datetime,
-) -> list[_Loss]:
-    """Return the unexplained losses of copies that had a sidecar, newest copy first."""
-    sound = {copy.name for copy in present if copy.origin and not copy.damaged}
+) -> list[Loss]:
+    """Return the unexplained losses of copies that had a sidecar, newest copy first.
+
+    `sound` names the present copies that are the coordinator's, and are not known to be damaged.
+    """
     ages = [age for age in (rules.copies, rules.sidecars) if age is not None] if rules else []
     losses = []
     succeeded: datetime | None = None  # When the first later copy came that is intact or was pruned.
@@ -219,5 +224,5 @@ def _losses(
             succeeded = min(succeeded or one.since, one.since)
         if end and one.sidecar:
             may_have_expired = rules is None and end.time - written >= _SHORTEST_EXPIRY
-            losses.append(_Loss(one, end.time, not end.deleted, like_pruning, may_have_expired))
+            losses.append(Loss(one, end.time, not end.deleted, like_pruning, may_have_expired))
     return losses

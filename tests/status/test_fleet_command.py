@@ -14,6 +14,7 @@ from coordinator.status.fleet.survey import fleet_status
 from tests.support.machines import age_key
 from tests.support.services import ask, coordinator_with, loaded, run, save, serving, unscheduled
 from tests.support.stores import make_s3 as make_s3
+from tests.support.versions import mark
 from tests.support.waiting import async_wait_until
 
 POLICY = (Path(__file__).parents[2] / "deploy" / "s3-policy-read.json").read_text()
@@ -26,6 +27,7 @@ def read_only(minio, bucket, *more):
     return minio.settings(bucket) | minio.keys_with_policy(policy)
 
 
+@pytest.mark.endurance
 async def test_a_read_only_key_shows_what_real_saves_wrote(etcd, minio, s3_proxy, tmp_path):
     bucket = minio.create_bucket()
     _, public = age_key(tmp_path / "key")
@@ -62,13 +64,35 @@ async def test_a_read_only_key_shows_what_real_saves_wrote(etcd, minio, s3_proxy
     assert shop["newest_good"] == f"{newest:%FT%TZ}" and shop["etcd_version"].startswith("3.")
     assert shop["journal_lag_seconds"] is not None and not shop["overdue"]
     assert {request.method for request in requests} == {"GET"} and len(requests) < 40
-    assert all("/.metadata/" in request.path for request in requests if "list-type" not in request.query)
+    assert all("/.metadata/" in request.path for request in requests if "prefix" not in request.query)
     assert not (tmp_path / "none").exists()
 
     assert "1 protected" in run(laptop, "status", "--fleet", "--etcd-s3-folder", "eu").stdout
     assert "at-risk" in run(laptop, "status", "--fleet", "--etcd-s3-folder", "sealed", code=3).stdout
     late = await fleet_status(loaded(keys | {"etcd-s3-folder": "eu"}), timedelta(microseconds=1))
     assert [row.due_by for row in late.clusters] == ["max-age"]
+
+
+@pytest.mark.parametrize("attack", ["wiped", "overwritten"])
+async def test_new_rounds_do_not_hide_an_attack_on_a_versioned_bucket(etcd, minio, tmp_path, attack):
+    bucket = minio.create_bucket(versioned=True)
+    reader = loaded(read_only(minio, bucket))
+    async with coordinator_with(unscheduled(etcd, tmp_path) | minio.settings(bucket, "a")) as coordinator:
+        await save(coordinator, name="old")
+        await save(coordinator, name="removed", nodes=["n1"])
+        [removed] = [one.name for one in await coordinator.storage.s3.list() if "removed" in one.name]
+        await coordinator.retention.delete(removed)
+        assert (await fleet_status(reader)).verdict == "protected"
+        mark()
+        for key in minio.keys(bucket, "a/old-"):
+            if attack == "wiped":
+                minio.client.delete_object(Bucket=bucket, Key=key)
+            else:
+                minio.client.put_object(Bucket=bucket, Key=key, Body=b"ransom")
+        mark()
+        await save(coordinator, name="then")
+    [row] = (await fleet_status(reader)).clusters
+    assert row.verdict == "at-risk" and "only old versions" in row.reasons[0].text
 
 
 async def test_minio_lists_a_page_after_a_name(minio, make_s3):

@@ -66,6 +66,7 @@ class FolderFacts:
     kits: KitListing = field(default_factory=KitListing)
     has_all_kits: bool = True
     clusters: int = 1
+    reasons: Sequence[Reason] = ()  # From the bucket's old versions.
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,7 @@ def judge(folder: FolderFacts, found: Found, facts: ClusterFacts) -> ClusterStat
     # The verdict's own notes are about this machine, and those on older snapshots need all kits.
     reasons = [reason for reason in verdict.reasons(evidence, []) if reason.level == "problem"]
     reasons += [r for r in store_rules.reasons(evidence, []) if r.level == "note" and folder.has_all_kits]
+    reasons += folder.reasons
     if facts.journal_error:
         text = f"The journal's lag is not known: {facts.journal_error}."
         reasons.append(Reason(level="problem", text=text, remedy="Run 'coordinator status' on that cluster."))

@@ -20,6 +20,7 @@ from coordinator.repository.copies import checked_time
 from coordinator.repository.note_types import note_name
 from coordinator.repository.sidecars import RECIPIENTS_KEY
 from coordinator.status.fleet import judge
+from coordinator.status.fleet.hidden import HiddenSearch
 from coordinator.status.fleet.journal import JournalEnds, listed_segments
 from coordinator.status.fleet.listing import Bucket, Folder, list_areas, list_entries
 from coordinator.status.fleet.models import ClusterStatus, Fleet, overall
@@ -42,7 +43,7 @@ async def fleet_status(settings: Settings, max_age: timedelta | None = None) -> 
         raise UsageError("--fleet reads a bucket, and none is set", "set etcd-s3-bucket")
     backend = S3Backend(await asyncio.to_thread(settings.s3_options))
     try:
-        return await Survey(backend, backend.prefix, max_age).run()
+        return await Survey(backend, backend.prefix, max_age, HiddenSearch(backend)).run()
     finally:
         await backend.close()
 
@@ -54,6 +55,7 @@ class Survey:
     bucket: Bucket
     top: str = ""
     max_age: timedelta | None = None
+    hidden: HiddenSearch | None = None
     folder_seconds: float = FOLDER_SECONDS
     _rows: list[ClusterStatus] = field(default_factory=list)
     _unsearched: list[str] = field(default_factory=list)
@@ -127,6 +129,7 @@ class Survey:
             kits=kits,
             has_all_kits=sample.has_all_kits,
             clusters=len(clusters),
+            reasons=await self.hidden.reasons(folder, sample.copies) if self.hidden else [],
         )
         return await asyncio.to_thread(
             lambda: [judge.judge(facts, *one) for one in zip(clusters, details, strict=True)]
