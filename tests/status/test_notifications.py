@@ -11,6 +11,7 @@ import pytest
 from coordinator.core.scheduler import SYSTEM_CLOCK
 from coordinator.core.timeouts import TIMEOUTS
 from coordinator.core.times import now
+from coordinator.status.notifications.models import PeerReport
 from tests.support.metrics import metric
 from tests.support.receivers import Receiver, shows_a_secret
 from tests.support.services import (
@@ -57,6 +58,11 @@ def state_of(settings):
     return json.loads(path.read_text()) if path.exists() else {}
 
 
+async def first_look(coordinator):
+    """Wait until the service has read the status, and return what it would tell a peer of that."""
+    return await async_wait_until(lambda: coordinator.answer_notifying_peer(PeerReport(node="")).observation)
+
+
 async def notes(coordinator):
     status = await coordinator.status.current()
     found = [reason for reason in status.reasons if reason.text.startswith("Notifications")]
@@ -72,7 +78,7 @@ async def test_an_incident_is_one_message_and_its_healing_another_across_restart
         await async_wait_until(lambda: round_.id in json.dumps(state_of(settings)))
 
     async with service(settings) as coordinator:
-        await async_wait_until(lambda: state_of(settings), "a look at the empty stores")
+        await first_look(coordinator)
         await save(coordinator)
         fault = refuse_uploads(s3_proxy)
         await save(coordinator)
@@ -179,8 +185,8 @@ def test_saves_from_cron_notify_and_keep_the_url_out_of_their_output(
 
 async def test_a_new_installation_is_quiet_until_its_first_round_is_overdue(settings, receiver):
     timeouts = replace(QUICK, notify_confirm=0)
-    async with coordinator_with(settings, serving=True, timeouts=timeouts):
-        await async_wait_until(lambda: state_of(settings), "the first look")
+    async with coordinator_with(settings, serving=True, timeouts=timeouts) as coordinator:
+        assert (await first_look(coordinator)).healthy
     assert state_of(settings)["announced"]["sequence"] == 0
     tomorrow = replace(SYSTEM_CLOCK, now=lambda: now() + timedelta(hours=25))
     async with coordinator_with(settings, serving=True, timeouts=timeouts, clock=tomorrow):
