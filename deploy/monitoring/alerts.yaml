@@ -12,7 +12,7 @@ groups:
         for: 15m
         labels: {severity: critical}
         annotations:
-          cluster_name: &cluster_name >-
+          cluster_name: >-
             {{ with printf "last_over_time(coordinator_cluster_info{cluster=%q,job=%q,instance=%q}[1d])"
             $labels.cluster $labels.job $labels.instance | query }}{{ . | first | label "cluster_name" }}{{ end }}
           summary: A snapshot coordinator does not answer, so backups may have stopped.
@@ -42,7 +42,9 @@ groups:
         for: 30m
         labels: {severity: critical}
         annotations:
-          cluster_name: *cluster_name
+          cluster_name: &cluster_name >-
+            {{ with printf "coordinator_cluster_info{cluster=%q,job=%q,instance=%q}"
+            $labels.cluster $labels.job $labels.instance | query }}{{ . | first | label "cluster_name" }}{{ end }}
           summary: "{{ $labels.node }} has no good {{ $labels.store }} copy since the schedule's last tick."
           remedy: The status page gives the cause. After fixing it, run 'coordinator save'.
 

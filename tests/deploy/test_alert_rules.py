@@ -152,8 +152,15 @@ def exported(etcd, tmp_path):
         return instance.get("/metrics").text
 
 
+def without_annotations(tmp_path):
+    """Write the rules without their templates, which promtool would expand for each alert at each step."""
+    rules = [{key: value for key, value in rule.items() if key != "annotations"} for rule in RULES]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "all", "rules": rules}]}))
+    return tmp_path / "rules.yaml"
+
+
 def promtool(*args):
-    done = process.run([binaries.find("promtool"), *args], check=False)
+    done = process.run([binaries.find("promtool"), *args], check=False, timeout=220)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -186,7 +193,7 @@ def test_each_fault_fires_its_own_alert_and_health_fires_none(tmp_path):
     gone = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "1h"}
     gone["exp_samples"] = [{"labels": '{alertname="EtcdSnapshotCoordinatorDown"}', "value": 1}]
     cases = {
-        "rule_files": [str(MONITORING / "alerts.yaml")],
+        "rule_files": [str(without_annotations(tmp_path))],
         "evaluation_interval": f"{STEP}s",
         "tests": [
             {"interval": f"{STEP}s", "input_series": series, "promql_expr_test": [firing]},
@@ -204,8 +211,8 @@ def in_cluster(name, labels, metrics, info="1" + STEADY):
     return [{"series": key.replace("{", f'{{job="c",{labels},'), "values": v} for key, v in metrics.items()]
 
 
-def run_cases(tmp_path, *tests):
-    cases = {"rule_files": [str(MONITORING / "alerts.yaml")], "evaluation_interval": f"{STEP}s"}
+def run_cases(tmp_path, *tests, rules=MONITORING / "alerts.yaml"):
+    cases = {"rule_files": [str(rules)], "evaluation_interval": f"{STEP}s"}
     cases["tests"] = [{"interval": f"{STEP}s", **test} for test in tests]
     (tmp_path / "cases.yaml").write_text(yaml.safe_dump(cases))
     promtool("test", "rules", tmp_path / "cases.yaml")
@@ -230,7 +237,8 @@ def test_clusters_with_the_same_job_instance_and_name_do_not_mask_each_other(tmp
         'count by (alertname, cluster) (ALERTS{alertstate="firing"})',
         *(f'{{alertname="{name}",cluster="{name}"}}' for name in FAULTS),
     )
-    run_cases(tmp_path, {"input_series": series, "promql_expr_test": [firing]})
+    test = {"input_series": series, "promql_expr_test": [firing]}
+    run_cases(tmp_path, test, rules=without_annotations(tmp_path))
 
 
 @pytest.mark.promtool
