@@ -113,7 +113,7 @@ def restore(
 
     async def work() -> RestoreResult:
         result = await write()
-        if result.snapshot and not reading.as_of:
+        if result.snapshot and not (reading.as_of or no_hold):  # These two write nothing to the stores.
             detail = f"revision {result.snapshot.revision} from {result.source} to {result.path}"
             uid = result.snapshot.cluster_uid
             entry = Entry(kind="restore", trigger="restore", result="ok", detail=detail, cluster_uid=uid)

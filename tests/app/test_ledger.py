@@ -132,8 +132,12 @@ def test_a_restore_that_cannot_write_the_ledger_says_nothing(minio, s3_proxy, tm
     site = Site(minio, tmp_path)
     site.configure(etcd_s3_endpoint=s3_proxy.url)
     name = site.plant(0)
-    s3_proxy.answer(403, "AccessDenied", is_put) if fault == "read-only" else s3_proxy.hold(is_put)
-    assert site.result("restore", name, "--no-hold", "--to", site.out / "db")["log"] == ""
+
+    def writes(request):
+        return is_put(request) and ".ledger." in request.path
+
+    s3_proxy.answer(403, "AccessDenied", writes) if fault == "read-only" else s3_proxy.hold(writes)
+    assert site.result("restore", name, "--to", site.out / "db")["log"] == ""
     assert s3_proxy.ledger_requests and not site.noted("ledger")
 
 

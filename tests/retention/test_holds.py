@@ -188,11 +188,15 @@ def test_a_prune_during_the_download_does_not_break_a_restore(bucket, server, la
 @pytest.mark.endurance
 def test_a_restore_without_holds_writes_nothing_to_the_stores(bucket, laptop, tmp_path):
     name = save(laptop)
+    metadata = laptop.snapshots.with_name(".metadata")
+    before = {path: path.read_bytes() for path in metadata.iterdir()}
     laptop.s3.requests.clear()
+    laptop.s3.ledger_requests.clear()
     done = laptop.run("restore", name, "--no-hold", "--to", tmp_path / "look", "-o", "json")
     assert (done.returncode, json.loads(done.stdout)["held"]) == (0, [])
     assert {request.method for request in laptop.s3.requests} <= {"GET", "HEAD"}
-    assert [path.name for path in laptop.snapshots.with_name(".metadata").iterdir()] == [name]
+    assert {path: path.read_bytes() for path in metadata.iterdir()} == before
+    assert not laptop.s3.ledger_requests
 
 
 @pytest.mark.endurance

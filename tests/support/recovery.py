@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from coordinator.recover.progress import RECORDS, Record
+from coordinator.repository.ledger_entries import PREFIX as LEDGER_PREFIX
 from coordinator.rig import process
 from coordinator.rig.instance import write_config
 from tests.support.hosts import write_script
@@ -145,6 +146,8 @@ def tree(root, *, leftovers=True):
     """
     found = {}
     for path in sorted(root.rglob("*"), reverse=True):
+        if path.name.startswith(LEDGER_PREFIX):  # A recovery adds to it, and no undo takes that back.
+            continue
         name, mode = path.relative_to(root), path.lstat().st_mode
         if not leftovers:
             hidden = any(part.startswith((".recovery-", ".before-recovery-")) for part in name.parts)

@@ -12,7 +12,7 @@ from coordinator.status.report import wording
 from coordinator.status.report.models import ClusterReport, Event, Period, Report, ReportedRound
 
 _SLOTS = 240  # Events that fall into one slot of a lane share a mark, so the timeline's size is bounded.
-_LABELS = 4
+_LABELS = 3  # More do not fit on a phone.
 
 
 @dataclass(frozen=True)
