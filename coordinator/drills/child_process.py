@@ -16,6 +16,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from coordinator.config.addresses import Address
+from coordinator.core.children import module_process
 from coordinator.core.errors import CoordinatorError
 from coordinator.core.logs import configure_logs
 from coordinator.core.names import Distribution
@@ -54,37 +55,21 @@ async def verify_in_subprocess(job: DrillJob, location: str) -> VerifyResult | N
     If the child dies or times out, the result is "inconclusive". `location` is the path or URL of what is
     checked, and is used only in that result.
     """
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("COORDINATOR_")}
-    # With -P, the child runs the same code as this process, and nothing from the working directory.
-    import_path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, import_path))
-    pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        sys.executable,
-        "-P",
-        "-m",
-        __name__,
-        stdin=pipe,
-        stdout=pipe,
-        env=environment,
-        process_group=0,  # Not a session: Linux would give that a share of the CPU regardless of nice.
-    )
-    assert process.stdin and process.stdout
-    try:
-        async with asyncio.timeout(MAX_SECONDS):
-            process.stdin.write(_JOB.dump_json(job) + b"\n")  # Left open: the child exits when it closes.
-            answer = await process.stdout.read()
-            code = await process.wait()
-        if code == 0:
-            return VerifyResult.model_validate_json(answer) if answer.strip() else None
-        detail = f"the drill's process ended with code {code}; if memory ran out, the kernel killed it first"
-    except TimeoutError:
-        detail = f"the drill did not end within {MAX_SECONDS // 3600} hours"
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()  # The workspace's cleanup process then removes the temporary etcd.
-        process.stdin.close()
-        await process.wait()
+    async with module_process(__name__) as process:  # If it is killed, its workspace removes its etcd.
+        assert process.stdin and process.stdout
+        try:
+            async with asyncio.timeout(MAX_SECONDS):
+                process.stdin.write(_JOB.dump_json(job) + b"\n")  # Left open: the child exits when it closes.
+                answer = await process.stdout.read()
+                code = await process.wait()
+        except TimeoutError:
+            detail = f"the drill did not end within {MAX_SECONDS // 3600} hours"
+        else:
+            if code == 0:
+                return VerifyResult.model_validate_json(answer) if answer.strip() else None
+            detail = (
+                f"the drill's process ended with code {code}; if memory ran out, the kernel killed it first"
+            )
     return VerifyResult(location=location, result="inconclusive", depth=job.depth, detail=detail)
 
 

@@ -13,6 +13,7 @@ from coordinator.rig import binaries, etcd_builds
 from coordinator.rig.instance import write_config
 from coordinator.rig.process import run
 from tests.released.versions import ROOT
+from tests.support.receivers import Receiver
 
 pytestmark = [pytest.mark.containers, pytest.mark.timeout(1800)]
 
@@ -73,5 +74,9 @@ def test_it_saves_over_tls_and_boots_the_copy_with_its_own_etcd(unpacked, etcd, 
     run([program, "save"], env=env)
     verified = json.loads(run([program, "verify", "latest", "--store=s3", "-o", "json"], env=env).stdout)
     assert [(copy["result"], copy["depth"]) for copy in verified["copies"]] == [("good", "boot")]
+    with Receiver() as receiver:
+        notifying = env | {"COORDINATOR_NOTIFY_URL": receiver.url, "COORDINATOR_CLUSTER_NAME": "prod"}
+        run([program, "check", "--notify"], env=notifying, check=False)
+    assert receiver.titles == ["prod: test notification"]
     for version in etcd_builds.VERSIONS:
         assert f"version: {version}." in run([unpacked / "etcd" / version / "etcdutl", "version"]).stdout

@@ -1,7 +1,7 @@
-"""The child process that hands one message to Apprise. `receivers.py` runs this file as a script.
+"""The child process that hands one message to Apprise. `receivers.py` starts it.
 
 It reads one JSON request on stdin, and prints one JSON answer that holds nothing of the URL. Its stderr is
-discarded, since Apprise and the libraries below it log URLs. It imports nothing of the coordinator, so that
+discarded, since Apprise and the libraries below it log URLs. It imports no other module of ours, so that
 it starts quickly.
 """
 

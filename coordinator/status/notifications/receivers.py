@@ -5,23 +5,20 @@ their URLs out of our log, and gives its memory back. The URL reaches it on stdi
 """
 
 import asyncio
-import contextlib
 import hashlib
 import json
 import math
-import os
 import re
-import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from coordinator.config.settings import Settings
+from coordinator.core.children import module_process
 from coordinator.core.errors import CoordinatorError, TransientError, UsageError, describe
 from coordinator.status.notifications.models import Message
 
 MAX_RECEIVERS = 8  # Each has a process of about 50 MiB while it is sent a message.
 
-_CHILD = str(Path(__file__).with_name("apprise_child.py"))
+_CHILD = "coordinator.status.notifications.apprise_child"
 _READ_SECONDS = 6.0
 _COMMENT = re.compile(r"(^|\s)#.*")  # A "#" inside a URL begins the name of a channel.
 _SEPARATOR = re.compile(r"[\s,]+(?=[a-z0-9]+://)", re.IGNORECASE)
@@ -78,8 +75,9 @@ async def send(receiver: Receiver, message: Message | None, seconds: float) -> N
         "seconds": math.ceil(seconds) + 1,
     }
     try:
-        async with asyncio.timeout(seconds):
-            answer = json.loads(await _ask_child(json.dumps(request).encode() + b"\n"))
+        async with asyncio.timeout(seconds), module_process(_CHILD, quiet=True) as child:
+            output, _ = await child.communicate(json.dumps(request).encode() + b"\n")
+        answer = json.loads(output)
     except TimeoutError:
         answer = {"result": "timeout"}
     except OSError as error:
@@ -89,24 +87,6 @@ async def send(receiver: Receiver, message: Message | None, seconds: float) -> N
         answer = {"result": "crashed"}
     if answer["result"] != "ok":
         raise _error(receiver, answer["result"], answer.get("status", 0))
-
-
-async def _ask_child(request: bytes) -> bytes:
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, *(["-I"] if sys.flags.isolated else ["-P"]), _CHILD),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.DEVNULL,
-        env={name: value for name, value in os.environ.items() if not name.startswith("COORDINATOR_")},
-        process_group=0,  # Ctrl-C is for the coordinator, which may then have a failure to tell.
-    )
-    try:
-        return (await process.communicate(request))[0]
-    finally:
-        if process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-        await process.wait()
 
 
 def _error(receiver: Receiver, result: str, status: int) -> CoordinatorError:
