@@ -1,7 +1,8 @@
-"""Connects the notifications to the status, the rounds and the drills."""
+"""Connects the notifications to the status, the rounds, the drills and defrag."""
 
 import contextlib
 from collections.abc import AsyncIterator
+from functools import partial
 
 import structlog
 
@@ -41,6 +42,8 @@ async def _in_service(coordinator: Coordinator) -> AsyncIterator[None]:
 
     coordinator.after_round.append(notifier.after_round)
     coordinator.after_drill.append(notifier.after_drill)
+    coordinator.defrag.after_run.append(notifier.after_defrag)
+    coordinator.defrag.after_followed_run.append(partial(notifier.after_defrag, led=False))
     coordinator.reason_sources.append(reasons)
     coordinator.answer_notifying_peer = notifier.answer_peer
     try:

@@ -65,6 +65,7 @@ class DefragService:
         self.runner, self.members = runner, runner.members
         # Each is called with every run that this instance has led, at its end. None may block or raise.
         self.after_run: list[Callable[[Defrag], None]] = []
+        self.after_followed_run: list[Callable[[Defrag], None]] = []  # The same, for those that a peer led.
         self._peers, self._require_etcd = peers, require_etcd
         self._interrupter = Interrupter()
         self._runs: dict[str, Defrag] = {}
@@ -211,8 +212,8 @@ class DefragService:
         if led:
             self._count.labels(run.status).inc()
             self._freed.inc(run.freed)
-            for observe in self.after_run:
-                observe(run)
+        for observe in self.after_run if led else self.after_followed_run:
+            observe(run)
 
     def _remember(self, run: Defrag) -> None:
         self._runs[run.id] = run

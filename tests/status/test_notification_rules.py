@@ -7,12 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from coordinator.backup.models import CopyResult, Round
+from coordinator.backup.models import CopyResult, Gate, Round
 from coordinator.core.errors import TransientError, UsageError
 from coordinator.core.models import Reason
 from coordinator.core.scheduler import SYSTEM_CLOCK
 from coordinator.core.tasks import background
 from coordinator.core.timeouts import TIMEOUTS
+from coordinator.defrag.models import Defrag
 from coordinator.drills.models import EndedDrill
 from coordinator.repository.note_types import Drill
 from coordinator.status.metrics import Metrics
@@ -119,6 +120,43 @@ def test_the_round_that_made_a_damaged_copy_does_not_heal_it_but_the_next_does()
     assert failures.take() == []
 
 
+def gated(round_id, *failing, status="failed"):
+    gate = Gate(status=status, verify=False, hold="7d", errors=["cannot hold a: denied"])
+    return round_with(*failing, round_id=round_id).model_copy(update={"gate": gate})
+
+
+def defrag(status, trigger="scheduled"):
+    return Defrag(id="d", trigger=trigger, started=NOW, status=status, error="n2 is down", remedy="start it")
+
+
+def titles_after(*events):
+    """Return the title, or None, after each round or run of defrag, while the verdict stays protected."""
+    failures, steps = OpenFailures(State()), []
+    for event in events:
+        (failures.after_round if isinstance(event, Round) else failures.after_defrag)(event)
+        steps.append(Observation(failures=failures.take()))
+    return [title and title.removeprefix("c: ").split(",")[0] for title in titles(*steps)]
+
+
+def test_a_failed_gate_is_told_once_unless_its_cause_is_and_a_plain_save_claims_no_healing():
+    told = "an upgrade gate failed"
+    assert titles_after(gated("1"), gated("2"), round_with(), gated("3")) == [told, None, None, told]
+    assert titles_after(gated("1", status="passed"), gated("2", "s3")) == [None, "a backup failed"]
+
+
+def test_a_failed_scheduled_defrag_is_told_and_hides_no_healing_of_a_backup():
+    steps = [
+        (defrag("failed", "on-demand"), None),
+        (defrag("failed"), "a defrag failed"),
+        (defrag("failed"), None),
+        (round_with("s3"), "a backup failed"),
+        (round_with(round_id="next"), "a backup no longer fails"),
+        (defrag("failed", "on-demand"), None),
+        (defrag("ok", "on-demand"), "a defrag no longer fails"),
+    ]
+    assert titles_after(*(event for event, _ in steps)) == [title for _, title in steps]
+
+
 def look(observer, seen, seconds, running=0):
     status = SimpleNamespace(
         stores=[SimpleNamespace(newest_good=NOW)], running_rounds=running, pending_uploads=0
@@ -177,6 +215,19 @@ async def test_the_child_gets_the_url_neither_as_an_argument_nor_as_a_variable(m
         with pytest.raises(TransientError, match="no answer in time"):
             await receivers.send(receivers.Receiver("URL 1", receiver.url), trial_message("c", "n1"), 0.1)
     assert [shows_a_secret(call) for call in started] == [False]
+
+
+async def test_what_the_libraries_log_in_the_child_reaches_nobody(monkeypatch, tmp_path, capfd):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import logging\n"
+        f"handlers = [logging.StreamHandler(), logging.FileHandler({str(tmp_path / 'log')!r})]\n"
+        "logging.basicConfig(level='DEBUG', handlers=handlers)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with Receiver() as receiver:
+        await receivers.send(receivers.Receiver("URL 1", receiver.url), trial_message("c", "n1"), 60)
+    assert shows_a_secret((tmp_path / "log").read_text())
+    assert not shows_a_secret("".join(capfd.readouterr()))
 
 
 @pytest.mark.parametrize("content", ["", "# nothing\n", "\n".join(f"json://h/{n}" for n in range(9))])

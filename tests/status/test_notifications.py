@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import pytest
 
+from coordinator.core.errors import UnavailableError
 from coordinator.core.scheduler import SYSTEM_CLOCK
 from coordinator.core.timeouts import TIMEOUTS
 from coordinator.core.times import now
@@ -218,6 +219,36 @@ async def test_a_server_on_sqlite_notifies_too(root, receiver):
         await save(coordinator)
         await async_wait_until(lambda: HEALED in receiver.titles)
     assert [title.split(",")[0] for title in receiver.titles] == ["prod: a backup failed", HEALED]
+
+
+async def test_a_gate_that_fails_only_at_its_hold_is_told(settings, s3_proxy, receiver):
+    s3_proxy.answer(403, "AccessDenied", lambda one: is_put(one) and ".hold." in one.path)
+    async with coordinator_with(settings, timeouts=replace(QUICK, notify_at_exit=60)) as coordinator:
+        await save(coordinator, hold="7d")
+    assert receiver.titles == ["prod: an upgrade gate failed, and the cluster is still protected"]
+    assert "did not pass its gate: cannot hold s3://" in receiver.messages[0]["message"]
+
+
+@pytest.mark.endurance
+async def test_a_scheduled_defrag_that_fails_is_told_and_so_is_the_next_good_one(
+    settings, receiver, monkeypatch
+):
+    async def refuse(*_):
+        raise UnavailableError("n2 is unhealthy", "start it")
+
+    async with service(settings | {"defrag-schedule-cron": "@every 24h"}) as coordinator:
+        await save(coordinator)
+        with monkeypatch.context() as patch:
+            patch.setattr(type(coordinator.defrag.runner), "run", refuse)
+            await coordinator.defrag.tick(now())
+        await async_wait_until(lambda: receiver.messages)
+        await coordinator.defrag.tick(now() + timedelta(days=1))
+        await async_wait_until(lambda: len(receiver.messages) > 1)
+    assert [title.split(",")[0] for title in receiver.titles] == [
+        "prod: a defrag failed",
+        "prod: a defrag no longer fails",
+    ]
+    assert "defrag failed: n2 is unhealthy.\nRemedy: Start it." in receiver.messages[0]["message"]
 
 
 async def test_a_command_does_not_wait_for_a_receiver_that_hangs(settings, s3_proxy, receiver):

@@ -1,15 +1,18 @@
-"""Keeps the list of the failed saves and drills that nothing has made up for yet."""
+"""Keeps the list of the failed saves, drills, gates and defrags that nothing has made up for yet."""
 
 from collections.abc import Callable
 
 from coordinator.backup.models import CopyResult, Round
 from coordinator.config.repositories import where
+from coordinator.defrag.models import Defrag
 from coordinator.drills.models import EndedDrill
 from coordinator.status.models import Status
 from coordinator.status.notifications.models import Failure, State
 
 ALL_STORES = "save"  # The topic of a save that left no copy anywhere, as when its member is down.
 DRILL = "drill"
+GATE = "gate"
+DEFRAG = "defrag"
 
 _DOUBTFUL = "save-doubtful"
 _REMEMBERED_COPIES = 200
@@ -48,6 +51,17 @@ class OpenFailures:
             )
         )
 
+        self._close(lambda one: one.source == "gate")
+        if round_.gate_failed and not self._explains_gate(round_):
+            self._open(_failed_gate(round_))
+
+    def after_defrag(self, run: Defrag, *, led: bool = True) -> None:
+        """Whoever starts a run sees it fail, so only a scheduled one is news, from the instance that led."""
+        if run.status != "failed":
+            self._close(lambda one: one.source == "defrag")
+        elif led and run.trigger == "scheduled":
+            self._open(_failed_defrag(run))
+
     def after_drill(self, ended: EndedDrill) -> None:
         copy, known = ended.copy, self._state.bad_copies
         label = f"{ended.store}/{copy.name}/" if copy else ""
@@ -70,12 +84,16 @@ class OpenFailures:
         else:
             self._close(lambda one: one.source == "journal" and one.store == ended.store)
 
-    def after_status(self, status: Status, *, drills_are_on: bool, journal_is_on: bool) -> None:
+    def after_status(
+        self, status: Status, *, drills_are_on: bool, journal_is_on: bool, defrag_is_on: bool
+    ) -> None:
         """Close the failures that a late upload has made up for, and those that nothing ever could."""
         resolved = {(one.round, one.node, one.store) for one in status.failures if one.resolved}
         stores = {store.store: store.newest_good for store in status.stores}
 
         def is_over(one: Failure) -> bool:
+            if one.source in ("gate", "defrag"):
+                return one.source == "defrag" and not defrag_is_on
             if one.store not in stores:
                 return True
             if one.source == "save":
@@ -97,6 +115,14 @@ class OpenFailures:
 
         self._close(is_theirs)
         self._unseen = {key: one for key, one in self._unseen.items() if not is_theirs(one)}
+
+    def _explains_gate(self, round_: Round) -> bool:
+        """Whether the gate failed for a save or a drill, here or on a peer, that is told by itself."""
+        return (
+            not round_.protects
+            or any(copy.drill and copy.drill.result == "damaged" for copy in round_.snapshots)
+            or any(one.topic == DRILL and one.round == round_.id for one in self._state.failures)
+        )
 
     def _open(self, failure: Failure) -> None:
         self._close(lambda one: _key(one) == _key(failure))
@@ -128,6 +154,31 @@ def _failed_save(round_: Round, copy: CopyResult, *, anywhere: bool) -> Failure:
         cause=cause,
         text=text,
         remedy=_CHECK,
+    )
+
+
+def _failed_gate(round_: Round) -> Failure:
+    cause = round_.gate.errors[0] if round_.gate and round_.gate.errors else ""
+    return Failure(
+        topic=GATE,
+        source="gate",
+        round=round_.id,
+        created=round_.started,
+        cause=cause,
+        text=f"Round {round_.id} was saved, but did not pass its gate: {cause.rstrip('.')}.",
+        remedy="Do not upgrade yet. Fix the cause, then repeat that 'coordinator save'.",
+    )
+
+
+def _failed_defrag(run: Defrag) -> Failure:
+    remedy = run.remedy or "run 'coordinator defrag'"
+    return Failure(
+        topic=DEFRAG,
+        source="defrag",
+        created=run.started,
+        cause=run.error,
+        text=f"The scheduled defrag failed: {run.error}.",
+        remedy=f"{remedy[0].upper()}{remedy[1:]}.",
     )
 
 

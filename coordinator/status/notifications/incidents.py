@@ -6,7 +6,7 @@ from datetime import datetime
 
 from coordinator.core.times import format_time
 from coordinator.status.models import Protection
-from coordinator.status.notifications.failures import DRILL
+from coordinator.status.notifications.failures import DEFRAG, DRILL, GATE
 from coordinator.status.notifications.models import Announced, Message, Observation
 
 # From the best to the worst.
@@ -16,6 +16,7 @@ _VERDICTS: dict[Protection, str] = {
     "unknown": "of unknown protection",
     "unprotected": "unprotected",
 }
+_ACTIVITIES = {DRILL: "a drill", GATE: "an upgrade gate", DEFRAG: "a defrag"}
 _MAX_CAUSES = 4
 _MAX_LINE = 700
 # What chat services would take for a call to a person or a channel.
@@ -43,13 +44,14 @@ def decide(
     for topic in {topic for one in seen for topic in one.topics}:
         topics[topic] = sorted(node for node, one in observations.items() if topic in one.topics)
     new = topics.keys() - told.topics.keys() - set(told.expected)
-    healed = told.topics.keys() - topics.keys()
+    # Healing is told once no save or drill fails. Any round ends a gate's failure, which proves nothing.
+    healed = set() if topics.keys() - {GATE, DEFRAG} else told.topics.keys() - topics.keys() - {GATE}
     # The status may show the harm of a failure only after that failure was told.
     follows = (told.verdict, verdict) == ("protected", "at-risk") and all(
         one.explained for one in seen if one.verdict != "protected"
     )
     verdict_changed = verdict != told.verdict and not follows
-    is_news = bool(new or verdict_changed or (healed and not topics))
+    is_news = bool(new or verdict_changed or healed)
     expected = {topic for one in seen for topic in one.expected}
     if not is_news:  # Only what was told, and still holds, explains a later failure.
         expected &= set(told.expected)
@@ -64,7 +66,7 @@ def decide(
         title = f"{cluster}: {_activities(new)} failed, and the cluster is {state}"
     elif verdict == "protected" and verdict != told.verdict:
         title = f"{cluster} is protected again"
-    elif healed and not topics:
+    elif healed:
         title = f"{cluster}: {_activities(healed)} no longer fails, and the cluster is {state}"
     else:
         title = f"{cluster} is {state}"
@@ -88,7 +90,7 @@ def trial_message(cluster: str, sender: str) -> Message:
 
 
 def _activities(topics: Iterable[str]) -> str:
-    return " and ".join(sorted({"a drill" if topic == DRILL else "a backup" for topic in topics}))
+    return " and ".join(sorted({_ACTIVITIES.get(topic, "a backup") for topic in topics}))
 
 
 def _causes(seen: Iterable[Observation]) -> list[str]:

@@ -17,14 +17,14 @@ class Message(BaseModel):
 
 
 class Failure(BaseModel):
-    """A failed save or drill that no later one has made up for."""
+    """A failed save, drill, gate or defrag that no later one has made up for."""
 
     topic: str = Field(description="Failures with the same topic are one incident.")
-    source: Literal["save", "damage", "drill", "journal"]
-    node: str
-    store: str
+    source: Literal["save", "damage", "drill", "journal", "gate", "defrag"]
+    node: str = ""
+    store: str = ""
     round: str = ""
-    created: AwareDatetime = Field(description="When the snapshot was taken.")
+    created: AwareDatetime = Field(description="When the snapshot was taken, or the run began.")
     cause: str = Field(description="The error alone, as the status may quote it too.")
     text: str
     remedy: str

@@ -15,6 +15,7 @@ from coordinator.core.errors import CoordinatorError
 from coordinator.core.scheduler import Clock
 from coordinator.core.timeouts import Timeouts
 from coordinator.datastores.etcd.members import Member
+from coordinator.defrag.models import Defrag
 from coordinator.drills.models import EndedDrill
 from coordinator.status.metrics import Metrics
 from coordinator.status.models import Status
@@ -66,6 +67,10 @@ class Notifier:
 
     def after_drill(self, drill: EndedDrill) -> None:
         self._failures.after_drill(drill)
+        self._look_soon()
+
+    def after_defrag(self, run: Defrag, *, led: bool = True) -> None:
+        self._failures.after_defrag(run, led=led)
         self._look_soon()
 
     def answer_peer(self, theirs: PeerReport) -> PeerReport:
@@ -151,8 +156,12 @@ class Notifier:
         return observe(status, self._failures.take())
 
     def _close_failures(self, status: Status) -> None:
-        drills, journal = bool(self._settings.drill_schedule), self._settings.journal
-        self._failures.after_status(status, drills_are_on=drills, journal_is_on=journal)
+        self._failures.after_status(
+            status,
+            drills_are_on=bool(self._settings.drill_schedule),
+            journal_is_on=self._settings.journal,
+            defrag_is_on=bool(self._settings.defrag_schedule),
+        )
 
     def _decide(self, observations: dict[str, Observation], silent: set[str]) -> None:
         told, cluster = self._state.announced, self._settings.cluster_title
