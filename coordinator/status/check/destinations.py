@@ -13,11 +13,12 @@ from coordinator.config.s3 import S3Options, S3Place
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError, fields_of
 from coordinator.core.names import NOTE_PREFIX
+from coordinator.core.readable import readable_size
 from coordinator.core.threads import in_thread
 from coordinator.core.times import now
 from coordinator.repository.repository import Repository
 from coordinator.repository.storage import open_storage
-from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, Subject, excused, size_text
+from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, Subject, excused
 from coordinator.status.check.hidden import check_hidden_copies
 from coordinator.status.check.protection import check_protection
 from coordinator.status.check.schedule import newest_rounds_span
@@ -94,7 +95,10 @@ async def _check_directory(store: Repository, timeout: float) -> list[Finding]:
         mount = subject.warning("mount", detail, "mount its volume, or choose a directory on another disk")
     if facts.spare_bytes <= 0:
         return [mount, subject.failed("space", "nothing is free above the reserve", "free space there")]
-    return [mount, subject.ok("space", f"{size_text(facts.spare_bytes)} are free above the reserve")]
+    return [
+        mount,
+        subject.ok("space", f"{readable_size(max(facts.spare_bytes, 0))} are free above the reserve"),
+    ]
 
 
 def _plaintext(config: RepositoryConfig, stores: Sequence[RepositoryConfig]) -> list[Finding]:

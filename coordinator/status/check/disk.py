@@ -16,9 +16,10 @@ from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError, describe
 from coordinator.core.files import spare_bytes
 from coordinator.core.names import is_snapshot_name
+from coordinator.core.readable import readable_size
 from coordinator.datastores.kinds import TRAITS
 from coordinator.repository.note_types import public_key
-from coordinator.status.check.findings import Finding, Subject, size_text
+from coordinator.status.check.findings import Finding, Subject
 
 DISK = Subject("disk")
 
@@ -84,11 +85,12 @@ def check_space(
     encrypted = len(keys - {frozenset()})
     temporary = sum(sizes) if scratch else 0
     peak = one * (1 + encrypted) + temporary
-    facts = f"{size_text(spare)} are free above the reserve, and a round takes about {size_text(one)}"
+    free = readable_size(max(spare, 0))
+    facts = f"{free} are free above the reserve, and a round takes about {readable_size(one)}"
     if peak > spare:
         times = "twice" if encrypted == 1 else f"{encrypted + 1} times"
         more_room = f", {times} that while it is encrypted" if encrypted else ""
-        more_room += f", and {size_text(temporary)} more for a temporary file" if temporary else ""
+        more_room += f", and {readable_size(temporary)} more for a temporary file" if temporary else ""
         remedy = f"free space in {directory}, move etcd-snapshot-dir, or lower disk-reserve"
         return DISK.failed("space", facts + more_room, remedy)
     if rounds_kept is None:
@@ -98,7 +100,7 @@ def check_space(
     # Pruning follows the save, so one round more than is kept must fit.
     more = rounds_kept * one + peak - used
     if more > spare:
-        detail = f"{facts}; keeping {rounds_kept} rounds needs {size_text(more)} more"
+        detail = f"{facts}; keeping {rounds_kept} rounds needs {readable_size(more)} more"
         compress = "" if settings.etcd_snapshot_compress else ", set etcd-snapshot-compress"
         remedy = f"free space, keep fewer rounds{compress}, or move etcd-snapshot-dir"
         return DISK.warning("space", detail, remedy)

@@ -67,8 +67,3 @@ def cause_and_remedy(message: str) -> tuple[str, str]:
     """
     cause, _, remedy = message.rpartition("; ")
     return (cause, remedy) if cause else (message, "")
-
-
-def size_text(size: float) -> str:
-    """Format a number of bytes in MiB or GiB."""
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{max(size, 0) / 2**20:.1f} MiB"

@@ -18,10 +18,11 @@ from coordinator.backup.members.server_datastore import missing_datastore
 from coordinator.backup.members.survey import MemberSurveyor, PeerMembers
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
+from coordinator.core.readable import readable_size
 from coordinator.datastores.etcd.cluster import SnapshotSource
 from coordinator.datastores.etcd.members import Membership
 from coordinator.datastores.live import Datastore
-from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, Subject, size_text
+from coordinator.status.check.findings import CHECK_TIMEOUT_SECONDS, Finding, Subject
 
 ETCD, SQLITE = Subject("etcd"), Subject("sqlite")
 
@@ -37,7 +38,7 @@ async def check_database(
         source = await datastore.prepare(roster.membership.members[0], roster.membership)
     except CoordinatorError as error:
         return [SQLITE.error("database", error, "check that file and its disk")], []
-    detail = f"{source.url} can be read, {size_text(source.size)}, revision {source.revision}"
+    detail = f"{source.url} can be read, {readable_size(source.size)}, revision {source.revision}"
     return [SQLITE.ok("database", detail)], [source]
 
 
@@ -73,7 +74,7 @@ async def check_members(
             detail = f"{source.url} answers, but has no quorum, so its snapshots may lack recent writes"
             remedy = "bring back a majority of the members, and the network between them"
             return ETCD.failed(name, detail, remedy)
-        return ETCD.ok(name, f"{source.url}, etcd {source.version}, {size_text(source.size)}, has quorum")
+        return ETCD.ok(name, f"{source.url}, etcd {source.version}, {readable_size(source.size)}, has quorum")
 
     # With scope node, each instance reaches only its own member.
     findings, data = await asyncio.gather(
@@ -106,7 +107,11 @@ async def _check_data(
     else:
         agreed = ETCD.ok("comparison", comparison.summary)
     fullest = max(survey.answering.values(), key=lambda state: state.quota and state.size / state.quota)
-    room = f"{size_text(fullest.size)} of {size_text(fullest.quota)} used" if fullest.quota else "none is set"
+    room = (
+        f"{readable_size(fullest.size)} of {readable_size(fullest.quota)} used"
+        if fullest.quota
+        else "none is set"
+    )
     return [
         *_findings(disagreements, otherwise=agreed),
         *_findings(alarm_problems(survey), otherwise=ETCD.ok("alarms", "none is raised")),
