@@ -6,7 +6,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import structlog
@@ -84,8 +84,11 @@ class _Gatekeeper:
         """Drill one copy in each remote store, and a local one if none of those could be proven."""
         from coordinator.app.background_jobs import build_drills  # Slow to import, and seldom needed.
 
-        drills, stores = build_drills(self.coordinator), self.coordinator.storage.stores
-        depth = self.coordinator.settings.drill_depth
+        drills = replace(
+            build_drills(self.coordinator),
+            on_ended=lambda ended: self.coordinator.drill_ended(replace(ended, trigger="gate")),
+        )
+        stores, depth = self.coordinator.storage.stores, self.coordinator.settings.drill_depth
         first = {copy.store: copy for copy in reversed(copies)}
         for result in sorted(first.values(), key=lambda copy: not stores[copy.store].shared):
             store = stores[result.store]

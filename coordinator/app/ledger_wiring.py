@@ -32,8 +32,9 @@ async def recording(coordinator: Coordinator, *, serving: bool) -> AsyncIterator
     ledger, retention = coordinator.ledger, coordinator.retention
     schedule = coordinator.settings.schedule if serving else None
     coordinator.after_round.append(lambda round_: ledger.add(_round_entry(round_, schedule)))
+    coordinator.after_round.append(partial(_add_gate_holds, ledger))
     coordinator.after_drill.append(
-        lambda ended: ledger.add(drill_entry(ended.store, ended.copy, ended.drill, "scheduled"))
+        lambda ended: ledger.add(drill_entry(ended.store, ended.copy, ended.drill, ended.trigger))
     )
     coordinator.defrag.after_run.append(lambda run: ledger.add(_defrag_entry(run)))
     retention.remover.after_removal.append(partial(_add_deletions, ledger))
@@ -103,6 +104,12 @@ def _add_deletions(ledger: Ledger, removed: Sequence[tuple[Copy, Verdict]]) -> N
             ledger.add(
                 Entry(kind="deletion", detail=reason, copies=part, cluster_uid=uid, etcd_cluster_id=etcd_id)
             )
+
+
+def _add_gate_holds(ledger: Ledger, round_: Round) -> None:
+    held = [LedgerCopy(store=copy.store, name=copy.name) for copy in round_.snapshots if copy.held_until]
+    if round_.gate and held:
+        ledger.add(Entry(kind="hold", detail=f"held for {round_.gate.hold} by a save's gate", copies=held))
 
 
 def _add_holds(ledger: Ledger, verdicts: Sequence[Verdict]) -> None:

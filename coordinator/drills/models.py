@@ -14,3 +14,4 @@ class EndedDrill:
     store: StoreName
     copy: Copy | None  # None for the journal.
     drill: Drill
+    trigger: str = "scheduled"  # Or "gate", for `save --verify`.

@@ -1,13 +1,17 @@
 """`save --verify --hold`: a round passes its gate only once a copy is proven and held."""
 
 import asyncio
+import contextlib
+import http.client
 import json
 from dataclasses import replace
 from datetime import datetime, timedelta
+from urllib.parse import urlsplit
 
 import pytest
 from click.testing import CliRunner
 
+from coordinator.api import routes
 from coordinator.app import background_jobs
 from coordinator.backup.gate import why_closed
 from coordinator.backup.models import CopyDrill, CopyResult, Gate, Round, SaveRequest
@@ -63,6 +67,7 @@ def drills(round_):
 async def test_the_stored_copy_is_booted_and_every_copy_is_held(site, folder):
     async with site(drill_depth="boot") as coordinator:
         coordinator.after_drill.append((ended := []).append)
+        coordinator.ledger.add = (entries := []).append
         round_ = await save(coordinator, **GATE)
         name = round_.snapshots[0].name
         assert (round_.status, round_.gate.status, round_.gate.warnings) == ("ok", "passed", [])
@@ -74,8 +79,12 @@ async def test_the_stored_copy_is_booted_and_every_copy_is_held(site, folder):
         assert all(week - timedelta(minutes=10) < copy.held_until <= week for copy in round_.snapshots)
         assert datetime.fromisoformat(folder.notes("hold")[name]["until"]) == round_.snapshots[1].held_until
         assert (await coordinator.retention.delete(name, "local")).refused
+    of_kind = {entry.kind: entry for entry in entries}
+    assert of_kind["drill"].trigger == "gate"
+    assert [(copy.store, copy.name) for copy in of_kind["hold"].copies] == [("local", name), ("s3", name)]
 
 
+@pytest.mark.endurance
 async def test_each_flag_works_alone(site, folder):
     async with site() as coordinator:
         proven = await save(coordinator, verify=True)
@@ -87,7 +96,9 @@ async def test_each_flag_works_alone(site, folder):
         assert (await save(coordinator)).gate is None
 
 
-@pytest.mark.parametrize(("hold", "result"), [("7d", "passed"), (None, "failed")])
+@pytest.mark.parametrize(
+    ("hold", "result"), [("7d", "passed"), pytest.param(None, "failed", marks=pytest.mark.endurance)]
+)
 async def test_a_prune_as_soon_as_the_copy_exists_takes_it_only_without_a_hold(site, hold, result):
     async with site(etcd_snapshot_retention=1) as coordinator:
         keeper = coordinator.rounds.gatekeeper
@@ -120,6 +131,7 @@ async def test_damage_in_the_bucket_fails_the_gate_though_the_local_copy_is_good
     assert list(folder.verdicts().values()) == ["damaged"]
 
 
+@pytest.mark.endurance
 async def test_an_encrypted_copy_is_proven_only_by_its_key(site, tmp_path):
     (key, recipient), (wrong, _) = age_key(tmp_path / "key"), age_key(tmp_path / "wrong")
 
@@ -136,6 +148,7 @@ async def test_an_encrypted_copy_is_proven_only_by_its_key(site, tmp_path):
     assert (await gate(identity_file=wrong))[0].status == "failed"
 
 
+@pytest.mark.endurance
 async def test_without_etcd_it_stops_at_pages_and_says_so(site, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     async with site(drill_depth="boot", etcd_binary="") as coordinator:
@@ -144,6 +157,7 @@ async def test_without_etcd_it_stops_at_pages_and_says_so(site, monkeypatch, tmp
     assert "was not booted" in round_.gate.warnings[0]
 
 
+@pytest.mark.endurance
 async def test_sqlite_is_proven_at_pages_and_held(tmp_path, minio, drill_by):
     host = SqliteHost(tmp_path)
     KineTable(host.database).close()
@@ -155,6 +169,7 @@ async def test_sqlite_is_proven_at_pages_and_held(tmp_path, minio, drill_by):
         assert (await coordinator.retention.delete(round_.snapshots[0].name)).refused
 
 
+@pytest.mark.endurance
 async def test_an_append_only_store_warns_and_an_optional_one_fails_nothing(site, minio, s3_proxy):
     s3_proxy.answer(403, "AccessDenied")
     stores = [
@@ -168,6 +183,19 @@ async def test_an_append_only_store_warns_and_an_optional_one_fails_nothing(site
     assert "vault store is append-only" in warning
 
 
+@pytest.mark.endurance
+async def test_a_directory_is_drilled_and_held_and_fails_the_gate_once_it_is_gone(site, tmp_path):
+    (share := tmp_path / "share").mkdir()
+    async with site(destinations=json.dumps([{"name": "nas", "url": share.as_uri()}])) as coordinator:
+        round_ = await save(coordinator, **GATE)
+        assert (round_.gate.status, drills(round_)["nas"]) == ("passed", ("good", "pages"))
+        assert (await coordinator.retention.delete(round_.snapshots[0].name, "nas")).refused
+        share.rename(tmp_path / "unmounted")
+        round_ = await save(coordinator, **GATE)
+    assert round_.gate.errors[0].startswith("no good copy was saved in nas")
+    assert not share.exists()
+
+
 async def test_a_hold_that_the_bucket_refuses_fails_the_gate_and_costs_no_copy(site, folder, s3_proxy):
     s3_proxy.answer(403, "AccessDenied", lambda one: one.method == "PUT" and ".hold." in one.path)
     async with site(etcd_s3_endpoint=s3_proxy.url) as coordinator:
@@ -176,6 +204,7 @@ async def test_a_hold_that_the_bucket_refuses_fails_the_gate_and_costs_no_copy(s
     assert round_.gate.errors[0].startswith("cannot hold s3://")
 
 
+@pytest.mark.endurance
 async def test_a_failed_upload_fails_the_gate_and_leaves_no_hold_in_its_store(site, folder, s3_proxy):
     s3_proxy.answer(403, "AccessDenied", lambda one: one.method == "PUT" and ".hold." not in one.path)
     async with site(etcd_s3_endpoint=s3_proxy.url) as coordinator:
@@ -184,6 +213,7 @@ async def test_a_failed_upload_fails_the_gate_and_leaves_no_hold_in_its_store(si
     assert (folder.noted("hold"), bool(round_.snapshots[0].held_until)) == (set(), True)
 
 
+@pytest.mark.endurance
 async def test_a_stop_during_the_drill_fails_the_gate_and_the_copies_stay_held(site, folder, drill_by):
     began = []
 
@@ -202,6 +232,7 @@ async def test_a_stop_during_the_drill_fails_the_gate_and_the_copies_stay_held(s
     assert folder.noted("hold") == folder.names() != set()
 
 
+@pytest.mark.endurance
 async def test_a_copy_from_a_suspect_member_does_not_pass(alarmed, tmp_path, drill_by):
     async with coordinator_with(coordinator_on(alarmed, tmp_path).settings) as coordinator:
         round_ = await save(coordinator, **GATE)
@@ -260,10 +291,19 @@ def test_an_upgrade_job_with_the_save_token_passes_the_gate_through_api_url(fold
         schemas = service.get("/openapi.json").json()["components"]["schemas"]
         assert {"verify", "hold"} < schemas["SaveRequest"]["properties"].keys() and "Gate" in schemas
 
-        # A caller that leaves ends nothing, and its key is not good for a save without the gate.
-        key, body = {"Idempotency-Key": "left"}, GATE | {"name": "left", "wait": False}
-        path = f"/v1/rounds/{service.post(body=body, headers=key).json()['id']}"
+        # A caller that hangs up ends nothing, and its key is not good for a save without the gate.
+        key, body = {"Idempotency-Key": "left"}, GATE | {"name": "left"}
+        stall = s3_proxy.hold(lambda one: one.method == "PUT" and ".hold." not in one.path)
+        with contextlib.closing(http.client.HTTPConnection(urlsplit(service.url).netloc)) as caller:
+            headers = key | {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+            caller.request("POST", routes.SAVE.path, json.dumps(body), headers)
+            wait_until(lambda: local_copies(service, "left"))
+        again = service.post(body=body | {"wait": False}, headers=key).json()
+        assert again["gate"]["status"] == "running"
+        stall.release()
+        path = f"/v1/rounds/{again['id']}"
         wait_until(lambda: service.get(path).json()["gate"]["status"] == "passed", timeout=120)
+        assert len(local_copies(service, "left")) == 1
         assert service.post(body={"name": "left"}, headers=key).status == 400
 
         s3_proxy.answer(403, "AccessDenied", lambda one: ".hold." in one.path)
