@@ -127,7 +127,7 @@ def require_token(tokens: Tokens) -> Middleware:
             return problem(
                 403,
                 "this is api-save-token, which may only save and read; "
-                "to delete, prune, hold or release, send api-token, which must differ from it",
+                "to delete, prune, hold, release or defragment, send api-token, which must differ from it",
             )
         request[_RIGHTS] = rights
         return await handler(request)

@@ -144,6 +144,8 @@ def test_the_save_token_saves_and_reads_and_the_rest_needs_the_full_one(service)
         assert len(local_copies(service, "limited-")) == 1
         assert service.request(method, path, body).status == status
     assert service.request("DELETE", snapshot).status == 404
+    for path in ("/v1/defrag", "/v1/member/defrag"):
+        assert "defragment, send api-token" in detail(service.post(path, {}, headers=limited), 403)
 
 
 def test_each_declared_route_has_one_handler_and_each_handler_a_declared_route():

@@ -175,6 +175,22 @@ def test_a_save_from_elsewhere_shows_its_progress_and_older_rounds_are_a_link_aw
     assert len(newest | shown()) == 12 and shown() and not newest & shown()
 
 
+def test_a_failed_hold_is_shown_also_beside_a_failed_optional_store(service, page, s3_proxy):
+    service.stop()
+    lost = {"name": "far", "url": (service.config_file.parent / "not-mounted").as_uri(), "required": False}
+    service.settings["destinations"] = [lost]
+    service.start()
+    s3_proxy.answer(403, "AccessDenied", lambda one: is_put(one) and ".hold." in one.path)
+    uploads = s3_proxy.hold(lambda one: is_put(one) and ".hold." not in one.path)
+    assert service.post(body={"wait": False, "hold": "7d"}).status == 202
+    page.goto(service.url)
+    message = page.get_by_role("status")
+    expect(message).to_have_text("Saving…")
+    uploads.release()
+    expect(message).to_contain_text("Saved 6 copies. Their verification or hold failed: cannot hold s3://")
+    expect(message).to_have_class("bad")
+
+
 def test_an_open_tab_tells_a_dead_service_from_a_changed_password(service, page):
     assert service.post().status == 201
     page.goto(service.url)

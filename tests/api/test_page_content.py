@@ -117,6 +117,18 @@ def test_damaged_and_suspect_copies_are_not_offered_or_drawn():
     assert (len(commands_in(text)), text.count("Use another copy"), text.count("<ellipse")) == (4, 8, 2)
 
 
+@pytest.mark.parametrize(
+    ("trigger", "drill", "word"),
+    [("journal", None, "not needed"), ("journal", DAMAGED, "none"), ("scheduled", None, "none")],
+)
+def test_a_round_of_the_journal_needs_only_one_good_copy_in_a_store(trigger, drill, word):
+    facts = {"s3": StoreFacts(journal=JournalReport(windows=[]))}
+    result = status(copies=copies(nodes=["n1"], stores=["s3"], drill=drill), facts=facts)
+    result.rounds[0].trigger = trigger
+    absent = dict(re.findall(r"n2 · (\w+)</small>\s*<span>(.*?)</span>", shown(result)))
+    assert absent == {"S3": word, "Disk": "not needed" if trigger == "journal" else "none"}
+
+
 def test_copies_are_offered_while_etcd_is_down():
     text = shown(status(cluster=Cluster()))
     assert (len(commands_in(text)), text.count("<ellipse")) == (4, 2) and "not confirmed" in text

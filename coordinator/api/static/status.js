@@ -157,9 +157,11 @@ function report(round) {
   const saved = total - flawed.length;
   const done = `Saved ${saved} ${saved === 1 ? "copy" : "copies"}.`;
   const listed = main.querySelector(`[data-round="${CSS.escape(round.id)}"]`);
-  if (!flawed.length) {
+  if (round.gate?.status === "failed" && !flawed.some((copy) => copy.required)) {
+    say(`${done} Their verification or hold failed: ${round.gate.errors[0] ?? "see the log"}`, "bad");
+  } else if (!flawed.length) {
     if (round.status === "ok") say(done, "good");
-    else say(`${done} The round ended as ${round.status}: ${round.gate?.errors[0] ?? "see the log"}`, "bad");
+    else say(`${done} The round ended as ${round.status}: see the log.`, "bad");
   } else if (listed && isHealed(round.id) && flawed.every((copy) => copy.error)) {
     say(`${done} ${flawed.length} failed at first, and good copies have been stored since.`, "warn");
   } else if (round.status === "ok") {
