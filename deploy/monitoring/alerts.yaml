@@ -245,6 +245,18 @@ groups:
           summary: "The etcd database on {{ $labels.node }} has reached 80% of its quota."
           remedy: Run 'coordinator defrag', or raise quota-backend-bytes, before etcd refuses writes.
 
+      - alert: EtcdDefragFailed
+        # The second line leaves out the instances that have only followed a peer's run.
+        expr: |
+          coordinator_defrag_failing == 1
+          and on (cluster, job, instance) coordinator_defrag_runs_total{status="failed"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          cluster_name: *cluster_name
+          summary: The last defragmentation of etcd has failed, or was refused.
+          remedy: Run 'coordinator status', which gives the cause. Fix it, then run 'coordinator defrag'.
+
       - alert: EtcdSnapshotKeyUnproven
         expr: |
           (coordinator_store_key_unproven == 1 unless on (cluster, job, instance, store) coordinator_store_required == 0)

@@ -64,6 +64,10 @@ FAULTS = {
     "EtcdAlarmRaised": {'coordinator_etcd_alarm{alarm="NOSPACE"}': "1" + STEADY},
     "EtcdMemberUnavailable": {'coordinator_etcd_member_up{node="n1"}': "0" + STEADY},
     "EtcdQuotaNearlyFull": {'coordinator_etcd_database_bytes{node="n1"}': "80" + STEADY},
+    "EtcdDefragFailed": {
+        "coordinator_defrag_failing{}": "1" + STEADY,
+        'coordinator_defrag_runs_total{status="failed"}': "1" + STEADY,
+    },
     "EtcdSnapshotKeyUnproven": {"coordinator_encryption_key_unproven{}": "1" + STEADY},
     "EtcdSnapshotUploadGivenUp": {"coordinator_given_up_uploads_total{}": RISING},
     "EtcdSnapshotJobFailing": {'coordinator_background_job_failing{name="journal"}': "1" + STEADY},
@@ -168,7 +172,8 @@ def promtool(*args):
 def test_each_fault_fires_its_own_alert_and_health_fires_none(tmp_path):
     """Each fault is simulated on an instance of its own."""
     instances = {name: (HEALTHY | fault, name) for name, fault in FAULTS.items()} | {
-        "healthy": (HEALTHY, None)
+        "healthy": (HEALTHY, None),
+        "defrag-follower": (HEALTHY | {"coordinator_defrag_failing{}": "1" + STEADY}, None),
     }
     instances |= {f"sqlite-{name}": (HEALTHY_SQLITE | fault, name) for name, fault in SQLITE_FAULTS.items()}
     for number, (fault, *alerts) in enumerate(DESTINATION_FAULTS):
