@@ -39,7 +39,8 @@ def build_defrag(
     metrics: Metrics,
 ) -> DefragService:
     """Put the defrag service together. It does nothing until it is asked."""
-    members = Members(rosters, MemberUpkeep(settings, etcd), MemberLocks(settings.state_directory), peers)
+    upkeep, locks = MemberUpkeep(settings, etcd), MemberLocks(settings.state_directory)
+    members = Members(rosters, upkeep, locks, peers, rounds.members.surveyor.defragmenting)
     journal = None
     if settings.journal:
         stored = partial(_stored_revisions, storage.journal_stores)

@@ -39,10 +39,11 @@ def defrag(
     request = DefragRequest(compact=compact, allow_journal_gap=allow_journal_gap)
     run = asyncio.run(_run(configuration, request.model_copy(update={"dry_run": True})))
     shown: list[str] = []
-    if run.status == "planned" and not dry_run:
-        _print(run, request, err=True)
-        if not yes:
-            require_yes(_question(run), "nothing was changed")
+    if run.status != "failed" and not dry_run:  # Also with nothing to do, which ends an earlier failure.
+        if run.status == "planned":
+            _print(run, request, err=True)
+            if not yes:
+                require_yes(_question(run), "nothing was changed")
         shown, nodes = run.warnings, [step.node for step in run.pending]
         run = asyncio.run(_run(configuration, request.model_copy(update={"nodes": nodes})))
     if output == "json":

@@ -92,6 +92,7 @@ class Members:
     upkeep: MemberUpkeep
     locks: MemberLocks
     peers: PeerUpkeep
+    defragmenting: set[int]  # Gets a member's id during its pause, so that the status sees no outage in that.
     deadlines: Deadlines = Deadlines()
     _claimed: set[int] = field(default_factory=set, init=False)  # Those that this process is working on.
 
@@ -197,9 +198,13 @@ class Members:
                 raise BusyError("another program has begun to read a snapshot of it", "try again afterwards")
         log.info("defragmenting a member", node=node, size=space.size, in_use=space.in_use)
         began = time.monotonic()
-        await self.upkeep.defragment(space.url, limits.for_size(space.size))
-        seconds = round(time.monotonic() - began, 3)
-        await self.upkeep.catch_up(space.url, limits.catch_up)
+        self.defragmenting.add(member.id)
+        try:
+            await self.upkeep.defragment(space.url, limits.for_size(space.size))
+            seconds = round(time.monotonic() - began, 3)
+            await self.upkeep.catch_up(space.url, limits.catch_up)
+        finally:
+            self.defragmenting.discard(member.id)
         after = await self.upkeep.state(member, cluster.membership, limits.answer)
         if after.error:
             raise TransientError(f"it does not answer after its defragmentation: {after.error}")

@@ -42,9 +42,7 @@ def steps(spaces: Spaces, request: DefragRequest, threshold: int) -> list[Member
     for node, space in sorted(spaces.items(), key=lambda item: (item[1].leader, item[0])):
         free = max(0, space.size - space.in_use)
         share = 100 * free // max(1, space.size)
-        if request.nodes is not None and node not in request.nodes:
-            is_chosen, reason = False, "not in the confirmed plan"
-        elif request.compact:
+        if request.compact:
             is_chosen, reason = True, f"{share}% is free, and compaction may free more"
         elif nospace and not has_room(space.size, space.quota):
             is_chosen, reason = True, f"it is at its quota, and {share}% is free"
@@ -54,6 +52,8 @@ def steps(spaces: Spaces, request: DefragRequest, threshold: int) -> list[Member
             is_chosen, reason = False, "less than 1 MiB is free"
         else:
             is_chosen, reason = True, f"{share}% is free"
+        if is_chosen and request.nodes is not None and node not in request.nodes:
+            is_chosen, reason = False, "not in the confirmed plan"
         planned.append(
             MemberStep(
                 node=node,

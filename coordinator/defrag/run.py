@@ -74,6 +74,8 @@ class Runner:
         try:
             step.result = await self.members.defragment(step.node, cluster, compact_to)
         except CoordinatorError as error:
+            if compact_to and not run.compacted_to:
+                run.warnings.append(f"the history may have been compacted up to revision {compact_to}")
             raise type(error)(f"defragment the member on {step.node}: {error.cause}", error.remedy) from error
         step.action, run.compacted_to = "defragmented", compact_to or None
 

@@ -39,7 +39,7 @@ def test_it_shows_its_plan_and_changes_nothing_without_a_yes(lone_etcd, tmp_path
     planned = run(instance, "defrag", "--dry-run")
     assert planned.stdout.splitlines()[1].split()[:2] == ["n1", "leader"]
     assert "single member, which stops answering" in planned.stderr
-    assert [answering(instance, answer).returncode for answer in ("", "n\n")] == [2, 1]
+    assert answering(instance, "n\n").returncode == 1
     assert (sizes(lone_etcd), local_copies(instance)) == (before, [])
 
     done = answering(instance, "y\n")
@@ -47,10 +47,25 @@ def test_it_shows_its_plan_and_changes_nothing_without_a_yes(lone_etcd, tmp_path
     assert sizes(lone_etcd)["n1"] < before["n1"] / 10
     [saved] = local_copies(instance, "pre-defrag")
     assert f"Saved {saved}." in done.stdout
-    assert "Nothing to do." in run(instance, "defrag").stdout
-    assert local_copies(instance) == [saved]
-    recorded = {event["result"]: event["detail"] for event in ask(instance, "report", code=None)["other"]}
-    assert recorded["ok"].startswith("defragmented n1, which freed ")
+
+
+@pytest.mark.endurance
+def test_a_run_with_nothing_to_do_ends_the_failure_of_the_last_and_each_is_recorded(lone_etcd, tmp_path):
+    fragment(lone_etcd)
+    with coordinator_on(lone_etcd, tmp_path) as service:
+        assert answering(service, "").returncode == 2
+        assert ask(service, "defrag", "--yes")["status"] == "ok"
+        saved, lock = local_copies(service), next(tmp_path.rglob("locks/defrag"))
+        lock.unlink()
+        lock.mkdir()
+        service.post("/v1/defrag", {})
+        wait_until(lambda: metric(service, "defrag_failing"), "a failed run")
+        lock.rmdir()
+        said = run(service, "defrag").stdout
+        assert "Nothing to do." in said and "confirmed plan" not in said
+        assert (metric(service, "defrag_failing"), local_copies(service)) == (0, saved)
+    recorded = {event["result"]: event["detail"] for event in ask(service, "report", code=None)["other"]}
+    assert recorded["ok"].startswith("defragmented n1, which freed ") and "cannot lock" in recorded["failed"]
 
 
 @pytest.mark.etcd_versions
@@ -104,6 +119,7 @@ def test_the_alarm_stays_while_live_keys_fill_etcd_and_goes_once_they_are_delete
     assert takes_writes(etcd)
 
 
+@pytest.mark.endurance
 def test_plain_defrag_ends_nospace_where_there_is_free_space(lone_etcd, tmp_path):
     fragment(lone_etcd)
     raise_alarm(lone_etcd, "NOSPACE", "n1")

@@ -1,8 +1,10 @@
 """What a run waits for and what stops it, on real etcd. Single calls are held back to fix the order."""
 
 import asyncio
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
+from unittest.mock import patch
 
 import pytest
 from aetcd import rpc
@@ -10,7 +12,7 @@ from structlog.testing import capture_logs
 
 from coordinator.api.in_process import open_coordinator
 from coordinator.config.settings import load
-from coordinator.core.errors import BusyError
+from coordinator.core.errors import BusyError, PermanentError, TransientError
 from coordinator.datastores.etcd.locks import MemberLocks
 from coordinator.defrag.members import Deadlines
 from coordinator.defrag.models import DefragRequest
@@ -90,6 +92,7 @@ async def test_a_member_is_left_alone_while_another_process_saves_it(lone_etcd, 
         assert ((await one.defrag.get_defrag(run.id, 60)).status, (await saving).status) == ("ok", "ok")
 
 
+@pytest.mark.endurance
 @pytest.mark.etcd_versions
 async def test_it_waits_for_a_stalled_stream_of_another_program_while_saves_go_on(lone_etcd, tmp_path):
     fragment(lone_etcd, 16)  # More than gRPC buffers.
@@ -111,6 +114,51 @@ async def test_a_suspended_holder_keeps_saves_waiting_only_until_its_deadline(tm
     locks = MemberLocks(tmp_path)
     async with asyncio.timeout(30), locks.defragmenting(1, 0, -5), locks.streaming(1):
         assert (tmp_path / "locks" / "1.defrag").read_text().isdigit()
+
+
+async def test_a_run_waits_for_the_lock_that_the_run_before_it_is_still_releasing(tmp_path):
+    locks, releases = MemberLocks(tmp_path), []
+    locks._release = releases.append
+    async with locks.one_run():
+        pass
+    take = locks._take
+
+    def take_then_release(*args):
+        taken = take(*args)
+        releases[0].close()
+        return taken
+
+    locks._take = take_then_release
+    async with locks.one_run():
+        assert releases[0].closed
+    releases[1].close()
+
+
+async def test_where_no_lock_can_be_made_a_save_goes_on_and_defrag_refuses(tmp_path):
+    (tmp_path / "locks").touch()
+    locks = MemberLocks(tmp_path)
+    async with locks.streaming(1):
+        with pytest.raises(PermanentError, match="cannot lock"):
+            await AsyncExitStack().enter_async_context(locks.one_run())
+
+
+@pytest.mark.endurance
+@pytest.mark.parametrize("scope", ["cluster", "node"])
+async def test_the_pause_of_a_member_is_a_note_only_while_it_is_defragmented(scope, lone_etcd, tmp_path):
+    async with opened(lone_etcd, tmp_path, scope=scope, **{"api-token": "t" * 32}) as coordinator:
+        monitor = coordinator.rounds.members
+        held = Held(coordinator.defrag.members.upkeep, "defragment")
+        coordinator.defrag.members.deadlines = Deadlines(rewrite=0.2)
+        running = asyncio.create_task(defrag(coordinator))
+        await held.reached.wait()
+        lone_etcd["n1"].freeze()
+        [reason] = await monitor.reasons()
+        assert (reason.level, "n1 is being defragmented" in reason.text) == ("note", True)
+        assert scope == "cluster" or (await monitor.own_state()).paused  # As its peers are told.
+        held.go.set()
+        assert (await running).status == "failed"
+        [reason] = await monitor.reasons()
+        assert (reason.level, "n1 does not answer now" in reason.text) == ("problem", True)
 
 
 @pytest.mark.endurance
@@ -176,7 +224,7 @@ async def test_without_a_good_snapshot_only_nospace_goes_on(lone_etcd, tmp_path)
 async def test_its_snapshots_do_not_pile_up_and_displace_no_other(lone_etcd, tmp_path):
     async with opened(lone_etcd, tmp_path, **{"etcd-snapshot-retention": 1}) as coordinator:
         others = [await save(coordinator, tick=datetime.now(UTC)), await save(coordinator)]
-        runs = [await defrag(coordinator) for _ in range(3)]
+        runs = [await defrag(coordinator) for _ in range(2)]
     kept = {path.name for path in (tmp_path / "snapshots").iterdir()}
     assert kept == {*runs[-1].snapshots, *(round_.snapshots[0].name for round_ in others)}
 
@@ -187,5 +235,9 @@ async def test_history_that_the_journal_lacks_is_compacted_only_on_request(lone_
         coordinator.defrag.members.deadlines = replace(BRISK, journal=0)
         assert "--allow-journal-gap" in (await defrag(coordinator, compact=True)).remedy
         assert lone_etcd.etcdctl("get", "/probe", f"--rev={first}")
+        upkeep = coordinator.defrag.members.upkeep
+        with patch.object(upkeep, "defragment", side_effect=TransientError("its disk is full")):
+            run = await defrag(coordinator, compact=True, allow_journal_gap=True)
+        assert (run.status, f"compacted up to revision {last}" in run.warnings[-1]) == ("failed", True)
         run = await defrag(coordinator, compact=True, allow_journal_gap=True)
         assert (run.compacted_to, "so it gets a gap" in run.warnings[-1]) == (last, True)

@@ -144,7 +144,7 @@ class MemberMonitor:
         if roster.own is None or not isinstance(roster.membership, Membership):
             raise NotFoundError("this instance has no member of its own", "that takes scope node and a voter")
         member = roster.members[roster.own]
-        return await self.datastore.state(member, roster.membership, PEER_STATE_SECONDS)
+        return await self.surveyor.state(member, roster.membership, PEER_STATE_SECONDS)
 
     async def own_hash(self, revision: int) -> MemberHash:
         """Hash the data of the member on this node at a revision, for a peer that asks."""

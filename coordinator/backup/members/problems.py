@@ -26,7 +26,14 @@ class MemberProblem:
 
 def availability_problems(survey: Survey) -> Iterator[MemberProblem]:
     """Report the members that do not answer, cannot be asked, or have no quorum."""
-    silent = {node: state.error for node, state in survey.states.items() if state.error is not None}
+    states = {node: state for node, state in survey.states.items() if not state.paused}
+    for node in survey.states.keys() - states.keys():
+        yield MemberProblem(
+            f"the etcd member on {node} is being defragmented, and answers no request meanwhile",
+            "wait for that to end",
+            warning=True,
+        )
+    silent = {node: state.error for node, state in states.items() if state.error is not None}
     if len(silent) == len(survey.ids) > 1:
         yield MemberProblem(
             f"no etcd member answers now, so nothing can be saved ({'; '.join(silent.values())})",
@@ -50,7 +57,7 @@ def availability_problems(survey: Survey) -> Iterator[MemberProblem]:
                 f"check that this version of the coordinator runs on {node}",
                 warning=True,
             )
-    if cut_off := [node for node in survey.answering if node not in survey.with_quorum]:
+    if cut_off := [node for node, state in states.items() if node not in silent and not state.quorum]:
         yield MemberProblem(
             f"etcd has no quorum on {listed(cut_off)}, so a snapshot from there may lack recent writes",
             f"bring back at least {len(survey.ids) // 2 + 1} of the {len(survey.ids)} members, "

@@ -34,6 +34,14 @@ class MemberSurveyor:
         self._datastore = datastore
         self._peers = peers
         self._per_node = settings.scope == "node"
+        self.defragmenting: set[int] = set()  # The ids of the members that this process is defragmenting.
+
+    async def state(self, member: Member, membership: Membership, seconds: float) -> MemberState:
+        """Ask a member directly for its state. A failure is returned in `error`, not raised."""
+        was_paused = member.id in self.defragmenting
+        state = await self._datastore.state(member, membership, seconds)
+        paused = not state.quorum and (was_paused or member.id in self.defragmenting)
+        return state.model_copy(update={"paused": paused})
 
     async def survey(self, roster: Roster, seconds: float) -> Survey:
         """Ask every voting member for its state, all at once. Never raises, and takes at most `seconds`."""
@@ -45,7 +53,7 @@ class MemberSurveyor:
 
         async def ask(node: str) -> MemberState | str:
             if self._is_direct(node, roster):
-                return await self._datastore.state(roster.members[node], membership, seconds)
+                return await self.state(roster.members[node], membership, seconds)
             try:
                 async with asyncio.timeout(seconds):
                     state = await self._peers.member_state(roster.members[node])

@@ -23,7 +23,8 @@ from coordinator.core.files import make_private_directory
 log = structlog.get_logger()
 
 _POLL_SECONDS = 0.1
-_PROBED_SECONDS = 1.0  # A save that tests a lock holds it for an instant, so its taker tries for this long.
+# A lock is also held for an instant by a save that tests it, and until a thread has released it.
+_PASSING_SECONDS = 1.0
 
 
 class MemberLocks:
@@ -64,7 +65,7 @@ class MemberLocks:
         taken = BusyError("another process is defragmenting it", "try again when that has ended")
         streaming = BusyError(f"a snapshot of it was still being read after {wait:g} s", "try again later")
         async with (
-            self._exclusive(f"{member_id:x}.defrag", _PROBED_SECONDS, taken, until),
+            self._exclusive(f"{member_id:x}.defrag", _PASSING_SECONDS, taken, until),
             self._exclusive(f"{member_id:x}.streams", wait, streaming),
         ):
             yield
@@ -72,7 +73,7 @@ class MemberLocks:
     def one_run(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Hold the lock that allows one run of `defrag` at a time, or raise `BusyError`."""
         taken = BusyError("another process is defragmenting etcd", "try again when that has ended")
-        return self._exclusive("defrag", 0, taken)
+        return self._exclusive("defrag", _PASSING_SECONDS, taken)
 
     @contextlib.asynccontextmanager
     async def _exclusive(

@@ -73,6 +73,7 @@ class MemberState(BaseModel):
 
     id: str = Field(description="The member's id, in hex. Empty if it has never answered this instance.")
     error: str | None = Field(None, description="Why it does not answer. The other fields are then empty.")
+    paused: bool = Field(False, description="It is silent or behind since its coordinator defragments it.")
     url: str = ""
     version: str = ""
     quorum: bool = False
