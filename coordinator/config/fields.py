@@ -167,7 +167,7 @@ class Fields(S3Fields, _LeadingFields):
     heartbeat_url: Secret = setting(NO_SECRET, "A URL to GET after each fully successful round of snapshots.")
     heartbeat_url_file: FilePath | None = setting(None, "A file that holds heartbeat-url.")
     notify_url: Secret = setting(
-        NO_SECRET, "Apprise URLs to tell when the verdict changes, and when a round or a drill fails."
+        NO_SECRET, "Apprise URLs to tell when the verdict changes, and when a backup, drill or defrag fails."
     )
     notify_url_file: FilePath | None = setting(None, "A file that holds notify-url.")
 

@@ -230,6 +230,12 @@ async def test_what_the_libraries_log_in_the_child_reaches_nobody(monkeypatch, t
     assert not shows_a_secret("".join(capfd.readouterr()))
 
 
+async def test_a_comma_at_the_end_of_a_line_is_no_part_of_its_url(tmp_path):
+    (file := tmp_path / "urls").write_text("json://h/a,\njson://h/b?to=x,y, # two\n")
+    found = await receivers.read_receivers(loaded({"notify-url-file": file, "cluster-config": "off"}))
+    assert [one.url for one in found] == ["json://h/a", "json://h/b?to=x,y"]
+
+
 @pytest.mark.parametrize("content", ["", "# nothing\n", "\n".join(f"json://h/{n}" for n in range(9))])
 async def test_a_file_with_no_url_or_too_many_is_refused(tmp_path, content):
     (tmp_path / "urls").write_text(content)

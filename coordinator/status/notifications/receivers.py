@@ -56,7 +56,7 @@ async def read_receivers(settings: Settings) -> list[Receiver]:
             text = await asyncio.to_thread(settings.secret_text, "notify-url")
     except TimeoutError:
         raise UsageError(f"{setting} could not be read in {_READ_SECONDS:g} s", "check its mount") from None
-    lines = (_COMMENT.sub("", line).strip() for line in text.splitlines())
+    lines = (_COMMENT.sub("", line).strip(" \t,") for line in text.splitlines())
     urls = [url for line in lines for url in _SEPARATOR.split(line) if url]
     numbers = {url: number for number, url in enumerate(urls, 1)}
     if not 0 < len(numbers) <= MAX_RECEIVERS:
