@@ -1,6 +1,7 @@
 """A real service with three encrypted destinations, of which one is down, one is slow and one is hung."""
 
 import contextlib
+import gzip
 import itertools
 import json
 import statistics
@@ -34,13 +35,17 @@ class Wiretap(FaultProxy):
 
 
 def ciphertexts(request, raw):
-    """Return the age files in a request. Fail if its body has anything else, but a note or a sidecar."""
+    """Return the age files in a request. Fail if its body has anything else but a note, sidecar or ledger."""
     assert SECRET not in raw
     body, found = raw.partition(b"\r\n\r\n")[2], []
     if body.startswith(AGE):
         return [body]
     if body.startswith(b"{"):
         assert "/.metadata/" in request.path and json.loads(body)
+        return []
+    if body and "/.metadata/coordinator.ledger." in request.path:
+        lines = gzip.decompress(body)
+        assert SECRET not in lines and all(map(json.loads, lines.splitlines()))
         return []
     while body:
         magic, *_, size = FRAME_HEADER.unpack_from(body)
