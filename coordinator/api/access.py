@@ -34,7 +34,7 @@ WRONG_TOKEN = "the token is wrong"
 
 Rights = Literal["all", "save"]  # Of api-token, and of api-save-token.
 LONGEST_SAVE_TOKEN_HOLD = timedelta(days=30)
-_RIGHTS = "coordinator.rights"  # The key under which a request keeps its caller's `Rights`.
+_RIGHTS = web.RequestKey("rights", str)  # Under this, a request keeps its caller's `Rights`.
 SCRIPT_HEADER = "X-Requested-With"
 CERTIFICATE_POLL_SECONDS = 1.0
 _REREAD_SECONDS = 2.0
