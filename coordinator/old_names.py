@@ -283,6 +283,7 @@ OLD_NAMES = {
     "service.check.findings": "status.check.findings",
     "service.check.findings:PATIENCE_SECONDS": "status.check.findings:CHECK_TIMEOUT_SECONDS",
     "service.check.findings:Status": "status.check.findings:FindingStatus",
+    "service.check.findings:size_text": "core.readable:readable_size",
     "service.check.kubernetes": "status.check.kubernetes",
     "service.check.members": "status.check.members",
     "service.check.members:PEERS": "api.checks:PEERS",
