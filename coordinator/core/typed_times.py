@@ -19,6 +19,7 @@ LocalZone = Callable[[], tzinfo]
 
 _MAX_CHARACTERS = 100
 _FORMS = "use a time like 14:02, 'yesterday 14:02', '2026-03-01 14:02', '2h ago' or 'now'"
+_START_FORMS = "use a duration like 2h or 90d, a day like 2026-03-01, or a time like 'yesterday 14:02'"
 _ZONE_FORMS = "write an offset like +01:00, or a zone's name like Europe/Berlin"
 
 # The calendar module's names follow the locale, and these must not.
@@ -82,17 +83,18 @@ def parse_typed_time(
     text = cleaned(text)
     if text.lower() == "now":
         return None
+    forms = _START_FORMS if as_start else _FORMS
     try:
         if instant := _instant(text, now, local, as_start):
             return instant.astimezone(UTC)
     except UsageError:
         raise
     except (ValueError, OverflowError) as error:
-        raise UsageError(f"{text!r} is not a time: {error}", _FORMS) from None
-    raise UsageError(f"{text[:60]!r} is not a time", _remedy(text))
+        raise UsageError(f"{text!r} is not a time: {error}", forms) from None
+    raise UsageError(f"{text[:60]!r} is not a time", _remedy(text, forms))
 
 
-def _remedy(text: str) -> str:
+def _remedy(text: str, forms: str) -> str:
     """Say what to write instead of a text that has the form of no time."""
     if unix := re.fullmatch(r"@?([0-9]{10})([0-9]{3}|\.[0-9]{1,9})?", text):  # Grafana counts milliseconds.
         fraction = (unix[2] or "").lstrip(".")
@@ -101,7 +103,7 @@ def _remedy(text: str) -> str:
         return f"write '{text[1:]} ago'"
     if re.search(r" [a-z]+/[a-z]", text, _FLAGS):
         return f"{_ZONE_FORMS}, with its capitals"
-    return _FORMS
+    return forms
 
 
 def has_form_of_time(text: str) -> bool:

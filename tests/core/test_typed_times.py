@@ -217,3 +217,8 @@ def test_a_mangled_time_gives_an_instant_or_a_usage_error():
         except UsageError:
             continue
         assert is_time, text
+
+
+def test_the_start_of_a_period_without_a_unit_is_told_of_durations():
+    with pytest.raises(UsageError, match="a duration like 2h or 90d"):
+        read("90", as_start=True)

@@ -11,7 +11,7 @@ from coordinator.cli.fleet import show_fleet
 from coordinator.core.times import to_milliseconds
 from coordinator.journal.models import JournalDrill
 from coordinator.repository.histories import HistoryStart
-from coordinator.repository.note_types import KeyProof, Suspicion
+from coordinator.repository.note_types import Drill, KeyProof, Suspicion
 from coordinator.repository.sidecars import Setup
 from coordinator.status.fleet import survey
 from coordinator.status.fleet.survey import Survey
@@ -70,6 +70,20 @@ async def test_a_row_has_the_clusters_facts(bucket):
     assert (row.folder, row.name, row.verdict, row.overdue) == ("eu/prod", "Shop", "protected", False)
     assert (row.kubernetes_version, row.etcd_version, row.nodes) == ("v1.31.4", "3.5.21", ["n1", "n2", "n3"])
     assert (row.last_drill.result, row.kit, row.journal, row.reasons) == ("good", "off", "off", [])
+
+
+@pytest.mark.parametrize(
+    ("result", "hours_later", "shown"),
+    [("good", 0.1, "boot"), ("good", 3, "checksum"), ("inconclusive", 0.1, "checksum")],
+)
+async def test_the_checksum_of_an_older_copy_does_not_hide_the_boot_of_the_same_run(
+    bucket, result, hours_later, shown
+):
+    cluster = SimulatedCluster(bucket, "a").rounds(2)
+    booted = TICK - 4 * HOUR
+    cluster.note(cluster.names[-1], Drill(result="good", depth="boot", time=booted))
+    cluster.note(cluster.names[0], Drill(result=result, depth="checksum", time=booted + hours_later * HOUR))
+    assert (await only_row(bucket)).last_drill.depth == shown
 
 
 @pytest.mark.parametrize(

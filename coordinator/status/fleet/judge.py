@@ -22,6 +22,7 @@ from coordinator.drills.choice import kit_is_of_cluster
 from coordinator.journal.models import JournalReport
 from coordinator.repository.copies import Copy, checked_time
 from coordinator.repository.histories import HistoryStart, lineage
+from coordinator.repository.note_types import DEPTHS, Drill
 from coordinator.repository.ownership import Cluster
 from coordinator.repository.sidecars import Origin, Setup
 from coordinator.status import rebuild, store_rules, verdict
@@ -33,6 +34,7 @@ DueBy = Literal["schedule", "max-age", "gaps", "default"]
 
 _USUAL_JOURNAL_INTERVAL = timedelta(seconds=5)  # For copies that do not state theirs.
 _RECENT_GAPS = 6
+_ONE_RUN_OF_DRILLS = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
@@ -156,8 +158,7 @@ def judge(folder: FolderFacts, found: Found, facts: ClusterFacts) -> ClusterStat
     overdue = any(time < due for time in newest.values())
     if overdue and due_by != "schedule":
         reasons.append(_why_due(folder.now - due, due_by))
-    drills = [own.copy.drill for own in evidence.own if own.copy.drill]
-    last_drill = max(drills, key=lambda drill: drill.time, default=None)
+    last_drill = _last_drill([own.copy.drill for own in evidence.own if own.copy.drill])
     if last_drill and last_drill.result != "good":
         text = f"The last drill's result was {last_drill.result}: {last_drill.detail}"
         reasons.append(Reason(level="note", text=text, remedy="Run 'coordinator verify latest' for it."))
@@ -257,6 +258,18 @@ def _due_without_schedule(folder: FolderFacts, scheduled: str) -> tuple[datetime
         return folder.now - UNSCHEDULED_LIFETIME, "default"
     # The longest of several may have been an outage.
     return folder.now - gaps[-2 if len(gaps) > 2 else -1] - GRACE, "gaps"
+
+
+def _last_drill(drills: Sequence[Drill]) -> Drill | None:
+    """Return the latest drill if it failed, and otherwise the deepest that passed in the same run.
+
+    A scheduled run boots the newest copy, and then checks only the checksum of an older one.
+    """
+    latest = max(drills, key=lambda drill: drill.time, default=None)
+    if not latest or latest.result != "good":
+        return latest
+    run = [one for one in drills if one.result == "good" and latest.time - one.time <= _ONE_RUN_OF_DRILLS]
+    return max(run, key=lambda drill: (DEPTHS.index(drill.depth), drill.time))
 
 
 def _why_due(age: timedelta, due_by: DueBy) -> Reason:
