@@ -15,7 +15,7 @@ from coordinator.config.files import read_small_file
 from coordinator.config.model import NO_SECRET, setting
 from coordinator.config.s3 import split_endpoint
 from coordinator.config.s3_fields import S3Fields
-from coordinator.config.values import FilePath, Secret, Text
+from coordinator.config.values import FilePath, Secret, SecretPath, Text
 from coordinator.core.errors import UsageError, WarningText, describe
 
 _SHARED = ("endpoint", "endpoint-ca", "skip-ssl-verify", "insecure", "proxy", "timeout", "storage-class")
@@ -77,9 +77,9 @@ class CloudFields(S3Fields):
 
     account: Text = setting("", "The Azure storage account.")
     account_key: Secret = setting(NO_SECRET, "The account's access key. Default: workload identity.")
-    account_key_file: FilePath | None = setting(None, "A file that holds account-key.")
+    account_key_file: SecretPath | None = setting(None, "A file that holds account-key.")
     sas_token: Secret = setting(NO_SECRET, "A shared access signature (SAS) for the container.")
-    sas_token_file: FilePath | None = setting(None, "A file that holds sas-token.")
+    sas_token_file: SecretPath | None = setting(None, "A file that holds sas-token.")
     client_id: Text = setting("", "The workload or managed identity to use. Default: AZURE_CLIENT_ID.")
     credentials_file: FilePath | None = setting(
         None, "A Google credentials file (JSON). Default: application default credentials."

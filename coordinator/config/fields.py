@@ -22,6 +22,7 @@ from coordinator.config.values import (
     Periods,
     Rounds,
     Secret,
+    SecretPath,
     Switch,
     Text,
     Words,
@@ -55,7 +56,7 @@ class _LeadingFields(SettingsModel):
         "", "The cluster's name in notifications, reports and metrics. Default: its folder in the bucket."
     )
     token: Secret = setting(NO_SECRET, "The cluster's server token. Only its fingerprint is stored.")
-    token_file: FilePath | None = setting(None, "A file that holds the server token.")
+    token_file: SecretPath | None = setting(None, "A file that holds the server token.")
     state_dir: FilePath | None = setting(
         None, "Holds the API token, locks and caches. Default: .coordinator beside the snapshot directory."
     )
@@ -154,9 +155,9 @@ class Fields(S3Fields, _LeadingFields):
     api_listen: Text = setting("127.0.0.1:9579", "The host:port on which the service's HTTP API listens.")
     api_url: Text = setting("", "The URL of a running service, to which commands are then sent.")
     api_token: Secret = setting(NO_SECRET, "The API's token. Default: generated into <state-dir>/token.")
-    api_token_file: FilePath | None = setting(None, "A file that holds api-token.")
+    api_token_file: SecretPath | None = setting(None, "A file that holds api-token.")
     api_save_token: Secret = setting(NO_SECRET, "A second token, which may save and read but not delete.")
-    api_save_token_file: FilePath | None = setting(None, "A file that holds api-save-token.")
+    api_save_token_file: SecretPath | None = setting(None, "A file that holds api-save-token.")
     api_tls_cert: FilePath | None = setting(
         None, "The API's TLS certificate. Needed to listen beyond loopback, unless api-insecure is set."
     )
@@ -165,11 +166,11 @@ class Fields(S3Fields, _LeadingFields):
     api_insecure: Switch = setting(False, "Let the API use plain HTTP on addresses other than loopback.")
 
     heartbeat_url: Secret = setting(NO_SECRET, "A URL to GET after each fully successful round of snapshots.")
-    heartbeat_url_file: FilePath | None = setting(None, "A file that holds heartbeat-url.")
+    heartbeat_url_file: SecretPath | None = setting(None, "A file that holds heartbeat-url.")
     notify_url: Secret = setting(
         NO_SECRET, "Apprise URLs to tell when the verdict changes, and when a backup, drill or defrag fails."
     )
-    notify_url_file: FilePath | None = setting(None, "A file that holds notify-url.")
+    notify_url_file: SecretPath | None = setting(None, "A file that holds notify-url.")
 
     log_format: Annotated[Literal["text", "json"], Choice] = setting("text", "The format of log lines.")
     shutdown_grace: Duration = setting(

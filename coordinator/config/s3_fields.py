@@ -8,7 +8,7 @@ from pydantic import SecretStr, field_validator
 from coordinator.config import s3
 from coordinator.config.model import NO_SECRET, SettingsModel, setting
 from coordinator.config.s3 import S3Options, S3Place, split_endpoint
-from coordinator.config.values import Choice, Duration, FilePath, Rounds, Secret, Switch, Text
+from coordinator.config.values import Choice, Duration, Rounds, Secret, SecretPath, Switch, Text
 from coordinator.core import names
 from coordinator.core.errors import UsageError
 
@@ -35,11 +35,11 @@ class S3Fields(SettingsModel):
         "How long S3 may take to complete an upload. Other requests may stall for as long, up to 30 s.",
     )
     etcd_s3_access_key: Secret = setting(NO_SECRET, "The S3 access key ID. Default: AWS's credential chain.")
-    etcd_s3_access_key_file: FilePath | None = setting(None, "A file that holds etcd-s3-access-key.")
+    etcd_s3_access_key_file: SecretPath | None = setting(None, "A file that holds etcd-s3-access-key.")
     etcd_s3_secret_key: Secret = setting(NO_SECRET, "The S3 secret access key.")
-    etcd_s3_secret_key_file: FilePath | None = setting(None, "A file that holds etcd-s3-secret-key.")
+    etcd_s3_secret_key_file: SecretPath | None = setting(None, "A file that holds etcd-s3-secret-key.")
     etcd_s3_session_token: Secret = setting(NO_SECRET, "The session token, if the S3 keys are temporary.")
-    etcd_s3_session_token_file: FilePath | None = setting(None, "A file that holds etcd-s3-session-token.")
+    etcd_s3_session_token_file: SecretPath | None = setting(None, "A file that holds etcd-s3-session-token.")
 
     etcd_s3_sse: Text = setting("", "Server-side encryption: AES256, aws:kms or aws:kms:dsse.")
     etcd_s3_sse_kms_key_id: Text = setting("", "The KMS key for server-side encryption. Implies aws:kms.")

@@ -17,6 +17,7 @@ from coordinator.core.files import absolute
 TRUE_WORDS = ("true", "yes", "on", "1", "t", "y")
 FALSE_WORDS = ("false", "no", "off", "0", "f", "n")
 _MAX_PATH_BYTES = 4096
+_SECRET_NOT_PATH = re.compile(r"[^/]*://|\s*K10[0-9a-f]{64}::")  # A URL, or a token of k3s or RKE2.
 
 
 def _single(value: Any) -> str:
@@ -92,6 +93,16 @@ def _path(value: Any) -> Path:
     return absolute(path)
 
 
+def _secret_path(value: Any) -> Path:
+    """Refuse a secret in the place of its file's path, since messages and `config` show paths."""
+    if isinstance(value, str) and _SECRET_NOT_PATH.match(value):
+        raise UsageError(
+            "expected the path of a file, not the URL or token that belongs in it",
+            "write that to a file, or use the setting of the same name without -file",
+        )
+    return _path(value)
+
+
 def _words(value: Any) -> tuple[str, ...]:
     items = value if isinstance(value, list | tuple) else [value]
     return tuple(word for item in items for word in _text(item).replace(",", " ").split())
@@ -109,6 +120,7 @@ Rounds = Annotated[Count, BeforeValidator(_rounds)]
 Periods = Annotated[Count, BeforeValidator(_periods)]
 Duration = Annotated[timedelta, BeforeValidator(_duration)]
 FilePath = Annotated[Path, BeforeValidator(_path)]
+SecretPath = Annotated[Path, BeforeValidator(_secret_path)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 Lines = Annotated[tuple[str, ...], BeforeValidator(_lines)]
 Secret = Annotated[SecretStr, BeforeValidator(_secret)]

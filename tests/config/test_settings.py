@@ -172,3 +172,12 @@ def test_recovery_kit_to_takes_public_keys_needs_no_bucket_and_never_shows_a_pri
         with pytest.raises(UsageError, match=f"--recovery-kit-to: {cause}") as refused:
             load({"recovery-kit-to": value}, {})
         assert str(keys[0]) not in str(refused.value)
+
+
+@pytest.mark.parametrize("name", ["notify-url", "heartbeat-url", "token", "api-token", "etcd-s3-secret-key"])
+@pytest.mark.parametrize("value", [f"json://127.0.0.1:1/{SECRET}", f"K10{'a' * 64}::server:{SECRET}"])
+def test_a_secret_in_the_place_of_its_file_is_refused_and_not_repeated(name, value):
+    done = CliRunner().invoke(main, ["config", "--cluster-config=off", f"--{name}-file", value])
+    assert done.exit_code == 2
+    assert f"--{name}-file: expected the path of a file" in done.output
+    assert SECRET not in done.output
