@@ -1,18 +1,22 @@
 """Connects the notifications to the status, the rounds, the drills and defrag."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from functools import partial
+from itertools import compress
 
 import structlog
 
 from coordinator.app.coordinator import Coordinator
 from coordinator.backup.models import Round
+from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.core.models import Reason
 from coordinator.core.tasks import background
 from coordinator.drills.models import EndedDrill
+from coordinator.status.notifications.models import State
 from coordinator.status.notifications.notifier import Notifier
-from coordinator.status.notifications.receivers import is_configured
+from coordinator.status.notifications.receivers import Receiver, is_configured, read_receivers, send
 from coordinator.status.notifications.state_file import StateFile
 
 log = structlog.get_logger()
@@ -82,9 +86,35 @@ async def _tell_of(coordinator: Coordinator, rounds: list[Round], drills: list[E
     if file.state.outbox:
         async with background(notifier.outbox.run()):
             await notifier.outbox.wait_until_idle(coordinator.timeouts.notify_at_exit)
-        await file.save()
+    else:
+        await _check_urls(coordinator, file.state)
+    await file.save()
     if file.state.outbox:
         log.warning("a notification has not reached every receiver; the next save tries again")
+
+
+async def _check_urls(coordinator: Coordinator, state: State) -> None:
+    """Warn of what would keep a later message from being sent. A URL that passed is not checked again."""
+
+    async def passes(receiver: Receiver) -> bool:
+        try:
+            if receiver.id not in state.well_formed:
+                await send(receiver, None, coordinator.timeouts.notify_at_exit)
+        except UsageError as error:
+            log.warning("a receiver of notifications fails", error=str(error))
+            return False
+        except CoordinatorError:
+            log.warning("a URL for notifications could not be checked", url=receiver.name)
+            return False
+        return True
+
+    try:
+        receivers = await read_receivers(coordinator.settings)
+    except UsageError as error:
+        log.warning("the URLs for notifications cannot be read", error=str(error))
+        return
+    passed = await asyncio.gather(*map(passes, receivers))
+    state.well_formed = [receiver.id for receiver in compress(receivers, passed)]
 
 
 async def _open(coordinator: Coordinator) -> tuple[Notifier, StateFile]:

@@ -7,7 +7,9 @@ from dataclasses import replace
 from datetime import timedelta
 
 import pytest
+from structlog.testing import capture_logs
 
+from coordinator.app import notification_wiring
 from coordinator.core.errors import UnavailableError
 from coordinator.core.scheduler import SYSTEM_CLOCK
 from coordinator.core.timeouts import TIMEOUTS
@@ -296,3 +298,28 @@ def test_with_scope_node_one_instance_sends_and_another_takes_over(etcd, tmp_pat
         wait_until(lambda: HEALED in receiver.titles, "the healing", timeout=90)
     assert receiver.titles == [FAILED, HEALED]
     assert [message["message"].split()[-1] for message in receiver.messages] == ["n2.", "n1."]
+
+
+async def test_a_good_save_warns_of_unusable_urls_and_checks_a_valid_one_only_once(
+    lone_etcd, tmp_path, receiver, monkeypatch
+):
+    async def warnings():
+        timeouts = replace(QUICK, notify_at_exit=60)
+        with capture_logs() as logs:
+            async with coordinator_with(settings, timeouts=timeouts) as coordinator:
+                await save(coordinator)
+        return str([line for line in logs if line["log_level"] in ("warning", "error")])
+
+    def counted(one, *rest):
+        checked.append(one.url)
+        return send(one, *rest)
+
+    checked, send, file = [], notification_wiring.send, tmp_path / "urls"
+    monkeypatch.setattr(notification_wiring, "send", counted)
+    settings = unscheduled(lone_etcd, tmp_path) | {"notify-url-file": file}
+    assert "notify-url-file: cannot read" in await warnings()
+    file.write_text(f"{receiver.url}\njsno://t0ken-in-the-path")
+    for _ in range(2):
+        said = await warnings()
+        assert "URL 2 of notify-url-file is not a URL" in said and not shows_a_secret(said)
+    assert (checked.count(receiver.url), receiver.attempts) == (1, 0)

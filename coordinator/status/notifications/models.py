@@ -92,3 +92,4 @@ class State(BaseModel):
     failures: list[Failure] = Field(default_factory=list)
     bad_copies: list[str] = Field(default_factory=list)  # Those whose failed drill is known, oldest first.
     outbox: list[Queued] = Field(default_factory=list)
+    well_formed: list[str] = Field(default_factory=list, description="Ids of URLs that a save has checked.")
