@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import re
 import typing
 from collections.abc import Callable
 from datetime import timedelta
@@ -113,7 +114,8 @@ def command(function: Callable[..., int | None]) -> click.Command:
         flags = {}
         for name, field in Settings.model_fields.items():
             if values := options.pop(name):
-                flags[str(field.alias)] = list(values) if _is_list(field.annotation) else values[-1]
+                flag = str(field.alias)
+                flags[flag] = list(values) if _is_list(field.annotation) else _one_value(flag, values)
         for wrong, right in misspelled_variables(os.environ).items():
             complain(f"${wrong} is not a setting; did you mean {right}?", "warning")
         named = [options.get("snapshot") or "", *options.get("sides", ())]
@@ -194,6 +196,22 @@ def _warn_of_other_destinations(settings: Settings) -> None:
             "the running service has other destinations than this command, which uses only its own; "
             "give the service's settings file with --config, or restart the service if that has changed"
         )
+
+
+def _one_value(flag: str, values: tuple[str, ...]) -> str:
+    """Return the value of a flag that may have been repeated. The last counts, but no receiver is dropped."""
+    if len(set(values)) == 1 or not values[-1].strip():
+        return values[-1]
+    if flag == "notify-url":
+        urls = [value.strip() for value in values if value.strip()]
+        if not all(re.match(r"[A-Za-z0-9]+://", url) for url in urls):
+            raise UsageError("--notify-url: a value is not a URL", "start each with a scheme, like jsons://")
+        return " ".join(urls)
+    if flag == "notify-url-file":
+        raise UsageError("--notify-url-file is given more than once", "put all URLs in one file")
+    if flag in ("heartbeat-url", "heartbeat-url-file"):
+        complain(f"--{flag} is given more than once, and only the last is used", "warning")
+    return values[-1]
 
 
 def _is_switch(annotation: Any) -> bool:

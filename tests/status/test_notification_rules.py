@@ -5,9 +5,12 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
+import click
 import pytest
+from click.testing import CliRunner
 
 from coordinator.backup.models import CopyResult, Gate, Round
+from coordinator.cli.settings import command
 from coordinator.core.errors import TransientError, UsageError
 from coordinator.core.models import Reason
 from coordinator.core.scheduler import SYSTEM_CLOCK
@@ -269,3 +272,19 @@ async def test_a_damaged_state_file_is_replaced(tmp_path):
     await file.load()
     await file.save()
     assert State.model_validate_json((tmp_path / "notifications.json").read_text()).announced == Announced()
+
+
+def test_a_repeated_flag_drops_no_receiver_silently():
+    @command
+    def show(configuration):
+        click.echo([one.url for one in asyncio.run(receivers.read_receivers(configuration.settings))])
+
+    def said(flag, *values):
+        arguments = ["--cluster-config=off", *(f"--{flag}={value}" for value in values)]
+        done = CliRunner().invoke(show, arguments)
+        return f"{done.output}{done.exception}"
+
+    assert "['json://h/a', 'json://h/b']" in said("notify-url", "json://h/a", "json://h/b")
+    assert "a value is not a URL" in said("notify-url", "json://h/a", "h/b")
+    assert "put all URLs in one file" in said("notify-url-file", "a", "b")
+    assert "only the last is used" in said("heartbeat-url", "http://h/a", "http://h/b")
