@@ -288,3 +288,8 @@ def test_a_repeated_flag_drops_no_receiver_silently():
     assert "a value is not a URL" in said("notify-url", "json://h/a", "h/b")
     assert "put all URLs in one file" in said("notify-url-file", "a", "b")
     assert "only the last is used" in said("heartbeat-url", "http://h/a", "http://h/b")
+
+
+async def test_the_plain_url_of_a_webhook_is_refused_with_the_schemes_to_use():
+    with pytest.raises(UsageError, match="write json:// for http://, or jsons:// for https://"):
+        await receivers.send(receivers.Receiver("URL 1", "http://127.0.0.1:1/hook"), None, 60)

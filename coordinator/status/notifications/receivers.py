@@ -23,6 +23,11 @@ _READ_SECONDS = 6.0
 _COMMENT = re.compile(r"(^|\s)#.*")  # A "#" inside a URL begins the name of a channel.
 _SEPARATOR = re.compile(r"[\s,]+(?=[a-z0-9]+://)", re.IGNORECASE)
 _CHECK_RECEIVER = "check that the receiver is up, and that this host or its proxy reaches it"
+_FOR_WEBHOOK = "to post JSON to a webhook, write json:// for http://, or jsons:// for https://"
+_FOR_SERVICE = (
+    "compare it with the form that Apprise documents for that service, such as ntfys://HOST/TOPIC, "
+    "or jsons://HOST/PATH for a webhook"
+)
 _FAILURES = {
     "timeout": ("it gave no answer in time", _CHECK_RECEIVER),
     "unreachable": ("no connection could be made", _CHECK_RECEIVER),
@@ -91,10 +96,8 @@ async def send(receiver: Receiver, message: Message | None, seconds: float) -> N
 
 def _error(receiver: Receiver, result: str, status: int) -> CoordinatorError:
     if result == "invalid":
-        return UsageError(
-            f"{receiver.name} is not a URL that Apprise can use",
-            "compare it with the form that Apprise documents for that service, such as ntfys://HOST/TOPIC",
-        )
+        remedy = _FOR_WEBHOOK if receiver.url.lower().startswith(("http://", "https://")) else _FOR_SERVICE
+        return UsageError(f"{receiver.name} is not a URL that Apprise can use", remedy)
     cause, remedy = _FAILURES[result]
     if result == "failed" and status:
         is_busy = status >= 500 or status == 429
