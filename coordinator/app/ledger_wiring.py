@@ -7,6 +7,7 @@ from functools import partial
 
 from coordinator.app.coordinator import Coordinator
 from coordinator.backup.models import CopyResult, Round
+from coordinator.config.repositories import StoreName
 from coordinator.core.cron import Schedule
 from coordinator.core.readable import readable_size
 from coordinator.core.tasks import background
@@ -31,7 +32,7 @@ async def recording(coordinator: Coordinator, *, serving: bool) -> AsyncIterator
     """Record rounds, drills, defrags, deletions and holds during the block, and write the rest at its end."""
     ledger, retention = coordinator.ledger, coordinator.retention
     schedule = coordinator.settings.schedule if serving else None
-    coordinator.after_round.append(lambda round_: ledger.add(_round_entry(round_, schedule)))
+    coordinator.after_round.append(lambda round_: ledger.add(round_entry(round_, schedule)))
     coordinator.after_round.append(partial(_add_gate_holds, ledger))
     coordinator.after_drill.append(
         lambda ended: ledger.add(drill_entry(ended.store, ended.copy, ended.drill, ended.trigger))
@@ -39,25 +40,29 @@ async def recording(coordinator: Coordinator, *, serving: bool) -> AsyncIterator
     coordinator.defrag.after_run.append(lambda run: ledger.add(_defrag_entry(run)))
     retention.remover.after_removal.append(partial(_add_deletions, ledger))
     retention.after_hold.append(partial(_add_holds, ledger))
-    supervised = coordinator.supervisor.supervised
-    writers = (
-        supervised(f"ledger-{store}", partial(ledger.run, store, serving=serving))
-        for store in coordinator.storage.stores
-    )
+
+    async def write(store: StoreName) -> None:
+        supervisor, job = coordinator.supervisor, f"ledger-{store}"
+        report = partial(supervisor.report, job)
+        await supervisor.supervised(job, partial(ledger.run, store, serving=serving, report=report))
+
     try:
-        async with background(*writers):
+        async with background(*map(write, coordinator.storage.stores)):
             yield
     finally:
         await ledger.flush()
 
 
-def _round_entry(round_: Round, schedule: Schedule | None) -> Entry:
+def round_entry(round_: Round, schedule: Schedule | None) -> Entry:
+    """Describe a round that has ended. `schedule` is that of the service, if one runs."""
+    gate_errors = "; ".join(round_.gate.errors) if round_.gate else ""
     return Entry(
         kind="round",
         time=round_.started,
         round=round_.id,
         trigger=round_.trigger,
         result=round_.status,
+        detail=f"its gate failed: {gate_errors}" if round_.gate_failed else "",
         overdue=_overdue(schedule, round_.started) if schedule else None,
         copies=[
             LedgerCopy(store=copy.store, name=copy.name, node=copy.node, problem=_problem(copy))

@@ -45,6 +45,7 @@ _HARMLESS_PREFIXES = (
     "measure-",
     "cache-",
     "kit-",
+    "ledger-",
     "retention-",
     "late-work-",
     "journal-tidy-",

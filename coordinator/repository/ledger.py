@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import secrets
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ import structlog
 
 from coordinator.config.repositories import StoreName
 from coordinator.core.backoff import Backoff
-from coordinator.core.errors import CoordinatorError, TransientError, describe
+from coordinator.core.errors import CoordinatorError, PermanentError, TransientError, describe
 from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
 from coordinator.core.threads import in_thread
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
@@ -39,6 +39,7 @@ MAX_WAITING = 10_000  # Entries in memory for each store. Beyond this the oldest
 _RENEWAL = timedelta(days=7)  # An object of this age is written again, so that no lifecycle rule expires it.
 _UPKEEP_INTERVAL = timedelta(hours=12)
 _BACKOFF = Backoff(first=5.0, longest=300.0)
+_BACKOFF_IF_REFUSED = Backoff(first=60.0, longest=3600.0)
 _LOCK_RETRY_SECONDS = 0.05
 # Each write sends a whole object, and a versioned bucket keeps each. So large objects are written less often.
 _BYTES_PER_SECOND_OF_PAUSE = {False: 100_000, True: 1_000}  # By whether the store is shared.
@@ -94,10 +95,13 @@ class Ledger:
             queue.lines.append((name, line))
             queue.wake.set()
 
-    async def run(self, store: StoreName, *, serving: bool) -> None:
+    async def run(
+        self, store: StoreName, *, serving: bool, report: Callable[[str], None] = lambda _: None
+    ) -> None:
         """Write one store's entries as they come, until cancelled. A failure is logged once, and retried.
 
         A service also begins with what the store has missed, and keeps its old objects from expiring.
+        `report` gets each refusal, and "" after a success. It gets no outage, which the status shows anyway.
         """
         queue = self._queues[store]
         while True:
@@ -108,9 +112,13 @@ class Ledger:
             queue.wake.clear()
             if error := await self._try(queue, upkeep=serving):
                 if queue.failures == 1:
-                    log.info("the ledger could not be written, and will be retried", store=store, error=error)
-                await asyncio.sleep(_BACKOFF.pause(queue.failures - 1))
+                    text = describe(error)
+                    log.info("the ledger could not be written, and will be retried", store=store, error=text)
+                if refused := isinstance(error, PermanentError | PermissionError):
+                    report(describe(error))
+                await asyncio.sleep((_BACKOFF_IF_REFUSED if refused else _BACKOFF).pause(queue.failures - 1))
                 continue
+            report("")
             pause = queue.size / _BYTES_PER_SECOND_OF_PAUSE[queue.store.shared]
             await asyncio.sleep(min(pause, _LONGEST_PAUSE))
             with contextlib.suppress(TimeoutError):
@@ -124,11 +132,12 @@ class Ledger:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._timeouts.ledger_flush):
                     if error := await self._try(queue, upkeep=upkeep):
-                        log.debug("the ledger could not be written", store=queue.store.name, error=error)
+                        text = describe(error)
+                        log.debug("the ledger could not be written", store=queue.store.name, error=text)
 
         await asyncio.gather(*(flush_one(queue) for queue in self._queues.values() if queue.lines))
 
-    async def _try(self, queue: _Queue, *, upkeep: bool) -> str:
+    async def _try(self, queue: _Queue, *, upkeep: bool) -> Exception | None:
         """Write a store's entries, and return what went wrong, if anything."""
         try:
             async with queue.writing:
@@ -139,21 +148,25 @@ class Ledger:
                     queue.upkeep_done = now
         except (CoordinatorError, OSError) as error:
             queue.failures += 1
-            return describe(error)
+            return error
         queue.failures = 0
-        return ""
+        return None
 
     async def _write_queued(self, queue: _Queue) -> None:
         by_name: dict[ObjectName, list[bytes]] = defaultdict(list)
         for name, line in queue.lines:
             by_name[name].append(line)
-        for name, lines in by_name.items():
+
+        async def write(name: ObjectName) -> None:
+            lines = by_name[name]
             if queue.store is self._local:
                 queue.size = await self._write_local(name, lines)
             else:
                 queue.size = await self._write_remote(queue.store, name, lines)
             written = set(lines)
             queue.lines = deque((one for one in queue.lines if one[1] not in written), MAX_WAITING)
+
+        await _for_each(by_name, write)
 
     async def _write_local(self, name: ObjectName, lines: list[bytes]) -> int:
         assert self._local
@@ -170,6 +183,13 @@ class Ledger:
         await self._settle_local()
         for _ in range(10):
             found = await store.blobs.get(str(name), MAX_STORED_BYTES)
+            if found and not (found.content or found.etag):  # It is archived, and may hold anything.
+                if not lines:
+                    return 0
+                raise PermanentError(
+                    f"{store.blobs.location(str(name))} is archived, so nothing can be added to it",
+                    "bring it back, and keep .metadata out of the rule that archives objects",
+                )
             stored, on_disk = found.content if found else None, await self._on_disk(name)
             content = await in_thread(merge, stored, on_disk, lines, partial(self._loss, name))
             if content is None:
@@ -201,20 +221,34 @@ class Ledger:
             with contextlib.suppress(CoordinatorError, OSError):
                 here = await list_objects(self._local)
         kept = still_kept([*there, *here])
-        for name in sorted(kept & here.keys(), reverse=True):
-            if name.writer == self._writer and here[name] != there.get(name):
-                await self._write_remote(store, name, [])
-        if store.backend.remote:
-            for name in sorted(kept & there.keys()):
-                await _renew(store, name)
-        if not store.config.append_only:
-            for name in there.keys() - kept:
+
+        async def keep_up(name: ObjectName) -> None:
+            if name in kept:
+                if name.writer == self._writer and name in here and here[name] != there.get(name):
+                    await self._write_remote(store, name, [])
+                if store.backend.remote and name in there:
+                    await _renew(store, name)
+            elif name in there and not store.config.append_only:
                 await store.blobs.delete(str(name))
+
+        await _for_each(sorted({*there, *here}, reverse=True), keep_up)
 
     def _loss(self, name: ObjectName, detail: str) -> bytes:
         detail = f"{name}: {detail}"
         entry = Entry(kind="loss", id=secrets.token_hex(6), time=self._clock.now(), detail=detail)
         return entry.encode()
+
+
+async def _for_each(names: Iterable[ObjectName], work: Callable[[ObjectName], Awaitable[None]]) -> None:
+    """Work on each object. A refusal may concern only one, so it is raised after the others are done."""
+    refusal = None
+    for name in names:
+        try:
+            await work(name)
+        except PermanentError as error:
+            refusal = refusal or error
+    if refusal:
+        raise refusal
 
 
 async def _renew(store: Repository, name: ObjectName) -> None:

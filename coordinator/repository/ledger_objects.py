@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from coordinator.core.errors import DamagedError
-from coordinator.core.files import make_private_directory, sync_directory_if_supported
+from coordinator.core.files import sync_directory_if_supported
 from coordinator.core.threads import checkpoint
 from coordinator.repository.ledger_entries import PREFIX, ObjectName
 from coordinator.repository.repository import Repository
@@ -78,9 +78,10 @@ def merge(stored: bytes | None, other: bytes | None, new: Iterable[bytes], loss:
 def extend_file(path: Path, new: Iterable[bytes], loss: LossLine) -> int | None:
     """Add lines to an object on the node's disk, and return its size. None means that another process writes.
 
-    It does not wait for the lock, since a call that waits makes the disk look hung to the saves.
+    It does not wait for the lock, since a call that waits makes the disk look hung to the saves. It makes
+    no directory but the object's own, since the others may belong to a volume that is not mounted.
     """
-    make_private_directory(path.parent)
+    path.parent.mkdir(mode=0o700, exist_ok=True)
     with open(path.with_name(f"{PREFIX}lock"), "ab", opener=_private) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

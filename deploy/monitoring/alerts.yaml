@@ -281,7 +281,7 @@ groups:
           coordinator_background_job_failing == 1
           unless on (cluster, job, instance, name) (
             label_replace(coordinator_background_job_failing, "store", "$1", "name",
-              "(?:late-work|kit|measure|sweep|cache|retention|journal-base|journal-tidy|journal|drills)-(.+)")
+              "(?:late-work|kit|ledger|measure|sweep|cache|retention|journal-base|journal-tidy|journal|drills)-(.+)")
             and on (cluster, job, instance, store) coordinator_store_required == 0
           )
         for: 15m

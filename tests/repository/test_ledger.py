@@ -2,22 +2,28 @@
 
 import asyncio
 import gzip
+import json
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 
+from coordinator.backends.backend import SmallObject
+from coordinator.backends.errors import DeniedError
 from coordinator.core.errors import TransientError
 from coordinator.core.scheduler import Clock
 from coordinator.core.tasks import background
 from coordinator.core.times import now
+from coordinator.repository import ledger as ledger_module
 from coordinator.repository import ledger_objects
 from coordinator.repository.ledger_entries import KEPT_MONTHS, Entry
 from coordinator.repository.ledger_objects import list_objects
 from coordinator.repository.storage import LocalStore, open_storage
 from coordinator.retention.sweep import sweep
 from tests.support.checks import APPEND_ONLY_POLICY, keys_under_policy
-from tests.support.ledger import PATIENT, in_memory, writer, written
+from tests.support.cloud_sites import cloud_store
+from tests.support.ledger import PATIENT, in_memory, report_on, writer, written
 from tests.support.other_sites import directory_store
 from tests.support.services import loaded
 from tests.support.waiting import async_wait_until
@@ -160,3 +166,77 @@ async def test_old_months_are_renewed_and_only_the_oldest_are_let_go(tmp_path, a
 def test_an_entry_keeps_no_password_or_signature_of_a_url():
     entry = Entry(kind="restore", detail="from https://me:hunter2@host/a.db?X-Amz-Signature=abc to /x\udcff")
     assert entry.detail == "from https://host/a.db to /x?"
+
+
+async def test_an_archived_object_is_not_overwritten_and_holds_up_no_other_month(tmp_path, monkeypatch):
+    far = in_memory()
+    await add(writer(tmp_path, far), "before")
+    (tmp_path / ".metadata").rename(tmp_path / "lost")
+    [archived], get = far.backend.objects, far.backend.get
+
+    async def get_unless_archived(key, max_size):
+        return SmallObject("", b"") if key == archived else await get(key, max_size)
+
+    monkeypatch.setattr(far.backend, "get", get_unless_archived)
+    ledger = writer(tmp_path, far)
+    await add(ledger, "same month")
+    await add(ledger, "next month", TIME + timedelta(days=31))
+    assert await details(far) == ["before", "next month"]
+    monkeypatch.undo()
+    await ledger.flush()
+    assert await details(far) == ["before", "next month", "same month"]
+
+
+@pytest.mark.parametrize("refused", ["get", "put"])
+async def test_a_store_that_refuses_keeps_its_entries_is_reported_and_is_asked_seldom(
+    tmp_path, monkeypatch, refused
+):
+    far, reports, pauses, sleep = in_memory(), [], [], asyncio.sleep
+    await add(writer(tmp_path, far), "before")
+    (tmp_path / ".metadata").rename(tmp_path / "lost")
+
+    async def refuse(operation, _):
+        if operation == refused and len(reports) < 10:
+            raise DeniedError("refused")
+
+    async def skip_long_pause(seconds):
+        if seconds >= 1:
+            assert await details_now() == ["before"]
+            pauses.append(seconds)
+        await sleep(0)
+
+    async def details_now():
+        [stored] = far.backend.objects.values()
+        return [json.loads(line)["detail"] for line in ledger_objects.lines_of(stored.content)]
+
+    far.backend.intercept = refuse
+    monkeypatch.setattr(
+        ledger_module, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": skip_long_pause})
+    )
+    ledger = writer(tmp_path, far)
+    ledger.add(Entry(kind="defrag", detail="new disk", time=TIME))
+    async with background(ledger.run("far", serving=True, report=reports.append)):
+        await async_wait_until(lambda: len(reports) > 10)
+    assert reports[:11] == ["refused"] * 10 + [""] and sum(pauses) > 4 * 3600
+    assert await details(far) == ["before", "new disk"]
+
+
+async def test_a_machine_without_the_data_directory_gets_none(tmp_path):
+    far = in_memory()
+    ledger = writer(tmp_path / "unmounted", far)
+    (tmp_path / "unmounted").rmdir()
+    await add(ledger, "one")
+    assert await details(far) == ["one"] and not (tmp_path / "unmounted").exists()
+
+
+@pytest.mark.providers
+async def test_azure_and_gcs_take_the_entries_also_after_the_disk_was_lost(emulator, tmp_path):
+    store = cloud_store(emulator.destination(emulator.create_bucket()))
+    try:
+        await add(writer(tmp_path, store), "one")
+        (tmp_path / ".metadata").rename(tmp_path / "lost")
+        await add(writer(tmp_path, store), "two")
+        report = await report_on(store, until=TIME)
+    finally:
+        await store.backend.close()
+    assert sorted(event.detail for event in report.other) == ["one", "two"] and not report.problems

@@ -7,6 +7,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from coordinator.app.ledger_wiring import round_entry
+from coordinator.backup.models import CopyResult, Gate, Round
 from coordinator.core.errors import TransientError
 from coordinator.repository.ledger_entries import Entry, LedgerCopy
 from coordinator.status.report import wording
@@ -137,3 +139,14 @@ async def test_the_page_escapes_text_fetches_nothing_and_shows_old_failures(far,
     assert "&lt;img" in page and not re.search(r"<img|<script|<link|href=|url\(", page)
     assert "11 of 30 are shown" in page and b"are shown" not in render(report, everything=True)
     assert all(f'<rect class="{style}" x=' in page for style in ("unknown", "gap", "good", "bad"))
+
+
+async def test_a_round_that_failed_only_at_its_gate_says_why(far, write):
+    copy = CopyResult(name="s", node="n1", store="far", location="l", size=1, created=day(0))
+    gate = Gate(status="failed", verify=False, hold="1d", errors=["cannot hold l: denied"])
+    asked = Round(id="r0", status="partial", started=day(0.001), snapshots=[copy], gate=gate)
+    ids = {"cluster_uid": "a", "etcd_cluster_id": "1"}
+    await write(round_(0, node="n2"), node="n2")
+    await write(round_entry(asked, None).model_copy(update=ids))
+    [*_, rounds] = wording.tables(await report_on(far, until=day(1)), everything=True)
+    assert rounds.rows[0][0][2:] == ["partial", "2/2", "its gate failed: cannot hold l: denied"]

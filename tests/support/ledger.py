@@ -24,6 +24,7 @@ def in_memory(name="far", clock=SYSTEM_CLOCK, **properties):
 
 def writer(directory, *remotes, node="n1", clock=SYSTEM_CLOCK, timeouts=PATIENT):
     """Return the ledger of a new process on the machine whose files are below `directory`."""
+    directory.mkdir(parents=True, exist_ok=True)
     settings = loaded({"etcd-snapshot-dir": directory / "snapshots", "node-name": node})
     local = LocalStore(settings.snapshot_directory, node)
     return Ledger(settings, [local, *remotes], clock=clock, timeouts=timeouts)

@@ -13,7 +13,7 @@ class Event(BaseModel):
     kind: str
     time: datetime
     result: str = ""
-    detail: str = Field("", description="For a deletion, its reason.")
+    detail: str = Field("", description="For a deletion, its reason. For a round, why its gate failed.")
     node: str = ""
     trigger: str = ""
     depth: str = ""

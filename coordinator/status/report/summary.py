@@ -88,6 +88,7 @@ def _join(round_: ReportedRound, part: Written) -> None:
     """Add another node's part. The node that was asked has also recorded the copies of its peers."""
     known = {(copy.store, copy.node, copy.name) for copy in round_.copies}
     round_.copies += [copy for copy in part.entry.copies if (copy.store, copy.node, copy.name) not in known]
+    round_.detail = round_.detail or part.entry.detail
     if part.entry.result != round_.result:
         round_.result = "partial"
 

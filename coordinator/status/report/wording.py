@@ -121,7 +121,8 @@ def _round_row(round_: ReportedRound) -> list[str]:
     for copy in round_.copies:
         if copy.problem:
             places.setdefault(copy.problem, []).append(f"{copy.store}/{copy.node}")
-    problems = "; ".join(f"{', '.join(where)}: {problem}" for problem, where in places.items())
+    of_copies = (f"{', '.join(where)}: {problem}" for problem, where in places.items())
+    problems = "; ".join(filter(None, (*of_copies, round_.detail)))
     good = f"{sum(not copy.problem for copy in round_.copies)}/{len(round_.copies)}"
     return [format_time(round_.time), round_.trigger, round_.result, good, problems]
 
