@@ -293,3 +293,26 @@ def test_a_repeated_flag_drops_no_receiver_silently():
 async def test_the_plain_url_of_a_webhook_is_refused_with_the_schemes_to_use():
     with pytest.raises(UsageError, match="write json:// for http://, or jsons:// for https://"):
         await receivers.send(receivers.Receiver("URL 1", "http://127.0.0.1:1/hook"), None, 60)
+
+
+def test_one_outage_is_one_cause_and_another_error_keeps_its_own():
+    def error(request, key, why="connection refused"):
+        return f"S3 {request} of s3://b/{key} at h:1 failed: {why}"
+
+    errors = {node: error("HeadObject", f"a-{node}-1") for node in ("n3", "n1", "n2")}
+    errors["n4"] = error("PutObject", "a-n4-1", "HTTP 403")
+    round_, failures = round_with(), OpenFailures(State())
+    local, remote = round_.snapshots
+    round_.snapshots = [
+        copy.model_copy(update={"node": node, "error": text if copy is remote else None})
+        for node, text in errors.items()
+        for copy in (local, remote)
+    ]
+    failures.after_round(round_)
+    unlisted = f"The copies in S3 cannot be listed: {error('ListObjectsV2', '')}."
+    seen = Observation(failures=failures.take(), problems=[Reason(level="problem", text=unlisted)])
+    _, message = decide(Announced(), {"n1": seen}, (), cluster="c", sender="n1", now=NOW)
+    assert [line for line in message.body.splitlines() if line.startswith("Cause")] == [
+        f"Cause: The saves of n1, n2 and n3 left no copy in S3: {errors['n1']}.",
+        f"Cause: The save of n4 left no copy in S3: {errors['n4']}.",
+    ]

@@ -4,10 +4,11 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 
+from coordinator.config.repositories import where
 from coordinator.core.times import format_time
 from coordinator.status.models import Protection
 from coordinator.status.notifications.failures import DEFRAG, DRILL, GATE
-from coordinator.status.notifications.models import Announced, Message, Observation
+from coordinator.status.notifications.models import Announced, Failure, Message, Observation
 
 # From the best to the worst.
 _VERDICTS: dict[Protection, str] = {
@@ -19,6 +20,7 @@ _VERDICTS: dict[Protection, str] = {
 _ACTIVITIES = {DRILL: "a drill", GATE: "an upgrade gate", DEFRAG: "a defrag"}
 _MAX_CAUSES = 4
 _MAX_LINE = 700
+_REQUEST = re.compile(r"\w+ of (\w+://[^/\s]*)\S*")  # Like "PutObject of s3://bucket/key".
 # What chat services would take for a call to a person or a channel.
 _MENTION = re.compile(r"(<(?=[!@#])|(?<!\w)@(?=\w))")
 
@@ -96,9 +98,9 @@ def _activities(topics: Iterable[str]) -> str:
 def _causes(seen: Iterable[Observation]) -> list[str]:
     """Return the lines that give each cause once, with its remedy. Failures come first."""
     failures = [failure for one in seen for failure in one.failures]
-    remedies = {failure.text: failure.remedy for failure in failures}
+    remedies = {_text_of(group): group[0].remedy for group in _grouped(failures)}
     for problem in (problem for one in seen for problem in one.problems):
-        if not any(failure.cause and failure.cause in problem.text for failure in failures):
+        if not any(_repeats(problem.text, failure) for failure in failures):
             remedies.setdefault(problem.text, problem.remedy)
     lines = []
     for text, remedy in list(remedies.items())[:_MAX_CAUSES]:
@@ -106,6 +108,45 @@ def _causes(seen: Iterable[Observation]) -> list[str]:
     if len(remedies) > _MAX_CAUSES:
         lines.append("There are more. 'coordinator status' shows them.")
     return lines
+
+
+def _grouped(failures: Iterable[Failure]) -> list[list[Failure]]:
+    """Put the saves of several members that failed in the same way into one group, sorted by node."""
+    groups: list[list[Failure]] = []
+    for failure in failures:
+        if group := next((group for group in groups if _same_failed_save(group[0], failure)), None):
+            group.append(failure)
+        else:
+            groups.append([failure])
+    return [sorted(group, key=lambda failure: failure.node) for group in groups]
+
+
+def _same_failed_save(one: Failure, other: Failure) -> bool:
+    are_saves = all(each.text.startswith(f"The save of {each.node} ") for each in (one, other))
+    short, long = sorted((_gist(each.cause, each.node) for each in (one, other)), key=len)
+    return are_saves and one.topic == other.topic and long.startswith(short)  # A long cause is cut short.
+
+
+def _text_of(group: list[Failure]) -> str:
+    *others, last = dict.fromkeys(failure.node for failure in group)
+    if not others:
+        return group[0].text
+    rest = group[0].text.removeprefix(f"The save of {group[0].node} ")
+    return f"The saves of {', '.join(others)} and {last} {rest}"
+
+
+def _repeats(problem: str, failure: Failure) -> bool:
+    """Whether a problem in the status only gives the error of this failure again."""
+    if not failure.cause:
+        return False
+    is_of_its_store = failure.source == "save" and f" {where(failure.store)} " in problem
+    return failure.cause in problem or (is_of_its_store and _gist(failure.cause) in _gist(problem))
+
+
+def _gist(error: str, node: str = "") -> str:
+    """Return an error without the request and the snapshot's name, which differ within one outage."""
+    error = _REQUEST.sub(r"\1", error)
+    return re.sub(rf"-{re.escape(node)}-\d+", "", error) if node else error
 
 
 def _as_text(line: str) -> str:
