@@ -38,6 +38,8 @@ _CLIENT_SETTINGS = frozenset(
 # Only commands that read a copy themselves use these, so an operator's settings file often has them alone.
 _KEYS_FOR_READING = frozenset({"identity-file", "encryption-config"})
 
+_WORK_ALONE = "drop that, or work without the service by giving another state-dir and no api-url"
+
 
 class Operations(Protocol):
     """What a command can ask for, whether of a running service or of a coordinator in this process."""
@@ -56,9 +58,12 @@ class Operations(Protocol):
 
 
 @contextlib.asynccontextmanager
-async def operations(configuration: Configuration) -> AsyncIterator[Operations]:
-    """Give a client for the running service, or else a coordinator that SIGINT and SIGTERM stop cleanly."""
-    async with _service(configuration) as service:
+async def operations(configuration: Configuration, *, remedy: str = _WORK_ALONE) -> AsyncIterator[Operations]:
+    """Give a client for the running service, or else a coordinator that SIGINT and SIGTERM stop cleanly.
+
+    `remedy` is for the refusal of flags that the service would ignore.
+    """
+    async with _service(configuration, remedy) as service:
         if service:
             yield service
             return
@@ -98,23 +103,27 @@ async def status(configuration: Configuration) -> Status:
 
 
 @contextlib.asynccontextmanager
-async def _service(configuration: Configuration) -> AsyncIterator[ApiClient | None]:
+async def _service(
+    configuration: Configuration, remedy: str = _WORK_ALONE
+) -> AsyncIterator[ApiClient | None]:
     """Give a client for the service at api-url or in the state directory, or None if there is none."""
     settings = configuration.settings
     if settings.api_url:
-        _refuse_ignored(configuration, f"the service at {settings.api_url}", None)
+        _refuse_ignored(configuration, f"the service at {settings.api_url}", None, remedy)
         token = await asyncio.to_thread(api_token, settings, create=False)
         async with connect_to_url(settings.api_url, token, settings.api_tls_ca) as client:
             yield client
     elif (theirs := await asyncio.to_thread(running_service, settings.state_directory)) is not None:
-        _refuse_ignored(configuration, f"the service that holds {settings.state_directory}", theirs)
+        _refuse_ignored(configuration, f"the service that holds {settings.state_directory}", theirs, remedy)
         async with connect_to_state_directory(settings.state_directory) as client:
             yield client
     else:
         yield None
 
 
-def _refuse_ignored(configuration: Configuration, service: str, theirs: Mapping[str, str] | None) -> None:
+def _refuse_ignored(
+    configuration: Configuration, service: str, theirs: Mapping[str, str] | None, remedy: str
+) -> None:
     """Raise `UsageError` if a command has flags for settings that the running service would ignore.
 
     The service does the work with its own settings. A differing value from an environment variable or a
@@ -131,7 +140,7 @@ def _refuse_ignored(configuration: Configuration, service: str, theirs: Mapping[
     if flags := [given.origin for given in ignored.values() if given.is_flag]:
         raise UsageError(
             f"{service} does this by its own settings, and would ignore {', '.join(flags)}",
-            "drop that, or work without the service by giving another state-dir and no api-url",
+            remedy,
         )
     if theirs is not None and (names := [name for name in ignored if name not in _KEYS_FOR_READING]):
         log.warning("the running service has other values, and uses its own", settings=", ".join(names))

@@ -1,6 +1,7 @@
 """`coordinator defrag`: gives the free pages of etcd's members back, one member at a time."""
 
 import asyncio
+from dataclasses import replace
 
 import click
 
@@ -11,6 +12,9 @@ from coordinator.config.settings import Configuration
 from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.core.readable import readable_size
 from coordinator.defrag.models import SNAPSHOT_PREFIX, Defrag, DefragRequest, MemberStep
+
+# Not another state-dir, as for other commands: the locks there keep a defrag apart from the service's work.
+_IGNORED_FLAGS = "drop that, or change the service's settings and restart it"
 
 
 @command
@@ -36,7 +40,10 @@ def defrag(
     """
     if allow_journal_gap and not compact:
         raise UsageError("--allow-journal-gap needs --compact")
-    request = DefragRequest(compact=compact, allow_journal_gap=allow_journal_gap)
+    given = dict(configuration.given)
+    threshold = configuration.settings.defrag_threshold if given.pop("defrag-threshold", None) else None
+    configuration = replace(configuration, given=given)  # The request carries it, so no service ignores it.
+    request = DefragRequest(compact=compact, allow_journal_gap=allow_journal_gap, threshold=threshold)
     run = asyncio.run(_run(configuration, request.model_copy(update={"dry_run": True})))
     shown: list[str] = []
     if run.status != "failed" and not dry_run:  # Also with nothing to do, which ends an earlier failure.
@@ -60,7 +67,7 @@ async def _run(configuration: Configuration, request: DefragRequest) -> Defrag:
     from coordinator.api import dispatch
     from coordinator.api.client import ApiClient
 
-    async with dispatch.operations(configuration) as operations:
+    async with dispatch.operations(configuration, remedy=_IGNORED_FLAGS) as operations:
         run, said = await operations.defrag.start_defrag(request), ""
         if run.status == "running" and isinstance(operations, ApiClient):
             complain(f"the service does this as run {run.id}, and goes on if this command is stopped", "note")

@@ -19,6 +19,7 @@ from coordinator.config.values import (
     Duration,
     FilePath,
     Lines,
+    Percent,
     Periods,
     Rounds,
     Secret,
@@ -84,7 +85,7 @@ class _LeadingFields(SettingsModel):
         "0 */12 * * *", "When to take snapshots: a cron expression as in k3s, or 'off'."
     )
     etcd_snapshot_compress: Switch = setting(False, "Compress each snapshot into a zip file.")
-    disk_reserve: int = setting(
+    disk_reserve: Percent = setting(
         10, "Percent of the disk that saves and drills leave free, so that no pod is evicted.", ge=0, le=90
     )
     etcd_snapshot_reconcile_interval: Duration = setting(
@@ -128,7 +129,7 @@ class Fields(S3Fields, _LeadingFields):
     etcd_arg: Lines = setting((), "A key=value flag for the etcd that drills and rescue start. Repeatable.")
 
     defrag_schedule_cron: Text = setting("off", "When to defragment etcd: cron, or 'off'.")
-    defrag_threshold: int = setting(
+    defrag_threshold: Percent = setting(
         25, "Defragment a member only if that frees at least this percent of its database.", ge=0, le=99
     )
 

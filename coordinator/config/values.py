@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, SecretStr
+from pydantic import AfterValidator, BeforeValidator, SecretStr, TypeAdapter
 
 from coordinator.core.durations import parse_duration
 from coordinator.core.errors import UsageError
@@ -84,6 +84,15 @@ def _periods(value: Any) -> Any:
     return value
 
 
+def _percent(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return TypeAdapter(int).validate_python(value.strip().removesuffix("%"))
+    except ValueError:
+        raise UsageError("expected a whole number of percent, like 25 or 25%") from None
+
+
 def _path(value: Any) -> Path:
     path = Path(value if isinstance(value, Path) else _single(value))
     if "\0" in str(path):
@@ -118,6 +127,7 @@ Switch = Annotated[bool, BeforeValidator(as_switch)]
 Count = Annotated[int, AfterValidator(_count)]
 Rounds = Annotated[Count, BeforeValidator(_rounds)]
 Periods = Annotated[Count, BeforeValidator(_periods)]
+Percent = Annotated[int, BeforeValidator(_percent)]
 Duration = Annotated[timedelta, BeforeValidator(_duration)]
 FilePath = Annotated[Path, BeforeValidator(_path)]
 SecretPath = Annotated[Path, BeforeValidator(_secret_path)]

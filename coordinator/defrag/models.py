@@ -17,6 +17,7 @@ class DefragRequest(BaseModel):
     dry_run: bool = Field(False, description="Only return the plan.")
     compact: bool = Field(False, description="First discard etcd's history, and defragment every member.")
     allow_journal_gap: bool = Field(False, description="Compact even what the journal has not stored.")
+    threshold: int | None = Field(None, ge=0, le=99, description="Replaces defrag-threshold for this run.")
     nodes: list[Annotated[str, Field(max_length=253)]] | None = Field(
         None, max_length=64, description="Defragment no others than these, as after a confirmed plan."
     )

@@ -33,7 +33,8 @@ class Runner:
         """Write the plan into the run, and return whether there is anything to do. Raises to refuse it."""
         cluster = await self.members.healthy()
         run.nospace = plan.has_alarm(cluster.spaces, "NOSPACE")
-        run.members = plan.steps(cluster.spaces, request, self.threshold)
+        threshold = self.threshold if request.threshold is None else request.threshold
+        run.members = plan.steps(cluster.spaces, request, threshold)
         if run.nospace and not request.compact:
             plan.require_gain(cluster.spaces)
         if run.pending:

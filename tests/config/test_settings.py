@@ -181,3 +181,12 @@ def test_a_secret_in_the_place_of_its_file_is_refused_and_not_repeated(name, val
     assert done.exit_code == 2
     assert f"--{name}-file: expected the path of a file" in done.output
     assert SECRET not in done.output
+
+
+@pytest.mark.parametrize("name", ["defrag-threshold", "disk-reserve"])
+def test_a_percentage_may_have_its_sign(name):
+    for text in ("15", "15%", "15 %"):
+        assert getattr(load({name: text}, {}).settings, name.replace("-", "_")) == 15
+    for text, said in (("1GiB", "like 25 or 25%"), ("2.5%", "whole number"), ("100%", "less than")):
+        with pytest.raises(UsageError, match=said):
+            load({name: text}, {})

@@ -210,3 +210,12 @@ def test_under_scope_node_the_schedule_runs_once_and_needs_every_peer(make_etcd,
         assert trio[0].post("/v1/member/defrag", {"id": "ffff"}).status == 404
         assert trio[0].post("/v1/defrag", {"allow_journal_gap": True}).status == 400
         assert trio[0].get("/v1/defrag/none").status == 404
+
+
+@pytest.mark.endurance
+def test_a_service_uses_the_threshold_of_the_command_for_that_run(lone_etcd, tmp_path):
+    with coordinator_on(lone_etcd, tmp_path) as service:
+        assert ask(service, "defrag", "--yes", "--defrag-threshold", "0%")["status"] == "ok"
+        assert ask(service, "defrag", "--dry-run")["status"] == "nothing-to-do"
+        refused = run(service, "defrag", "--dry-run", "--disk-reserve", "33", code=2).stderr
+    assert "would ignore --disk-reserve" in refused and "state-dir" not in refused
