@@ -73,6 +73,10 @@ def test_the_demo_shows_twelve_records_then_serves_until_interrupted(tmp_path):
         status = network.request("GET", f"{address}v1/status", headers=basic).json()
         wait = datetime.fromisoformat(status["next_run"]) - datetime.fromisoformat(status["time"])
         assert wait <= timedelta(minutes=5)
+        (ls,) = [shlex.split(line) for line in demo.log.splitlines() if " ls --config " in line]
+        fleet = [*COORDINATOR, "status", "--fleet", "--etcd-s3-folder=", "--config", ls[-1]]
+        shown = run(fleet, check=False)
+        assert (shown.returncode, ": 1 protected." in shown.stdout) == (0, True), shown.stdout
         (curl,) = [shlex.split(line) for line in demo.log.splitlines() if line.startswith("  curl")]
         method, url = curl[curl.index("-X") + 1], curl[-1]
         name, _, value = Path(curl[curl.index("-H") + 1].removeprefix("@")).read_text().partition(":")
