@@ -16,6 +16,7 @@ from coordinator.cli.times import typed_times
 from coordinator.config.settings import Configuration
 from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.core.names import token_hash
+from coordinator.core.readable import readable_size
 
 
 @command
@@ -149,9 +150,19 @@ def restore(
         f"Wrote {written.path} from {written.source}.",
         f"It holds {written.snapshot.keys} keys from revision {written.snapshot.revision}, "
         f"and starts at {written.revision}.",
-        *([f"Compacted from {written.snapshot.size} to {written.size} bytes."] if compact else []),
+        *([_compaction(written.snapshot.size, written.size or 0)] if compact else []),
         *(f"Held for at least a week: {location}" for location in written.held),
         "",
         *written.next_steps,
     ]
     print_lines(lines)
+
+
+def _compaction(before: int, after: int) -> str:
+    """Say what --compact saved. Raising the revision appends pages, which can outweigh a short history."""
+    if after < before:
+        return f"Compacting saved {readable_size(before - after)}: the database has {readable_size(after)}."
+    return (
+        f"Compacting saved no space: the database has {readable_size(after)}, with the pages that "
+        f"a restore adds, and the snapshot had {readable_size(before)}."
+    )

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from coordinator.core.readable import readable_size
 from coordinator.rig.etcd import restored
 from tests.support.machines import QUICK
 from tests.support.restores import tree
@@ -61,3 +62,20 @@ def test_it_cannot_keep_the_revision(site):
     said = site.run("restore", "--compact", "--no-bump", "--to", site.out / "new", code=2).stderr
     assert "drops the history that --no-bump keeps" in said
     assert (tree(site.out), site.notes("hold")) == ({}, {})
+
+
+def test_it_says_what_it_saved_and_claims_nothing_for_a_database_without_history(site, make_etcd, tmp_path):
+    def restore(name):
+        etcd.etcdctl("snapshot", "save", saved := tmp_path / name)
+        said = site.run("restore", saved, "--compact", "--to", new := site.out / name).stdout
+        return said, new.stat().st_size - saved.stat().st_size
+
+    etcd = make_etcd(size=1, tls=False, extra_args=QUICK)
+    etcd.etcdctl("put", "/key", input=OLD)
+    etcd.etcdctl("defrag")
+    said, growth = restore("lean")
+    assert "Compacting saved no space" in said and growth > 0
+    for _ in range(6):
+        etcd.etcdctl("put", "/key", "new" + OLD)
+    said, growth = restore("rewritten")
+    assert f"Compacting saved {readable_size(-growth)}: " in said
