@@ -11,6 +11,7 @@ from coordinator.cli.fleet import show_fleet
 from coordinator.core.times import to_milliseconds
 from coordinator.journal.models import JournalDrill
 from coordinator.repository.histories import HistoryStart
+from coordinator.repository.ledger_entries import ObjectName, month_of, tag
 from coordinator.repository.note_types import Drill, KeyProof, Suspicion
 from coordinator.repository.sidecars import Setup
 from coordinator.status.fleet import survey
@@ -193,6 +194,20 @@ async def test_a_cluster_that_stopped_is_not_hidden_by_another_in_its_folder(buc
         ("a", "unprotected", "off"),
     ]
     assert "2 clusters" in rows[0].reasons[0].text
+
+
+async def test_the_ledger_tells_of_a_stopped_cluster_among_the_copies_of_another(bucket):
+    def ledger(uid, month=TICK):
+        running.put(f".metadata/{ObjectName(month_of(month), tag('n1'), tag(uid))}", b"x")
+
+    running = SimulatedCluster(bucket, "a").rounds(50)
+    ledger(running.uid), ledger(""), ledger("gone long ago", TICK - 2000 * HOUR)
+    assert (await only_row(bucket)).reasons == []
+    stopped = SimulatedCluster(bucket, "a", "bbbbbbbb-2", "e2")
+    stopped.save(TICK - 20 * HOUR + timedelta(seconds=1))
+    ledger(stopped.uid)
+    [reason] = (await only_row(bucket)).reasons
+    assert reason.level == "note" and "no row" in reason.text
 
 
 async def test_two_clusters_with_the_same_node_names_are_told_apart(bucket):

@@ -68,7 +68,7 @@ class FolderFacts:
     kits: KitListing = field(default_factory=KitListing)
     has_all_kits: bool = True
     clusters: int = 1
-    reasons: Sequence[Reason] = ()  # From the bucket's old versions.
+    reasons: Sequence[Reason] = ()  # From the bucket's old versions and its ledger.
 
 
 @dataclass(frozen=True)

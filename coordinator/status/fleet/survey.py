@@ -17,6 +17,7 @@ from coordinator.journal.models import JOURNAL_DRILL_LABEL, JournalDrill, Journa
 from coordinator.journal.segments import Segment, short_uid
 from coordinator.journal.windows import window_for, windows
 from coordinator.repository.copies import checked_time
+from coordinator.repository.ledger_entries import ObjectName, cluster_of, month_of, tag
 from coordinator.repository.note_types import note_name
 from coordinator.repository.sidecars import RECIPIENTS_KEY
 from coordinator.status.fleet import judge
@@ -122,6 +123,7 @@ class Survey:
         ends = JournalEnds(self.bucket, folder)
         details = [await _details(folder, sample, ends, found) for found in clusters]
         kits = await read_kits(sample.store, asyncio.get_running_loop().time() + self.folder_seconds)
+        hidden = await self.hidden.reasons(folder, sample.copies) if self.hidden else []
         facts = replace(
             facts,
             copies=sample.copies,
@@ -129,7 +131,7 @@ class Survey:
             kits=kits,
             has_all_kits=sample.has_all_kits,
             clusters=len(clusters),
-            reasons=await self.hidden.reasons(folder, sample.copies) if self.hidden else [],
+            reasons=[*hidden, *_unseen_clusters(folder, sample)],
         )
         return await asyncio.to_thread(
             lambda: [judge.judge(facts, *one) for one in zip(clusters, details, strict=True)]
@@ -148,6 +150,22 @@ class Survey:
             return True
         head = await self.bucket.stat(folder.prefix + newest)
         return head is not None and any(label.startswith(("k3s-", "rke2-")) for label in head.labels)
+
+
+def _unseen_clusters(folder: Folder, sample: Sample) -> list[Reason]:
+    """Note the clusters that wrote to the ledger during the copies' months, and of which none was read.
+
+    A copy's name does not tell its cluster, but that of a ledger object does.
+    """
+    seen = {tag(""), *(tag(id_) for copy in sample.copies for id_ in cluster_of(copy).values())}
+    seen |= {tag(id_) for start in sample.starts for id_ in (start.uid, start.etcd_cluster_id)}
+    first = month_of(min(map(checked_time, folder.copies)))
+    objects = filter(None, map(ObjectName.parse, folder.metadata))
+    if not (unseen := {name.cluster for name in objects if name.month >= first} - seen):
+        return []
+    text = f"Clusters that this folder's ledger names, that have no row, and may have stopped: {len(unseen)}."
+    remedy = "Run 'coordinator report' on this folder, and give each cluster its own etcd-s3-folder."
+    return [Reason(level="note", text=text, remedy=remedy)]
 
 
 async def _details(
