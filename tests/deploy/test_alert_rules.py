@@ -143,6 +143,7 @@ DESTINATION_FAULTS = [
         None,
     ),
     ({'coordinator_background_job_failing{name="kit-far"}': "1" + STEADY}, "EtcdSnapshotJobFailing", None),
+    ({'coordinator_background_job_failing{name="ledger-far"}': "1" + STEADY}, "EtcdSnapshotJobFailing", None),
     ({f"coordinator_journal_store_lag_seconds{{{FAR}}}": "600" + STEADY}, JOURNAL, FAILING),
     ({f'coordinator_journal_store_drills_total{{{FAR},result="damaged"}}': RISING}, JOURNAL, FAILING),
     ({f"coordinator_journal_store_windows{{{FAR}}}": "0" + STEADY}, JOURNAL, FAILING),
