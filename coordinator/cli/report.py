@@ -66,7 +66,7 @@ def _print_text(found: "Report", everything: bool) -> None:
     from coordinator.status.report import wording
 
     period = f"{format_time(found.since)} to {format_time(found.until)}"
-    print_lines([f"Backups from {period}, read from {', '.join(found.stores)}."])
+    print_lines([f"Backups from {period}, read from {wording.sources(found)}."])
     if found.problems:
         print_lines(["This report may be incomplete; the warnings say why."])
     for cluster in (found, *found.other_clusters):

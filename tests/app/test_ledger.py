@@ -96,7 +96,9 @@ async def test_the_report_accounts_for_ninety_days(member, tmp_path, monkeypatch
 @pytest.mark.endurance
 def test_commands_are_recorded_and_a_machine_with_only_the_bucket_reports_them(bucket, s3_proxy, tmp_path):
     node, laptop = bucket.machine("node"), bucket.laptop()
+    node.settings["cluster-name"] = "Shop"
     name = save_everywhere(node)
+    assert "\nCluster Shop, " in run(laptop, "report").stdout
     run(node, "verify", name, "--depth", "checksum")
     run(laptop, "restore", name, "--to", tmp_path / "restored.db")
     run(node, "release", name)
@@ -113,7 +115,8 @@ def test_commands_are_recorded_and_a_machine_with_only_the_bucket_reports_them(b
     assert [one["kind"] for one in report["other"]] == ["release"]
     assert report["longest_gap"]["ongoing"] and not report["other_clusters"]
     assert bucket.minio.secret_key not in json.dumps(report)
-    assert "Longest gap between good backups" in run(laptop, "report").stdout
+    text = run(laptop, "report").stdout
+    assert "Longest gap between good backups" in text and "(s3://" in text
     assert not list(laptop.settings["data-dir"].rglob(".metadata"))
 
 

@@ -54,6 +54,14 @@ async def test_an_empty_ledger_claims_nothing(far):
     report = await report_on(far, until=day(0))
     assert (report.longest_gap, report.unknown_until) == (None, day(0))
     assert b"are unknown" in render(report)
+    assert f"there is no ledger in {far.location('')}" in report.problems[0]
+
+
+async def test_rounds_on_time_show_no_gap_but_the_longest_interval(far, write):
+    await write(*map(round_, range(4)))
+    report = await report_on(far, until=day(3))
+    assert (report.gaps, report.longest_gap.seconds) == ([], DAY)
+    assert b">s-n1-2<" in render(report)
 
 
 async def test_the_gap_up_to_now_counts_and_the_time_before_the_ledger_is_unknown(far, write):
@@ -149,4 +157,4 @@ async def test_a_round_that_failed_only_at_its_gate_says_why(far, write):
     await write(round_(0, node="n2"), node="n2")
     await write(round_entry(asked, None).model_copy(update=ids))
     [*_, rounds] = wording.tables(await report_on(far, until=day(1)), everything=True)
-    assert rounds.rows[0][0][2:] == ["partial", "2/2", "its gate failed: cannot hold l: denied"]
+    assert rounds.rows[0][0][3:] == ["partial", "2/2", "its gate failed: cannot hold l: denied"]

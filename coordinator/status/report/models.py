@@ -41,6 +41,7 @@ class Gap(BaseModel):
 class ClusterReport(BaseModel):
     """What happened to one cluster's backups. Each list has its oldest item first."""
 
+    name: str = Field("", description="The cluster-name of its newest copy that has one.")
     cluster_uid: str = ""
     etcd_cluster_ids: list[str] = []
     nodes: list[str] = []
@@ -49,7 +50,7 @@ class ClusterReport(BaseModel):
     )
     longest_gap: Gap | None = Field(None, description="Null if no round is known.")
     longest_gap_by_store: dict[str, Gap] = {}
-    gaps: list[Gap] = Field([], description="The longest, and each in which a round was missed or not good.")
+    gaps: list[Gap] = Field([], description="Each in which a round was missed or not good.")
     rounds: list[ReportedRound] = []
     drills: list[Event] = []
     restores: list[Event] = []
@@ -64,6 +65,7 @@ class Period(BaseModel):
     since: datetime
     until: datetime
     stores: list[str] = Field(description="The stores that were read.")
+    locations: dict[str, str] = Field({}, description="Where each of them is.")
     problems: list[str] = Field([], description="What could not be read. Gaps may be shorter than reported.")
 
 

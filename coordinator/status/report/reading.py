@@ -37,7 +37,11 @@ async def build_report(stores: Stores, since: datetime, until: datetime, writer:
     if not answers.results:
         raise next(iter(answers.errors.values()))
     problems = [f"the store {name} could not be read: {error}" for name, error in answers.errors.items()]
-    period = Period(since=since, until=until, stores=list(answers.results), problems=problems)
+    locations = {name: stores[name].location("") for name in answers.results}
+    if not any(found.objects or found.problems for found in answers.results.values()):
+        remedy = "check etcd-snapshot-dir, etcd-s3-bucket and etcd-s3-folder, or save once"
+        problems.append(f"there is no ledger in {' or '.join(locations.values())}; {remedy}")
+    period = Period(since=since, until=until, stores=list(locations), locations=locations, problems=problems)
     return await in_thread(_build, list(answers.results.values()), period, writer)
 
 

@@ -31,7 +31,10 @@ def summarize(cluster: ClusterRecords, since: datetime, until: datetime) -> Clus
     usual = statistics.median(gap.seconds for gap, _ in gaps) if gaps else 0
     began = rounds[0].time if rounds else until
     stores = sorted({copy.store for round_ in within for copy in round_.copies})
+    newest_first = sorted(cluster.copies, key=lambda copy: copy.created, reverse=True)
+    names = (copy.origin.setup.cluster_name for copy in newest_first if copy.origin)
     return ClusterReport(
+        name=next(filter(None, names), ""),
         cluster_uid=cluster.uid,
         etcd_cluster_ids=cluster.etcd_ids,
         nodes=sorted({copy.node for round_ in within for copy in round_.copies if copy.node}),
@@ -41,7 +44,7 @@ def summarize(cluster: ClusterRecords, since: datetime, until: datetime) -> Clus
         gaps=[
             gap
             for gap, due in gaps
-            if gap is longest or gap.bad_rounds or (gap.end > due if due else gap.seconds > usual * _LATE)
+            if gap.bad_rounds or (gap.end > due if due else gap.seconds > usual * _LATE)
         ],
         rounds=within,
         drills=events["drill"],

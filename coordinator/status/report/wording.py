@@ -36,8 +36,13 @@ def length(gap: Gap) -> str:
     return " ".join(parts[:2]).strip() or "0 s"
 
 
+def sources(period: Period) -> str:
+    return ", ".join(f"{store} ({location})" for store, location in period.locations.items())
+
+
 def title(cluster: ClusterReport) -> str:
-    name = cluster.cluster_uid or ", ".join(cluster.etcd_cluster_ids) or "not identified"
+    identity = cluster.cluster_uid or ", ".join(cluster.etcd_cluster_ids)
+    name = ", ".join(filter(None, (cluster.name, identity))) or "not identified"
     return f"Cluster {name}" + (f" ({', '.join(cluster.nodes)})" if cluster.nodes else "")
 
 
@@ -87,7 +92,7 @@ def tables(cluster: ClusterReport, *, everything: bool) -> list[Table]:
     found = [
         table("Gaps", "From To Length Cause", cluster.gaps, _gap_row, lambda gap: bool(gap.bad_rounds)),
         table("Restores", "Time Command Result Node Detail", cluster.restores, _restore_row, is_bad),
-        table("Rounds", "Time Trigger Result Good Problems", cluster.rounds, _round_row, is_bad),
+        table("Rounds", "Time Snapshot Trigger Result Good Problems", cluster.rounds, _round_row, is_bad),
         table("Drills", "Time Store Copy Depth Result Detail", cluster.drills, _drill_row, is_bad),
         table("Deletions", "Time Store Copy Reason", deleted, deletion_row, lambda _: False),
         table("Other events", "Time Kind Node Result Detail", cluster.other, _other_row, is_bad),
@@ -124,7 +129,8 @@ def _round_row(round_: ReportedRound) -> list[str]:
     of_copies = (f"{', '.join(where)}: {problem}" for problem, where in places.items())
     problems = "; ".join(filter(None, (*of_copies, round_.detail)))
     good = f"{sum(not copy.problem for copy in round_.copies)}/{len(round_.copies)}"
-    return [format_time(round_.time), round_.trigger, round_.result, good, problems]
+    name = min((copy.name for copy in round_.copies if copy.name), default="-")
+    return [format_time(round_.time), name, round_.trigger, round_.result, good, problems]
 
 
 def _drill_row(drill: Event) -> list[str]:
