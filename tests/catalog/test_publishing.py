@@ -45,6 +45,8 @@ START_UP_JOBS = {
     "catalog",
     "heartbeat",
     "late-work",
+    "ledger-local",
+    "ledger-s3",
     "measure-history",
     "measure-keys",
     "measure-local",

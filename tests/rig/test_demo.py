@@ -14,7 +14,7 @@ import pytest
 from coordinator.rig import network
 from coordinator.rig.instance import COORDINATOR
 from coordinator.rig.kube import CONFIG_MAPS
-from coordinator.rig.process import RigError, Server, run
+from coordinator.rig.process import RigError, Server, run, wait_until
 from coordinator.rig.scenario import Scenario
 
 
@@ -75,8 +75,8 @@ def test_the_demo_shows_twelve_records_then_serves_until_interrupted(tmp_path):
         assert wait <= timedelta(minutes=5)
         (ls,) = [shlex.split(line) for line in demo.log.splitlines() if " ls --config " in line]
         fleet = [*COORDINATOR, "status", "--fleet", "--etcd-s3-folder=", "--config", ls[-1]]
-        shown = run(fleet, check=False)
-        assert (shown.returncode, ": 1 protected." in shown.stdout) == (0, True), shown.stdout
+        # It is at risk until the journal has its first point.
+        wait_until(lambda: ": 1 protected." in run(fleet, check=False).stdout, "a protected fleet")
         (curl,) = [shlex.split(line) for line in demo.log.splitlines() if line.startswith("  curl")]
         method, url = curl[curl.index("-X") + 1], curl[-1]
         name, _, value = Path(curl[curl.index("-H") + 1].removeprefix("@")).read_text().partition(":")
