@@ -98,7 +98,7 @@ async def test_it_waits_for_a_stalled_stream_of_another_program_while_saves_go_o
     fragment(lone_etcd, 16)  # More than gRPC buffers.
     async with opened(lone_etcd, tmp_path) as coordinator:
         coordinator.defrag.members.deadlines = BRISK
-        with lone_etcd.channel() as channel, capture_logs() as logs:
+        with lone_etcd.channel(small_window=True) as channel, capture_logs() as logs:
             stalled = rpc.MaintenanceStub(channel).Snapshot(rpc.SnapshotRequest())
             next(stalled)
             running = asyncio.create_task(defrag(coordinator))
