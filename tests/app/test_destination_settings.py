@@ -4,6 +4,8 @@ import asyncio
 import json
 from dataclasses import replace
 
+import pytest
+
 from coordinator.app.cluster_settings import complete
 from coordinator.config.settings import load
 from coordinator.core.errors import TransientError
@@ -22,6 +24,7 @@ async def failed_stores(coordinator):
     return {copy.store for copy in (await save(coordinator, nodes=["n1"])).snapshots if copy.error}
 
 
+@pytest.mark.endurance
 async def test_each_destination_follows_its_own_keys_whatever_else_is_broken(rig, tmp_path):
     minio, name = rig.minio, f"far-{rig.bucket}"
     key_file, main_file = tmp_path / "key", tmp_path / "main"

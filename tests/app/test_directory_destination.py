@@ -1,5 +1,7 @@
 """A directory destination, with a real etcd and the real commands."""
 
+import pytest
+
 from coordinator.rig import binaries
 from coordinator.rig.etcd import restored
 from coordinator.rig.instance import Instance
@@ -9,6 +11,7 @@ from tests.support.services import ask, coordinator_on, problems, run
 from tests.support.waiting import wait_until
 
 
+@pytest.mark.endurance
 def test_a_directory_alone_restores_the_cluster_after_its_mount_was_gone(lone_etcd, tmp_path):
     key_file, public = age_key(tmp_path / "key")
     share, away = tmp_path / "nfs share", tmp_path / "away"

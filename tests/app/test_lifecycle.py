@@ -70,6 +70,7 @@ def test_sigterm_finishes_a_running_round_and_its_records(rig, pool, proxy):
     assert len(rig.kube.records()) == len(rig.kube.config_map()) == 6
 
 
+@pytest.mark.endurance
 def test_an_abandoned_upload_leaves_a_failure_record_even_if_s3_never_answers(rig, pool, proxy):
     service = rig.serve(etcd_s3_endpoint=proxy.url, shutdown_grace="1h")
     proxy.stall()

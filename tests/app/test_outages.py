@@ -72,6 +72,7 @@ async def test_an_upload_whose_answers_are_lost_is_stored_once(rig, proxy):
         await healed(rig, 2)
 
 
+@pytest.mark.endurance
 async def test_a_multipart_upload_that_could_not_be_aborted_goes_when_s3_returns(rig, proxy, large_etcd):
     settings = rig.settings("n1", large_etcd.settings(), etcd_s3_endpoint=proxy.endpoint)
     async with serving(settings) as coordinator:
@@ -82,6 +83,7 @@ async def test_a_multipart_upload_that_could_not_be_aborted_goes_when_s3_returns
         await healed(rig, 2)
 
 
+@pytest.mark.endurance
 async def test_what_happened_while_the_api_server_was_down_is_recorded_afterwards(rig, tmp_path):
     with TcpProxy(rig.kube.url) as api:
         settings = rig.settings(kubeconfig=rig.kube.write_kubeconfig(tmp_path / "config", url=api.url))
@@ -116,6 +118,7 @@ async def test_members_that_thaw_are_saved_again(etcd, tmp_path, frozen):
     assert (round_.status, [copy.quorum for copy in round_.snapshots]) == ("ok", [True] * 3)
 
 
+@pytest.mark.endurance
 async def test_ticks_during_a_slow_stream_are_counted_and_a_manual_save_leaves_nothing(
     rig, large_etcd, monkeypatch
 ):

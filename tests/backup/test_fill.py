@@ -93,6 +93,7 @@ async def backfill(settings, *stores):
     return [line for line in logs if "new store" in line["event"] and line["log_level"] == "warning"]
 
 
+@pytest.mark.endurance
 async def test_a_new_destination_gets_what_its_policy_keeps_from_the_disk_and_from_s3(
     settings, origin, minio
 ):

@@ -69,6 +69,7 @@ async def test_a_save_that_does_not_fit_fails_cleanly(rig, large_etcd, disk, mon
     assert_agreement(rig, 2)
 
 
+@pytest.mark.endurance
 async def test_full_for_several_ticks_keeps_the_last_round_and_then_each_tick_runs_once(
     rig, large_etcd, disk
 ):

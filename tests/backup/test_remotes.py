@@ -96,6 +96,7 @@ async def test_a_remote_that_hangs_holds_up_no_other_and_catches_up(make_etcd, m
     assert all(key.endswith(".age") for key in written)
 
 
+@pytest.mark.endurance
 async def test_each_remote_retries_and_calls_off_its_own_upload(rig, proxy, offsite):
     settings = rig.settings(etcd_s3_endpoint=proxy.endpoint)
     async with coordinator_with(settings, extra=[offsite]) as coordinator:
@@ -112,6 +113,7 @@ async def test_each_remote_retries_and_calls_off_its_own_upload(rig, proxy, offs
     assert held_by(offsite) == [kept, deleted]
 
 
+@pytest.mark.endurance
 async def test_uploads_survive_the_loss_of_the_state_directory(rig, proxy):
     settings = rig.settings(
         etcd_s3_endpoint=proxy.endpoint, encrypt_to=str(KEY.to_public()), etcd_s3_retention=2, **OFTEN
@@ -184,6 +186,7 @@ async def lose_copies(coordinator, offsite):
     return names, begun, gate
 
 
+@pytest.mark.endurance
 async def test_a_delete_calls_off_a_backfill_that_begins_during_it(etcd, tmp_path, offsite, monkeypatch):
     async def delete_once_the_upload_has_begun(name):
         gate.release()
@@ -202,6 +205,7 @@ async def test_a_delete_calls_off_a_backfill_that_begins_during_it(etcd, tmp_pat
     assert held_by(offsite) == [newer]
 
 
+@pytest.mark.endurance
 async def test_a_failed_upload_is_retried_before_the_rest_of_a_backfill(etcd, tmp_path, offsite):
     settings = coordinator_on(etcd, tmp_path, **OFTEN).settings
     async with coordinator_with(settings, extra=[offsite]) as coordinator:

@@ -183,6 +183,7 @@ async def test_what_is_deleted_during_its_late_upload_does_not_stay(
     await healed(rig, 1)
 
 
+@pytest.mark.endurance
 async def test_what_is_deleted_during_its_first_upload_does_not_stay(rig, proxy):
     async with serving(rig.settings(etcd_s3_endpoint=proxy.endpoint)) as coordinator:
         in_flight = proxy.hold(makes_copy_appear)

@@ -247,6 +247,7 @@ async def test_a_damaged_stream_makes_no_copy_anywhere(rig, monkeypatch):
     assert len(failure_records(rig)) == 2
 
 
+@pytest.mark.endurance
 async def test_a_stalled_s3_holds_up_no_local_copy(rig, proxy):
     async with coordinator_with(rig.settings(etcd_s3_endpoint=proxy.endpoint)) as coordinator:
         stall = proxy.stall()

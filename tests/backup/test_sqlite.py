@@ -66,6 +66,7 @@ def test_every_store_gets_an_ordinary_sqlite_file_that_k3s_does_not_list(host, f
     assert f"s3://{folder.bucket}/f/ (1, " in run(elsewhere, "objects", code=None).stderr
 
 
+@pytest.mark.endurance
 def test_retention_keeps_held_copies_and_those_from_before_a_wipe(host, folder):
     instance = host.coordinator(folder.settings, etcd_snapshot_retention=1)
     run_ticks(instance, 1)

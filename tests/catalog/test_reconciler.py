@@ -90,6 +90,7 @@ async def test_stale_wrong_and_deleted_records_are_put_right(rig, k3s, start):
         assert (meta["finalizers"], meta["annotations"]) == ([FINALIZER], {"theirs": "kept"})
 
 
+@pytest.mark.endurance
 async def test_records_that_the_finalizer_holds_are_waited_out(rig, k3s, start):
     kept, gone = (k3s.write_file("n1", f"{prefix}-n1-{T}", EXTRA) for prefix in ("kept", "gone"))
     coordinator, errors = await start(), []
@@ -209,6 +210,7 @@ async def test_failed_saves_bound_their_own_records_and_deleted_ones_stay_away(r
     assert len(entries(rig)) == 8 + 1
 
 
+@pytest.mark.endurance
 async def test_a_full_configmap_loses_its_oldest_entries_for_good(rig, k3s, start):
     theirs = {"theirs": "x" * 100_000, "s3-notes": "no entry"}
     rig.kube.call("POST", CONFIG_MAPS, {"metadata": {"name": "k3s-etcd-snapshots"}, "data": theirs})

@@ -59,6 +59,7 @@ def site(minio, tmp_path):
     return KitSite(minio, tmp_path)
 
 
+@pytest.mark.endurance
 def test_kits_are_listed_without_a_key_and_the_one_that_fits_is_extracted(site):
     assert "there is no recovery kit in" in site.kit("ls").stderr
     assert "recovery-kit-to" in site.extract(code=1)

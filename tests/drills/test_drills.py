@@ -184,6 +184,7 @@ async def test_a_damaged_copy_is_not_ready_and_displaces_no_good_one(rig, withou
     assert len(events(rig, "ETCDSnapshotVerifyFailed")) == 2
 
 
+@pytest.mark.endurance
 async def test_the_newest_drilled_round_stays_until_a_newer_one_has_passed(rig, without_etcd):
     async with coordinator_with(without_etcd | {"etcd-snapshot-retention": 1}) as coordinator:
         drilled = await save_one(coordinator)

@@ -263,6 +263,7 @@ async def test_a_store_that_is_added_or_was_away_too_long_begins_a_window(
     assert state_of((await restore(site, [away, added], Moment(missed))).path) == truth
 
 
+@pytest.mark.endurance
 async def test_a_store_that_never_keeps_its_base_does_not_flood_the_others(site):
     site.timeouts = replace(site.timeouts, journal_maintenance=0.02, journal_base_retry=0.5)
     store = memory_store("leaky")
@@ -531,6 +532,7 @@ async def test_undelete_names_the_time_before_a_segment_was_overwritten(site):
     assert version.key == b"/registry/secrets/shop/a"
 
 
+@pytest.mark.endurance
 async def test_ls_names_each_stores_windows_and_a_time_in_an_outage_gets_a_warning(site, monkeypatch):
     monkeypatch.setattr(journal_reader, "_SILENCE_MILLISECONDS", 0)
     (nas := site.directory / "nas").mkdir()

@@ -157,6 +157,7 @@ async def test_a_restart_resumes_the_timeline_until_etcd_has_compacted_past_it(s
 
 
 @pytest.mark.etcd_versions
+@pytest.mark.endurance
 async def test_an_unbumped_restore_that_has_overtaken_the_journal_starts_a_new_timeline(site):
     earlier = snapshot(site)
     async with site.journaling() as coordinator:
@@ -214,6 +215,7 @@ async def test_a_file_outside_the_stores_is_refused_as_a_base_for_that_reason(si
         await site.restore(2, base=str(snapshot(site)))
 
 
+@pytest.mark.endurance
 async def test_a_damaged_or_missing_segment_is_never_stepped_over(site):
     async with site.journaling() as coordinator:
         before, hit, after = [await site.write(coordinator, key) for key in (b"/a", b"/b", b"/c")]

@@ -91,6 +91,7 @@ def test_a_patch_shows_what_changed_inside_each_object(scene, space):
     assert "only to --patch" in invoke(*asked, code=2).stderr
 
 
+@pytest.mark.endurance
 def test_edits_are_told_apart_from_what_programs_write_all_the_time(scene, space):
     here, status = (
         ("-n", space.name),

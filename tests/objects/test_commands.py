@@ -53,6 +53,7 @@ def test_a_deleted_namespace_comes_back_the_same_and_nothing_else_is_touched(sce
     assert scene.revisions() == after
 
 
+@pytest.mark.endurance
 def test_a_secret_is_listed_compared_and_brought_back_without_showing_its_value(scene, space):
     here = ("-n", space.name)
     secret = space.add("secrets/db", stringData={"password": PASSWORD})

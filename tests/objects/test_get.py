@@ -135,6 +135,7 @@ def test_a_custom_resource_is_found_by_the_names_in_its_definition(scene):
     assert kinds(scene.result("history", "shelf/top")["changes"]) == 2 * shelves
 
 
+@pytest.mark.endurance
 def test_a_short_name_of_two_definitions_needs_its_group(scene):
     define(scene, "one.example", "gates", "Gate", "gt")
     define(scene, "two.example", "goats", "Goat", "gt")

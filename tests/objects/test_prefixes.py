@@ -92,6 +92,7 @@ def test_a_second_cluster_in_the_same_etcd_is_named(run):
     assert (OTHER, "", "/a/services/specs/shop/web") in names(json.loads(done.stdout)["objects"])
 
 
+@pytest.mark.endurance
 async def test_a_journal_of_only_a_deletion_takes_the_prefix_from_its_base(make_etcd, minio, root):
     site = Site(make_etcd(tls=False, size=1, extra_args=QUICK), minio, root)
     meta = {"name": "kube-system", "uid": "0123abcd"}

@@ -139,6 +139,7 @@ def test_a_lost_answer_is_no_failure_and_a_signal_reports_what_was_done(scene, s
     assert steps["stopped"]["reason"].startswith("stopped by a signal; it may have been written")
 
 
+@pytest.mark.endurance
 def test_after_a_write_with_no_answer_the_printed_command_never_undoes_the_revert(scene, space, monkeypatch):
     tried = []
 
@@ -166,6 +167,7 @@ def test_a_signal_between_the_two_writes_says_that_the_managers_are_not_back(sce
     assert step["action"] == "reverted" and "field managers are not back" in step["warnings"][0]
 
 
+@pytest.mark.endurance
 def test_an_edit_that_a_revert_passes_over_is_explained(scene, space):
     made = space.add("deployments/web", spec=WORKLOAD)
     writes = {
@@ -302,6 +304,7 @@ def test_a_write_goes_to_no_other_api_server_than_the_plan_did(scene, space, mon
         assert other.connections == 0
 
 
+@pytest.mark.endurance
 def test_another_cluster_than_that_of_the_backups_is_named_before_the_question(scene, space, monkeypatch):
     async def as_another_cluster(self, api_version, kind, namespace, name):
         live = await get(self, api_version, kind, namespace, name)
@@ -351,6 +354,7 @@ def test_a_custom_resource_goes_by_its_short_name_and_a_pruned_field_is_named(sc
     assert space.get(item)["spec"] == {"a": 1}
 
 
+@pytest.mark.endurance
 def test_a_point_undoes_all_later_edits_and_says_so_but_an_edit_can_be_undone_alone(scene, space):
     first = revision_of(space.add("configmaps/app", data={"a": "0", "b": "0"}))
     edits = [revision_of(space.patch("configmaps/app", data={"a": "1", "new": "1"}))]
@@ -423,6 +427,7 @@ def test_a_status_write_after_the_plan_does_no_harm_but_any_other_change_stops_t
     assert live[0]["status"]["replicas"] == 4
 
 
+@pytest.mark.endurance
 def test_fields_that_cannot_change_are_kept_and_named_and_all_others_go_back(scene, space):
     labels = {"matchLabels": {"a": "new"}}
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
@@ -466,6 +471,7 @@ def test_fields_that_cannot_change_are_kept_and_named_and_all_others_go_back(sce
     assert space.get("secrets/secret")["data"] == DATA
 
 
+@pytest.mark.endurance
 def test_the_search_for_fields_that_can_change_is_bounded(scene, space, monkeypatch):
     monkeypatch.setattr(rewrite, "_MAX_DRY_RUNS", 5)
     for age in ("old", "new"):

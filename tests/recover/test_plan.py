@@ -137,6 +137,7 @@ def test_hosts_without_a_usable_kit_are_named_with_the_way_out(site):
     assert "identity-file" in warnings_in(locked)
 
 
+@pytest.mark.endurance
 def test_k3s_hosts_come_from_members_and_nodes_and_the_token_picks_the_kit(site):
     members = {"b-0a1b2c3d": "[fd00::2]", "a-11111111": "10.0.0.1", "new-22222222": "10.0.0.4"}
     version = "v1.31.4+k3s1"

@@ -61,6 +61,7 @@ def discarded(report):
     return {change: kind[change]["names"] for kind in kinds for change in changes if kind[change]["count"]}
 
 
+@pytest.mark.endurance
 async def test_hosts_get_the_planned_point_after_merges_and_a_second_history(site):
     a, b = b"/registry/secrets/shop/a", b"/registry/secrets/shop/b"
     async with site.journaling() as coordinator:

@@ -35,6 +35,7 @@ async def test_copies_of_k3s_are_described_by_their_labels(make_s3, minio, bucke
     assert [(c.node, c.cluster_uid, c.token_hash) for c in copies] == [("n7", "uid-7", "abc"), ("s3", "", "")]
 
 
+@pytest.mark.endurance
 async def test_listing_is_plain_and_reads_every_page(proxied, proxy, put, minio, bucket):
     copy = await put(proxied())
     with ThreadPoolExecutor(4) as pool:

@@ -37,6 +37,7 @@ def listed(done):
     return [item["spec"]["snapshotName"] for item in json.loads(done.stdout)["items"]]
 
 
+@pytest.mark.endurance
 def test_a_snapshot_and_a_point_come_back_after_every_object_was_overwritten_and_deleted(
     make_etcd, minio, tmp_path, monkeypatch
 ):

@@ -77,6 +77,7 @@ def test_two_buckets_that_disagree_about_a_name_get_a_warning(site, second):
     assert used == site.url(name) and f"{second.url(name)} has the same name" in log
 
 
+@pytest.mark.endurance
 def test_a_hung_store_is_given_up(site, second, s3_proxy, impatient, monkeypatch):
     """Without the probe, each of these commands would take three timeouts of 30 s."""
 

@@ -112,6 +112,7 @@ def test_a_denied_delete_shows_in_reply_exit_code_event_and_metric(rig, ids, pro
     wait_for_agreement(rig, 7)
 
 
+@pytest.mark.endurance
 def test_a_hold_needs_no_zip_suffix_and_its_answers_fit_the_request(rig):
     service = rig.serve(etcd_snapshot_compress=True)
     name = service.post(body={"nodes": ["n1"]}).json()["snapshots"][0]["name"]

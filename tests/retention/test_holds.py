@@ -115,6 +115,7 @@ def test_a_key_that_may_not_delete_blocks_no_hold_and_piles_up_no_notes(bucket, 
     assert actions(server.request("PUT", f"/v1/snapshots/{old}/hold", {}).json()) == {("s3", old): "held"}
 
 
+@pytest.mark.endurance
 def test_stores_that_take_no_write_stop_no_removal(bucket, laptop):
     name = save(laptop)
     laptop.s3.answer(507, "XMinioStorageFull", lambda request: request.method == "PUT")

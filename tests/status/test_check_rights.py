@@ -96,6 +96,7 @@ def several_parts(rig, small_parts):
     rig.etcdctl("del", "--prefix", "/filler/")
 
 
+@pytest.mark.endurance
 async def test_the_whole_job_runs_with_the_least_rights(rig, tmp_path, several_parts):
     account = Account(rig.kube, tmp_path)
     account.grant(permissions("k3s", crd_missing=True))

@@ -88,6 +88,7 @@ class Versioned(MemoryBackend):
         return Protection(versioned=True, locked=False, deletes_versions=False)
 
 
+@pytest.mark.endurance
 async def test_a_hung_destination_is_named_and_holds_up_nothing_else(etcd, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("coordinator.repository.asking.PROBE_INTERVAL", 0.1)
     monkeypatch.setattr("coordinator.repository.asking.PROBE_TIMEOUT", 0.1)
@@ -116,6 +117,7 @@ async def test_a_hung_destination_is_named_and_holds_up_nothing_else(etcd, tmp_p
         assert "The copies in spare cannot be listed: no answer within 4 s. (spare is not required.)" in shown
 
 
+@pytest.mark.endurance
 async def test_every_destination_has_its_series_before_it_answers(etcd, tmp_path):
     async def refuse(*_):
         raise PermanentError("refused")

@@ -59,6 +59,7 @@ async def search(store, protection=NO_RULES):
     return watch.found and (watch.found.count, watch.found.sure)
 
 
+@pytest.mark.endurance
 async def test_a_wiped_bucket_is_not_protected_by_new_rounds(settings, minio, bucket):
     settings |= {"etcd-s3-append-only": True}
     async with serving(settings, timeouts=PATIENT) as coordinator:
@@ -95,6 +96,7 @@ async def test_a_wiped_bucket_is_not_protected_by_new_rounds(settings, minio, bu
         assert (await restarted.status.current()).verdict == "protected"
 
 
+@pytest.mark.endurance
 async def test_ordinary_removals_are_no_alarm_and_a_finding_ends(
     settings, minio, bucket, monkeypatch, tmp_path
 ):

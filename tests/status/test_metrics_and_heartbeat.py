@@ -25,6 +25,7 @@ def settings(etcd, minio, tmp_path):
     return local_only(etcd, tmp_path) | minio.settings(minio.create_bucket())
 
 
+@pytest.mark.endurance
 async def test_last_success_and_last_drill_are_right_after_a_restart(settings, tmp_path):
     """The newest copy is damaged, and n3 has never been saved."""
     async with coordinator_with(settings) as coordinator:
