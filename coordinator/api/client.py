@@ -161,9 +161,13 @@ class ApiClient:
 
     async def get_round(self, round_id: str, wait: float) -> Round:
         """Return the round once it has ended, or as it stands after `wait` seconds."""
+        return await self._follow(Round, routes.ROUND, round_id, wait)
+
+    async def _follow(self, model: type[M], route: routes.ApiRoute, id_: str, wait: float) -> M:
+        """Ask for a round or a run, which the service may hold back for `wait` seconds."""
         seconds = wait + ANSWER_SECONDS
-        poll = partial(self._request, routes.ROUND, {"id": round_id}, params={"wait": wait}, seconds=seconds)
-        return self._parse(Round, await _retried(poll, POLL_RETRY_SECONDS))
+        poll = partial(self._request, route, {"id": id_}, params={"wait": wait}, seconds=seconds)
+        return self._parse(model, await _retried(poll, POLL_RETRY_SECONDS))
 
     async def member_state(self) -> MemberState:
         return self._parse(MemberState, await self._request(routes.MEMBER))
@@ -182,9 +186,7 @@ class ApiClient:
 
     async def get_defrag(self, run_id: str, wait: float) -> Defrag:
         """Return the run once it has ended, or as it stands after `wait` seconds."""
-        options: dict[str, Any] = {"params": {"wait": wait}, "seconds": wait + ANSWER_SECONDS}
-        poll = partial(self._request, routes.DEFRAG_RUN, {"id": run_id}, **options)
-        return self._parse(Defrag, await _retried(poll, POLL_RETRY_SECONDS))
+        return await self._follow(Defrag, routes.DEFRAG_RUN, run_id, wait)
 
     async def member_space(self) -> MemberSpace:
         return self._parse(MemberSpace, await self._request(routes.MEMBER_SPACE))

@@ -21,7 +21,7 @@ from aiohttp import web
 
 from coordinator.api.routes import MAX_BODY_BYTES, PROBLEM_TYPE, problem_document
 from coordinator.core.errors import describe
-from coordinator.core.tasks import background
+from coordinator.core.tasks import background, wait_for_event
 
 log = structlog.get_logger()
 
@@ -309,9 +309,7 @@ class ConnectionPool:
         while len(self._open) >= self.limit:
             self._one_closed.clear()
             self._drop_oldest()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RETRY_SECONDS):
-                    await self._one_closed.wait()
+            await wait_for_event(self._one_closed, _RETRY_SECONDS)
 
     def _drop_oldest(self) -> None:
         now = time.monotonic()

@@ -116,8 +116,7 @@ class _Gatekeeper:
             # Somebody may have held it until it is released, which is at least as long.
             result.held_until = note.until or now().replace(microsecond=0) + parse_duration(duration)
         except (CoordinatorError, TimeoutError) as error:
-            problems = gate.errors if result.required else gate.warnings
-            problems.append(f"cannot hold {result.location}: {describe(error)}")
+            _note_not_held(gate, result, describe(error))
 
     async def _hold_on_peer(self, result: CopyResult, duration: str, gate: Gate) -> None:
         """Hold a copy that its peer has not held by itself, as one of the released version does not."""
@@ -134,8 +133,13 @@ class _Gatekeeper:
                 result.held_until = until
                 return
             reasons = [one.reason for one in its] or report.errors or ["its node does not have it"]
-        problems = gate.errors if result.required else gate.warnings
-        problems.append(f"cannot hold {result.location}: {'; '.join(reasons)}")
+        _note_not_held(gate, result, "; ".join(reasons))
+
+
+def _note_not_held(gate: Gate, result: CopyResult, reason: str) -> None:
+    """Fail the gate for a copy in a required store, and warn of any other."""
+    problems = gate.errors if result.required else gate.warnings
+    problems.append(f"cannot hold {result.location}: {reason}")
 
 
 def _warnings(good: list[CopyResult], gate: Gate, append_only: Collection[StoreName]) -> list[str]:

@@ -20,7 +20,7 @@ from coordinator.backup.round_log import REMEMBERED_ROUNDS, RoundLog, RoundLogEn
 from coordinator.backup.rounds import LiveRound, RoundRunner
 from coordinator.config.repositories import StoreName
 from coordinator.core.errors import BusyError, NotFoundError, UnavailableError, UsageError
-from coordinator.core.tasks import AbandonedError
+from coordinator.core.tasks import AbandonedError, wait_for_event
 from coordinator.core.times import now
 from coordinator.repository.copies import Copy
 
@@ -103,9 +103,7 @@ class RoundManager:
     async def get(self, round_id: str, wait: float | None = 0) -> Round:
         """Return a round after waiting up to `wait` seconds for its end. None waits as long as it takes."""
         if live := self._running.get(round_id):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(wait):
-                    await live.ended.wait()
+            await wait_for_event(live.ended, wait)
             return live.round
         if entry := self.history.entries.get(round_id):
             return entry.round

@@ -61,6 +61,13 @@ def on_stop_signal(handler: Callable[[], object]) -> Iterator[None]:
             loop.remove_signal_handler(number)
 
 
+async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
+    """Wait until the event is set, but for at most `seconds`. None sets no limit."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
 async def repeat(
     chore: PeriodicJob, interval: float, wake: asyncio.Event | None = None, timeouts: Timeouts = TIMEOUTS
 ) -> None:

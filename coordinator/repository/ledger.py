@@ -21,6 +21,7 @@ from coordinator.config.repositories import StoreName
 from coordinator.core.backoff import Backoff
 from coordinator.core.errors import CoordinatorError, PermanentError, TransientError, describe
 from coordinator.core.scheduler import SYSTEM_CLOCK, Clock
+from coordinator.core.tasks import wait_for_event
 from coordinator.core.threads import in_thread
 from coordinator.core.timeouts import TIMEOUTS, Timeouts
 from coordinator.repository.ledger_entries import Entry, ObjectName, month_of, still_kept, tag
@@ -121,9 +122,7 @@ class Ledger:
             report("")
             pause = queue.size / _BYTES_PER_SECOND_OF_PAUSE[queue.store.shared]
             await asyncio.sleep(min(pause, _LONGEST_PAUSE))
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_UPKEEP_INTERVAL.total_seconds()):
-                    await queue.wake.wait()
+            await wait_for_event(queue.wake, _UPKEEP_INTERVAL.total_seconds())
 
     async def flush(self, *, upkeep: bool = True) -> None:
         """Write all queued entries now, and give up on a store that takes long. It does not raise."""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import astuple, dataclass, fields
 from typing import Literal, get_args
 
 from coordinator.core.names import ClusterKind
@@ -26,6 +26,9 @@ class Setup:
     journal_interval: str = ""  # A duration, or "off".
     recovery_kit: str = ""  # "on" or "off".
     scope: str = ""
+
+
+_SETUP_KEYS = tuple(field.name.replace("_", "-") for field in fields(Setup))
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +89,7 @@ class Origin:
             "kubernetes-version": self.kubernetes_version,
             "distribution-version": self.distribution_version,
             "cluster-kind": self.cluster_kind or "",
-            **{key.replace("_", "-"): value for key, value in asdict(self.setup).items()},
+            **dict(zip(_SETUP_KEYS, astuple(self.setup), strict=True)),
         }
         return {NAMESPACE + key: value for key, value in values.items() if value}
 
@@ -126,7 +129,7 @@ class Origin:
             kubernetes_version=value("kubernetes-version"),
             distribution_version=value("distribution-version"),
             cluster_kind=next((k for k in get_args(ClusterKind) if k == value("cluster-kind")), None),
-            setup=Setup(*(value(field.name.replace("_", "-")) for field in fields(Setup))),
+            setup=Setup(*map(value, _SETUP_KEYS)),
         )
 
 

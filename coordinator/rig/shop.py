@@ -91,9 +91,8 @@ class Shop:
 def undelete_tour(rig: Rig, say: Callable[[str], object]) -> None:
     """Run the part of the demo that reverts a bad edit, and then undeletes a namespace, from the journal."""
     say("\nStarting a journal in a bucket of its own, then creating the namespace shop.")
-    bucket = (
-        rig.minio.create_bucket()
-    )  # In the demo's, this would stay as a cluster whose backups have stopped.
+    # In the demo's bucket, this would stay as a cluster whose backups have stopped.
+    bucket = rig.minio.create_bucket()
     instance = rig.serve("cp1", journal=True, journal_interval="1s", catalog="off", etcd_s3_bucket=bucket)
     shop = Shop(rig.kube)
 

@@ -28,7 +28,8 @@ class RoundRange:
         Rounds of one second stay together, so that the range before the last one's time misses none.
         """
         rounds = [round_ for round_ in rounds if self.before is None or round_.started < self.before]
-        wanted = [round_ for round_ in rounds if round_.started >= rounds[: self.count][-1].started]
+        newest = rounds[: self.count]
+        wanted = [round_ for round_ in rounds if round_.started >= newest[-1].started]
         return wanted, len(rounds) - len(wanted)
 
 

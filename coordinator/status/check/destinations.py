@@ -95,10 +95,7 @@ async def _check_directory(store: Repository, timeout: float) -> list[Finding]:
         mount = subject.warning("mount", detail, "mount its volume, or choose a directory on another disk")
     if facts.spare_bytes <= 0:
         return [mount, subject.failed("space", "nothing is free above the reserve", "free space there")]
-    return [
-        mount,
-        subject.ok("space", f"{readable_size(max(facts.spare_bytes, 0))} are free above the reserve"),
-    ]
+    return [mount, subject.ok("space", f"{readable_size(facts.spare_bytes)} are free above the reserve")]
 
 
 def _plaintext(config: RepositoryConfig, stores: Sequence[RepositoryConfig]) -> list[Finding]:

@@ -13,6 +13,7 @@ from coordinator.backup.models import Round
 from coordinator.config.settings import Settings
 from coordinator.core.errors import CoordinatorError
 from coordinator.core.scheduler import Clock
+from coordinator.core.tasks import wait_for_event
 from coordinator.core.timeouts import Timeouts
 from coordinator.datastores.etcd.members import Member
 from coordinator.defrag.models import Defrag
@@ -104,9 +105,7 @@ class Notifier:
                 pause = min(
                     pause, self._timeouts.notify_peers if _gist(shared) == _gist(self._report()) else 0
                 )
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await self._wake.wait()
+            await wait_for_event(self._wake, pause)
 
     async def decide_once(self) -> None:
         """Look at the status once, as a command does after its round, and queue any news."""

@@ -1,7 +1,6 @@
 """Delivers the queued messages to each receiver in order, and retries. No receiver waits for another."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,7 +12,7 @@ from coordinator.core.backoff import Backoff
 from coordinator.core.errors import CoordinatorError, UsageError
 from coordinator.core.models import Reason
 from coordinator.core.scheduler import Clock
-from coordinator.core.tasks import task_group
+from coordinator.core.tasks import task_group, wait_for_event
 from coordinator.core.timeouts import Timeouts
 from coordinator.status.metrics import Metrics
 from coordinator.status.notifications.models import Announced, Message, Queued, State
@@ -80,9 +79,7 @@ class Outbox:
 
     async def wait_until_idle(self, seconds: float) -> None:
         """Wait until no attempt runs or is due, but for at most `seconds`."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._idle.wait()
+        await wait_for_event(self._idle, seconds)
 
     def reasons(self) -> list[Reason]:
         """Return a note for the status on each receiver that fails."""
@@ -117,9 +114,7 @@ class Outbox:
                         tasks.create_task(self._attempt(one, queued))
                 if not (self._wake.is_set() or any(one.busy for one in self._receivers.values())):
                     self._idle.set()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(min(pauses, default=None)):
-                        await self._wake.wait()
+                await wait_for_event(self._wake, min(pauses, default=None))
                 self._idle.clear()
 
     def _errors(self) -> list[CoordinatorError]:
